@@ -1,1 +1,5 @@
 //! A cache server that speaks memcached's, ROMA's and Redis's protocols on one port.
+
+pub mod clock;
+pub mod store;
+mod sys;

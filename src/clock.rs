@@ -1,0 +1,122 @@
+//! Time as the store sees it: milliseconds on a line that no wall-clock step moves.
+//!
+//! The line starts at the Unix time of start-up, so it differs from Unix time only by the steps since.
+
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+use std::time::{Instant, SystemTime, UNIX_EPOCH};
+
+/// When an item expires, on the store's line.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Deadline(pub u64);
+
+impl Deadline {
+    pub const NEVER: Self = Self(u64::MAX);
+    pub const PAST: Self = Self(0);
+}
+
+/// One reading of the clock.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Now {
+    pub ms: u64,
+    /// Unix time less `ms`.
+    pub skew_ms: i64,
+}
+
+impl Now {
+    pub fn at(ms: u64) -> Self {
+        Self { ms, skew_ms: 0 }
+    }
+
+    pub fn unix_ms(self) -> i64 {
+        self.ms as i64 + self.skew_ms
+    }
+
+    pub fn unix_secs(self) -> i64 {
+        self.unix_ms() / 1000
+    }
+
+    #[inline]
+    pub fn after_ms(self, ms: i64) -> Deadline {
+        Deadline(self.ms.saturating_add_signed(ms))
+    }
+
+    pub fn at_unix_ms(self, unix_ms: i64) -> Deadline {
+        Deadline((unix_ms.max(0) as u64).saturating_add_signed(-self.skew_ms))
+    }
+
+    #[inline]
+    pub fn has_reached(self, deadline: Deadline) -> bool {
+        deadline.0 <= self.ms
+    }
+
+    /// The time left, or `None` for a deadline that never comes.
+    pub fn ms_until(self, deadline: Deadline) -> Option<u64> {
+        (deadline != Deadline::NEVER).then(|| deadline.0.saturating_sub(self.ms))
+    }
+
+    /// The deadline as a Unix time, or `None` if it never comes.
+    pub fn unix_ms_of(self, deadline: Deadline) -> Option<i64> {
+        let unix_ms = deadline.0.saturating_add_signed(self.skew_ms);
+        (deadline != Deadline::NEVER).then(|| i64::try_from(unix_ms).unwrap_or(i64::MAX))
+    }
+}
+
+pub struct Clock {
+    started: Instant,
+    started_unix_us: u64,
+    /// Changes only when the wall clock steps, so a Unix time converts there and back exactly.
+    skew_ms: AtomicI64,
+}
+
+impl Default for Clock {
+    fn default() -> Self {
+        Self { started: Instant::now(), started_unix_us: unix_us(), skew_ms: AtomicI64::new(0) }
+    }
+}
+
+impl Clock {
+    /// A smaller difference between the two clocks is taken for the time between reading them.
+    const STEP_MS: u64 = 20;
+
+    pub fn now(&self) -> Now {
+        let ms = self.line_ms();
+        let seen_skew_ms = (unix_us() / 1000) as i64 - ms as i64;
+        let mut skew_ms = self.skew_ms.load(Relaxed);
+        // The second reading tells a step from our being descheduled between the two.
+        if seen_skew_ms.abs_diff(skew_ms) > Self::STEP_MS && self.line_ms() - ms <= 1 {
+            skew_ms = seen_skew_ms;
+            self.skew_ms.store(skew_ms, Relaxed);
+        }
+        Now { ms, skew_ms }
+    }
+
+    pub fn started_ms(&self) -> u64 {
+        self.started_unix_us / 1000
+    }
+
+    fn line_ms(&self) -> u64 {
+        (self.started_unix_us + self.started.elapsed().as_micros() as u64) / 1000
+    }
+}
+
+/// The wall clock in microseconds.
+pub fn unix_us() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as u64
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn unix_times_convert_there_and_back_after_a_step() {
+        for skew_ms in [0, -3_600_000, 3_600_000] {
+            let now = Now { ms: 1_800_000_000_000, skew_ms };
+            assert_eq!(now.at_unix_ms(now.unix_ms() + 5), now.after_ms(5), "skew {skew_ms}");
+            for unix_ms in [2_000_000_000_123, i64::MAX] {
+                assert_eq!(now.unix_ms_of(now.at_unix_ms(unix_ms)), Some(unix_ms), "skew {skew_ms}");
+            }
+            assert!(now.has_reached(now.at_unix_ms(-1)) && now.has_reached(now.after_ms(i64::MIN)));
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! The keyspace in memory. It takes the time as an argument and never asks who is calling.
+//!
+//! A [`Store`] is a set of locked [`Shard`]s over one pool of pages. A thread reaches them through its [`Access`],
+//! reads an [`Item`] and changes an [`Entry`].
+
+mod access;
+mod check;
+mod copy;
+mod entry;
+mod evict;
+mod expire;
+mod extent;
+mod header;
+mod index;
+mod item;
+mod key;
+mod pool;
+mod queue;
+mod room;
+mod scan;
+mod shard;
+mod slots;
+mod usage;
+mod watch;
+
+#[cfg(test)]
+mod tests;
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+pub use access::{Access, Scope, Section};
+pub use copy::Detached;
+pub use entry::Entry;
+pub use extent::BLOCK_BYTES;
+pub use header::Kind;
+pub use item::{Item, Value};
+pub use key::{DATABASES, Key, MAX_KEY_BYTES};
+pub use shard::{MAX_PAYLOAD_BYTES, NewItem, Shard};
+pub use slots::{CLASSES, ClassUsage};
+pub use usage::{DatabaseUsage, Tally, Usage};
+pub use watch::Watch;
+
+use key::{Hasher, MAX_SHARDS};
+use pool::Pool;
+
+const MAX_VALUE_BYTES: usize = 512 << 20;
+/// A shard may leave half a page unused in each size class, so smaller shards would waste too much.
+const MIN_SHARD_BYTES: usize = 8 << 20;
+/// Well below what a 32-bit slot number can reach.
+const MAX_SHARD_BYTES: usize = 48 << 30;
+const SHARDS_PER_LOOP: usize = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WhenFull {
+    Evict,
+    Refuse,
+}
+
+/// The write does not fit under the memory limit, and nothing was changed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NoRoom;
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub memory_limit: usize,
+    pub item_limit: usize,
+    pub when_full: WhenFull,
+    /// How many threads will use the store at once.
+    pub loops: usize,
+    /// Seeds the hash. Clients that knew it could choose colliding keys.
+    pub seed: u64,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        let seed = RandomState::new().hash_one(0);
+        Self { memory_limit: 64 << 20, item_limit: 1 << 20, when_full: WhenFull::Evict, loops: 1, seed }
+    }
+}
+
+/// Keeps each lock on cache lines of its own.
+#[repr(align(128))]
+struct Padded(Mutex<Shard>);
+
+pub struct Store {
+    shards: Box<[Padded]>,
+    pool: Arc<Pool>,
+    hasher: Hasher,
+    when_full: WhenFull,
+    item_limit: usize,
+    memory_limit: AtomicUsize,
+}
+
+impl Store {
+    pub fn new(options: &Options) -> Self {
+        let for_loops = if options.loops > 1 { (options.loops * SHARDS_PER_LOOP).next_power_of_two() } else { 1 };
+        let most = 1 << (options.memory_limit / MIN_SHARD_BYTES).clamp(2, MAX_SHARDS).ilog2();
+        let least = options.memory_limit.div_ceil(MAX_SHARD_BYTES / 4).next_power_of_two();
+        let pool = Arc::new(Pool::new(options.memory_limit));
+        let hasher = Hasher::new(options.seed);
+        // No run issues 1,024 values a microsecond, so one that starts later issues none of ours again.
+        let next_cas = Arc::new(AtomicU64::new(crate::clock::unix_us() * 1024 + 1));
+        let shard = || Shard::new(Arc::clone(&pool), hasher.clone(), options.when_full, Arc::clone(&next_cas));
+        Self {
+            shards: (0..for_loops.max(least).min(most)).map(|_| Padded(Mutex::new(shard()))).collect(),
+            pool,
+            hasher,
+            when_full: options.when_full,
+            item_limit: options.item_limit,
+            memory_limit: AtomicUsize::new(options.memory_limit),
+        }
+    }
+
+    /// Callers refuse keys of more than [`MAX_KEY_BYTES`] and databases from [`DATABASES`] on.
+    #[inline(always)]
+    pub fn key<'a>(&self, db: u8, bytes: &'a [u8]) -> Key<'a> {
+        Key { bytes, hash: self.hasher.hash(bytes), db }
+    }
+
+    pub fn shard_count(&self) -> usize {
+        self.shards.len()
+    }
+
+    pub fn when_full(&self) -> WhenFull {
+        self.when_full
+    }
+
+    /// The most that one value or data block may be on memcached's protocols.
+    #[inline]
+    pub fn item_limit(&self) -> usize {
+        self.item_limit
+    }
+
+    /// The most that a RESP string or a whole collection may be.
+    #[inline]
+    pub fn value_limit(&self) -> usize {
+        (self.memory_limit() / 4).min(MAX_VALUE_BYTES).max(self.item_limit)
+    }
+
+    #[inline]
+    pub fn memory_limit(&self) -> usize {
+        self.memory_limit.load(Relaxed)
+    }
+
+    /// The limits that [`Self::set_memory_limit`] accepts.
+    pub fn memory_limit_range(&self) -> std::ops::RangeInclusive<usize> {
+        2 * self.item_limit..=self.shard_count() * MAX_SHARD_BYTES
+    }
+
+    /// A higher limit holds at once. Upkeep brings the store down to a lower one, by evicting if it may.
+    pub fn set_memory_limit(&self, bytes: usize) {
+        assert!(self.memory_limit_range().contains(&bytes));
+        self.memory_limit.store(bytes, Relaxed);
+        self.pool.set_limit(bytes);
+    }
+}

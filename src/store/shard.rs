@@ -1,0 +1,451 @@
+//! One lock's worth of the keyspace: finding, storing and removing items.
+//!
+//! An item is live if its database's index points at it. A flush drops the index and leaves the items
+//! behind as orphans, which whoever meets them frees.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use super::entry::Entry;
+use super::evict::Policy;
+use super::expire::Sweep;
+use super::extent::Extents;
+use super::header::{self, Field, Header, Kind, LONG_KEY, fields_bytes, write_u32};
+use super::index::Index;
+use super::item::Item;
+use super::key::{DATABASES, Hasher, Key};
+use super::pool::Pool;
+use super::slots::{MAX_SLOT_BYTES, Slot, Slots, class_of};
+use super::usage::Tally;
+use super::watch::Watches;
+use super::{NoRoom, WhenFull};
+use crate::clock::Deadline;
+use crate::sys::arena::PAGE_BYTES;
+
+/// The longest payload, whatever the key and the fields.
+pub const MAX_PAYLOAD_BYTES: usize = MAX_SLOT_BYTES - header::HEADER_BYTES - fields_bytes(15) - LONG_KEY;
+/// How many CAS values a shard takes from the shared counter at a time.
+const CAS_LEASE: u64 = 4096;
+
+/// What [`Shard::put`] stores. A collection's `value` is its first payload.
+#[derive(Clone, Copy)]
+pub struct NewItem<'a> {
+    pub kind: Kind,
+    pub value: &'a [u8],
+    pub flags: u32,
+    pub deadline: Deadline,
+}
+
+impl<'a> NewItem<'a> {
+    /// An item with no flags and no deadline.
+    pub fn new(kind: Kind, value: &'a [u8]) -> Self {
+        Self { kind, value, flags: 0, deadline: Deadline::NEVER }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Database {
+    pub index: Index,
+    /// How many items have a deadline, and the sum of those.
+    pub expiring: usize,
+    pub deadline_sum: u128,
+}
+
+impl Database {
+    #[inline(always)]
+    pub fn swap_deadline(&mut self, old: Deadline, new: Deadline) {
+        if new != Deadline::NEVER {
+            self.expiring += 1;
+            self.deadline_sum += u128::from(new.0);
+        }
+        if old != Deadline::NEVER {
+            self.expiring -= 1;
+            self.deadline_sum -= u128::from(old.0);
+        }
+    }
+}
+
+/// How far the holder of the lock may go beyond the memory limit.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Overdraft {
+    /// One command, which made room before it locked.
+    Single,
+    /// Several commands, which cannot make room in between: up to this many pages.
+    Capped(u32),
+    /// The room was reserved for all the writes together.
+    Reserved,
+}
+
+pub struct Shard {
+    /// The latest time that any holder of the lock has brought.
+    pub(super) now_ms: u64,
+    pub(super) now_secs: u64,
+    pub(super) when_full: WhenFull,
+    pub(super) overdraft: Overdraft,
+    /// Pages claimed from the pool for the write under way.
+    pub(super) claim: usize,
+    /// When database 0 is to be flushed.
+    pub(super) flush_at: Deadline,
+    pub(super) slots: Slots,
+    pub(super) extents: Extents,
+    pub(super) databases: [Database; DATABASES],
+    pub(super) orphans: usize,
+    pub(super) hasher: Hasher,
+    pub(super) policy: Policy,
+    pub(super) sweep: Sweep,
+    pub(super) watches: Watches,
+    pub(super) tally: Tally,
+    cas_lease: std::ops::Range<u64>,
+    next_cas: Arc<AtomicU64>,
+}
+
+impl Shard {
+    pub(super) fn new(pool: Arc<Pool>, hasher: Hasher, when_full: WhenFull, next_cas: Arc<AtomicU64>) -> Self {
+        Self {
+            now_ms: 0,
+            now_secs: 0,
+            when_full,
+            overdraft: Overdraft::Single,
+            claim: 0,
+            flush_at: Deadline::NEVER,
+            slots: Slots::new(pool),
+            extents: Extents::default(),
+            databases: Default::default(),
+            orphans: 0,
+            hasher,
+            policy: Policy::default(),
+            sweep: Sweep::default(),
+            watches: Watches::default(),
+            tally: Tally::default(),
+            cas_lease: 0..0,
+            next_cas,
+        }
+    }
+
+    #[cold]
+    pub(super) fn advance_to(&mut self, now_ms: u64) {
+        (self.now_ms, self.now_secs) = (now_ms, now_ms / 1000);
+        if self.flush_at.0 <= now_ms {
+            self.flush_at = Deadline::NEVER;
+            self.flush(0);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn item(&self, slot: Slot) -> Item<'_> {
+        let bytes = self.slots.get(slot);
+        Item { shard: self, bytes, header: Header::read(bytes) }
+    }
+
+    #[inline(always)]
+    pub(super) fn index(&self, key: &Key) -> &Index {
+        &self.databases[usize::from(key.db) % DATABASES].index
+    }
+
+    pub(super) fn live_items(&self) -> usize {
+        self.databases.iter().map(|database| database.index.len()).sum()
+    }
+
+    /// The key's slot, even if its item has expired.
+    #[inline(always)]
+    pub(super) fn locate(&self, key: &Key) -> Option<Slot> {
+        if key.bytes.len() >= LONG_KEY {
+            return self.locate_long(key);
+        }
+        self.index(key).find(key.hash, |slot| {
+            let Item { bytes, header, .. } = self.item(slot);
+            header.get(header::KEY_LEN) as usize == key.bytes.len()
+                && bytes[header.key_offset()..][..key.bytes.len()] == *key.bytes
+        })
+    }
+
+    #[cold]
+    fn locate_long(&self, key: &Key) -> Option<Slot> {
+        self.index(key).find(key.hash, |slot| {
+            let item = self.item(slot);
+            item.key_extent().is_some_and(|extent| item.chain(extent).equals(key.bytes))
+        })
+    }
+
+    #[inline(always)]
+    pub(super) fn has_expired(&self, item: &Item) -> bool {
+        item.deadline().0 <= self.now_ms
+    }
+
+    #[inline(always)]
+    fn find(&mut self, key: &Key) -> Option<Slot> {
+        let slot = self.locate(key)?;
+        if self.has_expired(&self.item(slot)) {
+            self.tally.expired_on_access += 1;
+            self.reclaim(slot, key.hash);
+            return None;
+        }
+        Some(slot)
+    }
+
+    /// The key's item, of any kind. Looking does not count as a use.
+    #[inline(always)]
+    pub fn entry(&mut self, key: &Key) -> Option<Entry<'_>> {
+        let slot = self.find(key)?;
+        Some(Entry { shard: self, slot, hash: key.hash, changed: false })
+    }
+
+    /// Reads the key's item, of any kind, and counts the use.
+    #[inline(always)]
+    pub fn get(&mut self, key: &Key) -> Option<Item<'_>> {
+        let mut entry = self.entry(key)?;
+        entry.hit();
+        Some(entry.into_item())
+    }
+
+    pub fn remove(&mut self, key: &Key) -> bool {
+        self.entry(key).map(Entry::remove).is_some()
+    }
+
+    /// Stores an item in place of whatever the key held. A refusal leaves that as it was.
+    #[inline(always)]
+    pub fn put(&mut self, key: &Key, new: NewItem) -> Result<Entry<'_>, NoRoom> {
+        let old = self.find(key);
+        let chained = new.value.len() > MAX_PAYLOAD_BYTES;
+        let fields = (u64::from(new.deadline != Deadline::NEVER) * Field::Deadline as u64)
+            | (u64::from(new.flags != 0) * Field::Flags as u64)
+            | (u64::from(chained) * Field::Extent as u64);
+        let payload = if chained { &[] } else { new.value };
+        let header = Header::default()
+            .with(header::KEY_LEN, key.bytes.len().min(LONG_KEY) as u64)
+            .with(header::PAYLOAD_LEN, payload.len() as u64)
+            .with(header::FIELDS, fields)
+            .with(header::TAG, new.kind as u64)
+            .with(header::DB, key.db.into())
+            .with(header::ACCESSED, self.now_secs);
+        let slot = match old {
+            Some(slot) if !chained && self.can_overwrite(slot, header) => {
+                self.overwrite(slot, key, header, new);
+                slot
+            }
+            _ => self.put_elsewhere(old, key, header, new)?,
+        };
+        if new.deadline != Deadline::NEVER {
+            self.slots.note_deadline(slot, new.deadline);
+        }
+        self.tally.stored += 1;
+        Ok(Entry { shard: self, slot, hash: key.hash, changed: true })
+    }
+
+    #[inline(always)]
+    fn can_overwrite(&self, slot: Slot, new: Header) -> bool {
+        let old = self.item(slot).header;
+        !old.has(Field::Extent) && !old.has_long_key() && self.slots.suits(slot, self.room_for(new))
+    }
+
+    #[inline(always)]
+    fn overwrite(&mut self, slot: Slot, key: &Key, header: Header, new: NewItem) {
+        self.will_change(slot, key.hash);
+        let (old, old_deadline) = (self.item(slot).header, self.item(slot).deadline());
+        self.databases[old.db()].swap_deadline(old_deadline, new.deadline);
+        let header = self.inherit(header, old);
+        let bytes = self.slots.get_mut(slot);
+        if header.key_offset() != old.key_offset() {
+            bytes[header.key_offset()..header.payload_offset()].copy_from_slice(key.bytes);
+        }
+        write_item(bytes, header, &new);
+    }
+
+    /// A new value takes over the old one's standing with the eviction policy.
+    #[inline(always)]
+    fn inherit(&self, new: Header, old: Header) -> Header {
+        let new = new.with(header::HITS, old.get(header::HITS)).with(header::TICKET, old.get(header::TICKET));
+        new.used_at(self.now_secs)
+    }
+
+    fn put_elsewhere(&mut self, old: Option<Slot>, key: &Key, mut header: Header, new: NewItem) -> Result<Slot, NoRoom> {
+        let room = self.room_for(header);
+        self.admit_item(old, key, header, new.value.len())?;
+        let (mut old_chain, mut old_key, mut old_deadline) = (None, None, Deadline::NEVER);
+        match old {
+            Some(old) => {
+                self.will_change(old, key.hash);
+                let item = self.item(old);
+                (old_key, old_deadline) = (item.key_extent(), item.deadline());
+                header = self.inherit(header, item.header);
+                match item.extent() {
+                    Some(chain) if item.kind() == Kind::String && header.has(Field::Extent) => old_chain = Some(chain),
+                    Some(extent) => self.extents.destroy(&mut self.slots, extent),
+                    None => {}
+                }
+            }
+            None => self.watches.touch(key.db, key.hash),
+        }
+        let slot = old.filter(|&old| self.slots.suits(old, room)).unwrap_or_else(|| self.slots.allocate(room));
+        write_item(self.slots.get_mut(slot), header, &new);
+        if header.has(Field::Extent) {
+            let chain = old_chain.unwrap_or_else(|| self.extents.create(&self.slots));
+            self.extents.resize_chain(&mut self.slots, chain, new.value.len());
+            self.extents.write_chain(&mut self.slots, chain, 0, new.value);
+            header.set_field(self.slots.get_mut(slot), Field::Extent, chain.into());
+        }
+        let key_range = header.key_offset()..header.payload_offset();
+        if header.has_long_key() {
+            let extent = old_key.unwrap_or_else(|| self.extents.create_chain(&mut self.slots, key.bytes));
+            let stub = &mut self.slots.get_mut(slot)[key_range];
+            stub[..8].copy_from_slice(&key.hash.to_le_bytes());
+            write_u32(stub, 8, extent);
+        } else {
+            self.slots.get_mut(slot)[key_range].copy_from_slice(key.bytes);
+        }
+        let database = &mut self.databases[header.db()];
+        database.swap_deadline(old_deadline, new.deadline);
+        match old {
+            None => {
+                database.index.insert(key.hash, slot, &self.slots, &self.hasher);
+                self.enrol(slot, key.hash);
+            }
+            Some(old) if old != slot => {
+                self.item_moved(key.hash, old, slot);
+                self.slots.free(old);
+            }
+            Some(_) => {}
+        }
+        Ok(slot)
+    }
+
+    /// The slot size for an item. A cache that does not evict leaves room for a deadline and a CAS value,
+    /// so that `touch` and `gets` work when it is full.
+    #[inline(always)]
+    pub(super) fn room_for(&self, header: Header) -> usize {
+        const LATE_FIELDS: u64 = Field::Deadline as u64 | Field::Cas as u64;
+        match self.when_full {
+            WhenFull::Evict => header.size(),
+            WhenFull::Refuse => header.with(header::FIELDS, header.get(header::FIELDS) | LATE_FIELDS).size(),
+        }
+    }
+
+    #[inline]
+    fn admit_item(&mut self, old: Option<Slot>, key: &Key, header: Header, value_len: usize) -> Result<(), NoRoom> {
+        if self.when_full == WhenFull::Evict {
+            return self.admit(key.bytes.len() + value_len);
+        }
+        let takes_no_page = match old.map(|old| self.item(old)) {
+            Some(old) if old.header.has(Field::Extent) => value_len <= old.stored_bytes(),
+            _ if header.has(Field::Extent) || header.has_long_key() => false,
+            _ => {
+                self.slots.free_slots(class_of(self.room_for(header))) > 0
+                    && (old.is_some() || !self.index(key).needs_page(key.hash))
+            }
+        };
+        if takes_no_page { Ok(()) } else { self.admit(key.bytes.len() + value_len) }
+    }
+
+    /// Decides whether a write may take about `bytes` more.
+    #[inline]
+    pub fn admit(&mut self, bytes: usize) -> Result<(), NoRoom> {
+        let pages = bytes / PAGE_BYTES;
+        let admitted = match (self.when_full, self.overdraft) {
+            (_, Overdraft::Reserved) | (WhenFull::Evict, Overdraft::Single) => true,
+            (WhenFull::Evict, Overdraft::Capped(cap)) => self.slots.pool.available() + cap as isize >= pages as isize,
+            (WhenFull::Refuse, _) if pages == 0 => self.slots.pool.available() > 0,
+            (WhenFull::Refuse, _) => {
+                self.drop_claim();
+                let claimed = self.slots.pool.claim(pages);
+                self.claim = if claimed { pages } else { 0 };
+                claimed
+            }
+        };
+        self.tally.refused += u64::from(!admitted);
+        if admitted { Ok(()) } else { Err(NoRoom) }
+    }
+
+    #[inline(always)]
+    pub(super) fn drop_claim(&mut self) {
+        if self.claim != 0 {
+            self.slots.pool.unclaim(std::mem::take(&mut self.claim));
+        }
+    }
+
+    /// Called before a live item's value, flags or deadline change, or it goes.
+    #[inline(always)]
+    pub(super) fn will_change(&mut self, slot: Slot, hash: u64) {
+        if !self.watches.is_empty() {
+            self.watches.touch(self.item(slot).db(), hash);
+        }
+    }
+
+    /// Follows a live item that was copied to another slot.
+    pub(super) fn item_moved(&mut self, hash: u64, from: Slot, to: Slot) {
+        let item = self.item(to);
+        let (header, deadline) = (item.header, item.deadline());
+        let indexed = self.databases[header.db()].index.replace(hash, from, to);
+        assert!(indexed, "a live item is in the index");
+        self.slots.note_deadline(to, deadline);
+        if header.get(header::TICKET) != 0 {
+            self.queue(to);
+        }
+    }
+
+    pub(super) fn is_live(&self, slot: Slot, hash: u64) -> bool {
+        let index = &self.databases[self.item(slot).header.db()].index;
+        self.orphans == 0 || index.find(hash, |indexed| indexed == slot).is_some()
+    }
+
+    /// Removes an item, or an orphan, and frees its memory.
+    #[inline]
+    pub(super) fn discard(&mut self, slot: Slot, hash: u64) {
+        self.unlink(slot, hash);
+        self.slots.free(slot);
+    }
+
+    /// Does all of `discard` but free the item's own slot.
+    #[inline]
+    pub(super) fn unlink(&mut self, slot: Slot, hash: u64) {
+        let item = self.item(slot);
+        let (header, deadline, extents) = (item.header, item.deadline(), [item.extent(), item.key_extent()]);
+        let database = &mut self.databases[header.db()];
+        if database.index.remove(hash, slot) {
+            database.swap_deadline(deadline, Deadline::NEVER);
+            self.will_change(slot, hash);
+        } else {
+            self.orphans -= 1;
+        }
+        self.policy.forget(header);
+        for extent in extents.into_iter().flatten() {
+            self.extents.destroy(&mut self.slots, extent);
+        }
+    }
+
+    /// Empties a database at once. Its memory comes back now, or else with the next expiry sweep.
+    pub(super) fn flush(&mut self, db: usize) {
+        self.break_watches_in(db);
+        let database = &mut self.databases[db];
+        let flushed = database.index.len();
+        database.index.clear(&self.slots.pool);
+        *database = Database::default();
+        self.orphans += flushed;
+        if self.live_items() == 0 {
+            self.extents.clear(&self.slots);
+            self.policy.clear(&self.slots.pool);
+            self.slots.clear();
+            (self.orphans, self.sweep) = (0, Sweep::default());
+        } else if flushed > 0 {
+            self.sweep_everything();
+        }
+    }
+
+    pub(super) fn issue_cas(&mut self) -> u64 {
+        self.cas_lease.next().unwrap_or_else(|| {
+            let first = self.next_cas.fetch_add(CAS_LEASE, Relaxed);
+            self.cas_lease = first + 1..first + CAS_LEASE;
+            first
+        })
+    }
+}
+
+/// Writes all of an item but its key and its extent.
+#[inline(always)]
+fn write_item(slot: &mut [u8], header: Header, new: &NewItem) {
+    header.write(slot);
+    header.set_field(slot, Field::Deadline, new.deadline.0);
+    header.set_field(slot, Field::Flags, new.flags.into());
+    if !header.has(Field::Extent) {
+        slot[header.payload_offset()..][..new.value.len()].copy_from_slice(new.value);
+    }
+}
