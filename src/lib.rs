@@ -1,5 +1,18 @@
 //! A cache server that speaks memcached's, ROMA's and Redis's protocols on one port.
+//!
+//! Bytes flow one way, and a layer knows only those to its right:
+//!
+//! ```text
+//! server (sockets, loop, buffers) → protocol (parse, encode) → command (meaning) → store (memory)
+//! ```
 
 pub mod clock;
+pub mod command;
+pub mod config;
+pub mod instance;
+pub mod protocol;
+pub mod server;
 pub mod store;
 mod sys;
+
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -1,0 +1,80 @@
+//! What a loop lends to the command that it runs.
+
+use smallvec::SmallVec;
+
+use crate::clock::Now;
+use crate::instance::{Counters, Instance};
+use crate::store::{Access, Key};
+
+/// How many keys are prefetched together. More would push the first ones out of the cache.
+pub const PREFETCH_KEYS: usize = 64;
+/// While connections are over their memory budget, a request for a larger item than this waits.
+const THRIFTY_REPLY_BYTES: usize = 32 << 10;
+
+pub type Keys<'a> = SmallVec<[Key<'a>; PREFETCH_KEYS]>;
+
+pub struct Context<'s> {
+    pub access: Access<'s>,
+    pub instance: &'s Instance,
+    pub counters: &'s Counters,
+    /// The database of the connection being served.
+    pub db: u8,
+    /// Whether that connection must put off large replies.
+    pub thrifty: bool,
+    /// The address, length and hash of the running request's key, which was hashed to prefetch it.
+    hashed: (usize, usize, u64),
+}
+
+impl<'s> Context<'s> {
+    pub fn new(instance: &'s Instance, loop_number: usize) -> Self {
+        Self {
+            access: Access::new(&instance.store, instance.clock.now()),
+            instance,
+            counters: &instance.loops[loop_number].counters,
+            db: 0,
+            thrifty: false,
+            hashed: (0, 0, 0),
+        }
+    }
+
+    #[inline(always)]
+    pub fn now(&self) -> Now {
+        self.access.now()
+    }
+
+    /// Lets [`Self::key`] reuse this key's hash until the next call. The key's bytes must not change meanwhile.
+    #[inline(always)]
+    pub fn remember(&mut self, key: Option<&Key>) {
+        self.hashed = key.map_or((0, 0, 0), |key| (key.bytes.as_ptr().addr(), key.bytes.len(), key.hash));
+    }
+
+    /// A key in the connection's database.
+    #[inline(always)]
+    pub fn key<'a>(&self, bytes: &'a [u8]) -> Key<'a> {
+        let (address, len, hash) = self.hashed;
+        if (address, len) == (bytes.as_ptr().addr(), bytes.len()) {
+            return Key { bytes, hash, db: self.db };
+        }
+        self.instance.store.key(self.db, bytes)
+    }
+
+    /// Calls `visit` with each key, after prefetching it along with its neighbours.
+    #[inline]
+    pub fn for_each_key(&mut self, keys: &[Key], mut visit: impl FnMut(&mut Self, &Key)) {
+        for chunk in keys.chunks(PREFETCH_KEYS) {
+            self.access.prefetch(chunk);
+            chunk.iter().for_each(|key| visit(self, key));
+        }
+    }
+
+    /// Whether a request for this key has to wait for connection memory.
+    #[inline(always)]
+    pub fn must_wait_for(&mut self, key: &Key) -> bool {
+        self.thrifty && self.holds_large_item(key)
+    }
+
+    #[cold]
+    fn holds_large_item(&mut self, key: &Key) -> bool {
+        self.access.shard(key).entry(key).is_some_and(|entry| entry.item().stored_bytes() > THRIFTY_REPLY_BYTES)
+    }
+}

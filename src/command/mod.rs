@@ -1,0 +1,32 @@
+//! What commands mean, written once for all protocols. Where protocols differ, the difference is an argument.
+
+mod context;
+pub mod keys;
+pub mod number;
+pub mod string;
+
+pub use context::{Context, Keys, PREFETCH_KEYS};
+
+use crate::store::NoRoom;
+
+/// Why a command changed nothing. Each protocol has its own words for these.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    Missing,
+    Exists,
+    /// The item is not the one that the client last saw.
+    Changed,
+    WrongType,
+    NotANumber,
+    Overflow,
+    TooLarge,
+    NoRoom,
+    /// The operator has turned the command off.
+    Disabled,
+}
+
+impl From<NoRoom> for Refusal {
+    fn from(_: NoRoom) -> Self {
+        Self::NoRoom
+    }
+}

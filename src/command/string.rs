@@ -1,0 +1,250 @@
+//! Reading, storing, extending and counting with strings.
+
+use super::{Context, Refusal, number};
+use crate::clock::Deadline;
+use crate::instance::Counter;
+use crate::store::{Entry, Key, Kind, NewItem};
+
+/// Finds a string and counts the hit or miss. The item has not been marked as used.
+#[inline(always)]
+pub fn look_up<'c>(cx: &'c mut Context, key: &Key) -> Result<Entry<'c>, Refusal> {
+    let found = string_entry(cx.access.shard(key).entry(key));
+    cx.counters.count(if found.is_ok() { Counter::GetHits } else { Counter::GetMisses });
+    found
+}
+
+/// Reads a string: [`look_up`], and the use is counted.
+#[inline(always)]
+pub fn get<'c>(cx: &'c mut Context, key: &Key) -> Result<Entry<'c>, Refusal> {
+    let mut entry = look_up(cx, key)?;
+    entry.hit();
+    Ok(entry)
+}
+
+#[inline(always)]
+pub fn string_entry(entry: Option<Entry>) -> Result<Entry, Refusal> {
+    match entry {
+        Some(entry) if entry.kind() == Kind::String => Ok(entry),
+        Some(_) => Err(Refusal::WrongType),
+        None => Err(Refusal::Missing),
+    }
+}
+
+/// What the key must hold for a write to go ahead.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Condition<'a> {
+    Always,
+    Absent,
+    Present,
+    /// A string with this CAS value.
+    Unchanged(u64),
+    /// This string.
+    Equal(&'a [u8]),
+}
+
+impl Condition<'_> {
+    /// Checks the key, and counts the outcome of a comparison of CAS values.
+    pub fn check(self, cx: &mut Context, key: &Key) -> Result<(), Refusal> {
+        let item = cx.access.shard(key).entry(key).map(Entry::into_item);
+        let outcome = match (self, item) {
+            (Self::Always, _) | (Self::Absent, None) | (Self::Present, Some(_)) => Ok(()),
+            (Self::Absent, Some(_)) => Err(Refusal::Exists),
+            (_, None) => Err(Refusal::Missing),
+            (Self::Unchanged(cas), Some(item)) if item.kind() == Kind::String && item.cas() == Some(cas) => Ok(()),
+            (Self::Equal(_), Some(item)) if item.kind() != Kind::String => Err(Refusal::WrongType),
+            (Self::Equal(value), Some(item)) if item.value().equals(value) => Ok(()),
+            (Self::Unchanged(_) | Self::Equal(_), Some(_)) => Err(Refusal::Changed),
+        };
+        if let Self::Unchanged(_) = self {
+            cx.counters.count(match outcome {
+                Ok(()) => Counter::CasHits,
+                Err(Refusal::Missing) => Counter::CasMisses,
+                Err(_) => Counter::CasMismatches,
+            });
+        }
+        outcome
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Expiry {
+    At(Deadline),
+    /// That of the item replaced, if there is one.
+    Keep,
+}
+
+#[derive(Clone, Copy)]
+pub struct Write<'a> {
+    pub value: &'a [u8],
+    pub flags: u32,
+    pub expiry: Expiry,
+    pub when: Condition<'a>,
+}
+
+/// Makes room for a write. The key's shard then stays locked while the command uses no other.
+#[inline(always)]
+pub fn prepare_write(cx: &mut Context, key: &Key, bytes: usize) {
+    cx.access.shard_for_write(key, key.bytes.len() + bytes);
+}
+
+/// Stores a string in place of an item of any type. There is no entry if the deadline has already passed.
+/// The caller has checked the value against its protocol's limit.
+#[inline(always)]
+pub fn store<'c>(cx: &'c mut Context, key: &Key, write: Write) -> Result<Option<Entry<'c>>, Refusal> {
+    cx.counters.count(Counter::Stores);
+    let optional_fields = 8 * usize::from(write.expiry != Expiry::At(Deadline::NEVER)) + 4 * usize::from(write.flags != 0);
+    prepare_write(cx, key, write.value.len() + optional_fields);
+    if write.when != Condition::Always {
+        write.when.check(cx, key)?;
+    }
+    let now = cx.now();
+    let shard = cx.access.shard(key);
+    let deadline = match write.expiry {
+        Expiry::At(deadline) => deadline,
+        Expiry::Keep => shard.entry(key).map_or(Deadline::NEVER, |entry| entry.item().deadline()),
+    };
+    if now.has_reached(deadline) {
+        shard.remove(key);
+        return Ok(None);
+    }
+    Ok(Some(shard.put(key, NewItem { kind: Kind::String, value: write.value, flags: write.flags, deadline })?))
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum End {
+    Front,
+    Back,
+}
+
+/// What to do about a missing key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OnMissing<T> {
+    Refuse,
+    /// Create it, from this, with this deadline.
+    Create(T, Deadline),
+}
+
+#[derive(Clone, Copy)]
+pub struct Extend<'a> {
+    pub bytes: &'a [u8],
+    pub end: End,
+    /// The longest that the string may become.
+    pub limit: usize,
+    pub when: Condition<'a>,
+    /// Holds the flags of a new item.
+    pub missing: OnMissing<u32>,
+}
+
+/// Appends or prepends, and keeps the flags and the deadline.
+pub fn extend<'c>(cx: &'c mut Context, key: &Key, extend: Extend) -> Result<Entry<'c>, Refusal> {
+    let Extend { bytes, end, limit, when, missing } = extend;
+    cx.counters.count(Counter::Stores);
+    prepare_write(cx, key, bytes.len());
+    if when != Condition::Always {
+        when.check(cx, key)?;
+    }
+    let shard = cx.access.shard(key);
+    if let OnMissing::Create(flags, deadline) = missing
+        && shard.entry(key).is_none()
+    {
+        if bytes.len() > limit {
+            return Err(Refusal::TooLarge);
+        }
+        return Ok(shard.put(key, NewItem { kind: Kind::String, value: bytes, flags, deadline })?);
+    }
+    let mut entry = string_entry(shard.entry(key))?;
+    if entry.item().value().len() + bytes.len() > limit {
+        cx.counters.count(Counter::StoresTooLarge);
+        return Err(Refusal::TooLarge);
+    }
+    match end {
+        End::Back => entry.append(bytes)?,
+        End::Front => {
+            let mut joined = bytes.to_vec();
+            entry.item().value().append_to(&mut joined);
+            entry.set_value(&joined)?;
+        }
+    }
+    Ok(entry)
+}
+
+/// A change to a counter, with its protocol's idea of a number and of overflow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Delta {
+    WrappingUp(u64),
+    SaturatingDown(u64),
+    Checked(i64),
+}
+
+impl Delta {
+    /// The result is within `u64` or `i64`, as the delta is.
+    pub fn apply(self, stored: &[u8]) -> Result<i128, Refusal> {
+        let unsigned = || number::lenient(stored).ok_or(Refusal::NotANumber);
+        Ok(match self {
+            Self::WrappingUp(by) => unsigned()?.wrapping_add(by).into(),
+            Self::SaturatingDown(by) => unsigned()?.saturating_sub(by).into(),
+            Self::Checked(by) => {
+                number::canonical(stored).ok_or(Refusal::NotANumber)?.checked_add(by).ok_or(Refusal::Overflow)?.into()
+            }
+        })
+    }
+
+    fn counters(self) -> (Counter, Counter) {
+        match self {
+            Self::WrappingUp(_) | Self::Checked(0..) => (Counter::IncrHits, Counter::IncrMisses),
+            Self::SaturatingDown(_) | Self::Checked(_) => (Counter::DecrHits, Counter::DecrMisses),
+        }
+    }
+}
+
+/// Changes a counter and keeps its flags and deadline. A missing one is created with the given number,
+/// to which the delta is not applied. Returns the new number.
+pub fn adjust<'c>(
+    cx: &'c mut Context,
+    key: &Key,
+    by: Delta,
+    missing: OnMissing<i128>,
+) -> Result<(i128, Entry<'c>), Refusal> {
+    let (hits, misses) = by.counters();
+    let mut digits = itoa::Buffer::new();
+    let shard = cx.access.shard_for_write(key, key.bytes.len() + 1);
+    if shard.entry(key).is_none() {
+        cx.counters.count(misses);
+        let OnMissing::Create(number, deadline) = missing else { return Err(Refusal::Missing) };
+        let value = decimal(&mut digits, number);
+        return Ok((number, shard.put(key, NewItem { deadline, ..NewItem::new(Kind::String, value) })?));
+    }
+    let mut entry = string_entry(shard.entry(key))?;
+    let number = by.apply(entry.item().value().as_slice().ok_or(Refusal::NotANumber)?)?;
+    entry.set_value(decimal(&mut digits, number))?;
+    cx.counters.count(hits);
+    Ok((number, entry))
+}
+
+fn decimal(digits: &mut itoa::Buffer, number: i128) -> &[u8] {
+    match i64::try_from(number) {
+        Ok(number) => digits.format(number).as_bytes(),
+        Err(_) => digits.format(number as u64).as_bytes(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn counters_follow_their_overflow_rule() {
+        let cases = [
+            ("18446744073709551615", Delta::WrappingUp(2), Ok(1)),
+            ("18446744073709551614", Delta::WrappingUp(1), Ok(u64::MAX.into())),
+            ("3 ", Delta::SaturatingDown(5), Ok(0)),
+            ("-3", Delta::SaturatingDown(5), Err(Refusal::NotANumber)),
+            ("3", Delta::Checked(-5), Ok(-2)),
+            ("9223372036854775807", Delta::Checked(1), Err(Refusal::Overflow)),
+            ("03", Delta::Checked(1), Err(Refusal::NotANumber)),
+        ];
+        for (stored, delta, expected) in cases {
+            assert_eq!(delta.apply(stored.as_bytes()), expected, "{delta:?} on {stored:?}");
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! Everything that is settled at start-up.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::store::{self, WhenFull};
+
+/// The protocols that a listener accepts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Speaks {
+    /// Whichever the connection's first bytes belong to.
+    Any,
+    Text,
+}
+
+#[derive(Clone, Debug)]
+pub enum Endpoint {
+    /// Port 0 picks a free one.
+    Tcp(SocketAddr),
+    Unix { path: PathBuf, mode: u32 },
+}
+
+#[derive(Clone, Debug)]
+pub struct Listen {
+    pub endpoint: Endpoint,
+    pub speaks: Speaks,
+}
+
+impl Listen {
+    pub fn loopback(port: u16) -> Self {
+        Self { endpoint: Endpoint::Tcp((Ipv4Addr::LOCALHOST, port).into()), speaks: Speaks::Any }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub listen: Vec<Listen>,
+    pub backlog: i32,
+    pub loops: usize,
+    pub memory_limit: usize,
+    /// At most half the memory limit.
+    pub item_limit: usize,
+    pub when_full: WhenFull,
+    pub max_connections: usize,
+    /// For all connections' buffers and queues together. The default fits two values of the largest size.
+    pub connection_memory: Option<usize>,
+    pub idle_timeout: Option<Duration>,
+    pub allow_flush: bool,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        let store = store::Options::default();
+        Self {
+            listen: vec![Listen::loopback(11211)],
+            backlog: 1024,
+            loops: std::thread::available_parallelism().map_or(1, usize::from),
+            memory_limit: store.memory_limit,
+            item_limit: store.item_limit,
+            when_full: store.when_full,
+            max_connections: 1024,
+            connection_memory: None,
+            idle_timeout: None,
+            allow_flush: true,
+        }
+    }
+}
+
+impl Config {
+    pub fn store_options(&self) -> store::Options {
+        let Self { memory_limit, item_limit, when_full, loops, .. } = *self;
+        store::Options { memory_limit, item_limit, when_full, loops, ..store::Options::default() }
+    }
+}

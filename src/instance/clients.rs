@@ -1,0 +1,53 @@
+//! Who is connected, for the commands that list connections.
+
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicU8, AtomicU64};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use slab::Slab;
+
+/// What a client has said about itself.
+#[derive(Clone, Default)]
+pub struct Labels {
+    pub name: Box<[u8]>,
+    pub library: Box<[u8]>,
+    pub library_version: Box<[u8]>,
+}
+
+/// Idle connections are many, so this stays small.
+#[derive(Default)]
+pub struct Client {
+    pub id: u64,
+    pub fd: i32,
+    /// `None` on a Unix socket.
+    pub peer: Option<SocketAddr>,
+    /// The address on which the client reached us; `None` on a Unix socket.
+    pub local: Option<SocketAddr>,
+    pub connected_ms: u64,
+    pub last_active_ms: AtomicU64,
+    pub db: AtomicU8,
+    pub labels: Mutex<Option<Box<Labels>>>,
+}
+
+/// One loop's clients.
+#[derive(Default)]
+pub struct Clients(Mutex<Slab<Arc<Client>>>);
+
+impl Clients {
+    fn all(&self) -> MutexGuard<'_, Slab<Arc<Client>>> {
+        self.0.lock().expect("no loop panics while it holds its clients")
+    }
+
+    /// Returns the number that `remove` takes.
+    pub fn add(&self, client: Arc<Client>) -> usize {
+        self.all().insert(client)
+    }
+
+    pub fn remove(&self, number: usize) {
+        self.all().remove(number);
+    }
+
+    pub fn list(&self) -> Vec<Arc<Client>> {
+        self.all().iter().map(|(_, client)| Arc::clone(client)).collect()
+    }
+}

@@ -1,0 +1,131 @@
+//! Event counts, kept per loop and summed when read.
+
+use std::ops::Index;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Counter {
+    GetHits,
+    GetMisses,
+    /// Attempts to store, append or prepend, whatever came of them.
+    Stores,
+    StoresTooLarge,
+    TouchHits,
+    TouchMisses,
+    DeleteHits,
+    DeleteMisses,
+    IncrHits,
+    IncrMisses,
+    DecrHits,
+    DecrMisses,
+    CasHits,
+    CasMisses,
+    CasMismatches,
+    Flushes,
+    TextRequests,
+    BytesRead,
+    BytesWritten,
+    ConnectionsAccepted,
+    ConnectionsRejected,
+    /// Times that accepting stopped for lack of file descriptors.
+    AcceptPauses,
+    /// Times that a connection with work left gave way to the others.
+    Yields,
+    IdleKicks,
+    /// Times that a connection waited for, or was closed for the sake of, the connection memory budget.
+    BudgetPauses,
+    BudgetCloses,
+    /// Microseconds spent in turns rather than waiting for events.
+    BusyUs,
+}
+
+const COUNTERS: usize = Counter::BusyUs as usize + 1;
+
+/// The greatest value seen.
+#[derive(Clone, Copy)]
+pub enum Peak {
+    TurnUs,
+    /// The part of one turn that went to the store's upkeep.
+    UpkeepUs,
+}
+
+const PEAKS: usize = Peak::UpkeepUs as usize + 1;
+
+pub struct Counters {
+    counts: [AtomicU64; COUNTERS],
+    /// The counts at the last reset. Another loop may reset, and must not write `counts`.
+    baselines: [AtomicU64; COUNTERS],
+    peaks: [AtomicU64; PEAKS],
+}
+
+impl Default for Counters {
+    fn default() -> Self {
+        let zeros = || std::array::from_fn(|_| AtomicU64::new(0));
+        Self { counts: zeros(), baselines: zeros(), peaks: Default::default() }
+    }
+}
+
+impl Counters {
+    /// For the owning loop alone: with one writer there is no need for a locked instruction.
+    #[inline(always)]
+    pub fn add(&self, counter: Counter, amount: u64) {
+        let count = &self.counts[counter as usize];
+        count.store(count.load(Relaxed) + amount, Relaxed);
+    }
+
+    #[inline(always)]
+    pub fn count(&self, counter: Counter) {
+        self.add(counter, 1);
+    }
+
+    #[inline]
+    pub fn observe(&self, peak: Peak, value: u64) {
+        if value > self.peaks[peak as usize].load(Relaxed) {
+            self.peaks[peak as usize].store(value, Relaxed);
+        }
+    }
+
+    pub fn reset(&self) {
+        for (baseline, count) in self.baselines.iter().zip(&self.counts) {
+            baseline.store(count.load(Relaxed), Relaxed);
+        }
+        self.peaks.iter().for_each(|peak| peak.store(0, Relaxed));
+    }
+}
+
+/// The counts of some loops together, since the last reset.
+pub struct Totals {
+    counts: [u64; COUNTERS],
+    peaks: [u64; PEAKS],
+}
+
+impl Totals {
+    pub fn of<'a>(loops: impl IntoIterator<Item = &'a Counters>) -> Self {
+        let mut totals = Self { counts: [0; COUNTERS], peaks: [0; PEAKS] };
+        for counters in loops {
+            for (at, total) in totals.counts.iter_mut().enumerate() {
+                *total += counters.counts[at].load(Relaxed).saturating_sub(counters.baselines[at].load(Relaxed));
+            }
+            for (total, peak) in totals.peaks.iter_mut().zip(&counters.peaks) {
+                *total = peak.load(Relaxed).max(*total);
+            }
+        }
+        totals
+    }
+}
+
+impl Index<Counter> for Totals {
+    type Output = u64;
+
+    fn index(&self, counter: Counter) -> &u64 {
+        &self.counts[counter as usize]
+    }
+}
+
+impl Index<Peak> for Totals {
+    type Output = u64;
+
+    fn index(&self, peak: Peak) -> &u64 {
+        &self.peaks[peak as usize]
+    }
+}

@@ -1,0 +1,64 @@
+//! What all the loops of one server share. On the request path they only read it, apart from the shards.
+
+mod clients;
+mod counters;
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+pub use clients::{Client, Clients, Labels};
+pub use counters::{Counter, Counters, Peak, Totals};
+
+use crate::clock::Clock;
+use crate::config::Config;
+use crate::store::Store;
+
+/// The part of the default connection budget that does not depend on the value limit.
+const BASE_CONNECTION_MEMORY: usize = 16 << 20;
+
+/// What one loop publishes. Only that loop writes the counters.
+#[derive(Default)]
+#[repr(align(128))]
+pub struct LoopState {
+    pub counters: Counters,
+    pub clients: Clients,
+    /// Includes connections that another loop accepted for this one and it has yet to pick up.
+    pub connections: AtomicUsize,
+}
+
+pub struct Instance {
+    /// With the ports that were really bound.
+    pub config: Config,
+    pub store: Store,
+    pub clock: Clock,
+    pub loops: Box<[LoopState]>,
+    /// The memory that connections hold between turns. Loops add to it in coarse steps.
+    pub connection_bytes: AtomicUsize,
+}
+
+impl Instance {
+    pub fn new(config: Config) -> Self {
+        Self {
+            store: Store::new(&config.store_options()),
+            clock: Clock::default(),
+            loops: (0..config.loops).map(|_| LoopState::default()).collect(),
+            connection_bytes: AtomicUsize::new(0),
+            config,
+        }
+    }
+
+    pub fn connections(&self) -> usize {
+        self.loops.iter().map(|state| state.connections.load(Relaxed)).sum()
+    }
+
+    pub fn connection_budget(&self) -> usize {
+        self.config.connection_memory.unwrap_or(BASE_CONNECTION_MEMORY + 2 * self.store.value_limit())
+    }
+
+    pub fn totals(&self) -> Totals {
+        Totals::of(self.loops.iter().map(|state| &state.counters))
+    }
+
+    pub fn reset_counters(&self) {
+        self.loops.iter().for_each(|state| state.counters.reset());
+    }
+}

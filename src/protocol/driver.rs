@@ -1,0 +1,195 @@
+//! The request path that all protocols share: parse a batch, prefetch its keys, execute in order.
+//!
+//! Executing may stop partway through a batch, and the rest is parsed again later. So parsing has no effects,
+//! and depends on nothing that an earlier request of the batch could change.
+
+use std::time::{Duration, Instant};
+
+use arrayvec::ArrayVec;
+
+use crate::command::{Context, PREFETCH_KEYS};
+use crate::instance::{Client, Counter};
+use crate::store::Key;
+
+/// No request is started while this much waits to be sent.
+pub const OUTPUT_HIGH_WATER: usize = 128 << 10;
+/// After this long a connection with more requests gives way to the others.
+const TIME_SLICE: Duration = Duration::from_micros(250);
+
+pub enum Parsed<T> {
+    /// Bad input is a request too, which earns an error in its turn. If `consumed` runs past the input,
+    /// the rest is thrown away as it arrives.
+    Complete { request: T, consumed: usize },
+    /// Not worth retrying until the input is this long.
+    Incomplete { needed: usize },
+}
+
+/// A parser's notes on an incomplete request, so that a slow sender costs linear time. They start as zeros.
+#[derive(Clone, Copy, Default)]
+pub struct Resume {
+    /// How far the input has been examined.
+    pub offset: usize,
+    /// For the parser's own use, such as the number of arguments before `offset`.
+    pub count: usize,
+}
+
+/// What follows a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flow {
+    Next,
+    /// The request is not finished: execute it again once the output is sent and others have had a turn.
+    /// The protocol remembers how far it got.
+    Again,
+    /// As `Again`, but only when connections have memory to spare. See [`Context::must_wait_for`].
+    WaitForMemory,
+    /// Send what was written and close the connection.
+    Close,
+    /// As `Close`, and stop the server.
+    Shutdown,
+}
+
+pub trait Protocol {
+    type Request<'a>;
+
+    /// `input` is not empty.
+    fn parse<'a>(&self, input: &'a [u8], resume: &mut Resume, cx: &Context) -> Parsed<Self::Request<'a>>;
+
+    /// The key to prefetch. [`Context::key`] reuses its hash.
+    fn key<'a>(request: &Self::Request<'a>) -> Option<&'a [u8]>;
+
+    fn execute(&mut self, request: &Self::Request<'_>, cx: &mut Context, client: &Client, out: &mut Vec<u8>) -> Flow;
+
+    /// The database that the next request uses.
+    fn db(&self) -> u8 {
+        0
+    }
+
+    /// False while the next request may change how those after it are parsed.
+    fn may_batch(&self) -> bool {
+        true
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Status {
+    /// Every complete request is answered.
+    NeedsInput,
+    /// There is more to do once the output is sent.
+    Busy,
+    NeedsMemory,
+    Close,
+    Shutdown,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Progress {
+    pub consumed: usize,
+    pub status: Status,
+}
+
+/// What is known about the first request of the unconsumed input.
+#[derive(Default)]
+pub struct Stream {
+    resume: Resume,
+    needed: usize,
+    /// Bytes of a refused request that have yet to arrive.
+    to_discard: usize,
+}
+
+struct Pending<R> {
+    request: R,
+    end: usize,
+    has_key: bool,
+}
+
+impl Stream {
+    pub fn needed(&self) -> usize {
+        self.needed
+    }
+
+    pub fn serve<P: Protocol>(
+        &mut self,
+        protocol: &mut P,
+        input: &[u8],
+        cx: &mut Context,
+        client: &Client,
+        out: &mut Vec<u8>,
+    ) -> Progress {
+        let mut consumed = self.to_discard;
+        let mut slice_started = None;
+        let status = loop {
+            if input.len().saturating_sub(consumed) < self.needed.max(1) {
+                break Status::NeedsInput;
+            }
+            let flow = self.serve_batch(protocol, input, &mut consumed, cx, client, out);
+            cx.remember(None);
+            cx.access.settle();
+            match flow {
+                Flow::Next if consumed >= input.len() || self.needed > 0 => break Status::NeedsInput,
+                Flow::Next if slice_started.get_or_insert_with(Instant::now).elapsed() < TIME_SLICE => {}
+                Flow::Next | Flow::Again => {
+                    cx.counters.count(Counter::Yields);
+                    break Status::Busy;
+                }
+                Flow::WaitForMemory => break Status::NeedsMemory,
+                Flow::Close => break Status::Close,
+                Flow::Shutdown => break Status::Shutdown,
+            }
+        };
+        self.to_discard = consumed.saturating_sub(input.len());
+        Progress { consumed: consumed.min(input.len()), status }
+    }
+
+    #[inline]
+    fn serve_batch<P: Protocol>(
+        &mut self,
+        protocol: &mut P,
+        input: &[u8],
+        consumed: &mut usize,
+        cx: &mut Context,
+        client: &Client,
+        out: &mut Vec<u8>,
+    ) -> Flow {
+        let mut batch = ArrayVec::<Pending<P::Request<'_>>, PREFETCH_KEYS>::new();
+        let mut keys = ArrayVec::<Key, PREFETCH_KEYS>::new();
+        let most = if protocol.may_batch() { PREFETCH_KEYS } else { 1 };
+        let (store, db) = (&cx.instance.store, protocol.db());
+        let mut tail = Self { resume: std::mem::take(self).resume, ..Self::default() };
+        let mut end = *consumed;
+        while end < input.len() && batch.len() < most {
+            match protocol.parse(&input[end..], &mut tail.resume, cx) {
+                Parsed::Complete { request, consumed } => {
+                    end += consumed;
+                    tail.resume = Resume::default();
+                    let has_key = P::key(&request).map(|bytes| keys.push(store.key(db, bytes))).is_some();
+                    batch.push(Pending { request, end, has_key });
+                }
+                Parsed::Incomplete { needed } => {
+                    tail.needed = needed.max(input.len() - end + 1);
+                    break;
+                }
+            }
+        }
+        if keys.len() > 1 {
+            cx.access.prefetch(&keys);
+        }
+        let mut keys = keys.iter();
+        for Pending { request, end, has_key } in &batch {
+            if out.len() >= OUTPUT_HIGH_WATER {
+                return Flow::Again;
+            }
+            let key = if *has_key { keys.next() } else { None };
+            cx.db = protocol.db();
+            if key.is_some_and(|key| cx.must_wait_for(&Key { db: cx.db, ..*key })) {
+                return Flow::WaitForMemory;
+            }
+            cx.remember(key);
+            match protocol.execute(request, cx, client, out) {
+                Flow::Next => *consumed = *end,
+                flow => return flow,
+            }
+        }
+        *self = tail;
+        Flow::Next
+    }
+}

@@ -1,0 +1,65 @@
+//! Turns a connection's bytes into commands, and their results into bytes. Nothing here does I/O.
+
+mod detect;
+pub mod driver;
+pub mod text;
+
+use std::sync::Arc;
+
+use driver::{Progress, Stream};
+
+use crate::command::Context;
+use crate::config::Speaks;
+use crate::instance::Client;
+
+/// Idle connections are many, so a variant boxes whatever is large or seldom used.
+enum Dialect {
+    Undecided(Speaks),
+    Text(text::Text),
+}
+
+/// One connection's side of the conversation.
+pub struct Session {
+    dialect: Dialect,
+    stream: Stream,
+    pub client: Arc<Client>,
+}
+
+impl Session {
+    pub fn new(speaks: Speaks, client: Arc<Client>) -> Self {
+        Self { dialect: Dialect::Undecided(speaks), stream: Stream::default(), client }
+    }
+
+    /// Answers requests from the start of `input`. The caller drops the bytes consumed, and calls again with the
+    /// rest as the status says. No lock is held on return.
+    pub fn serve(&mut self, input: &[u8], cx: &mut Context, out: &mut Vec<u8>) -> Progress {
+        let (stream, client) = (&mut self.stream, &*self.client);
+        match &mut self.dialect {
+            Dialect::Text(text) => stream.serve(text, input, cx, client, out),
+            Dialect::Undecided(speaks) => match detect::dialect(*speaks, input) {
+                Ok(dialect) => {
+                    self.dialect = dialect;
+                    self.serve(input, cx, out)
+                }
+                Err(status) => Progress { consumed: 0, status },
+            },
+        }
+    }
+
+    /// How long the unconsumed input must be before it is worth serving again, as far as is known.
+    pub fn needed(&self) -> usize {
+        self.stream.needed()
+    }
+
+    /// The memory held for the connection, such as a queued transaction. It counts against the budget.
+    pub fn heap_bytes(&self) -> usize {
+        match &self.dialect {
+            Dialect::Undecided(_) | Dialect::Text(_) => 0,
+        }
+    }
+
+    /// Gives back what the connection holds in the store.
+    pub fn close(self, cx: &mut Context) {
+        cx.access.release();
+    }
+}

@@ -1,0 +1,175 @@
+//! Runs a text request and writes its reply.
+
+use arrayvec::ArrayVec;
+use log::LevelFilter;
+
+use super::line::Words;
+use super::parse::{Fetch, Mode, Request};
+use super::{MAX_KEY_BYTES, Text, VERSION, reply, stats};
+use crate::clock::Deadline;
+use crate::command::keys::{self, deadline_of_exptime};
+use crate::command::string::{self, Condition, End, Expiry, Extend, OnMissing, Write};
+use crate::command::{Context, PREFETCH_KEYS, Refusal, number};
+use crate::instance::Counter;
+use crate::protocol::driver::{Flow, OUTPUT_HIGH_WATER};
+use crate::store::Key;
+
+/// The most keys of one get that are answered before other connections have a turn.
+const KEYS_PER_TURN: usize = 64 * PREFETCH_KEYS;
+
+#[inline(always)]
+pub(super) fn execute(text: &mut Text, request: &Request, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
+    match *request {
+        Request::Get { key, fetch } => {
+            get(cx, &cx.key(key), fetch, out);
+            out.extend_from_slice(reply::END);
+        }
+        Request::Store { key, value, mode, flags, exptime, noreply } => {
+            match store(cx, &cx.key(key), value, mode, flags, exptime) {
+                _ if noreply => {}
+                Ok(()) => out.extend_from_slice(reply::STORED),
+                Err(refusal) => out.extend_from_slice(refusal_to_store(refusal, mode)),
+            }
+        }
+        _ => return execute_other(text, request, cx, out),
+    }
+    Flow::Next
+}
+
+fn execute_other(text: &mut Text, request: &Request, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
+    let (line, noreply): (&[u8], bool) = match *request {
+        Request::Get { .. } | Request::Store { .. } => unreachable!("`execute` runs these"),
+        Request::GetMany { keys, fetch } => return get_many(text, keys, fetch, cx, out),
+        Request::TooLarge { key, mode, noreply } => {
+            cx.counters.count(Counter::StoresTooLarge);
+            // The client meant to replace the old value, which must not go on being served.
+            if mode == Mode::Set {
+                let key = cx.key(key);
+                cx.access.shard(&key).remove(&key);
+            }
+            (reply::TOO_LARGE, noreply)
+        }
+        Request::Adjust { key, by, noreply } => match string::adjust(cx, &cx.key(key), by, OnMissing::Refuse) {
+            Ok((value, _)) if !noreply => {
+                number::append(out, value as u64);
+                (b"\r\n", false)
+            }
+            Ok(_) | Err(Refusal::Missing) => (reply::NOT_FOUND, noreply),
+            Err(Refusal::NoRoom) => (b"SERVER_ERROR out of memory\r\n", noreply),
+            Err(_) => (reply::NOT_A_NUMBER, noreply),
+        },
+        Request::Touch { key, exptime, noreply } => {
+            let touched = keys::touch(cx, &cx.key(key), deadline_of_exptime(exptime, cx.now()));
+            (if touched { b"TOUCHED\r\n" } else { reply::NOT_FOUND }, noreply)
+        }
+        Request::Delete { key, noreply } => {
+            (if keys::delete(cx, &cx.key(key)) { reply::DELETED } else { reply::NOT_FOUND }, noreply)
+        }
+        Request::Flush { exptime, noreply } => {
+            let deadline = if exptime == 0 { Deadline::PAST } else { deadline_of_exptime(exptime, cx.now()) };
+            match keys::flush_at(cx, deadline) {
+                Ok(()) => (reply::OK, noreply),
+                Err(_) => (b"CLIENT_ERROR flush_all not allowed\r\n", noreply),
+            }
+        }
+        Request::Verbosity { level, noreply } => {
+            log::set_max_level([LevelFilter::Info, LevelFilter::Debug, LevelFilter::Trace][level.min(2) as usize]);
+            (reply::OK, noreply)
+        }
+        Request::Stats(words) => (stats::execute(words, cx, out), false),
+        Request::Version => {
+            out.extend_from_slice(b"VERSION ");
+            out.extend_from_slice(VERSION.as_bytes());
+            (b"\r\n", false)
+        }
+        Request::Invalid(line) => (line, false),
+        Request::Quit => return Flow::Close,
+        Request::LineTooLong => {
+            out.extend_from_slice(reply::LINE_TOO_LONG);
+            return Flow::Close;
+        }
+    };
+    if !noreply {
+        out.extend_from_slice(line);
+    }
+    Flow::Next
+}
+
+#[inline(always)]
+fn get(cx: &mut Context, key: &Key, fetch: Fetch, out: &mut Vec<u8>) {
+    let (now, counters) = (cx.now(), cx.counters);
+    let found = string::get(cx, key);
+    if fetch.exptime.is_some() {
+        counters.count(if found.is_ok() { Counter::TouchHits } else { Counter::TouchMisses });
+    }
+    let Ok(mut entry) = found else { return };
+    let cas = fetch.with_cas.then(|| entry.cas());
+    let item = entry.item();
+    reply::value(out, key.bytes, item.flags(), item.value(), cas);
+    if let Some(exptime) = fetch.exptime {
+        keys::expire(entry, deadline_of_exptime(exptime, now), now);
+    }
+}
+
+/// Answers as the socket drains, so naming a large value many times costs little memory.
+fn get_many(text: &mut Text, all: Words, fetch: Fetch, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
+    let is_first_turn = text.answered == 0;
+    let mut rest = Words(&all.0[std::mem::take(&mut text.answered) as usize..]);
+    let store = &cx.instance.store;
+    for round in 0..KEYS_PER_TURN / PREFETCH_KEYS {
+        let mut keys = ArrayVec::<Key, PREFETCH_KEYS>::new();
+        while !keys.is_full()
+            && let Some(key) = rest.next_key()
+        {
+            keys.push(store.key(cx.db, key));
+        }
+        let too_long = |key: &[u8]| key.len() > MAX_KEY_BYTES;
+        if is_first_turn && round == 0 && (keys.iter().any(|key| too_long(key.bytes)) || { rest }.any(too_long)) {
+            out.extend_from_slice(reply::BAD_FORMAT);
+            return Flow::Next;
+        }
+        cx.access.prefetch(&keys);
+        for key in &keys {
+            let is_full = out.len() >= OUTPUT_HIGH_WATER;
+            if is_full || cx.must_wait_for(key) {
+                text.answered = (key.bytes.as_ptr().addr() - all.0.as_ptr().addr()) as u32;
+                return if is_full { Flow::Again } else { Flow::WaitForMemory };
+            }
+            get(cx, key, fetch, out);
+        }
+        if !keys.is_full() {
+            out.extend_from_slice(reply::END);
+            return Flow::Next;
+        }
+        cx.access.release();
+    }
+    text.answered = (all.0.len() - rest.0.len()) as u32;
+    Flow::Again
+}
+
+#[inline(always)]
+fn store(cx: &mut Context, key: &Key, value: &[u8], mode: Mode, flags: u32, exptime: i64) -> Result<(), Refusal> {
+    let when = match mode {
+        Mode::Set => Condition::Always,
+        Mode::Add => Condition::Absent,
+        Mode::Replace => Condition::Present,
+        Mode::Cas(cas) => Condition::Unchanged(cas),
+        Mode::Append | Mode::Prepend => {
+            let end = if mode == Mode::Append { End::Back } else { End::Front };
+            let limit = cx.instance.store.item_limit();
+            let extend = Extend { bytes: value, end, limit, when: Condition::Always, missing: OnMissing::Refuse };
+            return string::extend(cx, key, extend).map(drop);
+        }
+    };
+    let expiry = Expiry::At(deadline_of_exptime(exptime, cx.now()));
+    string::store(cx, key, Write { value, flags, expiry, when }).map(drop)
+}
+
+fn refusal_to_store(refusal: Refusal, mode: Mode) -> &'static [u8] {
+    match (refusal, mode) {
+        (Refusal::NoRoom, _) => reply::NO_ROOM,
+        (Refusal::Missing, Mode::Cas(_)) => reply::NOT_FOUND,
+        (Refusal::Changed, _) => b"EXISTS\r\n",
+        _ => reply::NOT_STORED,
+    }
+}

@@ -1,0 +1,84 @@
+//! Lines, words and data blocks: the framing that all text commands share.
+
+use memchr::memchr;
+
+use crate::command::number;
+use crate::protocol::driver::Resume;
+
+/// The longest line of a multi-key get, and of any other command.
+pub const MAX_GET_LINE_BYTES: usize = 4 << 20;
+pub const MAX_LINE_BYTES: usize = 64 << 10;
+
+pub enum Line<'a> {
+    /// `text` lacks the line ending, which is LF with or without CR; `len` includes it.
+    Whole { text: &'a [u8], len: usize },
+    Partial,
+    TooLong,
+}
+
+#[inline(always)]
+pub fn line<'a>(input: &'a [u8], resume: &mut Resume) -> Line<'a> {
+    let newline = memchr(b'\n', &input[resume.offset..]).map(|at| resume.offset + at);
+    let len = newline.unwrap_or(input.len());
+    resume.offset = len;
+    let is_get = || input.starts_with(b"get") || input.starts_with(b"gat");
+    match newline {
+        _ if len > MAX_LINE_BYTES && (len > MAX_GET_LINE_BYTES || !is_get()) => Line::TooLong,
+        Some(end) => Line::Whole { text: input[..end].strip_suffix(b"\r").unwrap_or(&input[..end]), len: end + 1 },
+        None => Line::Partial,
+    }
+}
+
+/// The words of a line, between runs of spaces.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Words<'a>(pub &'a [u8]);
+
+impl<'a> Words<'a> {
+    /// The next word, which is likely to be long.
+    #[inline(always)]
+    pub fn next_key(&mut self) -> Option<&'a [u8]> {
+        self.next_by(|rest| memchr(b' ', rest))
+    }
+
+    #[inline(always)]
+    fn next_by(&mut self, find_space: impl Fn(&[u8]) -> Option<usize>) -> Option<&'a [u8]> {
+        while let [b' ', rest @ ..] = self.0 {
+            self.0 = rest;
+        }
+        let word;
+        (word, self.0) = self.0.split_at(find_space(self.0).unwrap_or(self.0.len()));
+        (!word.is_empty()).then_some(word)
+    }
+}
+
+impl<'a> Iterator for Words<'a> {
+    type Item = &'a [u8];
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<&'a [u8]> {
+        self.next_by(|rest| rest.iter().position(|&byte| byte == b' '))
+    }
+}
+
+/// The announced length of a data block, within what memcached reads as one.
+#[inline(always)]
+pub fn block_len(word: &[u8]) -> Option<usize> {
+    number::unsigned(word).filter(|&len| len <= i32::MAX as u64 - 2).map(|len| len as usize)
+}
+
+pub enum Block<'a> {
+    Whole(&'a [u8]),
+    Partial,
+    /// It does not end in CRLF.
+    Unterminated,
+}
+
+/// The data block of `len` bytes that starts at `start`. It ends at `start + len + 2`.
+#[inline(always)]
+pub fn block(input: &[u8], start: usize, len: usize) -> Block<'_> {
+    match input.get(start..start + len + 2).map(|block| block.strip_suffix(b"\r\n")) {
+        Some(Some(data)) => Block::Whole(data),
+        Some(None) => Block::Unterminated,
+        None => Block::Partial,
+    }
+}

@@ -1,0 +1,211 @@
+//! Reads one text request, borrowing from the input.
+
+use memchr::memchr2;
+
+use super::line::{Block, Line, Words, block, block_len, line};
+use super::{MAX_KEY_BYTES, reply};
+use crate::command::number;
+use crate::command::string::Delta;
+use crate::protocol::driver::{Parsed, Resume};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    Set,
+    Add,
+    Replace,
+    Append,
+    Prepend,
+    Cas(u64),
+}
+
+/// How `get`, `gets`, `gat` and `gats` differ.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Fetch {
+    pub with_cas: bool,
+    pub exptime: Option<i64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Request<'a> {
+    Get { key: &'a [u8], fetch: Fetch },
+    GetMany { keys: Words<'a>, fetch: Fetch },
+    Store { key: &'a [u8], value: &'a [u8], mode: Mode, flags: u32, exptime: i64, noreply: bool },
+    /// A storage command whose data is over the item limit, and is being thrown away.
+    TooLarge { key: &'a [u8], mode: Mode, noreply: bool },
+    Adjust { key: &'a [u8], by: Delta, noreply: bool },
+    Touch { key: &'a [u8], exptime: i64, noreply: bool },
+    Delete { key: &'a [u8], noreply: bool },
+    Flush { exptime: i64, noreply: bool },
+    Verbosity { level: u64, noreply: bool },
+    Stats(Words<'a>),
+    Version,
+    Quit,
+    /// Earns this error line, which `noreply` leaves empty.
+    Invalid(&'static [u8]),
+    /// The stream cannot be followed any further.
+    LineTooLong,
+}
+
+#[inline(always)]
+pub fn parse<'a>(input: &'a [u8], resume: &mut Resume, item_limit: usize) -> Parsed<Request<'a>> {
+    // The commonest request by far is found with a single search.
+    if let Some(rest) = input.strip_prefix(b"get ")
+        && resume.offset == 0
+        && let Some(end) = memchr2(b' ', b'\n', rest)
+        && rest[end] == b'\n'
+        && let [key @ .., b'\r'] = &rest[..end]
+        && (1..=MAX_KEY_BYTES).contains(&key.len())
+    {
+        return Parsed::Complete { request: Request::Get { key, fetch: Fetch::default() }, consumed: 4 + end + 1 };
+    }
+    parse_any(input, resume, item_limit)
+}
+
+fn parse_any<'a>(input: &'a [u8], resume: &mut Resume, item_limit: usize) -> Parsed<Request<'a>> {
+    let (text, line_len) = match line(input, resume) {
+        Line::Whole { text, len } => (text, len),
+        Line::Partial => return Parsed::Incomplete { needed: input.len() + 1 },
+        Line::TooLong => return Parsed::Complete { request: Request::LineTooLong, consumed: input.len() },
+    };
+    let mut words = Words(text);
+    let storage = |mode, words| storage(mode, words, input, line_len, item_limit);
+    let request = match words.next().unwrap_or_default() {
+        b"set" => return storage(Mode::Set, words),
+        b"add" => return storage(Mode::Add, words),
+        b"replace" => return storage(Mode::Replace, words),
+        b"append" => return storage(Mode::Append, words),
+        b"prepend" => return storage(Mode::Prepend, words),
+        b"cas" => return storage(Mode::Cas(0), words),
+        b"get" => retrieval(words, Fetch { with_cas: false, exptime: None }),
+        b"gets" => retrieval(words, Fetch { with_cas: true, exptime: None }),
+        b"gat" => retrieval_with_exptime(words, false),
+        b"gats" => retrieval_with_exptime(words, true),
+        b"incr" => adjust(words, Delta::WrappingUp),
+        b"decr" => adjust(words, Delta::SaturatingDown),
+        b"touch" => touch(words),
+        b"delete" => delete(words),
+        b"flush_all" => flush(words),
+        b"verbosity" => verbosity(words),
+        b"stats" => Request::Stats(words),
+        b"version" => Request::Version,
+        b"quit" => Request::Quit,
+        _ => Request::Invalid(reply::ERROR),
+    };
+    Parsed::Complete { request, consumed: line_len }
+}
+
+/// A client that asked for no reply reads none, so even an error would put it out of step.
+fn invalid<'a>(line: &'static [u8], noreply: bool) -> Request<'a> {
+    Request::Invalid(if noreply { &[] } else { line })
+}
+
+/// Takes a final `noreply` off the words.
+#[inline(always)]
+fn strip_noreply(words: &mut Words) -> bool {
+    words.0.trim_ascii_end().strip_suffix(b" noreply").map(|rest| words.0 = rest).is_some()
+}
+
+#[inline(always)]
+fn storage<'a>(mode: Mode, mut words: Words<'a>, input: &'a [u8], line_len: usize, limit: usize) -> Parsed<Request<'a>> {
+    let key = words.next_key();
+    let noreply = strip_noreply(&mut words);
+    let (Some(key), Some(flags), Some(exptime), Some(len)) = (key, words.next(), words.next(), words.next()) else {
+        return Parsed::Complete { request: Request::Invalid(reply::ERROR), consumed: line_len };
+    };
+    let Some(len) = block_len(len) else {
+        return Parsed::Complete { request: invalid(reply::BAD_FORMAT, noreply), consumed: line_len };
+    };
+    let consumed = line_len + len + 2;
+    let mode = match mode {
+        Mode::Cas(_) => words.next().and_then(number::unsigned).map(Mode::Cas),
+        _ => Some(mode),
+    };
+    let flags = number::unsigned(flags).and_then(|flags| u32::try_from(flags).ok());
+    let request = match (mode, flags, number::signed(exptime)) {
+        (Some(mode), Some(flags), Some(exptime)) if key.len() <= MAX_KEY_BYTES => match block(input, line_len, len) {
+            _ if len > limit => Request::TooLarge { key, mode, noreply },
+            Block::Whole(value) => Request::Store { key, value, mode, flags, exptime, noreply },
+            Block::Unterminated => invalid(reply::BAD_CHUNK, noreply),
+            Block::Partial => return Parsed::Incomplete { needed: consumed },
+        },
+        _ => invalid(reply::BAD_FORMAT, noreply),
+    };
+    Parsed::Complete { request, consumed }
+}
+
+fn retrieval(keys: Words, fetch: Fetch) -> Request {
+    let mut rest = keys;
+    match rest.next_key() {
+        None => Request::Invalid(reply::ERROR),
+        Some(key) if key.len() <= MAX_KEY_BYTES && rest.0.iter().all(|&byte| byte == b' ') => Request::Get { key, fetch },
+        Some(_) => Request::GetMany { keys, fetch },
+    }
+}
+
+fn retrieval_with_exptime(mut words: Words, with_cas: bool) -> Request {
+    match words.next().map(number::signed) {
+        None => Request::Invalid(reply::ERROR),
+        Some(None) => Request::Invalid(reply::BAD_EXPTIME),
+        Some(exptime) => retrieval(words, Fetch { with_cas, exptime }),
+    }
+}
+
+/// Reads `<key> <argument> [noreply]`.
+fn key_and_argument(mut words: Words<'_>) -> Result<(&[u8], &[u8], bool), Request<'_>> {
+    let (Some(key), Some(argument)) = (words.next_key(), words.next()) else {
+        return Err(Request::Invalid(reply::ERROR));
+    };
+    let noreply = argument == b"noreply" || strip_noreply(&mut words);
+    if key.len() > MAX_KEY_BYTES {
+        return Err(invalid(reply::BAD_FORMAT, noreply));
+    }
+    Ok((key, argument, noreply))
+}
+
+fn adjust(words: Words, delta: fn(u64) -> Delta) -> Request {
+    match key_and_argument(words) {
+        Ok((key, by, noreply)) => match number::lenient(by) {
+            Some(by) => Request::Adjust { key, by: delta(by), noreply },
+            None => invalid(reply::BAD_DELTA, noreply),
+        },
+        Err(request) => request,
+    }
+}
+
+fn touch(words: Words) -> Request {
+    match key_and_argument(words) {
+        Ok((key, exptime, noreply)) => match number::signed(exptime) {
+            Some(exptime) => Request::Touch { key, exptime, noreply },
+            None => invalid(reply::BAD_EXPTIME, noreply),
+        },
+        Err(request) => request,
+    }
+}
+
+fn delete(mut words: Words) -> Request {
+    let Some(key) = words.next_key() else { return Request::Invalid(reply::ERROR) };
+    let noreply = strip_noreply(&mut words);
+    match (words.next(), words.next()) {
+        _ if key.len() > MAX_KEY_BYTES => invalid(reply::BAD_FORMAT, noreply),
+        // Old clients send a hold time of zero.
+        (None | Some(b"0"), None) => Request::Delete { key, noreply },
+        _ => invalid(b"CLIENT_ERROR bad command line format.  Usage: delete <key> [noreply]\r\n", noreply),
+    }
+}
+
+fn flush(mut words: Words) -> Request {
+    let noreply = strip_noreply(&mut words);
+    match words.next().map_or(Some(0), number::signed) {
+        Some(exptime) => Request::Flush { exptime, noreply },
+        None => invalid(reply::BAD_EXPTIME, noreply),
+    }
+}
+
+fn verbosity(mut words: Words) -> Request {
+    let noreply = strip_noreply(&mut words);
+    match (words.next().map(number::unsigned), words.next()) {
+        (Some(Some(level)), None) => Request::Verbosity { level, noreply },
+        (Some(None), None) => invalid(reply::BAD_FORMAT, noreply),
+        _ => invalid(reply::ERROR, noreply),
+    }
+}

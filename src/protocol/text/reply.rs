@@ -1,0 +1,38 @@
+//! Reply lines that several text commands share.
+
+use crate::command::number;
+use crate::store::Value;
+
+pub const ERROR: &[u8] = b"ERROR\r\n";
+pub const BAD_FORMAT: &[u8] = b"CLIENT_ERROR bad command line format\r\n";
+pub const BAD_CHUNK: &[u8] = b"CLIENT_ERROR bad data chunk\r\n";
+pub const BAD_EXPTIME: &[u8] = b"CLIENT_ERROR invalid exptime argument\r\n";
+pub const BAD_DELTA: &[u8] = b"CLIENT_ERROR invalid numeric delta argument\r\n";
+pub const LINE_TOO_LONG: &[u8] = b"CLIENT_ERROR line too long\r\n";
+pub const NOT_A_NUMBER: &[u8] = b"CLIENT_ERROR cannot increment or decrement non-numeric value\r\n";
+pub const TOO_LARGE: &[u8] = b"SERVER_ERROR object too large for cache\r\n";
+pub const NO_ROOM: &[u8] = b"SERVER_ERROR out of memory storing object\r\n";
+pub const OK: &[u8] = b"OK\r\n";
+pub const END: &[u8] = b"END\r\n";
+pub const STORED: &[u8] = b"STORED\r\n";
+pub const NOT_STORED: &[u8] = b"NOT_STORED\r\n";
+pub const NOT_FOUND: &[u8] = b"NOT_FOUND\r\n";
+pub const DELETED: &[u8] = b"DELETED\r\n";
+
+/// A `VALUE` line and its data block.
+#[inline(always)]
+pub fn value(out: &mut Vec<u8>, key: &[u8], flags: u32, value: Value, cas: Option<u64>) {
+    out.extend_from_slice(b"VALUE ");
+    out.extend_from_slice(key);
+    out.push(b' ');
+    number::append(out, flags);
+    out.push(b' ');
+    number::append(out, value.len());
+    if let Some(cas) = cas {
+        out.push(b' ');
+        number::append(out, cas);
+    }
+    out.extend_from_slice(b"\r\n");
+    value.append_to(out);
+    out.extend_from_slice(b"\r\n");
+}

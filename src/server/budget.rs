@@ -1,0 +1,184 @@
+//! Keeps the memory that connections hold between turns within one budget.
+//!
+//! Over budget, requests that need much memory wait, a few at a time being let through, and connections that sit
+//! on memory without moving their bytes are closed. Small requests are always served, and no key is evicted.
+
+use std::cmp::Reverse;
+use std::sync::atomic::Ordering::Relaxed;
+
+use slab::Slab;
+
+use super::connection::Connection;
+use crate::instance::Instance;
+
+/// A loop tells the others of its holdings when they have changed by this much.
+const PUBLISH_STEP_BYTES: usize = 256 << 10;
+/// A connection that moves fewer bytes than this in `GRACE_MS` counts as stalled.
+const PROGRESS_BYTES: u32 = 16 << 10;
+const GRACE_MS: u64 = 250;
+/// A connection that holds less than this is not closed while the budget is only a little exceeded.
+const TRIFLE_BYTES: usize = 4 << 10;
+/// How often a loop that is over budget looks for connections to close.
+pub const REVIEW_MS: u64 = 10;
+
+/// One connection's standing.
+#[derive(Default)]
+pub struct Account {
+    held: usize,
+    /// When it last held nothing or made real progress.
+    progress_ms: u64,
+    moved: u32,
+    standing: Standing,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Standing {
+    #[default]
+    Ordinary,
+    Waiting,
+    /// It has waited, and may now finish one request whatever the budget says.
+    LetThrough,
+}
+
+impl Account {
+    #[inline]
+    pub fn moved(&mut self, bytes: usize) {
+        self.moved = self.moved.saturating_add(bytes as u32);
+    }
+
+    #[inline]
+    pub fn served(&mut self) {
+        self.standing = Standing::Ordinary;
+    }
+
+    pub fn progress_ms(&self) -> u64 {
+        self.progress_ms
+    }
+
+    pub fn is_waiting(&self) -> bool {
+        self.standing == Standing::Waiting
+    }
+}
+
+/// One loop's part of the budget.
+pub struct Budget<'s> {
+    instance: &'s Instance,
+    held: usize,
+    published: usize,
+    /// The connections that wait for memory, oldest first, and how much of `held` is theirs.
+    waiting: Vec<usize>,
+    held_by_waiting: usize,
+    let_through: usize,
+    reviewed_ms: u64,
+}
+
+impl<'s> Budget<'s> {
+    pub fn new(instance: &'s Instance) -> Self {
+        Self { instance, held: 0, published: 0, waiting: Vec::new(), held_by_waiting: 0, let_through: 0, reviewed_ms: 0 }
+    }
+
+    /// Whether all connections together hold more than `quarters` quarters of the budget.
+    #[inline]
+    fn exceeds(&self, quarters: usize) -> bool {
+        let total = self.instance.connection_bytes.load(Relaxed) + self.held - self.published;
+        total > PUBLISH_STEP_BYTES && total > self.instance.connection_budget() / 4 * quarters
+    }
+
+    #[inline]
+    pub fn is_tight(&self) -> bool {
+        self.exceeds(1)
+    }
+
+    #[inline]
+    pub fn is_over(&self) -> bool {
+        self.exceeds(4)
+    }
+
+    pub fn has_waiting(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
+    /// Whether the connection has to wait before it takes much more.
+    #[inline]
+    pub fn restrains(&self, account: &Account) -> bool {
+        self.is_over() && account.standing != Standing::LetThrough
+    }
+
+    /// Records what a connection holds after its turn.
+    #[inline]
+    pub fn update(&mut self, connection: &mut Connection, now_ms: u64) {
+        let mut held = connection.heap_bytes();
+        let account = &mut connection.account;
+        if account.standing == Standing::LetThrough {
+            held = held.max(connection.session.needed());
+        }
+        if account.held == 0 || account.moved >= PROGRESS_BYTES {
+            (account.progress_ms, account.moved) = (now_ms, 0);
+        }
+        self.set_held(account, held);
+    }
+
+    #[inline]
+    fn set_held(&mut self, account: &mut Account, held: usize) {
+        self.held = self.held + held - std::mem::replace(&mut account.held, held);
+        if self.held.abs_diff(self.published) >= PUBLISH_STEP_BYTES || self.held == 0 && self.published != 0 {
+            self.instance.connection_bytes.fetch_add(self.held.wrapping_sub(self.published), Relaxed);
+            self.published = self.held;
+        }
+    }
+
+    pub fn wait(&mut self, number: usize, account: &mut Account) {
+        account.standing = Standing::Waiting;
+        self.held_by_waiting += account.held;
+        self.waiting.push(number);
+    }
+
+    pub fn close(&mut self, number: usize, account: &mut Account) {
+        if account.is_waiting() {
+            self.held_by_waiting -= account.held;
+            self.waiting.retain(|&waiting| waiting != number);
+        }
+        self.set_held(account, 0);
+    }
+
+    /// Lets one waiting connection go on, if there is room or few others are under way.
+    pub fn next_to_resume(&mut self, connections: &mut Slab<Connection>, now_ms: u64) -> Option<usize> {
+        let allowance = self.instance.connection_budget() / 4 / self.instance.loops.len();
+        if self.waiting.is_empty() || self.is_over() && self.held - self.held_by_waiting > allowance {
+            return None;
+        }
+        // Mostly the newest, so that a crowd of stalled clients does not delay a live one; but nobody starves.
+        self.let_through += 1;
+        let number = self.waiting.remove(if self.let_through.is_multiple_of(4) { 0 } else { self.waiting.len() - 1 });
+        let connection = &mut connections[number];
+        self.held_by_waiting -= connection.account.held;
+        (connection.account.standing, connection.account.progress_ms) = (Standing::LetThrough, now_ms);
+        self.update(connection, now_ms);
+        Some(number)
+    }
+
+    /// The connections to close, worst first, for as long as [`Self::must_close`] says so.
+    pub fn offenders(&mut self, connections: &Slab<Connection>, now_ms: u64) -> Vec<usize> {
+        if !self.is_over() || now_ms < self.reviewed_ms + REVIEW_MS && !self.exceeds(6) {
+            return Vec::new();
+        }
+        self.reviewed_ms = now_ms;
+        let mut holders: Vec<usize> = connections.iter().filter(|(_, c)| c.account.held > 0).map(|(n, _)| n).collect();
+        holders.sort_by_cached_key(|&number| {
+            let account = &connections[number].account;
+            Reverse(account.held as u64 * (1 + stalled_ms(account, now_ms)))
+        });
+        holders
+    }
+
+    pub fn must_close(&self, account: &Account, now_ms: u64) -> bool {
+        let is_stalled = stalled_ms(account, now_ms) >= GRACE_MS;
+        let has_fair_share = self.held >= self.instance.connection_budget() / self.instance.loops.len();
+        self.is_over() && is_stalled && account.held >= TRIFLE_BYTES || self.exceeds(6) && has_fair_share
+    }
+}
+
+/// A connection that we keep waiting is not to blame for it.
+fn stalled_ms(account: &Account, now_ms: u64) -> u64 {
+    if account.is_waiting() { 0 } else { now_ms.saturating_sub(account.progress_ms) }
+}

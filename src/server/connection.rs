@@ -1,0 +1,167 @@
+//! One connection's state between the phases of a turn: read, execute, write.
+
+use std::os::fd::OwnedFd;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rustix::io::Errno;
+
+use super::budget::Account;
+use super::buffers::{BUFFER_BYTES, Buffers};
+use crate::command::Context;
+use crate::instance::{Counter, Counters};
+use crate::protocol::Session;
+use crate::protocol::driver::Status;
+
+pub struct Connection {
+    pub socket: OwnedFd,
+    pub session: Session,
+    /// Read and not yet consumed. It has no capacity while it is empty between turns, and nor has `output`.
+    pub input: Vec<u8>,
+    output: Vec<u8>,
+    /// How much of `output` is sent.
+    sent: usize,
+    /// What the session last asked for.
+    pub status: Status,
+    pub account: Account,
+    /// The socket may have input. It is edge-triggered, so this is ours to remember.
+    pub readable: bool,
+    /// The socket took less than it was offered and has not reported room since.
+    pub blocked: bool,
+    /// The peer has closed its side, so a short read may have left the end of the stream unread.
+    pub hung_up: bool,
+    /// There will be no more input.
+    ended: bool,
+    /// It is on the loop's ready list.
+    pub queued: bool,
+}
+
+/// What a connection needs after its turn.
+#[derive(PartialEq, Eq)]
+pub enum Next {
+    Event,
+    Turn,
+    Memory,
+    Close,
+}
+
+impl Connection {
+    pub fn new(socket: OwnedFd, session: Session) -> Self {
+        Self {
+            socket,
+            session,
+            input: Vec::new(),
+            output: Vec::new(),
+            sent: 0,
+            status: Status::NeedsInput,
+            account: Account::default(),
+            readable: false,
+            blocked: false,
+            hung_up: false,
+            ended: false,
+            queued: false,
+        }
+    }
+
+    /// A client that does not take its replies is not read from, so its requests wait in the kernel.
+    #[inline]
+    pub fn wants_read(&self) -> bool {
+        self.readable && self.status == Status::NeedsInput && self.output.is_empty()
+    }
+
+    /// Whether reading on would take more than an ordinary buffer, beyond what is already held.
+    #[inline]
+    pub fn input_must_grow(&self) -> bool {
+        self.input.len() == self.input.capacity() && self.input.len() >= BUFFER_BYTES
+    }
+
+    /// Takes the result of a read that has been appended to `input`.
+    #[inline]
+    pub fn on_read(&mut self, result: Result<usize, Errno>, counters: &Counters) {
+        match result {
+            Ok(0) => (self.readable, self.ended) = (false, true),
+            Ok(bytes) => {
+                counters.add(Counter::BytesRead, bytes as u64);
+                self.account.moved(bytes);
+                self.readable = self.hung_up || self.input.len() == self.input.capacity();
+                self.status = Status::Busy;
+            }
+            Err(error) => self.on_error(error, |connection| connection.readable = false),
+        }
+    }
+
+    #[inline]
+    pub fn execute(&mut self, cx: &mut Context, buffers: &mut Buffers) {
+        if self.status != Status::Busy || !self.output.is_empty() {
+            return;
+        }
+        self.session.client.last_active_ms.store(cx.now().ms, Relaxed);
+        buffers.outputs.exchange(&mut self.output, BUFFER_BYTES);
+        let progress = self.session.serve(&self.input, cx, &mut self.output);
+        self.input.drain(..progress.consumed);
+        self.status = progress.status;
+        if progress.consumed > 0 || !self.output.is_empty() {
+            self.account.served();
+        }
+    }
+
+    /// What can be sent now.
+    #[inline]
+    pub fn unsent(&self) -> &[u8] {
+        if self.blocked { &[] } else { &self.output[self.sent..] }
+    }
+
+    #[inline]
+    pub fn on_write(&mut self, result: Result<usize, Errno>, counters: &Counters) {
+        match result {
+            Ok(bytes) => {
+                counters.add(Counter::BytesWritten, bytes as u64);
+                self.account.moved(bytes);
+                self.sent += bytes;
+                self.blocked = self.sent < self.output.len();
+            }
+            Err(error) => self.on_error(error, |connection| connection.blocked = true),
+        }
+    }
+
+    fn on_error(&mut self, error: Errno, would_block: impl FnOnce(&mut Self)) {
+        match error {
+            Errno::AGAIN => would_block(self),
+            Errno::INTR => {}
+            _ => {
+                log::debug!("connection {} failed: {error}", self.session.client.id);
+                (self.status, self.sent) = (Status::Close, self.output.len());
+            }
+        }
+    }
+
+    /// Gives back the buffers that are empty. If memory is tight, the others are cut down to their contents.
+    #[inline]
+    pub fn end_turn(&mut self, buffers: &mut Buffers, tight: bool) -> Next {
+        if self.sent == self.output.len() {
+            self.sent = 0;
+            buffers.outputs.put_back(std::mem::take(&mut self.output));
+        } else if tight && self.output.len() - self.sent < self.output.capacity() / 2 {
+            let unsent = self.output[std::mem::take(&mut self.sent)..].to_vec();
+            buffers.outputs.put_back(std::mem::replace(&mut self.output, unsent));
+        }
+        let oversized = tight || self.input.capacity() > BUFFER_BYTES && self.session.needed() < BUFFER_BYTES;
+        if self.input.is_empty() || oversized && self.input.len() < self.input.capacity() / 4 {
+            let unread = self.input.to_vec();
+            buffers.put_back_input(std::mem::replace(&mut self.input, unread));
+        }
+        match self.status {
+            _ if self.blocked => Next::Event,
+            _ if !self.output.is_empty() => Next::Turn,
+            Status::Close | Status::Shutdown => Next::Close,
+            Status::NeedsMemory => Next::Memory,
+            Status::NeedsInput if self.ended => Next::Close,
+            Status::NeedsInput if !self.readable => Next::Event,
+            Status::NeedsInput | Status::Busy => Next::Turn,
+        }
+    }
+
+    #[inline]
+    pub fn heap_bytes(&self) -> usize {
+        self.input.capacity() + self.output.capacity() + self.session.heap_bytes()
+    }
+}

@@ -1,0 +1,300 @@
+//! One loop: it serves its connections in turns, and between turns keeps its partition of the store in order.
+
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use mio::unix::SourceFd;
+use mio::{Events, Interest, Poll, Token};
+use slab::Slab;
+
+use super::Control;
+use super::accept::{Accepted, Acceptor, Backlog};
+use super::budget::{Budget, REVIEW_MS};
+use super::buffers::Buffers;
+use super::connection::{Connection, Next};
+use super::io::Io;
+use crate::command::Context;
+use crate::instance::{Client, Counter, Instance, LoopState, Peak};
+use crate::protocol::Session;
+use crate::protocol::driver::Status;
+
+pub const WAKER: Token = Token(usize::MAX);
+pub const LISTENERS: Token = Token(usize::MAX - 1);
+
+const EVENTS_PER_TURN: usize = 256;
+const TICK_MS: u64 = 100;
+/// The time that upkeep may take in one turn, give or take its last step.
+const UPKEEP_SLICE: Duration = Duration::from_micros(250);
+
+pub struct EventLoop<'s> {
+    number: usize,
+    state: &'s LoopState,
+    control: &'s Control,
+    cx: Context<'s>,
+    poll: Poll,
+    acceptor: Acceptor,
+    io: Io,
+    /// A connection's number here is also its token and its number among the loop's clients.
+    connections: Slab<Connection>,
+    /// The connections due a turn, and those having one.
+    ready: Vec<usize>,
+    serving: Vec<usize>,
+    /// Those of a group that take part in a read or a write.
+    taking_part: Vec<usize>,
+    buffers: Buffers,
+    budget: Budget<'s>,
+    opened: u64,
+    next_tick_ms: u64,
+    upkeep_due: bool,
+}
+
+impl<'s> EventLoop<'s> {
+    pub fn new(number: usize, instance: &'s Instance, control: &'s Control, poll: Poll, acceptor: Acceptor) -> Self {
+        Self {
+            number,
+            state: &instance.loops[number],
+            control,
+            cx: Context::new(instance, number),
+            poll,
+            acceptor,
+            io: Io,
+            connections: Slab::new(),
+            ready: Vec::new(),
+            serving: Vec::new(),
+            taking_part: Vec::new(),
+            buffers: Buffers::default(),
+            budget: Budget::new(instance),
+            opened: 0,
+            next_tick_ms: 0,
+            upkeep_due: false,
+        }
+    }
+
+    pub fn run(mut self) {
+        let mut events = Events::with_capacity(EVENTS_PER_TURN);
+        while !self.control.is_stopping() {
+            let timeout = self.timeout();
+            match self.poll.poll(&mut events, Some(timeout)) {
+                Err(error) if error.kind() == std::io::ErrorKind::Interrupted => continue,
+                result => result.expect("the loop's epoll instance is sound"),
+            }
+            let started = Instant::now();
+            self.turn(&events);
+            let busy_us = started.elapsed().as_micros() as u64;
+            self.cx.counters.add(Counter::BusyUs, busy_us);
+            self.cx.counters.observe(Peak::TurnUs, busy_us);
+        }
+    }
+
+    fn timeout(&self) -> Duration {
+        if !self.ready.is_empty() || self.upkeep_due || self.acceptor.backlog == Backlog::Waiting {
+            Duration::ZERO
+        } else if self.budget.has_waiting() || self.budget.is_over() {
+            Duration::from_millis(REVIEW_MS)
+        } else {
+            Duration::from_millis(self.next_tick_ms.saturating_sub(self.cx.now().ms))
+        }
+    }
+
+    fn read_clock(&mut self) {
+        self.cx.access.set_now(self.cx.instance.clock.now());
+    }
+
+    fn turn(&mut self, events: &Events) {
+        self.read_clock();
+        let mut has_mail = false;
+        for event in events {
+            match event.token() {
+                WAKER => has_mail = true,
+                LISTENERS => self.acceptor.backlog = Backlog::Waiting,
+                Token(number) => {
+                    let connection = &mut self.connections[number];
+                    let failed = event.is_error() || event.is_write_closed();
+                    connection.hung_up |= failed || event.is_read_closed();
+                    connection.readable |= event.is_readable() || connection.hung_up;
+                    connection.blocked &= !(failed || event.is_writable());
+                    if !connection.account.is_waiting() {
+                        self.make_ready(number);
+                    }
+                }
+            }
+        }
+        self.serve_ready();
+        if self.acceptor.backlog == Backlog::Waiting {
+            self.acceptor.accept(self.number, self.cx.instance, self.control);
+            has_mail = true;
+        }
+        if has_mail {
+            let handed = &self.control.mailboxes[self.number].handed;
+            let handed = std::mem::take(&mut *handed.lock().expect("no loop panics while it holds a mailbox"));
+            handed.into_iter().for_each(|accepted| self.open(accepted));
+        }
+        self.enforce_budget();
+        if self.cx.now().ms >= self.next_tick_ms {
+            self.tick();
+        }
+        if self.upkeep_due {
+            self.upkeep();
+        }
+    }
+
+    fn make_ready(&mut self, number: usize) {
+        if !std::mem::replace(&mut self.connections[number].queued, true) {
+            self.ready.push(number);
+        }
+    }
+
+    fn serve_ready(&mut self) {
+        let mut serving = std::mem::replace(&mut self.ready, std::mem::take(&mut self.serving));
+        for (at, group) in serving.chunks(self.io.group_size()).enumerate() {
+            if at > 0 {
+                self.read_clock();
+            }
+            self.read(group);
+            self.execute(group);
+            self.write(group);
+            group.iter().for_each(|&number| self.end_turn(number));
+        }
+        serving.clear();
+        self.serving = serving;
+    }
+
+    fn read(&mut self, group: &[usize]) {
+        self.taking_part.clear();
+        for &number in group {
+            let connection = &mut self.connections[number];
+            if !connection.wants_read() {
+                continue;
+            }
+            if connection.input_must_grow() && self.budget.restrains(&connection.account) {
+                connection.status = Status::NeedsMemory;
+            } else {
+                self.buffers.make_room(&mut connection.input, connection.session.needed());
+                self.taking_part.push(number);
+            }
+        }
+        self.io.read(&self.taking_part, &mut self.connections, self.cx.counters);
+    }
+
+    fn execute(&mut self, group: &[usize]) {
+        for &number in group {
+            let connection = &mut self.connections[number];
+            self.cx.thrifty = self.budget.restrains(&connection.account);
+            connection.execute(&mut self.cx, &mut self.buffers);
+            if connection.status == Status::Shutdown {
+                self.control.stop();
+            }
+        }
+    }
+
+    fn write(&mut self, group: &[usize]) {
+        self.taking_part.clear();
+        self.taking_part.extend(group.iter().filter(|&&number| !self.connections[number].unsent().is_empty()));
+        self.io.write(&self.taking_part, &mut self.connections, self.cx.counters);
+    }
+
+    fn end_turn(&mut self, number: usize) {
+        let connection = &mut self.connections[number];
+        connection.queued = false;
+        let next = connection.end_turn(&mut self.buffers, self.budget.is_tight());
+        self.budget.update(connection, self.cx.now().ms);
+        match next {
+            Next::Event => {}
+            Next::Turn => self.make_ready(number),
+            Next::Memory => {
+                self.cx.counters.count(Counter::BudgetPauses);
+                self.budget.wait(number, &mut connection.account);
+            }
+            Next::Close => self.close(number),
+        }
+    }
+
+    fn open(&mut self, Accepted { socket, peer, listener }: Accepted) {
+        let (instance, now_ms) = (self.cx.instance, self.cx.now().ms);
+        let entry = self.connections.vacant_entry();
+        let interest = Interest::READABLE | Interest::WRITABLE;
+        if let Err(error) = self.poll.registry().register(&mut SourceFd(&socket.as_raw_fd()), Token(entry.key()), interest) {
+            log::warn!("cannot watch a new connection: {error}");
+            self.cx.counters.count(Counter::ConnectionsRejected);
+            self.state.connections.fetch_sub(1, Relaxed);
+            return;
+        }
+        let client = Arc::new(Client {
+            id: self.opened * instance.loops.len() as u64 + self.number as u64 + 1,
+            fd: socket.as_raw_fd(),
+            peer: peer.as_socket(),
+            local: socket.local_addr().ok().and_then(|address| address.as_socket()),
+            connected_ms: now_ms,
+            last_active_ms: now_ms.into(),
+            ..Client::default()
+        });
+        self.opened += 1;
+        self.cx.counters.count(Counter::ConnectionsAccepted);
+        log::trace!("connection {} opened from {:?}", client.id, client.peer);
+        assert_eq!(self.state.clients.add(Arc::clone(&client)), entry.key(), "the two slabs change together");
+        entry.insert(Connection::new(socket.into(), Session::new(instance.config.listen[listener].speaks, client)));
+    }
+
+    fn close(&mut self, number: usize) {
+        let mut connection = self.connections.remove(number);
+        log::trace!("connection {} closed", connection.session.client.id);
+        if connection.queued {
+            self.ready.retain(|&ready| ready != number);
+        }
+        self.budget.close(number, &mut connection.account);
+        self.state.clients.remove(number);
+        self.state.connections.fetch_sub(1, Relaxed);
+        connection.session.close(&mut self.cx);
+        // Closing alone would leave it registered while a forked child still has the descriptor.
+        if let Err(error) = self.poll.registry().deregister(&mut SourceFd(&connection.socket.as_raw_fd())) {
+            log::warn!("cannot stop watching a connection: {error}");
+        }
+        super::io::close(connection.socket);
+    }
+
+    fn enforce_budget(&mut self) {
+        let now_ms = self.cx.now().ms;
+        for number in self.budget.offenders(&self.connections, now_ms) {
+            let connection = &self.connections[number];
+            if self.budget.must_close(&connection.account, now_ms) {
+                let (id, bytes) = (connection.session.client.id, connection.heap_bytes());
+                log::debug!("closing connection {id}, which holds {bytes} bytes while connections are over budget");
+                self.cx.counters.count(Counter::BudgetCloses);
+                self.close(number);
+            }
+        }
+        if let Some(number) = self.budget.next_to_resume(&mut self.connections, now_ms) {
+            self.connections[number].status = Status::Busy;
+            self.make_ready(number);
+        }
+    }
+
+    fn tick(&mut self) {
+        let now_ms = self.cx.now().ms;
+        let is_new_second = now_ms / 1000 != self.next_tick_ms.saturating_sub(TICK_MS) / 1000;
+        self.next_tick_ms = now_ms + TICK_MS;
+        self.upkeep_due = true;
+        if self.acceptor.backlog == Backlog::Stuck {
+            self.acceptor.backlog = Backlog::Waiting;
+        }
+        if let Some(timeout) = self.cx.instance.config.idle_timeout.filter(|_| is_new_second) {
+            let is_idle = |connection: &Connection| {
+                let active_ms = connection.session.client.last_active_ms.load(Relaxed).max(connection.account.progress_ms());
+                u128::from(now_ms.saturating_sub(active_ms)) > timeout.as_millis()
+            };
+            let idle: Vec<usize> = self.connections.iter().filter(|(_, c)| is_idle(c)).map(|(number, _)| number).collect();
+            self.cx.counters.add(Counter::IdleKicks, idle.len() as u64);
+            idle.into_iter().for_each(|number| self.close(number));
+        }
+    }
+
+    fn upkeep(&mut self) {
+        let started = Instant::now();
+        while self.upkeep_due && started.elapsed() < UPKEEP_SLICE {
+            self.upkeep_due = self.cx.access.upkeep_step(self.number, self.cx.instance.loops.len());
+        }
+        self.cx.counters.observe(Peak::UpkeepUs, started.elapsed().as_micros() as u64);
+    }
+}

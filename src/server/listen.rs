@@ -1,0 +1,84 @@
+//! Opens the listening sockets.
+
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+
+use socket2::{Domain, SockAddr, Socket, Type};
+
+use crate::config::{Config, Endpoint};
+
+pub struct Listener {
+    pub socket: Socket,
+    /// Its place in the configuration's `listen`.
+    pub number: usize,
+    /// A Unix socket's file, which goes when the listener does.
+    file: Option<PathBuf>,
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        if let Some(path) = &self.file
+            && let Err(error) = std::fs::remove_file(path)
+        {
+            log::debug!("cannot remove {path:?}: {error}");
+        }
+    }
+}
+
+/// Returns each loop's listeners, and writes the ports that were picked into the configuration.
+pub fn open_all(config: &mut Config) -> io::Result<Vec<Vec<Listener>>> {
+    let mut by_loop: Vec<Vec<Listener>> = (0..config.loops).map(|_| Vec::new()).collect();
+    for (number, listen) in config.listen.iter_mut().enumerate() {
+        let explain = |place: String| move |error: io::Error| {
+            io::Error::new(error.kind(), format!("cannot listen on {place}: {error}"))
+        };
+        match &mut listen.endpoint {
+            Endpoint::Tcp(address) => {
+                for (loop_number, listeners) in by_loop.iter_mut().enumerate() {
+                    let socket = open_tcp(address, loop_number == 0, config.backlog);
+                    listeners.push(Listener { socket: socket.map_err(explain(address.to_string()))?, number, file: None });
+                }
+            }
+            // These cannot be shared, so the first loop accepts and hands the connections round.
+            Endpoint::Unix { path, mode } => {
+                let socket = open_unix(path, *mode, config.backlog).map_err(explain(format!("{path:?}")))?;
+                by_loop[0].push(Listener { socket, number, file: Some(std::path::absolute(path)?) });
+            }
+        }
+    }
+    Ok(by_loop)
+}
+
+fn open_tcp(address: &mut SocketAddr, is_first: bool, backlog: i32) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::for_address(*address), Type::STREAM.nonblocking(), None)?;
+    socket.set_reuse_address(true)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(true)?;
+    }
+    // Accepted sockets inherit these.
+    socket.set_tcp_nodelay(true)?;
+    socket.set_keepalive(true)?;
+    // With SO_REUSEPORT from the start, we would silently share the port with another instance.
+    socket.set_reuse_port(!is_first)?;
+    socket.bind(&(*address).into())?;
+    socket.listen(backlog)?;
+    socket.set_reuse_port(true)?;
+    *address = socket.local_addr()?.as_socket().expect("a TCP socket has an IP address");
+    Ok(socket)
+}
+
+fn open_unix(path: &Path, mode: u32, backlog: i32) -> io::Result<Socket> {
+    let is_socket = path.symlink_metadata().is_ok_and(|file| file.file_type().is_socket());
+    if is_socket && UnixStream::connect(path).is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused) {
+        std::fs::remove_file(path)?;
+    }
+    let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
+    socket.bind(&SockAddr::unix(path)?)?;
+    // Nobody can connect before `listen`, so the wrong mode is never exposed.
+    std::fs::set_permissions(path, std::fs::Permissions::from_mode(mode))?;
+    socket.listen(backlog)?;
+    Ok(socket)
+}

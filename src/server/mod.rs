@@ -1,0 +1,132 @@
+//! Sockets, event loops and buffers.
+
+mod accept;
+mod budget;
+mod buffers;
+mod connection;
+mod event_loop;
+mod io;
+mod listen;
+
+use std::net::SocketAddr;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+
+use mio::{Poll, Waker};
+
+use crate::config::{Config, Endpoint};
+use crate::instance::Instance;
+use accept::Accepted;
+use event_loop::EventLoop;
+use listen::Listener;
+
+/// How the other loops reach one loop.
+struct Mailbox {
+    waker: Waker,
+    /// Connections accepted on its behalf.
+    handed: Mutex<Vec<Accepted>>,
+}
+
+impl Mailbox {
+    fn wake(&self) {
+        self.waker.wake().expect("an eventfd can be written");
+    }
+}
+
+/// Stops a running server from any thread.
+pub struct Control {
+    stopping: AtomicBool,
+    mailboxes: Vec<Mailbox>,
+}
+
+impl Control {
+    pub fn stop(&self) {
+        self.stopping.store(true, Ordering::Release);
+        self.mailboxes.iter().for_each(Mailbox::wake);
+    }
+
+    fn is_stopping(&self) -> bool {
+        self.stopping.load(Ordering::Acquire)
+    }
+}
+
+/// A server whose sockets are open. It has started no thread, so the process may still fork or change its user.
+pub struct Server {
+    instance: Arc<Instance>,
+    /// By loop.
+    listeners: Vec<Vec<Listener>>,
+}
+
+impl Server {
+    pub fn bind(mut config: Config) -> std::io::Result<Self> {
+        let listeners = listen::open_all(&mut config)?;
+        Ok(Self { instance: Arc::new(Instance::new(config)), listeners })
+    }
+
+    pub fn instance(&self) -> &Arc<Instance> {
+        &self.instance
+    }
+
+    pub fn start(self) -> std::io::Result<Running> {
+        let polls = self.listeners.iter().map(|_| Poll::new()).collect::<Result<Vec<_>, _>>()?;
+        let mailbox = |poll: &Poll| {
+            Waker::new(poll.registry(), event_loop::WAKER).map(|waker| Mailbox { waker, handed: Mutex::default() })
+        };
+        let mailboxes = polls.iter().map(mailbox).collect::<Result<_, _>>()?;
+        let control = Arc::new(Control { stopping: AtomicBool::new(false), mailboxes });
+        let mut running = Running { instance: self.instance, control, threads: Vec::new() };
+        for (number, (poll, listeners)) in polls.into_iter().zip(self.listeners).enumerate() {
+            let (instance, control) = (Arc::clone(&running.instance), Arc::clone(&running.control));
+            let acceptor = accept::Acceptor::new(listeners, poll.registry())?;
+            let run = move || EventLoop::new(number, &instance, &control, poll, acceptor).run();
+            let thread = std::thread::Builder::new().name(format!("ostia-loop-{number}"));
+            running.threads.push(thread.spawn(move || {
+                // The other loops would serve on without this one's connections and with its locks poisoned.
+                if catch_unwind(AssertUnwindSafe(run)).is_err() {
+                    eprintln!("ostia: loop {number} met a broken invariant, so the server stops; please report this");
+                    std::process::abort();
+                }
+            })?);
+        }
+        Ok(running)
+    }
+}
+
+/// A server that is serving. Dropping it stops it.
+pub struct Running {
+    instance: Arc<Instance>,
+    control: Arc<Control>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+impl Running {
+    pub fn instance(&self) -> &Arc<Instance> {
+        &self.instance
+    }
+
+    pub fn control(&self) -> &Arc<Control> {
+        &self.control
+    }
+
+    /// The TCP addresses, in the order of the configuration.
+    pub fn addresses(&self) -> impl Iterator<Item = SocketAddr> {
+        self.instance.config.listen.iter().filter_map(|listen| match listen.endpoint {
+            Endpoint::Tcp(address) => Some(address),
+            Endpoint::Unix { .. } => None,
+        })
+    }
+
+    /// Waits until something stops the server and all its loops have ended.
+    pub fn wait(&mut self) {
+        self.threads.drain(..).for_each(|thread| thread.join().expect("a loop that panics ends the process"));
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.control.stop();
+        self.wait();
+    }
+}

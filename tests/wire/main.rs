@@ -1,0 +1,5 @@
+//! Tests over real sockets. They are modules of one binary, so that it is linked once.
+
+mod support;
+
+mod text;

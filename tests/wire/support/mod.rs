@@ -1,0 +1,53 @@
+//! A real server in this process, and clients for it.
+#![allow(dead_code)]
+
+pub mod client;
+pub mod transcript;
+
+use std::net::SocketAddr;
+
+pub use client::Client;
+use ostia::config::{Config, Listen};
+use ostia::server::{Running, Server};
+pub use transcript::Transcript;
+
+/// Stops when dropped.
+pub struct TestServer {
+    pub address: SocketAddr,
+    pub running: Running,
+}
+
+impl TestServer {
+    /// Two loops on a free loopback port, with otherwise default settings.
+    pub fn start() -> Self {
+        Self::with(|_| {})
+    }
+
+    pub fn with(change: impl FnOnce(&mut Config)) -> Self {
+        let mut config = Config { listen: vec![Listen::loopback(0)], loops: 2, ..Config::default() };
+        change(&mut config);
+        let running = Server::bind(config).and_then(Server::start).expect("the server starts");
+        let address = running.addresses().next().expect("the server has a TCP address");
+        Self { address, running }
+    }
+
+    /// Connections made one after another land on different loops.
+    pub fn connect(&self) -> Client {
+        Client::connect(self.address)
+    }
+
+    /// One figure of `stats`.
+    pub fn stat(&self, name: &str) -> u64 {
+        let lines = self.connect().send("stats\r\n").lines_until("END");
+        let value = lines.iter().find_map(|line| line.strip_prefix(&format!("STAT {name} ")));
+        value.and_then(|value| value.parse().ok()).unwrap_or_else(|| panic!("no number for {name} in {lines:?}"))
+    }
+}
+
+/// Plays each case whole and split, on a fresh server.
+pub fn play(transcript: &Transcript) {
+    transcript.play(|| {
+        let server = TestServer::start();
+        (server.address, server)
+    });
+}
