@@ -18,7 +18,10 @@ pub enum Speaks {
 pub enum Endpoint {
     /// Port 0 picks a free one.
     Tcp(SocketAddr),
-    Unix { path: PathBuf, mode: u32 },
+    Unix {
+        path: PathBuf,
+        mode: u32,
+    },
 }
 
 #[derive(Clone, Debug)]

@@ -68,7 +68,11 @@ mod tests {
         ];
         for (text, as_signed, as_canonical, as_lenient) in cases {
             let bytes = text.as_bytes();
-            assert_eq!((signed(bytes), canonical(bytes), lenient(bytes)), (as_signed, as_canonical, as_lenient), "{text:?}");
+            assert_eq!(
+                (signed(bytes), canonical(bytes), lenient(bytes)),
+                (as_signed, as_canonical, as_lenient),
+                "{text:?}"
+            );
         }
     }
 }

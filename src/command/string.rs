@@ -92,7 +92,8 @@ pub fn prepare_write(cx: &mut Context, key: &Key, bytes: usize) {
 #[inline(always)]
 pub fn store<'c>(cx: &'c mut Context, key: &Key, write: Write) -> Result<Option<Entry<'c>>, Refusal> {
     cx.counters.count(Counter::Stores);
-    let optional_fields = 8 * usize::from(write.expiry != Expiry::At(Deadline::NEVER)) + 4 * usize::from(write.flags != 0);
+    let optional_fields =
+        8 * usize::from(write.expiry != Expiry::At(Deadline::NEVER)) + 4 * usize::from(write.flags != 0);
     prepare_write(cx, key, write.value.len() + optional_fields);
     if write.when != Condition::Always {
         write.when.check(cx, key)?;

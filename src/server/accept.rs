@@ -69,8 +69,12 @@ impl Acceptor {
                     self.spare = spare_descriptor();
                 }
                 match accept().map_err(|error| Errno::from_io_error(&error)) {
-                    Ok((socket, _)) if instance.connections() >= instance.config.max_connections => refuse(socket, counters),
-                    Ok((socket, peer)) => deal(Accepted { socket, peer, listener: listener.number }, own, instance, control),
+                    Ok((socket, _)) if instance.connections() >= instance.config.max_connections => {
+                        refuse(socket, counters)
+                    }
+                    Ok((socket, peer)) => {
+                        deal(Accepted { socket, peer, listener: listener.number }, own, instance, control)
+                    }
                     Err(Some(Errno::AGAIN)) => break,
                     Err(Some(Errno::CONNABORTED | Errno::INTR)) => {}
                     Err(Some(Errno::MFILE | Errno::NFILE)) if self.spare.take().is_some() => match accept() {

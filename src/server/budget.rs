@@ -74,7 +74,15 @@ pub struct Budget<'s> {
 
 impl<'s> Budget<'s> {
     pub fn new(instance: &'s Instance) -> Self {
-        Self { instance, held: 0, published: 0, waiting: Vec::new(), held_by_waiting: 0, let_through: 0, reviewed_ms: 0 }
+        Self {
+            instance,
+            held: 0,
+            published: 0,
+            waiting: Vec::new(),
+            held_by_waiting: 0,
+            let_through: 0,
+            reviewed_ms: 0,
+        }
     }
 
     /// Whether all connections together hold more than `quarters` quarters of the budget.

@@ -26,7 +26,9 @@ impl Shelf {
 
     #[inline]
     pub fn put_back(&mut self, mut buffer: Vec<u8>) {
-        if (BUFFER_BYTES..=LARGEST_KEPT_BYTES).contains(&buffer.capacity()) && self.bytes + buffer.capacity() <= KEPT_BYTES {
+        if (BUFFER_BYTES..=LARGEST_KEPT_BYTES).contains(&buffer.capacity())
+            && self.bytes + buffer.capacity() <= KEPT_BYTES
+        {
             buffer.clear();
             self.bytes += buffer.capacity();
             self.buffers.push(buffer);

@@ -215,7 +215,9 @@ impl<'s> EventLoop<'s> {
         let (instance, now_ms) = (self.cx.instance, self.cx.now().ms);
         let entry = self.connections.vacant_entry();
         let interest = Interest::READABLE | Interest::WRITABLE;
-        if let Err(error) = self.poll.registry().register(&mut SourceFd(&socket.as_raw_fd()), Token(entry.key()), interest) {
+        if let Err(error) =
+            self.poll.registry().register(&mut SourceFd(&socket.as_raw_fd()), Token(entry.key()), interest)
+        {
             log::warn!("cannot watch a new connection: {error}");
             self.cx.counters.count(Counter::ConnectionsRejected);
             self.state.connections.fetch_sub(1, Relaxed);
@@ -281,10 +283,12 @@ impl<'s> EventLoop<'s> {
         }
         if let Some(timeout) = self.cx.instance.config.idle_timeout.filter(|_| is_new_second) {
             let is_idle = |connection: &Connection| {
-                let active_ms = connection.session.client.last_active_ms.load(Relaxed).max(connection.account.progress_ms());
+                let active_ms =
+                    connection.session.client.last_active_ms.load(Relaxed).max(connection.account.progress_ms());
                 u128::from(now_ms.saturating_sub(active_ms)) > timeout.as_millis()
             };
-            let idle: Vec<usize> = self.connections.iter().filter(|(_, c)| is_idle(c)).map(|(number, _)| number).collect();
+            let idle: Vec<usize> =
+                self.connections.iter().filter(|(_, c)| is_idle(c)).map(|(number, _)| number).collect();
             self.cx.counters.add(Counter::IdleKicks, idle.len() as u64);
             idle.into_iter().for_each(|number| self.close(number));
         }

@@ -32,14 +32,18 @@ impl Drop for Listener {
 pub fn open_all(config: &mut Config) -> io::Result<Vec<Vec<Listener>>> {
     let mut by_loop: Vec<Vec<Listener>> = (0..config.loops).map(|_| Vec::new()).collect();
     for (number, listen) in config.listen.iter_mut().enumerate() {
-        let explain = |place: String| move |error: io::Error| {
-            io::Error::new(error.kind(), format!("cannot listen on {place}: {error}"))
+        let explain = |place: String| {
+            move |error: io::Error| io::Error::new(error.kind(), format!("cannot listen on {place}: {error}"))
         };
         match &mut listen.endpoint {
             Endpoint::Tcp(address) => {
                 for (loop_number, listeners) in by_loop.iter_mut().enumerate() {
                     let socket = open_tcp(address, loop_number == 0, config.backlog);
-                    listeners.push(Listener { socket: socket.map_err(explain(address.to_string()))?, number, file: None });
+                    listeners.push(Listener {
+                        socket: socket.map_err(explain(address.to_string()))?,
+                        number,
+                        file: None,
+                    });
                 }
             }
             // These cannot be shared, so the first loop accepts and hands the connections round.

@@ -209,6 +209,7 @@ impl<'a> Value<'a> {
     }
 
     pub fn equals(&self, mut other: &[u8]) -> bool {
-        self.len() == other.len() && self.chunks(0..self.len()).all(|chunk| other.split_off(..chunk.len()) == Some(chunk))
+        self.len() == other.len()
+            && self.chunks(0..self.len()).all(|chunk| other.split_off(..chunk.len()) == Some(chunk))
     }
 }

@@ -112,10 +112,15 @@ impl Access<'_> {
     /// Pays off whatever the last commands took beyond the limit.
     #[inline]
     pub fn settle(&mut self) {
-        if self.store().pool.available() < 0 && self.store().when_full == WhenFull::Evict {
+        if self.must_evict() {
             self.make_room(&[], 0);
         }
         self.release();
+    }
+
+    #[inline]
+    fn must_evict(&self) -> bool {
+        self.store().pool.available() < 0 && self.store().when_full == WhenFull::Evict
     }
 
     /// One bounded step of upkeep on each shard that loop `owner` of `loops` owns. Returns whether more is to do.
@@ -126,7 +131,7 @@ impl Access<'_> {
         }
         self.release();
         if owner == 0 {
-            busy |= self.store().pool.shrink_step();
+            busy |= self.store().pool.shrink_step() | self.must_evict();
             self.settle();
         }
         busy

@@ -258,7 +258,13 @@ impl Shard {
         new.used_at(self.now_secs)
     }
 
-    fn put_elsewhere(&mut self, old: Option<Slot>, key: &Key, mut header: Header, new: NewItem) -> Result<Slot, NoRoom> {
+    fn put_elsewhere(
+        &mut self,
+        old: Option<Slot>,
+        key: &Key,
+        mut header: Header,
+        new: NewItem,
+    ) -> Result<Slot, NoRoom> {
         let room = self.room_for(header);
         self.admit_item(old, key, header, new.value.len())?;
         let (mut old_chain, mut old_key, mut old_deadline) = (None, None, Deadline::NEVER);

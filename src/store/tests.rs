@@ -58,7 +58,7 @@ fn run_model(seed: u64, store: &Store, may_evict: bool) -> Tally {
     for step in 0..120_000 {
         let now = access.now();
         let number = random.usize(..12_000);
-        let name = if number % 97 == 0 { name(number).repeat(13 + number % 300) } else { name(number) };
+        let name = if number.is_multiple_of(97) { name(number).repeat(13 + number % 300) } else { name(number) };
         let key = store.key(u8::from(random.u8(..8) == 0), &name);
         let id = (key.db, name.clone());
         // The usual size changes with time, so that memory has to move between classes.
@@ -91,18 +91,24 @@ fn run_model(seed: u64, store: &Store, may_evict: bool) -> Tally {
                 let cas = entry.cas();
                 assert_eq!(issued.insert(cas), expected.cas.replace(cas).is_none(), "a CAS value is issued once");
             }
-            (3, Some(mut entry), Some(expected)) if len > 0 && entry.append(&bytes).is_ok() => {
-                expected.value.extend(&bytes);
-                expected.cas = None;
+            (3, Some(mut entry), Some(expected)) => {
+                if len > 0 && entry.append(&bytes).is_ok() {
+                    expected.value.extend(&bytes);
+                    expected.cas = None;
+                }
             }
-            (4, Some(mut entry), Some(expected)) if entry.set_value(&bytes).is_ok() => {
-                (expected.value, expected.cas) = (bytes, None);
+            (4, Some(mut entry), Some(expected)) => {
+                if entry.set_value(&bytes).is_ok() {
+                    (expected.value, expected.cas) = (bytes, None);
+                }
             }
-            (5, Some(mut entry), Some(expected)) if entry.grow_to(2 * len).is_ok() => {
-                entry.write_at(len, &bytes);
-                expected.value.resize(expected.value.len().max(2 * len), 0);
-                expected.value[len..2 * len].copy_from_slice(&bytes);
-                expected.cas = None;
+            (5, Some(mut entry), Some(expected)) => {
+                if entry.grow_to(2 * len).is_ok() {
+                    entry.write_at(len, &bytes);
+                    expected.value.resize(expected.value.len().max(2 * len), 0);
+                    expected.value[len..2 * len].copy_from_slice(&bytes);
+                    expected.cas = None;
+                }
             }
             (6, Some(entry), Some(expected)) => {
                 let (copy, expected) = (entry.item().detach(), Expected { cas: None, ..expected.clone() });
@@ -224,7 +230,8 @@ fn expired_items_go_unread_and_before_live_ones() {
 fn a_full_refusing_store_still_issues_cas_values_and_takes_deadlines() {
     let store = store(2, 1, WhenFull::Refuse);
     let mut access = Access::new(&store, Now::at(START_MS));
-    let stored = (0..).take_while(|&number| set(&mut access, 0, &name(number), &[0; 32], Deadline::NEVER).is_ok()).count();
+    let stored =
+        (0..).take_while(|&number| set(&mut access, 0, &name(number), &[0; 32], Deadline::NEVER).is_ok()).count();
     for number in 0..stored {
         let name = name(number);
         let key = store.key(0, &name);
@@ -299,7 +306,12 @@ fn a_watch_sees_every_change_and_nothing_else() {
         ("flush", true, |access, _| access.flush(0), false),
         ("overwrite", true, |access, key| set(access, 0, key.bytes, b"v", Deadline::NEVER).unwrap(), false),
         ("append", true, |access, key| access.shard(key).entry(key).unwrap().append(b"x").unwrap(), false),
-        ("new deadline", true, |access, key| access.shard(key).entry(key).unwrap().set_deadline(Deadline::NEVER), false),
+        (
+            "new deadline",
+            true,
+            |access, key| access.shard(key).entry(key).unwrap().set_deadline(Deadline::NEVER),
+            false,
+        ),
         ("expiry", true, |access, _| access.set_now(Now::at(START_MS + 9)), false),
         (
             "came and went",

@@ -116,7 +116,11 @@ impl Access<'_> {
                 usage.index_bytes += database.index.pages() * PAGE_COST;
             }
             for (sum, class) in usage.classes.iter_mut().zip(shard.slots.usage()) {
-                *sum = ClassUsage { pages: sum.pages + class.pages, used_slots: sum.used_slots + class.used_slots, ..class };
+                *sum = ClassUsage {
+                    pages: sum.pages + class.pages,
+                    used_slots: sum.used_slots + class.used_slots,
+                    ..class
+                };
                 usage.item_bytes += class.used_slots * class.slot_bytes;
             }
             usage.item_bytes += shard.extents.charged_pages * PAGE_COST;

@@ -147,9 +147,8 @@ impl Arena {
         let is_cold = &self.is_cold[region.first_page..][..PAGES_PER_REGION];
         // Our pages straddle the kernel's, so one at either edge goes only if all its sharers are cold.
         let step = rustix::param::page_size();
-        let unused = |at: usize| {
-            (at / PAGE_BYTES..=(at + step - 1) / PAGE_BYTES).all(|page| is_cold.get(page) != Some(&false))
-        };
+        let unused =
+            |at: usize| (at / PAGE_BYTES..=(at + step - 1) / PAGE_BYTES).all(|page| is_cold.get(page) != Some(&false));
         let offset = number as usize % PAGES_PER_REGION * PAGE_BYTES;
         let (first, last) = (offset / step * step, (offset + PAGE_BYTES - 1) / step * step);
         let start = if unused(first) { first } else { first + step };

@@ -11,7 +11,10 @@ pub const MAX_LINE_BYTES: usize = 64 << 10;
 
 pub enum Line<'a> {
     /// `text` lacks the line ending, which is LF with or without CR; `len` includes it.
-    Whole { text: &'a [u8], len: usize },
+    Whole {
+        text: &'a [u8],
+        len: usize,
+    },
     Partial,
     TooLong,
 }

@@ -27,16 +27,50 @@ pub struct Fetch {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Request<'a> {
-    Get { key: &'a [u8], fetch: Fetch },
-    GetMany { keys: Words<'a>, fetch: Fetch },
-    Store { key: &'a [u8], value: &'a [u8], mode: Mode, flags: u32, exptime: i64, noreply: bool },
+    Get {
+        key: &'a [u8],
+        fetch: Fetch,
+    },
+    GetMany {
+        keys: Words<'a>,
+        fetch: Fetch,
+    },
+    Store {
+        key: &'a [u8],
+        value: &'a [u8],
+        mode: Mode,
+        flags: u32,
+        exptime: i64,
+        noreply: bool,
+    },
     /// A storage command whose data is over the item limit, and is being thrown away.
-    TooLarge { key: &'a [u8], mode: Mode, noreply: bool },
-    Adjust { key: &'a [u8], by: Delta, noreply: bool },
-    Touch { key: &'a [u8], exptime: i64, noreply: bool },
-    Delete { key: &'a [u8], noreply: bool },
-    Flush { exptime: i64, noreply: bool },
-    Verbosity { level: u64, noreply: bool },
+    TooLarge {
+        key: &'a [u8],
+        mode: Mode,
+        noreply: bool,
+    },
+    Adjust {
+        key: &'a [u8],
+        by: Delta,
+        noreply: bool,
+    },
+    Touch {
+        key: &'a [u8],
+        exptime: i64,
+        noreply: bool,
+    },
+    Delete {
+        key: &'a [u8],
+        noreply: bool,
+    },
+    Flush {
+        exptime: i64,
+        noreply: bool,
+    },
+    Verbosity {
+        level: u64,
+        noreply: bool,
+    },
     Stats(Words<'a>),
     Version,
     Quit,
@@ -106,7 +140,13 @@ fn strip_noreply(words: &mut Words) -> bool {
 }
 
 #[inline(always)]
-fn storage<'a>(mode: Mode, mut words: Words<'a>, input: &'a [u8], line_len: usize, limit: usize) -> Parsed<Request<'a>> {
+fn storage<'a>(
+    mode: Mode,
+    mut words: Words<'a>,
+    input: &'a [u8],
+    line_len: usize,
+    limit: usize,
+) -> Parsed<Request<'a>> {
     let key = words.next_key();
     let noreply = strip_noreply(&mut words);
     let (Some(key), Some(flags), Some(exptime), Some(len)) = (key, words.next(), words.next(), words.next()) else {
@@ -137,7 +177,9 @@ fn retrieval(keys: Words, fetch: Fetch) -> Request {
     let mut rest = keys;
     match rest.next_key() {
         None => Request::Invalid(reply::ERROR),
-        Some(key) if key.len() <= MAX_KEY_BYTES && rest.0.iter().all(|&byte| byte == b' ') => Request::Get { key, fetch },
+        Some(key) if key.len() <= MAX_KEY_BYTES && rest.0.iter().all(|&byte| byte == b' ') => {
+            Request::Get { key, fetch }
+        }
         Some(_) => Request::GetMany { keys, fetch },
     }
 }

@@ -25,9 +25,7 @@ impl Client {
         stream.set_nodelay(true).expect("set TCP_NODELAY");
         stream.set_read_timeout(Some(PATIENCE)).expect("timeout");
         stream.set_write_timeout(Some(PATIENCE)).expect("timeout");
-        Client {
-            reader: BufReader::new(stream),
-        }
+        Client { reader: BufReader::new(stream) }
     }
 
     /// The socket itself, for what this type does not cover. Reading it skips buffered bytes.
@@ -62,16 +60,8 @@ impl Client {
     #[track_caller]
     pub fn bytes(&mut self, count: usize) -> Vec<u8> {
         let mut got = Vec::new();
-        let outcome = self
-            .reader
-            .by_ref()
-            .take(count as u64)
-            .read_to_end(&mut got);
-        assert!(
-            got.len() == count,
-            "want {count} bytes, got {} and then {outcome:?}",
-            shown(&got)
-        );
+        let outcome = self.reader.by_ref().take(count as u64).read_to_end(&mut got);
+        assert!(got.len() == count, "want {count} bytes, got {} and then {outcome:?}", shown(&got));
         got
     }
 
@@ -81,11 +71,7 @@ impl Client {
         let mut got = Vec::new();
         while !got.ends_with(b"\r\n") {
             let outcome = self.reader.read_until(b'\n', &mut got);
-            assert!(
-                matches!(outcome, Ok(1..)),
-                "want a line, got {} and then {outcome:?}",
-                shown(&got)
-            );
+            assert!(matches!(outcome, Ok(1..)), "want a line, got {} and then {outcome:?}", shown(&got));
         }
         got.truncate(got.len() - 2);
         got
@@ -146,24 +132,17 @@ impl Client {
         match self.reader.fill_buf() {
             Ok([]) => {}
             Ok(got) => panic!("want a closed connection, got {}", shown(got)),
-            Err(error) => assert!(
-                error.kind() == ErrorKind::ConnectionReset,
-                "want a closed connection, got {error}"
-            ),
+            Err(error) => assert!(error.kind() == ErrorKind::ConnectionReset, "want a closed connection, got {error}"),
         }
     }
 
     /// Checks that no bytes are unread or about to arrive. The connection may be closed.
     #[track_caller]
     pub fn expect_silence(&mut self) -> &mut Client {
-        self.stream()
-            .set_read_timeout(Some(SILENCE))
-            .expect("timeout");
+        self.stream().set_read_timeout(Some(SILENCE)).expect("timeout");
         let got = self.reader.fill_buf().unwrap_or_default();
         assert!(got.is_empty(), "unexpected bytes: {}", shown(got));
-        self.stream()
-            .set_read_timeout(Some(PATIENCE))
-            .expect("timeout");
+        self.stream().set_read_timeout(Some(PATIENCE)).expect("timeout");
         self
     }
 

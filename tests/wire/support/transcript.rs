@@ -76,24 +76,15 @@ impl Transcript {
             let (mark, text) = line.split_once(' ').unwrap_or((line, ""));
             match (mark, cases.last_mut()) {
                 ("reset:", _) => reset = text.trim(),
-                ("===", _) => cases.push(Case {
-                    name: text.into(),
-                    reset: reset.into(),
-                    steps: Vec::new(),
-                }),
-                (">" | ">>" | "$" | "<" | "<<" | "!", Some(case)) => case.steps.push(Step {
-                    line_number,
-                    mark: mark.into(),
-                    text: text.into(),
-                }),
+                ("===", _) => cases.push(Case { name: text.into(), reset: reset.into(), steps: Vec::new() }),
+                (">" | ">>" | "$" | "<" | "<<" | "!", Some(case)) => {
+                    case.steps.push(Step { line_number, mark: mark.into(), text: text.into() })
+                }
                 _ => panic!("{source}:{line_number}: cannot read this line"),
             }
         }
         assert!(!cases.is_empty(), "{source} has no cases");
-        Transcript {
-            source: source.into(),
-            cases,
-        }
+        Transcript { source: source.into(), cases }
     }
 
     /// Plays every case whole and split, each time on a new server, and panics with all the
@@ -143,13 +134,8 @@ impl Case {
     fn play(&self, address: SocketAddr, delivery: Delivery) -> Result<(), String> {
         let mut line_number = 0;
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
-            let mut player = Player {
-                address,
-                delivery,
-                clients: HashMap::new(),
-                current: "1".into(),
-                captured: HashMap::new(),
-            };
+            let mut player =
+                Player { address, delivery, clients: HashMap::new(), current: "1".into(), captured: HashMap::new() };
             player.reset(&self.reset);
             for step in &self.steps {
                 line_number = step.line_number;
@@ -177,9 +163,7 @@ struct Player {
 
 impl Player {
     fn client(&mut self) -> &mut Client {
-        self.clients
-            .entry(self.current.clone())
-            .or_insert_with(|| Client::connect(self.address))
+        self.clients.entry(self.current.clone()).or_insert_with(|| Client::connect(self.address))
     }
 
     fn reset(&mut self, how: &str) {
@@ -230,9 +214,7 @@ impl Player {
         let bytes = |piece| match piece {
             Piece::Literal(bytes) => bytes,
             Piece::Hole(name) => {
-                let shift = name
-                    .strip_prefix("now")
-                    .and_then(|s| s.parse::<i128>().ok());
+                let shift = name.strip_prefix("now").and_then(|s| s.parse::<i128>().ok());
                 let number = shift.map_or_else(|| self.captured[name], |s| unix_now() + s);
                 number.to_string().into_bytes()
             }
@@ -254,9 +236,7 @@ impl Player {
     fn matches(&mut self, pattern: &[Piece], got: &[u8]) -> bool {
         match pattern {
             [] => got.is_empty(),
-            [Piece::Literal(want), rest @ ..] => got
-                .strip_prefix(&want[..])
-                .is_some_and(|got| self.matches(rest, got)),
+            [Piece::Literal(want), rest @ ..] => got.strip_prefix(&want[..]).is_some_and(|got| self.matches(rest, got)),
             [Piece::Hole("*"), rest @ ..] => (0..=got.len()).any(|n| self.matches(rest, &got[n..])),
             [Piece::Hole(name), rest @ ..] => {
                 let sign = usize::from(got.starts_with(b"-"));
@@ -342,8 +322,6 @@ fn split_words(text: &str) -> Vec<String> {
 }
 
 fn unix_now() -> i128 {
-    let since_epoch = SystemTime::UNIX_EPOCH
-        .elapsed()
-        .expect("a clock after 1970");
+    let since_epoch = SystemTime::UNIX_EPOCH.elapsed().expect("a clock after 1970");
     since_epoch.as_secs().into()
 }
