@@ -14,6 +14,15 @@ pub enum Speaks {
     Text,
 }
 
+/// How sockets are read and written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Syscalls {
+    /// io_uring where the kernel allows it. A bound server has replaced this with its choice.
+    Auto,
+    Uring,
+    Plain,
+}
+
 #[derive(Clone, Debug)]
 pub enum Endpoint {
     /// Port 0 picks a free one.
@@ -41,6 +50,7 @@ pub struct Config {
     pub listen: Vec<Listen>,
     pub backlog: i32,
     pub loops: usize,
+    pub syscalls: Syscalls,
     pub memory_limit: usize,
     /// At most half the memory limit.
     pub item_limit: usize,
@@ -59,6 +69,7 @@ impl Default for Config {
             listen: vec![Listen::loopback(11211)],
             backlog: 1024,
             loops: std::thread::available_parallelism().map_or(1, usize::from),
+            syscalls: Syscalls::Auto,
             memory_limit: store.memory_limit,
             item_limit: store.item_limit,
             when_full: store.when_full,

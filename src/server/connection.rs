@@ -17,9 +17,9 @@ pub struct Connection {
     pub session: Session,
     /// Read and not yet consumed. It has no capacity while it is empty between turns, and nor has `output`.
     pub input: Vec<u8>,
-    output: Vec<u8>,
+    pub output: Vec<u8>,
     /// How much of `output` is sent.
-    sent: usize,
+    pub sent: usize,
     /// What the session last asked for.
     pub status: Status,
     pub account: Account,

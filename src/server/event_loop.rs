@@ -24,6 +24,9 @@ pub const WAKER: Token = Token(usize::MAX);
 pub const LISTENERS: Token = Token(usize::MAX - 1);
 
 const EVENTS_PER_TURN: usize = 256;
+/// A group is sized to move about this much, so that its buffers stay in the processor's cache and no reply
+/// waits long for the others.
+const GROUP_BYTES: usize = 32 << 10;
 const TICK_MS: u64 = 100;
 /// The time that upkeep may take in one turn, give or take its last step.
 const UPKEEP_SLICE: Duration = Duration::from_micros(250);
@@ -43,6 +46,7 @@ pub struct EventLoop<'s> {
     serving: Vec<usize>,
     /// Those of a group that take part in a read or a write.
     taking_part: Vec<usize>,
+    group_size: usize,
     buffers: Buffers,
     budget: Budget<'s>,
     opened: u64,
@@ -51,7 +55,14 @@ pub struct EventLoop<'s> {
 }
 
 impl<'s> EventLoop<'s> {
-    pub fn new(number: usize, instance: &'s Instance, control: &'s Control, poll: Poll, acceptor: Acceptor) -> Self {
+    pub fn new(
+        number: usize,
+        instance: &'s Instance,
+        control: &'s Control,
+        poll: Poll,
+        acceptor: Acceptor,
+        io: Io,
+    ) -> Self {
         Self {
             number,
             state: &instance.loops[number],
@@ -59,11 +70,12 @@ impl<'s> EventLoop<'s> {
             cx: Context::new(instance, number),
             poll,
             acceptor,
-            io: Io,
+            io,
             connections: Slab::new(),
             ready: Vec::new(),
             serving: Vec::new(),
             taking_part: Vec::new(),
+            group_size: 1,
             buffers: Buffers::default(),
             budget: Budget::new(instance),
             opened: 0,
@@ -148,14 +160,16 @@ impl<'s> EventLoop<'s> {
 
     fn serve_ready(&mut self) {
         let mut serving = std::mem::replace(&mut self.ready, std::mem::take(&mut self.serving));
-        for (at, group) in serving.chunks(self.io.group_size()).enumerate() {
-            if at > 0 {
-                self.read_clock();
-            }
+        let mut rest = &serving[..];
+        while let Some(group) = rest.split_off(..self.group_size.min(rest.len())).filter(|group| !group.is_empty()) {
             self.read(group);
-            self.execute(group);
+            let bytes = self.execute(group);
             self.write(group);
             group.iter().for_each(|&number| self.end_turn(number));
+            self.group_size = (GROUP_BYTES * group.len() / bytes.max(1)).clamp(1, self.io.group_size());
+            if !rest.is_empty() {
+                self.read_clock();
+            }
         }
         serving.clear();
         self.serving = serving;
@@ -178,15 +192,20 @@ impl<'s> EventLoop<'s> {
         self.io.read(&self.taking_part, &mut self.connections, self.cx.counters);
     }
 
-    fn execute(&mut self, group: &[usize]) {
+    /// Returns the size of the requests and their replies together.
+    fn execute(&mut self, group: &[usize]) -> usize {
+        let mut bytes = 0;
         for &number in group {
             let connection = &mut self.connections[number];
             self.cx.thrifty = self.budget.restrains(&connection.account);
+            bytes += connection.input.len();
             connection.execute(&mut self.cx, &mut self.buffers);
+            bytes += connection.output.len();
             if connection.status == Status::Shutdown {
                 self.control.stop();
             }
         }
+        bytes
     }
 
     fn write(&mut self, group: &[usize]) {

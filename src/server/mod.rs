@@ -52,7 +52,7 @@ impl Control {
     }
 }
 
-/// A server whose sockets are open. It has started no thread, so the process may still fork or change its user.
+/// A server whose sockets are open. It has no thread running, so the process may still fork or change its user.
 pub struct Server {
     instance: Arc<Instance>,
     /// By loop.
@@ -61,6 +61,7 @@ pub struct Server {
 
 impl Server {
     pub fn bind(mut config: Config) -> std::io::Result<Self> {
+        config.syscalls = io::choose(config.syscalls)?;
         let listeners = listen::open_all(&mut config)?;
         Ok(Self { instance: Arc::new(Instance::new(config)), listeners })
     }
@@ -80,7 +81,8 @@ impl Server {
         for (number, (poll, listeners)) in polls.into_iter().zip(self.listeners).enumerate() {
             let (instance, control) = (Arc::clone(&running.instance), Arc::clone(&running.control));
             let acceptor = accept::Acceptor::new(listeners, poll.registry())?;
-            let run = move || EventLoop::new(number, &instance, &control, poll, acceptor).run();
+            let io = io::Io::new(instance.config.syscalls)?;
+            let run = move || EventLoop::new(number, &instance, &control, poll, acceptor, io).run();
             let thread = std::thread::Builder::new().name(format!("ostia-loop-{number}"));
             running.threads.push(thread.spawn(move || {
                 // The other loops would serve on without this one's connections and with its locks poisoned.

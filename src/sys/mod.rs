@@ -3,6 +3,7 @@
 
 pub mod arena;
 pub mod page_table;
+pub mod ring;
 
 /// Asks the processor to start loading the cache line at `address`, which need not be valid.
 #[inline(always)]

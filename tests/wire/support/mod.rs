@@ -7,7 +7,7 @@ pub mod transcript;
 use std::net::SocketAddr;
 
 pub use client::Client;
-use ostia::config::{Config, Listen};
+use ostia::config::{Config, Listen, Syscalls};
 use ostia::server::{Running, Server};
 pub use transcript::Transcript;
 
@@ -25,6 +25,10 @@ impl TestServer {
 
     pub fn with(change: impl FnOnce(&mut Config)) -> Self {
         let mut config = Config { listen: vec![Listen::loopback(0)], loops: 2, ..Config::default() };
+        // CI runs the suite a second time with this set.
+        if std::env::var_os("OSTIA_TEST_PLAIN_IO").is_some() {
+            config.syscalls = Syscalls::Plain;
+        }
         change(&mut config);
         let running = Server::bind(config).and_then(Server::start).expect("the server starts");
         let address = running.addresses().next().expect("the server has a TCP address");

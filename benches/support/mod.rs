@@ -1,0 +1,58 @@
+//! A session with no socket, and the standard load to feed it.
+#![allow(dead_code)]
+
+use std::sync::Arc;
+
+use ostia::command::Context;
+use ostia::config::{Config, Speaks};
+use ostia::instance::Instance;
+use ostia::protocol::Session;
+
+pub const KEYS: usize = 1_000_000;
+pub const VALUE: [u8; 32] = [b'v'; 32];
+
+/// A key of 20 bytes.
+pub fn key(number: usize) -> String {
+    format!("key:{number:016}")
+}
+
+/// A server's state without its sockets. `loops` decides only how many shards the store has.
+pub fn instance(loops: usize, mebibytes: usize) -> Instance {
+    Instance::new(Config { loops, memory_limit: mebibytes << 20, ..Config::default() })
+}
+
+pub struct Conversation<'s> {
+    cx: Context<'s>,
+    session: Session,
+    replies: Vec<u8>,
+}
+
+impl<'s> Conversation<'s> {
+    pub fn new(instance: &'s Instance) -> Self {
+        Self { cx: Context::new(instance, 0), session: Session::new(Speaks::Any, Arc::default()), replies: Vec::new() }
+    }
+
+    /// Serves whole requests, and returns the last stretch of their replies.
+    pub fn serve(&mut self, mut requests: &[u8]) -> &[u8] {
+        while !requests.is_empty() {
+            self.replies.clear();
+            let progress = self.session.serve(requests, &mut self.cx, &mut self.replies);
+            assert!(progress.consumed > 0 || !self.replies.is_empty(), "a request is incomplete");
+            requests = &requests[progress.consumed..];
+        }
+        &self.replies
+    }
+}
+
+pub fn text_set(number: usize) -> Vec<u8> {
+    [format!("set {} 0 0 {}\r\n", key(number), VALUE.len()).as_bytes(), &VALUE, b"\r\n"].concat()
+}
+
+pub fn text_get(numbers: &[usize]) -> Vec<u8> {
+    format!("get {}\r\n", numbers.iter().map(|&number| key(number)).collect::<Vec<_>>().join(" ")).into_bytes()
+}
+
+pub fn resp(words: &[&[u8]]) -> Vec<u8> {
+    let bulks = words.iter().flat_map(|word| [format!("${}\r\n", word.len()).as_bytes(), word, b"\r\n"].concat());
+    format!("*{}\r\n", words.len()).bytes().chain(bulks).collect()
+}

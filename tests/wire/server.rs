@@ -1,0 +1,212 @@
+//! Listening, loops, and connections that are slow, greedy or half closed.
+
+use std::io::{Read, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
+use std::time::Duration;
+
+use ostia::config::{Config, Endpoint, Listen, Speaks};
+use ostia::server::Server;
+use ostia::store::WhenFull;
+
+use crate::support::{Client, TestServer};
+
+fn set(client: &mut Client, key: &str, value: &[u8]) -> String {
+    client.send(format!("set {key} 0 0 {}\r\n", value.len())).send(value).ask("")
+}
+
+/// Waits, within reason, for something that the server does in its own time.
+fn eventually(what: &str, happened: impl Fn() -> bool) {
+    assert!((0..1000).any(|_| happened() || (thread::sleep(Duration::from_millis(20)), false).1), "{what}");
+}
+
+#[test]
+fn a_port_that_another_instance_holds_is_refused() {
+    let server = TestServer::start();
+    let config = Config { listen: vec![Listen::loopback(server.address.port())], ..Config::default() };
+    let error = Server::bind(config).err().expect("the port is taken").to_string();
+    assert!(error.contains(&server.address.to_string()) && error.contains("in use"), "{error}");
+}
+
+#[test]
+fn connections_are_dealt_evenly() {
+    let server = TestServer::with(|config| config.loops = 4);
+    let mut clients: Vec<Client> = Vec::new();
+    for _ in 0..8 {
+        clients.push(server.connect());
+        assert_eq!(clients.last_mut().unwrap().ask("get k"), "END");
+    }
+    let counts: Vec<usize> =
+        server.running.instance().loops.iter().map(|state| state.connections.load(Relaxed)).collect();
+    assert_eq!(counts, [2; 4]);
+}
+
+#[test]
+fn concurrent_incr_and_cas_add_up_across_loops() {
+    let server = TestServer::start();
+    assert_eq!([set(&mut server.connect(), "incr", b"0"), set(&mut server.connect(), "cas", b"0")], ["STORED"; 2]);
+    thread::scope(|scope| {
+        for mut client in [(); 4].map(|()| server.connect()) {
+            scope.spawn(move || {
+                let mut swapped = 0;
+                while swapped < 300 {
+                    let lines = client.send("gets cas\r\n").lines_until("END");
+                    let (token, next) = (lines[0].rsplit(' ').next().unwrap(), lines[1].parse::<u64>().unwrap() + 1);
+                    if client.ask(&format!("cas cas 0 0 {} {token}\r\n{next}", next.to_string().len())) == "STORED" {
+                        client.send("incr incr 1 noreply\r\n".repeat(50));
+                        swapped += 1;
+                    }
+                }
+                assert_eq!(client.ask("get none"), "END");
+            });
+        }
+    });
+    server.connect().send("get incr cas\r\n").expect("VALUE incr 0 5\r\n60000\r\nVALUE cas 0 4\r\n1200\r\nEND\r\n");
+}
+
+#[test]
+fn a_long_pipeline_cut_anywhere_is_answered_in_order() {
+    let server = TestServer::start();
+    let mut random = fastrand::Rng::with_seed(5);
+    let (mut requests, mut replies) = (Vec::new(), Vec::new());
+    for number in 0..20_000 {
+        let most = if number % 200 == 0 { 300_000 } else { 60 };
+        let (key, value) = (number % 70, random.alphanumeric().to_string().repeat(random.usize(..most)));
+        write!(requests, "set {key} {number} 0 {}\r\n{value}\r\nget none {key}\r\n", value.len()).unwrap();
+        write!(replies, "STORED\r\nVALUE {key} {number} {}\r\n{value}\r\nEND\r\n", value.len()).unwrap();
+    }
+    let mut client = server.connect();
+    let mut sender = client.stream().try_clone().unwrap();
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            let mut rest = &requests[..];
+            while !rest.is_empty() {
+                let most = 1 << random.u8(..18);
+                sender.write_all(rest.split_off(..random.usize(1..=most).min(rest.len())).unwrap()).unwrap();
+            }
+        });
+        assert!(client.bytes(replies.len()) == replies);
+    });
+}
+
+#[test]
+fn replies_are_sent_after_a_half_close() {
+    let server = TestServer::start();
+    let mut client = server.connect();
+    assert_eq!(set(&mut client, "k", &[b'v'; 900_000]), "STORED");
+    client.send("get k\r\n".repeat(20) + "get incomplete").half_close();
+    for _ in 0..20 {
+        client.expect("VALUE k 0 900000\r\n").expect([b'v'; 900_000]).expect("\r\nEND\r\n");
+    }
+    client.expect_closed();
+}
+
+#[test]
+fn a_client_that_does_not_read_is_paused_and_loses_nothing() {
+    let server = TestServer::with(|config| config.loops = 1);
+    let mut slow = server.connect();
+    assert_eq!(set(&mut slow, "k", &[b'v'; 200_000]), "STORED");
+    slow.send(format!("get{}\r\n", " k".repeat(500)));
+    eventually("replies pile up", || server.running.instance().connection_bytes.load(Relaxed) > 0);
+    assert_eq!(server.connect().ask("get other"), "END");
+    assert!(server.running.instance().connection_bytes.load(Relaxed) < 1 << 20 && server.stat("get_hits") < 250);
+    for _ in 0..500 {
+        slow.expect("VALUE k 0 200000\r\n").expect([b'v'; 200_000]).expect("\r\n");
+    }
+    slow.expect("END\r\n");
+}
+
+#[test]
+fn clients_that_keep_moving_all_finish_within_a_small_budget() {
+    let server = TestServer::with(|config| config.connection_memory = Some(8 << 20));
+    thread::scope(|scope| {
+        for number in 0..24_u8 {
+            let mut client = server.connect();
+            scope.spawn(move || {
+                let (key, value) = (format!("k{number}"), vec![number; 900_000]);
+                for _ in 0..3 {
+                    assert_eq!(set(&mut client, &key, &value), "STORED");
+                    client.send(format!("get {key}\r\n")).expect(format!("VALUE {key} 0 900000\r\n"));
+                    client.expect(&value).expect("\r\nEND\r\n");
+                }
+            });
+        }
+    });
+}
+
+#[test]
+fn connections_over_the_limit_are_refused_until_there_is_room() {
+    let server = TestServer::with(|config| config.max_connections = 2);
+    let mut clients = vec![server.connect(), server.connect()];
+    clients.iter_mut().for_each(|client| assert_eq!(client.ask("get k"), "END"));
+    server.connect().expect("ERROR Too many open connections\r\n").expect_closed();
+    clients.pop();
+    eventually("the closed connection is noticed", || server.running.instance().connections() == 1);
+    assert_eq!(server.stat("rejected_connections"), 1);
+}
+
+#[test]
+fn idle_connections_are_closed_when_asked_for() {
+    let server = TestServer::with(|config| config.idle_timeout = Some(Duration::from_millis(200)));
+    let mut client = server.connect();
+    assert_eq!(client.ask("get k"), "END");
+    client.expect_closed();
+}
+
+#[test]
+fn expired_items_go_without_being_read() {
+    let server = TestServer::start();
+    let sets: String = (0..5000).map(|key| format!("set {key} 0 1 1 noreply\r\nv\r\n")).collect();
+    assert_eq!(server.connect().send(sets).ask("get none"), "END");
+    eventually("the items are reclaimed", || server.stat("reclaimed") == 5000);
+    assert_eq!((server.stat("curr_items"), server.stat("bytes")), (0, 0));
+}
+
+#[test]
+fn a_full_cache_evicts_or_refuses_as_told() {
+    for when_full in [WhenFull::Evict, WhenFull::Refuse] {
+        let server = TestServer::with(|config| (config.memory_limit, config.when_full) = (2 << 20, when_full));
+        let mut client = server.connect();
+        let replies: Vec<String> = (0..200).map(|key| set(&mut client, &key.to_string(), &[0; 30_000])).collect();
+        let stored = replies.iter().filter(|reply| *reply == "STORED").count() as u64;
+        assert_eq!(server.stat("curr_items") + server.stat("evictions"), stored);
+        match when_full {
+            WhenFull::Evict => assert_eq!(stored, 200),
+            WhenFull::Refuse => {
+                assert_eq!(
+                    (server.stat("evictions"), &*replies[199]),
+                    (0, "SERVER_ERROR out of memory storing object")
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn http_requests_and_endless_lines_close_the_connection() {
+    let server = TestServer::start();
+    server.connect().send("POST / HTTP/1.1\r\n\r\nset k 0 0 1\r\nv\r\n").expect_closed();
+    server
+        .connect()
+        .send(format!("set {}", "k".repeat(70_000)))
+        .expect("CLIENT_ERROR line too long\r\n")
+        .expect_closed();
+    assert_eq!(server.stat("curr_items"), 0);
+}
+
+#[test]
+fn a_unix_socket_has_its_mode_and_goes_with_the_server() {
+    let path = std::env::temp_dir().join(format!("ostia-test-{}.sock", std::process::id()));
+    drop(std::os::unix::net::UnixListener::bind(&path).unwrap());
+    let listen = Listen { endpoint: Endpoint::Unix { path: path.clone(), mode: 0o640 }, speaks: Speaks::Any };
+    let server = TestServer::with(|config| config.listen.push(listen));
+    assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o640);
+    let (mut client, mut reply) = (UnixStream::connect(&path).unwrap(), String::new());
+    client.write_all(b"get k\r\nquit\r\n").unwrap();
+    client.read_to_string(&mut reply).unwrap();
+    assert_eq!(reply, "END\r\n");
+    drop(server);
+    assert!(!path.exists());
+}
