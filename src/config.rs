@@ -60,6 +60,9 @@ pub struct Config {
     pub connection_memory: Option<usize>,
     pub idle_timeout: Option<Duration>,
     pub allow_flush: bool,
+    /// Whether memcached's commands may list keys.
+    pub allow_dumps: bool,
+    pub allow_shutdown: bool,
 }
 
 impl Default for Config {
@@ -77,6 +80,8 @@ impl Default for Config {
             connection_memory: None,
             idle_timeout: None,
             allow_flush: true,
+            allow_dumps: true,
+            allow_shutdown: false,
         }
     }
 }

@@ -2,11 +2,13 @@
 
 mod clients;
 mod counters;
+mod resources;
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 pub use clients::{Client, Clients, Labels};
 pub use counters::{Counter, Counters, Peak, Totals};
+pub use resources::Resources;
 
 use crate::clock::Clock;
 use crate::config::Config;

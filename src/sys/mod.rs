@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 pub mod arena;
+pub mod cpu_time;
 pub mod page_table;
 pub mod ring;
 
