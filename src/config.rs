@@ -2,8 +2,11 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
+use crate::auth::Passwords;
+use crate::certificates::Certificates;
 use crate::store::{self, WhenFull};
 
 /// The protocols that a listener accepts.
@@ -37,11 +40,13 @@ pub enum Endpoint {
 pub struct Listen {
     pub endpoint: Endpoint,
     pub speaks: Speaks,
+    /// Needs [`Config::certificates`].
+    pub tls: bool,
 }
 
 impl Listen {
     pub fn loopback(port: u16) -> Self {
-        Self { endpoint: Endpoint::Tcp((Ipv4Addr::LOCALHOST, port).into()), speaks: Speaks::Any }
+        Self { endpoint: Endpoint::Tcp((Ipv4Addr::LOCALHOST, port).into()), speaks: Speaks::Any, tls: false }
     }
 }
 
@@ -63,6 +68,9 @@ pub struct Config {
     /// Whether memcached's commands may list keys.
     pub allow_dumps: bool,
     pub allow_shutdown: bool,
+    /// If set, every connection has to log in.
+    pub passwords: Option<Passwords>,
+    pub certificates: Option<Arc<Certificates>>,
 }
 
 impl Default for Config {
@@ -82,6 +90,8 @@ impl Default for Config {
             allow_flush: true,
             allow_dumps: true,
             allow_shutdown: false,
+            passwords: None,
+            certificates: None,
         }
     }
 }

@@ -6,10 +6,14 @@
 //! server (sockets, loop, buffers) → protocol (parse, encode) → command (meaning) → store (memory)
 //! ```
 
+pub mod auth;
+pub mod certificates;
+pub mod cli;
 pub mod clock;
 pub mod command;
 pub mod config;
 pub mod instance;
+mod process;
 pub mod protocol;
 pub mod server;
 pub mod store;

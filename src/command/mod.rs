@@ -1,5 +1,6 @@
 //! What commands mean, written once for all protocols. Where protocols differ, the difference is an argument.
 
+pub mod access;
 mod context;
 pub mod keys;
 pub mod number;

@@ -1,7 +1,7 @@
 //! Who is connected, for the commands that list connections.
 
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicU8, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use slab::Slab;
@@ -27,6 +27,18 @@ pub struct Client {
     pub last_active_ms: AtomicU64,
     pub db: AtomicU8,
     pub labels: Mutex<Option<Box<Labels>>>,
+    pub locked_out: AtomicBool,
+}
+
+impl Client {
+    #[inline(always)]
+    pub fn must_log_in(&self) -> bool {
+        self.locked_out.load(Relaxed)
+    }
+
+    pub fn set_must_log_in(&self, must: bool) {
+        self.locked_out.store(must, Relaxed);
+    }
 }
 
 /// One loop's clients.

@@ -35,6 +35,11 @@ pub enum Counter {
     /// Times that a connection waited for, or was closed for the sake of, the connection memory budget.
     BudgetPauses,
     BudgetCloses,
+    Logins,
+    LoginsFailed,
+    /// Requests refused because the client had not logged in.
+    Unauthenticated,
+    TlsFailures,
     /// Microseconds spent in turns rather than waiting for events.
     BusyUs,
 }

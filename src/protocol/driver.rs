@@ -107,6 +107,10 @@ impl Stream {
         self.needed
     }
 
+    pub(super) fn to_discard(&self) -> usize {
+        self.to_discard
+    }
+
     pub fn serve<P: Protocol>(
         &mut self,
         protocol: &mut P,

@@ -2,6 +2,7 @@
 
 mod detect;
 pub mod driver;
+pub mod login;
 pub mod text;
 
 use std::sync::Arc;
@@ -35,7 +36,7 @@ impl Session {
     pub fn serve(&mut self, input: &[u8], cx: &mut Context, out: &mut Vec<u8>) -> Progress {
         let (stream, client) = (&mut self.stream, &*self.client);
         match &mut self.dialect {
-            Dialect::Text(text) => stream.serve(text, input, cx, client, out),
+            Dialect::Text(text) => stream.serve_guarded(text, input, cx, client, out),
             Dialect::Undecided(speaks) => match detect::dialect(*speaks, input) {
                 Ok(dialect) => {
                     self.dialect = dialect;

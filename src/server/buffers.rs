@@ -45,16 +45,18 @@ pub struct Buffers {
 }
 
 impl Buffers {
-    /// Makes room to read into `input`, for a request that will be at least `needed` bytes long.
+    /// Makes room to read `least_read` bytes or more into `input`, for a request that will be at least `needed` bytes long.
     /// The buffer only doubles as bytes come, so an announced length reserves nothing.
     #[inline]
-    pub fn make_room(&mut self, input: &mut Vec<u8>, needed: usize) {
+    pub fn make_room(&mut self, input: &mut Vec<u8>, needed: usize, least_read: usize) {
         let len = input.len();
         if len < BUFFER_BYTES && input.capacity() < BUFFER_BYTES {
             self.inputs.exchange(input, BUFFER_BYTES);
-        } else if len == input.capacity() {
+        }
+        if input.capacity() - len < least_read {
             let capacity = if needed > len + len / 4 { (2 * len).min(needed + 1024) } else { len + len / 4 + 1024 };
-            if len == BUFFER_BYTES {
+            let capacity = capacity.max(len + least_read);
+            if input.capacity() == BUFFER_BYTES {
                 let old = self.large_inputs.exchange(input, capacity);
                 self.inputs.put_back(old);
             } else {

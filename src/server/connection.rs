@@ -7,6 +7,7 @@ use rustix::io::Errno;
 
 use super::budget::Account;
 use super::buffers::{BUFFER_BYTES, Buffers};
+use super::tls::{RECORD_BYTES, TlsFilter};
 use crate::command::Context;
 use crate::instance::{Counter, Counters};
 use crate::protocol::Session;
@@ -15,6 +16,7 @@ use crate::protocol::driver::Status;
 pub struct Connection {
     pub socket: OwnedFd,
     pub session: Session,
+    tls: Option<Box<TlsFilter>>,
     /// Read and not yet consumed. It has no capacity while it is empty between turns, and nor has `output`.
     pub input: Vec<u8>,
     pub output: Vec<u8>,
@@ -45,10 +47,11 @@ pub enum Next {
 }
 
 impl Connection {
-    pub fn new(socket: OwnedFd, session: Session) -> Self {
+    pub fn new(socket: OwnedFd, session: Session, tls: Option<Box<TlsFilter>>) -> Self {
         Self {
             socket,
             session,
+            tls,
             input: Vec::new(),
             output: Vec::new(),
             sent: 0,
@@ -71,7 +74,14 @@ impl Connection {
     /// Whether reading on would take more than an ordinary buffer, beyond what is already held.
     #[inline]
     pub fn input_must_grow(&self) -> bool {
-        self.input.len() == self.input.capacity() && self.input.len() >= BUFFER_BYTES
+        self.input.capacity() - self.input.len() < self.least_read() && self.input.capacity() >= BUFFER_BYTES
+    }
+
+    /// The least room worth reading into. Part of a TLS record adds nothing to the input, so a small gap would
+    /// take many reads to fill.
+    #[inline]
+    pub fn least_read(&self) -> usize {
+        if self.tls.is_some() { RECORD_BYTES } else { 1 }
     }
 
     /// Takes the result of a read that has been appended to `input`.
@@ -84,6 +94,9 @@ impl Connection {
                 self.account.moved(bytes);
                 self.readable = self.hung_up || self.input.len() == self.input.capacity();
                 self.status = Status::Busy;
+                if self.tls.as_mut().is_some_and(|tls| !tls.decrypt(&mut self.input, bytes, counters)) {
+                    (self.readable, self.ended) = (false, true);
+                }
             }
             Err(error) => self.on_error(error, |connection| connection.readable = false),
         }
@@ -101,6 +114,13 @@ impl Connection {
         self.status = progress.status;
         if progress.consumed > 0 || !self.output.is_empty() {
             self.account.served();
+        }
+        if let Some(tls) = &mut self.tls {
+            let finished = self.ended && self.status == Status::NeedsInput;
+            if tls.has_failed() || finished {
+                self.status = Status::Close;
+            }
+            tls.encrypt(&mut self.output, matches!(self.status, Status::Close | Status::Shutdown));
         }
     }
 

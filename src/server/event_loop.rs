@@ -15,6 +15,7 @@ use super::budget::{Budget, REVIEW_MS};
 use super::buffers::Buffers;
 use super::connection::{Connection, Next};
 use super::io::Io;
+use super::tls::TlsFilter;
 use crate::command::Context;
 use crate::instance::{Client, Counter, Instance, LoopState, Peak};
 use crate::protocol::Session;
@@ -185,7 +186,8 @@ impl<'s> EventLoop<'s> {
             if connection.input_must_grow() && self.budget.restrains(&connection.account) {
                 connection.status = Status::NeedsMemory;
             } else {
-                self.buffers.make_room(&mut connection.input, connection.session.needed());
+                let (needed, least_read) = (connection.session.needed(), connection.least_read());
+                self.buffers.make_room(&mut connection.input, needed, least_read);
                 self.taking_part.push(number);
             }
         }
@@ -249,13 +251,17 @@ impl<'s> EventLoop<'s> {
             local: socket.local_addr().ok().and_then(|address| address.as_socket()),
             connected_ms: now_ms,
             last_active_ms: now_ms.into(),
+            locked_out: instance.config.passwords.is_some().into(),
             ..Client::default()
         });
         self.opened += 1;
         self.cx.counters.count(Counter::ConnectionsAccepted);
         log::trace!("connection {} opened from {:?}", client.id, client.peer);
         assert_eq!(self.state.clients.add(Arc::clone(&client)), entry.key(), "the two slabs change together");
-        entry.insert(Connection::new(socket.into(), Session::new(instance.config.listen[listener].speaks, client)));
+        let listen = &instance.config.listen[listener];
+        let certificates = listen.tls.then(|| instance.config.certificates.as_ref().expect("TLS has certificates"));
+        let tls = certificates.map(|certificates| Box::new(TlsFilter::new(certificates.accept())));
+        entry.insert(Connection::new(socket.into(), Session::new(listen.speaks, client), tls));
     }
 
     fn close(&mut self, number: usize) {

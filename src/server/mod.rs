@@ -7,6 +7,7 @@ mod connection;
 mod event_loop;
 mod io;
 mod listen;
+mod tls;
 
 use std::net::SocketAddr;
 use std::panic::{AssertUnwindSafe, catch_unwind};

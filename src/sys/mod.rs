@@ -3,6 +3,7 @@
 
 pub mod arena;
 pub mod cpu_time;
+pub mod fork;
 pub mod page_table;
 pub mod ring;
 

@@ -200,7 +200,8 @@ fn http_requests_and_endless_lines_close_the_connection() {
 fn a_unix_socket_has_its_mode_and_goes_with_the_server() {
     let path = std::env::temp_dir().join(format!("ostia-test-{}.sock", std::process::id()));
     drop(std::os::unix::net::UnixListener::bind(&path).unwrap());
-    let listen = Listen { endpoint: Endpoint::Unix { path: path.clone(), mode: 0o640 }, speaks: Speaks::Any };
+    let listen =
+        Listen { endpoint: Endpoint::Unix { path: path.clone(), mode: 0o640 }, speaks: Speaks::Any, tls: false };
     let server = TestServer::with(|config| config.listen.push(listen));
     assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o640);
     let (mut client, mut reply) = (UnixStream::connect(&path).unwrap(), String::new());

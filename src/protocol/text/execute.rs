@@ -82,6 +82,14 @@ fn execute_other(text: &mut Text, request: &Request, cx: &mut Context, out: &mut
             out.extend_from_slice(VERSION.as_bytes());
             (b"\r\n", false)
         }
+        Request::RefreshCertificates => {
+            cx.access.release();
+            match cx.instance.config.certificates.as_ref().map(|certificates| certificates.reload()) {
+                Some(true) => (reply::OK, false),
+                Some(false) => (b"SERVER_ERROR the old certificates stay in use; the log says why\r\n", false),
+                None => (b"CLIENT_ERROR TLS is not enabled\r\n", false),
+            }
+        }
         Request::Invalid(line) => (line, false),
         Request::Quit => return Flow::Close,
         Request::LineTooLong => {

@@ -2,6 +2,7 @@
 
 mod execute;
 pub mod line;
+mod login;
 mod parse;
 pub mod reply;
 mod stats;

@@ -73,6 +73,7 @@ pub enum Request<'a> {
     },
     Stats(Words<'a>),
     Version,
+    RefreshCertificates,
     Quit,
     /// Earns this error line, which `noreply` leaves empty.
     Invalid(&'static [u8]),
@@ -122,6 +123,7 @@ fn parse_any<'a>(input: &'a [u8], resume: &mut Resume, item_limit: usize) -> Par
         b"verbosity" => verbosity(words),
         b"stats" => Request::Stats(words),
         b"version" => Request::Version,
+        b"refresh_certs" => Request::RefreshCertificates,
         b"quit" => Request::Quit,
         _ => Request::Invalid(reply::ERROR),
     };

@@ -1,0 +1,149 @@
+//! The password file (`-Y`), and the one check behind every protocol's way of logging in.
+//!
+//! Only digests are kept, so a check takes the same time whatever is wrong with the attempt. No
+//! message made here quotes the file.
+
+use std::fmt;
+use std::path::Path;
+
+use ring::digest::{Context, SHA256, SHA256_OUTPUT_LEN};
+use subtle::{Choice, ConstantTimeEq};
+
+/// The longest `user:password` line. Any login then fits in the little that a connection may send
+/// before it has logged in.
+pub const MAX_LINE_BYTES: usize = 1024;
+
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+
+type Digest = [u8; SHA256_OUTPUT_LEN];
+
+#[derive(Clone)]
+pub struct Passwords(Vec<Digest>);
+
+impl Passwords {
+    pub fn load(path: &Path) -> Result<Self, String> {
+        std::fs::read(path)
+            .map_err(|error| error.to_string())
+            .and_then(|file| Self::parse(&file))
+            .map_err(|reason| format!("cannot use the password file {}: {reason}", path.display()))
+    }
+
+    pub fn parse(file: &[u8]) -> Result<Self, String> {
+        let file = file.strip_prefix(BYTE_ORDER_MARK).unwrap_or(file);
+        let mut digests = Vec::new();
+        for (index, line) in file.split(|&byte| byte == b'\n').enumerate() {
+            let line = line.strip_suffix(b"\r").unwrap_or(line);
+            if matches!(line.trim_ascii_start(), [] | [b'#', ..]) {
+                continue;
+            }
+            let (user, password) = split_line(line).map_err(|fault| format!("line {} {fault}", index + 1))?;
+            digests.push(digest(user, password));
+        }
+        if digests.is_empty() {
+            return Err("it has no user:password line".to_owned());
+        }
+        Ok(Self(digests))
+    }
+
+    pub fn check(&self, user: &[u8], password: &[u8]) -> bool {
+        let attempt = digest(user, password);
+        let matches = self.0.iter().map(|known| known.ct_eq(&attempt));
+        matches.fold(Choice::from(0), |any, this| any | this).into()
+    }
+}
+
+impl fmt::Debug for Passwords {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "Passwords({} entries)", self.0.len())
+    }
+}
+
+fn split_line(line: &[u8]) -> Result<(&[u8], &[u8]), String> {
+    if line.contains(&0) || line.contains(&b'\r') {
+        return Err("holds a NUL or a lone CR; save the file as UTF-8 with LF or CRLF".to_owned());
+    }
+    if line.len() > MAX_LINE_BYTES {
+        return Err(format!("is longer than {MAX_LINE_BYTES} bytes"));
+    }
+    let colon = memchr::memchr(b':', line).ok_or("has no colon between user and password")?;
+    let (user, password) = (&line[..colon], &line[colon + 1..]);
+    let fault = if user.is_empty() || password.is_empty() {
+        "has an empty user or password"
+    } else if user.iter().any(u8::is_ascii_whitespace) {
+        // The text protocol sends `user password`, so it could never name this user.
+        "has white space in the user name"
+    } else if password.trim_ascii() != password {
+        // It may be a slip or part of the secret, and either guess would lock someone out.
+        "has white space before or after the password"
+    } else {
+        return Ok((user, password));
+    };
+    Err(fault.to_owned())
+}
+
+fn digest(user: &[u8], password: &[u8]) -> Digest {
+    let mut context = Context::new(&SHA256);
+    // The length keeps `ab`, `c` apart from `a`, `bc`.
+    context.update(&user.len().to_le_bytes());
+    context.update(user);
+    context.update(password);
+    let digest = context.finish();
+    digest.as_ref().try_into().expect("SHA-256 has one length")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_file_reads_the_same_however_it_was_saved() {
+        let files = [
+            "app:合言葉 é\nweb:a:b\n",
+            "app:合言葉 é\r\nweb:a:b\r\n",
+            "app:合言葉 é\nweb:a:b",
+            "\n\napp:合言葉 é\n \t\r\nweb:a:b\n\n",
+            "\u{feff}app:合言葉 é\nweb:a:b\n",
+            "# users\napp:合言葉 é\n#old:secret\nweb:a:b\n",
+        ];
+        let attempts = [
+            ("app", "合言葉 é", true),
+            ("web", "a:b", true),
+            ("app", "a:b", false),
+            ("web", "a:b\r", false),
+            ("web", "a:", false),
+            ("web:a", "b", false),
+            ("weba", ":b", false),
+            ("#old", "secret", false),
+            ("", "", false),
+        ];
+        for file in files {
+            let passwords = Passwords::parse(file.as_bytes()).unwrap();
+            for (user, password, expected) in attempts {
+                let accepted = passwords.check(user.as_bytes(), password.as_bytes());
+                assert_eq!(accepted, expected, "{user:?} {password:?} in {file:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_bad_file_is_refused_by_line_without_quoting_it() {
+        let long = format!("a:secret{}", "x".repeat(MAX_LINE_BYTES));
+        let cases = [
+            ("", "no user:password line"),
+            ("\n# a:secret\n", "no user:password line"),
+            ("a:b\nsecret\n", "line 2 has no colon"),
+            (":secret", "line 1 has an empty user"),
+            ("secret:", "line 1 has an empty user or password"),
+            ("a :secret", "white space in the user name"),
+            ("a:secret \n", "white space before or after"),
+            ("a:secret\rb:secret\r", "lone CR"),
+            ("a\0:\0s\0", "UTF-8"),
+            (&long, "longer than 1024 bytes"),
+        ];
+        for (file, expected) in cases {
+            let message = Passwords::parse(file.as_bytes()).unwrap_err();
+            assert!(message.contains(expected), "{file:?}: {message}");
+            assert!(!message.contains("secret"), "{file:?}: {message}");
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! The life of the server's process, from the limits and the user to the signal that ends it.
+
+mod daemon;
+mod limits;
+pub mod logging;
+mod pid_file;
+mod signals;
+mod user;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use crate::config::{Config, Endpoint, Listen};
+use crate::server::Server;
+use pid_file::PidFile;
+use signals::Signals;
+
+/// Standard streams, the metrics server's connections and files being read or written.
+const SPARE_FILES: usize = 48;
+/// A loop's epoll instance, its ring, its waker and the descriptor that it keeps for refusing connections.
+const FILES_PER_LOOP: usize = 4;
+
+pub struct Launch {
+    pub config: Config,
+    /// No address was given. memcached would listen on all of them, so the start-up line explains.
+    pub listens_by_default: bool,
+    pub user: Option<String>,
+    pub daemon: bool,
+    /// Whether a daemon goes on writing to standard error.
+    pub keep_log: bool,
+    pub pid_file: Option<PathBuf>,
+    pub core_dumps: bool,
+}
+
+/// Serves until a signal or a `shutdown` command.
+pub fn run(launch: Launch) -> Result<(), String> {
+    let Launch { config, .. } = &launch;
+    let background = |error| format!("cannot go to the background: {error}");
+    let starting = launch.daemon.then(daemon::detach).transpose().map_err(background)?;
+    let signals = Signals::block().map_err(|error| format!("cannot block signals: {error}"))?;
+
+    let files = config.max_connections + config.loops * (FILES_PER_LOOP + config.listen.len()) + SPARE_FILES;
+    limits::raise_open_files(files as u64);
+    // Before the sockets, so that a Unix socket's file belongs to the user.
+    if let Some(name) = &launch.user {
+        user::assume(name)?;
+    }
+    if launch.core_dumps {
+        limits::allow_core_dumps();
+    }
+
+    let server = Server::bind(launch.config).map_err(|error| error.to_string())?;
+    // Distributions pass -P whether or not anything reads the file, and memcached serves without it.
+    let _pid_file = launch.pid_file.and_then(|path| {
+        PidFile::create(&path).inspect_err(|error| log::warn!("cannot write {}: {error}", path.display())).ok()
+    });
+    let mut running = server.start().map_err(|error| format!("cannot start the loops: {error}"))?;
+
+    let (control, instance) = (Arc::clone(running.control()), Arc::clone(running.instance()));
+    let reload = move || {
+        if let Some(certificates) = &instance.config.certificates {
+            certificates.reload();
+        }
+    };
+    signals.handle(move || control.stop(), reload).map_err(|error| format!("cannot wait for signals: {error}"))?;
+    announce(&running.instance().config, launch.listens_by_default);
+    if let Some(starting) = starting {
+        starting.finish(launch.keep_log).map_err(background)?;
+    }
+    running.wait();
+    Ok(())
+}
+
+fn announce(config: &Config, listens_by_default: bool) {
+    let places: Vec<String> = config.listen.iter().map(describe).collect();
+    let advice = if listens_by_default { "; only this machine can connect, -l 0.0.0.0 opens it to others" } else { "" };
+    let (memory_mib, loops) = (config.memory_limit >> 20, config.loops);
+    let plural = if loops == 1 { "" } else { "s" };
+    log::info!(
+        "version {} listening on {} with {memory_mib} MiB and {loops} loop{plural}{advice}",
+        crate::VERSION,
+        places.join(", ")
+    );
+}
+
+fn describe(listen: &Listen) -> String {
+    match &listen.endpoint {
+        Endpoint::Tcp(address) if listen.tls => format!("{address} (TLS)"),
+        Endpoint::Tcp(address) => address.to_string(),
+        Endpoint::Unix { path, .. } => path.display().to_string(),
+    }
+}

@@ -1,0 +1,34 @@
+//! memcached's text login: a `set` of any key, whose value is `user password`.
+
+use super::parse::{Mode, Request};
+use super::{Text, reply};
+use crate::command::{Context, access};
+use crate::instance::{Client, Counter};
+use crate::protocol::driver::Flow;
+use crate::protocol::login::Login;
+
+const UNAUTHENTICATED: &[u8] = b"CLIENT_ERROR unauthenticated\r\n";
+
+impl Login for Text {
+    const TOO_LARGE: &'static [u8] = UNAUTHENTICATED;
+
+    fn before_login(&mut self, request: &Request, cx: &mut Context, client: &Client, out: &mut Vec<u8>) -> Flow {
+        let line = match *request {
+            // As in memcached, `noreply` does not silence the answer.
+            Request::Store { mode: Mode::Set, value, .. } => {
+                let space = memchr::memchr(b' ', value).unwrap_or(value.len());
+                match access::log_in(cx, client, &value[..space], value.get(space + 1..).unwrap_or_default()) {
+                    true => reply::STORED,
+                    false => b"CLIENT_ERROR authentication failure\r\n",
+                }
+            }
+            Request::Quit => return Flow::Close,
+            _ => {
+                cx.counters.count(Counter::Unauthenticated);
+                UNAUTHENTICATED
+            }
+        };
+        out.extend_from_slice(line);
+        Flow::Next
+    }
+}

@@ -1,0 +1,15 @@
+//! `fork`, for a process that has not started a thread yet.
+
+use std::io;
+
+use nix::unistd::ForkResult;
+
+/// Forks, or fails if the process has a second thread.
+pub fn fork() -> io::Result<ForkResult> {
+    if std::fs::read_dir("/proc/self/task")?.count() != 1 {
+        return Err(io::Error::other("threads are already running"));
+    }
+    // SAFETY: the caller is the only thread, as just counted, and only it could start another.
+    // So the child inherits no lock that another thread holds, and may run any code.
+    Ok(unsafe { nix::unistd::fork() }?)
+}
