@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use crate::auth::Passwords;
 use crate::certificates::Certificates;
+use crate::protocol::roma::RoutingTable;
 use crate::store::{self, WhenFull};
 
 /// The protocols that a listener accepts.
@@ -71,6 +72,8 @@ pub struct Config {
     /// If set, every connection has to log in.
     pub passwords: Option<Passwords>,
     pub certificates: Option<Arc<Certificates>>,
+    /// The servers that ROMA's clients shard over. Without it, this one names itself alone.
+    pub nodes: Option<RoutingTable>,
 }
 
 impl Default for Config {
@@ -92,6 +95,7 @@ impl Default for Config {
             allow_shutdown: false,
             passwords: None,
             certificates: None,
+            nodes: None,
         }
     }
 }

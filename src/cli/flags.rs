@@ -8,6 +8,7 @@ use clap::{ArgAction, Args, Parser, Subcommand, ValueHint};
 
 use super::values;
 use crate::config::{Speaks, Syscalls};
+use crate::protocol::roma::RoutingTable;
 
 /// A cache server for memcached, ROMA and Redis clients, on one port
 #[derive(Parser)]
@@ -69,6 +70,10 @@ pub struct Flags {
     #[arg(short = 'B', long, help_heading = "Network", value_name = "NAME")]
     #[arg(default_value = "auto", value_parser = protocol)]
     pub protocol: Speaks,
+
+    /// The servers that ROMA's clients shard over
+    #[arg(long, help_heading = "Network", value_name = "HOST:PORT,...", env = "OSTIA_NODES")]
+    pub nodes: Option<RoutingTable>,
 
     /// Memory for items and index
     #[arg(short, long, help_heading = "Memory", value_name = "MIB", default_value = "64")]

@@ -40,6 +40,7 @@ pub fn from_flags(flags: Flags) -> Result<Launch, String> {
         allow_flush: !flags.disable_flush_all,
         allow_dumps: !flags.disable_dumping,
         allow_shutdown: flags.enable_shutdown,
+        nodes: flags.nodes.clone(),
         passwords: flags.auth_file.as_deref().map(Passwords::load).transpose()?,
         certificates: tls_settings(&flags, &extended)?.map(Certificates::load).transpose()?.map(Arc::new),
     };

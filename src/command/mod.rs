@@ -1,8 +1,12 @@
 //! What commands mean, written once for all protocols. Where protocols differ, the difference is an argument.
 
 pub mod access;
+pub mod collection;
 mod context;
+pub mod counters;
 pub mod keys;
+pub mod list;
+pub mod map;
 pub mod number;
 pub mod string;
 
@@ -19,6 +23,8 @@ pub enum Refusal {
     Changed,
     WrongType,
     NotANumber,
+    /// The index names no place in the list.
+    NoSuchIndex,
     Overflow,
     TooLarge,
     NoRoom,

@@ -3,6 +3,7 @@
 mod detect;
 pub mod driver;
 pub mod login;
+pub mod roma;
 pub mod text;
 
 use std::sync::Arc;

@@ -5,6 +5,7 @@
 
 mod access;
 mod check;
+pub mod collection;
 mod copy;
 mod entry;
 mod evict;

@@ -2,5 +2,7 @@
 
 mod support;
 
+mod collections_model;
+mod roma;
 mod server;
 mod text;

@@ -5,32 +5,40 @@ use log::LevelFilter;
 
 use super::line::Words;
 use super::parse::{Fetch, Mode, Request};
-use super::{MAX_KEY_BYTES, Text, VERSION, reply, stats};
+use super::{Text, VERSION, key_fits, reply, stats};
 use crate::clock::Deadline;
 use crate::command::keys::{self, deadline_of_exptime};
 use crate::command::string::{self, Condition, End, Expiry, Extend, OnMissing, Write};
 use crate::command::{Context, PREFETCH_KEYS, Refusal, number};
-use crate::instance::Counter;
+use crate::instance::{Client, Counter};
 use crate::protocol::driver::{Flow, OUTPUT_HIGH_WATER};
+use crate::protocol::roma::hash_name;
 use crate::store::Key;
 
 /// The most keys of one get that are answered before other connections have a turn.
 const KEYS_PER_TURN: usize = 64 * PREFETCH_KEYS;
 
 #[inline(always)]
-pub(super) fn execute(text: &mut Text, request: &Request, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
+pub(super) fn execute(
+    text: &mut Text,
+    request: &Request,
+    cx: &mut Context,
+    client: &Client,
+    out: &mut Vec<u8>,
+) -> Flow {
     match *request {
         Request::Get { key, fetch } => {
-            get(cx, &cx.key(key), fetch, out);
+            get(cx, &cx.key(hash_name::strip(key)), key, fetch, out);
             out.extend_from_slice(reply::END);
         }
         Request::Store { key, value, mode, flags, exptime, noreply } => {
-            match store(cx, &cx.key(key), value, mode, flags, exptime) {
+            match store(cx, key, value, mode, flags, exptime) {
                 _ if noreply => {}
                 Ok(()) => out.extend_from_slice(reply::STORED),
                 Err(refusal) => out.extend_from_slice(refusal_to_store(refusal, mode)),
             }
         }
+        Request::Roma(ref request) => request.execute(cx, client, out),
         _ => return execute_other(text, request, cx, out),
     }
     Flow::Next
@@ -38,7 +46,7 @@ pub(super) fn execute(text: &mut Text, request: &Request, cx: &mut Context, out:
 
 fn execute_other(text: &mut Text, request: &Request, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
     let (line, noreply): (&[u8], bool) = match *request {
-        Request::Get { .. } | Request::Store { .. } => unreachable!("`execute` runs these"),
+        Request::Get { .. } | Request::Store { .. } | Request::Roma(_) => unreachable!("`execute` runs these"),
         Request::GetMany { keys, fetch } => return get_many(text, keys, fetch, cx, out),
         Request::TooLarge { key, mode, noreply } => {
             cx.counters.count(Counter::StoresTooLarge);
@@ -90,6 +98,7 @@ fn execute_other(text: &mut Text, request: &Request, cx: &mut Context, out: &mut
                 None => (b"CLIENT_ERROR TLS is not enabled\r\n", false),
             }
         }
+        Request::EmptyLine => (reply::ERROR, false),
         Request::Invalid(line) => (line, false),
         Request::Quit => return Flow::Close,
         Request::LineTooLong => {
@@ -104,7 +113,7 @@ fn execute_other(text: &mut Text, request: &Request, cx: &mut Context, out: &mut
 }
 
 #[inline(always)]
-fn get(cx: &mut Context, key: &Key, fetch: Fetch, out: &mut Vec<u8>) {
+fn get(cx: &mut Context, key: &Key, sent: &[u8], fetch: Fetch, out: &mut Vec<u8>) {
     let (now, counters) = (cx.now(), cx.counters);
     let found = string::get(cx, key);
     if fetch.exptime.is_some() {
@@ -113,7 +122,8 @@ fn get(cx: &mut Context, key: &Key, fetch: Fetch, out: &mut Vec<u8>) {
     let Ok(mut entry) = found else { return };
     let cas = fetch.with_cas.then(|| entry.cas());
     let item = entry.item();
-    reply::value(out, key.bytes, item.flags(), item.value(), cas);
+    let shown_key = if fetch.with_cas && fetch.exptime.is_none() { hash_name::cut(sent) } else { sent };
+    reply::value(out, shown_key, item.flags(), item.value(), cas);
     if let Some(exptime) = fetch.exptime {
         keys::expire(entry, deadline_of_exptime(exptime, now), now);
     }
@@ -126,24 +136,26 @@ fn get_many(text: &mut Text, all: Words, fetch: Fetch, cx: &mut Context, out: &m
     let store = &cx.instance.store;
     for round in 0..KEYS_PER_TURN / PREFETCH_KEYS {
         let mut keys = ArrayVec::<Key, PREFETCH_KEYS>::new();
+        let mut sent_keys = ArrayVec::<&[u8], PREFETCH_KEYS>::new();
         while !keys.is_full()
             && let Some(key) = rest.next_key()
         {
-            keys.push(store.key(cx.db, key));
+            sent_keys.push(key);
+            keys.push(store.key(cx.db, hash_name::strip(key)));
         }
-        let too_long = |key: &[u8]| key.len() > MAX_KEY_BYTES;
-        if is_first_turn && round == 0 && (keys.iter().any(|key| too_long(key.bytes)) || { rest }.any(too_long)) {
+        let too_long = |key: &[u8]| !key_fits(key);
+        if is_first_turn && round == 0 && (sent_keys.iter().copied().any(too_long) || { rest }.any(too_long)) {
             out.extend_from_slice(reply::BAD_FORMAT);
             return Flow::Next;
         }
         cx.access.prefetch(&keys);
-        for key in &keys {
+        for (key, sent) in keys.iter().zip(&sent_keys) {
             let is_full = out.len() >= OUTPUT_HIGH_WATER;
             if is_full || cx.must_wait_for(key) {
                 text.answered = (key.bytes.as_ptr().addr() - all.0.as_ptr().addr()) as u32;
                 return if is_full { Flow::Again } else { Flow::WaitForMemory };
             }
-            get(cx, key, fetch, out);
+            get(cx, key, sent, fetch, out);
         }
         if !keys.is_full() {
             out.extend_from_slice(reply::END);
@@ -156,7 +168,8 @@ fn get_many(text: &mut Text, all: Words, fetch: Fetch, cx: &mut Context, out: &m
 }
 
 #[inline(always)]
-fn store(cx: &mut Context, key: &Key, value: &[u8], mode: Mode, flags: u32, exptime: i64) -> Result<(), Refusal> {
+fn store(cx: &mut Context, sent: &[u8], value: &[u8], mode: Mode, flags: u32, exptime: i64) -> Result<(), Refusal> {
+    let (key, now) = (&cx.key(hash_name::strip(sent)), cx.now());
     let when = match mode {
         Mode::Set => Condition::Always,
         Mode::Add => Condition::Absent,
@@ -166,10 +179,15 @@ fn store(cx: &mut Context, key: &Key, value: &[u8], mode: Mode, flags: u32, expt
             let end = if mode == Mode::Append { End::Back } else { End::Front };
             let limit = cx.instance.store.item_limit();
             let extend = Extend { bytes: value, end, limit, when: Condition::Always, missing: OnMissing::Refuse };
-            return string::extend(cx, key, extend).map(drop);
+            let entry = string::extend(cx, key, extend)?;
+            // memcached ignores the exptime here, but ROMA's Java client relies on it.
+            if hash_name::is_present(sent) {
+                keys::expire(entry, deadline_of_exptime(exptime, now), now);
+            }
+            return Ok(());
         }
     };
-    let expiry = Expiry::At(deadline_of_exptime(exptime, cx.now()));
+    let expiry = Expiry::At(deadline_of_exptime(exptime, now));
     string::store(cx, key, Write { value, flags, expiry, when }).map(drop)
 }
 

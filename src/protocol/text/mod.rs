@@ -10,6 +10,7 @@ mod stats;
 pub use parse::{Request, parse};
 
 use super::driver::{Flow, Parsed, Protocol, Resume};
+use super::roma::hash_name;
 use crate::command::Context;
 use crate::instance::{Client, Counter};
 
@@ -17,10 +18,18 @@ use crate::instance::{Client, Counter};
 pub const VERSION: &str = concat!("1.6.45-ostia-", env!("CARGO_PKG_VERSION"));
 pub const MAX_KEY_BYTES: usize = 250;
 
+/// Whether a key as it was sent is short enough, not counting ROMA's default hash name.
+#[inline(always)]
+pub fn key_fits(sent: &[u8]) -> bool {
+    sent.len() <= MAX_KEY_BYTES || hash_name::strip(sent).len() <= MAX_KEY_BYTES
+}
+
 #[derive(Default)]
 pub struct Text {
     /// How much of the running multi-key get's list is already answered.
     answered: u32,
+    /// Whether the last request was one that ROMA's clients follow with an empty line.
+    skips_empty_lines: bool,
 }
 
 impl Protocol for Text {
@@ -34,18 +43,21 @@ impl Protocol for Text {
     #[inline(always)]
     fn key<'a>(request: &Self::Request<'a>) -> Option<&'a [u8]> {
         match *request {
-            Request::Get { key, .. }
-            | Request::Store { key, .. }
-            | Request::Adjust { key, .. }
-            | Request::Touch { key, .. }
-            | Request::Delete { key, .. } => Some(key),
+            Request::Get { key, .. } | Request::Store { key, .. } => Some(hash_name::strip(key)),
+            Request::Adjust { key, .. } | Request::Touch { key, .. } | Request::Delete { key, .. } => Some(key),
+            Request::Roma(ref request) => request.key(),
             _ => None,
         }
     }
 
     #[inline(always)]
-    fn execute(&mut self, request: &Request, cx: &mut Context, _: &Client, out: &mut Vec<u8>) -> Flow {
-        let flow = execute::execute(self, request, cx, out);
+    fn execute(&mut self, request: &Request, cx: &mut Context, client: &Client, out: &mut Vec<u8>) -> Flow {
+        self.skips_empty_lines = match request {
+            Request::EmptyLine if self.skips_empty_lines => return Flow::Next,
+            Request::Roma(request) => request.excuses_empty_lines(),
+            _ => false,
+        };
+        let flow = execute::execute(self, request, cx, client, out);
         cx.counters.add(Counter::TextRequests, u64::from(!matches!(flow, Flow::Again | Flow::WaitForMemory)));
         flow
     }

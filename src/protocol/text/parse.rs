@@ -3,10 +3,11 @@
 use memchr::memchr2;
 
 use super::line::{Block, Line, Words, block, block_len, line};
-use super::{MAX_KEY_BYTES, reply};
+use super::{MAX_KEY_BYTES, key_fits, reply};
 use crate::command::number;
 use crate::command::string::Delta;
 use crate::protocol::driver::{Parsed, Resume};
+use crate::protocol::roma::{self, hash_name};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
@@ -25,6 +26,7 @@ pub struct Fetch {
     pub exptime: Option<i64>,
 }
 
+/// `Get`, `GetMany` and `Store` hold their keys as sent, with any of ROMA's hash names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Request<'a> {
     Get {
@@ -75,6 +77,8 @@ pub enum Request<'a> {
     Version,
     RefreshCertificates,
     Quit,
+    Roma(roma::Request<'a>),
+    EmptyLine,
     /// Earns this error line, which `noreply` leaves empty.
     Invalid(&'static [u8]),
     /// The stream cannot be followed any further.
@@ -125,7 +129,11 @@ fn parse_any<'a>(input: &'a [u8], resume: &mut Resume, item_limit: usize) -> Par
         b"version" => Request::Version,
         b"refresh_certs" => Request::RefreshCertificates,
         b"quit" => Request::Quit,
-        _ => Request::Invalid(reply::ERROR),
+        b"" => Request::EmptyLine,
+        name => match roma::Command::named(name) {
+            Some(command) => return roma::parse(command, words, input, line_len, item_limit),
+            None => Request::Invalid(reply::ERROR),
+        },
     };
     Parsed::Complete { request, consumed: line_len }
 }
@@ -164,8 +172,8 @@ fn storage<'a>(
     };
     let flags = number::unsigned(flags).and_then(|flags| u32::try_from(flags).ok());
     let request = match (mode, flags, number::signed(exptime)) {
-        (Some(mode), Some(flags), Some(exptime)) if key.len() <= MAX_KEY_BYTES => match block(input, line_len, len) {
-            _ if len > limit => Request::TooLarge { key, mode, noreply },
+        (Some(mode), Some(flags), Some(exptime)) if key_fits(key) => match block(input, line_len, len) {
+            _ if len > limit => Request::TooLarge { key: hash_name::strip(key), mode, noreply },
             Block::Whole(value) => Request::Store { key, value, mode, flags, exptime, noreply },
             Block::Unterminated => invalid(reply::BAD_CHUNK, noreply),
             Block::Partial => return Parsed::Incomplete { needed: consumed },
@@ -179,9 +187,7 @@ fn retrieval(keys: Words, fetch: Fetch) -> Request {
     let mut rest = keys;
     match rest.next_key() {
         None => Request::Invalid(reply::ERROR),
-        Some(key) if key.len() <= MAX_KEY_BYTES && rest.0.iter().all(|&byte| byte == b' ') => {
-            Request::Get { key, fetch }
-        }
+        Some(key) if key_fits(key) && rest.0.iter().all(|&byte| byte == b' ') => Request::Get { key, fetch },
         Some(_) => Request::GetMany { keys, fetch },
     }
 }
@@ -200,10 +206,10 @@ fn key_and_argument(mut words: Words<'_>) -> Result<(&[u8], &[u8], bool), Reques
         return Err(Request::Invalid(reply::ERROR));
     };
     let noreply = argument == b"noreply" || strip_noreply(&mut words);
-    if key.len() > MAX_KEY_BYTES {
+    if !key_fits(key) {
         return Err(invalid(reply::BAD_FORMAT, noreply));
     }
-    Ok((key, argument, noreply))
+    Ok((hash_name::strip(key), argument, noreply))
 }
 
 fn adjust(words: Words, delta: fn(u64) -> Delta) -> Request {
@@ -230,9 +236,9 @@ fn delete(mut words: Words) -> Request {
     let Some(key) = words.next_key() else { return Request::Invalid(reply::ERROR) };
     let noreply = strip_noreply(&mut words);
     match (words.next(), words.next()) {
-        _ if key.len() > MAX_KEY_BYTES => invalid(reply::BAD_FORMAT, noreply),
+        _ if !key_fits(key) => invalid(reply::BAD_FORMAT, noreply),
         // Old clients send a hold time of zero.
-        (None | Some(b"0"), None) => Request::Delete { key, noreply },
+        (None | Some(b"0"), None) => Request::Delete { key: hash_name::strip(key), noreply },
         _ => invalid(b"CLIENT_ERROR bad command line format.  Usage: delete <key> [noreply]\r\n", noreply),
     }
 }

@@ -1,0 +1,99 @@
+//! What the commands on lists, maps and counters share: finding the key, checking its type and the
+//! limits, and what a protocol wants done after a change.
+
+use super::{Context, Refusal};
+use crate::clock::Deadline;
+use crate::instance::Counter;
+use crate::store::collection::EMPTY;
+use crate::store::{Entry, Item, Key, Kind, NewItem};
+
+/// What else happens to a key whose collection changes. The protocols disagree on this.
+#[derive(Clone, Copy, Debug)]
+pub struct Aftermath {
+    /// `None` keeps the expiry.
+    pub deadline: Option<Deadline>,
+    pub keeps_empty: bool,
+}
+
+impl Aftermath {
+    /// Keeps the expiry, and removes a collection with its last element.
+    pub const DROP_EMPTY: Self = Self { deadline: None, keeps_empty: false };
+    pub const KEEP_EMPTY: Self = Self { deadline: None, keeps_empty: true };
+
+    /// Sets the expiry, and keeps a collection that is empty.
+    pub const fn expire_at(deadline: Deadline) -> Self {
+        Self { deadline: Some(deadline), keeps_empty: true }
+    }
+
+    #[inline]
+    pub(super) fn apply(self, mut entry: Entry, is_empty: bool) {
+        if is_empty && !self.keeps_empty {
+            entry.remove();
+        } else if let Some(deadline) = self.deadline.filter(|&deadline| deadline != entry.item().deadline()) {
+            entry.set_deadline(deadline);
+        }
+    }
+}
+
+/// Finds a collection to change, and counts the use.
+#[inline]
+pub(super) fn find<'c>(cx: &'c mut Context, key: &Key, kinds: &[Kind]) -> Result<Entry<'c>, Refusal> {
+    let mut entry = cx.access.shard(key).entry(key).ok_or(Refusal::Missing)?;
+    if !kinds.contains(&entry.kind()) {
+        return Err(Refusal::WrongType);
+    }
+    entry.hit();
+    Ok(entry)
+}
+
+/// Finds a collection to read, and counts the hit or miss too.
+#[inline]
+pub(super) fn look_up<'c>(cx: &'c mut Context, key: &Key, kinds: &[Kind]) -> Result<Item<'c>, Refusal> {
+    let counters = cx.counters;
+    let found = find(cx, key, kinds);
+    counters.count(if found.is_ok() { Counter::GetHits } else { Counter::GetMisses });
+    found.map(Entry::into_item)
+}
+
+/// What a look at the collection decided.
+pub(super) enum Plan<P, R> {
+    /// Make the change, which takes at most `room` more bytes.
+    Change { room: usize, details: P },
+    /// Answer without changing or creating anything.
+    Leave(R),
+}
+
+/// Runs a write that may add about `bytes`, in two parts: `plan` may refuse but changes nothing,
+/// and `change` cannot fail. A missing key is created between them, as the first of `kinds`.
+#[inline]
+pub(super) fn grow<P, R, E: From<Refusal>>(
+    cx: &mut Context,
+    key: &Key,
+    kinds: &[Kind],
+    bytes: usize,
+    plan: impl FnOnce(Option<Item>) -> Result<Plan<P, R>, E>,
+    change: impl FnOnce(Entry, P) -> R,
+) -> Result<R, E> {
+    cx.counters.count(Counter::Stores);
+    let shard = cx.access.shard_for_write(key, key.bytes.len() + EMPTY.len() + bytes);
+    let found = shard.entry(key);
+    if found.as_ref().is_some_and(|entry| !kinds.contains(&entry.kind())) {
+        return Err(Refusal::WrongType.into());
+    }
+    let (room, details) = match plan(found.as_ref().map(Entry::item))? {
+        Plan::Change { room, details } => (room, details),
+        Plan::Leave(answer) => return Ok(answer),
+    };
+    let entry = match found {
+        Some(entry) if room == 0 => Ok(entry),
+        Some(mut entry) => entry.reserve(room).map(|()| entry),
+        None => shard.admit(room).and_then(|()| shard.put(key, NewItem::new(kinds[0], &EMPTY))),
+    };
+    Ok(change(entry.map_err(Refusal::from)?, details))
+}
+
+/// Refuses a collection that grows past `limit`. One that is already above a lowered limit may shrink.
+#[inline]
+pub(super) fn check_limit(before: usize, after: usize, limit: usize) -> Result<(), Refusal> {
+    if after > limit.max(before) { Err(Refusal::TooLarge) } else { Ok(()) }
+}

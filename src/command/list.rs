@@ -1,0 +1,348 @@
+//! What the list commands mean, for ROMA's alists and Redis's lists alike.
+
+use std::ops::Range;
+
+use super::collection::{Aftermath, Plan, check_limit, find, grow, look_up};
+use super::{Context, Refusal};
+use crate::store::collection::{EMPTY, Element, List, ListMut};
+use crate::store::{Item, Key, Kind, Scope};
+
+const LIST: &[Kind] = &[Kind::List];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum End {
+    Head,
+    Tail,
+}
+
+impl End {
+    /// The indices of the `count` elements at this end of a list of `len`.
+    #[inline]
+    fn span(self, count: usize, len: usize) -> Range<usize> {
+        match self {
+            Self::Head => 0..count.min(len),
+            Self::Tail => len.saturating_sub(count)..len,
+        }
+    }
+}
+
+/// Where a new element goes.
+#[derive(Clone, Copy, Debug)]
+pub enum Place<'a> {
+    End(End),
+    /// -1 is after the last element, and so is any index beyond it.
+    Index(i64),
+    /// On that side of the first element with this value.
+    Beside(End, &'a [u8]),
+}
+
+/// The steps of adding one element, in the order in which they run.
+#[derive(Clone, Copy, Debug)]
+pub struct Steps<'a> {
+    /// Remove the elements that are at least this many seconds old.
+    pub purge_age: Option<u64>,
+    /// Remove the first element equal to the new one.
+    pub swap: bool,
+    pub full: Full,
+    pub place: Place<'a>,
+    /// Keep this many elements from the head. It goes with [`End::Head`] alone, and is not 0.
+    pub cut_to: Option<usize>,
+}
+
+impl<'a> Steps<'a> {
+    pub const fn at(place: Place<'a>) -> Self {
+        Self { purge_age: None, swap: false, full: Full::Never, place, cut_to: None }
+    }
+}
+
+/// When a list takes no new element.
+#[derive(Clone, Copy, Debug)]
+pub enum Full {
+    Never,
+    /// At this length or more.
+    At(usize),
+    /// The same, unless the element only moves.
+    AtUnlessSwapped(usize),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Added {
+    /// With the list's new length.
+    Stored(usize),
+    Full,
+    /// No element has the value that [`Place::Beside`] names. With the list's length.
+    NoNeighbour(usize),
+}
+
+/// Resolves an index in which -1 is the tail.
+#[inline]
+pub fn resolve(index: i64, len: usize) -> Option<usize> {
+    usize::try_from(if index < 0 { index + len as i64 } else { index }).ok().filter(|&index| index < len)
+}
+
+/// The indices from `first` to `last` inclusive that exist. Negative ones count from the tail.
+#[inline]
+pub fn resolve_range(first: i64, last: i64, len: usize) -> Range<usize> {
+    let len = len as i64;
+    let from_head = |index: i64| if index < 0 { index + len } else { index };
+    let start = from_head(first).clamp(0, len);
+    start as usize..from_head(last).saturating_add(1).clamp(start, len) as usize
+}
+
+#[inline]
+pub fn read<'a>(cx: &'a mut Context, key: &Key) -> Result<List<'a>, Refusal> {
+    look_up(cx, key, LIST).map(List::new)
+}
+
+/// The lowest index of `value`.
+pub fn position(list: List, value: &[u8]) -> Option<usize> {
+    list.iter().position(|element| element.value.equals(value))
+}
+
+fn time_of(cx: &Context) -> u32 {
+    cx.now().unix_secs().clamp(0, u32::MAX.into()) as u32
+}
+
+/// What is left of a list after the steps that remove elements, found without running them.
+#[derive(Default)]
+struct Survivors {
+    /// How many outlast the purge and the swap.
+    len: usize,
+    /// The weight of those that outlast the cut too.
+    weight: usize,
+    purges: bool,
+    /// The index of the element to swap, once the purge has run.
+    swapped: Option<usize>,
+}
+
+impl Survivors {
+    #[inline]
+    fn of(list: List, value: &[u8], steps: &Steps, is_old: impl Fn(Element) -> bool) -> Self {
+        let kept = steps.cut_to.map_or(usize::MAX, |size| size - 1);
+        if steps.purge_age.is_none() && !steps.swap {
+            let cut: usize = list.range(kept..usize::MAX).map(Element::weight).sum();
+            return Self { len: list.len(), weight: list.weight() - cut, ..Self::default() };
+        }
+        let mut survivors = Self::default();
+        for element in list.iter() {
+            if is_old(element) {
+                survivors.purges = true;
+            } else if steps.swap && survivors.swapped.is_none() && element.value.equals(value) {
+                survivors.swapped = Some(survivors.len);
+            } else {
+                survivors.weight += if survivors.len < kept { element.weight() } else { 0 };
+                survivors.len += 1;
+            }
+        }
+        survivors
+    }
+}
+
+/// Adds one element by way of `steps`. A missing key is an empty list.
+#[inline]
+pub fn add(cx: &mut Context, key: &Key, value: &[u8], steps: &Steps, after: Aftermath) -> Result<Added, Refusal> {
+    let (now, limit, weight) = (time_of(cx), cx.instance.store.value_limit(), List::weight_of(value.len()));
+    // Age 0 takes all, even an element that the wall clock has since stepped back behind.
+    let is_old =
+        |element: Element| steps.purge_age.is_some_and(|age| u64::from(now.saturating_sub(element.time)) >= age);
+    let plan = |item: Option<Item>| {
+        let list = item.map(List::new);
+        let survivors = list.map_or_else(Survivors::default, |list| Survivors::of(list, value, steps, is_old));
+        let len = survivors.len;
+        let is_full = match steps.full {
+            Full::Never => false,
+            Full::At(size) => len >= size,
+            Full::AtUnlessSwapped(size) => len >= size && survivors.swapped.is_none(),
+        };
+        let index = match steps.place {
+            _ if is_full => return Ok(Plan::Leave(Added::Full)),
+            Place::End(end) => end.span(0, len).start,
+            Place::Index(index) => resolve(index.min(len as i64), len + 1).ok_or(Refusal::NoSuchIndex)?,
+            Place::Beside(side, neighbour) => match list.and_then(|list| position(list, neighbour)) {
+                Some(index) => index + usize::from(side == End::Tail),
+                None => return Ok(Plan::Leave(Added::NoNeighbour(len))),
+            },
+        };
+        let room = room_for(list, 1, weight, survivors.weight, limit)?;
+        Ok(Plan::Change { room, details: (survivors, index) })
+    };
+    grow(cx, key, LIST, weight, plan, |mut entry, (survivors, index)| {
+        let mut list = ListMut::new(&mut entry);
+        if survivors.purges {
+            list.remove_where(0, usize::MAX, is_old);
+        }
+        if let Some(swapped) = survivors.swapped {
+            list.remove(swapped..swapped + 1);
+        }
+        // Cutting before adding lets the new element take the room of the old.
+        if let Some(size) = steps.cut_to {
+            list.remove(size - 1..survivors.len);
+        }
+        list.insert(index, value, now);
+        drop(list);
+        after.apply(entry, false);
+        Added::Stored((survivors.len + 1).min(steps.cut_to.unwrap_or(usize::MAX)))
+    })
+}
+
+/// The memory to reserve for `count` elements of `weight` in all, which join others that weigh `kept`.
+#[inline]
+fn room_for(list: Option<List>, count: usize, weight: usize, kept: usize, limit: usize) -> Result<usize, Refusal> {
+    let before = list.map_or(0, List::weight);
+    check_limit(before, kept + weight, limit)?;
+    // A short list of steady size goes on taking writes in a full cache, as a string does.
+    let stays = kept + weight <= before && list.is_some_and(List::is_packed);
+    Ok(if stays { 0 } else { List::room_for(list, count, weight) })
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum IfMissing {
+    Create,
+    Skip,
+}
+
+/// Adds each value in turn at one end, all or none. Gives the new length, and keeps the expiry.
+#[inline]
+pub fn push(cx: &mut Context, key: &Key, end: End, values: &[&[u8]], missing: IfMissing) -> Result<usize, Refusal> {
+    let (now, limit) = (time_of(cx), cx.instance.store.value_limit());
+    let weight = values.iter().map(|value| List::weight_of(value.len())).sum();
+    let plan = |item: Option<Item>| {
+        let list = item.map(List::new);
+        if list.is_none() && missing == IfMissing::Skip {
+            return Ok(Plan::Leave(0));
+        }
+        let room = room_for(list, values.len(), weight, list.map_or(0, List::weight), limit)?;
+        Ok(Plan::Change { room, details: list.map_or(0, List::len) })
+    };
+    grow(cx, key, LIST, weight, plan, |mut entry, len| {
+        let mut list = ListMut::new(&mut entry);
+        for (value, len) in values.iter().zip(len..) {
+            list.insert(end.span(0, len).start, value, now);
+        }
+        len + values.len()
+    })
+}
+
+/// Gives the element at `index` another value, and the present time.
+pub fn replace(cx: &mut Context, key: &Key, index: i64, value: &[u8], after: Aftermath) -> Result<(), Refusal> {
+    let (now, limit, weight) = (time_of(cx), cx.instance.store.value_limit(), List::weight_of(value.len()));
+    let plan = |item: Option<Item>| {
+        let list = List::new(item.ok_or(Refusal::Missing)?);
+        let index = resolve(index, list.len()).ok_or(Refusal::NoSuchIndex)?;
+        let kept = list.weight() - list.get(index).map_or(0, Element::weight);
+        Ok(Plan::Change { room: room_for(Some(list), 1, weight, kept, limit)?, details: index })
+    };
+    grow(cx, key, LIST, weight, plan, |mut entry, index| {
+        let mut list = ListMut::new(&mut entry);
+        list.remove(index..index + 1);
+        list.insert(index, value, now);
+        drop(list);
+        after.apply(entry, false);
+    })
+}
+
+/// Runs `remove` and gives the number of elements that went. If none did, nothing else changes.
+#[inline]
+fn shrink(
+    cx: &mut Context,
+    key: &Key,
+    after: Aftermath,
+    remove: impl FnOnce(&mut ListMut, usize),
+) -> Result<usize, Refusal> {
+    let mut entry = find(cx, key, LIST)?;
+    let before = List::new(entry.item()).len();
+    remove(&mut ListMut::new(&mut entry), before);
+    let len = List::new(entry.item()).len();
+    if len < before {
+        after.apply(entry, len == 0);
+    }
+    Ok(before - len)
+}
+
+/// Removes up to `count` elements from one end, after showing `take` the list and their indices.
+#[inline]
+pub fn pop(
+    cx: &mut Context,
+    key: &Key,
+    (end, count): (End, usize),
+    after: Aftermath,
+    take: impl FnOnce(List, Range<usize>),
+) -> Result<usize, Refusal> {
+    shrink(cx, key, after, |list, len| {
+        take(list.view(), end.span(count, len));
+        list.remove(end.span(count, len));
+    })
+}
+
+pub fn remove_at(cx: &mut Context, key: &Key, index: i64, after: Aftermath) -> Result<usize, Refusal> {
+    shrink(cx, key, after, |list, len| list.remove(resolve(index, len).map_or(0..0, |index| index..index + 1)))
+}
+
+/// Removes the `most` copies of `value` that are nearest to one end.
+pub fn remove_value(
+    cx: &mut Context,
+    key: &Key,
+    value: &[u8],
+    (from, most): (End, usize),
+    after: Aftermath,
+) -> Result<usize, Refusal> {
+    let is_copy = |element: Element| element.value.equals(value);
+    shrink(cx, key, after, |list, len| {
+        let start = match from {
+            End::Head => Some(0),
+            End::Tail => {
+                let copies = list.view().range_backwards(0..len).filter(|&(_, element)| is_copy(element));
+                copies.take(most).last().map(|(index, _)| index)
+            }
+        };
+        if let Some(start) = start {
+            list.remove_where(start, most, is_copy);
+        }
+    })
+}
+
+/// Keeps the elements from `first` to `last`, as [`resolve_range`] reads those.
+#[inline]
+pub fn trim(cx: &mut Context, key: &Key, first: i64, last: i64, after: Aftermath) -> Result<usize, Refusal> {
+    shrink(cx, key, after, |list, len| match resolve_range(first, last, len) {
+        kept if kept.is_empty() && len > 0 => list.clear(),
+        kept => {
+            list.remove(kept.end..len);
+            list.remove(0..kept.start);
+        }
+    })
+}
+
+/// Empties the list. This counts as a change even if it was empty.
+pub fn clear(cx: &mut Context, key: &Key, after: Aftermath) -> Result<(), Refusal> {
+    let mut entry = find(cx, key, LIST)?;
+    ListMut::new(&mut entry).clear();
+    after.apply(entry, true);
+    Ok(())
+}
+
+/// Moves an element from an end of one list to an end of another, or of the same, and gives its value.
+/// An empty source is as good as a missing one.
+pub fn transfer(cx: &mut Context, keys: [Key; 2], ends: [End; 2]) -> Result<Vec<u8>, Refusal> {
+    let section = cx.access.enter(Scope::Keys(&keys), EMPTY.len());
+    let moved = transfer_locked(cx, keys, ends);
+    cx.access.leave(section);
+    moved
+}
+
+fn transfer_locked(cx: &mut Context, [source, target]: [Key; 2], [from, to]: [End; 2]) -> Result<Vec<u8>, Refusal> {
+    let list = List::new(find(cx, &source, LIST)?.into_item());
+    let value = list.range(from.span(1, list.len())).next().ok_or(Refusal::Missing)?.value.contiguous().into_owned();
+    if source.bytes == target.bytes {
+        // A rotation adds no weight, so no limit may refuse it.
+        let now = time_of(cx);
+        shrink(cx, &source, Aftermath::DROP_EMPTY, |list, len| {
+            list.remove(from.span(1, len));
+            list.insert(to.span(0, len - 1).start, &value, now);
+        })?;
+    } else {
+        push(cx, &target, to, &[&value], IfMissing::Create)?;
+        pop(cx, &source, (from, 1), Aftermath::DROP_EMPTY, |_, _| {})?;
+    }
+    Ok(value)
+}

@@ -1,0 +1,55 @@
+//! ROMA's commands on a key of any type: `set_expt`, `get_expt` and `out`.
+
+use super::reply::{Fault, NOT_DELETED, Reply};
+use super::{Arguments, text};
+use crate::command::{Context, keys, number};
+use crate::protocol::text::reply::{DELETED, NOT_STORED, STORED};
+use crate::store::Key;
+
+pub const ARGUMENT_COUNT: &[u8] = b"CLIENT_ERROR Wrong number of arguments.\r\n";
+
+/// The expiry that ROMA shows for a key that has none.
+const NEVER: i64 = i32::MAX as i64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Command {
+    SetExpiry,
+    GetExpiry,
+    Out,
+}
+
+impl Command {
+    pub(super) fn named(name: &[u8]) -> Option<Self> {
+        Some(match name {
+            b"set_expt" => Self::SetExpiry,
+            b"get_expt" => Self::GetExpiry,
+            b"out" => Self::Out,
+            _ => return None,
+        })
+    }
+
+    pub(super) fn run(self, key: &Key, mut words: Arguments, cx: &mut Context, reply: &mut Reply) -> Result<(), Fault> {
+        let now = cx.now();
+        match self {
+            Self::SetExpiry => reply.line(if keys::touch(cx, key, words.deadline(now)?) { STORED } else { NOT_STORED }),
+            Self::Out => reply.line(if keys::delete(cx, key) { DELETED } else { NOT_DELETED }),
+            Self::GetExpiry => {
+                let as_number = match (words.0.next(), words.0.next()) {
+                    (None, _) => false,
+                    (Some(b"unix"), None) => true,
+                    (Some(_), None) => return Err(Fault::Line(b"CLIENT_ERROR Wrong format of arguments.\r\n")),
+                    (Some(_), Some(_)) => return Err(Fault::Line(ARGUMENT_COUNT)),
+                };
+                if let Some(entry) = cx.access.shard(key).entry(key) {
+                    let seconds = now.unix_ms_of(entry.item().deadline()).map_or(NEVER, |unix_ms| unix_ms / 1000);
+                    match as_number {
+                        true => number::append(reply.out, seconds),
+                        false => reply.out.extend_from_slice(&text::expiry_date(seconds)),
+                    }
+                    reply.line(b"\r\n")?;
+                }
+                reply.end()
+            }
+        }
+    }
+}

@@ -1,0 +1,38 @@
+//! The encodings of lists and maps, in an item's payload and blocks.
+//!
+//! A small collection is one [`pack`] in the payload. A large list is a B-tree of packs, and a large
+//! map a linked hash table; both are made of the item's blocks, so the store counts, moves and
+//! frees them without knowing what they hold. Counters are a map. Nothing here can fail: the
+//! caller reserves memory first.
+
+mod list;
+mod map;
+mod pack;
+mod root;
+mod spill;
+#[cfg(test)]
+mod tests;
+
+pub use self::list::{Element, Elements, List, ListMut};
+pub use self::map::{Map, MapMut, Pair, Pairs};
+use self::root::{HEADER_BYTES, Header, ROOT_MAX};
+pub use self::spill::Stored;
+use super::{BLOCK_BYTES, Entry, Item};
+
+/// The payload of an empty collection of any type.
+pub const EMPTY: [u8; root::EMPTY_BYTES] = [0; _];
+
+/// What the store adds to a block: its header, and its place in the item's list of blocks.
+const BLOCK_OVERHEAD: usize = 16;
+const NO_BLOCK: u32 = u32::MAX;
+const WORD: usize = size_of::<u32>();
+
+#[inline]
+fn word(bytes: &[u8], index: usize) -> u32 {
+    u32::from_le_bytes(bytes.as_chunks().0[index])
+}
+
+#[inline]
+fn set_word(bytes: &mut [u8], index: usize, value: u32) {
+    bytes.as_chunks_mut().0[index] = value.to_le_bytes();
+}
