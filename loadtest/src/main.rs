@@ -1,1 +1,69 @@
-fn main() {}
+//! `ostia-loadtest`: a load generator for memcached's and Redis's protocols.
+//!
+//! Options become a plan (`workload`), which the `engine` sends over `net` and checks with
+//! `protocol`; `report` shows the outcome. `compare` runs named loads against several servers.
+
+mod compare;
+mod engine;
+mod net;
+mod options;
+mod protocol;
+mod report;
+mod single;
+mod sys;
+mod workload;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+use report::table::Table;
+use workload::catalog::COMMANDS;
+
+/// Sends checked load to a server that speaks memcached's protocols or RESP.
+#[derive(Parser)]
+#[command(version, about, args_conflicts_with_subcommands = true, args_override_self = true)]
+struct Arguments {
+    #[command(subcommand)]
+    mode: Option<Mode>,
+    #[command(flatten)]
+    single: single::Options,
+}
+
+#[derive(Subcommand)]
+enum Mode {
+    /// Start ostia and its installed peers, and give them the same loads
+    Compare(Box<compare::Options>),
+    /// Show the commands of --workload and the scenarios of `compare`
+    List,
+}
+
+fn main() -> ExitCode {
+    match run(Arguments::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("ostia-loadtest: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(arguments: Arguments) -> Result<()> {
+    sys::process::raise_file_limit()?;
+    match arguments.mode {
+        None => single::run(&arguments.single),
+        Some(Mode::Compare(options)) => compare::run(&options),
+        Some(Mode::List) => report::print(&format!("{}\n{}", commands(), compare::scenarios::listing())),
+    }
+}
+
+fn commands() -> Table {
+    let mut table = Table::new(3, ["command", "protocols", "request"]);
+    for command in COMMANDS {
+        let protocols: Vec<_> = command.forms.iter().map(|form| form.0.name()).collect();
+        let request = command.forms[0].1.escape_default().to_string();
+        table.push([command.name.to_owned(), protocols.join(" "), request]);
+    }
+    table
+}

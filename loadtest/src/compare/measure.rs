@@ -1,0 +1,279 @@
+//! Takes the readings of a scenario, keeping servers and their data for the next where it can.
+
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+use super::results::{Figure, Reading, Row, Series, Target, median};
+use super::scenarios::{Method, Scenario, TRACE};
+use super::servers::{Installed, Program, Server, Setup};
+use super::{Entrant, Options, entrants};
+use crate::engine::stats::Tally;
+use crate::engine::{self, Outcome, QUIET_TICK, Run};
+use crate::options::{Driving, Load};
+use crate::sys::process::{cpu_time, memory_bytes};
+use crate::workload::Plan;
+
+const WARM_UP: Duration = Duration::from_millis(200);
+/// How long a server is left alone before its idleness is watched, and for how long it is watched.
+const IDLE_WAIT: Duration = Duration::from_secs(2);
+const MIB: f64 = (1 << 20) as f64;
+
+/// For each round, an entrant's reading of each figure.
+type Rounds = Vec<Vec<Reading>>;
+
+pub struct Bench<'a> {
+    pub options: &'a Options,
+    pub installed: &'a [Installed],
+    /// The processors for a server's loops, in order of preference. The generator's is the last.
+    pub cpus: Vec<usize>,
+    /// Running servers, all of which have the setup and data of `stock`.
+    pub servers: Vec<(Program, Server)>,
+    pub stock: Option<(Setup, &'static str)>,
+    /// What went wrong, or should be known of a figure.
+    pub notes: Vec<String>,
+    pub ostia_failed: bool,
+}
+
+impl Bench<'_> {
+    pub fn measure(&mut self, scenario: &Scenario) -> Result<Vec<Row>> {
+        let (loads, figures) = match scenario.method {
+            Method::Stages(stages, _) if self.options.trace.is_none() && stages.concat().contains(TRACE) => {
+                self.notes.push(format!("{}: not run, as it needs --trace FILE", scenario.name));
+                return Ok(Vec::new());
+            }
+            Method::Stages(stages, figures) => {
+                (stages.iter().map(|stage| self.stage(stage)).collect::<Result<_>>()?, figures.to_vec())
+            }
+            Method::Speed | Method::SpeedAfresh => {
+                (vec![scenario.timed_load()?], vec![(Figure::Throughput, scenario.target)])
+            }
+            Method::Latency | Method::LatencyAtHalfLoad => {
+                let figures = [Figure::P50, Figure::P99, Figure::P999].map(|figure| (figure, scenario.target));
+                (vec![scenario.timed_load()?], figures.to_vec())
+            }
+        };
+        let peers: Vec<_> = self.installed.iter().map(|installed| installed.program).collect();
+        let entrants = entrants(scenario, &loads[0], &self.options.protocols, &peers)?;
+        if entrants.iter().all(|entrant| entrant.is_rival) {
+            return Ok(Vec::new());
+        }
+        let results = match scenario.method {
+            Method::Stages(..) => {
+                self.servers.clear();
+                let once = |&entrant| Ok(vec![self.send_stages(scenario, entrant, &loads, &figures)?]);
+                entrants.iter().map(once).collect()
+            }
+            _ => self.interleave(scenario, &entrants, loads[0].clone(), &figures),
+        };
+
+        let mut finishers = Vec::new();
+        for (entrant, result) in entrants.into_iter().zip(results) {
+            match result {
+                Ok(rounds) => finishers.push((entrant, rounds)),
+                Err(error) => self.note_fault(scenario, entrant, &format!("{error:#}")),
+            }
+        }
+        let mut rows = Vec::new();
+        for (index, &(figure, target)) in figures.iter().enumerate() {
+            let side = |is_rival| {
+                let side = finishers.iter().filter(move |(entrant, _)| entrant.is_rival == is_rival);
+                side.map(|(entrant, rounds): &(_, Rounds)| {
+                    Series::new(*entrant, &rounds.iter().map(|round| round[index]).collect::<Vec<_>>())
+                })
+            };
+            rows.extend(side(false).map(|ostia| Row::new(scenario, figure, target, ostia, side(true).collect())));
+        }
+        Ok(rows)
+    }
+
+    fn stage(&self, words: &str) -> Result<Load> {
+        let mut load = Load::from_words(words)?;
+        load.trace = load.trace.and(self.options.trace.clone());
+        Ok(load)
+    }
+
+    fn note_fault(&mut self, scenario: &Scenario, entrant: Entrant, fault: &str) {
+        self.ostia_failed |= entrant.program == Program::Ostia;
+        self.notes.push(format!("{}, {entrant}: {fault}", scenario.name));
+    }
+
+    /// Gives each entrant a turn in every round, in an order that rotates. One that fails is out.
+    fn interleave(
+        &mut self,
+        scenario: &Scenario,
+        entrants: &[Entrant],
+        mut load: Load,
+        figures: &[(Figure, Target)],
+    ) -> Vec<Result<Rounds>> {
+        load.test_time = Some(self.options.round_seconds);
+        if let Method::LatencyAtHalfLoad = scenario.method {
+            match self.half_of_memcached(scenario, entrants, &load) {
+                Ok(rate) => load.rate = Some(rate),
+                Err(error) => {
+                    self.notes.push(format!("{}: not run: {error:#}", scenario.name));
+                    return Vec::new();
+                }
+            }
+        }
+        let mut results: Vec<Result<Rounds>> = entrants.iter().map(|_| Ok(Vec::new())).collect();
+        for round in 0..self.options.rounds as usize {
+            for turn in 0..entrants.len() {
+                let index = (round + turn) % entrants.len();
+                let Ok(rounds) = &mut results[index] else {
+                    continue;
+                };
+                match self.time_round(scenario, entrants[index], &load, round, figures) {
+                    Ok(readings) => rounds.push(readings),
+                    Err(error) => {
+                        self.servers.retain(|(program, _)| *program != entrants[index].program);
+                        results[index] = Err(error);
+                    }
+                }
+            }
+        }
+        results
+    }
+
+    fn half_of_memcached(&mut self, scenario: &Scenario, entrants: &[Entrant], load: &Load) -> Result<u32> {
+        let memcached = entrants.iter().find(|entrant| entrant.program == Program::Memcached);
+        let memcached = *memcached.context("the rate is set by memcached, which is not there")?;
+        let most = |round| {
+            Ok(self.time_round(scenario, memcached, load, round, &[(Figure::Throughput, Target::Open)])?[0].value)
+        };
+        let most = median((0..3).map(most).collect::<Result<Vec<_>>>()?.into_iter()).unwrap_or_default();
+        let rate = (most as u32 / 2).max(1);
+        self.notes.push(format!("{}: the rate is {rate} requests a second", scenario.name));
+        Ok(rate)
+    }
+
+    fn time_round(
+        &mut self,
+        scenario: &Scenario,
+        entrant: Entrant,
+        load: &Load,
+        round: usize,
+        figures: &[(Figure, Target)],
+    ) -> Result<Vec<Reading>> {
+        let afresh = matches!(scenario.method, Method::SpeedAfresh);
+        let driving = self.driving(scenario.setup);
+        let load = Load { protocol: entrant.protocol, seed: round as u64 + 1, ..load.clone() };
+        let plan = Plan::new(&load)?;
+        if afresh {
+            self.servers.clear();
+        }
+        let timed = self.stocked(scenario, entrant)?.awake(|server| {
+            if round == 0 && !afresh {
+                let warm_up = Load { test_time: Some(WARM_UP), seed: 0, ..load };
+                engine::send(&Plan::new(&warm_up)?, &server.endpoint, driving)?.faultless()?;
+            }
+            let mut run = Run::connect(&plan, &server.endpoint, driving)?;
+            let before = cpu_time(server.pid())?;
+            let outcome = run.send(QUIET_TICK, |_| {})?.faultless()?;
+            Ok((outcome, cpu_time(server.pid())? - before))
+        });
+        if afresh {
+            self.servers.clear();
+        }
+        let (outcome, server_cpu) = timed?;
+        Ok(timed_readings(&plan, &outcome, server_cpu, figures))
+    }
+
+    /// The entrant's server, started and filled unless the last scenario left it so.
+    fn stocked(&mut self, scenario: &Scenario, entrant: Entrant) -> Result<&Server> {
+        let stock = Some((scenario.setup, scenario.data));
+        if self.stock != stock {
+            self.servers.clear();
+            self.stock = stock;
+        }
+        if !self.servers.iter().any(|(program, _)| *program == entrant.program) {
+            let server = self.start(entrant.program, scenario.setup)?;
+            let data = Load { protocol: entrant.protocol, ..Load::from_words(scenario.data)? };
+            engine::prefill(&data, &server.endpoint, self.driving(scenario.setup)).context("cannot prefill")?;
+            self.servers.push((entrant.program, server));
+        }
+        let found = self.servers.iter().find(|(program, _)| *program == entrant.program);
+        Ok(&found.expect("it was there or has been added").1)
+    }
+
+    fn send_stages(
+        &mut self,
+        scenario: &Scenario,
+        entrant: Entrant,
+        stages: &[Load],
+        figures: &[(Figure, Target)],
+    ) -> Result<Vec<Reading>> {
+        let server = self.start(entrant.program, scenario.setup)?;
+        let memory = |field| memory_bytes(server.pid(), field);
+        let resident_at_start = memory("VmRSS")?;
+        let (mut errors, mut last) = (0, Tally::default());
+        for stage in stages {
+            let plan = Plan::new(&Load { protocol: entrant.protocol, ..stage.clone() })?;
+            let outcome = engine::send(&plan, &server.endpoint, self.driving(scenario.setup))?;
+            last = outcome.stats.total();
+            errors += last.errors;
+            if let Err(fault) = outcome.faultless() {
+                self.note_fault(scenario, entrant, &fault.to_string());
+            }
+        }
+        let hit_percent = || last.hit_percent().context("nothing was read");
+        let read = |&(figure, _): &(Figure, Target)| {
+            let value = match figure {
+                Figure::BytesPerKey => (memory("VmRSS")? - resident_at_start) / last.requests as f64,
+                Figure::Resident => memory("VmRSS")? / MIB,
+                Figure::PeakOverLimit => memory("VmHWM")? / MIB / f64::from(scenario.setup.memory_mib),
+                Figure::Refused => errors as f64,
+                Figure::HitShare => hit_percent()?,
+                Figure::MissShare => 100.0 - hit_percent()?,
+                Figure::IdleCpu => idle_percent(&server)?,
+                timed => unreachable!("{timed:?} is read in rounds"),
+            };
+            Ok(Reading { value, ..Reading::default() })
+        };
+        figures.iter().map(read).collect()
+    }
+
+    fn start(&self, program: Program, setup: Setup) -> Result<Server> {
+        let installed = self.installed.iter().find(|installed| installed.program == program);
+        ensure!(setup.loops <= self.cpus.len(), "there are too few processors");
+        let installed = installed.context("it is not installed")?;
+        Server::start(installed, setup, &self.cpus[..setup.loops], self.is_crowded(setup))
+    }
+
+    /// Whether the server's loops reach the generator's processor.
+    fn is_crowded(&self, setup: Setup) -> bool {
+        setup.loops >= self.cpus.len()
+    }
+
+    fn driving(&self, setup: Setup) -> Driving {
+        let Options { io, sleep, .. } = *self.options;
+        Driving { io, busy_poll: !sleep && !self.is_crowded(setup), timeout: Duration::from_secs(10) }
+    }
+}
+
+fn timed_readings(plan: &Plan, outcome: &Outcome, server_cpu: Duration, figures: &[(Figure, Target)]) -> Vec<Reading> {
+    let tallies = plan.operations.iter().zip(&outcome.stats.tallies);
+    let keys: f64 = tallies.map(|(operation, tally)| operation.keys as f64 * tally.requests as f64).sum();
+    let total = outcome.stats.total();
+    let read = |&(figure, _): &(Figure, Target)| Reading {
+        value: match figure {
+            Figure::Throughput => keys / outcome.elapsed.as_secs_f64(),
+            Figure::P50 => total.percentile_us(50.0),
+            Figure::P99 => total.percentile_us(99.0),
+            Figure::P999 => total.percentile_us(99.9),
+            staged => unreachable!("{staged:?} is read after stages"),
+        },
+        server_ns: Some(server_cpu.as_nanos() as f64 / keys),
+        generator_ns: Some(outcome.busy.as_nanos() as f64 / keys),
+        hit_percent: total.hit_percent(),
+    };
+    figures.iter().map(read).collect()
+}
+
+fn idle_percent(server: &Server) -> Result<f64> {
+    thread::sleep(IDLE_WAIT);
+    let before = cpu_time(server.pid())?;
+    thread::sleep(IDLE_WAIT);
+    Ok(100.0 * (cpu_time(server.pid())? - before).div_duration_f64(IDLE_WAIT))
+}

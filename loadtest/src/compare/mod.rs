@@ -1,0 +1,174 @@
+//! `compare`: starts ostia and its peers, pins them away from the generator, and gives them the
+//! same loads in interleaved rounds.
+
+mod measure;
+mod render;
+mod results;
+pub mod scenarios;
+mod servers;
+
+use std::path::PathBuf;
+use std::time::Duration;
+use std::{fmt, fs};
+
+use anyhow::{Result, ensure};
+use clap::{Args, value_parser};
+
+use crate::options::{Io, Load, seconds};
+use crate::protocol::Protocol;
+use crate::report::{self, quantity};
+use crate::sys::process;
+use crate::workload::named_commands;
+use measure::Bench;
+use render::Comparison;
+use scenarios::{Against, SCENARIOS, Scenario};
+use servers::{Installed, Program};
+
+#[derive(Args)]
+pub struct Options {
+    /// Scenarios or suites, as `list` shows them, or `all`
+    #[arg(default_value = "core", value_delimiter = ',')]
+    scenarios: Vec<String>,
+    /// Turns that each server gets in a timed scenario
+    #[arg(long, default_value_t = 5, value_parser = value_parser!(u32).range(1..=1000))]
+    rounds: u32,
+    /// The length of a turn
+    #[arg(long, value_name = "SECONDS", default_value = "1", value_parser = seconds)]
+    round_seconds: Duration,
+    /// The protocols on which ostia is measured, where a scenario has them
+    #[arg(long, value_enum, value_delimiter = ',', default_value = "text,meta,binary,resp")]
+    protocols: Vec<Protocol>,
+    /// The peers to use; with no value, none [default: all that are installed]
+    #[arg(long, value_enum, value_delimiter = ',', num_args = 0..=1)]
+    peers: Option<Vec<Program>>,
+    /// The file for the `trace` scenario
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
+
+    /// [default: beside this program]
+    #[arg(long, value_name = "PATH")]
+    ostia: Option<PathBuf>,
+    /// More flags for ostia
+    #[arg(long, value_name = "FLAGS", allow_hyphen_values = true)]
+    ostia_flags: Option<String>,
+    /// [default: memcached on PATH]
+    #[arg(long, value_name = "PATH")]
+    memcached: Option<PathBuf>,
+    /// [default: valkey-server on PATH]
+    #[arg(long, value_name = "PATH")]
+    valkey: Option<PathBuf>,
+    /// [default: redis-server on PATH]
+    #[arg(long, value_name = "PATH")]
+    redis: Option<PathBuf>,
+
+    /// How the generator serves its sockets
+    #[arg(long, value_enum, default_value_t = Io::Auto)]
+    io: Io,
+    /// Let the generator sleep between replies; the server then pays for waking it
+    #[arg(long)]
+    sleep: bool,
+
+    /// Also write the results as JSON, with every round
+    #[arg(long, value_name = "FILE")]
+    json_out_file: Option<PathBuf>,
+    /// Also write a chart of the speeds
+    #[arg(long, value_name = "FILE")]
+    svg: Option<PathBuf>,
+}
+
+/// A server, and the protocol in which it is spoken to.
+#[derive(Clone, Copy)]
+struct Entrant {
+    program: Program,
+    protocol: Protocol,
+    is_rival: bool,
+}
+
+impl fmt::Display for Entrant {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{} ({})", self.program.name(), self.protocol.name())
+    }
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let mut chosen = scenarios::select(&options.scenarios)?;
+    report::check_writable([&options.json_out_file, &options.svg])?;
+    let mut notes = Vec::new();
+    let installed = find_programs(options, &mut notes)?;
+    let cpus = process::allowed_cpus()?;
+    let machine = describe_machine(&cpus)?;
+    ensure!(cpus.len() > 1, "a comparison needs two processors: one for the server and one for the load");
+    process::pin(&cpus[cpus.len() - 1..])?;
+
+    let first_like = |scenario: &&Scenario| {
+        SCENARIOS.iter().position(|other| (other.setup, other.data) == (scenario.setup, scenario.data))
+    };
+    chosen.sort_by_key(first_like);
+    let mut bench =
+        Bench { options, installed: &installed, cpus, servers: Vec::new(), stock: None, notes, ostia_failed: false };
+    let mut rows = Vec::new();
+    for (index, scenario) in chosen.iter().enumerate() {
+        eprint!("[{}/{}] {}", index + 1, chosen.len(), scenario.name);
+        for row in bench.measure(scenario)? {
+            let ratio = render::ratio(&row).unwrap_or_default();
+            eprint!("   {} {} {ratio}", row.ostia.protocol.name(), quantity(row.ostia.median.value));
+            rows.push(row);
+        }
+        eprintln!();
+    }
+    rows.sort_by_key(|row| SCENARIOS.iter().position(|scenario| scenario.name == row.scenario));
+
+    let (rounds, round_seconds) = (options.rounds, options.round_seconds.as_secs_f64());
+    let comparison = Comparison { machine, programs: &installed, rounds, round_seconds, rows, notes: bench.notes };
+    report::print(&comparison.to_string())?;
+    report::save(&options.json_out_file, || Ok(serde_json::to_string_pretty(&comparison)? + "\n"))?;
+    report::save(&options.svg, || comparison.chart())?;
+    ensure!(!bench.ostia_failed, "ostia failed a scenario; see the notes under the tables");
+    Ok(())
+}
+
+/// Finds ostia, then the peers. One that the user named must be there; another may be missing.
+fn find_programs(options: &Options, notes: &mut Vec<String>) -> Result<Vec<Installed>> {
+    let flags = options.ostia_flags.as_deref().unwrap_or_default();
+    let mut installed = vec![Installed::find(Program::Ostia, options.ostia.as_deref(), flags)?];
+    for (peer, path) in Program::PEERS.into_iter().zip([&options.memcached, &options.valkey, &options.redis]) {
+        if options.peers.as_ref().is_some_and(|peers| !peers.contains(&peer)) {
+            continue;
+        }
+        match Installed::find(peer, path.as_deref(), "") {
+            Ok(found) => installed.push(found),
+            Err(error) if path.is_some() || options.peers.is_some() => return Err(error),
+            Err(error) => notes.push(format!("{} is left out: {error:#}", peer.name())),
+        }
+    }
+    Ok(installed)
+}
+
+fn describe_machine(cpus: &[usize]) -> Result<String> {
+    // Not every architecture names its model.
+    let model = process::proc_field("/proc/cpuinfo", "model name").unwrap_or(std::env::consts::ARCH.into());
+    let kernel = fs::read_to_string("/proc/sys/kernel/osrelease")?;
+    Ok(format!("{model}, {} processors, Linux {}", cpus.len(), kernel.trim()))
+}
+
+/// Who takes part: ostia on each wanted protocol, then its rivals, if they have the commands.
+fn entrants(scenario: &Scenario, load: &Load, protocols: &[Protocol], peers: &[Program]) -> Result<Vec<Entrant>> {
+    let ours = scenario.protocols.iter().filter(|protocol| protocols.contains(protocol));
+    let mut entrants: Vec<_> =
+        ours.map(|&protocol| Entrant { program: Program::Ostia, protocol, is_rival: false }).collect();
+    let rivals = match scenario.against {
+        Against::Peers(named) => named.iter().copied().filter(|peer| peers.contains(peer)).collect(),
+        Against::OwnText => vec![Program::Ostia],
+    };
+    entrants.extend(rivals.into_iter().map(|program| {
+        let is_redis = matches!(program, Program::Valkey | Program::Redis);
+        Entrant { program, protocol: if is_redis { Protocol::Resp } else { Protocol::Text }, is_rival: true }
+    }));
+    let commands = named_commands(load)?;
+    entrants.retain(|entrant| {
+        commands.iter().all(|(command, _)| {
+            command.form(entrant.protocol).is_some() && !(command.is_roma() && entrant.program == Program::Memcached)
+        })
+    });
+    Ok(entrants)
+}

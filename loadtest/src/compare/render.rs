@@ -1,0 +1,119 @@
+//! A comparison as Markdown and as a chart. Its JSON is the same structure.
+
+use std::fmt;
+
+use anyhow::{Result, ensure};
+use serde::Serialize;
+
+use super::results::{Figure, Row, Series, Target};
+use super::servers::{Installed, Program};
+use crate::report::chart::{Bars, Group};
+use crate::report::quantity;
+use crate::report::table::Table;
+
+#[derive(Serialize)]
+pub struct Comparison<'a> {
+    pub machine: String,
+    pub programs: &'a [Installed],
+    pub rounds: u32,
+    pub round_seconds: f64,
+    pub rows: Vec<Row>,
+    pub notes: Vec<String>,
+}
+
+impl Comparison<'_> {
+    /// One suite's rows. A peer that took no part in it gets no column.
+    fn table(&self, rows: &[Row]) -> Table {
+        let took_part = |peer: &Program| rows.iter().flat_map(|row| &row.rivals).any(|rival| rival.program == *peer);
+        let peers: Vec<_> = Program::PEERS.into_iter().filter(took_part).collect();
+        let is_speed = rows[0].figure == Figure::Throughput;
+        let mut heading = vec!["scenario", if is_speed { "protocol" } else { "figure" }, "ostia"];
+        heading.extend(peers.iter().map(|peer| peer.name()));
+        heading.extend(["ratio", "target", "met"]);
+        if is_speed {
+            heading.extend(["range", "ostia ns", "rival ns", "generator ns", "hits"]);
+        }
+        let mut table = Table::new(2, heading);
+        for row in rows {
+            let value = |series: &Series| quantity(series.median.value);
+            let kind = if is_speed { row.ostia.protocol.name() } else { row.figure.label() };
+            let mut cells = vec![Some(row.scenario.to_owned()), Some(kind.to_owned()), Some(value(&row.ostia))];
+            cells.extend(peers.iter().map(|&peer| row.rivals.iter().find(|rival| rival.program == peer).map(value)));
+            cells.extend([ratio(row), target(row.target), row.met.map(|met| if met { "yes" } else { "NO" }.into())]);
+            if is_speed {
+                cells.extend([
+                    row.ratio.map(|ratio| format!("{:.2}-{:.2}", ratio.lowest, ratio.highest)),
+                    row.ostia.median.server_ns.map(quantity),
+                    row.rivals.first().and_then(|best| best.median.server_ns).map(quantity),
+                    row.ostia.median.generator_ns.map(quantity),
+                    row.ostia.median.hit_percent.map(|percent| format!("{percent:.0}%")),
+                ]);
+            }
+            table.push(cells.into_iter().map(Option::unwrap_or_default));
+        }
+        table
+    }
+
+    /// The speed rows as bars: a group for each scenario.
+    pub fn chart(&self) -> Result<String> {
+        let legend: Vec<_> = self.programs.iter().map(|installed| installed.program.name()).collect();
+        let bar = |series: &Series, remark: String| {
+            let color = legend.iter().position(|&name| name == series.program.name()).unwrap_or(0);
+            (color, series.median.value, format!("{} {remark}", quantity(series.median.value)))
+        };
+        let group = |rows: &[Row]| {
+            let ours = rows.iter().map(|row| {
+                bar(&row.ostia, format!("{} {}", row.ostia.protocol.name(), ratio(row).unwrap_or_default()))
+            });
+            let rivals = rows[0].rivals.iter().map(|rival| match rival.program {
+                Program::Ostia => bar(rival, rival.protocol.name().into()),
+                peer => bar(rival, peer.name().into()),
+            });
+            Group { name: rows[0].scenario.into(), bars: ours.chain(rivals).collect() }
+        };
+        let scenarios = self.rows.chunk_by(|a, b| a.scenario == b.scenario);
+        let groups: Vec<_> = scenarios.filter(|rows| rows[0].figure == Figure::Throughput).map(group).collect();
+        ensure!(!groups.is_empty(), "no speed was measured, so there is nothing to chart");
+        let title = "Keys a second, and the ratio to the fastest rival. Each load has its own scale.";
+        Bars { title, legend, groups }.to_svg()
+    }
+}
+
+pub fn ratio(row: &Row) -> Option<String> {
+    let own = row.rivals.first()?.program == Program::Ostia;
+    Some(format!("{:.2}x{}", row.ratio?.median, if own { " text" } else { "" }))
+}
+
+fn target(target: Target) -> Option<String> {
+    match target {
+        Target::RatioAtLeast(ratio) => Some(format!("≥ {ratio}x")),
+        Target::RatioAtMost(ratio) => Some(format!("≤ {ratio}x")),
+        Target::AtLeast(value) => Some(format!("≥ {value}")),
+        Target::AtMost(value) => Some(format!("≤ {value}")),
+        Target::Open => None,
+    }
+}
+
+impl fmt::Display for Comparison<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let describe = |installed: &Installed| {
+            let words = [installed.program.name(), &installed.version].into_iter();
+            words.chain(installed.extra_arguments.iter().map(String::as_str)).collect::<Vec<_>>().join(" ")
+        };
+        let programs: Vec<_> = self.programs.iter().map(describe).collect();
+        writeln!(out, "{}. {}.", programs.join(", "), self.machine)?;
+        writeln!(
+            out,
+            "Speeds are keys a second and `ns` is processor time for each key: medians of {} interleaved rounds of {} s.\n\
+             A ratio is ostia's figure over the best rival's.",
+            self.rounds, self.round_seconds
+        )?;
+        for rows in self.rows.chunk_by(|a, b| a.suite == b.suite) {
+            write!(out, "\n### {}\n\n{}", rows[0].suite, self.table(rows))?;
+        }
+        if !self.notes.is_empty() {
+            writeln!(out)?;
+        }
+        self.notes.iter().try_for_each(|note| writeln!(out, "- {note}"))
+    }
+}

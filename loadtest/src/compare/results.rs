@@ -1,0 +1,185 @@
+//! Readings and what they come to: medians, ratios to the best rival, and verdicts.
+
+use serde::Serialize;
+
+use super::Entrant;
+use super::scenarios::Scenario;
+use super::servers::Program;
+use crate::protocol::Protocol;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Figure {
+    /// Requests a second; a multi-key request counts once for each key.
+    Throughput,
+    P50,
+    P99,
+    P999,
+    /// The growth of resident memory, over the keys written.
+    BytesPerKey,
+    Resident,
+    PeakOverLimit,
+    Refused,
+    HitShare,
+    MissShare,
+    IdleCpu,
+}
+
+impl Figure {
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Throughput => "keys a second",
+            Self::P50 => "p50, µs",
+            Self::P99 => "p99, µs",
+            Self::P999 => "p99.9, µs",
+            Self::BytesPerKey => "resident bytes a key",
+            Self::Resident => "resident MiB",
+            Self::PeakOverLimit => "peak resident / limit",
+            Self::Refused => "requests refused",
+            Self::HitShare => "hits, %",
+            Self::MissShare => "misses, %",
+            Self::IdleCpu => "idle CPU, %",
+        }
+    }
+
+    fn more_is_better(self) -> bool {
+        matches!(self, Self::Throughput | Self::HitShare)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Target {
+    RatioAtLeast(f64),
+    RatioAtMost(f64),
+    AtLeast(f64),
+    AtMost(f64),
+    /// The figure is shown for its context.
+    Open,
+}
+
+/// One entrant's result in one round.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Reading {
+    pub value: f64,
+    /// Processor time for each key, in timed rounds.
+    pub server_ns: Option<f64>,
+    pub generator_ns: Option<f64>,
+    pub hit_percent: Option<f64>,
+}
+
+/// One entrant's readings of one figure.
+#[derive(Clone, Debug, Serialize)]
+pub struct Series {
+    pub program: Program,
+    pub protocol: Protocol,
+    pub median: Reading,
+    pub rounds: Vec<f64>,
+}
+
+impl Series {
+    /// Takes at least one reading.
+    pub fn new(entrant: Entrant, readings: &[Reading]) -> Self {
+        let of = |part: fn(&Reading) -> Option<f64>| median(readings.iter().filter_map(part));
+        let median = Reading {
+            value: of(|reading| Some(reading.value)).unwrap_or(f64::NAN),
+            server_ns: of(|reading| reading.server_ns),
+            generator_ns: of(|reading| reading.generator_ns),
+            hit_percent: of(|reading| reading.hit_percent),
+        };
+        let rounds = readings.iter().map(|reading| reading.value).collect();
+        Self { program: entrant.program, protocol: entrant.protocol, median, rounds }
+    }
+}
+
+/// One figure of ostia on one protocol, beside its rivals'.
+#[derive(Debug, Serialize)]
+pub struct Row {
+    pub suite: &'static str,
+    pub scenario: &'static str,
+    pub load: String,
+    pub figure: Figure,
+    pub ostia: Series,
+    /// The best comes first.
+    pub rivals: Vec<Series>,
+    pub ratio: Option<Ratio>,
+    pub target: Target,
+    pub met: Option<bool>,
+}
+
+/// ostia over the best rival, taken round by round so that the machine's drift cancels.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Ratio {
+    pub median: f64,
+    pub lowest: f64,
+    pub highest: f64,
+}
+
+impl Row {
+    pub fn new(scenario: &Scenario, figure: Figure, target: Target, ostia: Series, mut rivals: Vec<Series>) -> Self {
+        rivals.sort_by(|a, b| a.median.value.total_cmp(&b.median.value));
+        if figure.more_is_better() {
+            rivals.reverse();
+        }
+        let ratio = rivals.first().and_then(|best| {
+            let ratios = ostia.rounds.iter().zip(&best.rounds).map(|(ours, theirs)| ours / theirs);
+            let ratios = ratios.filter(|ratio| ratio.is_finite());
+            Some(Ratio {
+                median: median(ratios.clone())?,
+                lowest: ratios.clone().reduce(f64::min)?,
+                highest: ratios.reduce(f64::max)?,
+            })
+        });
+        let met = match target {
+            Target::RatioAtLeast(least) => ratio.map(|ratio| ratio.median >= least),
+            Target::RatioAtMost(most) => ratio.map(|ratio| ratio.median <= most),
+            Target::AtLeast(least) => Some(ostia.median.value >= least),
+            Target::AtMost(most) => Some(ostia.median.value <= most),
+            Target::Open => None,
+        };
+        let (suite, load) = (scenario.suite, scenario.description());
+        Self { suite, scenario: scenario.name, load, figure, ostia, rivals, ratio, target, met }
+    }
+}
+
+pub fn median(numbers: impl Iterator<Item = f64>) -> Option<f64> {
+    let mut sorted: Vec<_> = numbers.collect();
+    sorted.sort_by(f64::total_cmp);
+    let upper = sorted.get(sorted.len() / 2)?;
+    Some(upper.midpoint(sorted[(sorted.len() - 1) / 2]))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::compare::scenarios::SCENARIOS;
+
+    fn series(program: Program, rounds: [f64; 3]) -> Series {
+        let entrant = Entrant { program, protocol: Protocol::Text, is_rival: program != Program::Ostia };
+        Series::new(entrant, &rounds.map(|value| Reading { value, ..Reading::default() }))
+    }
+
+    #[test]
+    fn the_ratio_is_to_the_best_rival_round_by_round() {
+        let cases = [
+            (Figure::Throughput, Target::RatioAtLeast(2.2), Program::Redis, 2.0, Some(false)),
+            (Figure::Throughput, Target::RatioAtLeast(2.0), Program::Redis, 2.0, Some(true)),
+            (Figure::P99, Target::RatioAtMost(1.0), Program::Valkey, 8.0, Some(false)),
+            (Figure::BytesPerKey, Target::AtMost(8.0), Program::Valkey, 8.0, Some(true)),
+            (Figure::Resident, Target::Open, Program::Valkey, 8.0, None),
+        ];
+        for (figure, target, best, ratio, met) in cases {
+            let rivals = vec![series(Program::Valkey, [1.0, 1.0, 9.0]), series(Program::Redis, [4.0, 2.0, 3.0])];
+            let row = Row::new(&SCENARIOS[0], figure, target, series(Program::Ostia, [8.0, 9.0, 3.0]), rivals);
+            let actual = (row.rivals[0].program, row.ratio.unwrap().median, row.met);
+            assert_eq!(actual, (best, ratio, met), "{figure:?} {target:?}");
+        }
+    }
+
+    #[test]
+    fn without_a_rival_a_ratio_target_has_no_verdict() {
+        let ostia = series(Program::Ostia, [1.0; 3]);
+        let row = Row::new(&SCENARIOS[0], Figure::Throughput, Target::RatioAtLeast(1.0), ostia, Vec::new());
+        assert_eq!((row.ratio, row.met), (None, None));
+    }
+}

@@ -1,0 +1,284 @@
+//! Every scenario of `compare`, as data. Loads are written in this program's own options.
+
+use anyhow::{Result, ensure};
+
+use super::results::Figure::{self, *};
+use super::results::Target::{self, *};
+use super::servers::{Link, Program, Setup};
+use crate::options::Load;
+use crate::protocol::Protocol::{self, Binary, Meta, Resp, Text};
+
+#[derive(Clone, Copy)]
+pub struct Scenario {
+    pub suite: &'static str,
+    pub name: &'static str,
+    pub setup: Setup,
+    /// What is written first. Scenarios with the same data and setup share their servers.
+    pub data: &'static str,
+    /// The load, as changes to `data`.
+    pub load: &'static str,
+    pub method: Method,
+    pub protocols: &'static [Protocol],
+    pub against: Against,
+    pub target: Target,
+}
+
+#[derive(Clone, Copy)]
+pub enum Method {
+    /// Interleaved rounds, as fast as the server goes.
+    Speed,
+    /// The same for a load that uses its data up or makes it grow: each round has new servers.
+    SpeedAfresh,
+    /// Interleaved rounds, for percentiles.
+    Latency,
+    /// The same in an open loop, at half the rate that memcached can reach.
+    LatencyAtHalfLoad,
+    /// Loads that are sent once, in order, to a new server, and the figures that follow.
+    Stages(&'static [&'static str], &'static [(Figure, Target)]),
+}
+
+#[derive(Clone, Copy)]
+pub enum Against {
+    /// The best of these, as far as they are installed and have the commands.
+    Peers(&'static [Program]),
+    /// ostia's own text protocol.
+    OwnText,
+}
+
+/// 1M keys of 20 B with 32 B values.
+const STANDARD: &str = "--key-maximum 1000000";
+const LISTS: &str = "-w fill-list -d 16";
+const MAPS: &str = "-w fill-map -d 16 --elements 10";
+const NUMBERS: &str = "-w incr --key-maximum 1000000";
+const BLOBS: &str = "-w fill-blob";
+
+const MEMCACHED: Against = Against::Peers(&[Program::Memcached]);
+const MEMCACHED_AND_VALKEY: Against = Against::Peers(&[Program::Memcached, Program::Valkey]);
+const TEXT_AND_RESP: &[Protocol] = &[Text, Resp];
+const ALL: &[Protocol] = &[Text, Meta, Binary, Resp];
+
+const ROOMY: Setup = Setup { memory_mib: 2048, evicts: None, loops: 1, link: Link::Tcp };
+
+const fn evicting(memory_mib: u32, policy: &'static str) -> Setup {
+    Setup { memory_mib, evicts: Some(policy), ..ROOMY }
+}
+
+const fn speed(
+    suite: &'static str,
+    name: &'static str,
+    data: &'static str,
+    load: &'static str,
+    ratio: f64,
+) -> Scenario {
+    let (setup, method, protocols) = (ROOMY, Method::Speed, TEXT_AND_RESP);
+    let against = Against::Peers(&Program::PEERS);
+    Scenario { suite, name, setup, data, load, method, protocols, against, target: RatioAtLeast(ratio) }
+}
+
+const fn wide(name: &'static str, data: &'static str, load: &'static str) -> Scenario {
+    speed("wide", name, data, load, 1.0)
+}
+
+const fn family(name: &'static str, data: &'static str, load: &'static str) -> Scenario {
+    Scenario { protocols: ALL, ..speed("families", name, data, load, 1.0) }
+}
+
+const fn latency(name: &'static str, method: Method, load: &'static str) -> Scenario {
+    let base = speed("latency", name, STANDARD, load, 1.0);
+    Scenario { method, protocols: &[Text], against: MEMCACHED, target: RatioAtMost(1.0), ..base }
+}
+
+const fn stages(
+    suite: &'static str,
+    name: &'static str,
+    setup: Setup,
+    loads: &'static [&'static str],
+    figures: &'static [(Figure, Target)],
+) -> Scenario {
+    Scenario { setup, method: Method::Stages(loads, figures), protocols: &[Text], ..speed(suite, name, "", "", 1.0) }
+}
+
+const fn only(protocol: &'static [Protocol], scenario: Scenario) -> Scenario {
+    Scenario { protocols: protocol, ..scenario }
+}
+
+const fn afresh(scenario: Scenario) -> Scenario {
+    Scenario { method: Method::SpeedAfresh, ..scenario }
+}
+
+/// In a stage, this stands for the path given as `--trace`.
+pub const TRACE: &str = "--trace TRACE";
+
+/// Among scenarios that share data, those that add expiries or tokens to it come last.
+#[rustfmt::skip]
+pub const SCENARIOS: &[Scenario] = &[
+    speed("core", "depth-1", STANDARD, "", 1.25),
+    speed("core", "depth-16", STANDARD, "--pipeline 16", 2.2),
+    speed("core", "depth-64", STANDARD, "--pipeline 64", 2.8),
+    speed("core", "32-key-gets", STANDARD, "--multi-key-get 32", 2.0),
+    speed("core", "half-sets", STANDARD, "--pipeline 32 --ratio 1:1", 2.5),
+    speed("core", "1kB-values", "--key-maximum 300000 -d 1024", "--pipeline 16", 2.0),
+    speed("core", "64kB-values", "--key-maximum 5000 -d 65536", "", 1.0),
+
+    Scenario { protocols: &[Meta, Binary], against: Against::OwnText,
+        ..speed("protocols", "meta-binary", STANDARD, "--pipeline 16", 0.9) },
+    Scenario { setup: Setup { link: Link::Tls, ..ROOMY }, against: MEMCACHED_AND_VALKEY,
+        ..speed("protocols", "tls", STANDARD, "--pipeline 16", 1.5) },
+
+    only(&[Text], speed("roma", "alist-sized-insert", LISTS, "-w sized-insert --pipeline 16", 2.0)),
+    only(&[Text], speed("roma", "alist-gets", LISTS, "-w lrange --pipeline 16", 1.5)),
+    only(&[Text], speed("roma", "mapcount-countup", "-w countup", "--pipeline 16", 2.0)),
+
+    only(&[Resp], afresh(speed("redis", "lpush", "-w fill-list -d 16 --elements 1", "-w lpush --pipeline 16 -n 100000", 1.5))),
+    only(&[Resp], afresh(speed("redis", "lpop", LISTS, "-w lpop --pipeline 16 -n 60000", 1.5))),
+    only(&[Resp], speed("redis", "hset", MAPS, "-w hset --pipeline 16", 1.5)),
+    only(&[Resp], speed("redis", "hget", MAPS, "-w hget --pipeline 16", 1.5)),
+    only(&[Resp], speed("redis", "hincrby", "-w hincrby", "--pipeline 16", 1.5)),
+    only(&[Resp], speed("redis", "rate-limiter", "-w rate-limit", "--pipeline 16", 1.0)),
+    only(&[Resp], speed("redis", "bitcount-8MB", "-w bitcount --key-maximum 1 -d 8388608 -c 4", "", 1.0)),
+
+    latency("half-load", Method::LatencyAtHalfLoad, ""),
+    Scenario { setup: Setup { loops: 2, ..ROOMY }, ..latency("lone-request", Method::Latency, "-c 1") },
+    stages("latency", "idle", ROOMY, &["-w set -n allkeys --key-pattern sequential --pipeline 64 --ttl 3600"],
+        &[(IdleCpu, AtMost(0.1))]),
+
+    stages("memory", "small-items", ROOMY,
+        &["-w set -n allkeys --key-pattern sequential -c 4 --pipeline 128 --key-maximum 2000000"],
+        &[(BytesPerKey, AtMost(76.0))]),
+    stages("memory", "small-items-ttl", ROOMY,
+        &["-w set -n allkeys --key-pattern sequential -c 4 --pipeline 128 --key-maximum 2000000 --ttl 3600"],
+        &[(BytesPerKey, AtMost(84.0))]),
+    // Three times the limit in values of each size; then the newest 128 MiB are read.
+    stages("memory", "size-shift", evicting(256, "allkeys-lru"), &[
+        "-w set -n allkeys --key-pattern sequential -c 4 --pipeline 128 -d 100 --key-maximum 8053064",
+        "-w set -n allkeys --key-pattern sequential -c 4 --pipeline 16 -d 4096 --key-minimum 10000001 --key-maximum 10196608",
+        "-w get -n allkeys --key-pattern sequential -c 4 --pipeline 16 --key-minimum 10163841 --key-maximum 10196608",
+    ], &[(PeakOverLimit, AtMost(1.05)), (Refused, AtMost(0.0)), (HitShare, AtLeast(90.0))]),
+    Scenario { against: Against::Peers(&[Program::Valkey]), ..stages("memory", "lists", ROOMY,
+        &["-w fill-list -n allkeys --key-pattern sequential -c 4 --pipeline 16 -d 16"],
+        &[(Resident, RatioAtMost(1.25))]) },
+
+    // The first stage warms the cache; the second is counted.
+    Scenario { against: MEMCACHED_AND_VALKEY, ..stages("hits", "zipf", evicting(24, "allkeys-lfu"), &[
+        "--set-on-miss -c 1 --pipeline 32 --key-pattern zipf --key-maximum 1000000 -n 3000000",
+        "--set-on-miss -c 1 --pipeline 32 --key-pattern zipf --key-maximum 1000000 -n 1000000 --seed 2",
+    ], &[(MissShare, RatioAtMost(0.8)), (Resident, Open)]) },
+    Scenario { against: MEMCACHED_AND_VALKEY, ..stages("hits", "trace", evicting(32, "allkeys-lfu"),
+        &["--set-on-miss -c 1 --pipeline 32 -d 2048 --trace TRACE"],
+        &[(MissShare, RatioAtMost(1.0)), (Resident, Open)]) },
+    // A hot set, one pass over cold keys of three times the limit, and the hot set again.
+    Scenario { against: MEMCACHED_AND_VALKEY, ..stages("hits", "scan", evicting(32, "allkeys-lfu"), &[
+        "--set-on-miss -c 1 --pipeline 32 -d 200 --key-maximum 30000 -n 300000",
+        "--set-on-miss -c 1 --pipeline 32 -d 200 --key-pattern sequential --key-minimum 1000001 --key-maximum 1500000 -n allkeys",
+        "-w get -c 1 --pipeline 32 --key-pattern sequential --key-maximum 30000 -n allkeys",
+    ], &[(HitShare, AtLeast(90.0))]) },
+
+    wide("all-misses", STANDARD, "--pipeline 16 --ratio 0:1 --key-minimum 2000001 --key-maximum 3000000"),
+    wide("hot-key", STANDARD, "--pipeline 16 --key-maximum 1"),
+    wide("zipf-keys", STANDARD, "--pipeline 16 --key-pattern zipf"),
+    wide("1-connection", STANDARD, "-c 1"),
+    wide("1-connection-16", STANDARD, "-c 1 --pipeline 16"),
+    wide("5000-connections", STANDARD, "-c 5000"),
+    wide("8B-values", "--key-maximum 1000000 -d 8", "--pipeline 16"),
+    wide("256B-values", "--key-maximum 1000000 -d 256", "--pipeline 16"),
+    wide("4kB-values", "--key-maximum 100000 -d 4096", "--pipeline 16"),
+    wide("16kB-values", "--key-maximum 20000 -d 16384", "--pipeline 4"),
+    wide("256kB-values", "--key-maximum 1000 -d 262144", ""),
+    wide("1MB-values", "--key-maximum 300 -d 1000000", ""),
+    wide("mixed-values", "--key-maximum 300000 --data-size-list 40:60,300:30,2000:9,30000:1", "--pipeline 16"),
+    wide("250B-keys", "--key-maximum 1000000 --key-size 250", "--pipeline 16"),
+    wide("20M-keys", "--key-maximum 20000000", "--pipeline 16").with(Setup { memory_mib: 4096, ..ROOMY }),
+    wide("full-cache-writes", "--key-maximum 1000000 -d 100", "--pipeline 16 --ratio 1:0 --key-maximum 99999999")
+        .with(evicting(64, "allkeys-lru")),
+    wide("ttl-churn", "--key-maximum 1000000 --ttl 1-2", "--pipeline 16 --ratio 1:1 --key-maximum 5000000"),
+    wide("unix-socket", STANDARD, "").with(Setup { link: Link::Unix, ..ROOMY }),
+    wide("unix-socket-16", STANDARD, "--pipeline 16").with(Setup { link: Link::Unix, ..ROOMY }),
+    wide("tls-depth-1", STANDARD, "").with(Setup { link: Link::Tls, ..ROOMY }),
+    wide("two-loops", STANDARD, "--pipeline 16").with(Setup { loops: 2, ..ROOMY }),
+
+    family("get", STANDARD, "-w get --pipeline 16"),
+    family("set", STANDARD, "-w set --pipeline 16"),
+    family("mget", STANDARD, "-w mget --pipeline 4"),
+    family("mset", STANDARD, "-w mset --pipeline 4"),
+    family("add", STANDARD, "-w add --pipeline 16"),
+    family("replace", STANDARD, "-w replace --pipeline 16"),
+    family("stale-cas", STANDARD, "-w stale-cas --pipeline 16"),
+    family("transaction", STANDARD, "-w transaction --pipeline 16"),
+    family("gets", STANDARD, "-w gets --pipeline 16"),
+    family("touch", STANDARD, "-w touch --pipeline 16"),
+    family("gat", STANDARD, "-w gat --pipeline 16"),
+    family("delete-and-set", "--key-maximum 500000", "-w delete,set --pipeline 16"),
+    family("incr", NUMBERS, "--pipeline 16"),
+    family("setbit", BLOBS, "-w setbit,clearbit --pipeline 16"),
+    family("append-and-reset", BLOBS, "-w append:9,fill-blob --pipeline 16"),
+    only(&[Resp], family("lpush-ltrim", LISTS, "-w sized-insert --pipeline 16")),
+    only(&[Resp], family("lrange", LISTS, "-w lrange --pipeline 16")),
+    family("push-and-pop", LISTS, "-w lpush,lpop --pipeline 16"),
+    only(&[Text], family("map-set", MAPS, "-w hset --pipeline 16")),
+    only(&[Text], family("map-get", MAPS, "-w hget --pipeline 16")),
+];
+
+impl Scenario {
+    const fn with(self, setup: Setup) -> Self {
+        Self { setup, ..self }
+    }
+
+    /// The load that is timed. Unless it says otherwise, a tenth of its requests are sets.
+    pub fn timed_load(&self) -> Result<Load> {
+        let mut load = Load::from_words(&format!("{} {}", self.data, self.load))?;
+        if !self.load.contains("--ratio") {
+            load.ratio = (1, 9);
+        }
+        Ok(load)
+    }
+
+    /// Every load of the scenario, as options.
+    pub fn description(&self) -> String {
+        match self.method {
+            Method::Stages(stages, _) => stages.join("; "),
+            _ => format!("{} {}", self.data, self.load).trim().to_owned(),
+        }
+    }
+}
+
+/// The scenarios with these names or in these suites, in the table's order.
+pub fn select(names: &[String]) -> Result<Vec<&'static Scenario>> {
+    let is_named = |scenario: &Scenario, name: &str| [scenario.name, scenario.suite, "all"].contains(&name);
+    for name in names {
+        ensure!(
+            SCENARIOS.iter().any(|scenario| is_named(scenario, name)),
+            "no scenario or suite is called {name:?}; `ostia-loadtest list` shows them"
+        );
+    }
+    Ok(SCENARIOS.iter().filter(|scenario| names.iter().any(|name| is_named(scenario, name))).collect())
+}
+
+pub fn listing() -> String {
+    let line =
+        |scenario: &Scenario| format!("{:<10} {:<19} {}\n", scenario.suite, scenario.name, scenario.description());
+    format!("{:<10} {:<19} load\n", "suite", "scenario") + &SCENARIOS.iter().map(line).collect::<String>()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::compare::entrants;
+
+    #[test]
+    fn every_scenario_has_its_own_name_valid_loads_and_a_rival() {
+        for scenario in SCENARIOS {
+            let name = scenario.name;
+            assert_eq!(select(&[name.to_owned()]).unwrap().len(), 1, "{name}");
+            let loads = match scenario.method {
+                Method::Stages(stages, _) => stages.iter().map(|stage| Load::from_words(stage)).collect(),
+                _ => vec![Load::from_words(scenario.data), scenario.timed_load()],
+            };
+            for load in loads {
+                let load = load.unwrap_or_else(|error| panic!("{name}: {error}"));
+                let entrants = entrants(scenario, &load, ALL, &Program::PEERS).unwrap();
+                assert!(entrants.iter().any(|entrant| entrant.is_rival), "{name}");
+                assert!(entrants.iter().any(|entrant| !entrant.is_rival), "{name}");
+            }
+        }
+    }
+}

@@ -1,0 +1,233 @@
+//! Finds, starts and stops the servers under comparison. They listen on loopback and save nothing.
+
+use std::fs::{self, File};
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use clap::ValueEnum;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::{Pid, geteuid};
+use serde::Serialize;
+use tempfile::TempDir;
+
+use crate::net::quote;
+use crate::options::Endpoint;
+use crate::sys::process;
+
+const LOOPBACK: &str = "127.0.0.1";
+const START_TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Program {
+    #[value(skip)]
+    Ostia,
+    Memcached,
+    Valkey,
+    Redis,
+}
+
+impl Program {
+    pub const PEERS: [Self; 3] = [Self::Memcached, Self::Valkey, Self::Redis];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ostia => "ostia",
+            Self::Memcached => "memcached",
+            Self::Valkey => "valkey",
+            Self::Redis => "redis",
+        }
+    }
+
+    fn has_memcached_flags(self) -> bool {
+        matches!(self, Self::Ostia | Self::Memcached)
+    }
+
+    /// ostia is beside this program; the peers are on `PATH`.
+    fn usual_paths(self) -> Result<Vec<PathBuf>> {
+        let file = match self {
+            Self::Ostia => return Ok(vec![env::current_exe()?.with_file_name("ostia")]),
+            Self::Memcached => "memcached".into(),
+            Self::Valkey | Self::Redis => format!("{}-server", self.name()),
+        };
+        let folders = env::var_os("PATH").unwrap_or_default();
+        let paths = env::split_paths(&folders).map(|folder| folder.join(&file));
+        Ok(paths.filter(|path| path.exists()).collect())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Setup {
+    pub memory_mib: u32,
+    /// Valkey's and Redis's policy at the limit. Without one they get no limit, which is fastest.
+    pub evicts: Option<&'static str>,
+    pub loops: usize,
+    pub link: Link,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Link {
+    Tcp,
+    Tls,
+    Unix,
+}
+
+#[derive(Serialize)]
+pub struct Installed {
+    pub program: Program,
+    pub version: String,
+    #[serde(skip)]
+    path: PathBuf,
+    pub extra_arguments: Vec<String>,
+}
+
+impl Installed {
+    pub fn find(program: Program, path: Option<&Path>, extra_arguments: &str) -> Result<Self> {
+        let paths = path.map_or_else(|| program.usual_paths(), |path| Ok(vec![path.to_owned()]))?;
+        let mut found = Err(anyhow!("{} is not on PATH", program.name()));
+        for path in paths {
+            found = found.or_else(|_| Self::identify(program, path, extra_arguments));
+        }
+        found
+    }
+
+    fn identify(program: Program, path: PathBuf, extra_arguments: &str) -> Result<Self> {
+        let flag = if program.has_memcached_flags() { "-V" } else { "--version" };
+        let output = Command::new(&path).arg(flag).output().with_context(|| format!("cannot run {path:?}"))?;
+        let banner = String::from_utf8_lossy(&output.stdout);
+        // Valkey installs itself under Redis's name too.
+        ensure!(banner.to_lowercase().starts_with(program.name()), "{path:?} is not {}", program.name());
+        let mut words = banner.split_whitespace().map(|word| word.trim_start_matches("v="));
+        let version = words.find(|word| word.starts_with(|letter: char| letter.is_ascii_digit()));
+        let version = version.with_context(|| format!("{path:?} does not tell its version"))?;
+        let extra_arguments = extra_arguments.split_whitespace().map(String::from).collect();
+        Ok(Self { program, version: version.escape_debug().to_string(), path, extra_arguments })
+    }
+}
+
+/// A running server, which is killed when this is dropped.
+pub struct Server {
+    child: Child,
+    pub endpoint: Endpoint,
+    /// Holds its socket, certificate and log.
+    folder: TempDir,
+}
+
+impl Server {
+    /// Starts a server on `cpus`. `crowded` says that the generator runs on one of them too.
+    pub fn start(installed: &Installed, setup: Setup, cpus: &[usize], crowded: bool) -> Result<Self> {
+        let folder = tempfile::Builder::new().prefix("ostia-loadtest").tempdir()?;
+        let endpoint = prepare_endpoint(folder.path(), setup.link)?;
+        let log = File::create(folder.path().join("log"))?;
+        let mut command = Command::new(&installed.path);
+        if installed.program.has_memcached_flags() {
+            add_memcached_flags(&mut command, setup, &endpoint, folder.path());
+        } else {
+            add_redis_flags(&mut command, setup, &endpoint, folder.path());
+            // Their I/O threads spin, which only harms them without a processor each.
+            command.args(["--io-threads", &if crowded { 1 } else { setup.loops }.to_string()]);
+        }
+        if installed.program == Program::Memcached && geteuid().is_root() {
+            command.args(["-u", "root"]);
+        }
+        command.args(&installed.extra_arguments).stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
+        process::confine(&mut command, cpus)?;
+        let mut server = Self { child: command.spawn()?, endpoint, folder };
+        server.await_listening()?;
+        Ok(server)
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// Lets the server run during `work` and freezes it after, so that its background work never
+    /// takes the processor from another's round.
+    pub fn awake<T>(&self, work: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
+        let pid = Pid::from_raw(self.pid() as i32);
+        kill(pid, Signal::SIGCONT)?;
+        let result = work(self);
+        kill(pid, Signal::SIGSTOP)?;
+        result
+    }
+
+    fn await_listening(&mut self) -> Result<()> {
+        let start = Instant::now();
+        loop {
+            thread::sleep(Duration::from_millis(10));
+            if self.child.try_wait()?.is_some() {
+                let log = fs::read(self.folder.path().join("log"))?;
+                let last = log.trim_ascii().rsplit(|&byte| byte == b'\n').next().unwrap_or_default();
+                bail!("it did not start: {}", quote(last));
+            }
+            let listening = match &self.endpoint.unix_socket {
+                Some(path) => UnixStream::connect(path).is_ok(),
+                None => TcpStream::connect((LOOPBACK, self.endpoint.port)).is_ok(),
+            };
+            if listening {
+                return Ok(());
+            }
+            ensure!(start.elapsed() < START_TIMEOUT, "it did not listen within {START_TIMEOUT:?}");
+        }
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        // Either fails only if the server has already gone.
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+/// Picks a free port or a socket's path, and for TLS writes a new certificate and key.
+fn prepare_endpoint(folder: &Path, link: Link) -> Result<Endpoint> {
+    let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port();
+    let mut endpoint = Endpoint { server: LOOPBACK.into(), port, ..Endpoint::default() };
+    match link {
+        Link::Tcp => {}
+        Link::Unix => endpoint.unix_socket = Some(folder.join("socket")),
+        Link::Tls => {
+            let identity = rcgen::generate_simple_self_signed([LOOPBACK.to_owned()])?;
+            fs::write(folder.join("cert.pem"), identity.cert.pem())?;
+            fs::write(folder.join("key.pem"), identity.signing_key.serialize_pem())?;
+            endpoint.tls = true;
+            endpoint.cacert = Some(folder.join("cert.pem"));
+        }
+    }
+    Ok(endpoint)
+}
+
+fn add_memcached_flags(command: &mut Command, setup: Setup, endpoint: &Endpoint, folder: &Path) {
+    command.args(["-t", &setup.loops.to_string(), "-m", &setup.memory_mib.to_string(), "-c", "6000"]);
+    match &endpoint.unix_socket {
+        Some(path) => command.arg("-s").arg(path),
+        None => command.args(["-l", LOOPBACK, "-p", &endpoint.port.to_string()]),
+    };
+    if endpoint.tls {
+        let folder = folder.display();
+        command.args(["-Z", "-o", &format!("ssl_chain_cert={folder}/cert.pem,ssl_key={folder}/key.pem")]);
+    }
+}
+
+fn add_redis_flags(command: &mut Command, setup: Setup, endpoint: &Endpoint, folder: &Path) {
+    command.args(["--bind", LOOPBACK, "--save", "", "--appendonly", "no", "--dir"]).arg(folder);
+    let port = endpoint.port.to_string();
+    if let Some(path) = &endpoint.unix_socket {
+        command.args(["--port", "0", "--unixsocket"]).arg(path);
+    } else if endpoint.tls {
+        command.args(["--port", "0", "--tls-port", &port, "--tls-auth-clients", "no"]);
+        command.arg("--tls-cert-file").arg(folder.join("cert.pem"));
+        command.arg("--tls-key-file").arg(folder.join("key.pem"));
+    } else {
+        command.args(["--port", &port]);
+    }
+    if let Some(policy) = setup.evicts {
+        command.args(["--maxmemory", &format!("{}mb", setup.memory_mib), "--maxmemory-policy", policy]);
+    }
+}

@@ -1,0 +1,77 @@
+//! Draws one thread's requests and writes them into batches. No I/O, and no allocation once warm.
+
+use fastrand::Rng;
+
+use super::batch::{Batch, Request};
+use crate::workload::Plan;
+use crate::workload::keys::Cursor;
+use crate::workload::template::digits;
+
+pub struct Generator<'a> {
+    plan: &'a Plan,
+    rng: Rng,
+    cursor: Cursor,
+    /// Under set-on-miss, a key that was drawn but has to wait for the next batch.
+    held: Option<u32>,
+}
+
+impl<'a> Generator<'a> {
+    pub fn new(plan: &'a Plan, thread: usize) -> Self {
+        // Forking scatters the seeds; neighbouring ones would give related streams.
+        let rng = Rng::with_seed(plan.seed.wrapping_mul(1024).wrapping_add(thread as u64)).fork();
+        Self { plan, rng, cursor: Cursor { position: thread, stride: plan.threads }, held: None }
+    }
+
+    /// Starts `batch` afresh with up to `count` drawn requests. Returns how many it drew.
+    pub fn fill(&mut self, batch: &mut Batch, count: usize, output: &mut Vec<u8>) -> usize {
+        batch.clear();
+        if let Some(refill) = self.plan.refill {
+            return self.fill_after_misses(batch, refill, count, output);
+        }
+        for _ in 0..count {
+            let operation = self.plan.mix.index(self.rng.u32(..));
+            let key = self.next_key();
+            self.push(batch, operation, key, output);
+        }
+        count
+    }
+
+    /// Sets the keys that missed, then gets more. A key that repeats ends the batch, so that its
+    /// second get follows its set as it would without pipelining.
+    fn fill_after_misses(&mut self, batch: &mut Batch, refill: usize, count: usize, output: &mut Vec<u8>) -> usize {
+        for index in 0..batch.missed.len() {
+            let key = batch.missed[index].iter().fold(0, |key, digit| key * 10 + u32::from(digit - b'0'));
+            self.push(batch, refill, key, output);
+        }
+        batch.missed.clear();
+        let first_get = batch.keys.len();
+        for drawn in 0..count {
+            let key = self.held.take().unwrap_or_else(|| self.next_key());
+            if batch.keys[first_get..].contains(&digits(key)) {
+                self.held = Some(key);
+                return drawn;
+            }
+            self.push(batch, 0, key, output);
+        }
+        count
+    }
+
+    #[inline(always)]
+    fn next_key(&mut self) -> u32 {
+        self.plan.keys.next(&mut self.cursor, &mut self.rng)
+    }
+
+    /// Adds a request for `key`, and for as many further keys as the operation takes.
+    #[inline(always)]
+    fn push(&mut self, batch: &mut Batch, index: usize, key: u32, output: &mut Vec<u8>) {
+        let operation = &self.plan.operations[index];
+        let first_key = batch.keys.len();
+        batch.keys.push(digits(key));
+        for _ in 1..operation.keys {
+            batch.keys.push(digits(self.next_key()));
+        }
+        let template = operation.template(key);
+        template.write(&batch.keys[first_key..], &mut self.rng, output);
+        batch.requests.push(Request { operation: index, replies: template.replies });
+    }
+}

@@ -1,0 +1,175 @@
+//! Runs a plan: opens the connections, starts the threads and adds up what they count.
+
+mod batch;
+mod generator;
+pub mod stats;
+#[cfg(test)]
+mod tests;
+mod worker;
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, Receiver};
+use std::time::Duration;
+use std::{panic, thread};
+
+use anyhow::{Context, Result, bail};
+use rustls::ClientConnection;
+use serde::Serialize;
+
+use crate::net::epoll::Epoll;
+use crate::net::tls::Encrypted;
+use crate::net::{self, Connection, Transport};
+use crate::options::{Driving, Endpoint, Io, Load};
+use crate::sys::ring::Ring;
+use crate::workload::{self, Plan};
+use stats::{Stats, Tally};
+use worker::{Assignment, Finish, Report};
+
+/// The tick of a load whose timeline nobody reads.
+pub const QUIET_TICK: Duration = Duration::from_secs(1);
+
+/// One tick of a load, over all threads.
+#[derive(Clone, Copy, Serialize)]
+pub struct Sample {
+    /// When the tick ended.
+    pub seconds: f64,
+    pub requests_per_second: f64,
+    pub errors: u64,
+    pub p50_us: f64,
+    pub p99_us: f64,
+    pub p99_9_us: f64,
+}
+
+pub struct Outcome {
+    pub stats: Stats,
+    pub timeline: Vec<Sample>,
+    pub io: &'static str,
+    pub elapsed: Duration,
+    /// The generator's own processor time.
+    pub busy: Duration,
+    pub unsent: u64,
+}
+
+impl Outcome {
+    pub fn faultless(self) -> Result<Self> {
+        match &self.stats.first_error {
+            Some(first) => bail!("{} requests failed; the first got {first}", self.stats.total().errors),
+            None => Ok(self),
+        }
+    }
+}
+
+/// A plan with its connections open. They close when it is dropped, outside any timing.
+pub struct Run<'a> {
+    plan: &'a Plan,
+    driving: Driving,
+    connections: Vec<Connection>,
+}
+
+impl<'a> Run<'a> {
+    pub fn connect(plan: &'a Plan, endpoint: &Endpoint, driving: Driving) -> Result<Self> {
+        let count = plan.threads * plan.clients_per_thread;
+        let connections = net::connect(endpoint, plan.protocol, plan.setup.as_deref(), count, driving.timeout)?;
+        Ok(Self { plan, driving, connections })
+    }
+
+    /// Sends the load, once, and calls `progress` after each whole tick.
+    pub fn send(&mut self, tick: Duration, progress: impl FnMut(&Sample)) -> Result<Outcome> {
+        let (plan, driving) = (self.plan, self.driving);
+        let abandoned = &AtomicBool::new(false);
+        let (ticks, reports) = mpsc::channel();
+        thread::scope(|scope| {
+            let shares = self.connections.chunks_mut(plan.clients_per_thread).enumerate();
+            let spawn = move |(thread, connections)| {
+                let assignment = Assignment { plan, driving, thread, tick, ticks: ticks.clone(), abandoned };
+                scope.spawn(move || {
+                    serve(connections, &assignment).inspect_err(|_| abandoned.store(true, Ordering::Relaxed))
+                })
+            };
+            let threads: Vec<_> = shares.map(spawn).collect();
+            let (stats, timeline) = collect(&reports, plan, tick, progress);
+            let mut outcome =
+                Outcome { stats, timeline, io: "", elapsed: Duration::ZERO, busy: Duration::ZERO, unsent: 0 };
+            for thread in threads {
+                let finish = thread.join().unwrap_or_else(|cause| panic::resume_unwind(cause))?;
+                outcome.io = finish.io;
+                outcome.elapsed = outcome.elapsed.max(finish.elapsed);
+                outcome.busy += finish.busy;
+                outcome.unsent += finish.unsent;
+            }
+            Ok(outcome)
+        })
+    }
+}
+
+/// Connects, sends a plan and disconnects.
+pub fn send(plan: &Plan, endpoint: &Endpoint, driving: Driving) -> Result<Outcome> {
+    Run::connect(plan, endpoint, driving)?.send(QUIET_TICK, |_| {})
+}
+
+/// Writes every key that `load` may name.
+pub fn prefill(load: &Load, endpoint: &Endpoint, driving: Driving) -> Result<()> {
+    for fill in workload::prefills(load)? {
+        send(&Plan::new(&fill)?, endpoint, driving)?.faultless()?;
+    }
+    Ok(())
+}
+
+/// Adds up the threads' reports until they have all ended.
+fn collect(
+    reports: &Receiver<Report>,
+    plan: &Plan,
+    tick: Duration,
+    mut progress: impl FnMut(&Sample),
+) -> (Stats, Vec<Sample>) {
+    let mut total = Stats::new(plan.operations.len());
+    let mut timeline = Vec::new();
+    // For each open tick, how many threads have reported it and what they counted.
+    let mut open: BTreeMap<usize, (usize, Tally)> = BTreeMap::new();
+    for Report { whole_tick, stats } in reports {
+        total.add(&stats);
+        let Some(number) = whole_tick else { continue };
+        let (reported, tally) = open.entry(number).or_default();
+        *reported += 1;
+        tally.add(&stats.total());
+        if *reported == plan.threads {
+            let sample = Sample {
+                seconds: (tick * (number as u32 + 1)).as_secs_f64(),
+                requests_per_second: tally.requests as f64 / tick.as_secs_f64(),
+                errors: tally.errors,
+                p50_us: tally.percentile_us(50.0),
+                p99_us: tally.percentile_us(99.0),
+                p99_9_us: tally.percentile_us(99.9),
+            };
+            progress(&sample);
+            timeline.push(sample);
+            open.remove(&number);
+        }
+    }
+    (total, timeline)
+}
+
+/// Chooses the transport for one thread's connections, and runs its loop.
+fn serve(connections: &mut [Connection], assignment: &Assignment) -> Result<Finish> {
+    let sessions = connections.iter_mut().filter_map(|connection| connection.tls.take());
+    let sessions: Vec<_> = sessions.map(|session| *session).collect();
+    let sockets: Vec<_> = connections.iter().map(|connection| &connection.socket).collect();
+    let ring = match assignment.driving.io {
+        Io::Auto => Ring::new(&sockets).ok(),
+        Io::Uring => Some(Ring::new(&sockets).context("io_uring is not available")?),
+        Io::Epoll => None,
+    };
+    match ring {
+        Some(ring) => serve_over(ring, sessions, assignment),
+        None => serve_over(Epoll::new(&sockets)?, sessions, assignment),
+    }
+}
+
+fn serve_over(transport: impl Transport, sessions: Vec<ClientConnection>, assignment: &Assignment) -> Result<Finish> {
+    if sessions.is_empty() {
+        worker::run(transport, assignment)
+    } else {
+        worker::run(Encrypted::new(transport, sessions), assignment)
+    }
+}

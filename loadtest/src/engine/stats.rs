@@ -1,0 +1,80 @@
+//! What a load counts. Threads count on their own, and their counts are added up.
+
+use hdrhistogram::Histogram;
+
+/// Nanoseconds, to two significant digits.
+pub type Latencies = Histogram<u64>;
+
+pub fn latencies() -> Latencies {
+    const AN_HOUR_NS: u64 = 3_600_000_000_000;
+    Histogram::new_with_max(AN_HOUR_NS, 2).expect("the bounds are valid")
+}
+
+/// The counts of one operation. Hits and misses are of keys; the others are of requests.
+#[derive(Clone)]
+pub struct Tally {
+    pub requests: u64,
+    pub hits: u64,
+    pub misses: u64,
+    pub errors: u64,
+    pub latencies: Latencies,
+}
+
+impl Default for Tally {
+    fn default() -> Self {
+        Self { requests: 0, hits: 0, misses: 0, errors: 0, latencies: latencies() }
+    }
+}
+
+impl Tally {
+    pub fn add(&mut self, other: &Self) {
+        self.requests += other.requests;
+        self.hits += other.hits;
+        self.misses += other.misses;
+        self.errors += other.errors;
+        self.latencies += &other.latencies;
+    }
+
+    /// Records a latency, counting anything beyond the histogram's range as its largest value.
+    #[inline]
+    pub fn record(&mut self, nanoseconds: u64, count: u64) {
+        self.latencies.saturating_record_n(nanoseconds, count);
+    }
+
+    pub fn hit_percent(&self) -> Option<f64> {
+        let lookups = self.hits + self.misses;
+        (lookups > 0).then(|| 100.0 * self.hits as f64 / lookups as f64)
+    }
+
+    pub fn percentile_us(&self, percentile: f64) -> f64 {
+        self.latencies.value_at_percentile(percentile) as f64 / 1e3
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Stats {
+    /// One for each operation of the plan.
+    pub tallies: Vec<Tally>,
+    pub bytes_sent: u64,
+    pub bytes_received: u64,
+    pub first_error: Option<String>,
+}
+
+impl Stats {
+    pub fn new(operations: usize) -> Self {
+        Self { tallies: vec![Tally::default(); operations], ..Self::default() }
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        self.tallies.iter_mut().zip(&other.tallies).for_each(|(ours, theirs)| ours.add(theirs));
+        self.bytes_sent += other.bytes_sent;
+        self.bytes_received += other.bytes_received;
+        self.first_error = self.first_error.take().or_else(|| other.first_error.clone());
+    }
+
+    pub fn total(&self) -> Tally {
+        let mut total = Tally::default();
+        self.tallies.iter().for_each(|tally| total.add(tally));
+        total
+    }
+}

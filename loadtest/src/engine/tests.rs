@@ -1,0 +1,180 @@
+//! Whole loads over real sockets, against a small stand-in for a text-protocol cache.
+
+use std::collections::HashMap;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::TcpListener;
+use std::sync::{Arc, Mutex};
+
+use rustls::pki_types::PrivateKeyDer;
+use rustls::{ServerConfig, ServerConnection, StreamOwned};
+
+use super::*;
+
+#[derive(Clone, Copy, Default)]
+enum Flaw {
+    #[default]
+    None,
+    /// Sleeps before its first answer to a get.
+    Stalls(Duration),
+    HangsUp,
+}
+
+#[derive(Clone, Default)]
+struct Cache {
+    items: Arc<Mutex<HashMap<String, Vec<u8>>>>,
+    flaw: Flaw,
+    tls: Option<Arc<ServerConfig>>,
+}
+
+impl Cache {
+    fn listen(&self) -> Endpoint {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let port = listener.local_addr().unwrap().port();
+        let cache = self.clone();
+        thread::spawn(move || {
+            for stream in listener.incoming() {
+                let (stream, cache) = (stream.unwrap(), cache.clone());
+                stream.set_nodelay(true).unwrap();
+                thread::spawn(move || match cache.tls.clone() {
+                    Some(config) => cache.serve(StreamOwned::new(ServerConnection::new(config).unwrap(), stream)),
+                    None => cache.serve(stream),
+                });
+            }
+        });
+        Endpoint { server: "127.0.0.1".into(), port, ..Endpoint::default() }
+    }
+
+    fn serve(mut self, stream: impl Read + Write) -> io::Result<()> {
+        let mut stream = BufReader::new(stream);
+        loop {
+            let mut line = String::new();
+            stream.read_line(&mut line)?;
+            let mut reply = Vec::new();
+            match line.split_whitespace().collect::<Vec<_>>()[..] {
+                ["version"] => reply.extend(b"VERSION 1\r\n"),
+                ["set", key, _, _, len] => {
+                    let mut block = vec![0; len.parse::<usize>().unwrap() + 2];
+                    stream.read_exact(&mut block)?;
+                    self.items.lock().unwrap().insert(key.into(), block);
+                    reply.extend(b"STORED\r\n");
+                }
+                ["get", ref keys @ ..] => {
+                    match std::mem::take(&mut self.flaw) {
+                        Flaw::None => {}
+                        Flaw::Stalls(time) => thread::sleep(time),
+                        Flaw::HangsUp => return Ok(()),
+                    }
+                    let items = self.items.lock().unwrap();
+                    for (key, block) in keys.iter().filter_map(|&key| items.get_key_value(key)) {
+                        write!(reply, "VALUE {key} 0 {}\r\n", block.len() - 2)?;
+                        reply.extend(block);
+                    }
+                    reply.extend(b"END\r\n");
+                }
+                _ => return Ok(()),
+            }
+            stream.get_mut().write_all(&reply)?;
+        }
+    }
+}
+
+/// `Auto` is io_uring wherever the kernel allows it.
+const TRANSPORTS: [Io; 2] = [Io::Auto, Io::Epoll];
+
+fn driving(io: Io) -> Driving {
+    Driving { io, busy_poll: false, timeout: Duration::from_secs(30) }
+}
+
+fn load(options: &str, endpoint: &Endpoint, driving: Driving) -> Result<Outcome> {
+    send(&Plan::new(&Load::from_words(options)?)?, endpoint, driving)
+}
+
+/// Requests, hits, misses and errors.
+fn counts(outcome: &Outcome) -> [u64; 4] {
+    let total = outcome.stats.total();
+    assert_eq!(total.latencies.len(), total.requests, "every request is timed once");
+    [total.requests, total.hits, total.misses, total.errors]
+}
+
+#[test]
+fn every_request_is_sent_and_counted_once() {
+    let cases = [
+        (
+            "--key-maximum 101 -t 3 -c 2",
+            "-w get -n allkeys --key-pattern S:S --key-maximum 150 --pipeline 7",
+            [150, 101, 49, 0],
+        ),
+        ("--key-maximum 30 -c 1", "-w mget -n 5 --key-pattern S:S --key-maximum 50", [5, 30, 20, 0]),
+        ("--key-maximum 9 -c 300", "-w get -n 3", [900, 900, 0, 0]),
+        ("--key-maximum 2 -c 2 -d 6000000", "-w get -n 2 --pipeline 2", [4, 4, 0, 0]),
+        ("--key-maximum 1 -c 1", "--set-on-miss -n 500 --pipeline 8 --key-maximum 10", [509, 491, 9, 0]),
+        ("--key-maximum 1 -c 1", "--set-on-miss -n allkeys --key-pattern S:S --key-maximum 3", [5, 1, 2, 0]),
+        ("--key-maximum 5 -c 2", "-w get -n 50 --rate 10000", [100, 100, 0, 0]),
+    ];
+    for io in TRANSPORTS {
+        for (data, options, expected) in cases {
+            let endpoint = Cache::default().listen();
+            prefill(&Load::from_words(data).unwrap(), &endpoint, driving(io)).unwrap();
+            let outcome = load(&format!("{data} {options}"), &endpoint, driving(io)).unwrap();
+            assert_eq!(counts(&outcome), expected, "{options} on {io:?}");
+        }
+    }
+}
+
+#[test]
+fn an_open_loop_charges_a_stall_to_the_requests_that_waited() {
+    let endpoint = Cache { flaw: Flaw::Stalls(Duration::from_millis(300)), ..Cache::default() }.listen();
+    let outcome = load("-w get -c 1 -n 100 --rate 1000", &endpoint, driving(Io::Auto)).unwrap();
+    // All were due within 100 ms, so none waited less than 200 ms.
+    assert!(outcome.stats.total().percentile_us(1.0) > 190_000.0);
+}
+
+#[test]
+fn an_open_loop_that_falls_behind_says_by_how_much() {
+    let endpoint = Cache { flaw: Flaw::Stalls(Duration::from_millis(300)), ..Cache::default() }.listen();
+    let outcome = load("-w get -c 1 --test-time 0.1 --rate 1000", &endpoint, driving(Io::Auto)).unwrap();
+    assert_eq!((counts(&outcome)[0], outcome.unsent), (1, 98));
+}
+
+#[test]
+fn a_server_that_stops_answering_ends_the_load() {
+    let cases = [(Flaw::HangsUp, "closed"), (Flaw::Stalls(Duration::from_secs(60)), "silent")];
+    for io in TRANSPORTS {
+        for (flaw, reason) in cases {
+            let endpoint = Cache { flaw, ..Cache::default() }.listen();
+            let plan = Plan::new(&Load::from_words("-w get -t 2 -c 1").unwrap()).unwrap();
+            let mut run = Run::connect(&plan, &endpoint, driving(io)).unwrap();
+            if reason == "silent" {
+                run.driving.timeout = Duration::from_millis(50);
+            }
+            let error = run.send(Duration::from_millis(20), |_| {}).err().unwrap();
+            assert!(error.to_string().contains(reason), "{io:?}: {error}");
+        }
+    }
+}
+
+#[test]
+fn tls_carries_the_load_and_checks_the_certificate_unless_told_not_to() {
+    let identity = || rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
+    let (ours, stranger) = (identity(), identity());
+    let key = PrivateKeyDer::Pkcs8(ours.signing_key.serialize_der().into());
+    let config = ServerConfig::builder_with_provider(net::tls::provider().into())
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_no_client_auth()
+        .with_single_cert(vec![ours.cert.der().clone()], key);
+    let config = Arc::new(config.unwrap());
+    let folder = tempfile::tempdir().unwrap();
+    for (trusted, connects) in [(Some(&ours), true), (Some(&stranger), false), (None, true)] {
+        let cacert = trusted.map(|_| folder.path().join("ca.pem"));
+        if let Some((path, trusted)) = cacert.as_ref().zip(trusted) {
+            std::fs::write(path, trusted.cert.pem()).unwrap();
+        }
+        let cache = Cache { tls: Some(config.clone()), ..Cache::default() };
+        let endpoint = Endpoint { tls: true, tls_skip_verify: cacert.is_none(), cacert, ..cache.listen() };
+        let options = "--set-on-miss -c 1 -n 20 --key-maximum 1 -d 100000";
+        let outcome = load(options, &endpoint, driving(Io::Auto));
+        assert_eq!(outcome.is_ok(), connects);
+        assert!(outcome.iter().all(|outcome| counts(outcome) == [21, 19, 1, 0]));
+    }
+}

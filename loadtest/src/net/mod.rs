@@ -1,0 +1,122 @@
+//! Connections: opening them, and moving bytes over many at once.
+
+pub mod epoll;
+pub mod tls;
+
+use std::io::{self, Read, Write};
+use std::net::{TcpStream, ToSocketAddrs};
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use rustls::ClientConnection;
+use socket2::Socket;
+
+use crate::options::Endpoint;
+use crate::protocol::reply::{self, Kind, Stop};
+use crate::protocol::{Protocol, request};
+
+/// Moves bytes over a fixed set of connections, which are known by their index.
+pub trait Transport {
+    const NAME: &'static str;
+
+    /// Where to append what `send` will send.
+    fn outbox(&mut self, connection: usize) -> &mut Vec<u8>;
+
+    /// Starts sending the outbox, now or at the next `wait`.
+    fn send(&mut self, connection: usize) -> io::Result<()>;
+
+    /// Returns when there may be something to receive, or after `timeout`.
+    fn wait(&mut self, timeout: Duration) -> io::Result<()>;
+
+    /// The next bytes that have arrived, until there are none without waiting again.
+    fn receive(&mut self) -> io::Result<Option<(usize, &[u8])>>;
+}
+
+pub fn closed() -> io::Error {
+    io::Error::new(io::ErrorKind::UnexpectedEof, "the server closed a connection")
+}
+
+/// An open connection that is logged in and ready for load.
+pub struct Connection {
+    pub socket: Socket,
+    pub tls: Option<Box<ClientConnection>>,
+}
+
+/// Opens `count` connections. Each has had a reply, so the server has accepted it.
+pub fn connect(
+    endpoint: &Endpoint,
+    protocol: Protocol,
+    setup: Option<&[u8]>,
+    count: usize,
+    timeout: Duration,
+) -> Result<Vec<Connection>> {
+    let tls = endpoint.tls.then(|| tls::Connector::new(endpoint)).transpose()?;
+    let login = endpoint.authenticate.as_deref().map(|secret| request::login(protocol, secret)).transpose()?;
+    let ping = request::ping(protocol);
+    let greeting = [login.as_deref(), Some(&ping), setup];
+    let open = |_| {
+        let mut socket = open_socket(endpoint, timeout)?;
+        let mut tls = tls.as_ref().map(tls::Connector::start).transpose()?;
+        for request in greeting.into_iter().flatten() {
+            match &mut tls {
+                Some(tls) => ask(&mut rustls::Stream::new(&mut **tls, &mut socket), protocol, request)?,
+                None => ask(&mut socket, protocol, request)?,
+            }
+        }
+        socket.set_nonblocking(true)?;
+        Ok(Connection { socket, tls })
+    };
+    (0..count).map(open).collect::<Result<_>>().with_context(|| match &endpoint.unix_socket {
+        Some(path) => format!("cannot connect to {path:?}"),
+        None => format!("cannot connect to {} port {}", endpoint.server, endpoint.port),
+    })
+}
+
+fn open_socket(endpoint: &Endpoint, timeout: Duration) -> io::Result<Socket> {
+    let socket = match &endpoint.unix_socket {
+        Some(path) => Socket::from(UnixStream::connect(path)?),
+        None => {
+            let mut attempt = Err(io::Error::other("the name has no address"));
+            for address in (endpoint.server.as_str(), endpoint.port).to_socket_addrs()? {
+                attempt = attempt.or_else(|_| TcpStream::connect_timeout(&address, timeout));
+            }
+            let stream = attempt?;
+            stream.set_nodelay(true)?;
+            Socket::from(stream)
+        }
+    };
+    socket.set_read_timeout(Some(timeout))?;
+    socket.set_write_timeout(Some(timeout))?;
+    Ok(socket)
+}
+
+/// Sends a request whose reply is one element, which must not be a refusal.
+fn ask(stream: &mut (impl Read + Write), protocol: Protocol, request: &[u8]) -> Result<()> {
+    stream.write_all(request)?;
+    let mut input = [0; 1024];
+    let mut filled = 0;
+    loop {
+        filled += match stream.read(&mut input[filled..]) {
+            Ok(0) => return Err(closed().into()),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                bail!("the server does not answer")
+            }
+            read => read?,
+        };
+        let accepted = match reply::element(protocol, &input[..filled], None) {
+            Ok(element) if element.len() <= filled => {
+                matches!(element.kind, Kind::Status | Kind::Value)
+            }
+            Ok(_) | Err(Stop::Incomplete) if filled < input.len() => continue,
+            _ => false,
+        };
+        ensure!(accepted, "the server answered {}", quote(&input[..filled]));
+        return Ok(());
+    }
+}
+
+/// The start of a server's bytes, safe to print.
+pub fn quote(bytes: &[u8]) -> String {
+    format!("\"{}\"", bytes[..bytes.len().min(120)].trim_ascii_end().escape_ascii())
+}

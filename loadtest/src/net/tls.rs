@@ -1,0 +1,168 @@
+//! TLS: the client's settings, and a layer that encrypts for any [`Transport`].
+
+use std::io::{self, BufRead, ErrorKind, Write};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::{ClientConfig, ClientConnection, DigitallySignedStruct, RootCertStore, SignatureScheme};
+
+use super::{Transport, closed};
+use crate::options::Endpoint;
+
+pub struct Connector {
+    config: Arc<ClientConfig>,
+    name: ServerName<'static>,
+}
+
+impl Connector {
+    pub fn new(endpoint: &Endpoint) -> Result<Self> {
+        let provider = provider();
+        let algorithms = provider.signature_verification_algorithms;
+        let builder = ClientConfig::builder_with_provider(provider.into()).with_safe_default_protocol_versions()?;
+        let builder = match &endpoint.cacert {
+            Some(path) => {
+                let mut roots = RootCertStore::empty();
+                certificates(path)?.into_iter().try_for_each(|root| roots.add(root))?;
+                builder.with_root_certificates(roots)
+            }
+            None if endpoint.tls_skip_verify => {
+                builder.dangerous().with_custom_certificate_verifier(Arc::new(AnyCertificate(algorithms)))
+            }
+            None => bail!("--tls needs --cacert FILE or --tls-skip-verify"),
+        };
+        let config = match endpoint.cert.as_ref().zip(endpoint.key.as_ref()) {
+            Some((chain, key)) => {
+                let key =
+                    PrivateKeyDer::from_pem_file(key).with_context(|| format!("cannot read a key from {key:?}"))?;
+                builder.with_client_auth_cert(certificates(chain)?, key)?
+            }
+            None => builder.with_no_client_auth(),
+        };
+        let name = endpoint.sni.as_ref().unwrap_or(&endpoint.server).clone().try_into()?;
+        Ok(Self { config: config.into(), name })
+    }
+
+    pub fn start(&self) -> Result<Box<ClientConnection>> {
+        let mut session = ClientConnection::new(self.config.clone(), self.name.clone())?;
+        session.set_buffer_limit(None);
+        Ok(session.into())
+    }
+}
+
+#[allow(deprecated, reason = "ring lacks post-quantum key exchange, but is far lighter to build than aws-lc")]
+pub fn provider() -> CryptoProvider {
+    crypto::ring::default_provider()
+}
+
+fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
+    let all: Vec<_> = CertificateDer::pem_file_iter(path)
+        .and_then(Iterator::collect)
+        .with_context(|| format!("cannot read {path:?}"))?;
+    ensure!(!all.is_empty(), "{path:?} holds no certificate");
+    Ok(all)
+}
+
+/// Carries plain bytes over `inner`, through one established session for each connection.
+pub struct Encrypted<T> {
+    inner: T,
+    sessions: Vec<ClientConnection>,
+    outgoing: Vec<u8>,
+    incoming: Vec<u8>,
+}
+
+impl<T> Encrypted<T> {
+    pub fn new(inner: T, sessions: Vec<ClientConnection>) -> Self {
+        Self { inner, sessions, outgoing: Vec::new(), incoming: Vec::new() }
+    }
+}
+
+impl<T: Transport> Transport for Encrypted<T> {
+    const NAME: &'static str = T::NAME;
+
+    fn outbox(&mut self, _: usize) -> &mut Vec<u8> {
+        &mut self.outgoing
+    }
+
+    fn send(&mut self, connection: usize) -> io::Result<()> {
+        let session = &mut self.sessions[connection];
+        session.writer().write_all(&self.outgoing)?;
+        self.outgoing.clear();
+        while session.wants_write() {
+            session.write_tls(self.inner.outbox(connection))?;
+        }
+        self.inner.send(connection)
+    }
+
+    fn wait(&mut self, timeout: Duration) -> io::Result<()> {
+        self.inner.wait(timeout)
+    }
+
+    fn receive(&mut self) -> io::Result<Option<(usize, &[u8])>> {
+        let Some((connection, mut records)) = self.inner.receive()? else {
+            return Ok(None);
+        };
+        let session = &mut self.sessions[connection];
+        self.incoming.clear();
+        while !records.is_empty() {
+            session.read_tls(&mut records)?;
+            session.process_new_packets().map_err(io::Error::other)?;
+            let mut reader = session.reader();
+            loop {
+                let plain = match reader.fill_buf() {
+                    Ok([]) => return Err(closed()),
+                    Err(error) if error.kind() == ErrorKind::WouldBlock => break,
+                    plain => plain?,
+                };
+                self.incoming.extend_from_slice(plain);
+                let len = plain.len();
+                reader.consume(len);
+            }
+        }
+        Ok(Some((connection, &self.incoming)))
+    }
+}
+
+/// `--tls-skip-verify`: the server must hold its certificate's key, but anyone may have issued it.
+#[derive(Debug)]
+struct AnyCertificate(WebPkiSupportedAlgorithms);
+
+impl ServerCertVerifier for AnyCertificate {
+    fn verify_server_cert(
+        &self,
+        _: &CertificateDer,
+        _: &[CertificateDer],
+        _: &ServerName,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        crypto::verify_tls12_signature(message, certificate, signature, &self.0)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        crypto::verify_tls13_signature(message, certificate, signature, &self.0)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.0.supported_schemes()
+    }
+}

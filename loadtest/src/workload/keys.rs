@@ -1,0 +1,148 @@
+//! Which key comes next: uniform, Zipf, in order, or from a trace.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{BufReader, Read};
+use std::ops::Range;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use fastrand::Rng;
+
+use super::weighted::Weighted;
+
+/// Key numbers have eight digits.
+pub const KEY_LIMIT: u32 = 100_000_000;
+
+pub enum Keys {
+    Uniform(Range<u32>),
+    /// Runs of keys of nearly equal popularity.
+    Zipf(Weighted<Range<u32>>),
+    Sequential(Range<u32>),
+    Trace(Vec<u32>),
+}
+
+/// One thread's place in an ordered source. Threads take turns, so each entry is used once a pass.
+pub struct Cursor {
+    pub position: usize,
+    pub stride: usize,
+}
+
+impl Keys {
+    /// Zipf's law from a table that stays in the processor's cache: ranks up to 256 are exact, and
+    /// later ones share a weight with neighbours less than 1% away.
+    pub fn zipf(range: Range<u32>, exponent: f64) -> Self {
+        let mut runs = Vec::new();
+        let mut start = range.start;
+        while start < range.end {
+            let rank = start - range.start + 1;
+            let len = (rank / 128).clamp(1, range.end - start);
+            let middle = f64::from(rank) + f64::from(len - 1) / 2.0;
+            runs.push((start..start + len, f64::from(len) * middle.powf(-exponent)));
+            start += len;
+        }
+        Self::Zipf(Weighted::new(runs))
+    }
+
+    /// Reads big-endian 32-bit keys, compressed if the name ends in `.xz`.
+    pub fn trace(path: &Path) -> Result<Self> {
+        let read = || {
+            let mut file = BufReader::new(File::open(path)?);
+            let mut bytes = Vec::new();
+            if path.extension().is_some_and(|extension| extension == "xz") {
+                lzma_rust2::XzReader::new(file, true).read_to_end(&mut bytes)?;
+            } else {
+                file.read_to_end(&mut bytes)?;
+            }
+            Self::from_trace_bytes(&bytes)
+        };
+        read().with_context(|| format!("cannot read the trace {path:?}"))
+    }
+
+    /// Numbers the keys in order of first use, so that any 32-bit key fits in eight digits.
+    fn from_trace_bytes(bytes: &[u8]) -> Result<Self> {
+        let (keys, rest) = bytes.as_chunks::<4>();
+        ensure!(!keys.is_empty() && rest.is_empty(), "it is not a series of 32-bit keys");
+        let mut numbers = HashMap::new();
+        let renumber = |key| {
+            let next = numbers.len() as u32;
+            *numbers.entry(key).or_insert(next)
+        };
+        let trace = keys.iter().map(renumber).collect();
+        ensure!(numbers.len() <= KEY_LIMIT as usize, "it has over {KEY_LIMIT} distinct keys");
+        Ok(Self::Trace(trace))
+    }
+
+    /// The number of keys in one pass.
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Uniform(range) | Self::Sequential(range) => range.len(),
+            Self::Zipf(runs) => runs.choices().iter().map(|run| run.len()).sum(),
+            Self::Trace(trace) => trace.len(),
+        }
+    }
+
+    #[inline(always)]
+    pub fn next(&self, cursor: &mut Cursor, rng: &mut Rng) -> u32 {
+        match self {
+            Self::Uniform(range) => within(range, rng),
+            Self::Zipf(runs) => within(runs.pick(rng.u32(..)), rng),
+            Self::Sequential(range) => range.start + cursor.advance(range.len()) as u32,
+            Self::Trace(trace) => trace[cursor.advance(trace.len())],
+        }
+    }
+}
+
+/// Scales a 64-bit draw, which leaves no bias worth a rejection loop.
+#[inline(always)]
+fn within(range: &Range<u32>, rng: &mut Rng) -> u32 {
+    range.start + ((u128::from(rng.u64(..)) * u128::from(range.end - range.start)) >> 64) as u32
+}
+
+impl Cursor {
+    #[inline(always)]
+    fn advance(&mut self, len: usize) -> usize {
+        if self.position >= len {
+            self.position %= len;
+        }
+        self.position += self.stride;
+        self.position - self.stride
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn draw(keys: &Keys, position: usize, stride: usize, count: usize) -> Vec<u32> {
+        let (mut cursor, mut rng) = (Cursor { position, stride }, Rng::with_seed(1));
+        (0..count).map(|_| keys.next(&mut cursor, &mut rng)).collect()
+    }
+
+    #[test]
+    fn zipf_follows_its_law() {
+        for exponent in [0.7, 1.0, 1.3] {
+            let drawn = draw(&Keys::zipf(5..100_005, exponent), 0, 1, 200_000);
+            let mass = |ranks: u32| (1..=ranks).map(|rank| f64::from(rank).powf(-exponent)).sum::<f64>();
+            for top in [1, 10, 1_000, 30_000, 100_000] {
+                let share = drawn.iter().filter(|&&key| key - 5 < top).count() as f64 / 200_000.0;
+                let expected = mass(top) / mass(100_000);
+                assert!((share - expected).abs() < 0.004, "s={exponent}, top {top}: {share}");
+            }
+        }
+    }
+
+    #[test]
+    fn threads_share_an_ordered_pass() {
+        assert_eq!(draw(&Keys::Sequential(10..15), 0, 2, 4), [10, 12, 14, 11]);
+        assert_eq!(draw(&Keys::Sequential(10..15), 1, 2, 3), [11, 13, 10]);
+    }
+
+    #[test]
+    fn a_trace_keeps_its_repeats_and_must_be_whole() {
+        let bytes = [u32::MAX, 7, u32::MAX, 9].map(u32::to_be_bytes).concat();
+        assert_eq!(draw(&Keys::from_trace_bytes(&bytes).unwrap(), 0, 1, 4), [0, 1, 0, 2]);
+        assert!(Keys::from_trace_bytes(&bytes[1..]).is_err());
+        assert!(Keys::from_trace_bytes(b"").is_err());
+    }
+}
