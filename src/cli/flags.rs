@@ -2,6 +2,7 @@
 //!
 //! Short and long names are memcached's. Where a flag with one value repeats, the last counts.
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use clap::{ArgAction, Args, Parser, Subcommand, ValueHint};
@@ -151,6 +152,11 @@ pub struct Flags {
     #[arg(short = 'o', long, help_heading = "Process", value_name = "LIST", value_delimiter = ',')]
     #[arg(env = "OSTIA_EXTENDED", value_parser = values::text)]
     pub extended: Vec<String>,
+
+    /// Serve /metrics and /health at this [HOST:]PORT
+    #[arg(long, help_heading = "Monitoring", value_name = "ADDRESS")]
+    #[arg(env = "OSTIA_METRICS", value_parser = values::address_with_port)]
+    pub metrics: Option<SocketAddr>,
 
     /// Log more; may repeat
     #[arg(short, long, help_heading = "Monitoring", action = ArgAction::Count)]

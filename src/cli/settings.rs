@@ -51,6 +51,7 @@ pub fn from_flags(flags: Flags) -> Result<Launch, String> {
     Ok(Launch {
         config,
         listens_by_default: flags.listen.is_empty() && flags.unix_socket.is_none(),
+        metrics: flags.metrics,
         user: flags.user,
         daemon: flags.daemon,
         keep_log: flags.verbose > 0,

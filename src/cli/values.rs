@@ -92,6 +92,15 @@ pub fn addresses(value: &str, default_port: u16) -> Result<Vec<SocketAddr>, Stri
     }
 }
 
+/// `HOST:PORT`, or a bare `PORT` on loopback.
+pub fn address_with_port(value: &str) -> Result<SocketAddr, String> {
+    if let Ok(port) = port(value) {
+        return Ok(SocketAddr::from(([127, 0, 0, 1], port)));
+    }
+    let first = value.trim().to_socket_addrs().map(|mut all| all.next());
+    first.ok().flatten().ok_or_else(|| "expected PORT or HOST:PORT".to_owned())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -3,6 +3,7 @@
 use smallvec::SmallVec;
 
 use crate::clock::Now;
+use crate::insight::Sampler;
 use crate::instance::{Counters, Instance};
 use crate::store::{Access, Key};
 
@@ -17,6 +18,7 @@ pub struct Context<'s> {
     pub access: Access<'s>,
     pub instance: &'s Instance,
     pub counters: &'s Counters,
+    pub sampler: Sampler<'s>,
     /// The database of the connection being served.
     pub db: u8,
     /// Whether that connection must put off large replies.
@@ -31,6 +33,7 @@ impl<'s> Context<'s> {
             access: Access::new(&instance.store, instance.clock.now()),
             instance,
             counters: &instance.loops[loop_number].counters,
+            sampler: Sampler::new(&instance.insight, loop_number),
             db: 0,
             thrifty: false,
             hashed: (0, 0, 0),
@@ -63,7 +66,7 @@ impl<'s> Context<'s> {
     pub fn for_each_key(&mut self, keys: &[Key], mut visit: impl FnMut(&mut Self, &Key)) {
         for chunk in keys.chunks(PREFETCH_KEYS) {
             self.access.prefetch(chunk);
-            chunk.iter().for_each(|key| visit(self, key));
+            chunk.iter().for_each(|key| self.observed(key, |cx| visit(cx, key)));
         }
     }
 

@@ -46,6 +46,7 @@ pub fn touch(cx: &mut Context, key: &Key, deadline: Deadline) -> bool {
 pub fn flush_at(cx: &mut Context, deadline: Deadline) -> Result<(), Refusal> {
     permit_flush(cx)?;
     cx.access.flush_at(deadline);
+    cx.instance.insight.flushed(0);
     Ok(())
 }
 

@@ -8,6 +8,8 @@ pub mod keys;
 pub mod list;
 pub mod map;
 pub mod number;
+pub mod prefix;
+mod sampling;
 pub mod string;
 
 pub use context::{Context, Keys, PREFETCH_KEYS};

@@ -90,6 +90,11 @@ impl Counters {
         }
     }
 
+    /// Not affected by a reset.
+    pub fn since_start(&self, counter: Counter) -> u64 {
+        self.counts[counter as usize].load(Relaxed)
+    }
+
     pub fn reset(&self) {
         for (baseline, count) in self.baselines.iter().zip(&self.counts) {
             baseline.store(count.load(Relaxed), Relaxed);
@@ -116,6 +121,14 @@ impl Totals {
             }
         }
         totals
+    }
+
+    pub fn requests_by_protocol(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        [("text", Counter::TextRequests)].map(|(protocol, counter)| (protocol, self[counter])).into_iter()
+    }
+
+    pub fn requests(&self) -> u64 {
+        self.requests_by_protocol().map(|(_, count)| count).sum()
     }
 }
 

@@ -5,6 +5,7 @@ mod counters;
 mod resources;
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
 
 pub use clients::{Client, Clients, Labels};
 pub use counters::{Counter, Counters, Peak, Totals};
@@ -12,6 +13,7 @@ pub use resources::Resources;
 
 use crate::clock::Clock;
 use crate::config::Config;
+use crate::insight::Insight;
 use crate::store::Store;
 
 /// The part of the default connection budget that does not depend on the value limit.
@@ -27,11 +29,27 @@ pub struct LoopState {
     pub connections: AtomicUsize,
 }
 
+/// One loop's share of the work, since the last reset.
+pub struct Load {
+    pub connections: usize,
+    pub requests: u64,
+    pub busy: Duration,
+}
+
+impl LoopState {
+    pub fn load(&self) -> Load {
+        let totals = Totals::of([&self.counters]);
+        let busy = Duration::from_micros(totals[Counter::BusyUs]);
+        Load { connections: self.connections.load(Relaxed), requests: totals.requests(), busy }
+    }
+}
+
 pub struct Instance {
     /// With the ports that were really bound.
     pub config: Config,
     pub store: Store,
     pub clock: Clock,
+    pub insight: Insight,
     pub loops: Box<[LoopState]>,
     /// The memory that connections hold between turns. Loops add to it in coarse steps.
     pub connection_bytes: AtomicUsize,
@@ -39,9 +57,11 @@ pub struct Instance {
 
 impl Instance {
     pub fn new(config: Config) -> Self {
+        let clock = Clock::default();
         Self {
+            insight: Insight::new(config.loops, clock.now().ms),
             store: Store::new(&config.store_options()),
-            clock: Clock::default(),
+            clock,
             loops: (0..config.loops).map(|_| LoopState::default()).collect(),
             connection_bytes: AtomicUsize::new(0),
             config,
@@ -62,5 +82,6 @@ impl Instance {
 
     pub fn reset_counters(&self) {
         self.loops.iter().for_each(|state| state.counters.reset());
+        self.insight.reset(self.clock.now().ms);
     }
 }

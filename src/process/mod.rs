@@ -7,10 +7,13 @@ mod pid_file;
 mod signals;
 mod user;
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use crate::config::{Config, Endpoint, Listen};
+use crate::instance::Instance;
+use crate::metrics::Metrics;
 use crate::server::Server;
 use pid_file::PidFile;
 use signals::Signals;
@@ -24,6 +27,7 @@ pub struct Launch {
     pub config: Config,
     /// No address was given. memcached would listen on all of them, so the start-up line explains.
     pub listens_by_default: bool,
+    pub metrics: Option<SocketAddr>,
     pub user: Option<String>,
     pub daemon: bool,
     /// Whether a daemon goes on writing to standard error.
@@ -50,6 +54,7 @@ pub fn run(launch: Launch) -> Result<(), String> {
     }
 
     let server = Server::bind(launch.config).map_err(|error| error.to_string())?;
+    let metrics = launch.metrics.map(|address| serve_metrics(address, server.instance())).transpose()?;
     // Distributions pass -P whether or not anything reads the file, and memcached serves without it.
     let _pid_file = launch.pid_file.and_then(|path| {
         PidFile::create(&path).inspect_err(|error| log::warn!("cannot write {}: {error}", path.display())).ok()
@@ -63,12 +68,19 @@ pub fn run(launch: Launch) -> Result<(), String> {
         }
     };
     signals.handle(move || control.stop(), reload).map_err(|error| format!("cannot wait for signals: {error}"))?;
+    metrics.iter().for_each(Metrics::set_ready);
     announce(&running.instance().config, launch.listens_by_default);
     if let Some(starting) = starting {
         starting.finish(launch.keep_log).map_err(background)?;
     }
     running.wait();
     Ok(())
+}
+
+fn serve_metrics(address: SocketAddr, instance: &Arc<Instance>) -> Result<Metrics, String> {
+    Metrics::serve(address, Arc::clone(instance))
+        .inspect(|metrics| log::info!("metrics at http://{}/metrics", metrics.address))
+        .map_err(|error| format!("cannot serve metrics on {address}: {error}"))
 }
 
 fn announce(config: &Config, listens_by_default: bool) {

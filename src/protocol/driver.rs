@@ -128,6 +128,7 @@ impl Stream {
             let flow = self.serve_batch(protocol, input, &mut consumed, cx, client, out);
             cx.remember(None);
             cx.access.settle();
+            cx.report_samples_if_many();
             match flow {
                 Flow::Next if consumed >= input.len() || self.needed > 0 => break Status::NeedsInput,
                 Flow::Next if slice_started.get_or_insert_with(Instant::now).elapsed() < TIME_SLICE => {}
@@ -188,7 +189,12 @@ impl Stream {
                 return Flow::WaitForMemory;
             }
             cx.remember(key);
-            match protocol.execute(request, cx, client, out) {
+            let (probe, replied) = (cx.probe(key), out.len());
+            let flow = protocol.execute(request, cx, client, out);
+            if let Some(probe) = probe {
+                cx.end_request(&probe, key, *end - *consumed + out.len().saturating_sub(replied));
+            }
+            match flow {
                 Flow::Next => *consumed = *end,
                 flow => return flow,
             }

@@ -303,6 +303,8 @@ impl<'s> EventLoop<'s> {
         let is_new_second = now_ms / 1000 != self.next_tick_ms.saturating_sub(TICK_MS) / 1000;
         self.next_tick_ms = now_ms + TICK_MS;
         self.upkeep_due = true;
+        self.cx.sampler.tick();
+        self.cx.report_samples();
         if self.acceptor.backlog == Backlog::Stuck {
             self.acceptor.backlog = Backlog::Waiting;
         }

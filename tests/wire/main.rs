@@ -3,6 +3,9 @@
 mod support;
 
 mod collections_model;
+mod command_line;
+mod metrics;
 mod roma;
 mod server;
 mod text;
+mod tls;

@@ -8,6 +8,7 @@ use super::parse::{Fetch, Mode, Request};
 use super::{Text, VERSION, key_fits, reply, stats};
 use crate::clock::Deadline;
 use crate::command::keys::{self, deadline_of_exptime};
+use crate::command::prefix::PrefixWalk;
 use crate::command::string::{self, Condition, End, Expiry, Extend, OnMissing, Write};
 use crate::command::{Context, PREFETCH_KEYS, Refusal, number};
 use crate::instance::{Client, Counter};
@@ -80,6 +81,7 @@ fn execute_other(text: &mut Text, request: &Request, cx: &mut Context, out: &mut
                 Err(_) => (b"CLIENT_ERROR flush_all not allowed\r\n", noreply),
             }
         }
+        Request::DeletePrefix { prefix, noreply } => return delete_prefix(text, prefix, noreply, cx, out),
         Request::Verbosity { level, noreply } => {
             log::set_max_level([LevelFilter::Info, LevelFilter::Debug, LevelFilter::Trace][level.min(2) as usize]);
             (reply::OK, noreply)
@@ -155,7 +157,7 @@ fn get_many(text: &mut Text, all: Words, fetch: Fetch, cx: &mut Context, out: &m
                 text.answered = (key.bytes.as_ptr().addr() - all.0.as_ptr().addr()) as u32;
                 return if is_full { Flow::Again } else { Flow::WaitForMemory };
             }
-            get(cx, key, sent, fetch, out);
+            cx.observed(key, |cx| get(cx, key, sent, fetch, out));
         }
         if !keys.is_full() {
             out.extend_from_slice(reply::END);
@@ -189,6 +191,23 @@ fn store(cx: &mut Context, sent: &[u8], value: &[u8], mode: Mode, flags: u32, ex
     };
     let expiry = Expiry::At(deadline_of_exptime(exptime, now));
     string::store(cx, key, Write { value, flags, expiry, when }).map(drop)
+}
+
+fn delete_prefix(text: &mut Text, prefix: &[u8], noreply: bool, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
+    let line = match text.prefix_walk.take().map_or_else(|| PrefixWalk::start(cx).map(Box::new), Ok) {
+        Err(_) => "CLIENT_ERROR delete_prefix not allowed\r\n".to_owned(),
+        Ok(mut walk) => match walk.step(cx, prefix) {
+            Some(deleted) => format!("DELETED {deleted}\r\n"),
+            None => {
+                text.prefix_walk = Some(walk);
+                return Flow::Again;
+            }
+        },
+    };
+    if !noreply {
+        out.extend_from_slice(line.as_bytes());
+    }
+    Flow::Next
 }
 
 fn refusal_to_store(refusal: Refusal, mode: Mode) -> &'static [u8] {

@@ -12,6 +12,7 @@ pub use parse::{Request, parse};
 use super::driver::{Flow, Parsed, Protocol, Resume};
 use super::roma::hash_name;
 use crate::command::Context;
+use crate::command::prefix::PrefixWalk;
 use crate::instance::{Client, Counter};
 
 /// libmemcached wants a number first, and some clients break on a second word.
@@ -28,6 +29,7 @@ pub fn key_fits(sent: &[u8]) -> bool {
 pub struct Text {
     /// How much of the running multi-key get's list is already answered.
     answered: u32,
+    prefix_walk: Option<Box<PrefixWalk>>,
     /// Whether the last request was one that ROMA's clients follow with an empty line.
     skips_empty_lines: bool,
 }

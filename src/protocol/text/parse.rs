@@ -65,6 +65,10 @@ pub enum Request<'a> {
         key: &'a [u8],
         noreply: bool,
     },
+    DeletePrefix {
+        prefix: &'a [u8],
+        noreply: bool,
+    },
     Flush {
         exptime: i64,
         noreply: bool,
@@ -123,6 +127,7 @@ fn parse_any<'a>(input: &'a [u8], resume: &mut Resume, item_limit: usize) -> Par
         b"decr" => adjust(words, Delta::SaturatingDown),
         b"touch" => touch(words),
         b"delete" => delete(words),
+        b"delete_prefix" => delete_prefix(words),
         b"flush_all" => flush(words),
         b"verbosity" => verbosity(words),
         b"stats" => Request::Stats(words),
@@ -240,6 +245,15 @@ fn delete(mut words: Words) -> Request {
         // Old clients send a hold time of zero.
         (None | Some(b"0"), None) => Request::Delete { key: hash_name::strip(key), noreply },
         _ => invalid(b"CLIENT_ERROR bad command line format.  Usage: delete <key> [noreply]\r\n", noreply),
+    }
+}
+
+fn delete_prefix(mut words: Words) -> Request {
+    let Some(prefix) = words.next_key() else { return Request::Invalid(reply::ERROR) };
+    let noreply = strip_noreply(&mut words);
+    match words.next() {
+        None if prefix.len() <= MAX_KEY_BYTES => Request::DeletePrefix { prefix, noreply },
+        _ => invalid(reply::BAD_FORMAT, noreply),
     }
 }
 

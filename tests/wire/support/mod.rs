@@ -2,6 +2,7 @@
 #![allow(dead_code)]
 
 pub mod client;
+pub mod program;
 pub mod transcript;
 
 use std::net::SocketAddr;

@@ -1,0 +1,45 @@
+//! Deletes the keys that start with a prefix, a little at a time.
+//!
+//! Every such key that exists throughout is deleted. One that is written meanwhile may stay.
+
+use super::{Context, Refusal, keys};
+use crate::insight::Event;
+
+/// A step ends with the index table in which it passes this many keys, or after 16 tables.
+const KEYS_PER_STEP: usize = 1024;
+
+/// A deletion under way in the connection's database.
+#[derive(Default)]
+pub struct PrefixWalk {
+    cursor: u64,
+    deleted: u64,
+}
+
+impl PrefixWalk {
+    pub fn start(cx: &Context) -> Result<Self, Refusal> {
+        keys::permit_flush(cx).map(|()| Self::default())
+    }
+
+    /// Returns how many keys were deleted in all, once the walk is over.
+    pub fn step(&mut self, cx: &mut Context, prefix: &[u8]) -> Option<u64> {
+        let (mut passed, mut doomed) = (0, Vec::new());
+        while passed < KEYS_PER_STEP {
+            passed += KEYS_PER_STEP / 16;
+            self.cursor = cx.access.scan(cx.db, self.cursor, |item| {
+                passed += 1;
+                doomed.extend(Some(item.key()).filter(|key| key.starts_with(prefix)).map(|key| key.into_owned()));
+            });
+            for bytes in doomed.drain(..) {
+                let key = cx.instance.store.key(cx.db, &bytes);
+                self.deleted += u64::from(cx.access.shard(&key).remove(&key));
+                if cx.sampler.follows(key.hash) {
+                    cx.sampler.add_event(key.hash, key.db, Event::Delete);
+                }
+            }
+            if self.cursor == 0 {
+                return Some(self.deleted);
+            }
+        }
+        None
+    }
+}

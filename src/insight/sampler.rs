@@ -1,0 +1,138 @@
+//! One loop's choice of the requests to look at.
+//!
+//! There are two samples. Hot keys and service times take a request now and then, at random. The estimate takes
+//! every request for a few keys, and hands them to the shared models in batches.
+
+use std::time::Duration;
+
+use super::estimate::{Event, sample_mask};
+use super::{Insight, Name, lock};
+
+/// The random sample aims at this many requests between two ticks, so a quiet server looks at every one.
+const SAMPLES_PER_TICK: u32 = 512;
+const LONGEST_INTERVAL: u32 = 2048;
+const BATCH_EVENTS: usize = 32;
+/// Events beyond this, which only one huge request can bring, are dropped.
+const MAX_EVENTS: usize = 4096;
+/// Four bits that neither the sample nor a hash table depends on much hold the database in a key's id.
+const DATABASE_SHIFT: u32 = 16;
+
+fn id_of(hash: u64, db: u8) -> u64 {
+    hash & !(15 << DATABASE_SHIFT) | u64::from(db) << DATABASE_SHIFT
+}
+
+pub(super) fn database_of(id: u64) -> u8 {
+    (id >> DATABASE_SHIFT) as u8 & 15
+}
+
+pub struct Sampler<'s> {
+    insight: &'s Insight,
+    loop_number: usize,
+    /// Requests until the next random sample, and the mean gap between those.
+    countdown: u32,
+    interval: u32,
+    random: u64,
+    /// Since the last tick: the random samples, and the requests that they stood for.
+    samples: u32,
+    requests: u32,
+    /// A key is in the estimate's sample if its hash has none of these bits.
+    mask: u64,
+    events: Vec<(u64, Event)>,
+    /// The loop's hits and misses that the estimator has been told of.
+    reported: (u64, u64),
+}
+
+impl<'s> Sampler<'s> {
+    pub fn new(insight: &'s Insight, loop_number: usize) -> Self {
+        Self {
+            insight,
+            loop_number,
+            countdown: 1,
+            interval: 1,
+            random: loop_number as u64,
+            samples: 0,
+            requests: 0,
+            mask: 0,
+            events: Vec::with_capacity(MAX_EVENTS),
+            reported: (0, 0),
+        }
+    }
+
+    /// Call it once for each request. After `true`, call [`Self::draw`].
+    #[inline(always)]
+    pub fn wants(&mut self, hash: Option<u64>) -> bool {
+        self.countdown -= 1;
+        self.countdown == 0 || hash.is_some_and(|hash| self.follows(hash))
+    }
+
+    /// Whether the key is in the estimate's sample.
+    #[inline(always)]
+    pub fn follows(&self, hash: u64) -> bool {
+        hash & self.mask == 0
+    }
+
+    /// How many requests this one stands for in the random sample: 0 if it is not in it.
+    pub fn draw(&mut self) -> u32 {
+        if self.countdown > 0 {
+            return 0;
+        }
+        let weight = self.interval;
+        self.requests = self.requests.saturating_add(weight);
+        self.samples = self.samples.wrapping_add(1);
+        let is_burst = self.samples.is_multiple_of(2 * SAMPLES_PER_TICK);
+        self.restart(if is_burst { 4 * weight } else { weight });
+        weight
+    }
+
+    /// Fits the random sample to the traffic. Call it about ten times a second.
+    pub fn tick(&mut self) {
+        self.samples = 0;
+        let interval = std::mem::take(&mut self.requests) / SAMPLES_PER_TICK;
+        self.restart(interval);
+    }
+
+    /// A fixed gap would keep meeting the same key of a repeating pattern.
+    fn restart(&mut self, interval: u32) {
+        self.interval = interval.clamp(1, LONGEST_INTERVAL);
+        // Knuth's linear congruential generator, whose high bits are the good ones.
+        self.random = self.random.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+        self.countdown = 1 + (self.random >> 32) as u32 % (2 * self.interval - 1);
+    }
+
+    pub fn add_time(&self, time: Duration) {
+        lock(&self.insight.loops[self.loop_number]).service_times.add(time);
+    }
+
+    pub fn add_key(&self, name: Name, weight: u32, bytes: usize, now_ms: u64) {
+        let name = Name { hash: id_of(name.hash, name.database), ..name };
+        lock(&self.insight.loops[self.loop_number]).hot_keys.add(name, weight.into(), bytes as u64, now_ms);
+    }
+
+    pub fn add_event(&mut self, hash: u64, db: u8, event: Event) {
+        if self.events.len() < MAX_EVENTS {
+            self.events.push((id_of(hash, db), event));
+        }
+    }
+
+    #[inline(always)]
+    pub fn has_batch(&self) -> bool {
+        self.events.len() >= BATCH_EVENTS
+    }
+
+    /// Hands the events to the models, unless another loop is at them. `reads` are this loop's hits and misses so far.
+    pub fn report(&mut self, reads: (u64, u64), memory_limit: usize, now_ms: u64) {
+        if self.events.is_empty() && reads == self.reported {
+            return;
+        }
+        let Ok(mut estimator) = self.insight.estimator.try_lock() else { return };
+        estimator.set_limit(memory_limit as u64);
+        estimator.count_reads(reads.0 - self.reported.0, reads.1 - self.reported.1);
+        self.reported = reads;
+        for batch in self.events.chunks(BATCH_EVENTS) {
+            batch.iter().for_each(|&(id, event)| estimator.record(id, event, now_ms));
+            estimator.upkeep(now_ms);
+        }
+        self.events.clear();
+        self.mask = sample_mask(estimator.shift());
+    }
+}

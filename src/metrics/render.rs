@@ -1,0 +1,142 @@
+//! The counters behind `stats` and `INFO`, in Prometheus's text format.
+//!
+//! Every name and label is a constant or a number, so nothing that a client sent can reach the page.
+
+use std::fmt::{Display, Write};
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::instance::{Counter, Instance, Peak, Resources, Totals};
+use crate::store::{Access, Usage};
+
+#[derive(Default)]
+struct Page(String);
+
+impl Page {
+    fn line(&mut self, line: impl Display) {
+        writeln!(self.0, "{line}").expect("writing to memory succeeds");
+    }
+
+    /// By Prometheus's convention, a name that ends in `_total` is a counter's.
+    fn heading(&mut self, name: &str, help: &str) {
+        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+        self.line(format_args!("# HELP {name} {help}\n# TYPE {name} {kind}"));
+    }
+
+    fn single(&mut self, name: &str, help: &str, value: impl Display) {
+        self.heading(name, help);
+        self.line(format_args!("{name} {value}"));
+    }
+
+    fn by<L: Display, V: Display>(
+        &mut self,
+        name: &str,
+        label: &str,
+        help: &str,
+        rows: impl IntoIterator<Item = (L, V)>,
+    ) {
+        self.heading(name, help);
+        rows.into_iter().for_each(|(row, value)| self.line(format_args!("{name}{{{label}=\"{row}\"}} {value}")));
+    }
+}
+
+pub fn page(instance: &Instance, ready: bool) -> String {
+    let usage = Access::new(&instance.store, instance.clock.now()).usage();
+    let (mut page, totals) = (Page::default(), instance.totals());
+    page.single("ostia_ready", "1 once serving, 0 while loading.", u8::from(ready));
+    page.by("ostia_build_info", "version", "Always 1.", [(crate::VERSION, 1)]);
+    requests(&mut page, instance, &totals, &usage);
+    service_times(&mut page, instance);
+    memory(&mut page, instance, &usage);
+    connections(&mut page, instance, &totals);
+    process(&mut page, instance);
+    page.0
+}
+
+fn requests(page: &mut Page, instance: &Instance, totals: &Totals, usage: &Usage) {
+    page.by("ostia_commands_total", "protocol", "Commands answered.", totals.requests_by_protocol());
+    let outcomes = [
+        ("get", Counter::GetHits, Counter::GetMisses),
+        ("touch", Counter::TouchHits, Counter::TouchMisses),
+        ("delete", Counter::DeleteHits, Counter::DeleteMisses),
+        ("incr", Counter::IncrHits, Counter::IncrMisses),
+        ("decr", Counter::DecrHits, Counter::DecrMisses),
+        ("cas", Counter::CasHits, Counter::CasMisses),
+    ];
+    let hits = outcomes.map(|(operation, hits, _)| (operation, totals[hits]));
+    page.by("ostia_hits_total", "operation", "Keys that were found.", hits);
+    let misses = outcomes.map(|(operation, _, misses)| (operation, totals[misses]));
+    page.by("ostia_misses_total", "operation", "Keys that were not found.", misses);
+    page.single("ostia_items_stored_total", "Items written.", usage.tally.stored);
+    page.single("ostia_evictions_total", "Live items removed to make room.", usage.tally.evicted);
+    page.single("ostia_expirations_total", "Items removed after their deadline.", usage.tally.expired);
+    let refusals = [
+        ("too_large", totals[Counter::StoresTooLarge]),
+        ("no_memory", usage.tally.refused),
+        ("connection_limit", totals[Counter::ConnectionsRejected]),
+        ("connection_memory", totals[Counter::BudgetCloses]),
+        ("idle_timeout", totals[Counter::IdleKicks]),
+        ("not_logged_in", totals[Counter::Unauthenticated]),
+        ("wrong_password", totals[Counter::LoginsFailed]),
+        ("tls", totals[Counter::TlsFailures]),
+    ];
+    page.by("ostia_refusals_total", "cause", "Requests refused and connections turned away.", refusals);
+    if let Some(estimate) = instance.insight.estimate() {
+        let rows = [(0.5, estimate.half), (1.0, estimate.actual), (2.0, estimate.double), (4.0, estimate.quadruple)];
+        let help = "Recent hit ratio: measured at 1, estimated at other multiples of the memory limit.";
+        page.by("ostia_hit_ratio", "memory", help, rows);
+    }
+}
+
+fn service_times(page: &mut Page, instance: &Instance) {
+    const NAME: &str = "ostia_sampled_service_seconds";
+    let times = instance.insight.service_times();
+    page.line(format_args!("# HELP {NAME} Time to execute a sampled request.\n# TYPE {NAME} histogram"));
+    for (bound, count) in times.cumulative() {
+        page.line(format_args!("{NAME}_bucket{{le=\"{}\"}} {count}", bound.as_secs_f64()));
+    }
+    let (count, seconds) = (times.count(), times.total.as_secs_f64());
+    page.line(format_args!("{NAME}_bucket{{le=\"+Inf\"}} {count}\n{NAME}_sum {seconds}\n{NAME}_count {count}"));
+}
+
+fn memory(page: &mut Page, instance: &Instance, usage: &Usage) {
+    let databases = usage.databases.iter().enumerate().filter(|(db, database)| *db == 0 || database.keys > 0);
+    page.by("ostia_items", "db", "Keys held.", databases.map(|(db, database)| (db, database.keys)));
+    page.single("ostia_memory_limit_bytes", "The memory limit, -m.", usage.limit_bytes);
+    let uses = [
+        ("items", usage.item_bytes),
+        ("index", usage.index_bytes),
+        ("eviction", usage.eviction_bytes),
+        ("free_slots", usage.used_bytes.saturating_sub(usage.item_bytes + usage.index_bytes + usage.eviction_bytes)),
+    ];
+    page.by("ostia_memory_bytes", "use", "Memory that counts against the limit.", uses);
+    let held = instance.connection_bytes.load(Relaxed);
+    page.single("ostia_connection_memory_bytes", "Memory that connections hold between turns.", held);
+    page.single("ostia_connection_memory_limit_bytes", "The budget for that.", instance.connection_budget());
+}
+
+fn connections(page: &mut Page, instance: &Instance, totals: &Totals) {
+    page.single("ostia_connections_limit", "The most connections at once, -c.", instance.config.max_connections);
+    page.single("ostia_connections_accepted_total", "Connections accepted.", totals[Counter::ConnectionsAccepted]);
+    let traffic = [("in", totals[Counter::BytesRead]), ("out", totals[Counter::BytesWritten])];
+    page.by("ostia_network_bytes_total", "direction", "Bytes read from and written to sockets.", traffic);
+    let loads: Vec<_> = instance.loops.iter().map(|state| state.load()).enumerate().collect();
+    let open = loads.iter().map(|(number, load)| (number, load.connections));
+    page.by("ostia_connections", "loop", "Open connections.", open);
+    let commands = loads.iter().map(|(number, load)| (number, load.requests));
+    page.by("ostia_loop_commands_total", "loop", "Commands answered.", commands);
+    let busy = loads.iter().map(|(number, load)| (number, load.busy.as_secs_f64()));
+    page.by("ostia_loop_busy_seconds_total", "loop", "Time spent working rather than waiting.", busy);
+    let longest = totals[Peak::TurnUs] as f64 / 1e6;
+    page.single("ostia_loop_longest_turn_seconds", "The longest turn of any loop.", longest);
+}
+
+fn process(page: &mut Page, instance: &Instance) {
+    let (resources, now) = (Resources::read(), instance.clock.now());
+    let uptime_secs = (now.ms - instance.clock.started_ms()) / 1000;
+    page.single("ostia_uptime_seconds", "Time since the start.", uptime_secs);
+    let cpu = resources.user_time + resources.system_time;
+    page.single("process_cpu_seconds_total", "User and system CPU time.", cpu.as_secs_f64());
+    if let Some(bytes) = resources.resident_bytes {
+        page.single("process_resident_memory_bytes", "Resident memory.", bytes);
+    }
+}

@@ -1,0 +1,86 @@
+//! `/metrics` and `/health`.
+
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::sync::Arc;
+
+use ostia::metrics::Metrics;
+
+use crate::support::TestServer;
+use crate::support::program::eventually;
+
+fn serve(server: &TestServer) -> Metrics {
+    Metrics::serve(([127, 0, 0, 1], 0).into(), Arc::clone(server.running.instance())).unwrap()
+}
+
+fn http(address: SocketAddr, request: &str) -> String {
+    let mut stream = TcpStream::connect(address).unwrap();
+    stream.set_read_timeout(Some(std::time::Duration::from_secs(20))).unwrap();
+    stream.write_all(format!("{request} HTTP/1.1\r\nHost: test\r\n\r\n").as_bytes()).unwrap();
+    let mut reply = String::new();
+    // A request that is refused half read ends in a reset, after the reply.
+    let _ = stream.read_to_string(&mut reply);
+    reply
+}
+
+fn value(page: &str, series: &str) -> f64 {
+    let value = page.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' '));
+    value.unwrap_or_else(|| panic!("no {series} in {page}")).parse().unwrap()
+}
+
+#[test]
+fn the_health_check_tells_loading_from_ready() {
+    let server = TestServer::start();
+    let metrics = serve(&server);
+    let reply = http(metrics.address, "GET /health");
+    assert!(reply.starts_with("HTTP/1.1 503") && reply.ends_with("loading\n"), "{reply}");
+    metrics.set_ready();
+    let long = format!("GET /{}", "x".repeat(20_000));
+    let cases = [
+        ("GET /health", "200", "ready\n"),
+        ("HEAD /metrics", "200", "\r\n\r\n"),
+        ("GET /", "404", "/health\n"),
+        ("POST /metrics", "405", "HEAD\n"),
+        ("no such thing", "400", ""),
+        (&long, "431", ""),
+    ];
+    for (request, status, end) in cases {
+        let reply = http(metrics.address, request);
+        assert!(reply.starts_with(&format!("HTTP/1.1 {status}")) && reply.ends_with(end), "{request:.20}: {reply}");
+    }
+}
+
+#[test]
+fn silent_connections_do_not_keep_a_scraper_out() {
+    let server = TestServer::start();
+    let metrics = serve(&server);
+    let _silent: Vec<_> = (0..50).map(|_| TcpStream::connect(metrics.address).unwrap()).collect();
+    assert!(http(metrics.address, "GET /metrics").starts_with("HTTP/1.1 200"));
+}
+
+#[test]
+fn metrics_count_what_stats_counts_and_hold_no_keys() {
+    let server = TestServer::with(|config| config.item_limit = 1024);
+    let metrics = serve(&server);
+    let mut client = server.connect();
+    client.send("set secret-key 0 0 12\r\nsecret-value\r\n").expect("STORED\r\n");
+    client.send("get secret-key secret-key secret-key absent\r\n").lines_until("END");
+    assert!(client.ask(&format!("set big 0 0 2000\r\n{}", "x".repeat(2000))).contains("too large"));
+    eventually(|| server.running.instance().insight.estimate().is_some());
+    let page = http(metrics.address, "GET /metrics");
+    let expected = [
+        ("ostia_commands_total{protocol=\"text\"}", None, 3.0),
+        ("ostia_hits_total{operation=\"get\"}", Some("get_hits"), 3.0),
+        ("ostia_misses_total{operation=\"get\"}", Some("get_misses"), 1.0),
+        ("ostia_items{db=\"0\"}", Some("curr_items"), 1.0),
+        ("ostia_refusals_total{cause=\"too_large\"}", None, 1.0),
+        ("ostia_hit_ratio{memory=\"4\"}", None, 0.75),
+        ("ostia_sampled_service_seconds_count", None, 3.0),
+    ];
+    for (series, stat, expected) in expected {
+        assert_eq!(value(&page, series), expected, "{series}");
+        assert!(stat.is_none_or(|stat| server.stat(stat) as f64 == expected), "{stat:?}");
+    }
+    assert_eq!(value(&page, "ostia_memory_bytes{use=\"items\"}"), server.stat("bytes") as f64);
+    assert!(!page.contains("secret"));
+}

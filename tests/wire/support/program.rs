@@ -1,0 +1,90 @@
+//! The `ostia` binary as a child process.
+
+use std::io::{BufRead, BufReader, Read};
+use std::net::SocketAddr;
+use std::process::{Child, ChildStderr, Command, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use super::Client;
+
+/// The binary on a free port, untouched by the developer's own `OSTIA_*` variables.
+pub fn ostia(arguments: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_ostia"));
+    command.env_clear().env("OSTIA_PORT", "0").env("OSTIA_THREADS", "2").args(arguments);
+    command
+}
+
+/// Killed when dropped.
+pub struct Program {
+    pub child: Child,
+    log: BufReader<ChildStderr>,
+    /// The log up to and including the line that says where it listens.
+    pub start_up: String,
+}
+
+impl Program {
+    /// Returns the log if the program ends instead of serving.
+    pub fn try_start(command: &mut Command) -> Result<Self, String> {
+        let mut child = command.stderr(Stdio::piped()).spawn().expect("the binary runs");
+        let log = BufReader::new(child.stderr.take().expect("it is piped"));
+        let mut program = Self { child, log, start_up: String::new() };
+        while !program.start_up.contains(" listening on ") {
+            if program.log.read_line(&mut program.start_up).expect("the log is text") == 0 {
+                assert!(!program.child.wait().expect("wait").success(), "{}", program.start_up);
+                return Err(std::mem::take(&mut program.start_up));
+            }
+        }
+        Ok(program)
+    }
+
+    #[track_caller]
+    pub fn start(command: &mut Command) -> Self {
+        Self::try_start(command).expect("the server starts")
+    }
+
+    /// The TCP addresses in the start-up line.
+    pub fn addresses(&self) -> Vec<SocketAddr> {
+        let (_, places) = self.start_up.split_once(" listening on ").expect("it has started");
+        places.split([' ', ',']).filter_map(|word| word.parse().ok()).collect()
+    }
+
+    pub fn connect(&self) -> Client {
+        Client::connect(self.addresses()[0])
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.child.id() as i32), signal).expect("it is our child");
+    }
+
+    pub fn next_log_line(&mut self) -> String {
+        let mut line = String::new();
+        self.log.read_line(&mut line).expect("the log is text");
+        line
+    }
+
+    /// Waits for the end, and returns the rest of the log too.
+    pub fn finish(&mut self) -> (ExitStatus, String) {
+        let mut rest = String::new();
+        self.log.read_to_string(&mut rest).expect("the log is text");
+        (self.child.wait().expect("wait"), rest)
+    }
+}
+
+impl Drop for Program {
+    fn drop(&mut self) {
+        // It may have ended already.
+        let _ = self.child.kill().and_then(|()| self.child.wait());
+    }
+}
+
+#[track_caller]
+pub fn eventually(mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(20);
+    while !condition() {
+        assert!(Instant::now() < deadline, "the condition never held");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
