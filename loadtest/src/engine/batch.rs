@@ -249,7 +249,7 @@ impl Batch {
 
 #[inline(always)]
 fn check_trailer(bytes: &[u8], trailer_len: usize) -> Result<()> {
-    ensure!(trailer_len == 0 || bytes.ends_with(b"\r\n"), "a value is not as long as the server said");
+    ensure!(trailer_len == 0 || matches!(bytes, [.., b'\r', b'\n']), "a value is not as long as the server said");
     Ok(())
 }
 

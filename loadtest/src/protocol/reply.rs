@@ -69,7 +69,7 @@ impl Element {
 
 #[inline(always)]
 fn memcached_line(input: &[u8], key_len: Option<usize>) -> Result<Element, Stop> {
-    if input.starts_with(b"VALUE ") {
+    if begins(input, b"VALUE ") {
         let key_end = match key_len {
             Some(len) if input.get(6 + len) == Some(&b' ') => 6 + len,
             _ => search(b' ', input, 6)?,
@@ -79,11 +79,11 @@ fn memcached_line(input: &[u8], key_len: Option<usize>) -> Result<Element, Stop>
         let (len, len_end) = number(input, flags_end + 1)?;
         let block = Element::block(Kind::NamedValue(name), line_end(input, len_end)?, len);
         Ok(Element { promises: 1, ..block })
-    } else if input.starts_with(b"END\r\n") {
+    } else if begins(input, b"END\r\n") {
         Ok(Element::line(Kind::Nothing, 5))
-    } else if input.starts_with(b"STORED\r\n") {
+    } else if begins(input, b"STORED\r\n") {
         Ok(Element::line(Kind::Status, 8))
-    } else if input.starts_with(b"VA ") {
+    } else if begins(input, b"VA ") {
         let (len, len_end) = number(input, 3)?;
         Ok(Element::block(Kind::Value, line_end(input, len_end)?, len))
     } else {
@@ -139,6 +139,12 @@ fn binary(input: &[u8]) -> Result<Element, Stop> {
     Ok(Element { value_len, ..Element::line(kind, 24 + key_and_extras) })
 }
 
+/// `starts_with` as a few instructions, where that one may become a call to `memcmp`.
+#[inline(always)]
+fn begins<const N: usize>(input: &[u8], start: &[u8; N]) -> bool {
+    input.first_chunk() == Some(start)
+}
+
 /// Reads up to ten digits at `start`. Gives their value and the index of the byte after them.
 #[inline(always)]
 fn number(input: &[u8], start: usize) -> Result<(usize, usize), Stop> {
@@ -156,7 +162,7 @@ fn number(input: &[u8], start: usize) -> Result<(usize, usize), Stop> {
 /// The index after the next line end, which is expected at `from`.
 #[inline(always)]
 fn line_end(input: &[u8], from: usize) -> Result<usize, Stop> {
-    if input[from..].starts_with(b"\r\n") { Ok(from + 2) } else { Ok(search(b'\n', input, from)? + 1) }
+    if begins(&input[from..], b"\r\n") { Ok(from + 2) } else { Ok(search(b'\n', input, from)? + 1) }
 }
 
 fn search(byte: u8, input: &[u8], from: usize) -> Result<usize, Stop> {
