@@ -1,5 +1,6 @@
 //! Takes the readings of a scenario, keeping servers and their data for the next where it can.
 
+use std::path::Path;
 use std::thread;
 use std::time::Duration;
 
@@ -26,6 +27,8 @@ type Rounds = Vec<Vec<Reading>>;
 pub struct Bench<'a> {
     pub options: &'a Options,
     pub installed: &'a [Installed],
+    /// Where servers get their folders.
+    pub scratch: &'a Path,
     /// The processors for a server's loops, in order of preference. The generator's is the last.
     pub cpus: Vec<usize>,
     /// Running servers, all of which have the setup and data of `stock`.
@@ -40,7 +43,7 @@ impl Bench<'_> {
     pub fn measure(&mut self, scenario: &Scenario) -> Result<Vec<Row>> {
         let (loads, figures) = match scenario.method {
             Method::Stages(stages, _) if self.options.trace.is_none() && stages.concat().contains(TRACE) => {
-                self.notes.push(format!("{}: not run, as it needs --trace FILE", scenario.name));
+                self.note(scenario, "not run, as it needs --trace FILE");
                 return Ok(Vec::new());
             }
             Method::Stages(stages, figures) => {
@@ -85,6 +88,11 @@ impl Bench<'_> {
             };
             rows.extend(side(false).map(|ostia| Row::new(scenario, figure, target, ostia, side(true).collect())));
         }
+        for row in &rows {
+            if let Some((rival, hits)) = row.rival_with_other_hits() {
+                self.note(scenario, &format!("{}'s work differed, with {hits:.0}% hits", rival.name()));
+            }
+        }
         Ok(rows)
     }
 
@@ -94,9 +102,16 @@ impl Bench<'_> {
         Ok(load)
     }
 
+    fn note(&mut self, scenario: &Scenario, text: &str) {
+        let note = format!("{}: {text}", scenario.name);
+        if !self.notes.contains(&note) {
+            self.notes.push(note);
+        }
+    }
+
     fn note_fault(&mut self, scenario: &Scenario, entrant: Entrant, fault: &str) {
         self.ostia_failed |= entrant.program == Program::Ostia;
-        self.notes.push(format!("{}, {entrant}: {fault}", scenario.name));
+        self.note(scenario, &format!("{entrant}: {fault}"));
     }
 
     /// Gives each entrant a turn in every round, in an order that rotates. One that fails is out.
@@ -112,7 +127,7 @@ impl Bench<'_> {
             match self.half_of_memcached(scenario, entrants, &load) {
                 Ok(rate) => load.rate = Some(rate),
                 Err(error) => {
-                    self.notes.push(format!("{}: not run: {error:#}", scenario.name));
+                    self.note(scenario, &format!("not run: {error:#}"));
                     return Vec::new();
                 }
             }
@@ -144,7 +159,7 @@ impl Bench<'_> {
         };
         let most = median((0..3).map(most).collect::<Result<Vec<_>>>()?.into_iter()).unwrap_or_default();
         let rate = (most as u32 / 2).max(1);
-        self.notes.push(format!("{}: the rate is {rate} requests a second", scenario.name));
+        self.note(scenario, &format!("the rate is {rate} requests a second"));
         Ok(rate)
     }
 
@@ -177,6 +192,13 @@ impl Bench<'_> {
             self.servers.clear();
         }
         let (outcome, server_cpu) = timed?;
+        // A generator that polls never gives up its processor by choice.
+        if driving.busy_poll && outcome.cpu < outcome.elapsed.mul_f64(0.9) {
+            self.note(scenario, "other work took over a tenth of the generator's processor in some rounds");
+        }
+        if outcome.unsent > outcome.stats.total().requests / 100 {
+            self.note(scenario, &format!("{entrant} fell behind the rate"));
+        }
         Ok(timed_readings(&plan, &outcome, server_cpu, figures))
     }
 
@@ -238,7 +260,7 @@ impl Bench<'_> {
         let installed = self.installed.iter().find(|installed| installed.program == program);
         ensure!(setup.loops <= self.cpus.len(), "there are too few processors");
         let installed = installed.context("it is not installed")?;
-        Server::start(installed, setup, &self.cpus[..setup.loops], self.is_crowded(setup))
+        Server::start(installed, setup, &self.cpus[..setup.loops], self.is_crowded(setup), self.scratch)
     }
 
     /// Whether the server's loops reach the generator's processor.

@@ -100,12 +100,23 @@ pub fn run(options: &Options) -> Result<()> {
     ensure!(cpus.len() > 1, "a comparison needs two processors: one for the server and one for the load");
     process::pin(&cpus[cpus.len() - 1..])?;
 
+    let scratch = tempfile::TempDir::with_prefix("ostia-loadtest-")?;
+    process::remove_on_interrupt(scratch.path().to_owned())?;
+
     let first_like = |scenario: &&Scenario| {
         SCENARIOS.iter().position(|other| (other.setup, other.data) == (scenario.setup, scenario.data))
     };
     chosen.sort_by_key(first_like);
-    let mut bench =
-        Bench { options, installed: &installed, cpus, servers: Vec::new(), stock: None, notes, ostia_failed: false };
+    let mut bench = Bench {
+        options,
+        installed: &installed,
+        scratch: scratch.path(),
+        cpus,
+        servers: Vec::new(),
+        stock: None,
+        notes,
+        ostia_failed: false,
+    };
     let mut rows = Vec::new();
     for (index, scenario) in chosen.iter().enumerate() {
         eprint!("[{}/{}] {}", index + 1, chosen.len(), scenario.name);

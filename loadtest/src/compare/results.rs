@@ -140,6 +140,13 @@ impl Row {
         let (suite, load) = (scenario.suite, scenario.description());
         Self { suite, scenario: scenario.name, load, figure, ostia, rivals, ratio, target, met }
     }
+
+    /// The best rival and its share of hits, if that is far from ostia's. A miss is the cheaper job.
+    pub fn rival_with_other_hits(&self) -> Option<(Program, f64)> {
+        let best = self.rivals.first()?;
+        let hits = best.median.hit_percent?;
+        ((hits - self.ostia.median.hit_percent?).abs() > 5.0).then_some((best.program, hits))
+    }
 }
 
 pub fn median(numbers: impl Iterator<Item = f64>) -> Option<f64> {

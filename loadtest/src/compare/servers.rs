@@ -120,8 +120,8 @@ pub struct Server {
 
 impl Server {
     /// Starts a server on `cpus`. `crowded` says that the generator runs on one of them too.
-    pub fn start(installed: &Installed, setup: Setup, cpus: &[usize], crowded: bool) -> Result<Self> {
-        let folder = tempfile::Builder::new().prefix("ostia-loadtest").tempdir()?;
+    pub fn start(installed: &Installed, setup: Setup, cpus: &[usize], crowded: bool, scratch: &Path) -> Result<Self> {
+        let folder = TempDir::new_in(scratch)?;
         let endpoint = prepare_endpoint(folder.path(), setup.link)?;
         let log = File::create(folder.path().join("log"))?;
         let mut command = Command::new(&installed.path);

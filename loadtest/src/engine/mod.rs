@@ -41,12 +41,14 @@ pub struct Sample {
     pub p99_9_us: f64,
 }
 
+#[derive(Default)]
 pub struct Outcome {
     pub stats: Stats,
     pub timeline: Vec<Sample>,
     pub io: &'static str,
     pub elapsed: Duration,
-    /// The generator's own processor time.
+    /// The generator's own processor time, and the part of it that was not idle polling.
+    pub cpu: Duration,
     pub busy: Duration,
     pub unsent: u64,
 }
@@ -89,12 +91,12 @@ impl<'a> Run<'a> {
             };
             let threads: Vec<_> = shares.map(spawn).collect();
             let (stats, timeline) = collect(&reports, plan, tick, progress);
-            let mut outcome =
-                Outcome { stats, timeline, io: "", elapsed: Duration::ZERO, busy: Duration::ZERO, unsent: 0 };
+            let mut outcome = Outcome { stats, timeline, ..Outcome::default() };
             for thread in threads {
                 let finish = thread.join().unwrap_or_else(|cause| panic::resume_unwind(cause))?;
                 outcome.io = finish.io;
                 outcome.elapsed = outcome.elapsed.max(finish.elapsed);
+                outcome.cpu += finish.cpu;
                 outcome.busy += finish.busy;
                 outcome.unsent += finish.unsent;
             }

@@ -23,6 +23,9 @@ use crate::workload::Plan;
 /// Sleeps overshoot, so an open loop polls when a request is due within this time.
 const POLL_AHEAD_NS: u64 = 2_000_000;
 
+/// A poll that finds nothing is quicker than this; the rest of a longer one was another process's.
+const LONGEST_POLL_NS: u64 = 5_000;
+
 /// What the coordinator gives each thread.
 pub struct Assignment<'a> {
     pub plan: &'a Plan,
@@ -44,7 +47,8 @@ pub struct Report {
 pub struct Finish {
     pub io: &'static str,
     pub elapsed: Duration,
-    /// Processor time, less that spent polling in vain.
+    pub cpu: Duration,
+    /// `cpu`, less the time spent polling in vain.
     pub busy: Duration,
     /// Requests of an open loop that were due but found no connection before the end.
     pub unsent: u64,
@@ -128,7 +132,7 @@ impl<T: Transport> Worker<'_, T> {
                 last_heard = now;
             } else if patience == 0 && self.issued == issued_before && !heard_last_turn {
                 // After a turn with replies, the next one sends their successors.
-                in_vain_ns += now - turn_start;
+                in_vain_ns += (now - turn_start).min(LONGEST_POLL_NS);
             }
             heard_last_turn = heard;
             ensure!(now - last_heard < nanoseconds(timeout), "the server was silent for {timeout:?}");
@@ -137,12 +141,13 @@ impl<T: Transport> Worker<'_, T> {
                 tick += 1;
             }
         }
-        let busy = (thread_cpu_time()? - cpu_at_start).saturating_sub(Duration::from_nanos(in_vain_ns));
+        let cpu = thread_cpu_time()? - cpu_at_start;
+        let busy = cpu.saturating_sub(Duration::from_nanos(in_vain_ns));
         self.report(None, assignment)?;
         // What fell due during the last turn was never refused a connection.
         let overdue = self.due(now.min(self.deadline_ns).saturating_sub(POLL_AHEAD_NS));
         let unsent = self.interval_ns.map_or(0, |_| overdue.saturating_sub(self.issued));
-        Ok(Finish { io: T::NAME, elapsed: Duration::from_nanos(now), busy, unsent })
+        Ok(Finish { io: T::NAME, elapsed: Duration::from_nanos(now), cpu, busy, unsent })
     }
 
     /// How many requests should have left by `now`.

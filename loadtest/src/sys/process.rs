@@ -1,15 +1,16 @@
 //! Processes and threads: where they run, what they use, and when they end.
 
-use std::fs;
 use std::os::unix::process::CommandExt;
-use std::process::Command;
+use std::path::PathBuf;
+use std::process::{self, Command};
 use std::time::Duration;
+use std::{fs, thread};
 
 use anyhow::{Context, Result};
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use nix::sys::signal::Signal;
+use nix::sys::signal::{SigSet, Signal};
 use nix::time::{ClockId, clock_getcpuclockid};
 use nix::unistd::Pid;
 
@@ -36,6 +37,20 @@ pub fn confine(command: &mut Command, cpus: &[usize]) -> Result<()> {
     // SAFETY: between fork and exec the closure makes two system calls on data that it owns.
     // It takes no lock and allocates nothing, also when one of them fails.
     unsafe { command.pre_exec(in_child) };
+    Ok(())
+}
+
+/// On SIGINT, SIGTERM or SIGHUP, removes `folder` and exits. Call it before starting any thread.
+pub fn remove_on_interrupt(folder: PathBuf) -> Result<()> {
+    let signals = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP]);
+    signals.thread_block()?;
+    thread::spawn(move || {
+        if let Ok(signal) = signals.wait() {
+            // Nobody is left to tell of a failure.
+            let _ = fs::remove_dir_all(folder);
+            process::exit(128 + signal as i32);
+        }
+    });
     Ok(())
 }
 
