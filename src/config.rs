@@ -65,6 +65,7 @@ pub struct Config {
     /// For all connections' buffers and queues together. The default fits two values of the largest size.
     pub connection_memory: Option<usize>,
     pub idle_timeout: Option<Duration>,
+    pub snapshot: Option<crate::snapshot::Settings>,
     pub allow_flush: bool,
     /// Whether memcached's commands may list keys.
     pub allow_dumps: bool,
@@ -90,6 +91,7 @@ impl Default for Config {
             max_connections: 1024,
             connection_memory: None,
             idle_timeout: None,
+            snapshot: None,
             allow_flush: true,
             allow_dumps: true,
             allow_shutdown: false,

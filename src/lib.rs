@@ -18,6 +18,7 @@ pub mod metrics;
 mod process;
 pub mod protocol;
 pub mod server;
+pub mod snapshot;
 pub mod store;
 mod sys;
 

@@ -95,6 +95,16 @@ pub struct Flags {
     #[arg(short = 'M', long, help_heading = "Memory")]
     pub disable_evictions: bool,
 
+    /// Save here when stopping, and load at start
+    #[arg(short = 'e', long, help_heading = "Warm restart", value_name = "FILE")]
+    #[arg(env = "OSTIA_MEMORY_FILE", value_parser = values::path, value_hint = ValueHint::FilePath)]
+    pub memory_file: Option<PathBuf>,
+
+    /// Also save while serving, and recover after a crash
+    #[arg(long, help_heading = "Warm restart", value_name = "SECONDS", requires = "memory_file")]
+    #[arg(env = "OSTIA_SAVE_EVERY", value_parser = clap::value_parser!(u64).range(1..))]
+    pub save_every: Option<u64>,
+
     /// Require a login from this user:password file
     #[arg(short = 'Y', long, help_heading = "Access", value_name = "FILE")]
     #[arg(env = "OSTIA_AUTH_FILE", value_parser = values::path, value_hint = ValueHint::FilePath)]

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::extended::Extended;
 use super::flags::Flags;
@@ -10,6 +11,7 @@ use crate::auth::Passwords;
 use crate::certificates::{Certificates, ClientCertificates, TlsSettings};
 use crate::config::{Config, Endpoint, Listen};
 use crate::process::Launch;
+use crate::snapshot;
 use crate::store::WhenFull;
 
 const DEFAULT_ADDRESS: &str = "127.0.0.1";
@@ -37,6 +39,7 @@ pub fn from_flags(flags: Flags) -> Result<Launch, String> {
         max_connections: flags.conn_limit,
         connection_memory: flags.connection_memory,
         idle_timeout: extended.idle_timeout,
+        snapshot: snapshot_settings(&flags)?,
         allow_flush: !flags.disable_flush_all,
         allow_dumps: !flags.disable_dumping,
         allow_shutdown: flags.enable_shutdown,
@@ -82,6 +85,13 @@ fn listeners(flags: &Flags) -> Result<Vec<Listen>, String> {
     }
     let listen = |address, speaks, tls| Listen { endpoint: Endpoint::Tcp(address), speaks, tls };
     Ok(addresses.iter().map(|&(address, tls)| listen(address, speaks, tls)).collect())
+}
+
+fn snapshot_settings(flags: &Flags) -> Result<Option<snapshot::Settings>, String> {
+    let Some(given) = &flags.memory_file else { return Ok(None) };
+    // A daemon leaves its directory.
+    let path = std::path::absolute(given).map_err(|error| format!("-e {given:?}: {error}"))?;
+    Ok(Some(snapshot::Settings { path, save_every: flags.save_every.map(Duration::from_secs) }))
 }
 
 fn tls_settings(flags: &Flags, extended: &Extended) -> Result<Option<TlsSettings>, String> {

@@ -21,6 +21,15 @@ pub fn is_name(name: &[u8]) -> bool {
     !name.is_empty() && name.iter().all(u8::is_ascii_alphanumeric)
 }
 
+/// Whether a map's field and value could be a member of counters.
+pub fn is_member(field: &[u8], value: &[u8]) -> bool {
+    if field == DATE_FIELD {
+        value.len() == size_of::<i64>()
+    } else {
+        is_name(field) && number::signed(value).is_some()
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub enum Member<'a> {
     Count {

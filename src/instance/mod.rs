@@ -4,6 +4,7 @@ mod clients;
 mod counters;
 mod resources;
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -14,6 +15,7 @@ pub use resources::Resources;
 use crate::clock::Clock;
 use crate::config::Config;
 use crate::insight::Insight;
+use crate::snapshot::Snapshots;
 use crate::store::Store;
 
 /// The part of the default connection budget that does not depend on the value limit.
@@ -50,6 +52,7 @@ pub struct Instance {
     pub store: Store,
     pub clock: Clock,
     pub insight: Insight,
+    pub snapshots: Option<Arc<Snapshots>>,
     pub loops: Box<[LoopState]>,
     /// The memory that connections hold between turns. Loops add to it in coarse steps.
     pub connection_bytes: AtomicUsize,
@@ -61,11 +64,24 @@ impl Instance {
         Self {
             insight: Insight::new(config.loops, clock.now().ms),
             store: Store::new(&config.store_options()),
+            snapshots: config.snapshot.clone().map(|settings| Snapshots::new(settings, clock.now())),
             clock,
             loops: (0..config.loops).map(|_| LoopState::default()).collect(),
             connection_bytes: AtomicUsize::new(0),
             config,
         }
+    }
+
+    /// Fills the store from its file, if it has one. Call it before the loops start.
+    pub fn load(&self) -> Result<(), String> {
+        let load = |snapshots: &Arc<Snapshots>| snapshots.load(&self.store, self.clock.now(), self.loops.len());
+        self.snapshots.as_ref().map_or(Ok(()), load)
+    }
+
+    /// Saves the store to its file, if it has one. Call it after the loops have ended.
+    pub fn save(&self) -> Result<(), String> {
+        let save = |snapshots: &Arc<Snapshots>| snapshots.save_at_exit(&self.store, self.clock.now(), self.loops.len());
+        self.snapshots.as_ref().map_or(Ok(()), save)
     }
 
     pub fn connections(&self) -> usize {

@@ -59,6 +59,7 @@ pub fn run(launch: Launch) -> Result<(), String> {
     let _pid_file = launch.pid_file.and_then(|path| {
         PidFile::create(&path).inspect_err(|error| log::warn!("cannot write {}: {error}", path.display())).ok()
     });
+    server.instance().load()?;
     let mut running = server.start().map_err(|error| format!("cannot start the loops: {error}"))?;
 
     let (control, instance) = (Arc::clone(running.control()), Arc::clone(running.instance()));
@@ -74,7 +75,7 @@ pub fn run(launch: Launch) -> Result<(), String> {
         starting.finish(launch.keep_log).map_err(background)?;
     }
     running.wait();
-    Ok(())
+    running.instance().save()
 }
 
 fn serve_metrics(address: SocketAddr, instance: &Arc<Instance>) -> Result<Metrics, String> {

@@ -104,11 +104,17 @@ impl<'s> EventLoop<'s> {
     fn timeout(&self) -> Duration {
         if !self.ready.is_empty() || self.upkeep_due || self.acceptor.backlog == Backlog::Waiting {
             Duration::ZERO
+        } else if self.is_saving() {
+            Duration::from_millis(1)
         } else if self.budget.has_waiting() || self.budget.is_over() {
             Duration::from_millis(REVIEW_MS)
         } else {
             Duration::from_millis(self.next_tick_ms.saturating_sub(self.cx.now().ms))
         }
+    }
+
+    fn is_saving(&self) -> bool {
+        self.cx.instance.snapshots.as_ref().is_some_and(|snapshots| snapshots.is_busy())
     }
 
     fn read_clock(&mut self) {
@@ -148,6 +154,7 @@ impl<'s> EventLoop<'s> {
         if self.cx.now().ms >= self.next_tick_ms {
             self.tick();
         }
+        self.upkeep_due |= self.is_saving();
         if self.upkeep_due {
             self.upkeep();
         }
@@ -305,6 +312,9 @@ impl<'s> EventLoop<'s> {
         self.upkeep_due = true;
         self.cx.sampler.tick();
         self.cx.report_samples();
+        if let Some(snapshots) = self.cx.instance.snapshots.as_ref().filter(|_| self.number == 0) {
+            snapshots.tick(self.cx.now());
+        }
         if self.acceptor.backlog == Backlog::Stuck {
             self.acceptor.backlog = Backlog::Waiting;
         }
@@ -322,9 +332,12 @@ impl<'s> EventLoop<'s> {
     }
 
     fn upkeep(&mut self) {
-        let started = Instant::now();
+        let (started, access, loops) = (Instant::now(), &mut self.cx.access, self.cx.instance.loops.len());
         while self.upkeep_due && started.elapsed() < UPKEEP_SLICE {
-            self.upkeep_due = self.cx.access.upkeep_step(self.number, self.cx.instance.loops.len());
+            self.upkeep_due = access.upkeep_step(self.number, loops);
+            if let Some(snapshots) = &self.cx.instance.snapshots {
+                self.upkeep_due |= snapshots.step(access, self.number, loops);
+            }
         }
         self.cx.counters.observe(Peak::UpkeepUs, started.elapsed().as_micros() as u64);
     }

@@ -175,12 +175,17 @@ impl<'s> Access<'s> {
 
     /// In an atomic section, asks for room for all its writes together. After this none of them is refused.
     pub fn reserve(&mut self, bytes: usize) -> Result<(), NoRoom> {
-        assert!(self.atomic);
         if let Some(&first) = self.held.first() {
             self.shard_at(first.into()).admit(bytes)?;
         }
-        self.set_overdraft(Overdraft::Reserved);
+        self.waive_limit();
         Ok(())
+    }
+
+    /// In an atomic section, admits all its writes. The caller answers for the memory limit.
+    pub fn waive_limit(&mut self) {
+        assert!(self.atomic);
+        self.set_overdraft(Overdraft::Reserved);
     }
 
     /// A section cannot evict, so it may overdraw by one value of the largest size and a little more.

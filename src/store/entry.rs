@@ -90,6 +90,7 @@ impl<'a> Entry<'a> {
 
     /// Sets a CAS value of the client's choosing; 0 withdraws the present one.
     pub fn set_cas(&mut self, cas: u64) {
+        self.shard.preserve(self.slot);
         self.set_field(Field::Cas, cas, cas != 0);
         self.changed = false;
     }
@@ -103,6 +104,7 @@ impl<'a> Entry<'a> {
     }
 
     fn set_bits(&mut self, bits: Bits, value: u64) {
+        self.shard.preserve(self.slot);
         self.header().with(bits, value).write(self.shard.slots.get_mut(self.slot));
     }
 

@@ -44,6 +44,7 @@ pub const PAYLOAD_LEN: Bits = Bits { shift: 8, width: 12 };
 pub const FIELDS: Bits = Bits { shift: 20, width: 4 };
 pub const TAG: Bits = Bits { shift: 24, width: 3 };
 pub const DB: Bits = Bits { shift: 27, width: 4 };
+pub const PARITY: Bits = Bits { shift: 31, width: 1 };
 pub const HITS: Bits = Bits { shift: 32, width: 2 };
 pub const FETCHED: Bits = Bits { shift: 34, width: 1 };
 pub const STALE: Bits = Bits { shift: 35, width: 1 };

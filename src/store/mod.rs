@@ -4,6 +4,7 @@
 //! reads an [`Item`] and changes an [`Entry`].
 
 mod access;
+mod capture;
 mod check;
 pub mod collection;
 mod copy;
@@ -32,6 +33,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 pub use access::{Access, Scope, Section};
+pub use capture::{Captured, Standing};
 pub use copy::Detached;
 pub use entry::Entry;
 pub use extent::BLOCK_BYTES;
@@ -45,6 +47,8 @@ pub use watch::Watch;
 
 use key::{Hasher, MAX_SHARDS};
 use pool::Pool;
+
+use crate::sys::arena::PAGE_BYTES;
 
 const MAX_VALUE_BYTES: usize = 512 << 20;
 /// A shard may leave half a page unused in each size class, so smaller shards would waste too much.
@@ -92,6 +96,7 @@ pub struct Store {
     when_full: WhenFull,
     item_limit: usize,
     memory_limit: AtomicUsize,
+    next_cas: Arc<AtomicU64>,
 }
 
 impl Store {
@@ -108,6 +113,7 @@ impl Store {
             shards: (0..for_loops.max(least).min(most)).map(|_| Padded(Mutex::new(shard()))).collect(),
             pool,
             hasher,
+            next_cas,
             when_full: options.when_full,
             item_limit: options.item_limit,
             memory_limit: AtomicUsize::new(options.memory_limit),
@@ -122,6 +128,26 @@ impl Store {
 
     pub fn shard_count(&self) -> usize {
         self.shards.len()
+    }
+
+    pub fn shard_number(&self, key: &Key) -> usize {
+        key::shard_bits(key.hash) & (self.shards.len() - 1)
+    }
+
+    /// Whether about `bytes` more fit under the limit without evicting.
+    #[inline]
+    pub fn has_room(&self, bytes: usize) -> bool {
+        self.pool.available() > (bytes / PAGE_BYTES) as isize
+    }
+
+    /// No CAS value from this on has been issued.
+    pub fn next_cas(&self) -> u64 {
+        self.next_cas.load(Relaxed)
+    }
+
+    /// Before any is issued, rules out the CAS values of an earlier run, in case the clock has gone back since.
+    pub fn skip_cas_below(&self, cas: u64) {
+        self.next_cas.fetch_max(cas, Relaxed);
     }
 
     pub fn when_full(&self) -> WhenFull {

@@ -60,7 +60,7 @@ impl Shard {
 impl Access<'_> {
     #[inline(always)]
     pub(super) fn is_short_of(&self, bytes: usize) -> bool {
-        self.store().pool.available() <= (bytes / PAGE_BYTES) as isize && !self.is_atomic()
+        !self.store().has_room(bytes) && !self.is_atomic()
     }
 
     /// Frees memory until a write of `bytes` fits in the shard of the first of `operands`, which are sorted hashes.

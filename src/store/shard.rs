@@ -6,6 +6,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use super::capture::Capture;
 use super::entry::Entry;
 use super::evict::Policy;
 use super::expire::Sweep;
@@ -86,6 +87,9 @@ pub struct Shard {
     pub(super) claim: usize,
     /// When database 0 is to be flushed.
     pub(super) flush_at: Deadline,
+    /// The parity of new items, and of those that the running capture has copied.
+    pub(super) parity: u64,
+    pub(super) capture: Option<Box<Capture>>,
     pub(super) slots: Slots,
     pub(super) extents: Extents,
     pub(super) databases: [Database; DATABASES],
@@ -108,6 +112,8 @@ impl Shard {
             overdraft: Overdraft::Single,
             claim: 0,
             flush_at: Deadline::NEVER,
+            parity: 0,
+            capture: None,
             slots: Slots::new(pool),
             extents: Extents::default(),
             databases: Default::default(),
@@ -217,6 +223,7 @@ impl Shard {
             .with(header::FIELDS, fields)
             .with(header::TAG, new.kind as u64)
             .with(header::DB, key.db.into())
+            .with(header::PARITY, self.parity)
             .with(header::ACCESSED, self.now_secs);
         let slot = match old {
             Some(slot) if !chained && self.can_overwrite(slot, header) => {
@@ -371,6 +378,7 @@ impl Shard {
     /// Called before a live item's value, flags or deadline change, or it goes.
     #[inline(always)]
     pub(super) fn will_change(&mut self, slot: Slot, hash: u64) {
+        self.preserve(slot);
         if !self.watches.is_empty() {
             self.watches.touch(self.item(slot).db(), hash);
         }
@@ -378,6 +386,8 @@ impl Shard {
 
     /// Follows a live item that was copied to another slot.
     pub(super) fn item_moved(&mut self, hash: u64, from: Slot, to: Slot) {
+        // It may have moved behind a capture's walk.
+        self.preserve(to);
         let item = self.item(to);
         let (header, deadline) = (item.header, item.deadline());
         let indexed = self.databases[header.db()].index.replace(hash, from, to);
@@ -411,6 +421,7 @@ impl Shard {
             self.will_change(slot, hash);
         } else {
             self.orphans -= 1;
+            self.preserve(slot);
         }
         self.policy.forget(header);
         for extent in extents.into_iter().flatten() {
@@ -426,7 +437,7 @@ impl Shard {
         database.index.clear(&self.slots.pool);
         *database = Database::default();
         self.orphans += flushed;
-        if self.live_items() == 0 {
+        if self.live_items() == 0 && self.capture.is_none() {
             self.extents.clear(&self.slots);
             self.policy.clear(&self.slots.pool);
             self.slots.clear();

@@ -1,0 +1,89 @@
+//! The frame of a saved file: a header, then checksummed chunks of records. See `docs/warm-restart.md`.
+
+use super::record::Reader;
+
+const MAGIC: [u8; 8] = *b"ostia\0\r\n";
+pub const VERSION: u32 = 1;
+pub const HEADER_BYTES: usize = 64;
+pub const CHUNK_HEADER_BYTES: usize = 12;
+const SPENT: u32 = 1;
+const REFUSING: u32 = 2;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Header {
+    /// A server has served from this file, so its contents may be out of date.
+    pub spent: bool,
+    /// The server that saved it did not evict.
+    pub refusing: bool,
+    pub saved_unix_ms: i64,
+    pub file_bytes: u64,
+    pub memory_limit: u64,
+    /// No CAS value from here on was issued.
+    pub next_cas: u64,
+    /// When a delayed `flush_all` is due, or `i64::MAX`.
+    pub flush_unix_ms: i64,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Unreadable {
+    Foreign,
+    Damaged,
+    Newer(u32),
+}
+
+impl Header {
+    pub fn encode(&self) -> Vec<u8> {
+        let marks = (u32::from(self.spent) * SPENT) | (u32::from(self.refusing) * REFUSING);
+        let mut bytes = [
+            &MAGIC[..],
+            &VERSION.to_le_bytes(),
+            &marks.to_le_bytes(),
+            &self.saved_unix_ms.to_le_bytes(),
+            &self.file_bytes.to_le_bytes(),
+            &self.memory_limit.to_le_bytes(),
+            &self.next_cas.to_le_bytes(),
+            &self.flush_unix_ms.to_le_bytes(),
+            &[0; 4],
+        ]
+        .concat();
+        bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
+        bytes
+    }
+
+    /// `bytes` are the file's first `HEADER_BYTES`, or all of a shorter one.
+    pub fn decode(bytes: &[u8]) -> Result<Self, Unreadable> {
+        let mut reader = Reader(bytes.strip_prefix(&MAGIC).ok_or(Unreadable::Foreign)?);
+        // Later formats keep the magic and the version where they are, and nothing else is assumed of them.
+        match reader.array().map(u32::from_le_bytes) {
+            Some(VERSION) => {}
+            Some(version @ 2..) => return Err(Unreadable::Newer(version)),
+            _ => return Err(Unreadable::Damaged),
+        }
+        let mut read = || {
+            let marks = u32::from_le_bytes(reader.array()?);
+            let header = Self {
+                spent: marks & SPENT != 0,
+                refusing: marks & REFUSING != 0,
+                saved_unix_ms: i64::from_le_bytes(reader.array()?),
+                file_bytes: u64::from_le_bytes(reader.array()?),
+                memory_limit: u64::from_le_bytes(reader.array()?),
+                next_cas: u64::from_le_bytes(reader.array()?),
+                flush_unix_ms: i64::from_le_bytes(reader.array()?),
+            };
+            (header.encode() == bytes && header.next_cas < 1 << 63).then_some(header)
+        };
+        read().ok_or(Unreadable::Damaged)
+    }
+
+    /// The checksum also covers the save's time and the chunk's place, so a chunk is good nowhere else.
+    pub fn chunk_header(&self, offset: u64, records: &[u8]) -> [u8; CHUNK_HEADER_BYTES] {
+        let mut checksum = crc32fast::Hasher::new();
+        checksum.update(&self.saved_unix_ms.to_le_bytes());
+        checksum.update(&offset.to_le_bytes());
+        checksum.update(records);
+        let mut bytes = [0; CHUNK_HEADER_BYTES];
+        bytes[..8].copy_from_slice(&(records.len() as u64).to_le_bytes());
+        bytes[8..].copy_from_slice(&checksum.finalize().to_le_bytes());
+        bytes
+    }
+}

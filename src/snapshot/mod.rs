@@ -1,0 +1,244 @@
+//! Warm restart: saves the keyspace to a file, and loads it at the next start.
+//!
+//! This module decides when to save and whether a file may be loaded. The rest is in `save` and `load`.
+
+mod format;
+mod load;
+mod record;
+mod save;
+#[cfg(test)]
+mod tests;
+mod write;
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use format::{Header, Unreadable};
+use load::Failure;
+use save::Save;
+use write::{Draft, beside};
+
+use crate::clock::Now;
+use crate::store::{Access, Store};
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// An absolute path.
+    pub path: PathBuf,
+    /// Also makes a file good for more than one start.
+    pub save_every: Option<Duration>,
+}
+
+/// How the saves have gone.
+#[derive(Clone, Debug, Default)]
+pub struct Report {
+    /// Saves are numbered from 1, and run one at a time.
+    pub requested: u64,
+    pub started: u64,
+    pub finished: u64,
+    pub last_error: Option<String>,
+    /// The instant that the last good save shows, or else the start of the server.
+    pub last_saved_unix_secs: i64,
+}
+
+#[derive(Default)]
+struct State {
+    report: Report,
+    running: Option<Arc<Save>>,
+    last_started_ms: u64,
+    /// Held so that no second server uses the same file.
+    lock: Option<File>,
+}
+
+pub struct Snapshots {
+    settings: Settings,
+    state: Mutex<State>,
+    /// Whether a save is requested or running. The loops read this every turn.
+    busy: AtomicBool,
+}
+
+impl Snapshots {
+    pub fn new(settings: Settings, now: Now) -> Arc<Self> {
+        let report = Report { last_saved_unix_secs: now.unix_secs(), ..Report::default() };
+        let state = Mutex::new(State { report, last_started_ms: now.ms, ..State::default() });
+        Arc::new(Self { settings, state, busy: AtomicBool::new(false) })
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().expect("nothing panics while it holds the state of saves")
+    }
+
+    pub fn report(&self) -> Report {
+        self.state().report.clone()
+    }
+
+    #[inline]
+    pub fn is_busy(&self) -> bool {
+        self.busy.load(Relaxed)
+    }
+
+    /// Asks for a save of an instant from now on, and returns the number that it will have.
+    pub fn request(&self) -> u64 {
+        let mut state = self.state();
+        state.report.requested = state.report.started + 1;
+        self.busy.store(true, Relaxed);
+        state.report.requested
+    }
+
+    /// Asks for a periodic save, if one is due.
+    pub fn tick(&self, now: Now) {
+        let elapsed = || Duration::from_millis(now.ms.saturating_sub(self.state().last_started_ms));
+        if !self.is_busy() && self.settings.save_every.is_some_and(|every| elapsed() >= every) {
+            self.request();
+        }
+    }
+
+    /// A bounded part of the saving that falls to loop `owner` of `loops`. Returns whether more can be done at once.
+    pub fn step(self: &Arc<Self>, access: &mut Access, owner: usize, loops: usize) -> bool {
+        if !self.is_busy() {
+            return false;
+        }
+        let running = self.state().running.clone();
+        match running {
+            Some(save) => save.step(access, owner, loops),
+            None => owner == 0 && self.start(access),
+        }
+    }
+
+    fn start(self: &Arc<Self>, access: &mut Access) -> bool {
+        // Counted before the instant is taken, so that a request from here on gets a later save. Commands ask
+        // while they hold shards, so the state cannot be held while those are locked.
+        let number = {
+            let report = &mut self.state().report;
+            if report.requested == report.finished {
+                return false;
+            }
+            report.started = report.finished + 1;
+            report.started
+        };
+        let Some((save, writer)) = save::begin(access) else { return false };
+        let (snapshots, now, began) = (Arc::clone(self), access.now(), Instant::now());
+        let mut state = self.state();
+        (state.running, state.last_started_ms) = (Some(Arc::new(save)), now.ms);
+        let write = move || {
+            let path = &snapshots.settings.path;
+            let outcome = writer.write(path).map_err(|error| format!("cannot save to {path:?}: {error}"));
+            match &outcome {
+                Ok(bytes) => log::debug!("saved {bytes} bytes to {path:?} in {:.2?}", began.elapsed()),
+                Err(message) => log::warn!("{message}"),
+            }
+            let mut state = snapshots.state();
+            if outcome.is_ok() {
+                state.report.last_saved_unix_secs = now.unix_secs();
+            }
+            (state.running, state.report.finished, state.report.last_error) = (None, number, outcome.err());
+            snapshots.busy.store(state.report.requested > number, Relaxed);
+        };
+        std::thread::Builder::new().name("ostia-save".into()).spawn(write).expect("a thread can be started");
+        true
+    }
+
+    /// Saves once the loops have ended, with a thread in the place of each.
+    pub fn save_at_exit(self: &Arc<Self>, store: &Store, now: Now, loops: usize) -> Result<(), String> {
+        let (began, number) = (Instant::now(), self.request());
+        std::thread::scope(|scope| {
+            for owner in 0..loops {
+                scope.spawn(move || {
+                    let mut access = Access::new(store, now);
+                    while self.state().report.finished < number {
+                        let is_waiting_for_sweep = self.state().running.is_none() && access.upkeep_step(owner, loops);
+                        if !self.step(&mut access, owner, loops) && !is_waiting_for_sweep {
+                            std::thread::sleep(Duration::from_micros(500));
+                        }
+                    }
+                });
+            }
+        });
+        if let Some(message) = self.report().last_error {
+            return Err(format!("{message}; any earlier file is unchanged"));
+        }
+        let items = Access::new(store, now).usage().items();
+        log::info!("saved {items} items to {:?} in {:.2?}", self.settings.path, began.elapsed());
+        Ok(())
+    }
+
+    /// Claims the file, checks that it can be replaced, and loads it if it may be.
+    pub fn load(&self, store: &Store, now: Now, threads: usize) -> Result<(), String> {
+        let (path, began) = (&self.settings.path, Instant::now());
+        self.claim().map_err(|error| format!("cannot save to {path:?}: {error}"))?;
+        match self.load_file(store, now, threads) {
+            Ok(Loaded::Nothing) => log::info!("starting empty: {path:?} does not exist yet"),
+            Ok(Loaded::Spent) => log::warn!(
+                "starting empty: {path:?} was served from and not saved again, so its values may be out of date \
+                 (--save-every recovers after a crash)"
+            ),
+            Ok(Loaded::Items { left_out }) => {
+                let items = Access::new(store, now).usage().items();
+                log::info!("loaded {items} items from {path:?} in {:.2?}", began.elapsed());
+                if left_out > 0 {
+                    log::warn!("{left_out} of the least used or largest items did not fit in -m and were left out");
+                }
+            }
+            Err(Failure::Unreadable(Unreadable::Newer(version))) => {
+                return Err(format!("{path:?} is in format {version}, from a newer ostia; upgrade, or move it away"));
+            }
+            Err(Failure::Unreadable(fault)) => {
+                let fault = if fault == Unreadable::Foreign { "is not an ostia file" } else { "is damaged" };
+                let mut names = (1..).map(|number| beside(path, &format!(".set-aside-{number}")));
+                let aside = names.find(|name| name.symlink_metadata().is_err()).expect("some number is unused");
+                fs::rename(path, &aside).map_err(|error| format!("{path:?} {fault}, and cannot be moved: {error}"))?;
+                log::warn!("starting empty: {path:?} {fault}, and is kept as {aside:?}");
+            }
+            Err(Failure::DoesNotFit) => {
+                return Err(format!("{path:?} does not fit in -m, and -M forbids dropping items"));
+            }
+            Err(Failure::Io(error)) => return Err(format!("cannot load {path:?}: {error}")),
+        }
+        Ok(())
+    }
+
+    fn claim(&self) -> io::Result<()> {
+        let path = &self.settings.path;
+        if path.metadata().is_ok_and(|file| !file.is_file()) {
+            return Err(io::Error::other("it is not a regular file"));
+        }
+        let lock = File::options().append(true).create(true).mode(0o600).open(beside(path, ".lock"))?;
+        lock.try_lock().map_err(|error| match error {
+            fs::TryLockError::WouldBlock => io::Error::other("another ostia is using it"),
+            fs::TryLockError::Error(error) => error,
+        })?;
+        self.state().lock = Some(lock);
+        Draft::create(path, Header::default()).map(drop)
+    }
+
+    fn load_file(&self, store: &Store, now: Now, threads: usize) -> Result<Loaded, Failure> {
+        let spends = self.settings.save_every.is_none();
+        let file = match File::options().read(true).write(spends).open(&self.settings.path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Loaded::Nothing),
+            file => file?,
+        };
+        let header = load::read_header(&file)?;
+        store.skip_cas_below(header.next_cas);
+        if header.spent {
+            return Ok(Loaded::Spent);
+        }
+        let left_out = load::load(&file, &header, store, now, threads)?;
+        // On disk before any client can delete or overwrite a value that a crash would then bring back.
+        if spends {
+            file.write_all_at(&Header { spent: true, ..header }.encode(), 0)?;
+            file.sync_data()?;
+        }
+        Ok(Loaded::Items { left_out })
+    }
+}
+
+enum Loaded {
+    Nothing,
+    Spent,
+    Items { left_out: usize },
+}

@@ -1,0 +1,191 @@
+//! One item in a saved file. `docs/warm-restart.md` gives the layout, which must stay readable for ever.
+
+use crate::clock::{Deadline, Now};
+use crate::command::counters;
+use crate::store::collection::{self, List, ListMut, Map, MapMut, Stored};
+use crate::store::{Item, Key, Kind, MAX_KEY_BYTES, NewItem, Shard, Standing};
+
+const KINDS: [Kind; 4] = [Kind::String, Kind::List, Kind::Map, Kind::Counters];
+const HAS_DEADLINE: u8 = 1 << 2;
+const HAS_FLAGS: u8 = 1 << 3;
+const HAS_CAS: u8 = 1 << 4;
+const STALE: u8 = 1 << 5;
+const REFRESH_WON: u8 = 1 << 6;
+const FETCHED: u8 = 1 << 7;
+
+/// How many grades of use [`Record::heat`] tells apart.
+pub const HEATS: u8 = 5;
+
+fn put_len(out: &mut Vec<u8>, len: usize) {
+    out.extend_from_slice(&u32::try_from(len).expect("the value limit is far lower").to_le_bytes());
+}
+
+fn put_stored(out: &mut Vec<u8>, bytes: Stored) {
+    put_len(out, bytes.len());
+    bytes.append_to(out);
+}
+
+pub fn encode(item: Item, now: Now, out: &mut Vec<u8>) {
+    let (standing, key) = (item.standing(), item.key());
+    let (expires, flags, cas) = (now.unix_ms_of(item.deadline()), item.flags(), item.cas());
+    let marks = [
+        (expires.is_some(), HAS_DEADLINE),
+        (flags != 0, HAS_FLAGS),
+        (cas.is_some(), HAS_CAS),
+        (item.is_stale(), STALE),
+        (item.refresh_won(), REFRESH_WON),
+        (standing.fetched, FETCHED),
+    ];
+    let kind = KINDS.iter().position(|&kind| kind == item.kind()).expect("every kind is listed") as u8;
+    let marks = marks.iter().fold(kind, |byte, &(is_set, bit)| byte | (u8::from(is_set) * bit));
+    out.extend_from_slice(&[marks, item.db() | standing.hits << 4]);
+    out.extend_from_slice(&standing.idle_secs.to_le_bytes());
+    if let Some(unix_ms) = expires {
+        out.extend_from_slice(&unix_ms.to_le_bytes());
+    }
+    if flags != 0 {
+        out.extend_from_slice(&flags.to_le_bytes());
+    }
+    if let Some(cas) = cas {
+        out.extend_from_slice(&cas.to_le_bytes());
+    }
+    put_len(out, key.len());
+    out.extend_from_slice(&key);
+    let length_at = out.len();
+    put_len(out, 0);
+    match item.kind() {
+        Kind::String => item.value().append_to(out),
+        Kind::List => List::new(item).iter().for_each(|element| {
+            out.extend_from_slice(&element.time.to_le_bytes());
+            put_stored(out, element.value);
+        }),
+        Kind::Map | Kind::Counters => Map::new(item).iter().for_each(|pair| {
+            put_stored(out, pair.field);
+            put_stored(out, pair.value);
+        }),
+    }
+    let len = u32::try_from(out.len() - length_at - 4).expect("the value limit is far lower");
+    out[length_at..][..4].copy_from_slice(&len.to_le_bytes());
+}
+
+/// Takes little-endian numbers and counted bytes off the front of a slice.
+pub struct Reader<'a>(pub &'a [u8]);
+
+impl<'a> Reader<'a> {
+    #[inline]
+    pub fn array<const N: usize>(&mut self) -> Option<[u8; N]> {
+        self.0.split_off(..N)?.try_into().ok()
+    }
+
+    #[inline]
+    fn counted(&mut self) -> Option<&'a [u8]> {
+        let len = u32::from_le_bytes(self.array()?);
+        self.0.split_off(..len as usize)
+    }
+
+    /// Zeros, if the field is absent.
+    #[inline]
+    fn optional<const N: usize>(&mut self, is_present: bool) -> Option<[u8; N]> {
+        if is_present { self.array() } else { Some([0; N]) }
+    }
+
+    fn element(&mut self) -> Option<(u32, &'a [u8])> {
+        Some((u32::from_le_bytes(self.array()?), self.counted()?))
+    }
+
+    fn pair(&mut self) -> Option<(&'a [u8], &'a [u8])> {
+        Some((self.counted()?, self.counted()?))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Record<'a> {
+    pub key: &'a [u8],
+    /// A string's bytes, or a collection's elements.
+    body: &'a [u8],
+    /// What the value limit applies to.
+    pub weight: usize,
+    expires_unix_ms: i64,
+    cas: u64,
+    flags: u32,
+    standing: Standing,
+    marks: u8,
+    pub db: u8,
+}
+
+impl<'a> Record<'a> {
+    /// `None` if the bytes are no record, or hold anything that the server could not have stored.
+    #[inline]
+    pub fn decode(reader: &mut Reader<'a>) -> Option<Self> {
+        let [marks, place] = reader.array()?;
+        let idle_secs = u32::from_le_bytes(reader.array()?);
+        let expires_unix_ms = i64::from_le_bytes(reader.optional(marks & HAS_DEADLINE != 0)?);
+        let flags = u32::from_le_bytes(reader.optional(marks & HAS_FLAGS != 0)?);
+        let cas = u64::from_le_bytes(reader.optional(marks & HAS_CAS != 0)?);
+        let (key, body) = (reader.counted().filter(|key| key.len() <= MAX_KEY_BYTES)?, reader.counted()?);
+        let standing = Standing { hits: place >> 4 & 3, fetched: marks & FETCHED != 0, idle_secs };
+        let record = Self { key, body, weight: 0, expires_unix_ms, cas, flags, standing, marks, db: place & 15 };
+        Some(Self { weight: record.weigh()?, ..record })
+    }
+
+    fn kind(&self) -> Kind {
+        KINDS[usize::from(self.marks & 3)]
+    }
+
+    #[inline]
+    fn weigh(&self) -> Option<usize> {
+        let (mut reader, mut weight) = (Reader(self.body), 0);
+        while !reader.0.is_empty() {
+            weight += match self.kind() {
+                Kind::String => return Some(self.body.len()),
+                Kind::List => List::weight_of(reader.element()?.1.len()),
+                kind => {
+                    let is_valid = |&(field, value): &_| kind == Kind::Map || counters::is_member(field, value);
+                    let (field, value) = reader.pair().filter(is_valid)?;
+                    Map::weight_of(field.len(), value.len())
+                }
+            };
+        }
+        Some(weight)
+    }
+
+    /// How much the item was in use, from 0 to below [`HEATS`].
+    pub fn heat(&self) -> u8 {
+        if self.standing.hits > 0 { self.standing.hits + 1 } else { self.standing.fetched.into() }
+    }
+
+    #[inline]
+    pub fn deadline(&self, now: Now) -> Deadline {
+        if self.marks & HAS_DEADLINE == 0 { Deadline::NEVER } else { now.at_unix_ms(self.expires_unix_ms) }
+    }
+
+    /// Stores the item in a shard that has reserved the room. `down_secs` have passed since it was saved.
+    #[inline]
+    pub fn restore(&self, shard: &mut Shard, key: &Key, now: Now, down_secs: u32) {
+        let kind = self.kind();
+        let value = if kind == Kind::String { self.body } else { &collection::EMPTY };
+        let new = NewItem { kind, value, flags: self.flags, deadline: self.deadline(now) };
+        let mut entry = shard.put(key, new).expect("the room is reserved");
+        let mut reader = Reader(self.body);
+        match kind {
+            Kind::String => {}
+            Kind::List => {
+                let mut list = ListMut::new(&mut entry);
+                let elements = std::iter::from_fn(|| reader.element()).enumerate();
+                elements.for_each(|(index, (time, value))| list.insert(index, value, time));
+            }
+            Kind::Map | Kind::Counters => {
+                let mut map = MapMut::new(&mut entry);
+                while let Some((field, value)) = reader.pair() {
+                    map.set(field, value);
+                }
+            }
+        }
+        if self.marks & (HAS_CAS | STALE | REFRESH_WON) != 0 {
+            entry.set_cas(self.cas);
+            entry.set_stale(self.marks & STALE != 0);
+            entry.set_refresh_won(self.marks & REFRESH_WON != 0);
+        }
+        entry.set_standing(Standing { idle_secs: self.standing.idle_secs.saturating_add(down_secs), ..self.standing });
+    }
+}

@@ -1,0 +1,219 @@
+//! Saving and loading in process, on a fake clock.
+
+use std::collections::BTreeMap;
+
+use super::*;
+use crate::clock::Deadline;
+use crate::store::collection::{self, ListMut, MapMut};
+use crate::store::{Kind, NewItem, Options, Standing, WhenFull};
+
+const START: Now = Now { ms: 1_000_000, skew_ms: 0 };
+
+fn store(mebibytes: usize, loops: usize, when_full: WhenFull) -> Store {
+    Store::new(&Options { memory_limit: mebibytes << 20, item_limit: 1 << 19, when_full, loops, ..Options::default() })
+}
+
+struct Place(tempfile::TempDir);
+
+impl Place {
+    fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    fn path(&self) -> PathBuf {
+        self.0.path().join("cache")
+    }
+
+    fn snapshots(&self, save_every: Option<Duration>) -> Arc<Snapshots> {
+        Snapshots::new(Settings { path: self.path(), save_every }, START)
+    }
+
+    fn save(&self, store: &Store) {
+        self.snapshots(None).save_at_exit(store, START, 2).unwrap();
+    }
+
+    fn load(&self, store: Store, now: Now) -> Result<Store, String> {
+        self.snapshots(None).load(&store, now, 2).map(|()| store)
+    }
+}
+
+/// Every item's record, by database and key, without the marks of use that a read changes.
+fn contents(store: &Store, now: Now) -> BTreeMap<(u8, Vec<u8>), Vec<u8>> {
+    let (mut access, mut all) = (Access::new(store, now), BTreeMap::new());
+    for db in 0..16 {
+        let mut cursor = Some(0);
+        while let Some(at) = cursor {
+            let next = access.scan(db, at, |item| {
+                let mut bytes = Vec::new();
+                record::encode(item, now, &mut bytes);
+                bytes[0] &= 0x7f;
+                bytes[1..6].fill(0);
+                all.insert((db, item.key().into_owned()), bytes);
+            });
+            cursor = (next != 0).then_some(next);
+        }
+    }
+    all
+}
+
+fn change_at_random(access: &mut Access, random: &mut fastrand::Rng) {
+    let number = random.usize(..6000);
+    let name = format!("key{number}").repeat(if number.is_multiple_of(500) { 300 } else { 1 });
+    let key = access.store().key(random.u8(..2) * 15, name.as_bytes());
+    let most = if random.u8(..100) == 0 { 20_000 } else { 200 };
+    let value = vec![random.u8(..); random.usize(..most)];
+    let deadline = if random.bool() { Deadline::NEVER } else { access.now().after_ms(random.i64(1..100_000)) };
+    let shard = access.shard_for_write(&key, value.len() + name.len());
+    match (random.u8(..8), shard.entry(&key)) {
+        (0, Some(entry)) => entry.remove(),
+        (1, Some(mut entry)) => entry.set_deadline(deadline),
+        (2, Some(mut entry)) => entry.set_stale(true),
+        (3, Some(mut entry)) => assert_ne!(entry.cas(), 0),
+        (4..7, Some(mut entry)) => match entry.kind() {
+            Kind::String => entry.append(&value).unwrap(),
+            Kind::List => (0..random.u32(..30))
+                .for_each(|time| ListMut::new(&mut entry).insert(0, &value[..value.len() / 9], time)),
+            Kind::Map => (0..random.u8(..30))
+                .for_each(|field| _ = MapMut::new(&mut entry).set(&[field], &value[..value.len() / 9])),
+            Kind::Counters => _ = MapMut::new(&mut entry).set(name.as_bytes(), b"-12"),
+        },
+        _ => {
+            let kind = [Kind::String, Kind::String, Kind::List, Kind::Map, Kind::Counters][random.usize(..5)];
+            let value = if kind == Kind::String { &value[..] } else { &collection::EMPTY };
+            shard.put(&key, NewItem { kind, value, flags: random.u32(..2), deadline }).unwrap();
+        }
+    }
+    access.settle();
+}
+
+fn varied(mebibytes: usize, changes: usize) -> Store {
+    let (store, mut random) = (store(mebibytes, 2, WhenFull::Evict), fastrand::Rng::with_seed(3));
+    let mut access = Access::new(&store, START);
+    (0..changes).for_each(|_| change_at_random(&mut access, &mut random));
+    drop(access);
+    store
+}
+
+#[test]
+fn a_save_while_serving_shows_the_instant_it_began() {
+    // The smaller store evicts and compacts throughout.
+    for (mebibytes, flushes) in [(64, false), (64, true), (3, false)] {
+        let (saved, mut random) = (varied(mebibytes, 40_000), fastrand::Rng::with_seed(4));
+        for _ in 0..2 {
+            let place = Place::new();
+            let (snapshots, mut access) = (place.snapshots(None), Access::new(&saved, START));
+            while access.upkeep_step(0, 1) {}
+            let expected = contents(&saved, START);
+            snapshots.request();
+            assert!(snapshots.step(&mut access, 0, 1));
+            for step in 0.. {
+                (0..200).for_each(|_| change_at_random(&mut access, &mut random));
+                if flushes && step == 5 {
+                    [0, 15].into_iter().for_each(|db| access.flush(db));
+                }
+                access.upkeep_step(0, 1);
+                snapshots.step(&mut access, 0, 1);
+                if !snapshots.is_busy() {
+                    break;
+                }
+            }
+            access.check();
+            let loaded = place.load(store(64, 1, WhenFull::Evict), START).unwrap();
+            assert!(expected.len() > 500 && contents(&loaded, START) == expected, "{mebibytes} MiB, {flushes}");
+        }
+    }
+}
+
+#[test]
+fn time_spent_down_counts_against_deadlines() {
+    let (place, saved) = (Place::new(), varied(64, 20_000));
+    place.save(&saved);
+    // The next run's clock starts from a different line, 40 seconds later by the wall.
+    let later = Now { ms: 77, skew_ms: START.ms as i64 + 40_000 - 77 };
+    let loaded = place.load(store(64, 4, WhenFull::Evict), later).unwrap();
+    let all = contents(&saved, START).len();
+    let expected = contents(&saved, Now::at(START.ms + 40_000));
+    assert!(expected.len() < all && contents(&loaded, later) == expected);
+    assert_eq!(Access::new(&loaded, later).usage().items(), expected.len());
+}
+
+#[test]
+fn a_delayed_flush_survives_a_restart() {
+    let (place, saved) = (Place::new(), varied(64, 100));
+    Access::new(&saved, START).flush_at(START.after_ms(10));
+    place.save(&saved);
+    let loaded = place.load(store(64, 1, WhenFull::Evict), START).unwrap();
+    let counts = |ms| [0, 15].map(|db| Access::new(&loaded, Now::at(ms)).key_count(db) > 0);
+    assert_eq!([counts(START.ms + 9), counts(START.ms + 10)], [[true, true], [false, true]]);
+}
+
+#[test]
+fn a_smaller_cache_keeps_the_hotter_items_or_refuses() {
+    let (place, saved) = (Place::new(), store(32, 1, WhenFull::Evict));
+    let mut access = Access::new(&saved, START);
+    for number in 0..60_000_u32 {
+        let name = number.to_le_bytes();
+        let key = saved.key(0, &name);
+        let mut entry = access.shard(&key).put(&key, NewItem::new(Kind::String, &[0; 400])).unwrap();
+        entry.set_standing(Standing { hits: u8::from(number % 10 == 0), fetched: false, idle_secs: 0 });
+    }
+    drop(access);
+    place.save(&saved);
+    let before = fs::read(place.path()).unwrap();
+    assert!(place.load(store(8, 1, WhenFull::Refuse), START).err().unwrap().contains("does not fit"));
+    assert!(fs::read(place.path()).unwrap() == before);
+    let loaded = place.load(store(8, 2, WhenFull::Evict), START).unwrap();
+    let kept = contents(&loaded, START);
+    assert!((0..60_000_u32).step_by(10).all(|number| kept.contains_key(&(0, number.to_le_bytes().into()))));
+    assert!(kept.len() > 15_000 && Access::new(&loaded, START).usage().used_bytes < 8_500_000);
+}
+
+#[test]
+fn a_file_is_served_from_once_unless_saves_are_periodic() {
+    for (save_every, loads) in [(None, [true, false]), (Some(Duration::from_secs(9)), [true, true])] {
+        let place = Place::new();
+        place.save(&varied(64, 100));
+        for is_loaded in loads {
+            let loaded = store(64, 1, WhenFull::Evict);
+            place.snapshots(save_every).load(&loaded, START, 1).unwrap();
+            assert_eq!(!contents(&loaded, START).is_empty(), is_loaded, "{save_every:?}");
+        }
+    }
+}
+
+#[test]
+fn a_damaged_file_is_set_aside_and_none_of_it_is_served() {
+    let (place, mut random) = (Place::new(), fastrand::Rng::with_seed(5));
+    place.save(&varied(64, 3000));
+    let whole = fs::read(place.path()).unwrap();
+    for round in 1..=120 {
+        let mut bytes = whole.clone();
+        match round {
+            ..=64 if !(9..=12).contains(&round) => bytes[round - 1] ^= 4,
+            ..=90 => bytes[random.usize(64..whole.len())] ^= 1 << random.u8(..8),
+            91 => bytes.clear(),
+            92 => bytes.push(0),
+            _ => bytes.truncate(random.usize(..whole.len())),
+        }
+        fs::write(place.path(), &bytes).unwrap();
+        let loaded = place.load(store(64, 2, WhenFull::Evict), START).unwrap();
+        assert!(contents(&loaded, START).is_empty() && !place.path().exists(), "round {round}");
+        assert!(fs::read(beside(&place.path(), &format!(".set-aside-{round}"))).unwrap() == bytes);
+    }
+}
+
+#[test]
+fn a_newer_format_is_refused_and_left_alone() {
+    let (place, bytes) = (Place::new(), b"ostia\0\r\n\x02\0\0\0whatever comes next");
+    fs::write(place.path(), bytes).unwrap();
+    assert!(place.load(store(64, 1, WhenFull::Evict), START).err().unwrap().contains("newer ostia"));
+    assert_eq!(fs::read(place.path()).unwrap(), bytes);
+}
+
+#[test]
+fn a_file_that_another_server_uses_is_refused() {
+    let place = Place::new();
+    let first = place.snapshots(None);
+    first.load(&store(64, 1, WhenFull::Evict), START, 1).unwrap();
+    assert!(place.load(store(64, 1, WhenFull::Evict), START).err().unwrap().contains("another ostia"));
+}

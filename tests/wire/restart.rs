@@ -1,0 +1,140 @@
+//! Warm restart, with the real binary.
+
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+use tempfile::TempDir;
+
+use crate::support::Client;
+use crate::support::program::{Program, eventually, ostia};
+
+fn place() -> (TempDir, PathBuf) {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("cache");
+    (folder, file)
+}
+
+fn start(file: &Path, flags: &[&str]) -> Program {
+    Program::start(ostia(flags).arg("-e").arg(file))
+}
+
+fn stop(mut program: Program, signal: Signal) {
+    program.signal(signal);
+    let (status, log) = program.finish();
+    assert!(status.success(), "{log}");
+}
+
+fn get(client: &mut Client, key: &str) -> Vec<String> {
+    client.send(format!("gets {key}\r\n")).lines_until("END")
+}
+
+#[test]
+fn each_way_of_stopping_saves_and_a_crash_brings_nothing_back() {
+    let (_folder, file) = place();
+    let mut program = start(&file, &[]);
+    for (round, signal) in [Signal::SIGTERM, Signal::SIGINT, Signal::SIGUSR1].into_iter().enumerate() {
+        assert_eq!(program.connect().ask(&format!("set k 7 1000 1\r\n{round}")), "STORED");
+        let before = get(&mut program.connect(), "k");
+        stop(program, signal);
+        assert_eq!(file.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+        program = start(&file, &["-t", &(round + 1).to_string()]);
+        assert_eq!(get(&mut program.connect(), "k"), before, "{signal}");
+    }
+    assert_eq!(program.connect().ask("delete k"), "DELETED");
+    drop(program);
+    let program = start(&file, &[]);
+    assert!(program.start_up.contains("starting empty"), "{}", program.start_up);
+    assert_eq!(program.connect().ask("get k"), "END");
+}
+
+#[test]
+fn periodic_saves_are_recovered_after_a_crash() {
+    let (_folder, file) = place();
+    let program = start(&file, &["--save-every", "1"]);
+    assert_eq!(program.connect().ask("alist_push list 1\r\na"), "STORED");
+    eventually(|| file.metadata().is_ok_and(|file| file.len() > 64));
+    drop(program);
+    for _ in 0..2 {
+        assert_eq!(start(&file, &["--save-every", "1000"]).connect().ask("alist_length list"), "1");
+    }
+}
+
+#[test]
+fn a_kill_during_a_save_leaves_one_whole_generation() {
+    const KEYS: usize = 30_000;
+    let ((_folder, file), mut random) = (place(), fastrand::Rng::with_seed(1));
+    let mut last = None;
+    for generation in 0..12 {
+        let program = start(&file, &["--save-every", "1000"]);
+        let mut client = program.connect();
+        let keys: Vec<String> = (0..KEYS).map(|key| key.to_string()).collect();
+        let lines = client.send(format!("get {}\r\n", keys.join(" "))).lines_until("END");
+        let values: Vec<u32> = lines.iter().filter_map(|line| line.trim().parse().ok()).collect();
+        let loaded = values.first().copied();
+        assert!(values == loaded.map_or(Vec::new(), |loaded| vec![loaded; KEYS]), "a mixed or partial file");
+        assert!(loaded >= last && !program.start_up.contains("damaged"), "{}", program.start_up);
+        last = loaded;
+        let sets: String =
+            keys.iter().map(|key| format!("set {key} 0 0 200 noreply\r\n{generation:200}\r\n")).collect();
+        assert_eq!(client.send(sets).ask("get none"), "END");
+        if generation % 4 == 0 {
+            stop(program, Signal::SIGTERM);
+        } else {
+            program.signal(Signal::SIGTERM);
+            std::thread::sleep(Duration::from_micros(random.u64(..20_000)));
+        }
+    }
+    assert!(last >= Some(8));
+}
+
+#[test]
+fn a_full_disk_keeps_the_previous_file_and_fails_the_exit() {
+    let (folder, file) = place();
+    stop(start(&file, &[]), Signal::SIGTERM);
+    let before = std::fs::read(&file).unwrap();
+    // A limit on the size of files makes writes fail as a full disk does.
+    let mut limited = Command::new("sh");
+    limited.args(["-c", "trap '' XFSZ; ulimit -f 100; exec \"$0\" -p 0 --save-every 1000 -e \"$1\""]);
+    let mut program = Program::start(limited.arg(env!("CARGO_BIN_EXE_ostia")).arg(&file));
+    assert_eq!(program.connect().ask(&format!("set k 0 0 500000\r\n{}", "v".repeat(500_000))), "STORED");
+    program.signal(Signal::SIGTERM);
+    let (status, log) = program.finish();
+    assert!(!status.success() && log.contains("cannot save"), "{log}");
+    assert_eq!(std::fs::read(&file).unwrap(), before);
+    assert!(!folder.path().join("cache.new").exists());
+}
+
+#[test]
+fn a_path_that_cannot_be_written_is_reported_at_start() {
+    let (folder, _) = place();
+    for path in [folder.path().join("missing/cache"), folder.path().to_owned()] {
+        let log = Program::try_start(ostia(&["-e"]).arg(&path)).err().expect("it refuses to start");
+        assert!(log.contains("cannot save to"), "{log}");
+    }
+}
+
+/// The fixture was written by the first release and must never be written again.
+#[test]
+fn a_file_of_format_1_loads_whole() {
+    let (_folder, file) = place();
+    std::fs::write(&file, include_bytes!("../fixtures/format-1.ostia")).unwrap();
+    let program = start(&file, &[]);
+    assert!(program.start_up.contains("loaded 9 items"), "{}", program.start_up);
+    let mut client = program.connect();
+    client.send("gets plain\r\n").expect("VALUE plain 4294967295 5 12345\r\nhello\r\nEND\r\n");
+    client.send("get expired\r\nget_expt dated unix\r\n").expect("END\r\n4102444800\r\nEND\r\n");
+    client.send("get long\r\n").expect(format!("VALUE long 0 5000\r\n{}\r\nEND\r\n", "0123456789".repeat(500)));
+    client.send("alist_gets_with_time list\r\n").expect(
+        "VALUE list 0 1\r\n2\r\nVALUE list 0 1\r\na\r\nVALUE list 0 10\r\n1700000000\r\n\
+         VALUE list 0 0\r\n\r\nVALUE list 0 10\r\n1700000001\r\nEND\r\n",
+    );
+    assert_eq!(client.ask("alist_length empty"), "0");
+    client.send("map_to_s map\r\n").expect("VALUE map 0 20\r\n{\"z\"=>\"1\", \"a\"=>\"2\"}\r\nEND\r\n");
+    let counters = r#"{"hits":-3,"last_updated_date":"2023-11-14T22:13:20 +00"}"#;
+    client
+        .send("mapcount_get counters\r\n")
+        .expect(format!("VALUE counters 0 {}\r\n{counters}\r\nEND\r\n", counters.len()));
+}
