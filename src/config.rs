@@ -16,6 +16,7 @@ pub enum Speaks {
     /// Whichever the connection's first bytes belong to.
     Any,
     Text,
+    Resp,
 }
 
 /// How sockets are read and written.

@@ -47,6 +47,11 @@ pub struct Flags {
     #[arg(env = "OSTIA_PORT", value_parser = values::main_port)]
     pub port: u16,
 
+    /// Also listen on this port, for Redis's protocol alone
+    #[arg(long, help_heading = "Network", value_name = "PORT")]
+    #[arg(env = "OSTIA_RESP_PORT", value_parser = values::port)]
+    pub resp_port: Option<u16>,
+
     /// Listen on a Unix socket instead of TCP
     #[arg(short = 's', long, help_heading = "Network", value_name = "FILE")]
     #[arg(env = "OSTIA_UNIX_SOCKET", value_parser = values::path, value_hint = ValueHint::FilePath)]

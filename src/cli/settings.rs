@@ -9,7 +9,7 @@ use super::flags::Flags;
 use super::values;
 use crate::auth::Passwords;
 use crate::certificates::{Certificates, ClientCertificates, TlsSettings};
-use crate::config::{Config, Endpoint, Listen};
+use crate::config::{Config, Endpoint, Listen, Speaks};
 use crate::process::Launch;
 use crate::snapshot;
 use crate::store::WhenFull;
@@ -67,6 +67,9 @@ fn listeners(flags: &Flags) -> Result<Vec<Listen>, String> {
     let speaks = flags.protocol;
     // Distributions' files keep their -l and -p lines when -s is added, and count on it to turn TCP off.
     if let Some(path) = flags.unix_socket.clone() {
+        if flags.resp_port.is_some() {
+            return Err("--resp-port needs TCP, which -s turns off".into());
+        }
         if flags.enable_ssl {
             return Err("-Z needs TCP, which -s turns off".into());
         }
@@ -84,7 +87,17 @@ fn listeners(flags: &Flags) -> Result<Vec<Listen>, String> {
         }
     }
     let listen = |address, speaks, tls| Listen { endpoint: Endpoint::Tcp(address), speaks, tls };
-    Ok(addresses.iter().map(|&(address, tls)| listen(address, speaks, tls)).collect())
+    let mut listeners: Vec<_> = addresses.iter().map(|&(address, tls)| listen(address, speaks, tls)).collect();
+    if let Some(port) = flags.resp_port {
+        // One for each host address, with TLS if any of that address's ports has it.
+        addresses.sort_by_key(|&(address, tls)| (address.ip(), !tls));
+        addresses.dedup_by_key(|(address, _)| address.ip());
+        for (mut address, tls) in addresses {
+            address.set_port(port);
+            listeners.push(listen(address, Speaks::Resp, tls));
+        }
+    }
+    Ok(listeners)
 }
 
 fn snapshot_settings(flags: &Flags) -> Result<Option<snapshot::Settings>, String> {

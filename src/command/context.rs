@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 use crate::clock::Now;
 use crate::insight::Sampler;
 use crate::instance::{Counters, Instance};
-use crate::store::{Access, Key};
+use crate::store::{Access, Key, Scope};
 
 /// How many keys are prefetched together. More would push the first ones out of the cache.
 pub const PREFETCH_KEYS: usize = 64;
@@ -68,6 +68,15 @@ impl<'s> Context<'s> {
             self.access.prefetch(chunk);
             chunk.iter().for_each(|key| self.observed(key, |cx| visit(cx, key)));
         }
+    }
+
+    /// Runs `work` with the scope's shards locked, after making room for writes of about `bytes`.
+    #[inline]
+    pub fn atomically<R>(&mut self, scope: Scope, bytes: usize, work: impl FnOnce(&mut Self) -> R) -> R {
+        let section = self.access.enter(scope, bytes);
+        let result = work(self);
+        self.access.leave(section);
+        result
     }
 
     /// Whether a request for this key has to wait for connection memory.

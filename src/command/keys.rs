@@ -3,7 +3,7 @@
 use super::{Context, Refusal};
 use crate::clock::{Deadline, Now};
 use crate::instance::Counter;
-use crate::store::{Entry, Key};
+use crate::store::{Entry, Key, Scope};
 
 /// The longest expiry that memcached's protocols read as relative: 30 days.
 const MAX_RELATIVE_SECS: i64 = 2_592_000;
@@ -40,6 +40,34 @@ pub fn touch(cx: &mut Context, key: &Key, deadline: Deadline) -> bool {
     });
     cx.counters.count(if touched.is_some() { Counter::TouchHits } else { Counter::TouchMisses });
     touched.is_some()
+}
+
+#[derive(Clone, Copy)]
+pub struct Transfer {
+    pub keep_source: bool,
+    /// Whether the destination may already hold an item.
+    pub replace: bool,
+}
+
+/// Renames, moves or copies an item of any type, with its flags and deadline, at one instant.
+pub fn transfer(cx: &mut Context, from: Key, to: Key, how: Transfer) -> Result<(), Refusal> {
+    let source_bytes = cx.access.shard(&from).entry(&from).map_or(0, |entry| entry.item().stored_bytes());
+    let growth = to.bytes.len() + if how.keep_source { source_bytes } else { 0 };
+    cx.access.atomically(Scope::Keys(&[from, to]), growth, |access| {
+        let taken = access.shard(&to).entry(&to).is_some();
+        let source = access.shard(&from).entry(&from).ok_or(Refusal::Missing)?;
+        if taken && !how.replace {
+            return Err(Refusal::Exists);
+        }
+        if (from.db, from.bytes) != (to.db, to.bytes) {
+            let item = source.item().detach();
+            access.shard(&to).attach(&to, &item)?;
+            if !how.keep_source {
+                access.shard(&from).remove(&from);
+            }
+        }
+        Ok(())
+    })
 }
 
 /// Empties database 0 at `deadline`, which may have passed, in place of any flush still to come.

@@ -1,10 +1,15 @@
 //! What commands mean, written once for all protocols. Where protocols differ, the difference is an argument.
 
 pub mod access;
+pub mod bitfield;
+pub mod bits;
 pub mod collection;
 mod context;
 pub mod counters;
+pub mod float;
+pub mod glob;
 pub mod keys;
+pub mod lcs;
 pub mod list;
 pub mod map;
 pub mod number;

@@ -1,9 +1,12 @@
 //! Reading, storing, extending and counting with strings.
 
+use std::ops::Range;
+
+use super::float::Float;
 use super::{Context, Refusal, number};
 use crate::clock::Deadline;
 use crate::instance::Counter;
-use crate::store::{Entry, Key, Kind, NewItem};
+use crate::store::{Entry, Key, Kind, NewItem, Value};
 
 /// Finds a string and counts the hit or miss. The item has not been marked as used.
 #[inline(always)]
@@ -30,6 +33,22 @@ pub fn string_entry(entry: Option<Entry>) -> Result<Entry, Refusal> {
     }
 }
 
+/// Reads a string, taking a missing key for an empty one.
+#[inline]
+pub fn value_or_empty<'c>(cx: &'c mut Context, key: &Key) -> Result<Value<'c>, Refusal> {
+    match get(cx, key) {
+        Err(Refusal::Missing) => Ok(Value::from(&[][..])),
+        found => Ok(found?.into_item().value()),
+    }
+}
+
+/// Redis's range within a string: both ends count, a negative one is from the back, and each is held to the string.
+pub fn clamp(start: i64, end: i64, len: usize) -> Range<usize> {
+    let place = |index: i64| if index < 0 { len.saturating_add_signed(index as isize) } else { index as usize };
+    let end = (place(end) + 1).min(len);
+    place(start).min(end)..end
+}
+
 /// What the key must hold for a write to go ahead.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Condition<'a> {
@@ -40,6 +59,8 @@ pub enum Condition<'a> {
     Unchanged(u64),
     /// This string.
     Equal(&'a [u8]),
+    /// Another string, or nothing.
+    Unequal(&'a [u8]),
 }
 
 impl Condition<'_> {
@@ -47,13 +68,14 @@ impl Condition<'_> {
     pub fn check(self, cx: &mut Context, key: &Key) -> Result<(), Refusal> {
         let item = cx.access.shard(key).entry(key).map(Entry::into_item);
         let outcome = match (self, item) {
-            (Self::Always, _) | (Self::Absent, None) | (Self::Present, Some(_)) => Ok(()),
+            (Self::Always, _) | (Self::Absent | Self::Unequal(_), None) | (Self::Present, Some(_)) => Ok(()),
             (Self::Absent, Some(_)) => Err(Refusal::Exists),
             (_, None) => Err(Refusal::Missing),
             (Self::Unchanged(cas), Some(item)) if item.kind() == Kind::String && item.cas() == Some(cas) => Ok(()),
-            (Self::Equal(_), Some(item)) if item.kind() != Kind::String => Err(Refusal::WrongType),
+            (Self::Equal(_) | Self::Unequal(_), Some(item)) if item.kind() != Kind::String => Err(Refusal::WrongType),
             (Self::Equal(value), Some(item)) if item.value().equals(value) => Ok(()),
-            (Self::Unchanged(_) | Self::Equal(_), Some(_)) => Err(Refusal::Changed),
+            (Self::Unequal(value), Some(item)) if !item.value().equals(value) => Ok(()),
+            (Self::Unchanged(_) | Self::Equal(_) | Self::Unequal(_), Some(_)) => Err(Refusal::Changed),
         };
         if let Self::Unchanged(_) = self {
             cx.counters.count(match outcome {
@@ -167,6 +189,48 @@ pub fn extend<'c>(cx: &'c mut Context, key: &Key, extend: Extend) -> Result<Entr
         }
     }
     Ok(entry)
+}
+
+/// A string to edit in place, created or padded with zeros to be at least `len` bytes long.
+pub fn padded_to<'c>(cx: &'c mut Context, key: &Key, len: usize) -> Result<Entry<'c>, Refusal> {
+    if len > cx.instance.store.value_limit() {
+        cx.counters.count(Counter::StoresTooLarge);
+        return Err(Refusal::TooLarge);
+    }
+    let old_len = cx.access.shard(key).entry(key).map_or(0, |entry| entry.item().stored_bytes());
+    if len > old_len {
+        prepare_write(cx, key, len - old_len);
+    }
+    let shard = cx.access.shard(key);
+    if shard.entry(key).is_none() {
+        return Ok(shard.put(key, NewItem::new(Kind::String, &vec![0; len]))?);
+    }
+    let mut entry = string_entry(shard.entry(key))?;
+    entry.grow_to(len)?;
+    Ok(entry)
+}
+
+/// Adds to a number, or to zero if the key is missing, and returns the sum as it is stored.
+/// `by` is `None` if the client gave no number, which is a lesser fault than a wrong type.
+pub fn add_float(cx: &mut Context, key: &Key, by: Option<Float>) -> Result<String, Refusal> {
+    let sum = |old: Option<Float>| {
+        let (old, by) = old.zip(by).ok_or(Refusal::NotANumber)?;
+        old.checked_add(by).map(Float::to_text).ok_or(Refusal::Overflow)
+    };
+    let shard = cx.access.shard_for_write(key, key.bytes.len() + 1);
+    match string_entry(shard.entry(key)) {
+        Err(Refusal::Missing) => {
+            let text = sum(Some(Float::ZERO))?;
+            shard.put(key, NewItem::new(Kind::String, text.as_bytes()))?;
+            Ok(text)
+        }
+        found => {
+            let mut entry = found?;
+            let text = sum(Float::parse(&entry.item().value().to_cow()))?;
+            entry.set_value(text.as_bytes())?;
+            Ok(text)
+        }
+    }
 }
 
 /// A change to a counter, with its protocol's idea of a number and of overflow.

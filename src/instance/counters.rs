@@ -23,6 +23,8 @@ pub enum Counter {
     CasMismatches,
     Flushes,
     TextRequests,
+    RespRequests,
+    RespErrors,
     BytesRead,
     BytesWritten,
     ConnectionsAccepted,
@@ -44,7 +46,26 @@ pub enum Counter {
     BusyUs,
 }
 
-const COUNTERS: usize = Counter::BusyUs as usize + 1;
+/// Kept for each of Redis's commands, by its place in their table.
+#[derive(Clone, Copy)]
+pub enum CommandCounter {
+    Calls,
+    /// Refused before it ran.
+    Rejected,
+    Failed,
+    /// How many calls were timed, and what those took.
+    Timed,
+    TimedNs,
+}
+
+pub const TRACKED_COMMANDS: usize = 192;
+const COUNTERS: usize = place_of(TRACKED_COMMANDS, CommandCounter::Calls);
+
+/// The commands' counts follow the general ones.
+#[inline(always)]
+const fn place_of(command: usize, counter: CommandCounter) -> usize {
+    Counter::BusyUs as usize + 1 + command * (CommandCounter::TimedNs as usize + 1) + counter as usize
+}
 
 /// The greatest value seen.
 #[derive(Clone, Copy)]
@@ -74,8 +95,24 @@ impl Counters {
     /// For the owning loop alone: with one writer there is no need for a locked instruction.
     #[inline(always)]
     pub fn add(&self, counter: Counter, amount: u64) {
-        let count = &self.counts[counter as usize];
-        count.store(count.load(Relaxed) + amount, Relaxed);
+        self.add_at(counter as usize, amount);
+    }
+
+    #[inline(always)]
+    pub fn add_to_command(&self, command: usize, counter: CommandCounter, amount: u64) {
+        self.add_at(place_of(command, counter), amount);
+    }
+
+    #[inline(always)]
+    fn add_at(&self, place: usize, amount: u64) {
+        self.counts[place].store(self.counts[place].load(Relaxed) + amount, Relaxed);
+    }
+
+    /// Since the last reset.
+    #[inline(always)]
+    pub fn of_command(&self, command: usize, counter: CommandCounter) -> u64 {
+        let place = place_of(command, counter);
+        self.counts[place].load(Relaxed).wrapping_sub(self.baselines[place].load(Relaxed))
     }
 
     #[inline(always)]
@@ -123,8 +160,14 @@ impl Totals {
         totals
     }
 
+    pub fn of_command(&self, command: usize, counter: CommandCounter) -> u64 {
+        self.counts[place_of(command, counter)]
+    }
+
     pub fn requests_by_protocol(&self) -> impl Iterator<Item = (&'static str, u64)> {
-        [("text", Counter::TextRequests)].map(|(protocol, counter)| (protocol, self[counter])).into_iter()
+        [("text", Counter::TextRequests), ("resp", Counter::RespRequests)]
+            .map(|(protocol, counter)| (protocol, self[counter]))
+            .into_iter()
     }
 
     pub fn requests(&self) -> u64 {

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 pub use clients::{Client, Clients, Labels};
-pub use counters::{Counter, Counters, Peak, Totals};
+pub use counters::{CommandCounter, Counter, Counters, Peak, TRACKED_COMMANDS, Totals};
 pub use resources::Resources;
 
 use crate::clock::Clock;

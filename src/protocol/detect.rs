@@ -3,7 +3,7 @@
 use memchr::memchr;
 
 use super::driver::Status;
-use super::{Dialect, text};
+use super::{Dialect, resp, text};
 use crate::config::Speaks;
 
 /// The most of a first line that is waited for. Browsers send no longer request line than servers take.
@@ -12,6 +12,10 @@ const HTTP_METHODS: [&[u8]; 7] = [b"POST /", b"PUT /", b"HEAD /", b"OPTIONS ", b
 
 /// The dialect, or else whether to wait for more input or to close.
 pub(super) fn dialect(speaks: Speaks, input: &[u8]) -> Result<Dialect, Status> {
+    // redis-cli's --pipe sends an empty line ahead of its closing array.
+    if matches!(speaks, Speaks::Any | Speaks::Resp) && input.strip_prefix(b"\r\n").unwrap_or(input).starts_with(b"*") {
+        return Ok(Dialect::Resp(resp::Resp::default()));
+    }
     let head = &input[..input.len().min(FIRST_LINE_BYTES)];
     let line = match memchr(b'\n', head) {
         Some(end) => head[..end].trim_ascii_end(),
@@ -23,8 +27,17 @@ pub(super) fn dialect(speaks: Speaks, input: &[u8]) -> Result<Dialect, Status> {
         return Err(Status::Close);
     }
     match speaks {
+        Speaks::Resp => Ok(Dialect::Resp(resp::Resp::default())),
+        Speaks::Any if is_inline_resp(line) => Ok(Dialect::Resp(resp::Resp::default())),
         Speaks::Any | Speaks::Text => Ok(Dialect::Text(text::Text::default())),
     }
+}
+
+/// Whether the first word is one that only Redis knows. memcached's are all in lower case.
+fn is_inline_resp(line: &[u8]) -> bool {
+    const SHARED: [&[u8]; 9] = [b"get", b"set", b"append", b"incr", b"decr", b"touch", b"quit", b"watch", b"shutdown"];
+    let word = line.trim_ascii_start().split(u8::is_ascii_whitespace).next().unwrap_or_default();
+    resp::find(word).is_some() && !SHARED.contains(&word)
 }
 
 fn is_http(line: &[u8]) -> bool {

@@ -3,6 +3,7 @@
 mod detect;
 pub mod driver;
 pub mod login;
+pub mod resp;
 pub mod roma;
 pub mod text;
 
@@ -18,6 +19,7 @@ use crate::instance::Client;
 enum Dialect {
     Undecided(Speaks),
     Text(text::Text),
+    Resp(resp::Resp),
 }
 
 /// One connection's side of the conversation.
@@ -38,6 +40,7 @@ impl Session {
         let (stream, client) = (&mut self.stream, &*self.client);
         match &mut self.dialect {
             Dialect::Text(text) => stream.serve_guarded(text, input, cx, client, out),
+            Dialect::Resp(resp) => stream.serve_guarded(resp, input, cx, client, out),
             Dialect::Undecided(speaks) => match detect::dialect(*speaks, input) {
                 Ok(dialect) => {
                     self.dialect = dialect;
@@ -56,12 +59,16 @@ impl Session {
     /// The memory held for the connection, such as a queued transaction. It counts against the budget.
     pub fn heap_bytes(&self) -> usize {
         match &self.dialect {
+            Dialect::Resp(resp) => resp.heap_bytes(),
             Dialect::Undecided(_) | Dialect::Text(_) => 0,
         }
     }
 
     /// Gives back what the connection holds in the store.
     pub fn close(self, cx: &mut Context) {
+        if let Dialect::Resp(resp) = self.dialect {
+            resp.close(cx);
+        }
         cx.access.release();
     }
 }

@@ -11,7 +11,12 @@ use super::key::position;
 impl Access<'_> {
     /// Visits up to a few thousand unexpired items from `cursor` on, and returns the next cursor.
     /// A walk starts at 0 and is over when 0 comes back. Any number is a safe cursor.
-    pub fn scan(&mut self, db: u8, cursor: u64, mut visit: impl FnMut(Item)) -> u64 {
+    pub fn scan(&mut self, db: u8, cursor: u64, visit: impl FnMut(Item)) -> u64 {
+        self.scan_some(db, cursor, usize::MAX, visit)
+    }
+
+    /// As [`Self::scan`], but stops after about `most` items.
+    pub fn scan_some(&mut self, db: u8, cursor: u64, most: usize, mut visit: impl FnMut(Item)) -> u64 {
         let (number, from) = (cursor / POSITIONS, cursor % POSITIONS);
         let shards = self.store().shard_count() as u64;
         if number >= shards {
@@ -19,14 +24,20 @@ impl Access<'_> {
         }
         let shard = &*self.shard_at(number as usize);
         let (entries, covered) = shard.databases[usize::from(db)].index.table_at(from);
-        for slot in with_prefetch(&entries, &shard.slots) {
-            let item = shard.item(slot);
-            let seen = from > covered.start && u64::from(position(shard.hasher.of_item(item.bytes))) < from;
-            if !seen && !shard.has_expired(&item) {
-                visit(item);
+        let items = with_prefetch(&entries, &shard.slots).map(|slot| shard.item(slot));
+        let live = items.filter(|item| !shard.has_expired(item));
+        let mut end = covered.end;
+        if from == covered.start && entries.len() <= most {
+            live.for_each(visit);
+        } else {
+            let placed = live.map(|item| (u64::from(position(shard.hasher.of_item(item.bytes))), item));
+            let mut ahead: Vec<_> = placed.filter(|&(at, _)| at >= from).collect();
+            if ahead.len() > most {
+                end = ahead.select_nth_unstable_by_key(most, |&(at, _)| at).1.0.max(from + 1);
             }
+            ahead.into_iter().filter(|&(at, _)| at < end).for_each(|(_, item)| visit(item));
         }
-        (number * POSITIONS + covered.end) % (shards * POSITIONS)
+        (number * POSITIONS + end) % (shards * POSITIONS)
     }
 
     /// Some key of the database, chosen by `random`.

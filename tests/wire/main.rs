@@ -5,6 +5,7 @@ mod support;
 mod collections_model;
 mod command_line;
 mod metrics;
+mod resp;
 mod restart;
 mod roma;
 mod server;

@@ -1,0 +1,154 @@
+//! Counting, searching and combining the bits of strings. Bit 0 is the first byte's highest.
+//!
+//! The inner loops are compiled once for each kind of vector unit, and the processor's is chosen at run time.
+
+use std::ops::Range;
+
+use multiversion::multiversion;
+
+use super::string::{self, Condition, Expiry, Write};
+use super::{Context, Refusal};
+use crate::clock::Deadline;
+use crate::store::{Key, Scope, Value};
+
+fn bit(value: Value, at: usize) -> bool {
+    value.chunks(at / 8..at / 8 + 1).any(|byte| byte[0] << (at % 8) >= 0x80)
+}
+
+/// Splits bits into those before the first whole byte, the whole bytes, and the bits after them.
+fn split(bits: Range<usize>) -> (Range<usize>, Range<usize>, Range<usize>) {
+    let start = bits.start.next_multiple_of(8).min(bits.end);
+    let end = (bits.end / 8 * 8).max(start);
+    (bits.start..start, start / 8..end / 8, end..bits.end)
+}
+
+/// How many of these bits are set.
+pub fn count(value: Value, bits: Range<usize>) -> usize {
+    let (head, bytes, tail) = split(bits);
+    head.chain(tail).filter(|&at| bit(value, at)).count() + value.chunks(bytes).map(count_ones).sum::<usize>()
+}
+
+#[multiversion(targets("x86_64+avx512f+avx512vpopcntdq+popcnt", "x86_64+avx2+popcnt", "x86_64+popcnt"))]
+fn count_ones(bytes: &[u8]) -> usize {
+    let (words, rest) = bytes.as_chunks();
+    let in_words: u64 = words.iter().map(|word| u64::from(u64::from_ne_bytes(*word).count_ones())).sum();
+    in_words as usize + rest.iter().map(|byte| byte.count_ones() as usize).sum::<usize>()
+}
+
+/// The first of these bits that is as wanted.
+pub fn position(value: Value, bits: Range<usize>, wanted: bool) -> Option<usize> {
+    let (head, bytes, tail) = split(bits);
+    let search = |mut bits: Range<usize>| bits.find(|&at| bit(value, at) == wanted);
+    let search_bytes = || {
+        let mut at = bytes.start;
+        for chunk in value.chunks(bytes) {
+            if let Some(byte) = first_other_than(chunk, if wanted { 0 } else { u8::MAX }) {
+                return search((at + byte) * 8..(at + byte + 1) * 8);
+            }
+            at += chunk.len();
+        }
+        None
+    };
+    search(head).or_else(search_bytes).or_else(|| search(tail))
+}
+
+#[multiversion(targets("x86_64+avx2"))]
+fn first_other_than(bytes: &[u8], filler: u8) -> Option<usize> {
+    const STRIDE: usize = 256;
+    // With no early exit inside a stride, the comparison vectorises.
+    let is_filler =
+        |stride: &&[u8; STRIDE]| stride.iter().fold(0, |differences, byte| differences | byte ^ filler) == 0;
+    let skipped = bytes.as_chunks().0.iter().take_while(is_filler).count() * STRIDE;
+    bytes[skipped..].iter().position(|&byte| byte != filler).map(|at| skipped + at)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operator {
+    And,
+    Or,
+    Xor,
+    Not,
+    /// In the first source and no other.
+    Diff,
+    /// In some other source and not the first.
+    Diff1,
+    /// In the first source and some other.
+    AndOr,
+    /// In exactly one source.
+    One,
+}
+
+/// Stores under the first key what the others combine to, and returns its length. An empty result deletes the key.
+pub fn combine(cx: &mut Context, operator: Operator, keys: &[Key]) -> Result<usize, Refusal> {
+    let (destination, sources) = (&keys[0], &keys[1..]);
+    let longest = |cx: &mut Context| {
+        let len = |key: &Key| cx.access.shard(key).entry(key).map_or(0, |entry| entry.item().stored_bytes());
+        sources.iter().map(len).max().unwrap_or(0)
+    };
+    let expected_len = longest(cx);
+    cx.atomically(Scope::Keys(keys), expected_len, |cx| {
+        let mut result = vec![0; longest(cx)];
+        // For `One`: the bits that more than one source has.
+        let mut repeated = vec![0; if operator == Operator::One { result.len() } else { 0 }];
+        // The first source goes last, which the operators that treat it specially need.
+        for (done, source) in sources.iter().rev().enumerate() {
+            let value = string::value_or_empty(cx, source)?;
+            let step = match operator {
+                Operator::And if done == 0 => Operator::Or,
+                Operator::Diff | Operator::Diff1 | Operator::AndOr if done + 1 < sources.len() => Operator::Or,
+                _ => operator,
+            };
+            let mut at = 0;
+            for chunk in value.chunks(0..value.len()) {
+                merge(step, &mut result[at..], repeated.get_mut(at..).unwrap_or_default(), chunk);
+                at += chunk.len();
+            }
+            if matches!(step, Operator::And | Operator::AndOr | Operator::Diff) {
+                result[at..].fill(0);
+            }
+        }
+        let deadline = if result.is_empty() { Deadline::PAST } else { Deadline::NEVER };
+        let write = Write { value: &result, flags: 0, expiry: Expiry::At(deadline), when: Condition::Always };
+        string::store(cx, destination, write)?;
+        Ok(result.len())
+    })
+}
+
+#[multiversion(targets("x86_64+avx2"))]
+fn merge(operator: Operator, result: &mut [u8], repeated: &mut [u8], source: &[u8]) {
+    let pairs = result.iter_mut().zip(source);
+    match operator {
+        Operator::And | Operator::AndOr => pairs.for_each(|(result, source)| *result &= source),
+        Operator::Or => pairs.for_each(|(result, source)| *result |= source),
+        Operator::Xor => pairs.for_each(|(result, source)| *result ^= source),
+        Operator::Not => pairs.for_each(|(result, source)| *result = !source),
+        Operator::Diff => pairs.for_each(|(result, source)| *result = source & !*result),
+        Operator::Diff1 => pairs.for_each(|(result, source)| *result &= !source),
+        Operator::One => pairs.zip(repeated).for_each(|((result, source), repeated)| {
+            *repeated |= *result & source;
+            *result = (*result | source) & !*repeated;
+        }),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn counts_and_positions_agree_with_looking_at_each_bit() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..500 {
+            let mut bytes = vec![if random.bool() { 0 } else { u8::MAX }; random.usize(1..900)];
+            let len = bytes.len();
+            (0..random.usize(..4)).for_each(|_| bytes[random.usize(..len)] = random.u8(..));
+            let start = random.usize(..len * 8);
+            let bits = start..random.usize(start..=len * 8);
+            let (value, is_set) = (Value::from(&bytes[..]), |at: usize| bytes[at / 8] >> (7 - at % 8) & 1 == 1);
+            assert_eq!(count(value, bits.clone()), bits.clone().filter(|&at| is_set(at)).count(), "{bits:?}");
+            for wanted in [false, true] {
+                assert_eq!(position(value, bits.clone(), wanted), bits.clone().find(|&at| is_set(at) == wanted));
+            }
+        }
+    }
+}

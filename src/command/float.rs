@@ -1,0 +1,135 @@
+//! Numbers as `INCRBYFLOAT` reads, adds and writes them.
+//!
+//! Redis on x86 uses the 80-bit `long double` and prints 17 decimals, which is why 0.1 and 0.2 make 0.3.
+//! The arithmetic here is in software, so every processor gives those results.
+
+use std::fmt::Write as _;
+
+use rustc_apfloat::ieee::X87DoubleExtended;
+use rustc_apfloat::{Float as _, Round};
+
+/// Room for the largest number written out in full.
+const MAX_TEXT_BYTES: usize = 5 * 1024 - 1;
+const DECIMALS: u32 = 17;
+/// What turns the stored exponent into that of the significand's lowest bit.
+const EXPONENT_BIAS: i32 = 16383 + 63;
+
+#[derive(Clone, Copy)]
+pub struct Float(X87DoubleExtended);
+
+impl Float {
+    pub const ZERO: Self = Self(X87DoubleExtended::ZERO);
+
+    /// Takes what C's `strtold` takes whole, but not NaN, nor a number too large or too small to hold.
+    pub fn parse(text: &[u8]) -> Option<Self> {
+        let mut text = str::from_utf8(text).ok().filter(|text| text.len() <= MAX_TEXT_BYTES)?.to_ascii_lowercase();
+        let unsigned = text.strip_prefix(['+', '-']).unwrap_or(&text);
+        if matches!(unsigned, "inf" | "infinity") {
+            return Some(Self(if text.starts_with('-') {
+                -X87DoubleExtended::INFINITY
+            } else {
+                X87DoubleExtended::INFINITY
+            }));
+        }
+        let (radix, marker, body) = unsigned.strip_prefix("0x").map_or((10, 'e', unsigned), |body| (16, 'p', body));
+        let (significand, exponent) = body.split_once(marker).unwrap_or((body, "0"));
+        let are_digits = |text: &str, radix| !text.is_empty() && text.chars().all(|digit| digit.is_digit(radix));
+        let digits = significand.replacen('.', "", 1);
+        if !are_digits(&digits, radix) || !are_digits(exponent.strip_prefix(['+', '-']).unwrap_or(exponent), 10) {
+            return None;
+        }
+        if digits.bytes().all(|digit| digit == b'0') {
+            return Some(Self::ZERO);
+        }
+        // No number of digits brings a larger exponent back in range.
+        exponent.parse::<i16>().ok()?;
+        if !body.contains(marker) {
+            text.extend([marker, '0']);
+        }
+        let number = X87DoubleExtended::from_str_r(&text, Round::NearestTiesToEven).ok()?.value;
+        number.is_finite_non_zero().then_some(Self(number))
+    }
+
+    pub fn is_finite(self) -> bool {
+        self.0.is_finite()
+    }
+
+    /// `None` if the sum is not finite.
+    pub fn checked_add(self, other: Self) -> Option<Self> {
+        Some(Self((self.0 + other.0).value)).filter(|sum| sum.is_finite())
+    }
+
+    /// A finite number, rounded to 17 decimals, with no exponent and no trailing zeros.
+    pub fn to_text(self) -> String {
+        let bits = self.0.to_bits();
+        let (significand, exponent) = (bits as u64, (bits >> 64) as i32 % (1 << 15) - EXPONENT_BIAS);
+        let digits = match u32::try_from(exponent) {
+            Ok(doublings) => whole_number(significand, doublings),
+            Err(_) => fraction(significand, exponent.unsigned_abs()),
+        };
+        if self.0.is_negative() && digits != "0" { format!("-{digits}") } else { digits }
+    }
+}
+
+fn whole_number(significand: u64, mut doublings: u32) -> String {
+    const BASE: u128 = 10_u128.pow(19);
+    let mut limbs = vec![u128::from(significand) % BASE, u128::from(significand) / BASE];
+    while doublings > 0 {
+        let (shift, mut carry) = (doublings.min(60), 0);
+        for limb in &mut limbs {
+            carry += *limb << shift;
+            (*limb, carry) = (carry % BASE, carry / BASE);
+        }
+        limbs.extend((carry > 0).then_some(carry));
+        doublings -= shift;
+    }
+    let mut text = String::new();
+    for limb in limbs.iter().rev() {
+        let _ = write!(text, "{limb:019}");
+    }
+    text.trim_start_matches('0').into()
+}
+
+fn fraction(significand: u64, halvings: u32) -> String {
+    const SCALE: u128 = 10_u128.pow(DECIMALS);
+    // The product has 121 bits at most, so any longer shift leaves nothing either.
+    let (scaled, halvings) = (u128::from(significand) * SCALE, halvings.min(127));
+    let ties_to_even = (1 << (halvings - 1)) - 1 + (scaled >> halvings & 1);
+    let rounded = (scaled + ties_to_even) >> halvings;
+    let text = format!("{}.{:02$}", rounded / SCALE, rounded % SCALE, DECIMALS as usize);
+    text.trim_end_matches('0').trim_end_matches('.').into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sums_are_those_of_redis() {
+        let cases = [
+            ("0.1", "0.2", Some("0.3")),
+            ("10.50", "-1E1", Some("0.5")),
+            ("1000", "0.1", Some("1000.09999999999999998")),
+            ("0x10", "0x.8p1", Some("17")),
+            ("+.5", "5.", Some("5.5")),
+            ("-1e-30", "0e99999999999", Some("0")),
+            ("18446744073709551615", "1", Some("18446744073709551616")),
+            ("-1e30", "0", Some("-1000000000000000000024696061952")),
+            ("1e4932", "1e4932", None),
+            ("inf", "-Infinity", None),
+        ];
+        for (a, b, expected) in cases {
+            let [x, y] = [a, b].map(|text| Float::parse(text.as_bytes()).expect(text));
+            assert_eq!(x.checked_add(y).map(Float::to_text).as_deref(), expected, "{a} + {b}");
+        }
+    }
+
+    #[test]
+    fn only_whole_numbers_in_range_are_read() {
+        for text in
+            ["", " 1", "1 ", ".", "1e", "1e+", "1.2.3", "--1", "nan", "0x", "1e5000", "1e-5000", "1e99999999999"]
+        {
+            assert!(Float::parse(text.as_bytes()).is_none(), "{text:?}");
+        }
+    }
+}

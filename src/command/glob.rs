@@ -1,0 +1,125 @@
+//! Redis's glob patterns: `*`, `?`, `[a-z]`, `[^abc]` and `\` to escape.
+//!
+//! A pattern becomes an automaton whose states are bits, so matching never backtracks: it takes one pass over
+//! the text, with a word operation for each 64 bytes of the pattern.
+
+use std::ops::RangeInclusive;
+
+use smallvec::{SmallVec, smallvec};
+
+pub const MAX_PATTERN_BYTES: usize = 64 << 10;
+
+/// State `n` means that the pattern's first `n` one-byte tests are passed.
+pub struct Glob {
+    /// For each 64 states and each byte, the states whose next test the byte passes.
+    passes: Vec<[u64; 256]>,
+    /// The states at which a star lets any byte by.
+    stars: Vec<u64>,
+    last_state: usize,
+}
+
+impl Glob {
+    /// `None` if the pattern is too long.
+    pub fn new(mut pattern: &[u8]) -> Option<Self> {
+        if pattern.len() > MAX_PATTERN_BYTES {
+            return None;
+        }
+        let words = pattern.len() / 64 + 1;
+        let mut glob = Self { passes: vec![[0; 256]; words], stars: vec![0; words], last_state: 0 };
+        loop {
+            let (word, bit) = (glob.last_state / 64, 1 << (glob.last_state % 64));
+            let passes = &mut glob.passes[word];
+            let mut allow = |bytes: RangeInclusive<u8>| bytes.for_each(|byte| passes[usize::from(byte)] |= bit);
+            pattern = match pattern {
+                [] => return Some(glob),
+                [b'*', rest @ ..] => {
+                    glob.stars[word] |= bit;
+                    pattern = rest;
+                    continue;
+                }
+                [b'?', rest @ ..] => {
+                    allow(0..=u8::MAX);
+                    rest
+                }
+                [b'[', b'^', members @ ..] => {
+                    let rest = class(members, allow);
+                    passes.iter_mut().for_each(|states| *states ^= bit);
+                    rest
+                }
+                [b'[', members @ ..] => class(members, allow),
+                [b'\\', byte, rest @ ..] | [byte, rest @ ..] => {
+                    allow(*byte..=*byte);
+                    rest
+                }
+            };
+            glob.last_state += 1;
+        }
+    }
+
+    pub fn matches(&self, text: &[u8]) -> bool {
+        let mut states: SmallVec<[u64; 4]> = smallvec![0; self.stars.len()];
+        states[0] = 1;
+        for &byte in text {
+            let (mut carry, mut alive) = (0, 0);
+            for ((states, passes), stars) in states.iter_mut().zip(&self.passes).zip(&self.stars) {
+                let passed = *states & passes[usize::from(byte)];
+                *states = passed << 1 | carry | *states & stars;
+                (carry, alive) = (passed >> 63, alive | *states);
+            }
+            if alive == 0 {
+                return false;
+            }
+        }
+        states[self.last_state / 64] >> (self.last_state % 64) & 1 == 1
+    }
+}
+
+/// Reports a class's members and returns what follows it. One left open runs to the end of the pattern.
+fn class(mut members: &[u8], mut allow: impl FnMut(RangeInclusive<u8>)) -> &[u8] {
+    loop {
+        let (from, to, rest) = match members {
+            [] => return members,
+            [b']', rest @ ..] => return rest,
+            [b'\\', byte, rest @ ..] => (byte, byte, rest),
+            [from, b'-', to, rest @ ..] => (from, to, rest),
+            [byte, rest @ ..] => (byte, byte, rest),
+        };
+        allow(*from.min(to)..=*from.max(to));
+        members = rest;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn patterns_match_as_in_redis() {
+        let (many_stars, many_letters) = ("a*".repeat(200), "a".repeat(5000));
+        let cases = [
+            ("", "", true),
+            ("*", "", true),
+            ("h?llo", "hello", true),
+            ("h?llo", "hllo", false),
+            ("h*l*o", "heo-lo", true),
+            ("h*o", "hot", false),
+            ("[^e]", "e", false),
+            ("[^e]", "f", true),
+            ("[c-a]x", "bx", true),
+            (r"[\]]", "]", true),
+            ("[]", "]", false),
+            ("[ab", "b", true),
+            (r"\*\", r"*\", true),
+            (r"\*", "x", false),
+            (&many_stars, &many_letters, true),
+            (&format!("{many_stars}b"), &many_letters, false),
+        ];
+        for (pattern, text, expected) in cases {
+            assert_eq!(
+                Glob::new(pattern.as_bytes()).unwrap().matches(text.as_bytes()),
+                expected,
+                "{pattern} on {text}"
+            );
+        }
+    }
+}

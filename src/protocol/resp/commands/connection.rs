@@ -1,0 +1,222 @@
+//! Commands about the connection itself.
+
+use std::fmt::Write as _;
+use std::net::SocketAddr;
+use std::sync::MutexGuard;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::keys::database;
+use crate::command::access::log_in;
+use crate::command::number;
+use crate::instance::{Client, Labels};
+use crate::protocol::driver::Flow;
+use crate::protocol::resp::REDIS_VERSION;
+use crate::protocol::resp::call::{Args, Call, is, keyword};
+use crate::protocol::resp::error::{Outcome, SYNTAX, quoted};
+
+const MAX_LABEL_BYTES: usize = 1024;
+const DEFAULT_USER: &[u8] = b"default";
+
+pub fn ping(call: &mut Call, args: Args) -> Outcome {
+    match args {
+        [_] => call.out.status("PONG"),
+        [_, message] => call.out.bulk(message),
+        _ => return Err(call.arity_error()),
+    }
+    Ok(())
+}
+
+pub fn select(call: &mut Call, args: Args) -> Outcome {
+    call.state.select(database(args[1])?, call.cx, call.client);
+    call.out.ok();
+    Ok(())
+}
+
+pub fn quit(call: &mut Call, _: Args) -> Outcome {
+    call.out.ok();
+    call.flow = Flow::Close;
+    Ok(())
+}
+
+pub fn reset(call: &mut Call, _: Args) -> Outcome {
+    if call.cx.instance.config.passwords.is_some() && !call.client.must_log_in() {
+        // Running again, behind the login gate, keeps the rest of this batch from slipping past it.
+        call.client.set_must_log_in(true);
+        call.flow = Flow::Again;
+        return Ok(());
+    }
+    call.state.end_transaction(call.cx);
+    call.state.select(0, call.cx, call.client);
+    call.state.resp3 = false;
+    if let Some(labels) = labels(call.client).as_mut() {
+        labels.name = Box::default();
+    }
+    call.out.status("RESET");
+    Ok(())
+}
+
+/// With no password file, the default user has no password and there is no other.
+fn authenticate(call: &Call, user: &[u8], password: &[u8]) -> Outcome {
+    let is_open = call.cx.instance.config.passwords.is_none();
+    let accepted = if is_open { user == DEFAULT_USER } else { log_in(call.cx, call.client, user, password) };
+    if accepted { Ok(()) } else { Err("WRONGPASS invalid username-password pair or user is disabled.".into()) }
+}
+
+pub fn auth(call: &mut Call, args: Args) -> Outcome {
+    match args[1..] {
+        [_] if call.cx.instance.config.passwords.is_none() => {
+            return Err("ERR AUTH <password> called without any password configured for the default user. \
+                Are you sure your configuration is correct?"
+                .into());
+        }
+        [password] => authenticate(call, DEFAULT_USER, password)?,
+        [user, password] => authenticate(call, user, password)?,
+        _ => return Err(SYNTAX),
+    }
+    call.out.ok();
+    Ok(())
+}
+
+pub fn hello(call: &mut Call, args: Args) -> Outcome {
+    let resp3 = match args.get(1).map(|version| number::canonical(version)) {
+        None => call.state.resp3,
+        Some(None) => return Err("ERR Protocol version is not an integer or out of range".into()),
+        Some(Some(version @ (2 | 3))) => version == 3,
+        Some(Some(_)) => return Err("NOPROTO unsupported protocol version".into()),
+    };
+    let (mut login, mut name, mut options) = (None, None, args.get(2..).unwrap_or_default());
+    loop {
+        match *options {
+            [] => break,
+            [option, user, password, ref rest @ ..] if is(option, "auth") => {
+                (login, options) = (Some((user, password)), rest)
+            }
+            [option, word, ref rest @ ..] if is(option, "setname") => {
+                (name, options) = (Some(label("Client names", word)?), rest)
+            }
+            [option, ..] => return Err(format!("ERR Syntax error in HELLO option '{}'", quoted(option)).into()),
+        }
+    }
+    if let Some((user, password)) = login {
+        authenticate(call, user, password)?;
+    }
+    if call.client.must_log_in() {
+        return Err("NOAUTH HELLO must be called with the client already authenticated, otherwise the \
+            HELLO <proto> AUTH <user> <pass> option can be used to authenticate the client and \
+            select the RESP protocol version at the same time"
+            .into());
+    }
+    if let Some(name) = name {
+        labels(call.client).get_or_insert_default().name = name;
+    }
+    (call.state.resp3, call.out.resp3) = (resp3, resp3);
+    let out = &mut call.out;
+    out.map(7);
+    ["server", "redis", "version", REDIS_VERSION, "proto"].iter().for_each(|word| out.bulk(word));
+    out.int(if resp3 { 3 } else { 2 });
+    out.bulk("id");
+    out.int(call.client.id as i64);
+    ["mode", "standalone", "role", "master", "modules"].iter().for_each(|word| out.bulk(word));
+    out.array(0);
+    Ok(())
+}
+
+fn labels(client: &Client) -> MutexGuard<'_, Option<Box<Labels>>> {
+    client.labels.lock().expect("no loop panics while it holds a client's labels")
+}
+
+/// Labels appear in `CLIENT LIST`, so they are single printable words.
+fn label(what: &str, word: &[u8]) -> Outcome<Box<[u8]>> {
+    if !word.iter().all(u8::is_ascii_graphic) {
+        return Err(format!("ERR {what} cannot contain spaces, newlines or special characters.").into());
+    }
+    if word.len() > MAX_LABEL_BYTES {
+        return Err(format!("ERR {what} cannot be longer than {MAX_LABEL_BYTES} bytes.").into());
+    }
+    Ok(word.into())
+}
+
+pub fn id(call: &mut Call, _: Args) -> Outcome {
+    call.out.int(call.client.id as i64);
+    Ok(())
+}
+
+pub fn setname(call: &mut Call, args: Args) -> Outcome {
+    labels(call.client).get_or_insert_default().name = label("Client names", args[2])?;
+    call.out.ok();
+    Ok(())
+}
+
+pub fn getname(call: &mut Call, _: Args) -> Outcome {
+    match labels(call.client).as_ref().filter(|labels| !labels.name.is_empty()) {
+        Some(labels) => call.out.bulk(&labels.name),
+        None => call.out.null(),
+    }
+    Ok(())
+}
+
+pub fn setinfo(call: &mut Call, args: Args) -> Outcome {
+    let (attribute, mut labels) = (quoted(args[2]), labels(call.client));
+    let labels = labels.get_or_insert_default();
+    let place = match args[2] {
+        word if is(word, "lib-name") => &mut labels.library,
+        word if is(word, "lib-ver") => &mut labels.library_version,
+        _ => return Err(format!("ERR Unrecognized option '{attribute}'").into()),
+    };
+    *place = label(&attribute, args[3])?;
+    call.out.ok();
+    Ok(())
+}
+
+fn describe(client: &Client, now_ms: u64, text: &mut String) {
+    let address = |address: Option<SocketAddr>| address.map_or("unix:0".into(), |address| address.to_string());
+    let secs_since = |ms: u64| now_ms.saturating_sub(ms) / 1000;
+    let labels = labels(client).clone().unwrap_or_default();
+    let [name, library, version] =
+        [&labels.name, &labels.library, &labels.library_version].map(|label| String::from_utf8_lossy(label));
+    let _ = writeln!(
+        text,
+        "id={} addr={} laddr={} fd={} name={name} age={} idle={} flags=N db={} sub=0 psub=0 \
+         lib-name={library} lib-ver={version}",
+        client.id,
+        address(client.peer),
+        address(client.local),
+        client.fd,
+        secs_since(client.connected_ms),
+        secs_since(client.last_active_ms.load(Relaxed)),
+        client.db.load(Relaxed),
+    );
+}
+
+pub fn info(call: &mut Call, _: Args) -> Outcome {
+    let mut text = String::new();
+    describe(call.client, call.cx.now().ms, &mut text);
+    call.out.text(&text);
+    Ok(())
+}
+
+pub fn list(call: &mut Call, args: Args) -> Outcome {
+    call.cx.access.release();
+    let mut clients: Vec<_> = call.cx.instance.loops.iter().flat_map(|state| state.clients.list()).collect();
+    match args[2..] {
+        [] => {}
+        [option, kind] if is(option, "type") => {
+            let kinds = [("normal", true), ("master", false), ("replica", false), ("slave", false), ("pubsub", false)];
+            if !keyword(kind, &kinds).ok_or_else(|| format!("ERR Unknown client type '{}'", quoted(kind)))? {
+                clients.clear();
+            }
+        }
+        [option, _, ..] if is(option, "id") => {
+            let ids: Option<std::collections::HashSet<_>> = args[3..].iter().map(|id| number::canonical(id)).collect();
+            let ids = ids.ok_or("ERR Invalid client ID")?;
+            clients.retain(|client| ids.contains(&(client.id as i64)));
+        }
+        _ => return Err(SYNTAX),
+    }
+    clients.sort_by_key(|client| client.id);
+    let mut text = String::new();
+    clients.iter().for_each(|client| describe(client, call.cx.now().ms, &mut text));
+    call.out.make_room(text.len())?;
+    call.out.text(&text);
+    Ok(())
+}

@@ -1,0 +1,234 @@
+//! `INFO`, `CONFIG` and `TIME`: the server's statistics and settings under Redis's names.
+
+use std::fmt::{Display, Write as _};
+use std::hash::{BuildHasher, RandomState};
+use std::sync::LazyLock;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::scan::pattern;
+use crate::clock::{self, Now};
+use crate::config::Endpoint;
+use crate::instance::{CommandCounter, Counter, Instance, Peak, Resources, Totals};
+use crate::protocol::resp::call::{Args, Call, is};
+use crate::protocol::resp::error::Outcome;
+use crate::protocol::resp::{COMMANDS, REDIS_VERSION};
+use crate::store::{DATABASES, Usage, WhenFull};
+
+/// Changes with every start, which is how monitors notice one.
+static RUN_ID: LazyLock<String> =
+    LazyLock::new(|| (0..5).map(|part| format!("{:08x}", RandomState::new().hash_one(part) as u32)).collect());
+
+/// The figures, and the text made of them so far.
+struct Report<'a> {
+    instance: &'a Instance,
+    now: Now,
+    totals: Totals,
+    usage: Usage,
+    resources: Resources,
+    text: String,
+}
+
+type Section = (&'static str, fn(&mut Report));
+
+const SECTIONS: [Section; 10] = [
+    ("Server", server),
+    ("Clients", clients),
+    ("Memory", memory),
+    ("Persistence", persistence),
+    ("Stats", stats),
+    ("Replication", replication),
+    ("CPU", cpu),
+    ("Commandstats", commandstats),
+    ("Cluster", |report| report.field("cluster_enabled", 0)),
+    ("Keyspace", keyspace),
+];
+
+impl Report<'_> {
+    fn field(&mut self, name: impl Display, value: impl Display) {
+        let _ = write!(self.text, "{name}:{value}\r\n");
+    }
+
+    fn size(&mut self, name: &str, bytes: usize) {
+        self.field(name, bytes);
+        let human = match bytes.max(1).ilog2().min(40) / 10 {
+            0 => format!("{bytes}B"),
+            power => {
+                format!("{:.2}{}", bytes as f64 / 1024_f64.powi(power as i32), ["K", "M", "G", "T"][power as usize - 1])
+            }
+        };
+        self.field(format_args!("{name}_human"), human);
+    }
+}
+
+pub fn info(call: &mut Call, args: Args) -> Outcome {
+    let (instance, usage) = (call.cx.instance, call.cx.access.usage());
+    call.cx.access.release();
+    let (now, totals, resources) = (call.cx.now(), instance.totals(), Resources::read());
+    let mut report = Report { instance, now, totals, usage, resources, text: String::new() };
+    let asked = |name| args[1..].iter().any(|arg| is(arg, name));
+    for (name, write) in SECTIONS {
+        let by_default = name != "Commandstats" && (args.len() == 1 || asked("default"));
+        if by_default || asked(name) || asked("all") || asked("everything") {
+            let gap = if report.text.is_empty() { "" } else { "\r\n" };
+            let _ = write!(report.text, "{gap}# {name}\r\n");
+            write(&mut report);
+        }
+    }
+    call.out.make_room(report.text.len())?;
+    call.out.text(&report.text);
+    Ok(())
+}
+
+fn tcp_port(instance: &Instance) -> u16 {
+    let port = |endpoint: &Endpoint| if let Endpoint::Tcp(address) = endpoint { Some(address.port()) } else { None };
+    instance.config.listen.iter().find_map(|listen| port(&listen.endpoint)).unwrap_or(0)
+}
+
+fn eviction_policy(instance: &Instance) -> &'static str {
+    if instance.store.when_full() == WhenFull::Evict { "allkeys-s3fifo" } else { "noeviction" }
+}
+
+fn server(report: &mut Report) {
+    let uptime_secs = report.now.ms.saturating_sub(report.instance.clock.started_ms()) / 1000;
+    report.field("redis_version", REDIS_VERSION);
+    report.field("ostia_version", env!("CARGO_PKG_VERSION"));
+    report.field("redis_build_id", concat!("ostia-", env!("CARGO_PKG_VERSION")));
+    report.field("redis_mode", "standalone");
+    report.field("os", format_args!("{} {}", std::env::consts::OS, std::env::consts::ARCH));
+    report.field("arch_bits", usize::BITS);
+    report.field("process_id", std::process::id());
+    report.field("run_id", &*RUN_ID);
+    report.field("tcp_port", tcp_port(report.instance));
+    report.field("server_time_usec", clock::unix_us());
+    report.field("uptime_in_seconds", uptime_secs);
+    report.field("uptime_in_days", uptime_secs / 86_400);
+    report.field("threads", report.instance.loops.len());
+}
+
+fn clients(report: &mut Report) {
+    report.field("connected_clients", report.instance.connections());
+    report.field("maxclients", report.instance.config.max_connections);
+    report.field("blocked_clients", 0);
+}
+
+fn memory(report: &mut Report) {
+    let used = report.usage.used_bytes;
+    report.size("used_memory", used);
+    report.size("used_memory_peak", report.usage.peak_bytes);
+    report.field("used_memory_dataset", report.usage.item_bytes);
+    report.size("maxmemory", report.usage.limit_bytes);
+    report.field("maxmemory_policy", eviction_policy(report.instance));
+    report.field("mem_clients_normal", report.instance.connection_bytes.load(Relaxed));
+    if let Some(resident) = report.resources.resident_bytes {
+        report.size("used_memory_rss", resident);
+        let ratio = if used == 0 { 0.0 } else { resident as f64 / used as f64 };
+        report.field("mem_fragmentation_ratio", format_args!("{ratio:.2}"));
+    }
+}
+
+fn persistence(report: &mut Report) {
+    // No connection is served before loading is over.
+    report.field("loading", 0);
+    report.field("aof_enabled", 0);
+}
+
+fn stats(report: &mut Report) {
+    const COUNTS: [(&str, Counter); 9] = [
+        ("total_connections_received", Counter::ConnectionsAccepted),
+        ("rejected_connections", Counter::ConnectionsRejected),
+        ("total_net_input_bytes", Counter::BytesRead),
+        ("total_net_output_bytes", Counter::BytesWritten),
+        ("keyspace_hits", Counter::GetHits),
+        ("keyspace_misses", Counter::GetMisses),
+        ("total_error_replies", Counter::RespErrors),
+        ("conn_budget_pauses", Counter::BudgetPauses),
+        ("conn_budget_closes", Counter::BudgetCloses),
+    ];
+    report.field("total_commands_processed", report.totals.requests());
+    COUNTS.into_iter().for_each(|(name, counter)| report.field(name, report.totals[counter]));
+    report.field("expired_keys", report.usage.tally.expired);
+    report.field("evicted_keys", report.usage.tally.evicted);
+    report.field("longest_turn_us", report.totals[Peak::TurnUs]);
+    report.field("longest_upkeep_us", report.totals[Peak::UpkeepUs]);
+}
+
+fn replication(report: &mut Report) {
+    report.field("role", "master");
+    report.field("connected_slaves", 0);
+}
+
+fn cpu(report: &mut Report) {
+    report.field("used_cpu_sys", format!("{:.6}", report.resources.system_time.as_secs_f64()));
+    report.field("used_cpu_user", format!("{:.6}", report.resources.user_time.as_secs_f64()));
+}
+
+fn commandstats(report: &mut Report) {
+    use CommandCounter::*;
+    for command in COMMANDS {
+        let [calls, rejected, failed, timed, timed_ns] =
+            [Calls, Rejected, Failed, Timed, TimedNs].map(|counter| report.totals.of_command(command.id, counter));
+        if calls + rejected > 0 {
+            let each_us = timed_ns as f64 / timed.max(1) as f64 / 1000.0;
+            let all_us = each_us * calls as f64;
+            report.field(
+                format_args!("cmdstat_{}", command.name),
+                format_args!(
+                    "calls={calls},usec={all_us:.0},usec_per_call={each_us:.2},\
+                     rejected_calls={rejected},failed_calls={failed}"
+                ),
+            );
+        }
+    }
+}
+
+fn keyspace(report: &mut Report) {
+    for (db, usage) in report.usage.databases.into_iter().enumerate().filter(|(_, usage)| usage.keys > 0) {
+        let figures = format!("keys={},expires={},avg_ttl={}", usage.keys, usage.expiring, usage.average_ttl_ms);
+        report.field(format_args!("db{db}"), figures);
+    }
+}
+
+fn settings(instance: &Instance) -> Vec<(&'static str, String)> {
+    let config = &instance.config;
+    vec![
+        ("databases", DATABASES.to_string()),
+        ("port", tcp_port(instance).to_string()),
+        ("tcp-backlog", config.backlog.to_string()),
+        ("timeout", config.idle_timeout.unwrap_or_default().as_secs().to_string()),
+        ("maxclients", config.max_connections.to_string()),
+        ("maxmemory", instance.store.memory_limit().to_string()),
+        ("maxmemory-policy", eviction_policy(instance).into()),
+        ("maxmemory-clients", instance.connection_budget().to_string()),
+        ("proto-max-bulk-len", instance.store.value_limit().to_string()),
+        ("appendonly", "no".into()),
+        ("save", String::new()),
+    ]
+}
+
+pub fn config_get(call: &mut Call, args: Args) -> Outcome {
+    let (mut left, mut chosen) = (settings(call.cx.instance), Vec::new());
+    for word in &args[2..] {
+        let pattern = pattern(&word.to_ascii_lowercase())?;
+        chosen.extend(left.extract_if(.., |(name, _)| pattern.matches(name.as_bytes())));
+    }
+    call.out.map(chosen.len());
+    for (name, value) in chosen {
+        call.out.bulk(name);
+        call.out.bulk(value);
+    }
+    Ok(())
+}
+
+pub fn resetstat(call: &mut Call, _: Args) -> Outcome {
+    call.cx.instance.reset_counters();
+    call.cx.access.reset_tally();
+    call.out.ok();
+    Ok(())
+}
+
+pub fn time(call: &mut Call, _: Args) -> Outcome {
+    let us = clock::unix_us();
+    call.out.array(2);
+    [us / 1_000_000, us % 1_000_000].into_iter().for_each(|part| call.out.bulk(itoa::Buffer::new().format(part)));
+    Ok(())
+}

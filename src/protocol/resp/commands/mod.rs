@@ -1,0 +1,11 @@
+//! The handlers that the command table names, by subject.
+
+pub mod bits;
+pub mod connection;
+pub mod expiry;
+pub mod info;
+pub mod introspect;
+pub mod keys;
+pub mod lcs;
+pub mod scan;
+pub mod strings;

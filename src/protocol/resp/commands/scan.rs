@@ -1,0 +1,130 @@
+//! Listing keys: `SCAN` and `KEYS`.
+
+use super::keys::type_name;
+use crate::command::glob::{Glob, MAX_PATTERN_BYTES};
+use crate::command::number;
+use crate::protocol::driver::Flow;
+use crate::protocol::resp::call::{Args, Call, integer, is};
+use crate::protocol::resp::error::{Outcome, SYNTAX};
+use crate::protocol::resp::reply::{Reply, append_bulk};
+
+/// The most keys that are looked at before other connections have a turn.
+const KEYS_PER_TURN: usize = 8192;
+
+pub fn pattern(word: &[u8]) -> Outcome<Glob> {
+    Ok(Glob::new(word).ok_or_else(|| format!("ERR pattern is longer than {MAX_PATTERN_BYTES} bytes"))?)
+}
+
+/// What `SCAN` and `HSCAN` have in common.
+pub struct ScanOptions {
+    pub cursor: u64,
+    pub count: usize,
+    pub pattern: Option<Glob>,
+}
+
+impl ScanOptions {
+    pub fn new(cursor: &[u8]) -> Outcome<Self> {
+        Ok(Self { cursor: number::unsigned(cursor).ok_or("ERR invalid cursor")?, count: 10, pattern: None })
+    }
+
+    /// Takes `MATCH` or `COUNT`, and refuses anything else.
+    pub fn take(&mut self, option: &[u8], value: Option<&[u8]>) -> Outcome {
+        match value {
+            Some(value) if is(option, "match") => self.pattern = Some(pattern(value)?),
+            Some(value) if is(option, "count") && integer(value)? > 0 => self.count = integer(value)? as usize,
+            _ => return Err(SYNTAX),
+        }
+        Ok(())
+    }
+
+    pub fn matches(&self, name: &[u8]) -> bool {
+        self.pattern.as_ref().is_none_or(|pattern| pattern.matches(name))
+    }
+}
+
+/// Bulk strings that wait for their number to be known.
+#[derive(Default)]
+pub struct Found {
+    count: usize,
+    bulks: Vec<u8>,
+}
+
+impl Found {
+    pub fn push(&mut self, bytes: &[u8]) {
+        self.count += 1;
+        append_bulk(&mut self.bulks, bytes);
+    }
+
+    pub fn write(&self, out: &mut Reply) -> Outcome {
+        out.make_room(self.bulks.len())?;
+        out.array(self.count);
+        out.bytes.extend_from_slice(&self.bulks);
+        Ok(())
+    }
+
+    pub fn write_after_cursor(&self, cursor: u64, out: &mut Reply) -> Outcome {
+        out.array(2);
+        out.bulk(itoa::Buffer::new().format(cursor));
+        self.write(out)
+    }
+}
+
+pub fn scan(call: &mut Call, args: Args) -> Outcome {
+    let (mut options, mut wanted_type) = (ScanOptions::new(args[1])?, None);
+    for option in args[2..].chunks(2) {
+        match *option {
+            [name, value] if is(name, "type") => wanted_type = Some(value),
+            _ => options.take(option[0], option.get(1).copied())?,
+        }
+    }
+    let (mut found, mut cursor, mut left) = (Found::default(), options.cursor, options.count.min(KEYS_PER_TURN));
+    loop {
+        cursor = call.cx.access.scan_some(call.cx.db, cursor, left, |item| {
+            let key = item.key();
+            left = left.saturating_sub(1);
+            if wanted_type.is_none_or(|name| is(name, type_name(item.kind()))) && options.matches(&key) {
+                found.push(&key);
+            }
+        });
+        if cursor == 0 || left == 0 || call.out.make_room(2 * found.bulks.len()).is_err() {
+            return found.write_after_cursor(cursor, &mut call.out);
+        }
+    }
+}
+
+/// A `KEYS` between its turns.
+pub struct Listing {
+    pattern: Glob,
+    cursor: u64,
+    found: Found,
+}
+
+impl Listing {
+    pub fn heap_bytes(&self) -> usize {
+        self.found.bulks.capacity()
+    }
+}
+
+/// Gives way to other connections as it goes, unless it is part of a transaction or script.
+pub fn keys(call: &mut Call, args: Args) -> Outcome {
+    let mut listing = match call.state.listing.take() {
+        Some(listing) => listing,
+        None => Box::new(Listing { pattern: pattern(args[1])?, cursor: 0, found: Found::default() }),
+    };
+    let mut seen = 0;
+    while seen < KEYS_PER_TURN || call.cx.access.is_atomic() {
+        listing.cursor = call.cx.access.scan(call.cx.db, listing.cursor, |item| {
+            let key = item.key();
+            seen += 1;
+            if listing.pattern.matches(&key) {
+                listing.found.push(&key);
+            }
+        });
+        call.out.make_room(listing.found.bulks.len())?;
+        if listing.cursor == 0 {
+            return listing.found.write(&mut call.out);
+        }
+    }
+    (call.state.listing, call.flow) = (Some(listing), Flow::Again);
+    Ok(())
+}

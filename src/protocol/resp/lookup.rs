@@ -1,0 +1,189 @@
+//! What the command table says of a command, and how a name finds its row.
+
+use super::call::{Args, Call};
+use super::error::Outcome;
+use super::table::COMMANDS;
+use crate::command::number;
+use crate::instance::TRACKED_COMMANDS;
+
+pub(super) type Handler = fn(&mut Call, Args) -> Outcome;
+
+pub struct Command {
+    /// In lower case. A subcommand's is `parent|child`.
+    pub name: &'static str,
+    /// The number of words, the name included; `-n` means at least `n`.
+    pub arity: i8,
+    pub role: Role,
+    pub keys: Keys,
+    /// As Redis's `COMMAND DOCS` names it.
+    pub group: &'static str,
+    pub summary: &'static str,
+    pub(super) run: Handler,
+    /// Its place in the table.
+    pub(super) id: usize,
+    pub(super) has_subcommands: bool,
+}
+
+/// What a command does, which decides where it may run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Read,
+    /// Refused in a read-only script.
+    Write,
+    /// Touches no data.
+    Plain,
+    /// Refused in a script.
+    Session,
+    /// Refused in a script, and run at once rather than queued in a transaction.
+    Control,
+    /// Refused in a script and in a transaction.
+    Alone,
+}
+
+/// Where a command's keys are, which decides what a transaction locks for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Keys {
+    None,
+    /// It names no key and may reach any.
+    Store,
+    /// A negative `last` counts from the end.
+    At {
+        first: u8,
+        last: i8,
+        step: u8,
+    },
+    /// The third word counts the keys that follow it. With none, it may reach any.
+    Counted,
+}
+
+impl Keys {
+    /// The place of the key to prefetch and sample. A command with a list of keys does that for itself.
+    #[inline]
+    pub(super) fn main(self, words: usize) -> Option<usize> {
+        match self {
+            Self::At { first, last, .. } if last > 0 || words == 2 => Some(first.into()),
+            _ => None,
+        }
+    }
+
+    /// The keys among words of the right arity.
+    pub(super) fn among<'w, 'a>(self, args: &'w [&'a [u8]]) -> impl Iterator<Item = &'a [u8]> + use<'w, 'a> {
+        let (range, step) = match self {
+            Self::None | Self::Store => (0..0, 1),
+            Self::At { first, last: last @ 0.., step } => (first.into()..last as usize + 1, step),
+            Self::At { first, last, step } => (first.into()..(args.len() + 1).saturating_add_signed(last.into()), step),
+            Self::Counted => (3..(number::unsigned(args[2]).unwrap_or(0) as usize).saturating_add(3), 1),
+        };
+        args.get(range).unwrap_or_default().iter().copied().step_by(step.into())
+    }
+
+    pub(super) fn reach_everything(self, args: Args) -> bool {
+        self == Self::Store || self == Self::Counted && self.among(args).next().is_none()
+    }
+}
+
+impl Command {
+    #[inline]
+    pub(super) fn accepts(&self, words: usize) -> bool {
+        if self.arity < 0 { words >= self.arity.unsigned_abs().into() } else { words == self.arity as usize }
+    }
+
+    pub fn needs_no_login(&self) -> bool {
+        matches!(self.name, "auth" | "hello" | "quit" | "reset")
+    }
+
+    pub fn is_subcommand(&self) -> bool {
+        self.name.contains('|')
+    }
+
+    /// Each with its own part of the name. They follow their parent in the table.
+    pub(super) fn subcommands(&self) -> impl Iterator<Item = (&'static str, &'static Command)> {
+        let name = self.name;
+        COMMANDS[self.id + 1..]
+            .iter()
+            .map_while(move |row| Some((row.name.strip_prefix(name)?.strip_prefix('|')?, row)))
+    }
+}
+
+/// Fills in what follows from the order of the rows.
+pub(super) const fn numbered<const ROWS: usize>(mut rows: [Command; ROWS]) -> [Command; ROWS] {
+    assert!(ROWS <= TRACKED_COMMANDS);
+    let mut id = 0;
+    while id < ROWS {
+        let len = rows[id].name.len();
+        rows[id].id = id;
+        rows[id].has_subcommands =
+            id + 1 < ROWS && rows[id + 1].name.len() > len && rows[id + 1].name.as_bytes()[len] == b'|';
+        id += 1;
+    }
+    rows
+}
+
+pub(super) const GET: &Command = &COMMANDS[0];
+pub(super) const SET: &Command = &COMMANDS[1];
+
+const SLOTS: usize = 1024;
+const VACANT: u8 = u8::MAX;
+
+/// Open addressing over the rows' ids.
+static INDEX: [u8; SLOTS] = {
+    let mut index = [VACANT; SLOTS];
+    let mut id = 0;
+    while id < COMMANDS.len() {
+        let mut slot = first_slot(COMMANDS[id].name.as_bytes());
+        while index[slot] != VACANT {
+            slot = (slot + 1) % SLOTS;
+        }
+        index[slot] = id as u8;
+        id += 1;
+    }
+    index
+};
+
+/// The same for a name in any case.
+#[inline]
+const fn first_slot(name: &[u8]) -> usize {
+    let [first, second, .., last] = *name else { return 0 };
+    let sample = u32::from_le_bytes([first, second, last, name.len() as u8]) | 0x0020_2020;
+    (sample.wrapping_mul(0x9e37_79b1) >> (32 - SLOTS.ilog2())) as usize
+}
+
+/// The row with this name, in any case.
+#[inline]
+pub(super) fn find_row(name: &[u8]) -> Option<&'static Command> {
+    let mut slot = first_slot(name);
+    loop {
+        let command = COMMANDS.get(usize::from(INDEX[slot]))?;
+        let lower = command.name.as_bytes();
+        if lower.len() == name.len() && lower.iter().zip(name).all(|(lower, byte)| *lower == byte.to_ascii_lowercase())
+        {
+            return Some(command);
+        }
+        slot = (slot + 1) % SLOTS;
+    }
+}
+
+/// The command that a request's first word names.
+#[inline]
+pub fn find(name: &[u8]) -> Option<&'static Command> {
+    find_row(name).filter(|_| !name.contains(&b'|'))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_row_is_found_by_its_name_in_any_case() {
+        assert_eq!((GET.name, SET.name), ("get", "set"));
+        for row in COMMANDS {
+            let found = find_row(row.name.to_uppercase().as_bytes());
+            assert_eq!(found.map(|command| command.id), Some(row.id), "{}", row.name);
+        }
+        let children = COMMANDS.iter().map(|row| row.subcommands().count()).sum::<usize>();
+        assert_eq!(children, COMMANDS.iter().filter(|row| row.is_subcommand()).count());
+        for name in ["", "g", "gets", "client|id", "bitfield\x7fro"] {
+            assert!(find(name.as_bytes()).is_none(), "{name:?}");
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! Redis's protocol: RESP2, RESP3 and inline commands.
+//!
+//! [`COMMANDS`] describes each command and names its handler in `commands`. A handler reads its arguments, calls
+//! the command layer and writes the reply. `call` makes the checks that all commands share.
+
+mod call;
+mod commands;
+mod error;
+mod inline;
+mod lookup;
+mod parse;
+mod reply;
+mod table;
+mod transaction;
+
+pub use lookup::{Command, find};
+pub use parse::{Request, parse};
+pub use table::COMMANDS;
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use call::Call;
+use commands::scan::Listing;
+use error::Error;
+use transaction::Transaction;
+
+use super::driver::{Flow, Parsed, Protocol, Resume};
+use super::login::Login;
+use crate::command::Context;
+use crate::instance::{Client, Counter};
+
+/// The release of Redis whose replies we give. Clients choose features by it.
+pub const REDIS_VERSION: &str = "8.4.0";
+/// What a request or a transaction may hold besides one value of the largest size.
+const REQUEST_MARGIN_BYTES: usize = 8 << 20;
+
+fn request_limit(cx: &Context) -> usize {
+    cx.instance.store.value_limit() + REQUEST_MARGIN_BYTES
+}
+
+#[derive(Default)]
+pub struct Resp {
+    db: u8,
+    resp3: bool,
+    /// How many arguments of a refused request are still to be thrown away.
+    to_skip: u32,
+    /// Present from `WATCH` or `MULTI` until the transaction ends.
+    transaction: Option<Box<Transaction>>,
+    /// The `KEYS` under way.
+    listing: Option<Box<Listing>>,
+}
+
+impl Resp {
+    pub(super) fn heap_bytes(&self) -> usize {
+        self.transaction.as_ref().map_or(0, |transaction| transaction.heap_bytes())
+            + self.listing.as_ref().map_or(0, |listing| listing.heap_bytes())
+    }
+
+    pub(super) fn close(mut self, cx: &mut Context) {
+        self.end_transaction(cx);
+    }
+
+    fn select(&mut self, db: u8, cx: &mut Context, client: &Client) {
+        (self.db, cx.db) = (db, db);
+        client.db.store(db, Relaxed);
+    }
+
+    #[inline(never)]
+    fn execute_other(&mut self, request: &Request, cx: &mut Context, client: &Client, out: &mut Vec<u8>) -> Flow {
+        let mut call = Call::new(self, cx, client, out);
+        match *request {
+            Request::Get { key } => call.dispatch(Some(lookup::GET), &[b"GET", key]),
+            Request::Set { key, value } => call.dispatch(Some(lookup::SET), &[b"SET", key, value]),
+            Request::Array { command, words, .. } => {
+                let mut args = call::Words::new();
+                words.for_each(|word| args.push(word));
+                call.dispatch(command, &args);
+            }
+            Request::Inline(line) => match inline::split(line) {
+                Some(words) if words.is_empty() => {}
+                Some(words) => call.dispatch(find(&words[0]), &words.iter().map(Vec::as_slice).collect::<Vec<_>>()),
+                None => call.hang_up("unbalanced quotes in request"),
+            },
+            Request::TooLarge { to_skip } => {
+                call.state.to_skip = to_skip;
+                call.reject(None, error::TOO_LARGE);
+            }
+            Request::Skipped => call.state.to_skip -= 1,
+            Request::Empty => {}
+            Request::Broken(fault) => call.hang_up(&fault.to_string()),
+        }
+        call.flow
+    }
+}
+
+impl Protocol for Resp {
+    type Request<'a> = Request<'a>;
+
+    #[inline(always)]
+    fn parse<'a>(&self, input: &'a [u8], resume: &mut Resume, cx: &Context) -> Parsed<Request<'a>> {
+        if self.to_skip > 0 { parse::skip(input) } else { parse(input, resume, || request_limit(cx)) }
+    }
+
+    #[inline(always)]
+    fn key<'a>(request: &Self::Request<'a>) -> Option<&'a [u8]> {
+        match *request {
+            Request::Get { key } | Request::Set { key, .. } => Some(key),
+            Request::Array { key, .. } => key,
+            _ => None,
+        }
+    }
+
+    #[inline(always)]
+    fn execute(&mut self, request: &Request, cx: &mut Context, client: &Client, out: &mut Vec<u8>) -> Flow {
+        match *request {
+            Request::Get { key } if self.transaction.is_none() => {
+                Call::new(self, cx, client, out).run_with(lookup::GET, |call| commands::strings::get_key(call, key));
+            }
+            Request::Set { key, value } if self.transaction.is_none() => {
+                let mut call = Call::new(self, cx, client, out);
+                call.run_with(lookup::SET, |call| commands::strings::set_plain(call, key, value));
+            }
+            _ => return self.execute_other(request, cx, client, out),
+        }
+        Flow::Next
+    }
+
+    #[inline(always)]
+    fn db(&self) -> u8 {
+        self.db
+    }
+
+    #[inline(always)]
+    fn may_batch(&self) -> bool {
+        self.to_skip == 0
+    }
+}
+
+impl Login for Resp {
+    const TOO_LARGE: &'static [u8] = b"-ERR Protocol error: unauthenticated request too large\r\n";
+
+    fn before_login(&mut self, request: &Request, cx: &mut Context, client: &Client, out: &mut Vec<u8>) -> Flow {
+        let is_open = |command: Option<&Command>| command.is_some_and(Command::needs_no_login);
+        let allowed = match *request {
+            Request::Array { command, .. } => is_open(command),
+            Request::Inline(line) => {
+                inline::split(line).is_none_or(|words| words.first().is_none_or(|name| is_open(find(name))))
+            }
+            Request::Empty | Request::Broken(_) => true,
+            _ => false,
+        };
+        if allowed {
+            return self.execute_other(request, cx, client, out);
+        }
+        cx.counters.count(Counter::Unauthenticated);
+        Call::new(self, cx, client, out).reject(None, Error::fixed("NOAUTH Authentication required."));
+        Flow::Next
+    }
+}

@@ -1,0 +1,133 @@
+//! Writes replies in the connection's version of RESP.
+
+use std::ops::Range;
+
+use super::error::{Outcome, REPLY_TOO_LARGE};
+use crate::command::number;
+use crate::instance::Instance;
+use crate::store::Value;
+
+/// Output of this size is always allowed, so most replies need not look at the budget.
+const SMALL_OUTPUT_BYTES: usize = 256 << 10;
+
+pub struct Reply<'a> {
+    pub bytes: &'a mut Vec<u8>,
+    pub resp3: bool,
+    pub instance: &'a Instance,
+}
+
+#[inline(always)]
+pub fn append_header(out: &mut Vec<u8>, marker: u8, number: i64) {
+    match number {
+        0..=9 => out.extend_from_slice(&[marker, b'0' + number as u8, b'\r', b'\n']),
+        10..=99 => out.extend_from_slice(&[marker, b'0' + number as u8 / 10, b'0' + number as u8 % 10, b'\r', b'\n']),
+        _ => {
+            out.push(marker);
+            number::append(out, number);
+            out.extend_from_slice(b"\r\n");
+        }
+    }
+}
+
+#[inline(always)]
+pub fn append_bulk(out: &mut Vec<u8>, bytes: &[u8]) {
+    append_header(out, b'$', bytes.len() as i64);
+    out.extend_from_slice(bytes);
+    out.extend_from_slice(b"\r\n");
+}
+
+impl Reply<'_> {
+    #[inline(always)]
+    pub fn ok(&mut self) {
+        self.bytes.extend_from_slice(b"+OK\r\n");
+    }
+
+    pub fn status(&mut self, text: impl AsRef<[u8]>) {
+        self.line(b'+', text.as_ref());
+    }
+
+    pub fn error(&mut self, text: &[u8]) {
+        self.line(b'-', text);
+    }
+
+    /// The text may hold a client's bytes, which must neither end the line nor drive a terminal.
+    fn line(&mut self, marker: u8, text: &[u8]) {
+        self.bytes.push(marker);
+        self.bytes.extend(text.iter().map(|&byte| if byte.is_ascii_control() { b' ' } else { byte }));
+        self.bytes.extend_from_slice(b"\r\n");
+    }
+
+    #[inline]
+    pub fn int(&mut self, number: impl Into<i64>) {
+        append_header(self.bytes, b':', number.into());
+    }
+
+    #[inline]
+    pub fn count(&mut self, count: usize) {
+        self.int(count as i64);
+    }
+
+    #[inline(always)]
+    pub fn null(&mut self) {
+        if self.resp3 { self.bytes.extend_from_slice(b"_\r\n") } else { self.bytes.extend_from_slice(b"$-1\r\n") }
+    }
+
+    pub fn null_array(&mut self) {
+        self.bytes.extend_from_slice(if self.resp3 { b"_\r\n" } else { b"*-1\r\n" });
+    }
+
+    #[inline]
+    pub fn bulk(&mut self, bytes: impl AsRef<[u8]>) {
+        append_bulk(self.bytes, bytes.as_ref());
+    }
+
+    /// Refuses to let the output outgrow the memory budget for connections.
+    #[inline(always)]
+    pub fn make_room(&self, bytes: usize) -> Outcome {
+        let len = self.bytes.len() + bytes;
+        if len <= SMALL_OUTPUT_BYTES || len <= self.instance.connection_budget() {
+            Ok(())
+        } else {
+            Err(REPLY_TOO_LARGE)
+        }
+    }
+
+    /// A stored string, within the budget.
+    #[inline(always)]
+    pub fn value(&mut self, value: Value) -> Outcome {
+        let Some(bytes) = value.as_slice() else { return self.value_range(value, 0..value.len()) };
+        self.make_room(bytes.len())?;
+        append_bulk(self.bytes, bytes);
+        Ok(())
+    }
+
+    pub fn value_range(&mut self, value: Value, range: Range<usize>) -> Outcome {
+        self.make_room(range.len())?;
+        append_header(self.bytes, b'$', range.len() as i64);
+        value.append_range_to(range, self.bytes);
+        self.bytes.extend_from_slice(b"\r\n");
+        Ok(())
+    }
+
+    /// Text that redis-cli prints as it is.
+    pub fn text(&mut self, text: &str) {
+        if !self.resp3 {
+            return self.bulk(text);
+        }
+        append_header(self.bytes, b'=', text.len() as i64 + 4);
+        [b"txt:", text.as_bytes(), b"\r\n"].iter().for_each(|part| self.bytes.extend_from_slice(part));
+    }
+
+    #[inline]
+    pub fn array(&mut self, len: usize) {
+        append_header(self.bytes, b'*', len as i64);
+    }
+
+    pub fn set(&mut self, len: usize) {
+        append_header(self.bytes, if self.resp3 { b'~' } else { b'*' }, len as i64);
+    }
+
+    pub fn map(&mut self, pairs: usize) {
+        if self.resp3 { append_header(self.bytes, b'%', pairs as i64) } else { self.array(2 * pairs) }
+    }
+}

@@ -1,0 +1,130 @@
+//! Every command. Dispatch, arity, locking, `COMMAND` and the manual's list all come from these rows.
+
+use super::commands::{bits, connection, expiry, info, introspect, keys, lcs, scan, strings};
+use super::lookup::Role::{Control, Plain, Read, Session, Write};
+use super::lookup::{Command, Handler, Keys, Role, numbered};
+use super::transaction;
+
+const NONE: Keys = Keys::None;
+const STORE: Keys = Keys::Store;
+const ONE: Keys = Keys::At { first: 1, last: 1, step: 1 };
+const TWO: Keys = Keys::At { first: 1, last: 2, step: 1 };
+const ALL: Keys = Keys::At { first: 1, last: -1, step: 1 };
+const PAIRS: Keys = Keys::At { first: 1, last: -1, step: 2 };
+const SECOND: Keys = Keys::At { first: 2, last: 2, step: 1 };
+const FROM_SECOND: Keys = Keys::At { first: 2, last: -1, step: 1 };
+
+const fn row(
+    group: &'static str,
+    name: &'static str,
+    arity: i8,
+    role: Role,
+    keys: Keys,
+    run: Handler,
+    summary: &'static str,
+) -> Command {
+    Command { name, arity, role, keys, group, summary, run, id: 0, has_subcommands: false }
+}
+
+/// `GET` and `SET` come first, and subcommands follow their parent.
+#[rustfmt::skip]
+pub static COMMANDS: &[Command] = &numbered([
+    row("string", "get", 2, Read, ONE, strings::get, "Reads a string."),
+    row("string", "set", -3, Write, ONE, strings::set, "Stores a string. Takes NX, XX, IFEQ, IFNE, GET, EX, PX, EXAT, PXAT and KEEPTTL."),
+    row("string", "setnx", 3, Write, ONE, strings::setnx, "Stores a string if the key is missing."),
+    row("string", "setex", 4, Write, ONE, strings::setex, "Stores a string for some seconds."),
+    row("string", "psetex", 4, Write, ONE, strings::psetex, "Stores a string for some milliseconds."),
+    row("string", "getset", 3, Write, ONE, strings::getset, "Stores a string and returns the old one."),
+    row("string", "getdel", 2, Write, ONE, strings::getdel, "Reads a string and deletes it."),
+    row("string", "getex", -2, Write, ONE, strings::getex, "Reads a string and changes its expiry."),
+    row("string", "delex", -2, Write, ONE, strings::delex, "Deletes a key. Takes IFEQ and IFNE."),
+    row("string", "mget", -2, Read, ALL, strings::mget, "Reads several strings at one instant."),
+    row("string", "mset", -3, Write, PAIRS, strings::mset, "Stores several strings at one instant."),
+    row("string", "msetnx", -3, Write, PAIRS, strings::msetnx, "Stores several strings if all the keys are missing."),
+    row("string", "append", 3, Write, ONE, strings::append, "Adds to the end of a string."),
+    row("string", "strlen", 2, Read, ONE, strings::strlen, "Gives a string's length."),
+    row("string", "getrange", 4, Read, ONE, strings::getrange, "Reads part of a string."),
+    row("string", "substr", 4, Read, ONE, strings::getrange, "The old name of GETRANGE."),
+    row("string", "setrange", 4, Write, ONE, strings::setrange, "Overwrites part of a string, padding with zeros."),
+    row("string", "incr", 2, Write, ONE, strings::incr, "Adds 1 to an integer."),
+    row("string", "decr", 2, Write, ONE, strings::decr, "Takes 1 from an integer."),
+    row("string", "incrby", 3, Write, ONE, strings::incr, "Adds to an integer."),
+    row("string", "decrby", 3, Write, ONE, strings::decr, "Takes from an integer."),
+    row("string", "incrbyfloat", 3, Write, ONE, strings::incrbyfloat, "Adds to a number, in extended precision."),
+    row("string", "lcs", -3, Read, TWO, lcs::lcs, "Finds the longest common subsequence of two strings."),
+
+    row("bitmap", "getbit", 3, Read, ONE, bits::getbit, "Reads a bit."),
+    row("bitmap", "setbit", 4, Write, ONE, bits::setbit, "Writes a bit and returns the old one."),
+    row("bitmap", "bitcount", -2, Read, ONE, bits::bitcount, "Counts the bits that are set."),
+    row("bitmap", "bitpos", -3, Read, ONE, bits::bitpos, "Finds the first bit that is set, or clear."),
+    row("bitmap", "bitop", -4, Write, FROM_SECOND, bits::bitop, "Combines strings by AND, OR, XOR, NOT, DIFF, DIFF1, ANDOR or ONE."),
+    row("bitmap", "bitfield", -2, Write, ONE, bits::bitfield, "Reads, writes and adds to integers of any width."),
+    row("bitmap", "bitfield_ro", -2, Read, ONE, bits::bitfield, "Reads integers of any width."),
+
+    row("generic", "del", -2, Write, ALL, keys::del, "Deletes keys."),
+    row("generic", "unlink", -2, Write, ALL, keys::del, "The same as DEL."),
+    row("generic", "exists", -2, Read, ALL, keys::exists, "Counts the keys that exist."),
+    row("generic", "touch", -2, Read, ALL, keys::touch, "Marks keys as used."),
+    row("generic", "type", 2, Read, ONE, keys::kind, "Gives a key's type."),
+    row("generic", "rename", 3, Write, TWO, keys::rename, "Renames a key."),
+    row("generic", "renamenx", 3, Write, TWO, keys::renamenx, "Renames a key if the new name is free."),
+    row("generic", "copy", -3, Write, TWO, keys::copy, "Copies a key. Takes DB and REPLACE."),
+    row("generic", "move", 3, Write, ONE, keys::move_to_db, "Moves a key to another database."),
+    row("generic", "randomkey", 1, Read, STORE, keys::randomkey, "Picks a key."),
+    row("generic", "keys", 2, Read, STORE, scan::keys, "Lists the keys that match a pattern."),
+    row("generic", "scan", -2, Read, STORE, scan::scan, "Lists keys a few at a time. Takes MATCH, COUNT and TYPE."),
+    row("generic", "expire", -3, Write, ONE, expiry::expire, "Sets an expiry in seconds. Takes NX, XX, GT and LT."),
+    row("generic", "pexpire", -3, Write, ONE, expiry::pexpire, "Sets an expiry in milliseconds."),
+    row("generic", "expireat", -3, Write, ONE, expiry::expireat, "Sets an expiry as a Unix time."),
+    row("generic", "pexpireat", -3, Write, ONE, expiry::pexpireat, "Sets an expiry as a Unix time in milliseconds."),
+    row("generic", "persist", 2, Write, ONE, expiry::persist, "Removes an expiry."),
+    row("generic", "ttl", 2, Read, ONE, expiry::ttl, "Gives the seconds left."),
+    row("generic", "pttl", 2, Read, ONE, expiry::pttl, "Gives the milliseconds left."),
+    row("generic", "expiretime", 2, Read, ONE, expiry::expiretime, "Gives the expiry as a Unix time."),
+    row("generic", "pexpiretime", 2, Read, ONE, expiry::pexpiretime, "Gives the expiry as a Unix time in milliseconds."),
+    row("generic", "object", -2, Plain, NONE, introspect::help, "Looks at how a key is held."),
+    row("generic", "object|idletime", 3, Read, SECOND, keys::idletime, "Gives the seconds since a key was last used."),
+    row("generic", "object|help", 2, Plain, NONE, introspect::help, "Lists the subcommands."),
+
+    row("transactions", "multi", 1, Control, NONE, transaction::multi, "Starts queueing commands."),
+    row("transactions", "exec", 1, Control, NONE, transaction::exec, "Runs the queued commands at one instant."),
+    row("transactions", "discard", 1, Control, NONE, transaction::discard, "Drops the queued commands."),
+    row("transactions", "watch", -2, Control, ALL, transaction::watch, "Makes the next EXEC fail if these keys change."),
+    row("transactions", "unwatch", 1, Session, NONE, transaction::unwatch, "Forgets the watched keys."),
+
+    row("connection", "ping", -1, Plain, NONE, connection::ping, "Answers PONG, or its argument."),
+    row("connection", "echo", 2, Plain, NONE, connection::ping, "Answers its argument."),
+    row("connection", "hello", -1, Session, NONE, connection::hello, "Chooses RESP2 or RESP3. Takes AUTH and SETNAME."),
+    row("connection", "auth", -2, Session, NONE, connection::auth, "Logs in. Without a user name, the user is `default`."),
+    row("connection", "select", 2, Plain, NONE, connection::select, "Chooses one of the 16 databases."),
+    row("connection", "reset", 1, Control, NONE, connection::reset, "Makes the connection as new."),
+    row("connection", "quit", -1, Control, NONE, connection::quit, "Closes the connection."),
+    row("connection", "client", -2, Session, NONE, introspect::help, "Names and lists connections."),
+    row("connection", "client|id", 2, Session, NONE, connection::id, "Gives this connection's number."),
+    row("connection", "client|setname", 3, Session, NONE, connection::setname, "Names this connection."),
+    row("connection", "client|getname", 2, Session, NONE, connection::getname, "Gives this connection's name."),
+    row("connection", "client|setinfo", 4, Session, NONE, connection::setinfo, "Records the client library's name or version."),
+    row("connection", "client|info", 2, Session, NONE, connection::info, "Describes this connection."),
+    row("connection", "client|list", -2, Session, NONE, connection::list, "Describes the connections of all protocols. Takes TYPE or ID."),
+    row("connection", "client|help", 2, Plain, NONE, introspect::help, "Lists the subcommands."),
+
+    row("server", "dbsize", 1, Read, STORE, keys::dbsize, "Counts the keys in this database."),
+    row("server", "flushdb", -1, Write, STORE, keys::flushdb, "Empties this database."),
+    row("server", "flushall", -1, Write, STORE, keys::flushall, "Empties all databases."),
+    row("server", "time", 1, Plain, NONE, info::time, "Gives the Unix time."),
+    row("server", "info", -1, Plain, STORE, info::info, "Gives statistics."),
+    row("server", "memory", -2, Plain, NONE, introspect::help, "Looks at memory."),
+    row("server", "memory|usage", -3, Read, SECOND, keys::memory_usage, "Gives the bytes that a key takes."),
+    row("server", "memory|help", 2, Plain, NONE, introspect::help, "Lists the subcommands."),
+    row("server", "config", -2, Session, NONE, introspect::help, "Reads settings."),
+    row("server", "config|get", -3, Session, NONE, info::config_get, "Gives the settings that match patterns."),
+    row("server", "config|resetstat", 2, Session, STORE, info::resetstat, "Sets the statistics back to zero."),
+    row("server", "config|help", 2, Plain, NONE, introspect::help, "Lists the subcommands."),
+    row("server", "command", -1, Plain, NONE, introspect::info, "Describes every command."),
+    row("server", "command|count", 2, Plain, NONE, introspect::count, "Counts the commands."),
+    row("server", "command|info", -2, Plain, NONE, introspect::info, "Gives commands' arity, flags and key positions."),
+    row("server", "command|docs", -2, Plain, NONE, introspect::docs, "Gives commands' summaries."),
+    row("server", "command|list", -2, Plain, NONE, introspect::list, "Lists the commands' names. Takes FILTERBY."),
+    row("server", "command|getkeys", -3, Plain, NONE, introspect::getkeys, "Picks out a command's keys."),
+    row("server", "command|help", 2, Plain, NONE, introspect::help, "Lists the subcommands."),
+]);
