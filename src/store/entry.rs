@@ -159,7 +159,7 @@ impl<'a> Entry<'a> {
 
     // Collections lay out the payload and the blocks as they like.
 
-    #[inline]
+    #[inline(always)]
     pub fn payload_mut(&mut self) -> &mut [u8] {
         self.change_value();
         let header = self.header();
@@ -176,6 +176,7 @@ impl<'a> Entry<'a> {
         self.payload_mut()
     }
 
+    #[inline]
     fn extent(&mut self) -> u32 {
         self.change_value();
         self.item().extent().unwrap_or_else(|| {

@@ -181,7 +181,7 @@ impl Slots {
     pub fn prefetch(&self, slot: Slot) {
         if let Some(page) = self.pages.get(slot.page()) {
             let start = page.bytes.as_ptr().wrapping_add(page.range(slot).start);
-            let last = usize::from(page.slot_bytes).min(512) - 1;
+            let last = usize::from(page.slot_bytes).min(1280) - 1;
             prefetch(start);
             prefetch(start.wrapping_add(last));
             let mut offset = 64;

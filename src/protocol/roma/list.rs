@@ -260,12 +260,11 @@ impl Listing {
         }
         let elements = list.range(range);
         match self {
-            Self::Values { with_times } => {
+            Self::Values { with_times: false } => reply.values(elements.map(|element| element.value))?,
+            Self::Values { with_times: true } => {
                 for element in elements {
                     reply.value(element.value);
-                    if with_times {
-                        reply.number_value(element.time);
-                    }
+                    reply.number_value(element.time);
                     reply.check_size()?;
                 }
             }

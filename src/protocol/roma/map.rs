@@ -87,10 +87,7 @@ impl Command {
             Self::Fields | Self::Values => {
                 let fields = map::read(cx, key, Types::Maps).map_err(end_if_missing)?;
                 reply.number_value(fields.len());
-                for pair in fields.iter() {
-                    reply.value(if self == Self::Fields { pair.field } else { pair.value });
-                    reply.check_size()?;
-                }
+                reply.values(fields.iter().map(|pair| if self == Self::Fields { pair.field } else { pair.value }))?;
                 reply.end()
             }
             Self::Ruby => {

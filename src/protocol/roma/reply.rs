@@ -91,6 +91,25 @@ impl<'a> Reply<'a> {
         self.out.extend_from_slice(CRLF);
     }
 
+    /// A value for each of `values`. Their lines differ in the length alone, and often not in that.
+    #[inline]
+    pub fn values<'v>(&mut self, values: impl Iterator<Item = Stored<'v>>) -> Result<(), Fault> {
+        let (mut line, mut len) = (0..0, usize::MAX);
+        for value in values {
+            if value.len() == len {
+                self.out.extend_from_within(line.clone());
+            } else {
+                (line.start, len) = (self.out.len(), value.len());
+                self.value_line(len);
+                line.end = self.out.len();
+            }
+            value.append_to(self.out);
+            self.out.extend_from_slice(CRLF);
+            self.check_size()?;
+        }
+        Ok(())
+    }
+
     #[inline]
     pub fn number_value(&mut self, number: impl itoa::Integer) {
         self.value(itoa::Buffer::new().format(number).as_bytes().into());

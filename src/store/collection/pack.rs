@@ -156,8 +156,9 @@ impl<'a> PackMut<'a> {
         }
     }
 
+    /// Gives what [`Pack::used`] is afterwards.
     #[inline]
-    pub fn remove(mut self, range: Range<usize>) {
+    pub fn remove(mut self, range: Range<usize>) -> usize {
         let pack = Pack::new(self.0);
         let (count, total) = (pack.len(), pack.start(pack.len()));
         let (start, end) = (pack.start(range.start), pack.start(range.end));
@@ -165,6 +166,7 @@ impl<'a> PackMut<'a> {
         let shift = ((end - start) as u16).wrapping_neg();
         self.move_ends(range.end..count, range.start, shift);
         self.set_count(count - range.len());
+        COUNT_BYTES + total - (end - start) + (count - range.len()) * END_BYTES
     }
 
     #[inline]

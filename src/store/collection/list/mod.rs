@@ -6,8 +6,6 @@ mod tree;
 
 use std::ops::Range;
 
-use smallvec::SmallVec;
-
 use super::pack::{self, END_BYTES, Pack, Record, Records};
 use super::spill::{self, Cell, Stored};
 use super::{BLOCK_OVERHEAD, Entry, HEADER_BYTES, Header, Item, ROOT_MAX, WORD, root, set_word, word};
@@ -131,7 +129,7 @@ impl Elements<'_> {
 impl<'a> Iterator for Elements<'a> {
     type Item = Element<'a>;
 
-    #[inline]
+    #[inline(always)]
     fn next(&mut self) -> Option<Element<'a>> {
         if self.leaf.len() == 0 && !self.rest.is_empty() {
             self.next_leaf();
@@ -165,19 +163,28 @@ impl<'e, 's> ListMut<'e, 's> {
     #[inline]
     pub fn insert(&mut self, index: usize, value: &[u8], time: u32) {
         let cell = Cell::new(self.0, value, INLINE_MAX);
-        let record = tree::insert(self.0, index, WORD + cell.bytes().len(), cell.is_spilled());
+        let shape = (WORD + cell.bytes().len(), cell.is_spilled());
+        let record = tree::insert(self.0, index, shape, List::weight_of(value.len()));
         set_word(record, 0, time);
         record[WORD..].copy_from_slice(cell.bytes());
-        Header::update(self.0, |header| header.weight += List::weight_of(value.len()));
     }
 
     /// Removes the elements of `range` that exist.
     #[inline]
     pub fn remove(&mut self, mut range: Range<usize>) {
         range.end = range.end.min(self.view().len());
+        let mut spills = Vec::new();
         while !range.is_empty() {
-            self.release_in_one_leaf(range.clone());
-            range.end -= tree::remove_from_one_leaf(self.0, range.clone());
+            range.end -= tree::remove_from_one_leaf(self.0, range.clone(), |item, record| {
+                let element = Element::new(item, record);
+                if let Some(first) = element.value.spill() {
+                    spills.push(first);
+                }
+                element.weight()
+            });
+            while let Some(first) = spills.pop() {
+                spill::free(self.0, first);
+            }
         }
     }
 
@@ -198,23 +205,6 @@ impl<'e, 's> ListMut<'e, 's> {
 
     pub fn clear(&mut self) {
         root::clear(self.0);
-    }
-
-    /// Frees the spills, and takes off the weight, of the elements of `range` in its first leaf.
-    #[inline]
-    fn release_in_one_leaf(&mut self, range: Range<usize>) {
-        let mut elements = self.view().range(range);
-        elements.next_leaf();
-        let mut weight = 0;
-        let mut spills = SmallVec::<[u32; 16]>::new();
-        for element in elements.leaf.map(|record| Element::new(self.0.item(), record)) {
-            weight += element.weight();
-            spills.extend(element.value.spill());
-        }
-        for first in spills {
-            spill::free(self.0, first);
-        }
-        Header::update(self.0, |header| header.weight -= weight);
     }
 }
 

@@ -9,9 +9,9 @@
 
 use std::ops::Range;
 
-use smallvec::SmallVec;
+use arrayvec::ArrayVec;
 
-use super::super::pack::{END_BYTES, Pack, PackMut};
+use super::super::pack::{END_BYTES, Pack, PackMut, Record};
 use super::super::{Entry, HEADER_BYTES, Header, Item, ROOT_MAX, WORD, root, set_word, word};
 
 pub const NODE_BYTES: usize = 2048 - super::super::BLOCK_OVERHEAD;
@@ -32,9 +32,10 @@ enum Node {
 }
 
 /// From the root down: each node, and the place in it of the child or record that was sought.
-type Path = SmallVec<[(Node, usize); 6]>;
+/// A node splits only when full, so even the largest list is far less high than this.
+type Path = ArrayVec<(Node, usize), 16>;
 
-#[inline]
+#[inline(always)]
 fn pack(item: Item<'_>, node: Node) -> Pack<'_> {
     match node {
         Node::Root => root::pack(item),
@@ -42,7 +43,7 @@ fn pack(item: Item<'_>, node: Node) -> Pack<'_> {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn pack_mut<'a>(entry: &'a mut Entry, node: Node) -> PackMut<'a> {
     match node {
         Node::Root => root::pack_mut(entry),
@@ -50,6 +51,7 @@ fn pack_mut<'a>(entry: &'a mut Entry, node: Node) -> PackMut<'a> {
     }
 }
 
+#[inline]
 fn children(inner: Pack<'_>) -> &[[u8; CHILD_BYTES]] {
     inner.concatenated().as_chunks().0
 }
@@ -98,14 +100,14 @@ fn path_to(item: Item, index: usize, ancestors: &mut Path) -> (Node, usize) {
     descend(item, index, |node, place| ancestors.push((node, place)))
 }
 
-/// Opens a record of `length` bytes at `index`, for the caller to fill.
+/// Opens a record of `length` bytes at `index`, for the caller to fill, and adds `weight` to the list's.
 #[inline]
-pub fn insert<'a>(entry: &'a mut Entry, index: usize, length: usize, spilled: bool) -> &'a mut [u8] {
+pub fn insert<'a>(entry: &'a mut Entry, index: usize, (length, spilled): (usize, bool), weight: usize) -> &'a mut [u8] {
     let mut ancestors = Path::new();
     loop {
         let (leaf, place) = path_to(entry.item(), index, &mut ancestors);
         if make_room(entry, leaf, length) {
-            recount(entry, &ancestors, 1);
+            recount(entry, &ancestors, 1, weight as isize);
             return pack_mut(entry, leaf).insert(place, length, spilled);
         }
         split(entry, &ancestors, leaf, index);
@@ -113,14 +115,21 @@ pub fn insert<'a>(entry: &'a mut Entry, index: usize, length: usize, spilled: bo
 }
 
 /// Removes the records of `range` that lie in its first leaf, and says how many they were.
+/// `weigh` sees each of them first, and gives its weight.
 #[inline]
-pub fn remove_from_one_leaf(entry: &mut Entry, range: Range<usize>) -> usize {
-    let mut ancestors = Path::new();
-    let (leaf, place) = path_to(entry.item(), range.start, &mut ancestors);
-    let count = range.len().min(pack(entry.item(), leaf).len() - place);
-    pack_mut(entry, leaf).remove(place..place + count);
-    recount(entry, &ancestors, -(count as i32));
-    if leaf != Node::Root {
+pub fn remove_from_one_leaf(
+    entry: &mut Entry,
+    range: Range<usize>,
+    mut weigh: impl FnMut(Item, Record) -> usize,
+) -> usize {
+    let (item, mut ancestors) = (entry.item(), Path::new());
+    let (leaf, place) = path_to(item, range.start, &mut ancestors);
+    let before = pack(item, leaf);
+    let count = range.len().min(before.len() - place);
+    let weight: usize = before.records(place..place + count).map(|record| weigh(item, record)).sum();
+    let used = pack_mut(entry, leaf).remove(place..place + count);
+    recount(entry, &ancestors, -(count as i32), -(weight as isize));
+    if leaf != Node::Root && used < NODE_BYTES / 2 {
         mend(entry, &ancestors);
     }
     count
@@ -136,13 +145,17 @@ fn make_room(entry: &mut Entry, node: Node, length: usize) -> bool {
 }
 
 #[inline]
-fn recount(entry: &mut Entry, ancestors: &[(Node, usize)], change: i32) {
+fn recount(entry: &mut Entry, ancestors: &[(Node, usize)], records: i32, weight: isize) {
     for &(node, place) in ancestors {
-        add_to_count(entry, node, place, change);
+        add_to_count(entry, node, place, records);
     }
-    Header::update(entry, |header| header.len = header.len.wrapping_add_signed(change as isize));
+    Header::update(entry, |header| {
+        header.len = header.len.wrapping_add_signed(records as isize);
+        header.weight = header.weight.wrapping_add_signed(weight);
+    });
 }
 
+#[inline]
 fn add_to_count(entry: &mut Entry, node: Node, place: usize, change: i32) {
     let child = pack_mut(entry, node).get_mut(place);
     set_word(child, 1, word(child, 1).wrapping_add_signed(change));
@@ -256,7 +269,7 @@ fn lower_root(entry: &mut Entry) -> bool {
     }
     match children(root::pack(entry.item())) {
         [] => Header::update(entry, |header| header.form = 0),
-        [only] if Pack::new(entry.item().block(word(only, 0))).used() <= NODE_BYTES / 2 => {
+        [only] if Pack::new(entry.item().block(word(only, 0))).used() < NODE_BYTES / 2 => {
             let id = word(only, 0);
             let mut carried = [0; NODE_BYTES];
             carried.copy_from_slice(entry.item().block(id));

@@ -203,7 +203,7 @@ impl<'e, 's> MapMut<'e, 's> {
         });
         match place {
             _ if len == 0 => self.clear(),
-            Place::Record(index) => root::pack_mut(self.0).remove(index..index + 1),
+            Place::Record(index) => _ = root::pack_mut(self.0).remove(index..index + 1),
             Place::Block(id) => Table::read(self.0.item()).remove(self.0, id, len),
         }
         true
