@@ -17,6 +17,7 @@ pub enum Speaks {
     Any,
     Text,
     Resp,
+    Binary,
 }
 
 /// How sockets are read and written.

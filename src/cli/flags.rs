@@ -232,6 +232,7 @@ fn protocol(value: &str) -> Result<Speaks, &'static str> {
     match value.trim() {
         "auto" => Ok(Speaks::Any),
         "ascii" => Ok(Speaks::Text),
+        "binary" => Ok(Speaks::Binary),
         _ => Err("expected auto, ascii or binary"),
     }
 }

@@ -70,9 +70,10 @@ pub fn transfer(cx: &mut Context, from: Key, to: Key, how: Transfer) -> Result<(
     })
 }
 
-/// Empties database 0 at `deadline`, which may have passed, in place of any flush still to come.
-pub fn flush_at(cx: &mut Context, deadline: Deadline) -> Result<(), Refusal> {
+/// Empties database 0 at memcached's `exptime`, or now if that is 0, in place of any flush still to come.
+pub fn flush_after(cx: &mut Context, exptime: i64) -> Result<(), Refusal> {
     permit_flush(cx)?;
+    let deadline = if exptime == 0 { Deadline::PAST } else { deadline_of_exptime(exptime, cx.now()) };
     cx.access.flush_at(deadline);
     cx.instance.insight.flushed(0);
     Ok(())

@@ -12,6 +12,7 @@ pub mod keys;
 pub mod lcs;
 pub mod list;
 pub mod map;
+pub mod memcached;
 pub mod number;
 pub mod prefix;
 mod sampling;
@@ -28,6 +29,8 @@ pub enum Refusal {
     Exists,
     /// The item is not the one that the client last saw.
     Changed,
+    /// The item is not one that the storage mode can work on.
+    Declined,
     WrongType,
     NotANumber,
     /// The index names no place in the list.

@@ -113,10 +113,21 @@ pub fn prepare_write(cx: &mut Context, key: &Key, bytes: usize) {
 /// The caller has checked the value against its protocol's limit.
 #[inline(always)]
 pub fn store<'c>(cx: &'c mut Context, key: &Key, write: Write) -> Result<Option<Entry<'c>>, Refusal> {
+    store_with_room(cx, key, write, false)
+}
+
+/// As [`store`]. An item that is about to be given a CAS value would have to move, unless it has room `for_cas`.
+#[inline(always)]
+pub fn store_with_room<'c>(
+    cx: &'c mut Context,
+    key: &Key,
+    write: Write,
+    for_cas: bool,
+) -> Result<Option<Entry<'c>>, Refusal> {
     cx.counters.count(Counter::Stores);
     let optional_fields =
         8 * usize::from(write.expiry != Expiry::At(Deadline::NEVER)) + 4 * usize::from(write.flags != 0);
-    prepare_write(cx, key, write.value.len() + optional_fields);
+    prepare_write(cx, key, write.value.len() + optional_fields + 8 * usize::from(for_cas));
     if write.when != Condition::Always {
         write.when.check(cx, key)?;
     }
@@ -130,7 +141,11 @@ pub fn store<'c>(cx: &'c mut Context, key: &Key, write: Write) -> Result<Option<
         shard.remove(key);
         return Ok(None);
     }
-    Ok(Some(shard.put(key, NewItem { kind: Kind::String, value: write.value, flags: write.flags, deadline })?))
+    Ok(Some(shard.put_with_room(
+        key,
+        NewItem { kind: Kind::String, value: write.value, flags: write.flags, deadline },
+        for_cas,
+    )?))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -25,6 +25,9 @@ pub enum Counter {
     TextRequests,
     RespRequests,
     RespErrors,
+    /// Those of `TextRequests` that are meta commands on a key.
+    MetaRequests,
+    BinaryRequests,
     BytesRead,
     BytesWritten,
     ConnectionsAccepted,

@@ -2,6 +2,7 @@
 
 use memchr::memchr;
 
+use super::binary::frame::REQUEST_MAGIC;
 use super::driver::Status;
 use super::{Dialect, resp, text};
 use crate::config::Speaks;
@@ -12,6 +13,12 @@ const HTTP_METHODS: [&[u8]; 7] = [b"POST /", b"PUT /", b"HEAD /", b"OPTIONS ", b
 
 /// The dialect, or else whether to wait for more input or to close.
 pub(super) fn dialect(speaks: Speaks, input: &[u8]) -> Result<Dialect, Status> {
+    match (speaks, input.first()) {
+        (Speaks::Any | Speaks::Binary, Some(&REQUEST_MAGIC)) => return Ok(Dialect::Binary),
+        // A client of the wrong protocol would otherwise wait for ever.
+        (Speaks::Binary, Some(_)) | (Speaks::Text, Some(&REQUEST_MAGIC)) => return Err(Status::Close),
+        _ => {}
+    }
     // redis-cli's --pipe sends an empty line ahead of its closing array.
     if matches!(speaks, Speaks::Any | Speaks::Resp) && input.strip_prefix(b"\r\n").unwrap_or(input).starts_with(b"*") {
         return Ok(Dialect::Resp(resp::Resp::default()));
@@ -30,6 +37,7 @@ pub(super) fn dialect(speaks: Speaks, input: &[u8]) -> Result<Dialect, Status> {
         Speaks::Resp => Ok(Dialect::Resp(resp::Resp::default())),
         Speaks::Any if is_inline_resp(line) => Ok(Dialect::Resp(resp::Resp::default())),
         Speaks::Any | Speaks::Text => Ok(Dialect::Text(text::Text::default())),
+        Speaks::Binary => Ok(Dialect::Binary),
     }
 }
 

@@ -1,10 +1,13 @@
 //! Turns a connection's bytes into commands, and their results into bytes. Nothing here does I/O.
 
+pub mod binary;
 mod detect;
 pub mod driver;
 pub mod login;
 pub mod resp;
+pub mod meta;
 pub mod roma;
+pub mod stats;
 pub mod text;
 
 use std::sync::Arc;
@@ -20,6 +23,7 @@ enum Dialect {
     Undecided(Speaks),
     Text(text::Text),
     Resp(resp::Resp),
+    Binary,
 }
 
 /// One connection's side of the conversation.
@@ -41,6 +45,7 @@ impl Session {
         match &mut self.dialect {
             Dialect::Text(text) => stream.serve_guarded(text, input, cx, client, out),
             Dialect::Resp(resp) => stream.serve_guarded(resp, input, cx, client, out),
+            Dialect::Binary => stream.serve_guarded(&mut binary::Binary, input, cx, client, out),
             Dialect::Undecided(speaks) => match detect::dialect(*speaks, input) {
                 Ok(dialect) => {
                     self.dialect = dialect;
@@ -60,7 +65,7 @@ impl Session {
     pub fn heap_bytes(&self) -> usize {
         match &self.dialect {
             Dialect::Resp(resp) => resp.heap_bytes(),
-            Dialect::Undecided(_) | Dialect::Text(_) => 0,
+            Dialect::Undecided(_) | Dialect::Text(_) | Dialect::Binary => 0,
         }
     }
 

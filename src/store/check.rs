@@ -55,6 +55,7 @@ impl Shard {
         assert_eq!(extents, self.extents.count(), "every extent has an owner");
         assert!(owned_blocks <= blocks, "an extent's blocks exist");
         assert_eq!(live + orphans + blocks, self.slots.usage().map(|class| class.used_slots).sum::<usize>());
+        assert_eq!(blocks, self.slots.usage().map(|class| class.blocks).sum::<usize>());
         let index_pages: usize = self.databases.iter().map(|database| database.index.pages()).sum();
         self.slots.pages.len() + index_pages + self.policy.pages() + self.extents.charged_pages
     }

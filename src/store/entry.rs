@@ -80,6 +80,7 @@ impl<'a> Entry<'a> {
     }
 
     /// The CAS value, issued now if no client has seen one. Most items are never asked, and save its room.
+    #[inline]
     pub fn cas(&mut self) -> u64 {
         self.item().cas().unwrap_or_else(|| {
             let cas = self.shard.issue_cas();
@@ -93,6 +94,11 @@ impl<'a> Entry<'a> {
         self.shard.preserve(self.slot);
         self.set_field(Field::Cas, cas, cas != 0);
         self.changed = false;
+    }
+
+    /// Makes the item count as not read since it was stored.
+    pub fn forget_fetch(&mut self) {
+        self.set_bits(header::FETCHED, 0);
     }
 
     pub fn set_stale(&mut self, stale: bool) {

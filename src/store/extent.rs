@@ -120,7 +120,7 @@ impl Extents {
 
     /// Adds a block whose bytes are rubbish, and returns its number.
     pub fn add_block(&mut self, slots: &mut Slots, extent: u32, len: usize) -> u32 {
-        let slot = slots.allocate(BLOCK_HEADER_BYTES + len);
+        let slot = slots.allocate_block(BLOCK_HEADER_BYTES + len);
         let block = self.edit(slots, extent, |extent| {
             extent.bytes += len;
             let block = extent.vacant.pop().unwrap_or_else(|| {
@@ -140,9 +140,9 @@ impl Extents {
         let slot = &mut owner.blocks[block as usize];
         let old_len = block_len(slots.get(*slot));
         if !slots.suits(*slot, BLOCK_HEADER_BYTES + len) {
-            let old = std::mem::replace(slot, slots.allocate(BLOCK_HEADER_BYTES + len));
+            let old = std::mem::replace(slot, slots.allocate_block(BLOCK_HEADER_BYTES + len));
             slots.copy(old, *slot, BLOCK_HEADER_BYTES + len.min(old_len));
-            slots.free(old);
+            slots.free_block(old);
         }
         write_block_header(slots.get_mut(*slot), extent, block, len);
         owner.bytes = owner.bytes + len - old_len;
@@ -151,7 +151,7 @@ impl Extents {
     pub fn free_block(&mut self, slots: &mut Slots, extent: u32, block: u32) {
         let slot = self.slots(extent)[block as usize];
         let len = block_len(slots.get(slot));
-        slots.free(slot);
+        slots.free_block(slot);
         self.edit(slots, extent, |extent| {
             extent.bytes -= len;
             extent.blocks[block as usize] = Slot::NONE;
@@ -180,7 +180,7 @@ impl Extents {
         let blocks = &mut self.all[number as usize].blocks;
         let kept = blocks.len().saturating_sub(FREE_STEP_BLOCKS);
         blocks[kept..].iter().for_each(|&slot| slots.prefetch_head(slot));
-        blocks.drain(kept..).rev().filter(|&slot| slot != Slot::NONE).for_each(|slot| slots.free(slot));
+        blocks.drain(kept..).rev().filter(|&slot| slot != Slot::NONE).for_each(|slot| slots.free_block(slot));
         if kept == 0 {
             self.heap_bytes -= self.all.remove(number as usize).heap_bytes();
             self.dying.pop();

@@ -211,10 +211,17 @@ impl Shard {
     /// Stores an item in place of whatever the key held. A refusal leaves that as it was.
     #[inline(always)]
     pub fn put(&mut self, key: &Key, new: NewItem) -> Result<Entry<'_>, NoRoom> {
+        self.put_with_room(key, new, false)
+    }
+
+    /// As [`Self::put`], with room for a CAS value if asked.
+    #[inline(always)]
+    pub fn put_with_room(&mut self, key: &Key, new: NewItem, for_cas: bool) -> Result<Entry<'_>, NoRoom> {
         let old = self.find(key);
         let chained = new.value.len() > MAX_PAYLOAD_BYTES;
         let fields = (u64::from(new.deadline != Deadline::NEVER) * Field::Deadline as u64)
             | (u64::from(new.flags != 0) * Field::Flags as u64)
+            | (u64::from(for_cas) * Field::Cas as u64)
             | (u64::from(chained) * Field::Extent as u64);
         let payload = if chained { &[] } else { new.value };
         let header = Header::default()
@@ -447,7 +454,7 @@ impl Shard {
         }
     }
 
-    pub(super) fn issue_cas(&mut self) -> u64 {
+    pub fn issue_cas(&mut self) -> u64 {
         self.cas_lease.next().unwrap_or_else(|| {
             let first = self.next_cas.fetch_add(CAS_LEASE, Relaxed);
             self.cas_lease = first + 1..first + CAS_LEASE;
@@ -462,6 +469,7 @@ fn write_item(slot: &mut [u8], header: Header, new: &NewItem) {
     header.write(slot);
     header.set_field(slot, Field::Deadline, new.deadline.0);
     header.set_field(slot, Field::Flags, new.flags.into());
+    header.set_field(slot, Field::Cas, 0);
     if !header.has(Field::Extent) {
         slot[header.payload_offset()..][..new.value.len()].copy_from_slice(new.value);
     }

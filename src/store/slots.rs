@@ -120,6 +120,8 @@ struct Class {
     pages: usize,
     /// Free slots in the `partial` pages.
     free: usize,
+    /// Used slots that hold a block of some item.
+    blocks: usize,
 }
 
 /// How one size class is used.
@@ -129,6 +131,15 @@ pub struct ClassUsage {
     pub slots_per_page: usize,
     pub pages: usize,
     pub used_slots: usize,
+    /// Those of `used_slots` that hold a block of some item.
+    pub blocks: usize,
+}
+
+impl ClassUsage {
+    /// Includes expired and flushed items until upkeep reaches them.
+    pub fn items(&self) -> usize {
+        self.used_slots - self.blocks
+    }
 }
 
 pub struct Slots {
@@ -280,6 +291,16 @@ impl Slots {
         }
     }
 
+    pub fn allocate_block(&mut self, bytes: usize) -> Slot {
+        self.classes[class_of(bytes)].blocks += 1;
+        self.allocate(bytes)
+    }
+
+    pub fn free_block(&mut self, slot: Slot) {
+        self.classes[usize::from(self.pages[slot.page()].class)].blocks -= 1;
+        self.free(slot);
+    }
+
     /// Stops allocating from a partial page.
     fn withdraw(&mut self, number: usize) {
         let page = &self.pages[number];
@@ -339,6 +360,7 @@ impl Slots {
             slots_per_page: class.per_page,
             pages: class.pages,
             used_slots: class.pages * class.per_page - class.free,
+            blocks: class.blocks,
         })
     }
 }

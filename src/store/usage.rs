@@ -119,6 +119,7 @@ impl Access<'_> {
                 *sum = ClassUsage {
                     pages: sum.pages + class.pages,
                     used_slots: sum.used_slots + class.used_slots,
+                    blocks: sum.blocks + class.blocks,
                     ..class
                 };
                 usage.item_bytes += class.used_slots * class.slot_bytes;

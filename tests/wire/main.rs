@@ -4,6 +4,7 @@ mod support;
 
 mod collections_model;
 mod command_line;
+mod meta;
 mod metrics;
 mod resp;
 mod restart;

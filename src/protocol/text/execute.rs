@@ -1,19 +1,19 @@
 //! Runs a text request and writes its reply.
 
 use arrayvec::ArrayVec;
-use log::LevelFilter;
 
 use super::line::Words;
-use super::parse::{Fetch, Mode, Request};
-use super::{Text, VERSION, key_fits, reply, stats};
-use crate::clock::Deadline;
+use super::parse::{Fetch, Request};
+use super::{Text, VERSION, admin, key_fits, reply};
 use crate::command::keys::{self, deadline_of_exptime};
+use crate::command::memcached::{self, Mode, Put};
 use crate::command::prefix::PrefixWalk;
-use crate::command::string::{self, Condition, End, Expiry, Extend, OnMissing, Write};
+use crate::command::string::{self, OnMissing};
 use crate::command::{Context, PREFETCH_KEYS, Refusal, number};
-use crate::instance::{Client, Counter};
+use crate::instance::Client;
 use crate::protocol::driver::{Flow, OUTPUT_HIGH_WATER};
 use crate::protocol::roma::hash_name;
+use crate::protocol::stats::VERBOSITY_LEVELS;
 use crate::store::Key;
 
 /// The most keys of one get that are answered before other connections have a turn.
@@ -32,13 +32,15 @@ pub(super) fn execute(
             get(cx, &cx.key(hash_name::strip(key)), key, fetch, out);
             out.extend_from_slice(reply::END);
         }
-        Request::Store { key, value, mode, flags, exptime, noreply } => {
-            match store(cx, key, value, mode, flags, exptime) {
+        Request::Store { key, value, mode, if_cas, flags, exptime, noreply } => {
+            let put = Put { if_cas, ..Put::new(mode, value, flags, deadline_of_exptime(exptime, cx.now())) };
+            match store(cx, key, &put) {
                 _ if noreply => {}
                 Ok(()) => out.extend_from_slice(reply::STORED),
-                Err(refusal) => out.extend_from_slice(refusal_to_store(refusal, mode)),
+                Err(refusal) => out.extend_from_slice(refusal_to_store(refusal)),
             }
         }
+        Request::Meta(ref request) => return request.execute(cx, out),
         Request::Roma(ref request) => request.execute(cx, client, out),
         _ => return execute_other(text, request, cx, out),
     }
@@ -47,15 +49,12 @@ pub(super) fn execute(
 
 fn execute_other(text: &mut Text, request: &Request, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
     let (line, noreply): (&[u8], bool) = match *request {
-        Request::Get { .. } | Request::Store { .. } | Request::Roma(_) => unreachable!("`execute` runs these"),
+        Request::Get { .. } | Request::Store { .. } | Request::Meta(_) | Request::Roma(_) => {
+            unreachable!("`execute` runs these")
+        }
         Request::GetMany { keys, fetch } => return get_many(text, keys, fetch, cx, out),
-        Request::TooLarge { key, mode, noreply } => {
-            cx.counters.count(Counter::StoresTooLarge);
-            // The client meant to replace the old value, which must not go on being served.
-            if mode == Mode::Set {
-                let key = cx.key(key);
-                cx.access.shard(&key).remove(&key);
-            }
+        Request::TooLarge { key, mode, if_cas, noreply } => {
+            memcached::refuse_too_large(cx, &cx.key(key), mode, if_cas);
             (reply::TOO_LARGE, noreply)
         }
         Request::Adjust { key, by, noreply } => match string::adjust(cx, &cx.key(key), by, OnMissing::Refuse) {
@@ -64,7 +63,7 @@ fn execute_other(text: &mut Text, request: &Request, cx: &mut Context, out: &mut
                 (b"\r\n", false)
             }
             Ok(_) | Err(Refusal::Missing) => (reply::NOT_FOUND, noreply),
-            Err(Refusal::NoRoom) => (b"SERVER_ERROR out of memory\r\n", noreply),
+            Err(Refusal::NoRoom) => (reply::NO_ROOM_TO_COUNT, noreply),
             Err(_) => (reply::NOT_A_NUMBER, noreply),
         },
         Request::Touch { key, exptime, noreply } => {
@@ -74,19 +73,17 @@ fn execute_other(text: &mut Text, request: &Request, cx: &mut Context, out: &mut
         Request::Delete { key, noreply } => {
             (if keys::delete(cx, &cx.key(key)) { reply::DELETED } else { reply::NOT_FOUND }, noreply)
         }
-        Request::Flush { exptime, noreply } => {
-            let deadline = if exptime == 0 { Deadline::PAST } else { deadline_of_exptime(exptime, cx.now()) };
-            match keys::flush_at(cx, deadline) {
-                Ok(()) => (reply::OK, noreply),
-                Err(_) => (b"CLIENT_ERROR flush_all not allowed\r\n", noreply),
-            }
-        }
+        Request::Flush { exptime, noreply } => match keys::flush_after(cx, exptime) {
+            Ok(()) => (reply::OK, noreply),
+            Err(_) => (b"CLIENT_ERROR flush_all not allowed\r\n", noreply),
+        },
         Request::DeletePrefix { prefix, noreply } => return delete_prefix(text, prefix, noreply, cx, out),
         Request::Verbosity { level, noreply } => {
-            log::set_max_level([LevelFilter::Info, LevelFilter::Debug, LevelFilter::Trace][level.min(2) as usize]);
+            log::set_max_level(VERBOSITY_LEVELS[level.min(VERBOSITY_LEVELS.len() as u64 - 1) as usize]);
             (reply::OK, noreply)
         }
-        Request::Stats(words) => (stats::execute(words, cx, out), false),
+        Request::Admin(command, words) => return admin::execute(command, words, &mut text.dump, cx, out),
+        Request::MetaNoop => (b"MN\r\n", false),
         Request::Version => {
             out.extend_from_slice(b"VERSION ");
             out.extend_from_slice(VERSION.as_bytes());
@@ -116,19 +113,11 @@ fn execute_other(text: &mut Text, request: &Request, cx: &mut Context, out: &mut
 
 #[inline(always)]
 fn get(cx: &mut Context, key: &Key, sent: &[u8], fetch: Fetch, out: &mut Vec<u8>) {
-    let (now, counters) = (cx.now(), cx.counters);
-    let found = string::get(cx, key);
-    if fetch.exptime.is_some() {
-        counters.count(if found.is_ok() { Counter::TouchHits } else { Counter::TouchMisses });
-    }
-    let Ok(mut entry) = found else { return };
-    let cas = fetch.with_cas.then(|| entry.cas());
-    let item = entry.item();
-    let shown_key = if fetch.with_cas && fetch.exptime.is_none() { hash_name::cut(sent) } else { sent };
-    reply::value(out, shown_key, item.flags(), item.value(), cas);
-    if let Some(exptime) = fetch.exptime {
-        keys::expire(entry, deadline_of_exptime(exptime, now), now);
-    }
+    let touch = fetch.exptime.map(|exptime| deadline_of_exptime(exptime, cx.now()));
+    let shown_key = if fetch.with_cas && touch.is_none() { hash_name::cut(sent) } else { sent };
+    memcached::get(cx, key, fetch.with_cas, touch, |item, cas| {
+        reply::value(out, shown_key, item.flags(), item.value(), cas);
+    });
 }
 
 /// Answers as the socket drains, so naming a large value many times costs little memory.
@@ -170,27 +159,17 @@ fn get_many(text: &mut Text, all: Words, fetch: Fetch, cx: &mut Context, out: &m
 }
 
 #[inline(always)]
-fn store(cx: &mut Context, sent: &[u8], value: &[u8], mode: Mode, flags: u32, exptime: i64) -> Result<(), Refusal> {
+fn store(cx: &mut Context, sent: &[u8], put: &Put) -> Result<(), Refusal> {
     let (key, now) = (&cx.key(hash_name::strip(sent)), cx.now());
-    let when = match mode {
-        Mode::Set => Condition::Always,
-        Mode::Add => Condition::Absent,
-        Mode::Replace => Condition::Present,
-        Mode::Cas(cas) => Condition::Unchanged(cas),
-        Mode::Append | Mode::Prepend => {
-            let end = if mode == Mode::Append { End::Back } else { End::Front };
-            let limit = cx.instance.store.item_limit();
-            let extend = Extend { bytes: value, end, limit, when: Condition::Always, missing: OnMissing::Refuse };
-            let entry = string::extend(cx, key, extend)?;
-            // memcached ignores the exptime here, but ROMA's Java client relies on it.
-            if hash_name::is_present(sent) {
-                keys::expire(entry, deadline_of_exptime(exptime, now), now);
-            }
-            return Ok(());
-        }
-    };
-    let expiry = Expiry::At(deadline_of_exptime(exptime, now));
-    string::store(cx, key, Write { value, flags, expiry, when }).map(drop)
+    memcached::put(cx, key, put)?;
+    // memcached ignores the exptime of these two, but ROMA's Java client relies on it.
+    if matches!(put.mode, Mode::Append | Mode::Prepend)
+        && hash_name::is_present(sent)
+        && let Some(entry) = cx.access.shard(key).entry(key)
+    {
+        keys::expire(entry, put.deadline, now);
+    }
+    Ok(())
 }
 
 fn delete_prefix(text: &mut Text, prefix: &[u8], noreply: bool, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
@@ -210,11 +189,11 @@ fn delete_prefix(text: &mut Text, prefix: &[u8], noreply: bool, cx: &mut Context
     Flow::Next
 }
 
-fn refusal_to_store(refusal: Refusal, mode: Mode) -> &'static [u8] {
-    match (refusal, mode) {
-        (Refusal::NoRoom, _) => reply::NO_ROOM,
-        (Refusal::Missing, Mode::Cas(_)) => reply::NOT_FOUND,
-        (Refusal::Changed, _) => b"EXISTS\r\n",
+fn refusal_to_store(refusal: Refusal) -> &'static [u8] {
+    match refusal {
+        Refusal::NoRoom => reply::NO_ROOM,
+        Refusal::Missing => reply::NOT_FOUND,
+        Refusal::Changed => b"EXISTS\r\n",
         _ => reply::NOT_STORED,
     }
 }

@@ -63,6 +63,12 @@ impl<'a> Iterator for Words<'a> {
     }
 }
 
+/// Takes a final `noreply` off the words.
+#[inline(always)]
+pub fn strip_noreply(words: &mut Words) -> bool {
+    words.0.trim_ascii_end().strip_suffix(b" noreply").map(|rest| words.0 = rest).is_some()
+}
+
 /// The announced length of a data block, within what memcached reads as one.
 #[inline(always)]
 pub fn block_len(word: &[u8]) -> Option<usize> {

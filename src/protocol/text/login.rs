@@ -1,7 +1,8 @@
 //! memcached's text login: a `set` of any key, whose value is `user password`.
 
-use super::parse::{Mode, Request};
+use super::parse::Request;
 use super::{Text, reply};
+use crate::command::memcached::Mode;
 use crate::command::{Context, access};
 use crate::instance::{Client, Counter};
 use crate::protocol::driver::Flow;
@@ -15,7 +16,7 @@ impl Login for Text {
     fn before_login(&mut self, request: &Request, cx: &mut Context, client: &Client, out: &mut Vec<u8>) -> Flow {
         let line = match *request {
             // As in memcached, `noreply` does not silence the answer.
-            Request::Store { mode: Mode::Set, value, .. } => {
+            Request::Store { mode: Mode::Set, if_cas: None, value, .. } => {
                 let space = memchr::memchr(b' ', value).unwrap_or(value.len());
                 match access::log_in(cx, client, &value[..space], value.get(space + 1..).unwrap_or_default()) {
                     true => reply::STORED,

@@ -1,11 +1,12 @@
 //! memcached's classic text protocol.
 
+mod admin;
+mod dump;
 mod execute;
 pub mod line;
 mod login;
 mod parse;
 pub mod reply;
-mod stats;
 
 pub use parse::{Request, parse};
 
@@ -30,6 +31,8 @@ pub struct Text {
     /// How much of the running multi-key get's list is already answered.
     answered: u32,
     prefix_walk: Option<Box<PrefixWalk>>,
+    /// The listing that is under way.
+    dump: Option<Box<dump::Dump>>,
     /// Whether the last request was one that ROMA's clients follow with an empty line.
     skips_empty_lines: bool,
 }
@@ -47,6 +50,7 @@ impl Protocol for Text {
         match *request {
             Request::Get { key, .. } | Request::Store { key, .. } => Some(hash_name::strip(key)),
             Request::Adjust { key, .. } | Request::Touch { key, .. } | Request::Delete { key, .. } => Some(key),
+            Request::Meta(ref request) => Some(request.key),
             Request::Roma(ref request) => request.key(),
             _ => None,
         }

@@ -2,22 +2,14 @@
 
 use memchr::memchr2;
 
-use super::line::{Block, Line, Words, block, block_len, line};
-use super::{MAX_KEY_BYTES, key_fits, reply};
+use super::line::{Block, Line, Words, block, block_len, line, strip_noreply};
+use super::{MAX_KEY_BYTES, admin, key_fits, reply};
+use crate::command::memcached::Mode;
 use crate::command::number;
 use crate::command::string::Delta;
 use crate::protocol::driver::{Parsed, Resume};
+use crate::protocol::meta;
 use crate::protocol::roma::{self, hash_name};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mode {
-    Set,
-    Add,
-    Replace,
-    Append,
-    Prepend,
-    Cas(u64),
-}
 
 /// How `get`, `gets`, `gat` and `gats` differ.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -41,6 +33,7 @@ pub enum Request<'a> {
         key: &'a [u8],
         value: &'a [u8],
         mode: Mode,
+        if_cas: Option<u64>,
         flags: u32,
         exptime: i64,
         noreply: bool,
@@ -49,6 +42,7 @@ pub enum Request<'a> {
     TooLarge {
         key: &'a [u8],
         mode: Mode,
+        if_cas: Option<u64>,
         noreply: bool,
     },
     Adjust {
@@ -77,7 +71,9 @@ pub enum Request<'a> {
         level: u64,
         noreply: bool,
     },
-    Stats(Words<'a>),
+    Admin(admin::Command, Words<'a>),
+    Meta(meta::Request<'a>),
+    MetaNoop,
     Version,
     RefreshCertificates,
     Quit,
@@ -111,14 +107,21 @@ fn parse_any<'a>(input: &'a [u8], resume: &mut Resume, item_limit: usize) -> Par
         Line::TooLong => return Parsed::Complete { request: Request::LineTooLong, consumed: input.len() },
     };
     let mut words = Words(text);
-    let storage = |mode, words| storage(mode, words, input, line_len, item_limit);
+    let compare_and_set = |words| storage(Mode::Set, true, words, input, line_len, item_limit);
+    let storage = |mode, words| storage(mode, false, words, input, line_len, item_limit);
     let request = match words.next().unwrap_or_default() {
         b"set" => return storage(Mode::Set, words),
         b"add" => return storage(Mode::Add, words),
         b"replace" => return storage(Mode::Replace, words),
         b"append" => return storage(Mode::Append, words),
         b"prepend" => return storage(Mode::Prepend, words),
-        b"cas" => return storage(Mode::Cas(0), words),
+        b"cas" => return compare_and_set(words),
+        b"ms" => return meta::parse_set(words, input, line_len, item_limit),
+        b"mg" => meta::parse(meta::Command::Get, words),
+        b"md" => meta::parse(meta::Command::Delete, words),
+        b"ma" => meta::parse(meta::Command::Arithmetic, words),
+        b"me" => meta::parse(meta::Command::Debug, words),
+        b"mn" => Request::MetaNoop,
         b"get" => retrieval(words, Fetch { with_cas: false, exptime: None }),
         b"gets" => retrieval(words, Fetch { with_cas: true, exptime: None }),
         b"gat" => retrieval_with_exptime(words, false),
@@ -130,7 +133,10 @@ fn parse_any<'a>(input: &'a [u8], resume: &mut Resume, item_limit: usize) -> Par
         b"delete_prefix" => delete_prefix(words),
         b"flush_all" => flush(words),
         b"verbosity" => verbosity(words),
-        b"stats" => Request::Stats(words),
+        b"stats" => Request::Admin(admin::Command::Stats, words),
+        b"lru_crawler" => Request::Admin(admin::Command::Crawler, words),
+        b"cache_memlimit" => Request::Admin(admin::Command::MemoryLimit, words),
+        b"shutdown" => Request::Admin(admin::Command::Shutdown, words),
         b"version" => Request::Version,
         b"refresh_certs" => Request::RefreshCertificates,
         b"quit" => Request::Quit,
@@ -148,15 +154,10 @@ fn invalid<'a>(line: &'static [u8], noreply: bool) -> Request<'a> {
     Request::Invalid(if noreply { &[] } else { line })
 }
 
-/// Takes a final `noreply` off the words.
-#[inline(always)]
-fn strip_noreply(words: &mut Words) -> bool {
-    words.0.trim_ascii_end().strip_suffix(b" noreply").map(|rest| words.0 = rest).is_some()
-}
-
 #[inline(always)]
 fn storage<'a>(
     mode: Mode,
+    compares: bool,
     mut words: Words<'a>,
     input: &'a [u8],
     line_len: usize,
@@ -171,15 +172,12 @@ fn storage<'a>(
         return Parsed::Complete { request: invalid(reply::BAD_FORMAT, noreply), consumed: line_len };
     };
     let consumed = line_len + len + 2;
-    let mode = match mode {
-        Mode::Cas(_) => words.next().and_then(number::unsigned).map(Mode::Cas),
-        _ => Some(mode),
-    };
+    let if_cas = if compares { words.next().and_then(number::unsigned).map(Some) } else { Some(None) };
     let flags = number::unsigned(flags).and_then(|flags| u32::try_from(flags).ok());
-    let request = match (mode, flags, number::signed(exptime)) {
-        (Some(mode), Some(flags), Some(exptime)) if key_fits(key) => match block(input, line_len, len) {
-            _ if len > limit => Request::TooLarge { key: hash_name::strip(key), mode, noreply },
-            Block::Whole(value) => Request::Store { key, value, mode, flags, exptime, noreply },
+    let request = match (if_cas, flags, number::signed(exptime)) {
+        (Some(if_cas), Some(flags), Some(exptime)) if key_fits(key) => match block(input, line_len, len) {
+            _ if len > limit => Request::TooLarge { key: hash_name::strip(key), mode, if_cas, noreply },
+            Block::Whole(value) => Request::Store { key, value, mode, if_cas, flags, exptime, noreply },
             Block::Unterminated => invalid(reply::BAD_CHUNK, noreply),
             Block::Partial => return Parsed::Incomplete { needed: consumed },
         },

@@ -12,6 +12,7 @@ pub const LINE_TOO_LONG: &[u8] = b"CLIENT_ERROR line too long\r\n";
 pub const NOT_A_NUMBER: &[u8] = b"CLIENT_ERROR cannot increment or decrement non-numeric value\r\n";
 pub const TOO_LARGE: &[u8] = b"SERVER_ERROR object too large for cache\r\n";
 pub const NO_ROOM: &[u8] = b"SERVER_ERROR out of memory storing object\r\n";
+pub const NO_ROOM_TO_COUNT: &[u8] = b"SERVER_ERROR out of memory\r\n";
 pub const OK: &[u8] = b"OK\r\n";
 pub const END: &[u8] = b"END\r\n";
 pub const STORED: &[u8] = b"STORED\r\n";

@@ -1,0 +1,158 @@
+//! Runs a binary request and writes its response.
+
+use super::frame::{Fault, Request, Status};
+use super::opcode::Operation;
+use crate::clock::Deadline;
+use crate::command::keys::{self, deadline_of_exptime};
+use crate::command::memcached::{self, Count, Mode, NewCas, Put};
+use crate::command::string::Delta;
+use crate::command::{Context, Refusal};
+use crate::protocol::driver::Flow;
+use crate::protocol::stats;
+use crate::protocol::text::VERSION;
+
+/// The expiry with which a counter is not to be created.
+const DO_NOT_CREATE: u32 = u32::MAX;
+
+#[inline(always)]
+pub(super) fn execute(request: &Request, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
+    if let Some(fault) = request.fault {
+        return refuse(request, fault, cx, out);
+    }
+    match request.operation {
+        Operation::Get { with_key, with_value, touches } => {
+            let touch = touches.then(|| deadline(request, 0, cx));
+            get(request, if with_key { request.key } else { &[] }, with_value, touch, cx, out);
+        }
+        Operation::Store(mode) => store(request, mode, cx, out),
+        Operation::Delete => conclude(request, memcached::delete(cx, &cx.key(request.key), request.if_cas()), out),
+        Operation::Increment => count(request, Delta::WrappingUp, cx, out),
+        Operation::Decrement => count(request, Delta::SaturatingDown, cx, out),
+        Operation::Flush => {
+            let exptime = if request.extras.is_empty() { 0 } else { request.extra_u32(0) };
+            conclude(request, keys::flush_after(cx, exptime.into()), out);
+        }
+        Operation::Noop => request.succeed(out, 0, b""),
+        Operation::Version => request.succeed(out, 0, VERSION.as_bytes()),
+        Operation::Stat => stat(request, cx, out),
+        Operation::Quit => {
+            request.succeed(out, 0, b"");
+            return Flow::Close;
+        }
+    }
+    Flow::Next
+}
+
+#[cold]
+fn refuse(request: &Request, fault: Fault, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
+    let (status, flow) = match fault {
+        Fault::TooLarge => {
+            if let Operation::Store(mode) = request.operation {
+                memcached::refuse_too_large(cx, &cx.key(request.key), mode, request.if_cas());
+            }
+            (Status::TooLarge, Flow::Next)
+        }
+        Fault::Unknown => (Status::Unknown, Flow::Next),
+        Fault::Malformed => (Status::Invalid, Flow::Close),
+        Fault::NotAFrame => return Flow::Close,
+    };
+    request.fail(out, status);
+    flow
+}
+
+/// Reads the expiry at this place in the extras.
+#[inline(always)]
+fn deadline(request: &Request, at: usize, cx: &Context) -> Deadline {
+    deadline_of_exptime(request.extra_u32(at).into(), cx.now())
+}
+
+#[inline(always)]
+fn new_cas(request: &Request) -> NewCas {
+    if request.quiet { NewCas::Unasked } else { NewCas::Issued }
+}
+
+#[inline(always)]
+fn get(
+    request: &Request,
+    shown_key: &[u8],
+    with_value: bool,
+    touch: Option<Deadline>,
+    cx: &mut Context,
+    out: &mut Vec<u8>,
+) {
+    let found = memcached::get(cx, &cx.key(request.key), true, touch, |item, cas| {
+        let value = if with_value { item.value() } else { b""[..].into() };
+        request.begin_response(out, Status::Ok, cas.unwrap_or(0), [4, shown_key.len(), value.len()]);
+        out.extend_from_slice(&item.flags().to_be_bytes());
+        if !shown_key.is_empty() {
+            out.extend_from_slice(shown_key);
+        }
+        value.append_to(out);
+    });
+    if found || request.quiet {
+        return;
+    }
+    if shown_key.is_empty() {
+        return request.fail(out, Status::NotFound);
+    }
+    request.begin_response(out, Status::NotFound, 0, [0, shown_key.len(), 0]);
+    out.extend_from_slice(shown_key);
+}
+
+#[inline(always)]
+fn store(request: &Request, mode: Mode, cx: &mut Context, out: &mut Vec<u8>) {
+    let if_cas = request.if_cas();
+    let put = match mode {
+        Mode::Append | Mode::Prepend => Put::new(mode, request.value, 0, Deadline::NEVER),
+        // On this protocol a CAS value overrides the mode.
+        _ if if_cas.is_some() => Put::new(Mode::Set, request.value, request.extra_u32(0), deadline(request, 4, cx)),
+        _ => Put::new(mode, request.value, request.extra_u32(0), deadline(request, 4, cx)),
+    };
+    match memcached::put(cx, &cx.key(request.key), &Put { if_cas, new_cas: new_cas(request), ..put }) {
+        Ok(written) => request.succeed(out, written.cas, b""),
+        Err(Refusal::Declined) if mode == Mode::Replace => request.fail(out, Status::NotFound),
+        Err(refusal) => request.fail(out, status(refusal)),
+    }
+}
+
+fn count(request: &Request, delta: fn(u64) -> Delta, cx: &mut Context, out: &mut Vec<u8>) {
+    let count = Count {
+        by: delta(request.extra_u64(0)),
+        if_cas: request.if_cas(),
+        create: (request.extra_u32(16) != DO_NOT_CREATE).then(|| (request.extra_u64(8), deadline(request, 16, cx))),
+        touch: None,
+        new_cas: new_cas(request),
+    };
+    match memcached::count(cx, &cx.key(request.key), &count) {
+        Ok(counted) => request.succeed(out, counted.cas, &counted.number.to_be_bytes()),
+        Err(refusal) => request.fail(out, status(refusal)),
+    }
+}
+
+/// A response for each figure, then an empty one.
+fn stat(request: &Request, cx: &mut Context, out: &mut Vec<u8>) {
+    let outcome = stats::report(request.key, cx, &mut |name, value| {
+        request.begin_response(out, Status::Ok, 0, [0, name.len(), value.len()]);
+        out.extend_from_slice(name.as_bytes());
+        out.extend_from_slice(value.as_bytes());
+    });
+    conclude(request, outcome, out);
+}
+
+fn conclude(request: &Request, outcome: Result<(), Refusal>, out: &mut Vec<u8>) {
+    match outcome {
+        Ok(()) => request.succeed(out, 0, b""),
+        Err(refusal) => request.fail(out, status(refusal)),
+    }
+}
+
+fn status(refusal: Refusal) -> Status {
+    match refusal {
+        Refusal::Missing => Status::NotFound,
+        Refusal::Exists | Refusal::Changed => Status::Exists,
+        Refusal::NotANumber | Refusal::WrongType => Status::NotANumber,
+        Refusal::NoRoom => Status::NoRoom,
+        Refusal::Disabled => Status::Forbidden,
+        _ => Status::NotStored,
+    }
+}

@@ -1,0 +1,61 @@
+//! memcached's meta commands. They share a connection with the classic text ones, whose driver calls in here.
+//!
+//! Parsing only finds the key and the data block. Flags are read when the request runs, which keeps a batch small.
+
+mod execute;
+mod flags;
+mod reply;
+
+use super::driver::Parsed;
+use super::text::line::{Block, Words, block, block_len};
+use super::text::{self, MAX_KEY_BYTES};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Command<'a> {
+    Get,
+    /// There is no data if it is over the item limit, and is being thrown away.
+    Set(Option<&'a [u8]>),
+    Delete,
+    Arithmetic,
+    Debug,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Request<'a> {
+    pub command: Command<'a>,
+    /// As it was sent, which may be in base64.
+    pub key: &'a [u8],
+    flags: Words<'a>,
+}
+
+/// Reads the words after any command but `ms`.
+#[inline(always)]
+pub(super) fn parse<'a>(command: Command<'a>, mut words: Words<'a>) -> text::Request<'a> {
+    match words.next_key() {
+        Some(key) if key.len() <= MAX_KEY_BYTES => text::Request::Meta(Request { command, key, flags: words }),
+        _ => text::Request::Invalid(text::reply::BAD_FORMAT),
+    }
+}
+
+/// Reads the words after `ms`, and the data block that follows its line.
+#[inline(always)]
+pub(super) fn parse_set<'a>(
+    mut words: Words<'a>,
+    input: &'a [u8],
+    line_len: usize,
+    item_limit: usize,
+) -> Parsed<text::Request<'a>> {
+    let (Some(key), Some(len)) = (words.next_key(), words.next().and_then(block_len)) else {
+        return Parsed::Complete { request: text::Request::Invalid(text::reply::BAD_FORMAT), consumed: line_len };
+    };
+    let consumed = line_len + len + 2;
+    let set = |data| text::Request::Meta(Request { command: Command::Set(data), key, flags: words });
+    let request = match block(input, line_len, len) {
+        _ if key.len() > MAX_KEY_BYTES => text::Request::Invalid(text::reply::BAD_FORMAT),
+        _ if len > item_limit => set(None),
+        Block::Whole(data) => set(Some(data)),
+        Block::Unterminated => text::Request::Invalid(text::reply::BAD_CHUNK),
+        Block::Partial => return Parsed::Incomplete { needed: consumed },
+    };
+    Parsed::Complete { request, consumed }
+}

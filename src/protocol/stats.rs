@@ -1,0 +1,229 @@
+//! Statistics under memcached's names, for its text and binary protocols. A figure that has no meaning here is
+//! left out.
+
+use std::fmt::Display;
+use std::net::SocketAddr;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use log::LevelFilter;
+
+use super::text::VERSION;
+use crate::command::{Context, Refusal};
+use crate::config::{Config, Endpoint, Speaks, Syscalls};
+use crate::instance::{Counter, Instance, Peak, Resources};
+use crate::store::{CLASSES, ClassUsage, Usage, WhenFull};
+
+/// What `verbosity` and `-v` count up through.
+pub const VERBOSITY_LEVELS: [LevelFilter; 3] = [LevelFilter::Info, LevelFilter::Debug, LevelFilter::Trace];
+/// Clients that list keys ask for each of the classes up to this one.
+pub const MAX_CLASS_ID: usize = 63;
+const _: () = assert!(class_id(CLASSES - 1) <= MAX_CLASS_ID);
+
+/// A size class under memcached's numbering.
+pub const fn class_id(class: usize) -> usize {
+    class + 1
+}
+
+const COUNTERS: &[(&str, Counter)] = &[
+    ("total_connections", Counter::ConnectionsAccepted),
+    ("rejected_connections", Counter::ConnectionsRejected),
+    ("cmd_set", Counter::Stores),
+    ("cmd_flush", Counter::Flushes),
+    ("cmd_meta", Counter::MetaRequests),
+    ("get_hits", Counter::GetHits),
+    ("get_misses", Counter::GetMisses),
+    ("delete_hits", Counter::DeleteHits),
+    ("delete_misses", Counter::DeleteMisses),
+    ("incr_hits", Counter::IncrHits),
+    ("incr_misses", Counter::IncrMisses),
+    ("decr_hits", Counter::DecrHits),
+    ("decr_misses", Counter::DecrMisses),
+    ("cas_hits", Counter::CasHits),
+    ("cas_misses", Counter::CasMisses),
+    ("cas_badval", Counter::CasMismatches),
+    ("touch_hits", Counter::TouchHits),
+    ("touch_misses", Counter::TouchMisses),
+    ("store_too_large", Counter::StoresTooLarge),
+    ("auth_errors", Counter::LoginsFailed),
+    ("auth_cmds", Counter::Logins),
+    ("ssl_handshake_errors", Counter::TlsFailures),
+    ("idle_kicks", Counter::IdleKicks),
+    ("bytes_read", Counter::BytesRead),
+    ("bytes_written", Counter::BytesWritten),
+    ("listen_disabled_num", Counter::AcceptPauses),
+    ("conn_yields", Counter::Yields),
+    ("conn_budget_pauses", Counter::BudgetPauses),
+    ("conn_budget_closes", Counter::BudgetCloses),
+];
+
+/// Takes each figure's name and value.
+pub struct Report<'e>(&'e mut dyn FnMut(&str, &str));
+
+impl Report<'_> {
+    pub fn add(&mut self, name: impl Display, value: impl Display) {
+        (self.0)(&name.to_string(), &value.to_string());
+    }
+}
+
+/// Calls `emit` with each figure of a group. The general one has no name, and `reset` has no figures.
+pub fn report(group: &[u8], cx: &mut Context, emit: &mut dyn FnMut(&str, &str)) -> Result<(), Refusal> {
+    let report = &mut Report(emit);
+    cx.access.release();
+    match group {
+        b"" => general(cx, report),
+        b"settings" => settings(cx.instance, report),
+        b"items" => items(&usage(cx), report),
+        b"slabs" => slabs(&usage(cx), report),
+        b"sizes" => sizes(&usage(cx), report),
+        b"conns" => connections(cx, report),
+        b"reset" => {
+            cx.instance.reset_counters();
+            cx.access.reset_tally();
+        }
+        _ => return Err(Refusal::Missing),
+    }
+    Ok(())
+}
+
+fn usage(cx: &mut Context) -> Usage {
+    let usage = cx.access.usage();
+    cx.access.release();
+    usage
+}
+
+fn general(cx: &mut Context, report: &mut Report) {
+    let (instance, usage, totals, process) = (cx.instance, usage(cx), cx.instance.totals(), Resources::read());
+    let seconds = |time: Duration| format!("{}.{:06}", time.as_secs(), time.subsec_micros());
+    report.add("pid", std::process::id());
+    report.add("uptime", (cx.now().ms - instance.clock.started_ms()) / 1000);
+    report.add("time", cx.now().unix_secs());
+    report.add("version", VERSION);
+    report.add("pointer_size", usize::BITS);
+    report.add("rusage_user", seconds(process.user_time));
+    report.add("rusage_system", seconds(process.system_time));
+    report.add("threads", instance.loops.len());
+    report.add("max_connections", instance.config.max_connections);
+    report.add("curr_connections", instance.connections());
+    report.add("accepting_conns", u8::from(instance.connections() < instance.config.max_connections));
+    report.add("cmd_get", totals[Counter::GetHits] + totals[Counter::GetMisses]);
+    report.add("cmd_touch", totals[Counter::TouchHits] + totals[Counter::TouchMisses]);
+    COUNTERS.iter().for_each(|&(name, counter)| report.add(name, totals[counter]));
+    report.add("conn_budget_bytes", instance.connection_budget());
+    report.add("conn_bytes", instance.connection_bytes.load(Relaxed));
+    report.add("longest_turn_us", totals[Peak::TurnUs]);
+    report.add("longest_upkeep_us", totals[Peak::UpkeepUs]);
+    report.add("limit_maxbytes", usage.limit_bytes);
+    report.add("bytes", usage.item_bytes);
+    report.add("hash_bytes", usage.index_bytes);
+    report.add("curr_items", usage.items());
+    report.add("total_items", usage.tally.stored);
+    report.add("store_no_memory", usage.tally.refused);
+    report.add("evictions", usage.tally.evicted);
+    report.add("evicted_unfetched", usage.tally.evicted_unfetched);
+    report.add("reclaimed", usage.tally.expired);
+    report.add("expired_unfetched", usage.tally.expired_unfetched);
+    report.add("get_expired", usage.tally.expired_on_access);
+}
+
+fn settings(instance: &Instance, report: &mut Report) {
+    let config = &instance.config;
+    let yes_no = |yes| if yes { "yes" } else { "no" };
+    report.add("maxbytes", instance.store.memory_limit());
+    report.add("maxconns", config.max_connections);
+    endpoints(config, report);
+    report.add("verbosity", VERBOSITY_LEVELS.iter().rposition(|&level| level <= log::max_level()).unwrap_or(0));
+    report.add("evictions", if config.when_full == WhenFull::Evict { "on" } else { "off" });
+    report.add("num_threads", config.loops);
+    report.add("tcp_backlog", config.backlog);
+    report.add("item_size_max", config.item_limit);
+    report.add("value_size_max", instance.store.value_limit());
+    report.add("client_flags_size", size_of::<u32>());
+    report.add("idle_timeout", config.idle_timeout.unwrap_or_default().as_secs());
+    report.add("cas_enabled", "yes");
+    report.add("track_sizes", "yes");
+    // Monitors look for LRU tuning if this says yes.
+    report.add("lru_crawler", "no");
+    report.add("shutdown_command", yes_no(config.allow_shutdown));
+    report.add("flush_enabled", yes_no(config.allow_flush));
+    report.add("dump_enabled", yes_no(config.allow_dumps));
+    report.add("auth_enabled_ascii", yes_no(config.passwords.is_some()));
+    report.add("auth_enabled_sasl", yes_no(config.passwords.is_some()));
+    report.add("ssl_enabled", yes_no(config.certificates.is_some()));
+    report.add("io", if config.syscalls == Syscalls::Uring { "uring" } else { "plain" });
+}
+
+fn endpoints(config: &Config, report: &mut Report) {
+    let (mut addresses, mut socket) = (Vec::new(), None);
+    for listen in &config.listen {
+        match &listen.endpoint {
+            Endpoint::Tcp(address) => addresses.push(address),
+            Endpoint::Unix { path, mode } => socket = Some((path.as_os_str().as_encoded_bytes().escape_ascii(), mode)),
+        }
+    }
+    let listed = addresses.iter().map(ToString::to_string).collect::<Vec<_>>().join(",");
+    report.add("tcpport", addresses.first().map_or(0, |address| address.port()));
+    report.add("udpport", 0);
+    report.add("inter", if listed.is_empty() { "NULL" } else { &listed });
+    match socket {
+        Some((path, mode)) => {
+            report.add("domain_socket", path);
+            report.add("umask", format_args!("{mode:o}"));
+        }
+        None => report.add("domain_socket", "NULL"),
+    }
+    let protocol = match config.listen.first().map(|listen| listen.speaks) {
+        Some(Speaks::Text) => "ascii",
+        Some(Speaks::Binary) => "binary",
+        _ => "auto-negotiate",
+    };
+    report.add("binding_protocol", protocol);
+}
+
+fn classes(usage: &Usage) -> impl Iterator<Item = (usize, &ClassUsage)> {
+    usage.classes.iter().enumerate()
+}
+
+fn items(usage: &Usage, report: &mut Report) {
+    for (class, slots) in classes(usage).filter(|(_, slots)| slots.items() > 0) {
+        let mut add = |name, value: u64| report.add(format_args!("items:{}:{name}", class_id(class)), value);
+        add("number", slots.items() as u64);
+        add("evicted", usage.tally.evicted_by_class[class]);
+        add("evicted_time", usage.tally.evicted_idle_secs[class]);
+    }
+}
+
+fn slabs(usage: &Usage, report: &mut Report) {
+    let in_use = || classes(usage).filter(|(_, slots)| slots.pages > 0);
+    for (class, slots) in in_use() {
+        let mut add = |name, value: usize| report.add(format_args!("{}:{name}", class_id(class)), value);
+        add("chunk_size", slots.slot_bytes);
+        add("chunks_per_page", slots.slots_per_page);
+        add("total_pages", slots.pages);
+        add("total_chunks", slots.pages * slots.slots_per_page);
+        add("used_chunks", slots.used_slots);
+        add("free_chunks", slots.pages * slots.slots_per_page - slots.used_slots);
+    }
+    report.add("active_slabs", in_use().count());
+    report.add("total_malloced", usage.used_bytes);
+}
+
+fn sizes(usage: &Usage, report: &mut Report) {
+    for slots in usage.classes.iter().filter(|slots| slots.used_slots > 0) {
+        report.add(slots.slot_bytes, slots.used_slots);
+    }
+}
+
+fn connections(cx: &Context, report: &mut Report) {
+    let shown = |address: Option<SocketAddr>| match address {
+        Some(SocketAddr::V4(address)) => format!("tcp:{address}"),
+        Some(SocketAddr::V6(address)) => format!("tcp6:{address}"),
+        None => "unix:".to_owned(),
+    };
+    for client in cx.instance.loops.iter().flat_map(|state| state.clients.list()) {
+        let idle_ms = cx.now().ms.saturating_sub(client.last_active_ms.load(Relaxed));
+        report.add(format_args!("{}:addr", client.fd), shown(client.peer));
+        report.add(format_args!("{}:listen_addr", client.fd), shown(client.local));
+        report.add(format_args!("{}:secs_since_last_cmd", client.fd), idle_ms / 1000);
+    }
+}

@@ -1,0 +1,76 @@
+//! The commands with which an operator looks at the server and steers it.
+
+use super::dump::{self, Dump};
+use super::line::{Words, strip_noreply};
+use super::reply;
+use crate::command::{Context, number};
+use crate::protocol::driver::Flow;
+use crate::protocol::stats;
+
+/// memcached's least limit.
+const MIN_MEMORY_LIMIT: usize = 8 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Command {
+    Stats,
+    Crawler,
+    MemoryLimit,
+    Shutdown,
+}
+
+/// `running` holds a listing between turns.
+pub(super) fn execute(
+    command: Command,
+    mut words: Words,
+    running: &mut Option<Box<Dump>>,
+    cx: &mut Context,
+    out: &mut Vec<u8>,
+) -> Flow {
+    if running.is_some() {
+        return dump::resume(running, cx, out);
+    }
+    let noreply = command == Command::MemoryLimit && strip_noreply(&mut words);
+    let line: &[u8] = match (command, words.next().unwrap_or_default()) {
+        (Command::Stats, b"cachedump") => return dump::start(Dump::of_class(words, cx), running, cx, out),
+        (Command::Stats, group) => statistics(group, cx, out),
+        (Command::Crawler, format) => return dump::start(Dump::crawl(format, words, cx), running, cx, out),
+        (Command::MemoryLimit, mebibytes) => set_memory_limit(mebibytes, cx),
+        (Command::Shutdown, _) if !cx.instance.config.allow_shutdown => b"ERROR: shutdown not enabled\r\n",
+        (Command::Shutdown, b"" | b"graceful") => return Flow::Shutdown,
+        (Command::Shutdown, _) => b"CLIENT_ERROR invalid shutdown mode\r\n",
+    };
+    if !noreply {
+        out.extend_from_slice(line);
+    }
+    Flow::Next
+}
+
+/// Writes all of the reply but its last line, and returns that.
+fn statistics(group: &[u8], cx: &mut Context, out: &mut Vec<u8>) -> &'static [u8] {
+    let outcome = stats::report(group, cx, &mut |name, value| {
+        ["STAT ", name, " ", value, "\r\n"].into_iter().for_each(|part| out.extend_from_slice(part.as_bytes()));
+    });
+    match outcome {
+        Ok(()) if group == b"reset" => b"RESET\r\n",
+        Ok(()) => reply::END,
+        Err(_) => reply::ERROR,
+    }
+}
+
+fn set_memory_limit(mebibytes: &[u8], cx: &mut Context) -> &'static [u8] {
+    let Some(mebibytes) = number::unsigned(mebibytes) else { return reply::ERROR };
+    let bytes = usize::try_from(mebibytes.saturating_mul(1 << 20)).unwrap_or(usize::MAX);
+    let range = cx.instance.store.memory_limit_range();
+    if bytes < MIN_MEMORY_LIMIT {
+        b"MEMLIMIT_TOO_SMALL cannot set maxbytes to less than 8m\r\n"
+    } else if bytes < *range.start() {
+        b"MEMLIMIT_TOO_SMALL cannot set maxbytes to less than twice the item limit\r\n"
+    } else if bytes > *range.end() {
+        b"MEMLIMIT_ADJUST_FAILED input value is megabytes not bytes, and so large a limit needs a restart\r\n"
+    } else {
+        cx.access.release();
+        cx.instance.store.set_memory_limit(bytes);
+        log::info!("the memory limit is now {mebibytes} MiB");
+        reply::OK
+    }
+}
