@@ -42,10 +42,7 @@ impl NewCas {
 
 /// Runs a command that looks before it writes. Making room may unlock the key's shard, so that is done first.
 fn in_one_step<R>(cx: &mut Context, key: &Key, bytes: usize, work: impl FnOnce(&mut Context) -> R) -> R {
-    let section = cx.access.enter(Scope::Keys(&[*key]), key.bytes.len() + bytes);
-    let result = work(cx);
-    cx.access.leave(section);
-    result
+    cx.atomically(Scope::Keys(&[*key]), key.bytes.len() + bytes, work)
 }
 
 /// Finds a string, and counts that as a get or, if the client will set its deadline, as a touch.
@@ -266,8 +263,12 @@ pub struct Counted {
 pub fn count(cx: &mut Context, key: &Key, count: &Count) -> Result<Counted, Refusal> {
     let now = cx.now();
     in_one_step(cx, key, 1, |cx| {
-        compare(cx, key, count.if_cas.filter(|&cas| cas != 0))?;
-        let old_deadline = cx.access.shard(key).entry(key).map(|entry| entry.item().deadline());
+        let old = cx.access.shard(key).entry(key).map(Entry::into_item);
+        let old_deadline = old.map(|item| item.deadline());
+        // memcached calls an empty value no number whatever its CAS value.
+        if old.is_some_and(|item| item.stored_bytes() > 0) {
+            compare(cx, key, count.if_cas.filter(|&cas| cas != 0))?;
+        }
         let missing = count.create.map_or(OnMissing::Refuse, |(first, at)| OnMissing::Create(first.into(), at));
         let (number, mut entry) = string::adjust(cx, key, count.by, missing)?;
         let cas = count.new_cas.apply(&mut entry);

@@ -168,7 +168,7 @@ impl Totals {
     }
 
     pub fn requests_by_protocol(&self) -> impl Iterator<Item = (&'static str, u64)> {
-        [("text", Counter::TextRequests), ("resp", Counter::RespRequests)]
+        [("text", Counter::TextRequests), ("binary", Counter::BinaryRequests), ("resp", Counter::RespRequests)]
             .map(|(protocol, counter)| (protocol, self[counter]))
             .into_iter()
     }

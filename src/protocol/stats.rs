@@ -150,6 +150,9 @@ fn settings(instance: &Instance, report: &mut Report) {
     report.add("auth_enabled_ascii", yes_no(config.passwords.is_some()));
     report.add("auth_enabled_sasl", yes_no(config.passwords.is_some()));
     report.add("ssl_enabled", yes_no(config.certificates.is_some()));
+    if let Some(snapshot) = &config.snapshot {
+        report.add("memory_file", snapshot.path.as_os_str().as_encoded_bytes().escape_ascii());
+    }
     report.add("io", if config.syscalls == Syscalls::Uring { "uring" } else { "plain" });
 }
 

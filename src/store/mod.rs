@@ -99,6 +99,13 @@ pub struct Store {
     next_cas: Arc<AtomicU64>,
 }
 
+/// Some clients, meta-memcache among them, drop a CAS value of more than 32 bits and then write unconditionally,
+/// so a run starts low. It starts by the clock, so that a value kept from an earlier run matches by chance alone,
+/// about once in 2^31 tries. A warm restart goes on from the saved run's last value.
+fn first_cas() -> u64 {
+    crate::clock::unix_us() / 8 % (1 << 31) + 1
+}
+
 impl Store {
     pub fn new(options: &Options) -> Self {
         let for_loops = if options.loops > 1 { (options.loops * SHARDS_PER_LOOP).next_power_of_two() } else { 1 };
@@ -106,8 +113,7 @@ impl Store {
         let least = options.memory_limit.div_ceil(MAX_SHARD_BYTES / 4).next_power_of_two();
         let pool = Arc::new(Pool::new(options.memory_limit));
         let hasher = Hasher::new(options.seed);
-        // No run issues 1,024 values a microsecond, so one that starts later issues none of ours again.
-        let next_cas = Arc::new(AtomicU64::new(crate::clock::unix_us() * 1024 + 1));
+        let next_cas = Arc::new(AtomicU64::new(first_cas()));
         let shard = || Shard::new(Arc::clone(&pool), hasher.clone(), options.when_full, Arc::clone(&next_cas));
         Self {
             shards: (0..for_loops.max(least).min(most)).map(|_| Padded(Mutex::new(shard()))).collect(),

@@ -217,7 +217,7 @@ impl Slots {
     #[inline(always)]
     pub fn suits(&self, slot: Slot, bytes: usize) -> bool {
         let room = usize::from(self.pages[slot.page()].slot_bytes);
-        bytes <= room && bytes + room / 4 + 8 >= room
+        bytes <= room && bytes.max(MIN_SLOT_BYTES) + room / 4 + 8 >= room
     }
 
     #[inline]

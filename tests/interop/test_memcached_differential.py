@@ -234,6 +234,15 @@ def test_replies_match_memcached(ostia, memcached, protocols, seed):
             ours, theirs = (peer.ask_text(key, request) for peer in line_peers)
         history[key].append(f"{abridged(request)} -> {abridged(theirs)}")
         assert ours == theirs, "\n".join([f"ostia: {abridged(ours)}", *history[key]])
+    # memcached counts its other protocols' commands unevenly.
+    if protocols == "text":
+        assert command_counts(line_peers[0]) == command_counts(line_peers[1])
+
+
+def command_counts(peer):
+    names = rb"cmd_(get|set|touch|flush)|cas_badval|(get|delete|incr|decr|cas|touch)_(hits|misses)"
+    lines = peer.ask_text(b"", b"stats\r\n")
+    return sorted(line for line in lines if re.match(rb"STAT (%s) " % names, line))
 
 
 def abridged(message):

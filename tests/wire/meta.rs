@@ -32,7 +32,7 @@ fn exactly_one_of_many_racing_clients_wins_each_miss() {
 fn a_collection_is_a_miss_that_no_placeholder_overwrites() {
     let server = TestServer::start();
     let mut client = server.connect();
-    client.send("alist_push list 0 0 1\r\na\r\n").expect("STORED\r\n");
+    client.send("alist_push list 1\r\na\r\n").expect("STORED\r\n");
     assert_eq!(client.ask("mg list N30 v"), "EN");
     assert_eq!(client.ask("ms list 1 MA N30\r\nb"), "NS");
     assert!(client.ask("ma list N30").starts_with("CLIENT_ERROR"));
@@ -52,4 +52,19 @@ fn a_full_cache_that_does_not_evict_still_reads_marks_and_touches() {
     assert_eq!(client.ask("mg 0000 T200 c t s"), "HD c7 t200 s1000 X W");
     assert_eq!(client.ask("md 0001 x"), "HD");
     assert_eq!(server.stat("evictions"), 0);
+}
+
+#[test]
+fn the_smallest_item_changes_in_place() {
+    let server = TestServer::start();
+    server
+        .connect()
+        .send("ms k 0\r\n\r\nms k 0 MA\r\n\r\nms k 1 MP\r\n1\r\nmg k v\r\n")
+        .expect("HD\r\nHD\r\nHD\r\nVA 1\r\n1\r\n");
+}
+
+#[test]
+fn the_first_cas_values_fit_in_32_bits() {
+    let reply = TestServer::start().connect().ask("ms k 1 c\r\na");
+    assert!(reply.strip_prefix("HD c").is_some_and(|cas| cas.parse::<u32>().is_ok()), "{reply}");
 }

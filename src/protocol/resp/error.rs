@@ -51,7 +51,7 @@ impl From<Refusal> for Error {
         match refusal {
             Refusal::Missing => "ERR no such key".into(),
             Refusal::Exists => "BUSYKEY Target key name already exists.".into(),
-            Refusal::Changed => "ERR the value has changed".into(),
+            Refusal::Changed | Refusal::Declined => "ERR the value has changed".into(),
             Refusal::WrongType => "WRONGTYPE Operation against a key holding the wrong kind of value".into(),
             Refusal::NotANumber => NOT_AN_INTEGER,
             Refusal::NoSuchIndex => "ERR index out of range".into(),
