@@ -260,17 +260,19 @@ fn shrink(
 }
 
 /// Removes up to `count` elements from one end, after showing `take` the list and their indices.
+/// They stay if it answers false.
 #[inline]
 pub fn pop(
     cx: &mut Context,
     key: &Key,
     (end, count): (End, usize),
     after: Aftermath,
-    take: impl FnOnce(List, Range<usize>),
+    take: impl FnOnce(List, Range<usize>) -> bool,
 ) -> Result<usize, Refusal> {
     shrink(cx, key, after, |list, len| {
-        take(list.view(), end.span(count, len));
-        list.remove(end.span(count, len));
+        if take(list.view(), end.span(count, len)) {
+            list.remove(end.span(count, len));
+        }
     })
 }
 
@@ -324,10 +326,7 @@ pub fn clear(cx: &mut Context, key: &Key, after: Aftermath) -> Result<(), Refusa
 /// Moves an element from an end of one list to an end of another, or of the same, and gives its value.
 /// An empty source is as good as a missing one.
 pub fn transfer(cx: &mut Context, keys: [Key; 2], ends: [End; 2]) -> Result<Vec<u8>, Refusal> {
-    let section = cx.access.enter(Scope::Keys(&keys), EMPTY.len());
-    let moved = transfer_locked(cx, keys, ends);
-    cx.access.leave(section);
-    moved
+    cx.atomically(Scope::Keys(&keys), EMPTY.len(), |cx| transfer_locked(cx, keys, ends))
 }
 
 fn transfer_locked(cx: &mut Context, [source, target]: [Key; 2], [from, to]: [End; 2]) -> Result<Vec<u8>, Refusal> {
@@ -342,7 +341,7 @@ fn transfer_locked(cx: &mut Context, [source, target]: [Key; 2], [from, to]: [En
         })?;
     } else {
         push(cx, &target, to, &[&value], IfMissing::Create)?;
-        pop(cx, &source, (from, 1), Aftermath::DROP_EMPTY, |_, _| {})?;
+        pop(cx, &source, (from, 1), Aftermath::DROP_EMPTY, |_, _| true)?;
     }
     Ok(value)
 }

@@ -139,7 +139,7 @@ fn list_step(rng: &mut Rng, cx: &mut Context, key: &Key, model: &mut Vec<(Bytes,
     let actual = match rng.u8(if len == 0 { 5 } else { 0 }..16) {
         0 => {
             model.drain(if end == End::Head { 0..count.min(len) } else { len.saturating_sub(count)..len });
-            list::pop(cx, key, (end, count), KEEP, |_, _| {})
+            list::pop(cx, key, (end, count), KEEP, |_, _| true)
         }
         1 => {
             model.remove(index);

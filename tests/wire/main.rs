@@ -7,6 +7,7 @@ mod command_line;
 mod meta;
 mod metrics;
 mod resp;
+mod resp_collections;
 mod restart;
 mod roma;
 mod server;

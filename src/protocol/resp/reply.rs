@@ -6,6 +6,7 @@ use super::error::{Outcome, REPLY_TOO_LARGE};
 use crate::command::number;
 use crate::instance::Instance;
 use crate::store::Value;
+use crate::store::collection::Stored;
 
 /// Output of this size is always allowed, so most replies need not look at the budget.
 const SMALL_OUTPUT_BYTES: usize = 256 << 10;
@@ -107,6 +108,31 @@ impl Reply<'_> {
         value.append_range_to(range, self.bytes);
         self.bytes.extend_from_slice(b"\r\n");
         Ok(())
+    }
+
+    /// An element, field or value of a collection, within the budget.
+    #[inline(always)]
+    pub fn stored(&mut self, stored: Stored) -> Outcome {
+        self.make_room(stored.len())?;
+        append_header(self.bytes, b'$', stored.len() as i64);
+        stored.append_to(self.bytes);
+        self.bytes.extend_from_slice(b"\r\n");
+        Ok(())
+    }
+
+    #[inline]
+    pub fn stored_or_null(&mut self, stored: Option<Stored>) -> Outcome {
+        match stored {
+            Some(stored) => self.stored(stored)?,
+            None => self.null(),
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn stored_array<'s>(&mut self, len: usize, mut items: impl Iterator<Item = Stored<'s>>) -> Outcome {
+        self.array(len);
+        items.try_for_each(|item| self.stored(item))
     }
 
     /// Text that redis-cli prints as it is.

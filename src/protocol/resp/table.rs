@@ -1,6 +1,6 @@
 //! Every command. Dispatch, arity, locking, `COMMAND` and the manual's list all come from these rows.
 
-use super::commands::{bits, connection, expiry, info, introspect, keys, lcs, scan, strings};
+use super::commands::{bits, connection, expiry, hashes, info, introspect, keys, lcs, lists, scan, strings};
 use super::lookup::Role::{Control, Plain, Read, Session, Write};
 use super::lookup::{Command, Handler, Keys, Role, numbered};
 use super::transaction;
@@ -60,6 +60,39 @@ pub static COMMANDS: &[Command] = &numbered([
     row("bitmap", "bitop", -4, Write, FROM_SECOND, bits::bitop, "Combines strings by AND, OR, XOR, NOT, DIFF, DIFF1, ANDOR or ONE."),
     row("bitmap", "bitfield", -2, Write, ONE, bits::bitfield, "Reads, writes and adds to integers of any width."),
     row("bitmap", "bitfield_ro", -2, Read, ONE, bits::bitfield, "Reads integers of any width."),
+
+    row("list", "lpush", -3, Write, ONE, lists::lpush, "Adds elements at the head."),
+    row("list", "rpush", -3, Write, ONE, lists::rpush, "Adds elements at the tail."),
+    row("list", "lpushx", -3, Write, ONE, lists::lpushx, "Adds elements at the head of a list that exists."),
+    row("list", "rpushx", -3, Write, ONE, lists::rpushx, "Adds elements at the tail of a list that exists."),
+    row("list", "lpop", -2, Write, ONE, lists::lpop, "Removes and returns one element, or several, from the head."),
+    row("list", "rpop", -2, Write, ONE, lists::rpop, "Removes and returns one element, or several, from the tail."),
+    row("list", "llen", 2, Read, ONE, lists::llen, "Gives a list's length."),
+    row("list", "lindex", 3, Read, ONE, lists::lindex, "Reads the element at an index."),
+    row("list", "lrange", 4, Read, ONE, lists::lrange, "Reads a range of elements."),
+    row("list", "lset", 4, Write, ONE, lists::lset, "Replaces the element at an index."),
+    row("list", "linsert", 5, Write, ONE, lists::linsert, "Adds an element before or after another."),
+    row("list", "lrem", 4, Write, ONE, lists::lrem, "Removes the elements with a value."),
+    row("list", "ltrim", 4, Write, ONE, lists::ltrim, "Keeps only a range of elements."),
+    row("list", "lpos", -3, Read, ONE, lists::lpos, "Finds the indices of a value. Takes RANK, COUNT and MAXLEN."),
+    row("list", "lmove", 5, Write, TWO, lists::lmove, "Moves an element from an end of one list to an end of another."),
+    row("list", "rpoplpush", 3, Write, TWO, lists::rpoplpush, "Moves the tail of one list to the head of another."),
+
+    row("hash", "hset", -4, Write, ONE, hashes::hset, "Sets fields and counts the new ones."),
+    row("hash", "hsetnx", 4, Write, ONE, hashes::hsetnx, "Sets a field if it is missing."),
+    row("hash", "hmset", -4, Write, ONE, hashes::hmset, "Sets fields."),
+    row("hash", "hget", 3, Read, ONE, hashes::hget, "Reads a field."),
+    row("hash", "hmget", -3, Read, ONE, hashes::hmget, "Reads several fields."),
+    row("hash", "hgetall", 2, Read, ONE, hashes::hgetall, "Lists the fields and their values, oldest first."),
+    row("hash", "hdel", -3, Write, ONE, hashes::hdel, "Deletes fields."),
+    row("hash", "hlen", 2, Read, ONE, hashes::hlen, "Counts the fields."),
+    row("hash", "hstrlen", 3, Read, ONE, hashes::hstrlen, "Gives the length of a field's value."),
+    row("hash", "hexists", 3, Read, ONE, hashes::hexists, "Says whether a field exists."),
+    row("hash", "hkeys", 2, Read, ONE, hashes::hkeys, "Lists the fields."),
+    row("hash", "hvals", 2, Read, ONE, hashes::hvals, "Lists the values."),
+    row("hash", "hincrby", 4, Write, ONE, hashes::hincrby, "Adds to the integer in a field."),
+    row("hash", "hincrbyfloat", 4, Write, ONE, hashes::hincrbyfloat, "Adds to the number in a field, in extended precision."),
+    row("hash", "hscan", -3, Read, ONE, hashes::hscan, "Lists fields a few at a time. Takes MATCH, COUNT and NOVALUES."),
 
     row("generic", "del", -2, Write, ALL, keys::del, "Deletes keys."),
     row("generic", "unlink", -2, Write, ALL, keys::del, "The same as DEL."),

@@ -145,7 +145,10 @@ impl Command {
             Self::At => element_at(key, words.integer()?, cx, reply),
             Self::Peek(end) => element_at(key, if end == End::Head { 0 } else { -1 }, cx, reply),
             Self::Pop(end) => {
-                let send = |list: List, range| list.range(range).for_each(|element| reply.value(element.value));
+                let send = |list: List, range| {
+                    list.range(range).for_each(|element| reply.value(element.value));
+                    true
+                };
                 list::pop(cx, key, (end, 1), AFTER, send).map_err(end_if_missing)?;
                 reply.end()
             }

@@ -3,9 +3,11 @@
 pub mod bits;
 pub mod connection;
 pub mod expiry;
+pub mod hashes;
 pub mod info;
 pub mod introspect;
 pub mod keys;
 pub mod lcs;
+pub mod lists;
 pub mod scan;
 pub mod strings;

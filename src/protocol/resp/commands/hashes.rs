@@ -1,0 +1,155 @@
+//! Redis's hash commands, on ROMA's maps. Counters read as a hash too, and take `HINCRBY` and `HDEL`.
+
+use super::scan::{Found, ScanOptions};
+use crate::command::collection::Aftermath;
+use crate::command::float::Float;
+use crate::command::map::{self, Fields, Types};
+use crate::command::{Context, Refusal, number};
+use crate::protocol::resp::call::{Args, Call, integer, is, optional};
+use crate::protocol::resp::error::{Error, NOT_A_FLOAT, NOT_FINITE, Outcome};
+use crate::store::collection::{Pair, Stored};
+
+const AFTER: Aftermath = Aftermath::DROP_EMPTY;
+
+/// The most fields that one `HSCAN` is asked for, since it holds a lock throughout.
+const FIELDS_PER_SCAN: usize = 8192;
+
+#[inline]
+fn read<'c>(cx: &'c mut Context, key: &[u8]) -> Outcome<Option<Fields<'c>>> {
+    optional(map::read(cx, &cx.key(key), Types::MapsAndCounters))
+}
+
+#[inline]
+fn read_field<'c>(cx: &'c mut Context, args: Args) -> Outcome<Option<Stored<'c>>> {
+    Ok(read(cx, args[1])?.and_then(|fields| fields.get(args[2])))
+}
+
+pub fn hset(call: &mut Call, args: Args) -> Outcome {
+    let created = set_pairs(call, args)?;
+    call.out.count(created);
+    Ok(())
+}
+
+pub fn hmset(call: &mut Call, args: Args) -> Outcome {
+    set_pairs(call, args)?;
+    call.out.ok();
+    Ok(())
+}
+
+fn set_pairs(call: &mut Call, args: Args) -> Outcome<usize> {
+    let (pairs, []) = args[2..].as_chunks() else { return Err(call.arity_error()) };
+    Ok(map::set(call.cx, &call.cx.key(args[1]), pairs, AFTER)?)
+}
+
+pub fn hsetnx(call: &mut Call, args: Args) -> Outcome {
+    let if_absent = |old: Option<Stored>| Ok::<_, Refusal>(old.is_none().then_some(args[3]));
+    let stored = map::update(call.cx, &call.cx.key(args[1]), Types::Maps, args[2], if_absent)?;
+    call.out.int(stored.is_some());
+    Ok(())
+}
+
+pub fn hincrby(call: &mut Call, args: Args) -> Outcome {
+    let (by, mut digits, mut sum) = (integer(args[3])?, itoa::Buffer::new(), 0);
+    let digits = &mut digits;
+    map::update(call.cx, &call.cx.key(args[1]), Types::MapsAndCounters, args[2], |old| {
+        let old = old.map_or(Some(0), |old| number::canonical(&old.contiguous()));
+        sum = old.ok_or("ERR hash value is not an integer")?.checked_add(by).ok_or(Refusal::Overflow)?;
+        Ok::<_, Error>(Some(itoa::Buffer::format(digits, sum)))
+    })?;
+    call.out.int(sum);
+    Ok(())
+}
+
+pub fn hincrbyfloat(call: &mut Call, args: Args) -> Outcome {
+    let by = Float::parse(args[3]).ok_or(NOT_A_FLOAT)?;
+    if !by.is_finite() {
+        return Err("ERR value is NaN or Infinity".into());
+    }
+    let sum = map::update(call.cx, &call.cx.key(args[1]), Types::Maps, args[2], |old| {
+        let old = old.map_or(Some(Float::ZERO), |old| Float::parse(&old.contiguous()));
+        let sum = old.ok_or("ERR hash value is not a float")?.checked_add(by).ok_or(NOT_FINITE)?;
+        Ok::<_, Error>(Some(sum.to_text()))
+    })?;
+    call.out.bulk(sum.unwrap_or_default());
+    Ok(())
+}
+
+pub fn hdel(call: &mut Call, args: Args) -> Outcome {
+    let removed = map::remove(call.cx, &call.cx.key(args[1]), Types::MapsAndCounters, &args[2..], AFTER);
+    call.out.count(optional(removed)?.unwrap_or(0));
+    Ok(())
+}
+
+pub fn hget(call: &mut Call, args: Args) -> Outcome {
+    call.out.stored_or_null(read_field(call.cx, args)?)
+}
+
+pub fn hmget(call: &mut Call, args: Args) -> Outcome {
+    let fields = read(call.cx, args[1])?;
+    call.out.array(args.len() - 2);
+    args[2..].iter().try_for_each(|field| call.out.stored_or_null(fields.and_then(|fields| fields.get(field))))
+}
+
+pub fn hexists(call: &mut Call, args: Args) -> Outcome {
+    call.out.int(read_field(call.cx, args)?.is_some());
+    Ok(())
+}
+
+pub fn hstrlen(call: &mut Call, args: Args) -> Outcome {
+    call.out.count(read_field(call.cx, args)?.map_or(0, Stored::len));
+    Ok(())
+}
+
+pub fn hlen(call: &mut Call, args: Args) -> Outcome {
+    call.out.count(read(call.cx, args[1])?.map_or(0, Fields::len));
+    Ok(())
+}
+
+pub fn hgetall(call: &mut Call, args: Args) -> Outcome {
+    let fields = read(call.cx, args[1])?;
+    call.out.map(fields.map_or(0, Fields::len));
+    fields.into_iter().flat_map(Fields::iter).try_for_each(|pair| {
+        call.out.stored(pair.field)?;
+        call.out.stored(pair.value)
+    })
+}
+
+pub fn hkeys(call: &mut Call, args: Args) -> Outcome {
+    list_halves(call, args, |pair| pair.field)
+}
+
+pub fn hvals(call: &mut Call, args: Args) -> Outcome {
+    list_halves(call, args, |pair| pair.value)
+}
+
+fn list_halves(call: &mut Call, args: Args, half: impl Fn(Pair) -> Stored) -> Outcome {
+    let fields = read(call.cx, args[1])?;
+    call.out.stored_array(fields.map_or(0, Fields::len), fields.into_iter().flat_map(Fields::iter).map(half))
+}
+
+pub fn hscan(call: &mut Call, args: Args) -> Outcome {
+    let (mut options, mut found) = (ScanOptions::new(args[2])?, Found::default());
+    // Redis reads the options only if there is a hash.
+    let Some(fields) = read(call.cx, args[1])? else { return found.write_after_cursor(0, &mut call.out) };
+    let (mut words, mut with_values) = (args[3..].iter().copied(), true);
+    while let Some(option) = words.next() {
+        if is(option, "novalues") { with_values = false } else { options.take(option, words.next())? }
+    }
+    let (mut cursor, mut pairs) = (options.cursor as u32, Vec::new());
+    loop {
+        cursor = fields.scan(cursor, &mut pairs);
+        if cursor == 0 || pairs.len() >= options.count.min(FIELDS_PER_SCAN) {
+            break;
+        }
+    }
+    for pair in pairs {
+        let field = pair.field.contiguous();
+        if options.matches(&field) {
+            found.push(&field);
+            if with_values {
+                found.push(&pair.value.contiguous());
+            }
+        }
+    }
+    found.write_after_cursor(cursor.into(), &mut call.out)
+}

@@ -1,0 +1,203 @@
+//! Redis's list commands, on the lists that ROMA's `alist_*` commands keep.
+
+use std::ops::Range;
+
+use crate::command::collection::Aftermath;
+use crate::command::list::{self, Added, End, IfMissing, Place, Steps};
+use crate::command::number;
+use crate::protocol::resp::call::{Args, Call, integer, is, keyword, optional};
+use crate::protocol::resp::error::{Outcome, SYNTAX};
+use crate::store::collection::{Element, List};
+
+const AFTER: Aftermath = Aftermath::DROP_EMPTY;
+
+pub fn lpush(call: &mut Call, args: Args) -> Outcome {
+    push(call, args, End::Head, IfMissing::Create)
+}
+
+pub fn rpush(call: &mut Call, args: Args) -> Outcome {
+    push(call, args, End::Tail, IfMissing::Create)
+}
+
+pub fn lpushx(call: &mut Call, args: Args) -> Outcome {
+    push(call, args, End::Head, IfMissing::Skip)
+}
+
+pub fn rpushx(call: &mut Call, args: Args) -> Outcome {
+    push(call, args, End::Tail, IfMissing::Skip)
+}
+
+fn push(call: &mut Call, args: Args, end: End, missing: IfMissing) -> Outcome {
+    let len = list::push(call.cx, &call.cx.key(args[1]), end, &args[2..], missing)?;
+    call.out.count(len);
+    Ok(())
+}
+
+pub fn lpop(call: &mut Call, args: Args) -> Outcome {
+    pop(call, args, End::Head)
+}
+
+pub fn rpop(call: &mut Call, args: Args) -> Outcome {
+    pop(call, args, End::Tail)
+}
+
+fn pop(call: &mut Call, args: Args, end: End) -> Outcome {
+    let count = match args[2..] {
+        [] => None,
+        [count] => Some(not_negative(count, "ERR value is out of range, must be positive")?),
+        _ => return Err(call.arity_error()),
+    };
+    // Stays `None` if there is nothing to pop. Elements that do not fit in the reply stay in the list.
+    let (out, mut sent) = (&mut call.out, None);
+    let send = |list: List, range: Range<usize>| {
+        let outcome = match (count, end) {
+            _ if list.is_empty() => return false,
+            (None, _) => list.range(range).try_for_each(|element| out.stored(element.value)),
+            (Some(_), End::Head) => out.stored_array(range.len(), list.range(range).map(|element| element.value)),
+            (Some(_), End::Tail) => {
+                out.stored_array(range.len(), list.range_backwards(range).map(|(_, element)| element.value))
+            }
+        };
+        sent.insert(outcome).is_ok()
+    };
+    optional(list::pop(call.cx, &call.cx.key(args[1]), (end, count.unwrap_or(1)), AFTER, send))?;
+    sent.unwrap_or_else(|| {
+        if count.is_some() {
+            call.out.null_array()
+        } else {
+            call.out.null()
+        }
+        Ok(())
+    })
+}
+
+pub fn llen(call: &mut Call, args: Args) -> Outcome {
+    let list = optional(list::read(call.cx, &call.cx.key(args[1])))?;
+    call.out.count(list.map_or(0, List::len));
+    Ok(())
+}
+
+pub fn lindex(call: &mut Call, args: Args) -> Outcome {
+    // Redis reads the index only if there is a list.
+    if let Some(list) = optional(list::read(call.cx, &call.cx.key(args[1])))?
+        && let Some(element) = list::resolve(integer(args[2])?, list.len()).and_then(|index| list.get(index))
+    {
+        return call.out.stored(element.value);
+    }
+    call.out.null();
+    Ok(())
+}
+
+pub fn lrange(call: &mut Call, args: Args) -> Outcome {
+    let (first, last) = (integer(args[2])?, integer(args[3])?);
+    let Some(list) = optional(list::read(call.cx, &call.cx.key(args[1])))? else {
+        call.out.array(0);
+        return Ok(());
+    };
+    let range = list::resolve_range(first, last, list.len());
+    call.out.stored_array(range.len(), list.range(range).map(|element| element.value))
+}
+
+pub fn lset(call: &mut Call, args: Args) -> Outcome {
+    let (key, index) = (call.cx.key(args[1]), integer(args[2]));
+    // Redis complains of the key before the index.
+    if index.is_err() {
+        list::read(call.cx, &key)?;
+    }
+    list::replace(call.cx, &key, index?, args[3], AFTER)?;
+    call.out.ok();
+    Ok(())
+}
+
+pub fn linsert(call: &mut Call, args: Args) -> Outcome {
+    let side = keyword(args[2], &[("before", End::Head), ("after", End::Tail)]).ok_or(SYNTAX)?;
+    match list::add(call.cx, &call.cx.key(args[1]), args[4], &Steps::at(Place::Beside(side, args[3])), AFTER)? {
+        Added::Stored(len) => call.out.count(len),
+        Added::NoNeighbour(0) => call.out.int(0),
+        Added::NoNeighbour(_) | Added::Full => call.out.int(-1),
+    }
+    Ok(())
+}
+
+pub fn lrem(call: &mut Call, args: Args) -> Outcome {
+    let (end, most) = count_from_an_end(args[2])?;
+    let removed = list::remove_value(call.cx, &call.cx.key(args[1]), args[3], (end, zero_is_all(most)), AFTER);
+    call.out.count(optional(removed)?.unwrap_or(0));
+    Ok(())
+}
+
+pub fn ltrim(call: &mut Call, args: Args) -> Outcome {
+    optional(list::trim(call.cx, &call.cx.key(args[1]), integer(args[2])?, integer(args[3])?, AFTER))?;
+    call.out.ok();
+    Ok(())
+}
+
+pub fn lpos(call: &mut Call, args: Args) -> Outcome {
+    const RANK_ZERO: &str = "ERR RANK can't be zero: use 1 to start from the first match, 2 from the second ... or use \
+                             negative to start from the end of the list";
+    let ((mut end, mut rank), mut count, mut most_compared) = ((End::Head, 1), None, usize::MAX);
+    for option in args[3..].chunks(2) {
+        match *option {
+            [name, value] if is(name, "rank") => {
+                (end, rank) = Some(count_from_an_end(value)?).filter(|&(_, rank)| rank > 0).ok_or(RANK_ZERO)?;
+            }
+            [name, value] if is(name, "count") => count = Some(not_negative(value, "ERR COUNT can't be negative")?),
+            [name, value] if is(name, "maxlen") => {
+                most_compared = zero_is_all(not_negative(value, "ERR MAXLEN can't be negative")?);
+            }
+            _ => return Err(SYNTAX),
+        }
+    }
+    let matches = |elements: &mut dyn Iterator<Item = (usize, Element)>| -> Vec<usize> {
+        let copies = elements.take(most_compared).filter(|(_, element)| element.value.equals(args[2]));
+        copies.skip(rank - 1).take(count.map_or(1, zero_is_all)).map(|(index, _)| index).collect()
+    };
+    let indices = match (optional(list::read(call.cx, &call.cx.key(args[1])))?, end) {
+        (None, _) => Vec::new(),
+        (Some(list), End::Head) => matches(&mut list.iter().enumerate()),
+        (Some(list), End::Tail) => matches(&mut list.range_backwards(0..list.len())),
+    };
+    if count.is_some() {
+        call.out.array(indices.len());
+    } else if indices.is_empty() {
+        call.out.null();
+    }
+    for index in indices {
+        call.out.make_room(0)?;
+        call.out.count(index);
+    }
+    Ok(())
+}
+
+pub fn lmove(call: &mut Call, args: Args) -> Outcome {
+    let end = |word| keyword(word, &[("left", End::Head), ("right", End::Tail)]).ok_or(SYNTAX);
+    transfer(call, args, [end(args[3])?, end(args[4])?])
+}
+
+pub fn rpoplpush(call: &mut Call, args: Args) -> Outcome {
+    transfer(call, args, [End::Tail, End::Head])
+}
+
+fn transfer(call: &mut Call, args: Args, ends: [End; 2]) -> Outcome {
+    match optional(list::transfer(call.cx, [call.cx.key(args[1]), call.cx.key(args[2])], ends))? {
+        Some(value) => call.out.bulk(value),
+        None => call.out.null(),
+    }
+    Ok(())
+}
+
+fn not_negative(word: &[u8], complaint: &'static str) -> Outcome<usize> {
+    Ok(number::canonical(word).and_then(|number| number.try_into().ok()).ok_or(complaint)?)
+}
+
+fn zero_is_all(count: usize) -> usize {
+    if count == 0 { usize::MAX } else { count }
+}
+
+/// Reads a count whose sign names the end to count from.
+fn count_from_an_end(word: &[u8]) -> Outcome<(End, usize)> {
+    match integer(word)? {
+        i64::MIN => Err(format!("ERR value is out of range, value must between {} and {}", -i64::MAX, i64::MAX).into()),
+        count => Ok((if count < 0 { End::Tail } else { End::Head }, count.unsigned_abs() as usize)),
+    }
+}
