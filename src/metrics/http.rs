@@ -1,118 +1,104 @@
-//! A small HTTP server on a thread of its own: hyper speaks the protocol, and mio says when.
+//! Serves GET and HEAD on a thread of its own. httparse reads the requests.
 //!
-//! A connection carries one request. There are few of them and each has a deadline, so a stuck
-//! scraper holds up neither the cache nor other scrapers.
+//! A connection carries one request. There are few of them and each has a deadline, so a stuck scraper holds up
+//! neither the cache nor other scrapers. The blocking HTTP servers on offer spin or stop when descriptors run out.
 
-use std::convert::Infallible;
-use std::future::{Future, ready};
 use std::io::{self, Read, Write};
-use std::pin::Pin;
-use std::sync::Arc;
-use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use hyper::rt::ReadBufCursor;
-use hyper::server::conn::http1;
-use hyper::service::service_fn;
-use hyper::{Request, Response};
 use mio::net::{TcpListener, TcpStream};
-use mio::{Events, Interest, Token};
+use mio::{Events, Interest, Poll, Token};
 
 const MAX_CONNECTIONS: usize = 16;
 const MAX_REQUEST_BYTES: usize = 16 << 10;
+const MAX_HEADERS: usize = 100;
 const DEADLINE: Duration = Duration::from_secs(10);
 /// How often deadlines are checked, and accepting is tried again after it failed.
 const RETRY: Duration = Duration::from_millis(250);
 
-pub type Answer = dyn Fn(Request<()>) -> Response<String> + Send + Sync;
-
-struct Exchange {
-    deadline: Instant,
-    progress: Pin<Box<dyn Future<Output = hyper::Result<()>>>>,
-}
+/// Gives the status, such as `200 OK`, and the text for a path.
+pub type Pages = Box<dyn Fn(&str) -> (&'static str, String) + Send>;
 
 /// Serves until the process ends.
-pub fn spawn(listener: std::net::TcpListener, answer: Arc<Answer>) -> io::Result<()> {
+pub fn spawn(listener: std::net::TcpListener, pages: Pages) -> io::Result<()> {
     listener.set_nonblocking(true)?;
-    let mut listener = TcpListener::from_std(listener);
-    let poll = mio::Poll::new()?;
+    let (mut listener, poll) = (TcpListener::from_std(listener), Poll::new()?);
     poll.registry().register(&mut listener, Token(0), Interest::READABLE)?;
-    let thread = std::thread::Builder::new().name("metrics".into());
-    thread.spawn(move || serve(poll, &listener, &answer))?;
+    std::thread::Builder::new().name("ostia-metrics".into()).spawn(move || serve(poll, &listener, &pages))?;
     Ok(())
 }
 
-fn serve(mut poll: mio::Poll, listener: &TcpListener, answer: &Arc<Answer>) {
+fn serve(mut poll: Poll, listener: &TcpListener, pages: &Pages) {
     let mut events = Events::with_capacity(MAX_CONNECTIONS);
-    let mut exchanges = Vec::new();
+    let mut exchanges = Vec::<Exchange>::new();
     loop {
         // With so few sockets it is simplest to try them all on any event.
         let accept_failed = loop {
+            exchanges.retain_mut(|exchange| exchange.goes_on(pages));
             match listener.accept() {
                 Ok((stream, _)) => {
                     if exchanges.len() == MAX_CONNECTIONS {
                         exchanges.remove(0);
                     }
-                    exchanges.extend(begin(&poll, stream, answer.clone()));
-                    exchanges.retain_mut(advance);
+                    exchanges.extend(Exchange::begin(&poll, stream));
                 }
                 Err(error) => break error.kind() != io::ErrorKind::WouldBlock,
             }
         };
-        exchanges.retain_mut(advance);
-        let timeout = (accept_failed || !exchanges.is_empty()).then_some(RETRY);
-        if let Err(error) = poll.poll(&mut events, timeout) {
+        if let Err(error) = poll.poll(&mut events, (accept_failed || !exchanges.is_empty()).then_some(RETRY)) {
             assert_eq!(error.kind(), io::ErrorKind::Interrupted, "epoll: {error}");
         }
     }
 }
 
-fn begin(poll: &mio::Poll, mut stream: TcpStream, answer: Arc<Answer>) -> io::Result<Exchange> {
-    let interest = Interest::READABLE | Interest::WRITABLE;
-    poll.registry().register(&mut stream, Token(0), interest)?;
-    let service = service_fn(move |request: Request<_>| ready(Ok::<_, Infallible>(answer(request.map(drop)))));
-    let connection = http1::Builder::new()
-        .keep_alive(false)
-        .half_close(true)
-        .max_buf_size(MAX_REQUEST_BYTES)
-        .serve_connection(Socket(stream), service);
-    Ok(Exchange { deadline: Instant::now() + DEADLINE, progress: Box::pin(connection) })
+struct Exchange {
+    stream: TcpStream,
+    deadline: Instant,
+    request: Vec<u8>,
+    /// What is left of the response, once there is one.
+    unsent: Option<Vec<u8>>,
 }
 
-/// Tells whether the exchange goes on.
-fn advance(exchange: &mut Exchange) -> bool {
-    let mut context = Context::from_waker(Waker::noop());
-    exchange.progress.as_mut().poll(&mut context).is_pending() && Instant::now() < exchange.deadline
-}
+impl Exchange {
+    fn begin(poll: &Poll, mut stream: TcpStream) -> io::Result<Self> {
+        poll.registry().register(&mut stream, Token(0), Interest::READABLE | Interest::WRITABLE)?;
+        Ok(Self { stream, deadline: Instant::now() + DEADLINE, request: Vec::new(), unsent: None })
+    }
 
-struct Socket(TcpStream);
+    fn goes_on(&mut self, pages: &Pages) -> bool {
+        let is_blocked = self.finish(pages).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock);
+        is_blocked && Instant::now() < self.deadline
+    }
 
-fn pending_if_blocked<T>(result: io::Result<T>) -> Poll<io::Result<T>> {
-    match result {
-        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Poll::Pending,
-        result => Poll::Ready(result),
+    fn finish(&mut self, pages: &Pages) -> io::Result<()> {
+        while self.unsent.is_none() {
+            let mut chunk = [0; 4096];
+            match self.stream.read(&mut chunk)? {
+                0 => return Ok(()),
+                length => self.request.extend_from_slice(&chunk[..length]),
+            }
+            self.unsent = respond(&self.request, pages);
+        }
+        while let Some(unsent) = self.unsent.as_mut().filter(|unsent| !unsent.is_empty()) {
+            let sent = self.stream.write(unsent)?;
+            unsent.drain(..sent);
+        }
+        Ok(())
     }
 }
 
-impl hyper::rt::Read for Socket {
-    fn poll_read(mut self: Pin<&mut Self>, _: &mut Context, mut into: ReadBufCursor) -> Poll<io::Result<()>> {
-        let mut chunk = [0; 4096];
-        let room = into.remaining().min(chunk.len());
-        let read = self.0.read(&mut chunk[..room]);
-        pending_if_blocked(read.map(|length| into.put_slice(&chunk[..length])))
-    }
-}
-
-impl hyper::rt::Write for Socket {
-    fn poll_write(mut self: Pin<&mut Self>, _: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        pending_if_blocked(self.0.write(bytes))
-    }
-
-    fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
-        Poll::Ready(self.0.shutdown(std::net::Shutdown::Write))
-    }
+/// `None` if the request is not complete yet.
+fn respond(input: &[u8], pages: &Pages) -> Option<Vec<u8>> {
+    let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
+    let mut request = httparse::Request::new(&mut headers);
+    let (status, text) = match (request.parse(input), request.method, request.path) {
+        _ if input.len() > MAX_REQUEST_BYTES => ("431 Request Header Fields Too Large", String::new()),
+        (Ok(httparse::Status::Partial), ..) => return None,
+        (Ok(_), Some("GET" | "HEAD"), Some(target)) => pages(target.split_once('?').map_or(target, |(path, _)| path)),
+        (Ok(_), ..) => ("405 Method Not Allowed", "only GET and HEAD\n".into()),
+        (Err(_), ..) => ("400 Bad Request", String::new()),
+    };
+    let (length, body) = (text.len(), if request.method == Some("HEAD") { "" } else { &text });
+    let headers = "Content-Type: text/plain; version=0.0.4; charset=utf-8\r\nAllow: GET, HEAD\r\nConnection: close";
+    Some(format!("HTTP/1.1 {status}\r\n{headers}\r\nContent-Length: {length}\r\n\r\n{body}").into_bytes())
 }

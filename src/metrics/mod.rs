@@ -8,9 +8,6 @@ use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use hyper::header::{ALLOW, CONTENT_TYPE, HeaderValue};
-use hyper::{Method, Request, Response, StatusCode};
-
 use crate::instance::Instance;
 
 /// Answers until the process ends.
@@ -25,7 +22,7 @@ impl Metrics {
         let listener = TcpListener::bind(address)?;
         let metrics = Self { address: listener.local_addr()?, ready: Arc::default() };
         let ready = Arc::clone(&metrics.ready);
-        http::spawn(listener, Arc::new(move |request| answer(&request, &instance, ready.load(Relaxed))))?;
+        http::spawn(listener, Box::new(move |path| page(path, &instance, ready.load(Relaxed))))?;
         Ok(metrics)
     }
 
@@ -34,20 +31,11 @@ impl Metrics {
     }
 }
 
-fn answer(request: &Request<()>, instance: &Instance, ready: bool) -> Response<String> {
-    let (status, body) = match request.uri().path() {
-        _ if ![Method::GET, Method::HEAD].contains(request.method()) => {
-            (StatusCode::METHOD_NOT_ALLOWED, "only GET and HEAD\n".into())
-        }
-        "/metrics" => (StatusCode::OK, render::page(instance, ready)),
-        "/health" if ready => (StatusCode::OK, "ready\n".into()),
-        "/health" => (StatusCode::SERVICE_UNAVAILABLE, "loading\n".into()),
-        _ => (StatusCode::NOT_FOUND, "try /metrics or /health\n".into()),
-    };
-    let mut response = Response::new(body);
-    *response.status_mut() = status;
-    let headers = response.headers_mut();
-    headers.insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8"));
-    headers.insert(ALLOW, HeaderValue::from_static("GET, HEAD"));
-    response
+fn page(path: &str, instance: &Instance, ready: bool) -> (&'static str, String) {
+    match path {
+        "/metrics" => ("200 OK", render::page(instance, ready)),
+        "/health" if ready => ("200 OK", "ready\n".into()),
+        "/health" => ("503 Service Unavailable", "loading\n".into()),
+        _ => ("404 Not Found", "try /metrics or /health\n".into()),
+    }
 }

@@ -37,7 +37,7 @@ fn the_health_check_tells_loading_from_ready() {
     metrics.set_ready();
     let long = format!("GET /{}", "x".repeat(20_000));
     let cases = [
-        ("GET /health", "200", "ready\n"),
+        ("GET /health?probe", "200", "ready\n"),
         ("HEAD /metrics", "200", "\r\n\r\n"),
         ("GET /", "404", "/health\n"),
         ("POST /metrics", "405", "HEAD\n"),
