@@ -95,3 +95,12 @@ def run(*command, stdin: bytes = b"", timeout: float = 60) -> str:
     errors = done.stderr.decode(errors="replace")
     assert done.returncode == 0, f"{words} exited with {done.returncode}:\n{output}\n{errors}"
     return output
+
+
+def wait_for(condition: Callable[[], object]):
+    """Returns the first true result of `condition`."""
+    deadline = time.monotonic() + START_SECONDS
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return result
