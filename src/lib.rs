@@ -21,5 +21,6 @@ pub mod server;
 pub mod snapshot;
 pub mod store;
 mod sys;
+mod top;
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -29,6 +29,8 @@ pub struct CommandLine {
 
 #[derive(Subcommand)]
 pub enum Tool {
+    /// Watch a running server
+    Top(super::top::TopFlags),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
     /// Print the man page
@@ -107,7 +109,7 @@ pub struct Flags {
 
     /// Also save while serving, and recover after a crash
     #[arg(long, help_heading = "Warm restart", value_name = "SECONDS", requires = "memory_file")]
-    #[arg(env = "OSTIA_SAVE_EVERY", value_parser = clap::value_parser!(u64).range(1..))]
+    #[arg(env = "OSTIA_SAVE_EVERY", value_parser = values::between(1, u64::from(u32::MAX)))]
     pub save_every: Option<u64>,
 
     /// Require a login from this user:password file

@@ -3,6 +3,7 @@
 mod extended;
 mod flags;
 mod settings;
+mod top;
 mod values;
 
 use std::io::{self, Write};
@@ -25,6 +26,7 @@ pub fn main() -> ExitCode {
     });
     let outcome = match line.tool {
         None => settings::from_flags(line.flags).and_then(process::run),
+        Some(Tool::Top(flags)) => flags.run(),
         Some(Tool::Completions { shell }) => print(|text| {
             clap_complete::generate(shell, &mut CommandLine::command(), "ostia", text);
             Ok(())

@@ -12,16 +12,21 @@ const KEYS_PER_STEP: usize = 1024;
 #[derive(Default)]
 pub struct PrefixWalk {
     cursor: u64,
-    deleted: u64,
+    deleted: usize,
 }
 
 impl PrefixWalk {
-    pub fn start(cx: &Context) -> Result<Self, Refusal> {
-        keys::permit_flush(cx).map(|()| Self::default())
+    /// Starts a walk or goes on with the `running` one. Once it is over, returns how many keys it deleted.
+    pub fn step(running: &mut Option<Box<Self>>, cx: &mut Context, prefix: &[u8]) -> Result<Option<usize>, Refusal> {
+        if running.is_none() {
+            keys::permit_flush(cx)?;
+        }
+        let deleted = running.get_or_insert_default().advance(cx, prefix);
+        running.take_if(|_| deleted.is_some());
+        Ok(deleted)
     }
 
-    /// Returns how many keys were deleted in all, once the walk is over.
-    pub fn step(&mut self, cx: &mut Context, prefix: &[u8]) -> Option<u64> {
+    fn advance(&mut self, cx: &mut Context, prefix: &[u8]) -> Option<usize> {
         let (mut passed, mut doomed) = (0, Vec::new());
         while passed < KEYS_PER_STEP {
             passed += KEYS_PER_STEP / 16;
@@ -31,7 +36,7 @@ impl PrefixWalk {
             });
             for bytes in doomed.drain(..) {
                 let key = cx.instance.store.key(cx.db, &bytes);
-                self.deleted += u64::from(cx.access.shard(&key).remove(&key));
+                self.deleted += usize::from(cx.access.shard(&key).remove(&key));
                 if cx.sampler.follows(key.hash) {
                     cx.sampler.add_event(key.hash, key.db, Event::Delete);
                 }

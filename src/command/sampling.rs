@@ -57,7 +57,7 @@ impl Context<'_> {
 
     /// Without `bytes`, the key and its value count as moved.
     #[cold]
-    fn end_key(&mut self, probe: &Probe, key: &Key, bytes: Option<usize>) {
+    pub fn end_key(&mut self, probe: &Probe, key: &Key, bytes: Option<usize>) {
         let item = self.access.shard(key).entry(key).map(|entry| entry.into_item());
         let bytes = bytes.unwrap_or(key.bytes.len() + item.map_or(0, |item| item.stored_bytes()));
         let shape = item.map(|item| Shape {

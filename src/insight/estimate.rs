@@ -33,6 +33,18 @@ pub struct Estimate {
     pub quadruple: f64,
 }
 
+impl Estimate {
+    /// Under the names that `stats` and `INFO` use.
+    pub fn named(&self) -> [(&'static str, f64); 4] {
+        [
+            ("hit_ratio_at_half_memory", self.half),
+            ("hit_ratio_recent", self.actual),
+            ("hit_ratio_at_2x_memory", self.double),
+            ("hit_ratio_at_4x_memory", self.quadruple),
+        ]
+    }
+}
+
 /// The bits that are zero in the hashes of the sample of one key in 2^`shift`. Hash tables use the lowest bits and
 /// the top seven, so those stay evenly spread within the sample.
 pub fn sample_mask(shift: u32) -> u64 {

@@ -28,6 +28,10 @@ pub enum Measure {
     Bytes,
 }
 
+impl Measure {
+    pub const NAMED: [(&str, Self); 2] = [("requests", Self::Requests), ("bytes", Self::Bytes)];
+}
+
 #[derive(Clone, Copy)]
 pub struct Name<'a> {
     pub hash: u64,

@@ -7,10 +7,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use log::LevelFilter;
+use percent_encoding::percent_encode;
 
-use super::text::VERSION;
+use super::text::{ESCAPED, VERSION};
 use crate::command::{Context, Refusal};
 use crate::config::{Config, Endpoint, Speaks, Syscalls};
+use crate::insight::{Estimate, Measure};
 use crate::instance::{Counter, Instance, Peak, Resources};
 use crate::store::{CLASSES, ClassUsage, Usage, WhenFull};
 
@@ -77,6 +79,9 @@ pub fn report(group: &[u8], cx: &mut Context, emit: &mut dyn FnMut(&str, &str)) 
         b"slabs" => slabs(&usage(cx), report),
         b"sizes" => sizes(&usage(cx), report),
         b"conns" => connections(cx, report),
+        b"loops" => loops(cx.instance, report),
+        b"hotkeys" if cx.instance.config.allow_dumps => hot_keys(cx, report),
+        b"hotkeys" => return Err(Refusal::Disabled),
         b"reset" => {
             cx.instance.reset_counters();
             cx.access.reset_tally();
@@ -106,6 +111,7 @@ fn general(cx: &mut Context, report: &mut Report) {
     report.add("max_connections", instance.config.max_connections);
     report.add("curr_connections", instance.connections());
     report.add("accepting_conns", u8::from(instance.connections() < instance.config.max_connections));
+    report.add("total_commands", totals.requests());
     report.add("cmd_get", totals[Counter::GetHits] + totals[Counter::GetMisses]);
     report.add("cmd_touch", totals[Counter::TouchHits] + totals[Counter::TouchMisses]);
     COUNTERS.iter().for_each(|&(name, counter)| report.add(name, totals[counter]));
@@ -114,6 +120,7 @@ fn general(cx: &mut Context, report: &mut Report) {
     report.add("longest_turn_us", totals[Peak::TurnUs]);
     report.add("longest_upkeep_us", totals[Peak::UpkeepUs]);
     report.add("limit_maxbytes", usage.limit_bytes);
+    report.add("total_malloced", usage.used_bytes);
     report.add("bytes", usage.item_bytes);
     report.add("hash_bytes", usage.index_bytes);
     report.add("curr_items", usage.items());
@@ -124,6 +131,27 @@ fn general(cx: &mut Context, report: &mut Report) {
     report.add("reclaimed", usage.tally.expired);
     report.add("expired_unfetched", usage.tally.expired_unfetched);
     report.add("get_expired", usage.tally.expired_on_access);
+    for (name, ratio) in instance.insight.estimate().iter().flat_map(Estimate::named) {
+        report.add(name, format_args!("{ratio:.4}"));
+    }
+}
+
+fn loops(instance: &Instance, report: &mut Report) {
+    for (number, load) in instance.loops.iter().map(|state| state.load()).enumerate() {
+        report.add(format_args!("{number}:connections"), load.connections);
+        report.add(format_args!("{number}:commands"), load.requests);
+        report.add(format_args!("{number}:busy_seconds"), format_args!("{:.6}", load.busy.as_secs_f64()));
+    }
+}
+
+fn hot_keys(cx: &Context, report: &mut Report) {
+    for (by, measure) in Measure::NAMED {
+        for (rank, hot) in (1..).zip(cx.instance.insight.hot_keys(measure, cx.now().ms)) {
+            report.add(format_args!("{by}:{rank}:key"), percent_encode(&hot.key, ESCAPED));
+            report.add(format_args!("{by}:{rank}:db"), hot.database);
+            report.add(format_args!("{by}:{rank}:per_second"), format_args!("{:.1}", hot.per_second));
+        }
+    }
 }
 
 fn settings(instance: &Instance, report: &mut Report) {

@@ -39,3 +39,24 @@ def like_memcached(request):
 def like_redis(request):
     """ostia, then Redis itself, which proves that the test expects the right things."""
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def secrets(tmp_path_factory):
+    """A directory with `passwords`, and one certificate for 127.0.0.1 that either side can use."""
+    directory = tmp_path_factory.mktemp("secrets")
+    (directory / "passwords").write_text("app:sésame\r\ndefault:hunter2", encoding="utf-8")
+    request = "req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=test".split()
+    extensions = [f"subjectAltName=IP:{programs.HOST}", "basicConstraints=CA:FALSE"]
+    files = ["-keyout", directory / "key.pem", "-out", directory / "cert.pem"]
+    programs.run("openssl", *request, "-addext", extensions[0], "-addext", extensions[1], *files)
+    return directory
+
+
+@pytest.fixture
+def secure_ostia(start, secrets):
+    """Wants TLS, a client certificate and a password. The flags are those of Bitnami's chart."""
+    certificate, key = secrets / "cert.pem", secrets / "key.pem"
+    options = f"ssl_chain_cert={certificate},ssl_key={key},ssl_ca_cert={certificate}"
+    tls = ["-Z", "-o", f"{options},ssl_verify_mode=2"]
+    return start(programs.ostia("-u", "nobody", "-v", "-S", "-Y", secrets / "passwords", *tls))

@@ -4,6 +4,9 @@ mod support;
 
 mod collections_model;
 mod command_line;
+mod delete_prefix;
+mod insight;
+mod login;
 mod meta;
 mod metrics;
 mod resp;

@@ -7,6 +7,7 @@ use crate::command::keys::{self, deadline_of_exptime};
 use crate::command::memcached::{self, Count, Mode, NewCas, Put};
 use crate::command::string::Delta;
 use crate::command::{Context, Refusal};
+use crate::instance::Client;
 use crate::protocol::driver::Flow;
 use crate::protocol::stats;
 use crate::protocol::text::VERSION;
@@ -15,7 +16,7 @@ use crate::protocol::text::VERSION;
 const DO_NOT_CREATE: u32 = u32::MAX;
 
 #[inline(always)]
-pub(super) fn execute(request: &Request, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
+pub(super) fn execute(request: &Request, cx: &mut Context, client: &Client, out: &mut Vec<u8>) -> Flow {
     if let Some(fault) = request.fault {
         return refuse(request, fault, cx, out);
     }
@@ -35,6 +36,7 @@ pub(super) fn execute(request: &Request, cx: &mut Context, out: &mut Vec<u8>) ->
         Operation::Noop => request.succeed(out, 0, b""),
         Operation::Version => request.succeed(out, 0, VERSION.as_bytes()),
         Operation::Stat => stat(request, cx, out),
+        Operation::ListMechanisms | Operation::LogIn => super::login::sasl(request, cx, client, out),
         Operation::Quit => {
             request.succeed(out, 0, b"");
             return Flow::Close;

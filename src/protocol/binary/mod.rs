@@ -29,8 +29,8 @@ impl Protocol for Binary {
     }
 
     #[inline(always)]
-    fn execute(&mut self, request: &Request, cx: &mut Context, _: &Client, out: &mut Vec<u8>) -> Flow {
+    fn execute(&mut self, request: &Request, cx: &mut Context, client: &Client, out: &mut Vec<u8>) -> Flow {
         cx.counters.count(Counter::BinaryRequests);
-        execute::execute(request, cx, out)
+        execute::execute(request, cx, client, out)
     }
 }

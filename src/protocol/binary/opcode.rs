@@ -19,6 +19,8 @@ pub enum Operation {
     Version,
     Stat,
     Quit,
+    ListMechanisms,
+    LogIn,
 }
 
 impl Operation {
@@ -33,7 +35,8 @@ impl Operation {
             Self::Increment | Self::Decrement => extras == 20 && key > 0 && value == 0,
             Self::Flush => (extras == 0 || extras == 4) && key + value == 0,
             Self::Stat => extras + value == 0,
-            Self::Noop | Self::Version | Self::Quit => extras + key + value == 0,
+            Self::Noop | Self::Version | Self::Quit | Self::ListMechanisms => extras + key + value == 0,
+            Self::LogIn => extras == 0,
         }
     }
 }
@@ -64,6 +67,8 @@ pub const OPCODES: &[(Operation, u8, Option<u8>)] = &[
     (Operation::Noop, 0x0a, None),
     (Operation::Version, 0x0b, None),
     (Operation::Stat, 0x10, None),
+    (Operation::ListMechanisms, 0x20, None),
+    (Operation::LogIn, 0x21, None),
 ];
 
 static BY_BYTE: [Option<Opcode>; 256] = {

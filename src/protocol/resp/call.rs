@@ -51,6 +51,17 @@ impl<'c, 's> Call<'c, 's> {
         }
     }
 
+    /// As [`Self::dispatch`]. The driver does not know an inline command's key, so it is sampled here.
+    pub fn dispatch_inline(&mut self, args: Args) {
+        let named = lookup::find(args[0]);
+        let key = named.and_then(|command| args.get(command.keys.main(args.len())?)).map(|key| self.cx.key(key));
+        let probe = key.and_then(|key| self.cx.probe(Some(&key)));
+        self.dispatch(named, args);
+        if let (Some(probe), Some(key)) = (probe, key) {
+            self.cx.end_key(&probe, &key, None);
+        }
+    }
+
     #[inline]
     pub fn run(&mut self, command: &'static Command, args: Args) {
         self.run_with(command, |call| (command.run)(call, args));

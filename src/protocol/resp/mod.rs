@@ -27,6 +27,7 @@ use transaction::Transaction;
 use super::driver::{Flow, Parsed, Protocol, Resume};
 use super::login::Login;
 use crate::command::Context;
+use crate::command::prefix::PrefixWalk;
 use crate::instance::{Client, Counter};
 
 /// The release of Redis whose replies we give. Clients choose features by it.
@@ -48,6 +49,7 @@ pub struct Resp {
     transaction: Option<Box<Transaction>>,
     /// The `KEYS` under way.
     listing: Option<Box<Listing>>,
+    prefix_walk: Option<Box<PrefixWalk>>,
 }
 
 impl Resp {
@@ -78,7 +80,7 @@ impl Resp {
             }
             Request::Inline(line) => match inline::split(line) {
                 Some(words) if words.is_empty() => {}
-                Some(words) => call.dispatch(find(&words[0]), &words.iter().map(Vec::as_slice).collect::<Vec<_>>()),
+                Some(words) => call.dispatch_inline(&words.iter().map(Vec::as_slice).collect::<Vec<_>>()),
                 None => call.hang_up("unbalanced quotes in request"),
             },
             Request::TooLarge { to_skip } => {

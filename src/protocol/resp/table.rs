@@ -1,6 +1,6 @@
 //! Every command. Dispatch, arity, locking, `COMMAND` and the manual's list all come from these rows.
 
-use super::commands::{bits, connection, expiry, hashes, info, introspect, keys, lcs, lists, scan, strings};
+use super::commands::{bits, connection, expiry, hashes, info, introspect, keys, lcs, lists, operator, scan, strings};
 use super::lookup::Role::{Control, Plain, Read, Session, Write};
 use super::lookup::{Command, Handler, Keys, Role, numbered};
 use super::transaction;
@@ -96,6 +96,7 @@ pub static COMMANDS: &[Command] = &numbered([
 
     row("generic", "del", -2, Write, ALL, keys::del, "Deletes keys."),
     row("generic", "unlink", -2, Write, ALL, keys::del, "The same as DEL."),
+    row("generic", "delprefix", 2, Role::Alone, STORE, operator::delprefix, "Deletes the keys that start with a prefix, and counts them."),
     row("generic", "exists", -2, Read, ALL, keys::exists, "Counts the keys that exist."),
     row("generic", "touch", -2, Read, ALL, keys::touch, "Marks keys as used."),
     row("generic", "type", 2, Read, ONE, keys::kind, "Gives a key's type."),
@@ -144,6 +145,7 @@ pub static COMMANDS: &[Command] = &numbered([
     row("server", "dbsize", 1, Read, STORE, keys::dbsize, "Counts the keys in this database."),
     row("server", "flushdb", -1, Write, STORE, keys::flushdb, "Empties this database."),
     row("server", "flushall", -1, Write, STORE, keys::flushall, "Empties all databases."),
+    row("server", "hotkeys", 1, Plain, NONE, operator::hotkeys, "Gives the keys with the most requests, and with the most bytes."),
     row("server", "time", 1, Plain, NONE, info::time, "Gives the Unix time."),
     row("server", "info", -1, Plain, STORE, info::info, "Gives statistics."),
     row("server", "memory", -2, Plain, NONE, introspect::help, "Looks at memory."),

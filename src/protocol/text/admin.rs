@@ -3,7 +3,7 @@
 use super::dump::{self, Dump};
 use super::line::{Words, strip_noreply};
 use super::reply;
-use crate::command::{Context, number};
+use crate::command::{Context, Refusal, number};
 use crate::protocol::driver::Flow;
 use crate::protocol::stats;
 
@@ -53,6 +53,7 @@ fn statistics(group: &[u8], cx: &mut Context, out: &mut Vec<u8>) -> &'static [u8
     match outcome {
         Ok(()) if group == b"reset" => b"RESET\r\n",
         Ok(()) => reply::END,
+        Err(Refusal::Disabled) => b"CLIENT_ERROR listing keys is not allowed\r\n",
         Err(_) => reply::ERROR,
     }
 }

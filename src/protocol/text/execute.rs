@@ -173,15 +173,10 @@ fn store(cx: &mut Context, sent: &[u8], put: &Put) -> Result<(), Refusal> {
 }
 
 fn delete_prefix(text: &mut Text, prefix: &[u8], noreply: bool, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
-    let line = match text.prefix_walk.take().map_or_else(|| PrefixWalk::start(cx).map(Box::new), Ok) {
+    let line = match PrefixWalk::step(&mut text.prefix_walk, cx, prefix) {
+        Ok(None) => return Flow::Again,
+        Ok(Some(deleted)) => format!("DELETED {deleted}\r\n"),
         Err(_) => "CLIENT_ERROR delete_prefix not allowed\r\n".to_owned(),
-        Ok(mut walk) => match walk.step(cx, prefix) {
-            Some(deleted) => format!("DELETED {deleted}\r\n"),
-            None => {
-                text.prefix_walk = Some(walk);
-                return Flow::Again;
-            }
-        },
     };
     if !noreply {
         out.extend_from_slice(line.as_bytes());

@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::scan::pattern;
 use crate::clock::{self, Now};
 use crate::config::Endpoint;
+use crate::insight::Estimate;
 use crate::instance::{CommandCounter, Counter, Instance, Peak, Resources, Totals};
 use crate::protocol::resp::call::{Args, Call, is};
 use crate::protocol::resp::error::Outcome;
@@ -150,6 +151,9 @@ fn stats(report: &mut Report) {
     report.field("evicted_keys", report.usage.tally.evicted);
     report.field("longest_turn_us", report.totals[Peak::TurnUs]);
     report.field("longest_upkeep_us", report.totals[Peak::UpkeepUs]);
+    for (name, ratio) in report.instance.insight.estimate().iter().flat_map(Estimate::named) {
+        report.field(name, format!("{ratio:.4}"));
+    }
 }
 
 fn replication(report: &mut Report) {

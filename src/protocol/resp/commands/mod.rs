@@ -9,5 +9,6 @@ pub mod introspect;
 pub mod keys;
 pub mod lcs;
 pub mod lists;
+pub mod operator;
 pub mod scan;
 pub mod strings;

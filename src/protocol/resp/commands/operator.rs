@@ -1,0 +1,39 @@
+//! ostia's own commands: `DELPREFIX` and `HOTKEYS`.
+
+use crate::command::Refusal;
+use crate::command::prefix::PrefixWalk;
+use crate::insight::Measure;
+use crate::protocol::driver::Flow;
+use crate::protocol::resp::call::{Args, Call};
+use crate::protocol::resp::error::Outcome;
+
+pub fn delprefix(call: &mut Call, args: Args) -> Outcome {
+    // An unset variable in the caller's code must not empty the database.
+    if args[1].is_empty() {
+        return Err("ERR the prefix is empty; FLUSHDB deletes every key".into());
+    }
+    match PrefixWalk::step(&mut call.state.prefix_walk, call.cx, args[1])? {
+        Some(deleted) => call.out.count(deleted),
+        None => call.flow = Flow::Again,
+    }
+    Ok(())
+}
+
+pub fn hotkeys(call: &mut Call, _: Args) -> Outcome {
+    if !call.cx.instance.config.allow_dumps {
+        return Err(Refusal::Disabled.into());
+    }
+    call.out.map(Measure::NAMED.len());
+    for (name, measure) in Measure::NAMED {
+        let hot_keys = call.cx.instance.insight.hot_keys(measure, call.cx.now().ms);
+        call.out.bulk(name);
+        call.out.array(hot_keys.len());
+        for hot in hot_keys {
+            call.out.array(3);
+            call.out.bulk(hot.key);
+            call.out.int(hot.database);
+            call.out.int(hot.per_second.ceil() as i64);
+        }
+    }
+    Ok(())
+}
