@@ -212,7 +212,7 @@ impl Bench<'_> {
         if !self.servers.iter().any(|(program, _)| *program == entrant.program) {
             let server = self.start(entrant.program, scenario.setup)?;
             let data = Load { protocol: entrant.protocol, ..Load::from_words(scenario.data)? };
-            engine::prefill(&data, &server.endpoint, self.driving(scenario.setup)).context("cannot prefill")?;
+            engine::prefill(&data, &server.endpoint, self.untimed_driving()).context("cannot prefill")?;
             self.servers.push((entrant.program, server));
         }
         let found = self.servers.iter().find(|(program, _)| *program == entrant.program);
@@ -232,7 +232,7 @@ impl Bench<'_> {
         let (mut errors, mut last) = (0, Tally::default());
         for stage in stages {
             let plan = Plan::new(&Load { protocol: entrant.protocol, ..stage.clone() })?;
-            let outcome = engine::send(&plan, &server.endpoint, self.driving(scenario.setup))?;
+            let outcome = engine::send(&plan, &server.endpoint, self.untimed_driving())?;
             last = outcome.stats.total();
             errors += last.errors;
             if let Err(fault) = outcome.faultless() {
@@ -269,8 +269,11 @@ impl Bench<'_> {
     }
 
     fn driving(&self, setup: Setup) -> Driving {
-        let Options { io, sleep, .. } = *self.options;
-        Driving { io, busy_poll: !sleep && !self.is_crowded(setup), timeout: Duration::from_secs(10) }
+        Driving { busy_poll: !self.options.sleep && !self.is_crowded(setup), ..self.untimed_driving() }
+    }
+
+    fn untimed_driving(&self) -> Driving {
+        Driving { io: self.options.io, busy_poll: false, timeout: Duration::from_secs(10) }
     }
 }
 

@@ -160,17 +160,17 @@ pub const SCENARIOS: &[Scenario] = &[
 
     // The first stage warms the cache; the second is counted.
     Scenario { against: MEMCACHED_AND_VALKEY, ..stages("hits", "zipf", evicting(24, "allkeys-lfu"), &[
-        "--set-on-miss -c 1 --pipeline 32 --key-pattern zipf --key-maximum 1000000 -n 3000000",
-        "--set-on-miss -c 1 --pipeline 32 --key-pattern zipf --key-maximum 1000000 -n 1000000 --seed 2",
+        "--set-on-miss -c 1 --pipeline 64 --key-pattern zipf --key-maximum 1000000 -n 3000000",
+        "--set-on-miss -c 1 --pipeline 64 --key-pattern zipf --key-maximum 1000000 -n 1000000 --seed 2",
     ], &[(MissShare, RatioAtMost(0.8)), (Resident, Open)]) },
     Scenario { against: MEMCACHED_AND_VALKEY, ..stages("hits", "trace", evicting(32, "allkeys-lfu"),
-        &["--set-on-miss -c 1 --pipeline 32 -d 2048 --trace TRACE"],
+        &["--set-on-miss -c 1 --pipeline 64 -d 2048 --trace TRACE"],
         &[(MissShare, RatioAtMost(1.0)), (Resident, Open)]) },
     // A hot set, one pass over cold keys of three times the limit, and the hot set again.
     Scenario { against: MEMCACHED_AND_VALKEY, ..stages("hits", "scan", evicting(32, "allkeys-lfu"), &[
-        "--set-on-miss -c 1 --pipeline 32 -d 200 --key-maximum 30000 -n 300000",
-        "--set-on-miss -c 1 --pipeline 32 -d 200 --key-pattern sequential --key-minimum 1000001 --key-maximum 1500000 -n allkeys",
-        "-w get -c 1 --pipeline 32 --key-pattern sequential --key-maximum 30000 -n allkeys",
+        "--set-on-miss -c 1 --pipeline 64 -d 200 --key-maximum 30000 -n 300000",
+        "--set-on-miss -c 1 --pipeline 64 -d 200 --key-pattern sequential --key-minimum 1000001 --key-maximum 1500000 -n allkeys",
+        "-w get -c 1 --pipeline 64 --key-pattern sequential --key-maximum 30000 -n allkeys",
     ], &[(HitShare, AtLeast(90.0))]) },
 
     wide("all-misses", STANDARD, "--pipeline 16 --ratio 0:1 --key-minimum 2000001 --key-maximum 3000000"),

@@ -49,8 +49,9 @@ pub struct Batch {
     pub requests: Vec<Request>,
     /// The keys of all the requests, in order.
     pub keys: Vec<Digits>,
-    /// Under set-on-miss, the keys that missed. They outlive `clear`.
+    /// Under set-on-miss, the keys that the next batch must set, and get. They outlive `clear`.
     pub missed: Vec<Digits>,
+    pub deferred: Vec<u32>,
     answered: usize,
     progress: Progress,
     passing: Option<Passing>,
@@ -64,6 +65,10 @@ impl Batch {
 
     pub fn is_answered(&self) -> bool {
         self.answered == self.requests.len()
+    }
+
+    pub fn has_sequel(&self) -> bool {
+        !self.missed.is_empty() || !self.deferred.is_empty()
     }
 
     pub fn clear(&mut self) {

@@ -5,25 +5,23 @@ use fastrand::Rng;
 use super::batch::{Batch, Request};
 use crate::workload::Plan;
 use crate::workload::keys::Cursor;
-use crate::workload::template::digits;
+use crate::workload::template::{decimal, digits};
 
 pub struct Generator<'a> {
     plan: &'a Plan,
     rng: Rng,
     cursor: Cursor,
-    /// Under set-on-miss, a key that was drawn but has to wait for the next batch.
-    held: Option<u32>,
 }
 
 impl<'a> Generator<'a> {
     pub fn new(plan: &'a Plan, thread: usize) -> Self {
         // Forking scatters the seeds; neighbouring ones would give related streams.
         let rng = Rng::with_seed(plan.seed.wrapping_mul(1024).wrapping_add(thread as u64)).fork();
-        Self { plan, rng, cursor: Cursor { position: thread, stride: plan.threads }, held: None }
+        Self { plan, rng, cursor: Cursor { position: thread, stride: plan.threads } }
     }
 
-    /// Starts `batch` afresh with up to `count` drawn requests. Returns how many it drew.
-    pub fn fill(&mut self, batch: &mut Batch, count: usize, output: &mut Vec<u8>) -> usize {
+    /// Starts `batch` afresh with `count` drawn requests.
+    pub fn fill(&mut self, batch: &mut Batch, count: usize, output: &mut Vec<u8>) {
         batch.clear();
         if let Some(refill) = self.plan.refill {
             return self.fill_after_misses(batch, refill, count, output);
@@ -33,27 +31,29 @@ impl<'a> Generator<'a> {
             let key = self.next_key();
             self.push(batch, operation, key, output);
         }
-        count
     }
 
-    /// Sets the keys that missed, then gets more. A key that repeats ends the batch, so that its
-    /// second get follows its set as it would without pipelining.
-    fn fill_after_misses(&mut self, batch: &mut Batch, refill: usize, count: usize, output: &mut Vec<u8>) -> usize {
+    /// Sets the keys that missed, then gets more. A key's repeats wait for the next batch, so that
+    /// they follow its set as they would without pipelining.
+    fn fill_after_misses(&mut self, batch: &mut Batch, refill: usize, count: usize, output: &mut Vec<u8>) {
+        const GET: usize = 0;
         for index in 0..batch.missed.len() {
-            let key = batch.missed[index].iter().fold(0, |key, digit| key * 10 + u32::from(digit - b'0'));
-            self.push(batch, refill, key, output);
+            self.push(batch, refill, decimal(&batch.missed[index]) as u32, output);
+        }
+        for index in 0..batch.deferred.len() {
+            self.push(batch, GET, batch.deferred[index], output);
         }
         batch.missed.clear();
-        let first_get = batch.keys.len();
-        for drawn in 0..count {
-            let key = self.held.take().unwrap_or_else(|| self.next_key());
-            if batch.keys[first_get..].contains(&digits(key)) {
-                self.held = Some(key);
-                return drawn;
+        batch.deferred.clear();
+        let first_drawn = batch.keys.len();
+        for _ in 0..count {
+            let key = self.next_key();
+            if batch.keys[first_drawn..].contains(&digits(key)) {
+                batch.deferred.push(key);
+            } else {
+                self.push(batch, GET, key, output);
             }
-            self.push(batch, 0, key, output);
         }
-        count
     }
 
     #[inline(always)]

@@ -188,7 +188,8 @@ impl<T: Transport> Worker<'_, T> {
         let outbox = self.transport.outbox(connection);
         let queued = outbox.len();
         client.started_ns = started_ns;
-        self.issued += self.generator.fill(&mut client.batch, count, outbox) as u64;
+        self.generator.fill(&mut client.batch, count, outbox);
+        self.issued += count as u64;
         self.stats.bytes_sent += (outbox.len() - queued) as u64;
         Ok(self.transport.send(connection)?)
     }
@@ -216,8 +217,8 @@ impl<T: Transport> Worker<'_, T> {
         if !batch.is_answered() {
             return Ok(());
         }
-        if !batch.missed.is_empty() && (self.issued >= self.quota || now >= self.deadline_ns) {
-            // No batch will follow to carry the last sets.
+        if batch.has_sequel() && (self.issued >= self.quota || now >= self.deadline_ns) {
+            // No batch will follow to carry it.
             return self.send(connection, 0, now);
         }
         self.idle.push_back(connection);

@@ -37,6 +37,11 @@ pub fn digits(number: u32) -> Digits {
     (tens | (twos - tens * 10) << 8 | 0x3030_3030_3030_3030).to_le_bytes()
 }
 
+/// Reads digits that this module wrote.
+pub fn decimal(digits: &[u8]) -> usize {
+    digits.iter().fold(0, |number, digit| number * 10 + usize::from(digit - b'0'))
+}
+
 /// Everything that is fixed in one template.
 #[derive(Clone, Copy)]
 pub struct Shape<'a> {
@@ -75,10 +80,7 @@ impl Template {
         let frames = commands.map(|command| frame(shape.protocol, &command, shape.ttl));
         let frames = frames.collect::<Result<Vec<_>>>()?;
         let bytes = frames.concat();
-        let slot_at = |offset| {
-            let slot: &[u8] = &bytes[offset + MARK.len()..offset + DIGITS];
-            slot.iter().fold(0, |slot, digit| slot * 10 + usize::from(digit - b'0'))
-        };
+        let slot_at = |offset| decimal(&bytes[offset + MARK.len()..offset + DIGITS]);
         let holes = memchr::memmem::find_iter(&bytes, MARK).map(|at| (at, slot_at(at))).collect();
         Ok(Self { bytes, holes, elements: shape.elements, replies: frames.len() })
     }
