@@ -69,8 +69,9 @@ pub struct Config {
     pub idle_timeout: Option<Duration>,
     pub snapshot: Option<crate::snapshot::Settings>,
     pub allow_flush: bool,
-    /// Whether memcached's commands may list keys.
+    /// Whether clients may list keys.
     pub allow_dumps: bool,
+    pub allow_scripts: bool,
     pub allow_shutdown: bool,
     /// If set, every connection has to log in.
     pub passwords: Option<Passwords>,
@@ -96,6 +97,7 @@ impl Default for Config {
             snapshot: None,
             allow_flush: true,
             allow_dumps: true,
+            allow_scripts: true,
             allow_shutdown: false,
             passwords: None,
             certificates: None,

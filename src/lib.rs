@@ -17,6 +17,7 @@ pub mod instance;
 pub mod metrics;
 mod process;
 pub mod protocol;
+pub mod script;
 pub mod server;
 pub mod snapshot;
 pub mod store;

@@ -133,6 +133,10 @@ pub struct Flags {
     #[arg(short = 'X', long, help_heading = "Access")]
     pub disable_dumping: bool,
 
+    /// Forbid Lua scripts
+    #[arg(long, help_heading = "Access")]
+    pub no_scripts: bool,
+
     /// Forbid flushes and deleting by prefix
     #[arg(short = 'F', long, help_heading = "Access")]
     pub disable_flush_all: bool,

@@ -42,6 +42,7 @@ pub fn from_flags(flags: Flags) -> Result<Launch, String> {
         snapshot: snapshot_settings(&flags)?,
         allow_flush: !flags.disable_flush_all,
         allow_dumps: !flags.disable_dumping,
+        allow_scripts: !flags.no_scripts,
         allow_shutdown: flags.enable_shutdown,
         nodes: flags.nodes.clone(),
         passwords: flags.auth_file.as_deref().map(Passwords::load).transpose()?,

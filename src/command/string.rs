@@ -208,12 +208,15 @@ pub fn extend<'c>(cx: &'c mut Context, key: &Key, extend: Extend) -> Result<Entr
 
 /// A string to edit in place, created or padded with zeros to be at least `len` bytes long.
 pub fn padded_to<'c>(cx: &'c mut Context, key: &Key, len: usize) -> Result<Entry<'c>, Refusal> {
-    if len > cx.instance.store.value_limit() {
-        cx.counters.count(Counter::StoresTooLarge);
-        return Err(Refusal::TooLarge);
-    }
-    let old_len = cx.access.shard(key).entry(key).map_or(0, |entry| entry.item().stored_bytes());
+    let old_len = match string_entry(cx.access.shard(key).entry(key)) {
+        Err(Refusal::Missing) => 0,
+        found => found?.item().value().len(),
+    };
     if len > old_len {
+        if len > cx.instance.store.value_limit() {
+            cx.counters.count(Counter::StoresTooLarge);
+            return Err(Refusal::TooLarge);
+        }
         prepare_write(cx, key, len - old_len);
     }
     let shard = cx.access.shard(key);

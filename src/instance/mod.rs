@@ -15,6 +15,7 @@ pub use resources::Resources;
 use crate::clock::Clock;
 use crate::config::Config;
 use crate::insight::Insight;
+use crate::script::Library;
 use crate::snapshot::Snapshots;
 use crate::store::Store;
 
@@ -53,6 +54,7 @@ pub struct Instance {
     pub clock: Clock,
     pub insight: Insight,
     pub snapshots: Option<Arc<Snapshots>>,
+    pub scripts: Library,
     pub loops: Box<[LoopState]>,
     /// The memory that connections hold between turns. Loops add to it in coarse steps.
     pub connection_bytes: AtomicUsize,
@@ -67,6 +69,7 @@ impl Instance {
             snapshots: config.snapshot.clone().map(|settings| Snapshots::new(settings, clock.now())),
             clock,
             loops: (0..config.loops).map(|_| LoopState::default()).collect(),
+            scripts: Library::default(),
             connection_bytes: AtomicUsize::new(0),
             config,
         }

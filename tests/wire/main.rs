@@ -13,6 +13,7 @@ mod resp;
 mod resp_collections;
 mod restart;
 mod roma;
+mod scripts;
 mod server;
 mod text;
 mod tls;

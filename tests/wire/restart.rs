@@ -138,3 +138,17 @@ fn a_file_of_format_1_loads_whole() {
         .send("mapcount_get counters\r\n")
         .expect(format!("VALUE counters 0 {}\r\n{counters}\r\nEND\r\n", counters.len()));
 }
+
+#[test]
+fn a_save_on_request_is_there_after_a_crash() {
+    let (_folder, file) = place();
+    let program = start(&file, &[]);
+    let mut client = program.connect();
+    client.send("SET k saved\r\nSAVE\r\nSET k later\r\n").expect("+OK\r\n".repeat(3));
+    program.signal(Signal::SIGKILL);
+    drop(program);
+    let program = start(&file, &[]);
+    let mut client = program.connect();
+    client.send("GET k\r\nBGSAVE\r\n").expect("$5\r\nsaved\r\n+Background saving started\r\n");
+    eventually(|| format!("{:?}", client.call(&["INFO", "persistence"])).contains("rdb_saves:1"));
+}

@@ -13,15 +13,17 @@ mod reply;
 mod table;
 mod transaction;
 
+pub use error::{Error, Outcome};
 pub use lookup::{Command, find};
 pub use parse::{Request, parse};
+pub use reply::Reply;
 pub use table::COMMANDS;
 
+use std::num::NonZeroU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use call::Call;
 use commands::scan::Listing;
-use error::Error;
 use transaction::Transaction;
 
 use super::driver::{Flow, Parsed, Protocol, Resume};
@@ -45,6 +47,8 @@ pub struct Resp {
     resp3: bool,
     /// How many arguments of a refused request are still to be thrown away.
     to_skip: u32,
+    /// The number of the save that a `SAVE` waits for.
+    awaited_save: Option<NonZeroU64>,
     /// Present from `WATCH` or `MULTI` until the transaction ends.
     transaction: Option<Box<Transaction>>,
     /// The `KEYS` under way.

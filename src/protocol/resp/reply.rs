@@ -137,11 +137,26 @@ impl Reply<'_> {
 
     /// Text that redis-cli prints as it is.
     pub fn text(&mut self, text: &str) {
+        self.verbatim(b"txt", text.as_bytes());
+    }
+
+    /// The format is cut or padded to three bytes.
+    pub fn verbatim(&mut self, format: &[u8], text: &[u8]) {
         if !self.resp3 {
             return self.bulk(text);
         }
         append_header(self.bytes, b'=', text.len() as i64 + 4);
-        [b"txt:", text.as_bytes(), b"\r\n"].iter().for_each(|part| self.bytes.extend_from_slice(part));
+        self.bytes.extend(format.iter().chain(b"   ").take(3));
+        [b":", text, b"\r\n"].iter().for_each(|part| self.bytes.extend_from_slice(part));
+    }
+
+    pub fn boolean(&mut self, truth: bool) {
+        if self.resp3 { self.line(b'#', if truth { b"t" } else { b"f" }) } else { self.int(truth) }
+    }
+
+    /// A double or a big number, as RESP3's marker says.
+    pub fn numeral(&mut self, marker: u8, digits: &[u8]) {
+        if self.resp3 { self.line(marker, digits) } else { self.bulk(digits) }
     }
 
     #[inline]

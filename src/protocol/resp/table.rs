@@ -1,12 +1,15 @@
 //! Every command. Dispatch, arity, locking, `COMMAND` and the manual's list all come from these rows.
 
-use super::commands::{bits, connection, expiry, hashes, info, introspect, keys, lcs, lists, operator, scan, strings};
-use super::lookup::Role::{Control, Plain, Read, Session, Write};
+use super::commands::{
+    bits, connection, expiry, hashes, info, introspect, keys, lcs, lists, operator, saving, scan, scripts, strings,
+};
+use super::lookup::Role::{Alone, Control, Plain, Read, Session, Write};
 use super::lookup::{Command, Handler, Keys, Role, numbered};
 use super::transaction;
 
 const NONE: Keys = Keys::None;
 const STORE: Keys = Keys::Store;
+const COUNTED: Keys = Keys::Counted;
 const ONE: Keys = Keys::At { first: 1, last: 1, step: 1 };
 const TWO: Keys = Keys::At { first: 1, last: 2, step: 1 };
 const ALL: Keys = Keys::At { first: 1, last: -1, step: 1 };
@@ -126,6 +129,16 @@ pub static COMMANDS: &[Command] = &numbered([
     row("transactions", "watch", -2, Control, ALL, transaction::watch, "Makes the next EXEC fail if these keys change."),
     row("transactions", "unwatch", 1, Session, NONE, transaction::unwatch, "Forgets the watched keys."),
 
+    row("scripting", "eval", -3, Session, COUNTED, scripts::eval, "Runs a Lua script at one instant."),
+    row("scripting", "evalsha", -3, Session, COUNTED, scripts::evalsha, "Runs a loaded script."),
+    row("scripting", "eval_ro", -3, Session, COUNTED, scripts::eval_ro, "Runs a Lua script that may not write."),
+    row("scripting", "evalsha_ro", -3, Session, COUNTED, scripts::evalsha_ro, "Runs a loaded script that may not write."),
+    row("scripting", "script", -2, Session, NONE, introspect::help, "Manages the loaded scripts."),
+    row("scripting", "script|load", 3, Session, NONE, scripts::load, "Loads a script and gives its SHA-1."),
+    row("scripting", "script|exists", -3, Session, NONE, scripts::exists, "Tells which scripts are loaded."),
+    row("scripting", "script|flush", -2, Session, NONE, scripts::flush, "Forgets all scripts."),
+    row("scripting", "script|help", 2, Plain, NONE, introspect::help, "Lists the subcommands."),
+
     row("connection", "ping", -1, Plain, NONE, connection::ping, "Answers PONG, or its argument."),
     row("connection", "echo", 2, Plain, NONE, connection::ping, "Answers its argument."),
     row("connection", "hello", -1, Session, NONE, connection::hello, "Chooses RESP2 or RESP3. Takes AUTH and SETNAME."),
@@ -146,6 +159,9 @@ pub static COMMANDS: &[Command] = &numbered([
     row("server", "flushdb", -1, Write, STORE, keys::flushdb, "Empties this database."),
     row("server", "flushall", -1, Write, STORE, keys::flushall, "Empties all databases."),
     row("server", "hotkeys", 1, Plain, NONE, operator::hotkeys, "Gives the keys with the most requests, and with the most bytes."),
+    row("server", "save", 1, Alone, NONE, saving::save, "Saves to the file of -e and answers when done. Other clients go on."),
+    row("server", "bgsave", -1, Session, NONE, saving::bgsave, "Starts a save. Takes SCHEDULE."),
+    row("server", "lastsave", 1, Plain, NONE, saving::lastsave, "Gives the Unix time of the last good save, or of the start."),
     row("server", "time", 1, Plain, NONE, info::time, "Gives the Unix time."),
     row("server", "info", -1, Plain, STORE, info::info, "Gives statistics."),
     row("server", "memory", -2, Plain, NONE, introspect::help, "Looks at memory."),

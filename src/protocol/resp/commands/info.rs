@@ -5,6 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::LazyLock;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::saving;
 use super::scan::pattern;
 use crate::clock::{self, Now};
 use crate::config::Endpoint;
@@ -120,6 +121,9 @@ fn memory(report: &mut Report) {
     report.size("maxmemory", report.usage.limit_bytes);
     report.field("maxmemory_policy", eviction_policy(report.instance));
     report.field("mem_clients_normal", report.instance.connection_bytes.load(Relaxed));
+    let (scripts, script_bytes) = report.instance.scripts.usage();
+    report.field("number_of_cached_scripts", scripts);
+    report.field("used_memory_scripts", script_bytes);
     if let Some(resident) = report.resources.resident_bytes {
         report.size("used_memory_rss", resident);
         let ratio = if used == 0 { 0.0 } else { resident as f64 / used as f64 };
@@ -131,6 +135,11 @@ fn persistence(report: &mut Report) {
     // No connection is served before loading is over.
     report.field("loading", 0);
     report.field("aof_enabled", 0);
+    let saves = saving::report(report.instance);
+    report.field("rdb_bgsave_in_progress", u8::from(saves.requested > saves.finished));
+    report.field("rdb_last_save_time", saves.last_saved_unix_secs);
+    report.field("rdb_last_bgsave_status", if saves.last_error.is_some() { "err" } else { "ok" });
+    report.field("rdb_saves", saves.finished);
 }
 
 fn stats(report: &mut Report) {
@@ -194,6 +203,7 @@ fn keyspace(report: &mut Report) {
 
 fn settings(instance: &Instance) -> Vec<(&'static str, String)> {
     let config = &instance.config;
+    let save_every = config.snapshot.as_ref().and_then(|snapshot| snapshot.save_every);
     vec![
         ("databases", DATABASES.to_string()),
         ("port", tcp_port(instance).to_string()),
@@ -205,7 +215,7 @@ fn settings(instance: &Instance) -> Vec<(&'static str, String)> {
         ("maxmemory-clients", instance.connection_budget().to_string()),
         ("proto-max-bulk-len", instance.store.value_limit().to_string()),
         ("appendonly", "no".into()),
-        ("save", String::new()),
+        ("save", save_every.map_or(String::new(), |every| format!("{} 0", every.as_secs()))),
     ]
 }
 

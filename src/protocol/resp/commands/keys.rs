@@ -133,6 +133,7 @@ fn transfer(call: &mut Call, from: &[u8], to: Key, how: Transfer) -> Outcome {
 }
 
 pub fn randomkey(call: &mut Call, _: Args) -> Outcome {
+    super::scan::permit_listing(call)?;
     match call.cx.access.random_key(call.cx.db, fastrand::u64(..)) {
         Some(key) => call.out.bulk(key),
         None => call.out.null(),

@@ -10,5 +10,7 @@ pub mod keys;
 pub mod lcs;
 pub mod lists;
 pub mod operator;
+pub mod saving;
 pub mod scan;
+pub mod scripts;
 pub mod strings;

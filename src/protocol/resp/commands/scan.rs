@@ -2,7 +2,7 @@
 
 use super::keys::type_name;
 use crate::command::glob::{Glob, MAX_PATTERN_BYTES};
-use crate::command::number;
+use crate::command::{Refusal, number};
 use crate::protocol::driver::Flow;
 use crate::protocol::resp::call::{Args, Call, integer, is};
 use crate::protocol::resp::error::{Outcome, SYNTAX};
@@ -13,6 +13,11 @@ const KEYS_PER_TURN: usize = 8192;
 
 pub fn pattern(word: &[u8]) -> Outcome<Glob> {
     Ok(Glob::new(word).ok_or_else(|| format!("ERR pattern is longer than {MAX_PATTERN_BYTES} bytes"))?)
+}
+
+/// `-X` would be no protection if it held for memcached's protocols alone.
+pub fn permit_listing(call: &Call) -> Outcome {
+    if call.cx.instance.config.allow_dumps { Ok(()) } else { Err(Refusal::Disabled.into()) }
 }
 
 /// What `SCAN` and `HSCAN` have in common.
@@ -70,6 +75,7 @@ impl Found {
 }
 
 pub fn scan(call: &mut Call, args: Args) -> Outcome {
+    permit_listing(call)?;
     let (mut options, mut wanted_type) = (ScanOptions::new(args[1])?, None);
     for option in args[2..].chunks(2) {
         match *option {
@@ -107,6 +113,7 @@ impl Listing {
 
 /// Gives way to other connections as it goes, unless it is part of a transaction or script.
 pub fn keys(call: &mut Call, args: Args) -> Outcome {
+    permit_listing(call)?;
     let mut listing = match call.state.listing.take() {
         Some(listing) => listing,
         None => Box::new(Listing { pattern: pattern(args[1])?, cursor: 0, found: Found::default() }),

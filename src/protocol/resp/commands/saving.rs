@@ -1,0 +1,52 @@
+//! Saving on request.
+
+use std::num::NonZeroU64;
+
+use crate::instance::Instance;
+use crate::protocol::driver::Flow;
+use crate::protocol::resp::call::{Args, Call, is};
+use crate::protocol::resp::error::{Outcome, SYNTAX};
+use crate::snapshot::{Report, Snapshots};
+
+fn snapshots(instance: &Instance) -> Outcome<&Snapshots> {
+    Ok(instance.snapshots.as_deref().ok_or("ERR there is no file to save to: start the server with -e FILE")?)
+}
+
+pub fn report(instance: &Instance) -> Report {
+    let started_secs = instance.clock.started_ms() as i64 / 1000;
+    snapshots(instance).map_or(Report { last_saved_unix_secs: started_secs, ..Report::default() }, Snapshots::report)
+}
+
+pub fn save(call: &mut Call, _: Args) -> Outcome {
+    let snapshots = snapshots(call.cx.instance)?;
+    let awaited = call.state.awaited_save.take().map_or_else(|| snapshots.request(), NonZeroU64::get);
+    match snapshots.report() {
+        Report { finished, .. } if finished < awaited => {
+            (call.state.awaited_save, call.flow) = (NonZeroU64::new(awaited), Flow::Again);
+        }
+        Report { last_error: Some(message), .. } => return Err(format!("ERR {message}").into()),
+        _ => call.out.ok(),
+    }
+    Ok(())
+}
+
+pub fn bgsave(call: &mut Call, args: Args) -> Outcome {
+    let may_wait = match args[1..] {
+        [] => false,
+        [option] if is(option, "schedule") => true,
+        _ => return Err(SYNTAX),
+    };
+    let snapshots = snapshots(call.cx.instance)?;
+    let is_busy = snapshots.is_busy();
+    if is_busy && !may_wait {
+        return Err("ERR Background save already in progress".into());
+    }
+    snapshots.request();
+    call.out.status(if is_busy { "Background saving scheduled" } else { "Background saving started" });
+    Ok(())
+}
+
+pub fn lastsave(call: &mut Call, _: Args) -> Outcome {
+    call.out.int(report(call.cx.instance).last_saved_unix_secs);
+    Ok(())
+}

@@ -1,0 +1,196 @@
+//! Redis's conversions between Lua's values and RESP's.
+
+use memchr::memchr;
+use mlua::{BorrowedBytes, Error, Lua, LuaString, MultiValue, Result, Table, Value};
+use smallvec::SmallVec;
+
+use super::limits::MAX_DEPTH;
+use super::sandbox::{Shared, command_error};
+use crate::command::number;
+use crate::protocol::resp::Reply;
+
+/// The names that mark a table as a reply of a special type, made once.
+pub struct Fields {
+    pub err: LuaString,
+    ok: LuaString,
+    double: LuaString,
+    big_number: LuaString,
+    verbatim_string: LuaString,
+    map: LuaString,
+    set: LuaString,
+}
+
+impl Fields {
+    pub fn new(lua: &Lua) -> Result<Self> {
+        Ok(Self {
+            err: lua.create_string("err")?,
+            ok: lua.create_string("ok")?,
+            double: lua.create_string("double")?,
+            big_number: lua.create_string("big_number")?,
+            verbatim_string: lua.create_string("verbatim_string")?,
+            map: lua.create_string("map")?,
+            set: lua.create_string("set")?,
+        })
+    }
+}
+
+/// What a script passes to `redis.call`.
+pub struct Arguments(MultiValue);
+
+impl mlua::FromLuaMulti for Arguments {
+    fn from_lua_multi(values: MultiValue, _: &Lua) -> Result<Self> {
+        Ok(Self(values))
+    }
+}
+
+enum Word {
+    Text(BorrowedBytes),
+    Number(SmallVec<[u8; 24]>),
+}
+
+impl Arguments {
+    pub fn with_bytes(&self, visit: impl FnOnce(&[&[u8]])) -> Result<()> {
+        if self.0.is_empty() {
+            return Err(command_error("ERR Please specify at least one argument for this redis lib call"));
+        }
+        let mut words = SmallVec::<[Word; 8]>::new();
+        for value in &self.0 {
+            words.push(match *value {
+                Value::String(ref text) => Word::Text(text.as_bytes()),
+                Value::Integer(number) => Word::Number(itoa::Buffer::new().format(number).as_bytes().into()),
+                Value::Number(number) => Word::Number(shortest(number).as_bytes().into()),
+                _ => return Err(command_error("ERR Lua redis lib command arguments must be strings or integers")),
+            });
+        }
+        let bytes = words.iter().map(|word| match word {
+            Word::Text(text) => &text[..],
+            Word::Number(digits) => &digits[..],
+        });
+        visit(&bytes.collect::<SmallVec<[_; 8]>>());
+        Ok(())
+    }
+}
+
+/// The fewest digits that read back as this number, with an exponent where Redis writes one.
+fn shortest(number: f64) -> String {
+    let scientific = format!("{number:e}");
+    let Some((digits, Ok(exponent))) = scientific.split_once('e').map(|(digits, power)| (digits, power.parse::<i32>()))
+    else {
+        return scientific.to_lowercase();
+    };
+    let decimals = digits.bytes().filter(u8::is_ascii_digit).count() as i32 - 1 - exponent;
+    let is_plain =
+        if decimals > 0 { decimals < 7 || exponent.abs() < 4 } else { number.abs() < 2_f64.powi(62) || decimals > -8 };
+    if is_plain { number.to_string() } else { format!("{digits}e{exponent:+}") }
+}
+
+/// Takes one of our own replies from the start of `reply`.
+pub fn from_resp(lua: &Lua, fields: &Fields, reply: &mut &[u8]) -> Result<Value> {
+    let end = memchr(b'\r', reply).expect("a reply starts with a line");
+    let (marker, line) = (reply[0], &reply[1..end]);
+    *reply = &reply[end + 2..];
+    let marked = |name: &LuaString, value: Value| lua.create_table_from([(name, value)]).map(Value::Table);
+    let number = number::signed(line).unwrap_or(0);
+    match marker {
+        b':' => Ok(Value::Number(number as f64)),
+        b'+' => marked(&fields.ok, Value::String(lua.create_string(line)?)),
+        b'-' => marked(&fields.err, Value::String(lua.create_string(line)?)),
+        b'_' => Ok(Value::Nil),
+        _ if number < 0 => Ok(Value::Boolean(false)),
+        b'$' | b'=' => {
+            let text = &reply[..number as usize];
+            *reply = &reply[text.len() + 2..];
+            if marker == b'$' {
+                return lua.create_string(text).map(Value::String);
+            }
+            let parts = [("format", LuaString::wrap(&text[..3])), ("string", LuaString::wrap(&text[4..]))];
+            marked(&fields.verbatim_string, Value::Table(lua.create_table_from(parts)?))
+        }
+        _ => {
+            let table = lua.create_table_with_capacity(if marker == b'*' { number as usize } else { 0 }, 0)?;
+            for at in 1..=number {
+                let element = from_resp(lua, fields, reply)?;
+                match marker {
+                    b'%' => table.raw_set(element, from_resp(lua, fields, reply)?)?,
+                    b'~' => table.raw_set(element, true)?,
+                    _ => table.raw_set(at, element)?,
+                }
+            }
+            match marker {
+                b'%' => marked(&fields.map, Value::Table(table)),
+                b'~' => marked(&fields.set, Value::Table(table)),
+                _ => Ok(Value::Table(table)),
+            }
+        }
+    }
+}
+
+/// Writes a script's result.
+pub fn to_resp(value: &Value, fields: &Fields, shared: &Shared, out: &mut Reply, depth: usize) -> Result<()> {
+    match *value {
+        Value::Integer(number) => out.int(number),
+        // Redis's cast gives the least integer for a number out of range.
+        Value::Number(number) => out.int(if number < 2_f64.powi(63) { number as i64 } else { i64::MIN }),
+        Value::String(ref text) => out.bulk(text.as_bytes()),
+        Value::Boolean(truth) if shared.resp3.get() => out.boolean(truth),
+        Value::Boolean(true) => out.int(1),
+        Value::Table(_) if depth == MAX_DEPTH => return Err(Error::runtime("reached lua stack limit")),
+        Value::Table(ref table) => table_to_resp(table, fields, shared, out, depth + 1)?,
+        _ => out.null(),
+    }
+    out.make_room(0).map_err(|error| command_error(error.0))?;
+    shared.limits.spend(64)
+}
+
+fn table_to_resp(table: &Table, fields: &Fields, shared: &Shared, out: &mut Reply, depth: usize) -> Result<()> {
+    let field = |name| table.raw_get::<Value>(name);
+    let write = |value: Value, out: &mut Reply| to_resp(&value, fields, shared, out, depth);
+    let size = |members: &Table| members.pairs::<Value, Value>().count();
+    if let Value::String(line) = field(&fields.err)? {
+        out.error(&line.as_bytes());
+    } else if let Value::String(line) = field(&fields.ok)? {
+        out.status(line.as_bytes());
+    } else if let number @ (Value::Number(_) | Value::Integer(_)) = field(&fields.double)? {
+        out.numeral(
+            b',',
+            shortest(number.as_f64().or(number.as_i64().map(|whole| whole as f64)).unwrap_or(0.0)).as_bytes(),
+        );
+    } else if let Value::String(digits) = field(&fields.big_number)? {
+        out.numeral(b'(', &digits.as_bytes());
+    } else if let Value::Table(parts) = field(&fields.verbatim_string)?
+        && let (Value::String(format), Value::String(text)) = (parts.raw_get("format")?, parts.raw_get("string")?)
+    {
+        out.verbatim(&format.as_bytes(), &text.as_bytes());
+    } else if let Value::Table(pairs) = field(&fields.map)? {
+        out.map(size(&pairs));
+        pairs.for_each(|key, value| write(key, out).and_then(|()| write(value, out)))?;
+    } else if let Value::Table(members) = field(&fields.set)? {
+        out.set(size(&members));
+        members.for_each(|member, _: Value| write(member, out))?;
+    } else {
+        // An array ends at its first nil, which Lua's idea of length may lie beyond.
+        let elements = || table.sequence_values::<Value>();
+        out.array(elements().count());
+        elements().try_for_each(|element| write(element?, out))?;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_are_written_as_redis_writes_them() {
+        let cases = [
+            (0.1, "0.1"),
+            (-2.0, "-2"),
+            (1e17, "100000000000000000"),
+            (1e100, "1e+100"),
+            (1.5e-7, "1.5e-7"),
+            (f64::NEG_INFINITY, "-inf"),
+            (f64::NAN, "nan"),
+        ];
+        cases.into_iter().for_each(|(number, text)| assert_eq!(shortest(number), text));
+    }
+}

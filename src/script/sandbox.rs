@@ -1,0 +1,218 @@
+//! One Lua state: what scripts can reach, and how a run starts and ends. `sandbox.lua` is its other half.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+
+use mlua::chunk::ChunkMode;
+use mlua::{Error, Function, HookTriggers, Lua, LuaOptions, LuaString, Result, StdLib, Table, Value, VmState};
+
+use super::convert::{self, Arguments, Fields};
+use super::limits::{Breach, Limits, MEMORY_LIMIT_BYTES, TIME_LIMIT};
+use super::{Host, MAX_IDLE_BYTES, Script, Sha, bit, json, pattern};
+use crate::protocol::resp::{self, Outcome, REDIS_VERSION, Reply};
+
+const CHUNK_NAME: &str = "@user_script";
+/// One instruction can copy tens of megabytes, so the clock is read often.
+const INSTRUCTIONS_PER_CHECK: u32 = 200;
+/// Lua's own message, which is all that tells a failed allocation from another error.
+const NO_MEMORY: &str = "not enough memory";
+const KEPT_REPLY_BYTES: usize = 16 << 10;
+
+/// What the functions called from Lua share with the run.
+pub struct Shared {
+    pub limits: Limits,
+    /// Whether the script asked for its calls' replies in RESP3.
+    pub resp3: Cell<bool>,
+    /// Where the error that ends the script was raised.
+    line: Cell<Option<usize>>,
+}
+
+pub struct Sandbox {
+    environment: Table,
+    start: Function,
+    fields: Fields,
+    shared: Rc<Shared>,
+    /// The reply to the script's latest call.
+    reply: RefCell<Vec<u8>>,
+    lua: Lua,
+}
+
+/// A command's error line, which reaches the client as it is.
+#[derive(Debug)]
+struct CommandError(String);
+
+impl std::fmt::Display for CommandError {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for CommandError {}
+
+pub fn command_error(line: impl Into<String>) -> Error {
+    Error::external(CommandError(line.into()))
+}
+
+impl Sandbox {
+    pub fn new() -> Self {
+        Self::build().expect("the sandbox's own code runs")
+    }
+
+    fn build() -> Result<Self> {
+        let lua = Lua::new_with(StdLib::STRING | StdLib::TABLE | StdLib::MATH, LuaOptions::new())?;
+        let shared = Rc::new(Shared { limits: Limits::new(), resp3: Cell::new(false), line: Cell::new(None) });
+        let prelude = lua.load(include_str!("sandbox.lua")).set_name("=sandbox");
+        let (environment, start) = prelude.call(native_functions(&lua, &shared)?)?;
+        let hooked = Rc::clone(&shared);
+        let triggers = HookTriggers::new().every_nth_instruction(INSTRUCTIONS_PER_CHECK);
+        lua.set_global_hook(triggers, move |_, _| hooked.limits.check().map(|()| VmState::Continue))?;
+        lua.set_memory_limit(MEMORY_LIMIT_BYTES)?;
+        Ok(Self { environment, start, fields: Fields::new(&lua)?, shared, reply: RefCell::default(), lua })
+    }
+
+    /// Whether it is better replaced than used again.
+    pub fn is_spent(&self) -> bool {
+        self.shared.limits.breach().is_some() || self.lua.used_memory() > MAX_IDLE_BYTES
+    }
+
+    pub fn compile(&self, source: &[u8]) -> Outcome<Function> {
+        let chunk = self.lua.load(source).set_name(CHUNK_NAME).set_mode(ChunkMode::Text);
+        let compiled = chunk.set_environment(self.environment.clone()).into_function();
+        Ok(compiled.map_err(|error| format!("ERR Error compiling script (new function): {}", message(&error)))?)
+    }
+
+    pub fn run(&self, script: Script, keys: &[&[u8]], args: &[&[u8]], host: &mut Host, out: &mut Reply) -> Outcome {
+        let Self { lua, shared, fields, .. } = self;
+        shared.limits.start();
+        shared.resp3.set(false);
+        shared.line.set(None);
+        let mut reply = self.reply.borrow_mut();
+        let ended = lua.scope(|scope| {
+            let call = scope.create_function_mut(|lua, words: Arguments| {
+                reply.clear();
+                words.with_bytes(|words| host(words, shared.resp3.get(), &mut reply))?;
+                shared.limits.check()?;
+                match reply.strip_prefix(b"-") {
+                    Some(line) => Err(command_error(String::from_utf8_lossy(line.trim_ascii_end()))),
+                    None => convert::from_resp(lua, fields, &mut &reply[..]),
+                }
+            })?;
+            let strings = |words: &[&[u8]]| lua.create_sequence_from(words.iter().copied().map(LuaString::wrap));
+            self.start.call::<(bool, Value)>((script.function, call, strings(keys)?, strings(args)?))
+        });
+        reply.clear();
+        reply.shrink_to(KEPT_REPLY_BYTES);
+        let failure = match ended {
+            Ok((true, result)) => match convert::to_resp(&result, fields, shared, out, 0) {
+                Ok(()) if shared.limits.breach().is_none() => return Ok(()),
+                Ok(()) => Value::Nil,
+                Err(error) => Value::Error(error.into()),
+            },
+            Ok((false, thrown)) => thrown,
+            Err(error) => Value::Error(error.into()),
+        };
+        Err(self.explain(&failure, script.sha))
+    }
+
+    #[cold]
+    fn explain(&self, failure: &Value, sha: Sha) -> resp::Error {
+        note_lack_of_memory(failure, &self.shared.limits);
+        let text = match (self.shared.limits.breach(), failure) {
+            (Some(Breach::Time), _) => format!("ERR Script exceeded the time limit of {} ms", TIME_LIMIT.as_millis()),
+            (Some(Breach::Memory), _) => {
+                format!("ERR Script exceeded the memory limit of {} MiB", MEMORY_LIMIT_BYTES >> 20)
+            }
+            (_, Value::Table(table)) => match table.raw_get(&self.fields.err) {
+                Ok(Value::String(line)) => line.to_string_lossy(),
+                _ => "ERR unknown error".into(),
+            },
+            (_, Value::Error(error)) if error.downcast_ref::<CommandError>().is_some() => message(error),
+            (_, Value::Error(error)) => format!("ERR {}", message(error)),
+            (_, Value::String(text)) => format!("ERR {}", text.to_string_lossy()),
+            (_, other) => format!("ERR {}", other.to_string().unwrap_or_default()),
+        };
+        let place = self.shared.line.get().map_or(String::new(), |line| format!(", on {CHUNK_NAME}:{line}."));
+        format!("{text} script: {}{place}", sha.as_bytes().escape_ascii()).into()
+    }
+}
+
+fn root_cause(error: &Error) -> &Error {
+    match error {
+        Error::CallbackError { cause, .. } => root_cause(cause),
+        _ => error,
+    }
+}
+
+/// The error without the wrapping that its way through Lua added.
+fn message(error: &Error) -> String {
+    match root_cause(error) {
+        Error::RuntimeError(message) | Error::SyntaxError { message, .. } => message.clone(),
+        Error::MemoryError(_) => NO_MEMORY.into(),
+        other => other.to_string(),
+    }
+}
+
+fn note_lack_of_memory(thrown: &Value, limits: &Limits) {
+    let lacking = match thrown {
+        Value::String(text) => text == NO_MEMORY,
+        Value::Error(error) => message(error) == NO_MEMORY,
+        _ => false,
+    };
+    if lacking {
+        limits.record(Breach::Memory);
+    }
+}
+
+/// The line of the script that is running, if it is near the top of the stack.
+fn script_line(lua: &Lua) -> Option<usize> {
+    (1..16).find_map(|level| {
+        let in_script = |frame: &mlua::debug::Debug| frame.source().source.as_deref() == Some(CHUNK_NAME);
+        lua.inspect_stack(level, |frame| frame.current_line().filter(|_| in_script(frame)))?
+    })
+}
+
+/// What `sandbox.lua` builds on.
+fn native_functions(lua: &Lua, shared: &Rc<Shared>) -> Result<Table> {
+    fn with_shared<A: mlua::FromLuaMulti, R: mlua::IntoLuaMulti>(
+        lua: &Lua,
+        shared: &Rc<Shared>,
+        function: impl Fn(&Lua, &Shared, A) -> Result<R> + 'static,
+    ) -> Result<Function> {
+        let shared = Rc::clone(shared);
+        lua.create_function(move |lua, args| function(lua, &shared, args))
+    }
+    let caught = |lua: &Lua, shared: &Shared, thrown: Value| {
+        note_lack_of_memory(&thrown, &shared.limits);
+        shared.limits.check()?;
+        if let Value::Error(error) = thrown { lua.pack(message(&error)) } else { Ok(thrown) }
+    };
+    let locate = |lua: &Lua, shared: &Shared, thrown: Value| {
+        shared.line.set(script_line(lua));
+        Ok(thrown)
+    };
+    let setresp = |_: &Lua, shared: &Shared, version: i64| {
+        shared.resp3.set(version == 3);
+        if matches!(version, 2 | 3) { Ok(()) } else { Err(Error::runtime("RESP version must be 2 or 3.")) }
+    };
+    let log = |_: &Lua, (_level, text): (i64, LuaString)| {
+        log::debug!("a script says: {}", text.as_bytes().escape_ascii());
+        Ok(())
+    };
+    let sha1hex = |lua: &Lua, text: LuaString| lua.create_string(Sha::of(&text.as_bytes()).as_bytes());
+    let native = lua.create_table_from([
+        ("caught", with_shared(lua, shared, caught)?),
+        ("locate", with_shared(lua, shared, locate)?),
+        ("setresp", with_shared(lua, shared, setresp)?),
+        ("find", with_shared(lua, shared, pattern::find)?),
+        ("encode", with_shared(lua, shared, json::encode)?),
+        ("decode", with_shared(lua, shared, json::decode)?),
+        ("log", lua.create_function(log)?),
+        ("sha1hex", lua.create_function(sha1hex)?),
+    ])?;
+    native.set("null", json::NULL)?;
+    native.set("bit", bit::library(lua)?)?;
+    native.set("memory_limit", MEMORY_LIMIT_BYTES)?;
+    native.set("no_memory", NO_MEMORY)?;
+    native.set("version", REDIS_VERSION)?;
+    Ok(native)
+}
