@@ -7,9 +7,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use log::LevelFilter;
-use percent_encoding::percent_encode;
+use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 
-use super::text::{ESCAPED, VERSION};
+use super::text::VERSION;
 use crate::command::{Context, Refusal};
 use crate::config::{Config, Endpoint, Speaks, Syscalls};
 use crate::insight::{Estimate, Measure};
@@ -26,6 +26,9 @@ const _: () = assert!(class_id(CLASSES - 1) <= MAX_CLASS_ID);
 pub const fn class_id(class: usize) -> usize {
     class + 1
 }
+
+/// Hot keys are for people to read, so `user:7` stays as it is. Bytes beyond ASCII are always encoded.
+const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'%').add(b'"').add(b'\'').add(b'\\');
 
 const COUNTERS: &[(&str, Counter)] = &[
     ("total_connections", Counter::ConnectionsAccepted),

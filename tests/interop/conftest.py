@@ -46,7 +46,7 @@ def secrets(tmp_path_factory):
     """A directory with `passwords`, and one certificate for 127.0.0.1 that either side can use."""
     directory = tmp_path_factory.mktemp("secrets")
     (directory / "passwords").write_text("app:sésame\r\ndefault:hunter2", encoding="utf-8")
-    request = "req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=test".split()
+    request = ["req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "2", "-subj", "/CN=test"]
     extensions = [f"subjectAltName=IP:{programs.HOST}", "basicConstraints=CA:FALSE"]
     files = ["-keyout", directory / "key.pem", "-out", directory / "cert.pem"]
     programs.run("openssl", *request, "-addext", extensions[0], "-addext", extensions[1], *files)

@@ -77,7 +77,7 @@ def wait_for_screen(tmux, *texts):
 def test_top_shows_keys_escaped_and_outlives_the_server(ostia, tmp_path):
     do_known_work(ostia).set("\x1b[2Jé\r\n", "v")
     with terminal(tmp_path, os.environ["OSTIA_BIN"], "top", ostia.address) as tmux:
-        wait_for_screen(tmux, "3 items", "%1B%5B2J%C3%A9%0D%0A", "80.0%", "#1")
+        wait_for_screen(tmux, "3 items", "%1B[2J%C3%A9%0D%0A", "80.0%", "#1")
         ostia.process.terminate()
         wait_for_screen(tmux, "retrying", "3 items")
         tmux("send-keys", "q")

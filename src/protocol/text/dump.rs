@@ -17,7 +17,7 @@ use crate::protocol::driver::Flow;
 use crate::protocol::stats::{MAX_CLASS_ID, class_id};
 use crate::store::Item;
 
-pub(in crate::protocol) const ESCAPED: &AsciiSet =
+const ESCAPED: &AsciiSet =
     &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 #[derive(Clone, Copy, PartialEq, Eq)]

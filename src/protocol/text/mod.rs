@@ -8,7 +8,6 @@ mod login;
 mod parse;
 pub mod reply;
 
-pub(super) use dump::ESCAPED;
 pub use parse::{Request, parse};
 
 use super::driver::{Flow, Parsed, Protocol, Resume};
