@@ -38,8 +38,9 @@ impl Context<'_> {
         result
     }
 
+    /// For a request that the sampler wants.
     #[cold]
-    fn start_probe(&mut self) -> Probe {
+    pub fn start_probe(&mut self) -> Probe {
         let weight = self.sampler.draw();
         Probe { reads: self.reads(), deletes: self.deletes(), random: (weight > 0).then(|| (weight, Instant::now())) }
     }

@@ -9,8 +9,8 @@ use super::estimate::{Event, sample_mask};
 use super::{Insight, Name, lock};
 
 /// The random sample aims at this many requests between two ticks, so a quiet server looks at every one.
-const SAMPLES_PER_TICK: u32 = 512;
-const LONGEST_INTERVAL: u32 = 2048;
+const SAMPLES_PER_TICK: u32 = 256;
+const LONGEST_INTERVAL: u32 = 8192;
 const BATCH_EVENTS: usize = 32;
 /// Events beyond this, which only one huge request can bring, are dropped.
 const MAX_EVENTS: usize = 4096;

@@ -189,11 +189,11 @@ impl Stream {
                 return Flow::WaitForMemory;
             }
             cx.remember(key);
-            let (probe, replied) = (cx.probe(key), out.len());
-            let flow = protocol.execute(request, cx, client, out);
-            if let Some(probe) = probe {
-                cx.end_request(&probe, key, *end - *consumed + out.len().saturating_sub(replied));
-            }
+            let flow = if cx.sampler.wants(key.map(|key| key.hash)) {
+                execute_sampled(protocol, request, (key, *end - *consumed), cx, client, out)
+            } else {
+                protocol.execute(request, cx, client, out)
+            };
             match flow {
                 Flow::Next => *consumed = *end,
                 flow => return flow,
@@ -202,4 +202,21 @@ impl Stream {
         *self = tail;
         Flow::Next
     }
+}
+
+/// A path of its own, so that the other requests carry no state for it.
+#[cold]
+#[inline(never)]
+fn execute_sampled<P: Protocol>(
+    protocol: &mut P,
+    request: &P::Request<'_>,
+    (key, request_bytes): (Option<&Key>, usize),
+    cx: &mut Context,
+    client: &Client,
+    out: &mut Vec<u8>,
+) -> Flow {
+    let (replied, probe) = (out.len(), cx.start_probe());
+    let flow = protocol.execute(request, cx, client, out);
+    cx.end_request(&probe, key, request_bytes + out.len().saturating_sub(replied));
+    flow
 }

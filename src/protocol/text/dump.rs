@@ -17,8 +17,7 @@ use crate::protocol::driver::Flow;
 use crate::protocol::stats::{MAX_CLASS_ID, class_id};
 use crate::store::Item;
 
-const ESCAPED: &AsciiSet =
-    &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Format {
