@@ -2,8 +2,8 @@
 //!
 //! This module decides when to save and whether a file may be loaded. The rest is in `save` and `load`.
 
-mod format;
-mod load;
+pub mod format;
+pub mod load;
 mod record;
 mod save;
 #[cfg(test)]
