@@ -1,10 +1,12 @@
 //! What a loop lends to the command that it runs.
 
+use std::sync::atomic::AtomicUsize;
+
 use smallvec::SmallVec;
 
 use crate::clock::Now;
 use crate::insight::Sampler;
-use crate::instance::{Counters, Instance};
+use crate::instance::{Counters, Instance, ReplyBudget};
 use crate::store::{Access, Key, Scope};
 
 /// How many keys are prefetched together. More would push the first ones out of the cache.
@@ -23,6 +25,7 @@ pub struct Context<'s> {
     pub db: u8,
     /// Whether that connection must put off large replies.
     pub thrifty: bool,
+    reply_bytes: &'s AtomicUsize,
     /// The address, length and hash of the running request's key, which was hashed to prefetch it.
     hashed: (usize, usize, u64),
 }
@@ -36,6 +39,7 @@ impl<'s> Context<'s> {
             sampler: Sampler::new(&instance.insight, loop_number),
             db: 0,
             thrifty: false,
+            reply_bytes: &instance.loops[loop_number].reply_bytes,
             hashed: (0, 0, 0),
         }
     }
@@ -82,11 +86,21 @@ impl<'s> Context<'s> {
     /// Whether a request for this key has to wait for connection memory.
     #[inline(always)]
     pub fn must_wait_for(&mut self, key: &Key) -> bool {
-        self.thrifty && self.holds_large_item(key)
+        self.thrifty && self.hold_much(std::slice::from_ref(key))
     }
 
+    /// Whether the keys' items together are too large to send while connections are over their budget.
     #[cold]
-    fn holds_large_item(&mut self, key: &Key) -> bool {
-        self.access.shard(key).entry(key).is_some_and(|entry| entry.item().stored_bytes() > THRIFTY_REPLY_BYTES)
+    pub fn hold_much(&mut self, keys: &[Key]) -> bool {
+        let mut bytes = 0;
+        keys.iter().any(|key| {
+            bytes += self.access.shard(key).entry(key).map_or(0, |entry| entry.item().stored_bytes());
+            bytes > THRIFTY_REPLY_BYTES
+        })
+    }
+
+    #[inline(always)]
+    pub fn reply_budget(&self) -> ReplyBudget<'s> {
+        ReplyBudget { instance: self.instance, building: self.reply_bytes, thrifty: self.thrifty }
     }
 }

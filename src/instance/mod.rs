@@ -2,6 +2,7 @@
 
 mod clients;
 mod counters;
+mod reply_budget;
 mod resources;
 
 use std::sync::Arc;
@@ -10,6 +11,7 @@ use std::time::Duration;
 
 pub use clients::{Client, Clients, Labels};
 pub use counters::{CommandCounter, Counter, Counters, Peak, TRACKED_COMMANDS, Totals};
+pub use reply_budget::ReplyBudget;
 pub use resources::Resources;
 
 use crate::clock::Clock;
@@ -20,7 +22,7 @@ use crate::snapshot::Snapshots;
 use crate::store::Store;
 
 /// The part of the default connection budget that does not depend on the value limit.
-const BASE_CONNECTION_MEMORY: usize = 16 << 20;
+const BASE_CONNECTION_MEMORY: usize = 8 << 20;
 
 /// What one loop publishes. Only that loop writes the counters.
 #[derive(Default)]
@@ -30,6 +32,8 @@ pub struct LoopState {
     pub clients: Clients,
     /// Includes connections that another loop accepted for this one and it has yet to pick up.
     pub connections: AtomicUsize,
+    /// The size of a very large reply that is being built, until it counts as its connection's.
+    pub reply_bytes: AtomicUsize,
 }
 
 /// One loop's share of the work, since the last reset.

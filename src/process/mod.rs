@@ -39,6 +39,7 @@ pub struct Launch {
 /// Serves until a signal or a `shutdown` command.
 pub fn run(launch: Launch) -> Result<(), String> {
     let Launch { config, .. } = &launch;
+    crate::sys::heap::return_large_buffers();
     let background = |error| format!("cannot go to the background: {error}");
     let starting = launch.daemon.then(daemon::detach).transpose().map_err(background)?;
     let signals = Signals::block().map_err(|error| format!("cannot block signals: {error}"))?;

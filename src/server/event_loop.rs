@@ -28,6 +28,7 @@ const EVENTS_PER_TURN: usize = 256;
 /// A group is sized to move about this much, so that its buffers stay in the processor's cache and no reply
 /// waits long for the others.
 const GROUP_BYTES: usize = 32 << 10;
+const LARGE_OUTPUT_BYTES: usize = 256 << 10;
 const TICK_MS: u64 = 100;
 /// The time that upkeep may take in one turn, give or take its last step.
 const UPKEEP_SLICE: Duration = Duration::from_micros(250);
@@ -210,6 +211,11 @@ impl<'s> EventLoop<'s> {
             bytes += connection.input.len();
             connection.execute(&mut self.cx, &mut self.buffers);
             bytes += connection.output.len();
+            // The next connection must find a large reply already counted.
+            if connection.output.capacity() > LARGE_OUTPUT_BYTES {
+                self.budget.update(connection, self.cx.now().ms);
+            }
+            self.state.reply_bytes.store(0, Relaxed);
             if connection.status == Status::Shutdown {
                 self.control.stop();
             }

@@ -4,6 +4,7 @@
 pub mod arena;
 pub mod cpu_time;
 pub mod fork;
+pub mod heap;
 pub mod page_table;
 pub mod ring;
 

@@ -35,7 +35,7 @@ pub struct Call<'c, 's> {
 impl<'c, 's> Call<'c, 's> {
     #[inline(always)]
     pub fn new(state: &'c mut Resp, cx: &'c mut Context<'s>, client: &'c Client, out: &'c mut Vec<u8>) -> Self {
-        let out = Reply { bytes: out, resp3: state.resp3, instance: cx.instance };
+        let out = Reply { bytes: out, resp3: state.resp3, budget: cx.reply_budget() };
         Self { cx, out, client, state, command: lookup::GET, flow: Flow::Next }
     }
 
@@ -44,6 +44,9 @@ impl<'c, 's> Call<'c, 's> {
     pub fn dispatch(&mut self, named: Option<&'static Command>, args: Args) {
         match resolve(named, args) {
             Ok(command) if self.state.is_queueing() && command.role != Role::Control => self.queue(command, args),
+            Ok(command) if self.cx.thrifty && self.may_reply_at_length(command, args) => {
+                self.flow = Flow::WaitForMemory
+            }
             Ok(command) => self.run(command, args),
             // A web page can make a browser post commands to a loopback port.
             Err(_) if is(args[0], "post") || is(args[0], "host:") => self.flow = Flow::Close,

@@ -4,17 +4,14 @@ use std::ops::Range;
 
 use super::error::{Outcome, REPLY_TOO_LARGE};
 use crate::command::number;
-use crate::instance::Instance;
+use crate::instance::ReplyBudget;
 use crate::store::Value;
 use crate::store::collection::Stored;
-
-/// Output of this size is always allowed, so most replies need not look at the budget.
-const SMALL_OUTPUT_BYTES: usize = 256 << 10;
 
 pub struct Reply<'a> {
     pub bytes: &'a mut Vec<u8>,
     pub resp3: bool,
-    pub instance: &'a Instance,
+    pub budget: ReplyBudget<'a>,
 }
 
 #[inline(always)]
@@ -85,12 +82,7 @@ impl Reply<'_> {
     /// Refuses to let the output outgrow the memory budget for connections.
     #[inline(always)]
     pub fn make_room(&self, bytes: usize) -> Outcome {
-        let len = self.bytes.len() + bytes;
-        if len <= SMALL_OUTPUT_BYTES || len <= self.instance.connection_budget() {
-            Ok(())
-        } else {
-            Err(REPLY_TOO_LARGE)
-        }
+        if self.budget.allows(self.bytes.len() + bytes) { Ok(()) } else { Err(REPLY_TOO_LARGE) }
     }
 
     /// A stored string, within the budget.

@@ -2,7 +2,7 @@
 
 use super::call::{Args, Call, Words};
 use super::error::Outcome;
-use super::lookup::{Command, Role};
+use super::lookup::{self, Command, Role};
 use super::parse::Bulks;
 use super::reply::append_bulk;
 use super::{Resp, request_limit};
@@ -72,6 +72,21 @@ impl Resp {
 }
 
 impl Call<'_, '_> {
+    /// Whether a command, or the transaction that it runs, had better wait until connections have memory to spare.
+    #[cold]
+    pub(super) fn may_reply_at_length(&mut self, command: &'static Command, args: Args) -> bool {
+        let (mut keys, mut runs_script) = (Keys::new(), false);
+        let transaction = self.state.transaction.as_ref().filter(|_| command.name == "exec");
+        keys.extend(command.keys.among(args).map(|key| self.cx.key(key)));
+        if let Some(transaction) = transaction {
+            transaction.for_each_queued(|command, args| {
+                runs_script |= command.keys == lookup::Keys::Counted;
+                keys.extend(command.keys.among(args).map(|key| self.cx.key(key)));
+            });
+        }
+        runs_script || command.keys == lookup::Keys::Counted || self.cx.hold_much(&keys)
+    }
+
     pub(super) fn queue(&mut self, command: &'static Command, args: Args) {
         let transaction = self.state.transaction.get_or_insert_default();
         let bytes = transaction.words.len() + args.iter().map(|arg| arg.len()).sum::<usize>();

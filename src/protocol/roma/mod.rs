@@ -121,7 +121,7 @@ impl<'a> Request<'a> {
 
     pub fn execute(&self, cx: &mut Context, client: &Client, out: &mut Vec<u8>) {
         let shown_key = if matches!(self.command, Command::List(_)) { self.key } else { hash_name::cut(self.key) };
-        let mut reply = Reply::new(out, shown_key, cx.instance.connection_budget());
+        let mut reply = Reply::new(out, shown_key, cx.reply_budget());
         if let Err(fault) = self.run(cx, client, &mut reply) {
             reply.fail(fault, self.command, cx);
         }

@@ -2,7 +2,7 @@
 
 use super::Command;
 use crate::command::{Context, Refusal, number};
-use crate::instance::Counter;
+use crate::instance::{Counter, ReplyBudget};
 use crate::protocol::text::reply::{END, NO_ROOM, NOT_FOUND, TOO_LARGE};
 use crate::store::collection::Stored;
 
@@ -35,14 +35,13 @@ pub struct Reply<'a> {
     key: &'a [u8],
     /// Where this reply starts in `out`.
     start: usize,
-    /// The length of `out` past which a listing is given up.
-    limit: usize,
+    budget: ReplyBudget<'a>,
 }
 
 impl<'a> Reply<'a> {
     #[inline]
-    pub fn new(out: &'a mut Vec<u8>, key: &'a [u8], max_bytes: usize) -> Self {
-        Self { key, start: out.len(), limit: out.len().saturating_add(max_bytes), out }
+    pub fn new(out: &'a mut Vec<u8>, key: &'a [u8], budget: ReplyBudget<'a>) -> Self {
+        Self { key, start: out.len(), budget, out }
     }
 
     /// Ends a reply with `line`, which has its CRLF.
@@ -71,7 +70,7 @@ impl<'a> Reply<'a> {
     #[inline]
     pub fn check_size(&self) -> Result<(), Fault> {
         const LINE: &[u8] = b"SERVER_ERROR reply too large for the connection memory; ask for less\r\n";
-        if self.out.len() > self.limit { Err(Fault::Line(LINE)) } else { Ok(()) }
+        if self.budget.allows(self.out.len()) { Ok(()) } else { Err(Fault::Line(LINE)) }
     }
 
     #[inline]
