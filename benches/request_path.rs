@@ -11,7 +11,11 @@ struct Dialect {
     get: fn(&[usize]) -> Vec<u8>,
 }
 
-const DIALECTS: &[Dialect] = &[Dialect { name: "text", set: support::text_set, get: support::text_get }];
+const DIALECTS: &[Dialect] = &[
+    Dialect { name: "text", set: support::text_set, get: support::text_get },
+    Dialect { name: "meta", set: support::meta_set, get: support::meta_get },
+    Dialect { name: "binary", set: support::binary_set, get: support::binary_get },
+];
 
 /// A name, the pipeline depth, the keys of a get, and how many requests in ten are sets.
 const LOADS: [(&str, usize, usize, u8); 5] = [

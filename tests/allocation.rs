@@ -18,21 +18,32 @@ fn plain_gets_and_sets_do_not_allocate() {
     let config = Config { listen: vec![Listen::loopback(0)], loops: 2, ..Config::default() };
     let server = Server::bind(config).and_then(Server::start).unwrap();
     let address = server.addresses().next().unwrap();
-    let exchanges: [(&str, &str); 1] = [(
-        "set # 0 0 2\r\nab\r\nget #\r\nset # 5 100 40\r\n0123456789012345678901234567890123456789\r\nget none absent\r\n",
-        "STORED\r\nVALUE # 0 2\r\nab\r\nEND\r\nSTORED\r\nEND\r\n",
-    )];
+    // `#` stands for a key of five bytes, and `?` for any byte.
+    let exchanges: [(&[u8], &[u8]); _] = [
+        (
+            b"set # 0 0 2\r\nab\r\nget #\r\nset # 5 100 40\r\n0123456789012345678901234567890123456789\r\nget none absent\r\n",
+            b"STORED\r\nVALUE # 0 2\r\nab\r\nEND\r\nSTORED\r\nEND\r\n",
+        ),
+        (b"ms # 2 F5 T100\r\nab\r\nmg # k f v\r\nmg bm9uZQ== b v\r\n", b"HD\r\nVA 2 k# f5\r\nab\r\nEN\r\n"),
+        (
+            b"\x80\x01\0\x05\x08\0\0\0\0\0\0\x0fopaq\0\0\0\0\0\0\0\0flag\0\0\0\0#ab\
+              \x80\x00\0\x05\0\0\0\0\0\0\0\x05opaq\0\0\0\0\0\0\0\0#",
+            b"\x81\x01\0\0\0\0\0\0\0\0\0\0opaq????????\x81\x00\0\0\x04\0\0\0\0\0\0\x06opaq????????flagab",
+        ),
+    ];
     for (requests, replies) in exchanges {
-        let for_each_key =
-            |text: &str| (0..50).map(|key| text.replace('#', &format!("key{key:02}"))).collect::<String>();
+        let for_each_key = |text: &[u8]| -> Vec<u8> {
+            let parts: Vec<&[u8]> = text.split(|&byte| byte == b'#').collect();
+            (0..50).flat_map(|key| parts.join(format!("key{key:02}").as_bytes())).collect()
+        };
         let (requests, replies) = (for_each_key(requests), for_each_key(replies));
         let mut received = vec![0; replies.len()];
         let mut client = TcpStream::connect(address).unwrap();
         let mut exchange = |rounds| {
             for _ in 0..rounds {
-                client.write_all(requests.as_bytes()).unwrap();
+                client.write_all(&requests).unwrap();
                 client.read_exact(&mut received).unwrap();
-                assert!(received == replies.as_bytes());
+                assert!(received.iter().zip(&replies).all(|(got, want)| got == want || *want == b'?'));
             }
         };
         // The first rounds give the loop its buffers and the store its first pages.
@@ -40,6 +51,6 @@ fn plain_gets_and_sets_do_not_allocate() {
         let region = Region::new(ALLOCATOR);
         exchange(200);
         let change = region.change();
-        assert_eq!((change.allocations, change.reallocations), (0, 0), "{}", &requests[..20]);
+        assert_eq!((change.allocations, change.reallocations), (0, 0), "{}", requests[..20].escape_ascii());
     }
 }

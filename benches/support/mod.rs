@@ -52,6 +52,28 @@ pub fn text_get(numbers: &[usize]) -> Vec<u8> {
     format!("get {}\r\n", numbers.iter().map(|&number| key(number)).collect::<Vec<_>>().join(" ")).into_bytes()
 }
 
+pub fn meta_set(number: usize) -> Vec<u8> {
+    [format!("ms {} {}\r\n", key(number), VALUE.len()).as_bytes(), &VALUE, b"\r\n"].concat()
+}
+
+pub fn meta_get(numbers: &[usize]) -> Vec<u8> {
+    numbers.iter().flat_map(|&number| format!("mg {} f v\r\n", key(number)).into_bytes()).collect()
+}
+
+fn frame(opcode: u8, extras: &[u8], key: &str, value: &[u8]) -> Vec<u8> {
+    let body = [extras, key.as_bytes(), value].concat();
+    let head = [0x80, opcode, 0, key.len() as u8, extras.len() as u8, 0, 0, 0];
+    [&head[..], &(body.len() as u32).to_be_bytes(), &[0; 12], &body].concat()
+}
+
+pub fn binary_set(number: usize) -> Vec<u8> {
+    frame(0x01, &[0; 8], &key(number), &VALUE)
+}
+
+pub fn binary_get(numbers: &[usize]) -> Vec<u8> {
+    numbers.iter().flat_map(|&number| frame(0x00, b"", &key(number), b"")).collect()
+}
+
 pub fn resp(words: &[&[u8]]) -> Vec<u8> {
     let bulks = words.iter().flat_map(|word| [format!("${}\r\n", word.len()).as_bytes(), word, b"\r\n"].concat());
     format!("*{}\r\n", words.len()).bytes().chain(bulks).collect()

@@ -2,6 +2,8 @@
 
 mod support;
 
+mod admin;
+mod binary;
 mod collections_model;
 mod command_line;
 mod delete_prefix;
@@ -9,11 +11,13 @@ mod insight;
 mod login;
 mod meta;
 mod metrics;
+mod misbehaving;
 mod resp;
 mod resp_collections;
 mod restart;
 mod roma;
 mod scripts;
 mod server;
+mod soak;
 mod text;
 mod tls;

@@ -101,6 +101,14 @@ impl Client {
         self.send(format!("{line}\r\n")).line()
     }
 
+    /// One figure of `stats`.
+    #[track_caller]
+    pub fn stat(&mut self, name: &str) -> u64 {
+        let lines = self.send("stats\r\n").lines_until("END");
+        let value = lines.iter().find_map(|line| line.strip_prefix(&format!("STAT {name} ")));
+        value.and_then(|value| value.parse().ok()).unwrap_or_else(|| panic!("no number for {name} in {lines:?}"))
+    }
+
     /// Reads exactly `want`. It fails at the first wrong byte, so a short reply causes no wait.
     #[track_caller]
     pub fn expect(&mut self, want: impl AsRef<[u8]>) -> &mut Client {

@@ -2,6 +2,7 @@
 #![allow(dead_code)]
 
 pub mod client;
+pub mod frames;
 pub mod program;
 pub mod transcript;
 
@@ -43,9 +44,7 @@ impl TestServer {
 
     /// One figure of `stats`.
     pub fn stat(&self, name: &str) -> u64 {
-        let lines = self.connect().send("stats\r\n").lines_until("END");
-        let value = lines.iter().find_map(|line| line.strip_prefix(&format!("STAT {name} ")));
-        value.and_then(|value| value.parse().ok()).unwrap_or_else(|| panic!("no number for {name} in {lines:?}"))
+        self.connect().stat(name)
     }
 }
 

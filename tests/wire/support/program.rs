@@ -55,6 +55,13 @@ impl Program {
         Client::connect(self.addresses()[0])
     }
 
+    /// A figure of `/proc/PID/status`, such as `VmRSS`.
+    pub fn memory_bytes(&self, name: &str) -> usize {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).expect("it is running");
+        let line = status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')?.strip_suffix("kB"));
+        line.and_then(|kibibytes| kibibytes.trim().parse::<usize>().ok()).expect(name) << 10
+    }
+
     pub fn signal(&self, signal: Signal) {
         kill(Pid::from_raw(self.child.id() as i32), signal).expect("it is our child");
     }

@@ -1,0 +1,149 @@
+//! memcached's statistics, listings and commands for operators.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::support::program::eventually;
+use crate::support::{Client, TestServer};
+
+fn stats(client: &mut Client, group: &str) -> BTreeMap<String, String> {
+    let lines = client.send(format!("stats {group}\r\n")).lines_until("END");
+    let pair = |line: &String| line.strip_prefix("STAT ")?.split_once(' ').map(|(name, it)| (name.into(), it.into()));
+    lines.iter().map(|line| pair(line).expect(line)).collect()
+}
+
+fn fill(client: &mut Client, prefix: &str, count: usize, len: usize) {
+    let value = "v".repeat(len);
+    client.send((0..count).map(|key| format!("ms {prefix}{key} {len} q\r\n{value}\r\n")).collect::<String>());
+    assert_eq!(client.ask("mn"), "MN");
+}
+
+#[test]
+fn class_statistics_count_each_item_once_whatever_its_size() {
+    let server = TestServer::start();
+    let mut client = server.connect();
+    for (prefix, len) in [("small", 10), ("middling", 1000), ("chained", 50_000)] {
+        fill(&mut client, prefix, 100, len);
+    }
+    let sum = |figures: BTreeMap<String, String>, suffix: &str| -> usize {
+        figures.iter().filter(|(name, _)| name.ends_with(suffix)).map(|(_, it)| it.parse::<usize>().unwrap()).sum()
+    };
+    assert_eq!(sum(stats(&mut client, "items"), ":number"), 300);
+    assert_eq!(sum(stats(&mut client, "slabs"), ":used_chunks"), sum(stats(&mut client, "sizes"), ""));
+    assert!((5_101_000..5_500_000).contains(&server.stat("bytes")), "{}", server.stat("bytes"));
+}
+
+#[test]
+fn a_reset_clears_counts_and_keeps_items() {
+    let server = TestServer::start();
+    let mut client = server.connect();
+    fill(&mut client, "key", 3, 1);
+    let figures = || ["cmd_set", "cmd_meta", "total_items", "curr_items"].map(|name| server.stat(name));
+    assert_eq!(figures(), [3, 3, 3, 3]);
+    assert_eq!(client.ask("stats reset"), "RESET");
+    assert_eq!(figures(), [0, 0, 0, 3]);
+}
+
+#[test]
+fn settings_and_connections_are_the_real_ones() {
+    let server = TestServer::with(|config| config.max_connections = 77);
+    let (mut client, mut other) = (server.connect(), server.connect());
+    let settings = stats(&mut other, "settings");
+    assert_eq!((&*settings["maxconns"], &settings["inter"]), ("77", &server.address.to_string()));
+    let connections = stats(&mut client, "conns");
+    let peers = connections.into_iter().filter(|(name, _)| name.ends_with(":addr")).map(|(_, address)| address);
+    let ours = [client, other].map(|client| format!("tcp:{}", client.stream().local_addr().unwrap()));
+    assert_eq!(peers.collect::<BTreeSet<_>>(), ours.into());
+}
+
+#[test]
+fn a_listing_names_each_lasting_key_once_while_the_index_grows() {
+    const KEYS: usize = 100_000;
+    let server = TestServer::start();
+    let (mut reader, mut writer) = (server.connect(), server.connect());
+    let prefix = "lasting-".repeat(10);
+    fill(&mut writer, &prefix, KEYS, 1);
+    assert_eq!(reader.ask("lru_crawler mgdump all\r\nmn"), "OK");
+    fill(&mut writer, "new", KEYS, 1);
+    let mut listed = reader.lines_until("EN");
+    assert_eq!(reader.line(), "MN");
+    listed.retain(|line| !line.starts_with("mg new"));
+    assert_eq!(listed.len(), KEYS);
+    assert!(listed.into_iter().collect::<BTreeSet<_>>() == (0..KEYS).map(|key| format!("mg {prefix}{key}")).collect());
+}
+
+#[test]
+fn listings_encode_a_key_that_a_line_cannot_carry() {
+    let server = TestServer::start();
+    let mut client = server.connect();
+    // The key is "a b\r\n\0".
+    assert_eq!(client.ask("ms YSBiDQoA 2 b F9 E5\r\nhi"), "HD");
+    client.send("lru_crawler mgdump hash\r\n").expect("OK\r\nmg YSBiDQoA b\r\nEN\r\n");
+    client.send("lru_crawler metadump all\r\n").expect("OK\r\nkey=a%20b%0D%0A%00 exp=-1 la=");
+    let rest = client.line();
+    assert!(rest.contains(" cas=5 fetch=no cls=") && rest.ends_with(" flags=9\nEND"), "{rest}");
+    let class = rest.split(' ').find_map(|word| word.strip_prefix("cls=")).unwrap();
+    client.send(format!("stats cachedump {class} 0\r\n")).expect("ITEM a%20b%0D%0A%00 [2 b; 0 s]\r\nEND\r\n");
+    client.send("lru_crawler metadump 0,63\r\n").expect("OK\r\nEND\r\n");
+}
+
+#[test]
+fn cachedump_stops_at_its_limit() {
+    let server = TestServer::start();
+    let mut client = server.connect();
+    fill(&mut client, "k", 100, 1);
+    assert_eq!(client.send("stats cachedump 1 7\r\n").lines_until("END").len(), 7);
+}
+
+#[test]
+fn the_memory_limit_goes_down_and_up_while_serving() {
+    let server = TestServer::with(|config| config.memory_limit = 32 << 20);
+    let mut client = server.connect();
+    fill(&mut client, "first", 20_000, 1000);
+    assert_eq!(client.ask("cache_memlimit 8"), "OK");
+    eventually(|| stats(&mut client, "slabs")["total_malloced"].parse::<usize>().unwrap() <= 8 << 20);
+    let (kept, evictions) = (server.stat("curr_items"), server.stat("evictions"));
+    assert!(kept > 5000, "{kept}");
+    client.send("cache_memlimit 64 noreply\r\n");
+    fill(&mut client, "second", 40_000, 1000);
+    assert_eq!((server.stat("evictions"), server.stat("limit_maxbytes")), (evictions, 64 << 20));
+}
+
+#[test]
+fn what_is_wrong_or_forbidden_is_refused() {
+    let cases = [
+        ("cache_memlimit 7", "MEMLIMIT_TOO_SMALL"),
+        ("cache_memlimit 18446744073709551615", "MEMLIMIT_ADJUST_FAILED"),
+        ("cache_memlimit lots", "ERROR"),
+        ("lru_crawler metadump 64", "BADCLASS"),
+        ("lru_crawler mgdump 1,x", "BADCLASS"),
+        ("lru_crawler metadump", "ERROR"),
+        ("lru_crawler crawl all", "CLIENT_ERROR"),
+        ("stats cachedump 64 0", "CLIENT_ERROR Illegal slab id"),
+        ("stats cachedump 1", "CLIENT_ERROR bad command line"),
+        ("shutdown", "ERROR: shutdown not enabled"),
+    ];
+    let without_dumps = [
+        ("lru_crawler metadump all", "ERROR metadump not allowed"),
+        ("lru_crawler mgdump all", "ERROR key dump not allowed"),
+        ("stats cachedump 1 0", "CLIENT_ERROR stats cachedump not allowed"),
+    ];
+    for (allow_dumps, cases) in [(true, &cases[..]), (false, &without_dumps)] {
+        let server = TestServer::with(|config| config.allow_dumps = allow_dumps);
+        let mut client = server.connect();
+        for (request, refusal) in cases {
+            let reply = client.ask(request);
+            assert!(reply.starts_with(refusal), "{request}: {reply}");
+        }
+    }
+}
+
+#[test]
+fn shutdown_stops_a_server_that_allows_it() {
+    for request in ["shutdown", "shutdown graceful"] {
+        let mut server = TestServer::with(|config| config.allow_shutdown = true);
+        let mut client = server.connect();
+        assert_eq!(client.ask("shutdown soon"), "CLIENT_ERROR invalid shutdown mode");
+        client.send(format!("{request}\r\n")).expect_closed();
+        server.running.wait();
+    }
+}
