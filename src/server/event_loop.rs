@@ -29,6 +29,7 @@ const EVENTS_PER_TURN: usize = 256;
 /// waits long for the others.
 const GROUP_BYTES: usize = 32 << 10;
 const LARGE_OUTPUT_BYTES: usize = 256 << 10;
+const RESERVED_CONNECTIONS: usize = 1 << 16;
 const TICK_MS: u64 = 100;
 /// The time that upkeep may take in one turn, give or take its last step.
 const UPKEEP_SLICE: Duration = Duration::from_micros(250);
@@ -73,7 +74,8 @@ impl<'s> EventLoop<'s> {
             poll,
             acceptor,
             io,
-            connections: Slab::new(),
+            // Room that is never used is never resident, whereas growing would leave the old copies in the heap.
+            connections: Slab::with_capacity(instance.config.max_connections.min(RESERVED_CONNECTIONS)),
             ready: Vec::new(),
             serving: Vec::new(),
             taking_part: Vec::new(),
