@@ -44,9 +44,9 @@ fn run(store: &Store, load: &Load, batches: u64) {
     let (mut access, mut random) = (Access::new(store, Now::at(1)), fastrand::Rng::new());
     for _ in 0..batches {
         let names = [(); BATCH].map(|()| name(random.u64(..load.keys)));
-        let keys: ArrayVec<Key, BATCH> = names.iter().map(|name| store.key(0, name)).collect();
+        let mut keys: ArrayVec<Key, BATCH> = names.iter().map(|name| store.key(0, name)).collect();
         if load.prefetch {
-            access.prefetch(&keys);
+            access.prefetch(&mut keys);
         }
         for key in &keys {
             if random.u8(..10) < load.sets_in_ten {

@@ -26,8 +26,8 @@ pub struct Context<'s> {
     /// Whether that connection must put off large replies.
     pub thrifty: bool,
     reply_bytes: &'s AtomicUsize,
-    /// The address, length and hash of the running request's key, which was hashed to prefetch it.
-    hashed: (usize, usize, u64),
+    /// The running request's key, which was hashed to prefetch it, and the address and length of its bytes.
+    prefetched: (Key<'static>, usize, usize),
 }
 
 impl<'s> Context<'s> {
@@ -40,7 +40,7 @@ impl<'s> Context<'s> {
             db: 0,
             thrifty: false,
             reply_bytes: &instance.loops[loop_number].reply_bytes,
-            hashed: (0, 0, 0),
+            prefetched: (instance.store.key(0, &[]), 0, 0),
         }
     }
 
@@ -52,15 +52,18 @@ impl<'s> Context<'s> {
     /// Lets [`Self::key`] reuse this key's hash until the next call. The key's bytes must not change meanwhile.
     #[inline(always)]
     pub fn remember(&mut self, key: Option<&Key>) {
-        self.hashed = key.map_or((0, 0, 0), |key| (key.bytes.as_ptr().addr(), key.bytes.len(), key.hash));
+        match key {
+            Some(key) => self.prefetched = (key.without_bytes(), key.bytes.as_ptr().addr(), key.bytes.len()),
+            None => self.prefetched.1 = 0,
+        }
     }
 
     /// A key in the connection's database.
     #[inline(always)]
     pub fn key<'a>(&self, bytes: &'a [u8]) -> Key<'a> {
-        let (address, len, hash) = self.hashed;
+        let (key, address, len) = self.prefetched;
         if (address, len) == (bytes.as_ptr().addr(), bytes.len()) {
-            return Key { bytes, hash, db: self.db };
+            return Key { bytes, db: self.db, ..key };
         }
         self.instance.store.key(self.db, bytes)
     }
@@ -69,7 +72,8 @@ impl<'s> Context<'s> {
     #[inline]
     pub fn for_each_key(&mut self, keys: &[Key], mut visit: impl FnMut(&mut Self, &Key)) {
         for chunk in keys.chunks(PREFETCH_KEYS) {
-            self.access.prefetch(chunk);
+            let mut chunk = Keys::from_slice(chunk);
+            self.access.prefetch(&mut chunk);
             chunk.iter().for_each(|key| self.observed(key, |cx| visit(cx, key)));
         }
     }

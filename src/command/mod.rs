@@ -24,6 +24,8 @@ use crate::store::NoRoom;
 
 /// Why a command changed nothing. Each protocol has its own words for these.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+// A whole word: as one byte it made a `Result<Entry, _>` be copied in pieces, which stalled every get.
+#[repr(u64)]
 pub enum Refusal {
     Missing,
     Exists,

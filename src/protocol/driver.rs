@@ -96,12 +96,6 @@ pub struct Stream {
     to_discard: usize,
 }
 
-struct Pending<R> {
-    request: R,
-    end: usize,
-    has_key: bool,
-}
-
 impl Stream {
     pub fn needed(&self) -> usize {
         self.needed
@@ -109,6 +103,17 @@ impl Stream {
 
     pub(super) fn to_discard(&self) -> usize {
         self.to_discard
+    }
+
+    /// The key of the first request, if that is whole.
+    #[inline]
+    pub fn first_key<P: Protocol>(&self, protocol: &P, input: &[u8], cx: &Context) -> Option<Key<'static>> {
+        let is_fresh = self.to_discard == 0 && self.needed == 0 && !input.is_empty();
+        let Parsed::Complete { request, .. } = is_fresh.then(|| protocol.parse(input, &mut Resume::default(), cx))?
+        else {
+            return None;
+        };
+        Some(cx.instance.store.key(protocol.db(), P::key(&request)?).without_bytes())
     }
 
     pub fn serve<P: Protocol>(
@@ -155,47 +160,51 @@ impl Stream {
         client: &Client,
         out: &mut Vec<u8>,
     ) -> Flow {
-        let mut batch = ArrayVec::<Pending<P::Request<'_>>, PREFETCH_KEYS>::new();
+        let mut batch = ArrayVec::<Parsed<P::Request<'_>>, PREFETCH_KEYS>::new();
         let mut keys = ArrayVec::<Key, PREFETCH_KEYS>::new();
+        let mut keyed = 0_u64;
         let most = if protocol.may_batch() { PREFETCH_KEYS } else { 1 };
         let (store, db) = (&cx.instance.store, protocol.db());
         let mut tail = Self { resume: std::mem::take(self).resume, ..Self::default() };
         let mut end = *consumed;
         while end < input.len() && batch.len() < most {
-            match protocol.parse(&input[end..], &mut tail.resume, cx) {
+            let at = batch.len();
+            batch.push(protocol.parse(&input[end..], &mut tail.resume, cx));
+            match &batch[at] {
                 Parsed::Complete { request, consumed } => {
                     end += consumed;
                     tail.resume = Resume::default();
-                    let has_key = P::key(&request).map(|bytes| keys.push(store.key(db, bytes))).is_some();
-                    batch.push(Pending { request, end, has_key });
+                    if let Some(bytes) = P::key(request) {
+                        keys.push(store.key(db, bytes));
+                        keyed |= 1 << at;
+                    }
                 }
                 Parsed::Incomplete { needed } => {
-                    tail.needed = needed.max(input.len() - end + 1);
+                    tail.needed = (input.len() - end + 1).max(*needed);
                     break;
                 }
             }
         }
-        if keys.len() > 1 {
-            cx.access.prefetch(&keys);
-        }
+        cx.access.prefetch(&mut keys);
         let mut keys = keys.iter();
-        for Pending { request, end, has_key } in &batch {
+        for (at, parsed) in batch.iter().enumerate() {
+            let Parsed::Complete { request, consumed: len } = parsed else { break };
             if out.len() >= OUTPUT_HIGH_WATER {
                 return Flow::Again;
             }
-            let key = if *has_key { keys.next() } else { None };
+            let key = if keyed >> at & 1 != 0 { keys.next() } else { None };
             cx.db = protocol.db();
             if key.is_some_and(|key| cx.must_wait_for(&Key { db: cx.db, ..*key })) {
                 return Flow::WaitForMemory;
             }
             cx.remember(key);
             let flow = if cx.sampler.wants(key.map(|key| key.hash)) {
-                execute_sampled(protocol, request, (key, *end - *consumed), cx, client, out)
+                execute_sampled(protocol, request, (key, *len), cx, client, out)
             } else {
                 protocol.execute(request, cx, client, out)
             };
             match flow {
-                Flow::Next => *consumed = *end,
+                Flow::Next => *consumed += len,
                 flow => return flow,
             }
         }

@@ -17,6 +17,7 @@ use driver::{Progress, Stream};
 use crate::command::Context;
 use crate::config::Speaks;
 use crate::instance::Client;
+use crate::store::Key;
 
 /// Idle connections are many, so a variant boxes whatever is large or seldom used.
 enum Dialect {
@@ -53,6 +54,17 @@ impl Session {
                 }
                 Err(status) => Progress { consumed: 0, status },
             },
+        }
+    }
+
+    /// Enough of the first request's key to prefetch it.
+    pub fn first_key(&self, input: &[u8], cx: &Context) -> Option<Key<'static>> {
+        match &self.dialect {
+            _ if self.client.must_log_in() => None,
+            Dialect::Text(text) => self.stream.first_key(text, input, cx),
+            Dialect::Resp(resp) => self.stream.first_key(resp, input, cx),
+            Dialect::Binary => self.stream.first_key(&binary::Binary, input, cx),
+            Dialect::Undecided(_) => None,
         }
     }
 

@@ -16,7 +16,7 @@ use super::buffers::Buffers;
 use super::connection::{Connection, Next};
 use super::io::Io;
 use super::tls::TlsFilter;
-use crate::command::Context;
+use crate::command::{Context, Keys};
 use crate::instance::{Client, Counter, Instance, LoopState, Peak};
 use crate::protocol::Session;
 use crate::protocol::driver::Status;
@@ -30,6 +30,7 @@ const EVENTS_PER_TURN: usize = 256;
 const GROUP_BYTES: usize = 32 << 10;
 const LARGE_OUTPUT_BYTES: usize = 256 << 10;
 const RESERVED_CONNECTIONS: usize = 1 << 16;
+const LONE_REQUEST_BYTES: usize = 256;
 const TICK_MS: u64 = 100;
 /// The time that upkeep may take in one turn, give or take its last step.
 const UPKEEP_SLICE: Duration = Duration::from_micros(250);
@@ -174,6 +175,7 @@ impl<'s> EventLoop<'s> {
         let mut rest = &serving[..];
         while let Some(group) = rest.split_off(..self.group_size.min(rest.len())).filter(|group| !group.is_empty()) {
             self.read(group);
+            self.prefetch_lone_requests(group);
             let bytes = self.execute(group);
             self.write(group);
             group.iter().for_each(|&number| self.end_turn(number));
@@ -202,6 +204,17 @@ impl<'s> EventLoop<'s> {
             }
         }
         self.io.read(&self.taking_part, &mut self.connections, self.cx.counters);
+    }
+
+    /// A client that does not pipeline has no batch of its own, so the group's requests make one.
+    fn prefetch_lone_requests(&mut self, group: &[usize]) {
+        if group.len() > 1 {
+            let connections = group.iter().map(|&number| &self.connections[number]);
+            let lone = connections.filter(|connection| connection.input.len() <= LONE_REQUEST_BYTES);
+            let mut keys: Keys = lone.filter_map(|lone| lone.session.first_key(&lone.input, &self.cx)).collect();
+            self.cx.access.prefetch(&mut keys);
+            self.cx.access.release();
+        }
     }
 
     /// Returns the size of the requests and their replies together.

@@ -126,10 +126,10 @@ impl Pass<'_> {
         }
         let down_secs = (self.now.unix_ms().saturating_sub(self.header.saved_unix_ms) / 1000).try_into().unwrap_or(0);
         let mut left_out = 0;
-        for (keys, records) in by_shard.iter().filter(|(keys, _)| !keys.is_empty()) {
-            access.atomically(Scope::Keys(&keys[..1]), 0, |access| {
+        for (keys, records) in by_shard.iter_mut().filter(|(keys, _)| !keys.is_empty()) {
+            access.atomically(Scope::Keys(&[keys[0]]), 0, |access| {
                 access.waive_limit();
-                for (keys, records) in keys.chunks(PREFETCH_RECORDS).zip(records.chunks(PREFETCH_RECORDS)) {
+                for (keys, records) in keys.chunks_mut(PREFETCH_RECORDS).zip(records.chunks(PREFETCH_RECORDS)) {
                     access.prefetch(keys);
                     for (key, record) in keys.iter().zip(records) {
                         let fits = || record.weight <= self.store.value_limit() && self.store.has_room(record.weight);

@@ -7,6 +7,7 @@ use std::sync::MutexGuard;
 
 use super::key::{Key, MAX_SHARDS, shard_bits};
 use super::pool::PAGE_COST;
+use super::prefetch::Signposts;
 use super::shard::{Overdraft, Shard};
 use super::{NoRoom, Store};
 use crate::clock::{Deadline, Now};
@@ -26,6 +27,7 @@ pub struct Access<'s> {
     /// The locked shards, in ascending order.
     held: Vec<u8>,
     atomic: bool,
+    pub(super) signposts: Signposts,
     /// The shard that is next compared with a writer's own when memory is short.
     pub(super) rival: usize,
     /// Counts the writes that found memory short.
@@ -35,7 +37,16 @@ pub struct Access<'s> {
 impl<'s> Access<'s> {
     pub fn new(store: &'s Store, now: Now) -> Self {
         let guards = (0..store.shard_count()).map(|_| None).collect();
-        Self { store, now, guards, held: Vec::with_capacity(MAX_SHARDS), atomic: false, rival: 0, shortages: 0 }
+        Self {
+            store,
+            now,
+            guards,
+            held: Vec::with_capacity(MAX_SHARDS),
+            atomic: false,
+            signposts: Signposts::new(store.shard_count()),
+            rival: 0,
+            shortages: 0,
+        }
     }
 
     #[inline(always)]
@@ -197,21 +208,6 @@ impl<'s> Access<'s> {
         for &number in &self.held {
             if let Some(shard) = &mut self.guards[usize::from(number)] {
                 shard.overdraft = overdraft;
-            }
-        }
-    }
-
-    /// Starts loading the index entries and then the items of `keys`, so that their cache misses overlap.
-    #[inline]
-    pub fn prefetch(&mut self, keys: &[Key]) {
-        for key in keys {
-            self.shard(key).index(key).prefetch(key.hash);
-        }
-        for key in keys {
-            let shard = self.shard(key);
-            match shard.index(key).find(key.hash, |_| true) {
-                Some(slot) => shard.slots.prefetch(slot),
-                None => shard.policy.prefetch_ghost(key.hash),
             }
         }
     }

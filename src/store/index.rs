@@ -40,6 +40,12 @@ impl Index {
         self.len
     }
 
+    /// How many of a position's top bits pick its table.
+    #[inline(always)]
+    pub fn directory_bits(&self) -> u32 {
+        POSITIONS.ilog2() - self.shift
+    }
+
     pub fn pages(&self) -> usize {
         self.tables.len()
     }
@@ -50,7 +56,7 @@ impl Index {
     }
 
     #[inline(always)]
-    fn table(&self, hash: u64) -> Option<&PageTable> {
+    pub fn table(&self, hash: u64) -> Option<&PageTable> {
         Some(&self.tables[self.number_at(position(hash).into())?].entries)
     }
 
@@ -63,13 +69,13 @@ impl Index {
     #[inline(always)]
     pub fn prefetch(&self, hash: u64) {
         if let Some(table) = self.table(hash) {
-            table.prefetch(hash);
+            PageTable::prefetch_at(table.address(), hash);
         }
     }
 
     #[inline(always)]
     pub fn find(&self, hash: u64, mut is_it: impl FnMut(Slot) -> bool) -> Option<Slot> {
-        self.table(hash)?.find(hash, |entry| is_it(Slot(entry))).map(Slot)
+        self.table(hash)?.candidates(hash).map(Slot).find(|&slot| is_it(slot))
     }
 
     /// Whether inserting `hash` would take a page.

@@ -11,6 +11,7 @@ use foldhash::SharedSeed;
 use foldhash::quality::FoldHasher;
 
 use super::header::{Header, read_u64};
+use super::slots::Slot;
 
 pub const DATABASES: usize = 16;
 pub const MAX_KEY_BYTES: usize = 64 << 10;
@@ -21,6 +22,22 @@ pub struct Key<'a> {
     pub bytes: &'a [u8],
     pub hash: u64,
     pub db: u8,
+    pub hint: Hint,
+}
+
+impl Key<'_> {
+    /// Enough of the key to find its shard and to prefetch it.
+    pub fn without_bytes(self) -> Key<'static> {
+        Key { bytes: &[], ..self }
+    }
+}
+
+/// Where prefetching last saw an item that may be the key's. It is checked before it is believed.
+#[derive(Clone, Copy, Debug)]
+pub struct Hint(pub(super) Slot);
+
+impl Hint {
+    pub(super) const NONE: Self = Self(Slot::NONE);
 }
 
 #[inline(always)]

@@ -17,6 +17,7 @@ mod index;
 mod item;
 mod key;
 mod pool;
+mod prefetch;
 mod queue;
 mod room;
 mod scan;
@@ -129,7 +130,7 @@ impl Store {
     /// Callers refuse keys of more than [`MAX_KEY_BYTES`] and databases from [`DATABASES`] on.
     #[inline(always)]
     pub fn key<'a>(&self, db: u8, bytes: &'a [u8]) -> Key<'a> {
-        Key { bytes, hash: self.hasher.hash(bytes), db }
+        Key { bytes, hash: self.hasher.hash(bytes), db, hint: key::Hint::NONE }
     }
 
     pub fn shard_count(&self) -> usize {

@@ -155,18 +155,20 @@ impl Shard {
     /// The key's slot, even if its item has expired.
     #[inline(always)]
     pub(super) fn locate(&self, key: &Key) -> Option<Slot> {
-        if key.bytes.len() >= LONG_KEY {
-            return self.locate_long(key);
+        // Without orphans every item in a page is live, so one that has the key is the key's.
+        if let Some(bytes) = self.slots.get_if_any(key.hint.0)
+            && self.orphans == 0
+            && has_short_key(bytes, key)
+        {
+            return Some(key.hint.0);
         }
-        self.index(key).find(key.hash, |slot| {
-            let Item { bytes, header, .. } = self.item(slot);
-            header.get(header::KEY_LEN) as usize == key.bytes.len()
-                && bytes[header.key_offset()..][..key.bytes.len()] == *key.bytes
-        })
+        self.look_up(key)
     }
 
-    #[cold]
-    fn locate_long(&self, key: &Key) -> Option<Slot> {
+    fn look_up(&self, key: &Key) -> Option<Slot> {
+        if key.bytes.len() < LONG_KEY {
+            return self.index(key).find(key.hash, |slot| has_short_key(self.slots.get(slot), key));
+        }
         self.index(key).find(key.hash, |slot| {
             let item = self.item(slot);
             item.key_extent().is_some_and(|extent| item.chain(extent).equals(key.bytes))
@@ -460,6 +462,28 @@ impl Shard {
             self.cas_lease = first + 1..first + CAS_LEASE;
             first
         })
+    }
+}
+
+/// Whether a slot of any kind holds an item with this key in it.
+#[inline(always)]
+fn has_short_key(slot: &[u8], key: &Key) -> bool {
+    let header = Header::read(slot);
+    let is_alike = header.is_item() & (header.db() == key.db.into()) & !header.has_long_key();
+    is_alike & (header.get(header::KEY_LEN) as usize == key.bytes.len())
+        && same_bytes(&slot[header.key_offset()..][..key.bytes.len()], key.bytes)
+}
+
+/// Compares slices of one length. Most keys are short enough for two loads to beat a call.
+#[inline(always)]
+fn same_bytes(a: &[u8], b: &[u8]) -> bool {
+    fn same_ends<const N: usize>(a: &[u8], b: &[u8]) -> bool {
+        (a.first_chunk::<N>() == b.first_chunk()) & (a.last_chunk::<N>() == b.last_chunk())
+    }
+    match b.len() {
+        16..=32 => same_ends::<16>(a, b),
+        8..16 => same_ends::<8>(a, b),
+        _ => a == b,
     }
 }
 

@@ -180,11 +180,16 @@ impl Slots {
         &mut page.bytes[range]
     }
 
-    /// The header of a slot that may have been freed since, page and all.
+    /// A slot that may have been freed since, page and all.
+    #[inline(always)]
+    pub fn get_if_any(&self, slot: Slot) -> Option<&[u8]> {
+        let page = self.pages.get(slot.page()).filter(|page| slot.index() < page.used_slots())?;
+        Some(&page.bytes[page.range(slot)])
+    }
+
     #[inline]
     pub fn header_if_any(&self, slot: Slot) -> Option<Header> {
-        let page = self.pages.get(slot.page()).filter(|page| slot.index() < page.used_slots())?;
-        Some(Header::read(&page.bytes[page.range(slot)]))
+        self.get_if_any(slot).map(Header::read)
     }
 
     /// Starts loading a slot: all of a small one, and enough of a large one for the processor to run on.

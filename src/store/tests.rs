@@ -54,12 +54,18 @@ fn run_model(seed: u64, store: &Store, may_evict: bool) -> Tally {
     let mut random = fastrand::Rng::with_seed(seed);
     let mut access = Access::new(store, Now::at(START_MS));
     let mut model: HashMap<(u8, Vec<u8>), Expected> = HashMap::new();
+    let mut hints = HashMap::new();
     let mut issued = HashSet::new();
     for step in 0..120_000 {
         let now = access.now();
         let number = random.usize(..12_000);
         let name = if number.is_multiple_of(97) { name(number).repeat(13 + number % 300) } else { name(number) };
-        let key = store.key(u8::from(random.u8(..8) == 0), &name);
+        // Half of the keys carry the hint of the step before, or of their own last use, right or wrong by now.
+        let mut keys = [store.key(u8::from(random.u8(..8) == 0), &name)];
+        let old_hint = hints.get(&if random.bool() { number } else { usize::MAX }).copied();
+        access.prefetch(&mut keys);
+        hints.extend([(number, keys[0].hint), (usize::MAX, keys[0].hint)]);
+        let key = Key { hint: old_hint.filter(|_| random.bool()).unwrap_or(keys[0].hint), ..keys[0] };
         let id = (key.db, name.clone());
         // The usual size changes with time, so that memory has to move between classes.
         let most = if random.u8(..40) == 0 { 30_000 } else { [30, 900, 120, 4500][step / 15_000 % 4] };

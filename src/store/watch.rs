@@ -2,7 +2,7 @@
 
 use hashbrown::HashMap;
 
-use super::key::Key;
+use super::key::{Hint, Key};
 use super::shard::Shard;
 
 /// A claim on a watched key. Each must be handed back to [`Shard::unwatch`].
@@ -16,7 +16,7 @@ pub struct Watch {
 impl Watch {
     /// A key that leads to the shard which has this watch.
     pub fn locator(&self) -> Key<'static> {
-        Key { bytes: &[], hash: self.hash, db: self.db }
+        Key { bytes: &[], hash: self.hash, db: self.db, hint: Hint::NONE }
     }
 }
 

@@ -62,19 +62,27 @@ impl PageTable {
         self.table.len() == self.table.capacity()
     }
 
-    /// Starts loading what a probe for `hash` reads. hashbrown keeps the entries in reverse below the
-    /// control bytes; were that to change, this would only fetch the wrong lines.
-    #[inline(always)]
-    pub fn prefetch(&self, hash: u64) {
-        let bucket = hash as usize % BUCKETS;
-        let control = self.page.address().as_ptr().wrapping_add(BUCKETS * size_of::<u32>());
-        super::prefetch(control.wrapping_add(bucket));
-        super::prefetch(control.wrapping_sub((bucket + 1) * size_of::<u32>()));
+    pub fn address(&self) -> usize {
+        self.page.address().addr().get()
     }
 
+    /// Starts loading what a probe for `hash` reads in the table at `address`: 16 control bytes, and their entries,
+    /// which hashbrown keeps in reverse below them. Were that to change, this would only fetch the wrong lines.
     #[inline(always)]
-    pub fn find(&self, hash: u64, mut is_it: impl FnMut(u32) -> bool) -> Option<u32> {
-        self.table.find(hash, |entry| is_it(*entry)).copied()
+    pub fn prefetch_at(address: usize, hash: u64) {
+        let bucket = hash as usize % BUCKETS;
+        let control = std::ptr::without_provenance::<u8>(address + BUCKETS * size_of::<u32>());
+        let entry = control.wrapping_sub((bucket + 1) * size_of::<u32>());
+        super::prefetch(control.wrapping_add(bucket));
+        super::prefetch(control.wrapping_add(bucket + 15));
+        super::prefetch(entry);
+        super::prefetch(entry.wrapping_sub(7 * size_of::<u32>()));
+    }
+
+    /// The entries that may be for `hash`.
+    #[inline(always)]
+    pub fn candidates(&self, hash: u64) -> impl Iterator<Item = u32> {
+        self.table.iter_hash(hash).copied()
     }
 
     #[inline]

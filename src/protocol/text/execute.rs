@@ -115,9 +115,16 @@ fn execute_other(text: &mut Text, request: &Request, cx: &mut Context, out: &mut
 fn get(cx: &mut Context, key: &Key, sent: &[u8], fetch: Fetch, out: &mut Vec<u8>) {
     let touch = fetch.exptime.map(|exptime| deadline_of_exptime(exptime, cx.now()));
     let shown_key = if fetch.with_cas && touch.is_none() { hash_name::cut(sent) } else { sent };
-    memcached::get(cx, key, fetch.with_cas, touch, |item, cas| {
-        reply::value(out, shown_key, item.flags(), item.value(), cas);
-    });
+    memcached::get(
+        cx,
+        key,
+        fetch.with_cas,
+        touch,
+        #[inline(always)]
+        |item, cas| {
+            reply::value(out, shown_key, item.flags(), item.value(), cas);
+        },
+    );
 }
 
 /// Answers as the socket drains, so naming a large value many times costs little memory.
@@ -139,14 +146,18 @@ fn get_many(text: &mut Text, all: Words, fetch: Fetch, cx: &mut Context, out: &m
             out.extend_from_slice(reply::BAD_FORMAT);
             return Flow::Next;
         }
-        cx.access.prefetch(&keys);
+        cx.access.prefetch(&mut keys);
         for (key, sent) in keys.iter().zip(&sent_keys) {
             let is_full = out.len() >= OUTPUT_HIGH_WATER;
             if is_full || cx.must_wait_for(key) {
                 text.answered = (key.bytes.as_ptr().addr() - all.0.as_ptr().addr()) as u32;
                 return if is_full { Flow::Again } else { Flow::WaitForMemory };
             }
-            cx.observed(key, |cx| get(cx, key, sent, fetch, out));
+            cx.observed(
+                key,
+                #[inline(always)]
+                |cx| get(cx, key, sent, fetch, out),
+            );
         }
         if !keys.is_full() {
             out.extend_from_slice(reply::END);
