@@ -3,7 +3,9 @@
 //! It takes two stages, because an item's address is in its index entry: first the entry, then the item.
 
 use super::access::Access;
+use super::header::Kind;
 use super::key::{Hint, Key, position};
+use super::shard::Shard;
 use super::slots::Slot;
 use crate::sys::page_table::PageTable;
 
@@ -48,9 +50,11 @@ impl Access<'_> {
                 PageTable::prefetch_at(address, key.hash);
             }
         }
-        for key in keys {
+        let mut may_have_chains = false;
+        for key in &mut *keys {
             let number = self.number_of(key.hash);
             let shard = self.shard_at(number);
+            may_have_chains |= shard.extents.count() > 0;
             let index = shard.index(key);
             let Some(table) = index.table(key.hash) else { continue };
             match table.candidates(key.hash).next().map(Slot) {
@@ -67,6 +71,21 @@ impl Access<'_> {
             }
             let place = signposts.place(number, key.hash);
             signposts.addresses[place] = address;
+        }
+        if may_have_chains && keys.len() > 1 {
+            keys.iter().for_each(|key| self.shard(key).prefetch_chain(key.hint));
+        }
+    }
+}
+
+impl Shard {
+    /// The third stage, for a long string: its first block.
+    #[inline]
+    fn prefetch_chain(&self, hint: Hint) {
+        if self.slots.header_if_any(hint.0).is_some_and(|header| header.is_item() && header.kind() == Kind::String)
+            && let Some(&first) = self.item(hint.0).extent().and_then(|extent| self.extents.slots(extent).first())
+        {
+            self.slots.prefetch(first);
         }
     }
 }
