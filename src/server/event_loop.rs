@@ -27,7 +27,7 @@ pub const LISTENERS: Token = Token(usize::MAX - 1);
 const EVENTS_PER_TURN: usize = 256;
 /// A group is sized to move about this much, so that its buffers stay in the processor's cache and no reply
 /// waits long for the others.
-const GROUP_BYTES: usize = 32 << 10;
+const GROUP_BYTES: usize = 64 << 10;
 const LARGE_OUTPUT_BYTES: usize = 256 << 10;
 const RESERVED_CONNECTIONS: usize = 1 << 16;
 const LONE_REQUEST_BYTES: usize = 256;
