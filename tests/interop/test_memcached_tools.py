@@ -93,8 +93,7 @@ def test_the_fields_that_the_prometheus_exporter_reads_are_numbers(filled):
 def test_twemproxy_pipelines_clients_onto_one_connection(like_memcached, start, tmp_path):
     def nutcracker(port):
         (tmp_path / "pool.yml").write_text(
-            f"pool:\n  listen: {programs.HOST}:{port}\n"
-            f"  servers:\n  - {like_memcached.address}:1\n"
+            f"pool:\n  listen: {programs.HOST}:{port}\n  servers:\n  - {like_memcached.address}:1\n"
         )
         statistics = ["-a", programs.HOST, "-s", programs.free_port()]
         return ["nutcracker", "-c", tmp_path / "pool.yml", *statistics]
