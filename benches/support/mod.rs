@@ -74,6 +74,16 @@ pub fn binary_get(numbers: &[usize]) -> Vec<u8> {
     numbers.iter().flat_map(|&number| frame(0x00, b"", &key(number), b"")).collect()
 }
 
+pub fn resp_set(number: usize) -> Vec<u8> {
+    resp(&[b"SET", key(number).as_bytes(), &VALUE])
+}
+
+pub fn resp_get(numbers: &[usize]) -> Vec<u8> {
+    let name = if numbers.len() == 1 { "GET" } else { "MGET" };
+    let words: Vec<_> = [name.into()].into_iter().chain(numbers.iter().map(|&number| key(number))).collect();
+    resp(&words.iter().map(String::as_bytes).collect::<Vec<_>>())
+}
+
 pub fn resp(words: &[&[u8]]) -> Vec<u8> {
     let bulks = words.iter().flat_map(|word| [format!("${}\r\n", word.len()).as_bytes(), word, b"\r\n"].concat());
     format!("*{}\r\n", words.len()).bytes().chain(bulks).collect()

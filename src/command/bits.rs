@@ -31,8 +31,12 @@ pub fn count(value: Value, bits: Range<usize>) -> usize {
 #[multiversion(targets("x86_64+avx512f+avx512vpopcntdq+popcnt", "x86_64+avx2+popcnt", "x86_64+popcnt"))]
 fn count_ones(bytes: &[u8]) -> usize {
     let (words, rest) = bytes.as_chunks();
-    let in_words: u64 = words.iter().map(|word| u64::from(u64::from_ne_bytes(*word).count_ones())).sum();
-    in_words as usize + rest.iter().map(|byte| byte.count_ones() as usize).sum::<usize>()
+    // An iterator's `sum` that was not inlined would be compiled for the baseline processor.
+    let mut in_words = 0;
+    for word in words {
+        in_words += u64::from_ne_bytes(*word).count_ones() as usize;
+    }
+    in_words + rest.iter().map(|byte| byte.count_ones() as usize).sum::<usize>()
 }
 
 /// The first of these bits that is as wanted.

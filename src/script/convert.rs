@@ -34,41 +34,31 @@ impl Fields {
     }
 }
 
-/// What a script passes to `redis.call`.
-pub struct Arguments(MultiValue);
-
-impl mlua::FromLuaMulti for Arguments {
-    fn from_lua_multi(values: MultiValue, _: &Lua) -> Result<Self> {
-        Ok(Self(values))
-    }
-}
-
 enum Word {
     Text(BorrowedBytes),
     Number(SmallVec<[u8; 24]>),
 }
 
-impl Arguments {
-    pub fn with_bytes(&self, visit: impl FnOnce(&[&[u8]])) -> Result<()> {
-        if self.0.is_empty() {
-            return Err(command_error("ERR Please specify at least one argument for this redis lib call"));
-        }
-        let mut words = SmallVec::<[Word; 8]>::new();
-        for value in &self.0 {
-            words.push(match *value {
-                Value::String(ref text) => Word::Text(text.as_bytes()),
-                Value::Integer(number) => Word::Number(itoa::Buffer::new().format(number).as_bytes().into()),
-                Value::Number(number) => Word::Number(shortest(number).as_bytes().into()),
-                _ => return Err(command_error("ERR Lua redis lib command arguments must be strings or integers")),
-            });
-        }
-        let bytes = words.iter().map(|word| match word {
-            Word::Text(text) => &text[..],
-            Word::Number(digits) => &digits[..],
-        });
-        visit(&bytes.collect::<SmallVec<[_; 8]>>());
-        Ok(())
+/// Calls `visit` with what a script passed to `redis.call`, as a request's words.
+pub fn with_words(values: &MultiValue, visit: impl FnOnce(&[&[u8]])) -> Result<()> {
+    if values.is_empty() {
+        return Err(command_error("ERR Please specify at least one argument for this redis lib call"));
     }
+    let mut words = SmallVec::<[Word; 8]>::new();
+    for value in values {
+        words.push(match *value {
+            Value::String(ref text) => Word::Text(text.as_bytes()),
+            Value::Integer(number) => Word::Number(itoa::Buffer::new().format(number).as_bytes().into()),
+            Value::Number(number) => Word::Number(shortest(number).as_bytes().into()),
+            _ => return Err(command_error("ERR Lua redis lib command arguments must be strings or integers")),
+        });
+    }
+    let bytes = words.iter().map(|word| match word {
+        Word::Text(text) => &text[..],
+        Word::Number(digits) => &digits[..],
+    });
+    visit(&bytes.collect::<SmallVec<[_; 8]>>());
+    Ok(())
 }
 
 /// The fewest digits that read back as this number, with an exponent where Redis writes one.
@@ -126,7 +116,7 @@ pub fn from_resp(lua: &Lua, fields: &Fields, reply: &mut &[u8]) -> Result<Value>
 }
 
 /// Writes a script's result.
-pub fn to_resp(value: &Value, fields: &Fields, shared: &Shared, out: &mut Reply, depth: usize) -> Result<()> {
+pub fn to_resp(value: &Value, shared: &Shared, out: &mut Reply, depth: usize) -> Result<()> {
     match *value {
         Value::Integer(number) => out.int(number),
         // Redis's cast gives the least integer for a number out of range.
@@ -135,16 +125,17 @@ pub fn to_resp(value: &Value, fields: &Fields, shared: &Shared, out: &mut Reply,
         Value::Boolean(truth) if shared.resp3.get() => out.boolean(truth),
         Value::Boolean(true) => out.int(1),
         Value::Table(_) if depth == MAX_DEPTH => return Err(Error::runtime("reached lua stack limit")),
-        Value::Table(ref table) => table_to_resp(table, fields, shared, out, depth + 1)?,
+        Value::Table(ref table) => table_to_resp(table, shared, out, depth + 1)?,
         _ => out.null(),
     }
     out.make_room(0).map_err(|error| command_error(error.0))?;
     shared.limits.spend(64)
 }
 
-fn table_to_resp(table: &Table, fields: &Fields, shared: &Shared, out: &mut Reply, depth: usize) -> Result<()> {
+fn table_to_resp(table: &Table, shared: &Shared, out: &mut Reply, depth: usize) -> Result<()> {
+    let fields = &shared.fields;
     let field = |name| table.raw_get::<Value>(name);
-    let write = |value: Value, out: &mut Reply| to_resp(&value, fields, shared, out, depth);
+    let write = |value: Value, out: &mut Reply| to_resp(&value, shared, out, depth);
     let size = |members: &Table| members.pairs::<Value, Value>().count();
     if let Value::String(line) = field(&fields.err)? {
         out.error(&line.as_bytes());

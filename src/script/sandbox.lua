@@ -184,11 +184,12 @@ end
 local string_methods = getmetatable("")
 string_methods.__index, string_methods.__metatable = strings, false
 
--- The `redis` table. Its `call` is set for each run.
+-- The `redis` table
 
 local redis = {
     LOG_DEBUG = 0, LOG_VERBOSE = 1, LOG_NOTICE = 2, LOG_WARNING = 3,
     REDIS_VERSION = native.version,
+    call = native.call,
     log = native.log,
     setresp = native.setresp,
     sha1hex = native.sha1hex,
@@ -197,7 +198,7 @@ local redis = {
 }
 
 function redis.pcall(...)
-    local succeeded, reply = pcall(redis.call, ...)
+    local succeeded, reply = pcall(native.call, ...)
     if succeeded then return reply end
     return { err = caught(reply) }
 end
@@ -251,7 +252,7 @@ setmetatable(globals, {
     end,
 })
 
-return globals._G, function(script, call, keys, arguments)
-    redis.call, globals.KEYS, globals.ARGV = call, keys, arguments
+return globals._G, function(script, keys, arguments)
+    globals.KEYS, globals.ARGV = keys, arguments
     return xpcall(script, locate)
 end

@@ -1,12 +1,14 @@
 //! One Lua state: what scripts can reach, and how a run starts and ends. `sandbox.lua` is its other half.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::rc::Rc;
 
 use mlua::chunk::ChunkMode;
-use mlua::{Error, Function, HookTriggers, Lua, LuaOptions, LuaString, Result, StdLib, Table, Value, VmState};
+use mlua::{
+    Error, Function, HookTriggers, Lua, LuaOptions, LuaString, MultiValue, Result, StdLib, Table, Value, VmState,
+};
 
-use super::convert::{self, Arguments, Fields};
+use super::convert::{self, Fields};
 use super::limits::{Breach, Limits, MEMORY_LIMIT_BYTES, TIME_LIMIT};
 use super::{Host, MAX_IDLE_BYTES, Script, Sha, bit, json, pattern};
 use crate::protocol::resp::{self, Outcome, REDIS_VERSION, Reply};
@@ -18,9 +20,15 @@ const INSTRUCTIONS_PER_CHECK: u32 = 200;
 const NO_MEMORY: &str = "not enough memory";
 const KEPT_REPLY_BYTES: usize = 16 << 10;
 
+// The running script's host. Making a Lua function for it at each run would cost a fifth of a short script.
+scoped_tls_hkt::scoped_thread_local!(static mut HOST: for<'a> &'a mut (dyn FnMut(&[&[u8]], bool, &mut Vec<u8>) + 'a));
+
 /// What the functions called from Lua share with the run.
 pub struct Shared {
     pub limits: Limits,
+    pub fields: Fields,
+    /// The reply to the script's latest call.
+    reply: Cell<Vec<u8>>,
     /// Whether the script asked for its calls' replies in RESP3.
     pub resp3: Cell<bool>,
     /// Where the error that ends the script was raised.
@@ -30,10 +38,7 @@ pub struct Shared {
 pub struct Sandbox {
     environment: Table,
     start: Function,
-    fields: Fields,
     shared: Rc<Shared>,
-    /// The reply to the script's latest call.
-    reply: RefCell<Vec<u8>>,
     lua: Lua,
 }
 
@@ -60,14 +65,20 @@ impl Sandbox {
 
     fn build() -> Result<Self> {
         let lua = Lua::new_with(StdLib::STRING | StdLib::TABLE | StdLib::MATH, LuaOptions::new())?;
-        let shared = Rc::new(Shared { limits: Limits::new(), resp3: Cell::new(false), line: Cell::new(None) });
+        let shared = Rc::new(Shared {
+            limits: Limits::new(),
+            fields: Fields::new(&lua)?,
+            reply: Cell::default(),
+            resp3: Cell::new(false),
+            line: Cell::new(None),
+        });
         let prelude = lua.load(include_str!("sandbox.lua")).set_name("=sandbox");
         let (environment, start) = prelude.call(native_functions(&lua, &shared)?)?;
         let hooked = Rc::clone(&shared);
         let triggers = HookTriggers::new().every_nth_instruction(INSTRUCTIONS_PER_CHECK);
         lua.set_global_hook(triggers, move |_, _| hooked.limits.check().map(|()| VmState::Continue))?;
         lua.set_memory_limit(MEMORY_LIMIT_BYTES)?;
-        Ok(Self { environment, start, fields: Fields::new(&lua)?, shared, reply: RefCell::default(), lua })
+        Ok(Self { environment, start, shared, lua })
     }
 
     /// Whether it is better replaced than used again.
@@ -82,28 +93,15 @@ impl Sandbox {
     }
 
     pub fn run(&self, script: Script, keys: &[&[u8]], args: &[&[u8]], host: &mut Host, out: &mut Reply) -> Outcome {
-        let Self { lua, shared, fields, .. } = self;
+        let shared = &*self.shared;
         shared.limits.start();
         shared.resp3.set(false);
         shared.line.set(None);
-        let mut reply = self.reply.borrow_mut();
-        let ended = lua.scope(|scope| {
-            let call = scope.create_function_mut(|lua, words: Arguments| {
-                reply.clear();
-                words.with_bytes(|words| host(words, shared.resp3.get(), &mut reply))?;
-                shared.limits.check()?;
-                match reply.strip_prefix(b"-") {
-                    Some(line) => Err(command_error(String::from_utf8_lossy(line.trim_ascii_end()))),
-                    None => convert::from_resp(lua, fields, &mut &reply[..]),
-                }
-            })?;
-            let strings = |words: &[&[u8]]| lua.create_sequence_from(words.iter().copied().map(LuaString::wrap));
-            self.start.call::<(bool, Value)>((script.function, call, strings(keys)?, strings(args)?))
+        let ended = self.arguments(keys, args).and_then(|(keys, args)| {
+            HOST.set(host, || self.start.call::<(bool, Value)>((script.function, keys, args)))
         });
-        reply.clear();
-        reply.shrink_to(KEPT_REPLY_BYTES);
         let failure = match ended {
-            Ok((true, result)) => match convert::to_resp(&result, fields, shared, out, 0) {
+            Ok((true, result)) => match convert::to_resp(&result, shared, out, 0) {
                 Ok(()) if shared.limits.breach().is_none() => return Ok(()),
                 Ok(()) => Value::Nil,
                 Err(error) => Value::Error(error.into()),
@@ -114,6 +112,15 @@ impl Sandbox {
         Err(self.explain(&failure, script.sha))
     }
 
+    /// Under a memory limit mlua wraps each allocation in a protected call. The size of a request bounds these.
+    fn arguments(&self, keys: &[&[u8]], args: &[&[u8]]) -> Result<(Table, Table)> {
+        let strings = |words: &[&[u8]]| self.lua.create_sequence_from(words.iter().map(LuaString::wrap));
+        self.lua.set_memory_limit(0)?;
+        let tables = (strings(keys)?, strings(args)?);
+        self.lua.set_memory_limit(MEMORY_LIMIT_BYTES)?;
+        Ok(tables)
+    }
+
     #[cold]
     fn explain(&self, failure: &Value, sha: Sha) -> resp::Error {
         note_lack_of_memory(failure, &self.shared.limits);
@@ -122,7 +129,7 @@ impl Sandbox {
             (Some(Breach::Memory), _) => {
                 format!("ERR Script exceeded the memory limit of {} MiB", MEMORY_LIMIT_BYTES >> 20)
             }
-            (_, Value::Table(table)) => match table.raw_get(&self.fields.err) {
+            (_, Value::Table(table)) => match table.raw_get(&self.shared.fields.err) {
                 Ok(Value::String(line)) => line.to_string_lossy(),
                 _ => "ERR unknown error".into(),
             },
@@ -134,6 +141,22 @@ impl Sandbox {
         let place = self.shared.line.get().map_or(String::new(), |line| format!(", on {CHUNK_NAME}:{line}."));
         format!("{text} script: {}{place}", sha.as_bytes().escape_ascii()).into()
     }
+}
+
+/// `redis.call`.
+fn call(lua: &Lua, shared: &Shared, words: MultiValue) -> Result<Value> {
+    let mut reply = shared.reply.take();
+    reply.clear();
+    convert::with_words(&words, |words| HOST.with(|host| host(words, shared.resp3.get(), &mut reply)))?;
+    shared.limits.check()?;
+    let value = match reply.strip_prefix(b"-") {
+        Some(line) => Err(command_error(String::from_utf8_lossy(line.trim_ascii_end()))),
+        None => convert::from_resp(lua, &shared.fields, &mut &reply[..]),
+    };
+    if reply.capacity() <= KEPT_REPLY_BYTES {
+        shared.reply.set(reply);
+    }
+    value
 }
 
 fn root_cause(error: &Error) -> &Error {
@@ -200,6 +223,7 @@ fn native_functions(lua: &Lua, shared: &Rc<Shared>) -> Result<Table> {
     };
     let sha1hex = |lua: &Lua, text: LuaString| lua.create_string(Sha::of(&text.as_bytes()).as_bytes());
     let native = lua.create_table_from([
+        ("call", with_shared(lua, shared, call)?),
         ("caught", with_shared(lua, shared, caught)?),
         ("locate", with_shared(lua, shared, locate)?),
         ("setresp", with_shared(lua, shared, setresp)?),

@@ -301,12 +301,13 @@ SEARCH = """
     return {
         try(string.find, text, pattern), try(string.find, text, pattern, -3, true), try(all),
         try(string.match, text, pattern, 2), try(string.gsub, text, pattern, replacement),
-        try(string.gsub, text, pattern, {a = 'A', [1] = 7}, 2), try(string.gsub, text, pattern, type),
+        try(string.gsub, text, pattern, {a = 'A', [1] = 7}, 2),
+        try(string.gsub, text, pattern, type),
     }
 """
 # No parenthesis is left unpaired: Lua notices that fault in some functions and not in others.
-PATTERN_PARTS = [*"ab1.**++--?^$]", *"%a %d %W %s %. %1 () (a) (.-) ((.)%2) %b() %f[%a]".split()]
-PATTERN_PARTS += ["[ab]", "[^a]", "[%d-]", "[]a]", "[a-c]"]
+PATTERN_PARTS = [*"ab1.**++--?^$]", "%a", "%d", "%W", "%s", "%.", "%1", "%b()", "%f[%a]"]
+PATTERN_PARTS += ["[ab]", "[^a]", "[%d-]", "[]a]", "[a-c]", "()", "(a)", "(.-)", "((.)%2)"]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -12,7 +12,7 @@ use super::reply::Reply;
 use crate::command::{Context, Keys, Refusal, number};
 use crate::instance::{Client, CommandCounter, Counter};
 use crate::protocol::driver::Flow;
-use crate::store::{MAX_KEY_BYTES, Scope};
+use crate::store::{Key, MAX_KEY_BYTES, Scope};
 
 /// A request's words, the command's name first. Their number suits the command's arity.
 pub type Args<'a> = &'a [&'a [u8]];
@@ -57,7 +57,7 @@ impl<'c, 's> Call<'c, 's> {
     /// As [`Self::dispatch`]. The driver does not know an inline command's key, so it is sampled here.
     pub fn dispatch_inline(&mut self, args: Args) {
         let named = lookup::find(args[0]);
-        let key = named.and_then(|command| args.get(command.keys.main(args.len())?)).map(|key| self.cx.key(key));
+        let key = named.and_then(|command| self.main_key(command, args));
         let probe = key.and_then(|key| self.cx.probe(Some(&key)));
         self.dispatch(named, args);
         if let (Some(probe), Some(key)) = (probe, key) {
@@ -72,7 +72,7 @@ impl<'c, 's> Call<'c, 's> {
 
     /// Runs a command of a transaction or script, which the driver does not see.
     pub fn run_nested(&mut self, command: &'static Command, args: Args) {
-        let key = command.keys.main(args.len()).and_then(|at| args.get(at)).map(|key| self.cx.key(key));
+        let key = self.main_key(command, args);
         let mut run = |cx: &mut Context| Call::new(self.state, cx, self.client, self.out.bytes).run(command, args);
         match key {
             Some(key) => self.cx.observed(&key, run),
@@ -134,6 +134,10 @@ impl<'c, 's> Call<'c, 's> {
         let result = work(self);
         self.cx.access.leave(section);
         result
+    }
+
+    fn main_key<'a>(&self, command: &Command, args: Args<'a>) -> Option<Key<'a>> {
+        command.keys.main(args.len() - 1, args[1..].iter().copied()).map(|key| self.cx.key(key))
     }
 
     /// The running command's keys.

@@ -57,11 +57,13 @@ pub enum Keys {
 }
 
 impl Keys {
-    /// The place of the key to prefetch and sample. A command with a list of keys does that for itself.
+    /// The key to prefetch and sample, given the `count` words after the name.
+    /// A command with a list of keys does that for itself.
     #[inline]
-    pub(super) fn main(self, words: usize) -> Option<usize> {
+    pub(super) fn main<'a>(self, count: usize, mut words: impl Iterator<Item = &'a [u8]>) -> Option<&'a [u8]> {
         match self {
-            Self::At { first, last, .. } if last > 0 || words == 2 => Some(first.into()),
+            Self::At { first, last, .. } if last > 0 || count == 1 => words.nth(usize::from(first) - 1),
+            Self::Counted if words.nth(1)? != b"0" => words.next(),
             _ => None,
         }
     }

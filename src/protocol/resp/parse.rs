@@ -199,7 +199,7 @@ fn array<'a>(input: &'a [u8], resume: &mut Resume, limit: usize) -> Result<(Requ
     let mut rest = words;
     let Some(name) = rest.next() else { return Ok((Request::Empty, end)) };
     let command = find(name);
-    let key = command.and_then(|command| rest.nth(command.keys.main(count)? - 1));
+    let key = command.and_then(|command| command.keys.main(count - 1, rest));
     Ok((Request::Array { command, key, words }, end))
 }
 

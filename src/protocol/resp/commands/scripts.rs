@@ -1,9 +1,11 @@
 //! `EVAL` and its kin: what a script locks, and which commands it may call.
 
+use std::borrow::Cow;
+
 use super::keys::is_flush_mode;
 use crate::command::Context;
 use crate::protocol::resp::Resp;
-use crate::protocol::resp::call::{Args, Call, Words, integer, resolve};
+use crate::protocol::resp::call::{Args, Call, integer, resolve};
 use crate::protocol::resp::error::{Outcome, quoted};
 use crate::protocol::resp::lookup::{Command, Keys, Role, find};
 use crate::script::{Library, Script, Sha};
@@ -57,6 +59,8 @@ fn run(call: &mut Call, args: Args, fetch: fn(&[u8], &Library) -> Outcome<Script
                 state.resp3 = resp3;
                 let mut inner = Call::new(&mut state, call.cx, call.client, reply);
                 match rules.permit(words) {
+                    // The script as a whole is sampled under its first key.
+                    Ok(command) if words.get(1) == declared.first() => inner.run(command, words),
                     Ok(command) => inner.run_nested(command, words),
                     Err(error) => inner.out.error(error.0.as_bytes()),
                 }
@@ -79,17 +83,17 @@ fn run(call: &mut Call, args: Args, fetch: fn(&[u8], &Library) -> Outcome<Script
 /// keyspace before it has written anything is stopped, and run again as if it had declared no keys.
 struct Rules<'a> {
     /// If there are none, every shard is locked and any key may be used.
-    declared: Words<'a>,
+    declared: Cow<'a, [&'a [u8]]>,
     read_only: bool,
     may_restart: bool,
     must_restart: bool,
 }
 
 impl<'a> Rules<'a> {
-    fn new(declared: &[&'a [u8]], read_only: bool) -> Self {
-        let mut declared = Words::from_slice(declared);
+    fn new(declared: Args<'a>, read_only: bool) -> Self {
+        let mut declared = Cow::Borrowed(declared);
         if declared.len() > FEW_KEYS {
-            declared.sort_unstable();
+            declared.to_mut().sort_unstable();
         }
         Self { declared, read_only, may_restart: false, must_restart: false }
     }
