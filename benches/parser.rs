@@ -6,7 +6,7 @@ use std::hint::black_box;
 
 use criterion::{Criterion, criterion_group, criterion_main};
 use ostia::protocol::driver::{Parsed, Resume};
-use ostia::protocol::text;
+use ostia::protocol::{resp, text};
 
 fn text_requests(criterion: &mut Criterion) {
     let cases = [
@@ -25,5 +25,22 @@ fn text_requests(criterion: &mut Criterion) {
     }
 }
 
-criterion_group!(benches, text_requests);
+fn resp_requests(criterion: &mut Criterion) {
+    let cases = [
+        ("get", support::resp_get(&[1])),
+        ("mget of 32 keys", support::resp_get(&[1; 32])),
+        ("set", support::resp_set(1)),
+        ("incr", support::resp(&[b"INCR", support::key(1).as_bytes()])),
+    ];
+    for (name, request) in cases {
+        criterion.bench_function(&format!("parse/resp/{name}"), |bencher| {
+            bencher.iter(|| {
+                let parsed = resp::parse(black_box(&request), &mut Resume::default(), || 1 << 20);
+                assert!(matches!(black_box(&parsed), Parsed::Complete { .. }));
+            });
+        });
+    }
+}
+
+criterion_group!(benches, text_requests, resp_requests);
 criterion_main!(benches);

@@ -13,6 +13,7 @@ struct Dialect {
 
 const DIALECTS: &[Dialect] = &[
     Dialect { name: "text", set: support::text_set, get: support::text_get },
+    Dialect { name: "resp", set: support::resp_set, get: support::resp_get },
     Dialect { name: "meta", set: support::meta_set, get: support::meta_get },
     Dialect { name: "binary", set: support::binary_set, get: support::binary_get },
 ];

@@ -24,6 +24,12 @@ fn plain_gets_and_sets_do_not_allocate() {
             b"set # 0 0 2\r\nab\r\nget #\r\nset # 5 100 40\r\n0123456789012345678901234567890123456789\r\nget none absent\r\n",
             b"STORED\r\nVALUE # 0 2\r\nab\r\nEND\r\nSTORED\r\nEND\r\n",
         ),
+        (
+            b"*3\r\n$3\r\nSET\r\n$5\r\n#\r\n$2\r\nab\r\n*2\r\n$3\r\nGET\r\n$5\r\n#\r\n\
+              *5\r\n$3\r\nSET\r\n$5\r\n#\r\n$1\r\nc\r\n$2\r\nEX\r\n$3\r\n100\r\n\
+              *3\r\n$4\r\nMGET\r\n$5\r\n#\r\n$1\r\nx\r\n",
+            b"+OK\r\n$2\r\nab\r\n+OK\r\n*2\r\n$1\r\nc\r\n$-1\r\n",
+        ),
         (b"ms # 2 F5 T100\r\nab\r\nmg # k f v\r\nmg bm9uZQ== b v\r\n", b"HD\r\nVA 2 k# f5\r\nab\r\nEN\r\n"),
         (
             b"\x80\x01\0\x05\x08\0\0\0\0\0\0\x0fopaq\0\0\0\0\0\0\0\0flag\0\0\0\0#ab\

@@ -174,7 +174,7 @@ impl<'a> Value<'a> {
                 Stored::Chain { slots, blocks, .. } => {
                     let block = range.start / BLOCK_BYTES;
                     if let Some(&next) = blocks.get(block + 1).filter(|_| range.len() > BLOCK_BYTES) {
-                        slots.prefetch(next);
+                        slots.prefetch_head(next);
                     }
                     &block_in(slots, blocks[block])[range.start % BLOCK_BYTES..]
                 }
