@@ -42,7 +42,7 @@ impl Page {
 pub fn page(instance: &Instance, ready: bool) -> String {
     let usage = Access::new(&instance.store, instance.clock.now()).usage();
     let (mut page, totals) = (Page::default(), instance.totals());
-    page.single("ostia_ready", "1 once serving, 0 while loading.", u8::from(ready));
+    page.single("ostia_ready", "1 while serving, 0 while loading or stopping.", u8::from(ready));
     page.by("ostia_build_info", "version", "Always 1.", [(crate::VERSION, 1)]);
     requests(&mut page, instance, &totals, &usage);
     service_times(&mut page, instance);

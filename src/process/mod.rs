@@ -11,9 +11,9 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use crate::config::{Config, Endpoint, Listen};
+use crate::config::{Config, Endpoint, Listen, Speaks};
 use crate::instance::Instance;
-use crate::metrics::Metrics;
+use crate::metrics::{Metrics, Phase};
 use crate::server::Server;
 use pid_file::PidFile;
 use signals::Signals;
@@ -70,12 +70,13 @@ pub fn run(launch: Launch) -> Result<(), String> {
         }
     };
     signals.handle(move || control.stop(), reload).map_err(|error| format!("cannot wait for signals: {error}"))?;
-    metrics.iter().for_each(Metrics::set_ready);
+    metrics.iter().for_each(|metrics| metrics.set_phase(Phase::Ready));
     announce(&running.instance().config, launch.listens_by_default);
     if let Some(starting) = starting {
         starting.finish(launch.keep_log).map_err(background)?;
     }
     running.wait();
+    metrics.iter().for_each(|metrics| metrics.set_phase(Phase::Stopping));
     running.instance().save()
 }
 
@@ -99,8 +100,12 @@ fn announce(config: &Config, listens_by_default: bool) {
 
 fn describe(listen: &Listen) -> String {
     match &listen.endpoint {
-        Endpoint::Tcp(address) if listen.tls => format!("{address} (TLS)"),
-        Endpoint::Tcp(address) => address.to_string(),
+        Endpoint::Tcp(address) => match (listen.speaks == Speaks::Resp, listen.tls) {
+            (false, false) => address.to_string(),
+            (false, true) => format!("{address} (TLS)"),
+            (true, false) => format!("{address} (RESP)"),
+            (true, true) => format!("{address} (RESP over TLS)"),
+        },
         Endpoint::Unix { path, .. } => path.display().to_string(),
     }
 }

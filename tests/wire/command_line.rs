@@ -55,6 +55,28 @@ fn every_address_serves_the_same_keys() {
 }
 
 #[test]
+fn each_flag_reaches_its_setting() {
+    let flags = ["-b", "77", "-B", "ascii", "-c", "9", "-I", "2m", "-MAFX", "-t", "3", "-o", "idle_timeout=60"];
+    let program = Program::start(&mut ostia(&flags));
+    let settings = program.connect().send("stats settings\r\n").lines_until("END");
+    let expected = [
+        "tcp_backlog 77",
+        "binding_protocol ascii",
+        "maxconns 9",
+        "item_size_max 2097152",
+        "evictions off",
+        "shutdown_command yes",
+        "flush_enabled no",
+        "dump_enabled no",
+        "num_threads 3",
+        "idle_timeout 60",
+    ];
+    for line in expected {
+        assert!(settings.contains(&format!("STAT {line}")), "{line} is not in {settings:?}");
+    }
+}
+
+#[test]
 fn tuning_flags_earn_one_notice() {
     let flags = ["-f", "1.1", "-k", "-U", "0", "-o", "modern,hashpower=20", "--extended=no_lru_crawler"];
     let program = Program::start(&mut ostia(&flags));
