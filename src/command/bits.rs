@@ -9,7 +9,7 @@ use multiversion::multiversion;
 use super::string::{self, Condition, Expiry, Write};
 use super::{Context, Refusal};
 use crate::clock::Deadline;
-use crate::store::{Key, Scope, Value};
+use crate::store::{BLOCK_BYTES, Key, Scope, Value};
 
 fn bit(value: Value, at: usize) -> bool {
     value.chunks(at / 8..at / 8 + 1).any(|byte| byte[0] << (at % 8) >= 0x80)
@@ -25,10 +25,36 @@ fn split(bits: Range<usize>) -> (Range<usize>, Range<usize>, Range<usize>) {
 /// How many of these bits are set.
 pub fn count(value: Value, bits: Range<usize>) -> usize {
     let (head, bytes, tail) = split(bits);
-    head.chain(tail).filter(|&at| bit(value, at)).count() + value.chunks(bytes).map(count_ones).sum::<usize>()
+    head.chain(tail).filter(|&at| bit(value, at)).count() + count_in_bytes(value, bytes)
 }
 
 #[multiversion(targets("x86_64+avx512f+avx512vpopcntdq+popcnt", "x86_64+avx2+popcnt", "x86_64+popcnt"))]
+fn count_in_bytes(value: Value, bytes: Range<usize>) -> usize {
+    let mut ones = 0;
+    for chunk in value.chunks(bytes) {
+        ones += match chunk.try_into() {
+            Ok(block) => count_in_block(block),
+            Err(_) => count_ones(chunk),
+        };
+    }
+    ones
+}
+
+/// A block starts anywhere in a cache line, and loads that straddle two lines are slower. So the whole lines are
+/// counted where they lie, and the bytes before and after them as one more line.
+#[inline(always)]
+fn count_in_block(block: &[u8; BLOCK_BYTES]) -> usize {
+    const LINE: usize = 64;
+    static MASKS: [[u8; LINE]; 2] = [[u8::MAX; LINE], [0; LINE]];
+    let head = block.as_ptr().addr().wrapping_neg() % LINE;
+    let (in_head, mut ends) = (&MASKS.as_flattened()[LINE - head..][..LINE], [0; LINE]);
+    for at in 0..LINE {
+        ends[at] = block[at] & in_head[at] | block[BLOCK_BYTES - LINE + at] & !in_head[at];
+    }
+    count_ones(&ends) + count_ones(&block[head..][..BLOCK_BYTES - LINE])
+}
+
+#[inline(always)]
 fn count_ones(bytes: &[u8]) -> usize {
     let (words, rest) = bytes.as_chunks();
     // An iterator's `sum` that was not inlined would be compiled for the baseline processor.
@@ -138,6 +164,15 @@ fn merge(operator: Operator, result: &mut [u8], repeated: &mut [u8], source: &[u
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_block_counts_the_same_at_any_alignment() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let bytes: Vec<u8> = (0..BLOCK_BYTES + 64).map(|_| random.u8(..)).collect();
+        for block in bytes.windows(BLOCK_BYTES) {
+            assert_eq!(count(block.into(), 0..8 * BLOCK_BYTES), count_ones(block));
+        }
+    }
 
     #[test]
     fn counts_and_positions_agree_with_looking_at_each_bit() {
