@@ -95,6 +95,9 @@ const fn stages(
     loads: &'static [&'static str],
     figures: &'static [(Figure, Target)],
 ) -> Scenario {
+    // Stages are not timed, so they take the quickest link. memcached sends its reply to each set alone,
+    // and TCP halves its pace.
+    let setup = Setup { link: Link::Unix, ..setup };
     Scenario { setup, method: Method::Stages(loads, figures), protocols: &[Text], ..speed(suite, name, "", "", 1.0) }
 }
 
