@@ -173,13 +173,15 @@ impl Shard {
             }
             self.prefetch_queue();
             let Some((slot, header)) = self.pop() else { continue };
-            if header.get(header::HITS) == 0 {
+            let hits = header.get(header::HITS);
+            if hits == 0 {
                 let hash = self.hasher.of_item(self.slots.get(slot));
                 if pressure.operands.binary_search(&hash).is_err() {
                     return Some((slot, hash));
                 }
             }
-            header.with(header::TICKET, 0).write(self.slots.get_mut(slot));
+            // Promotion spends a hit, or an item that was used in one short burst would outlast an extra lap.
+            header.with(header::TICKET, 0).with(header::HITS, hits.saturating_sub(1)).write(self.slots.get_mut(slot));
             self.policy.on_probation -= 1;
         }
         None

@@ -67,6 +67,8 @@ impl Queue {
 pub struct Ghosts {
     pages: Vec<Page>,
     len: usize,
+    /// Evictions to go before the next step of growth.
+    growth_wait: usize,
 }
 
 impl Ghosts {
@@ -75,11 +77,15 @@ impl Ghosts {
     }
 
     /// Moves towards `wanted` places, a few pages at a time. A change of size loses most of what was known,
-    /// so small differences are left alone.
+    /// so small differences are left alone. Called once for each eviction.
     #[inline]
     pub fn resize_towards(&mut self, wanted: usize, pool: &Pool) {
-        if wanted > self.len + self.len / 2 || wanted < self.len / 2 {
+        self.growth_wait = self.growth_wait.saturating_sub(1);
+        if wanted > self.len + self.len / 2 && self.growth_wait == 0 || wanted < self.len / 2 {
             let len = wanted.min(self.len + 2 * GHOSTS_PER_PAGE);
+            // Evictions pay for these pages. If it grew faster than they free memory, the first writer to find
+            // the cache full would wait until the whole table was paid for.
+            self.growth_wait = if len < wanted { GHOSTS_PER_PAGE / 2 } else { 0 };
             let pages = len.div_ceil(GHOSTS_PER_PAGE);
             pool.give(self.pages.drain(pages.min(self.pages.len())..));
             // Rubbish in a new page is as good as zeros: either matches one key in 32,768.

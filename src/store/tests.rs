@@ -340,3 +340,19 @@ fn a_watch_sees_every_change_and_nothing_else() {
         assert_eq!(access.shard(&key).unwatch(watch), unchanged, "{case}");
     }
 }
+
+#[test]
+fn no_single_write_pays_for_all_the_ghosts() {
+    let store = Store::new(&Options { memory_limit: 16 << 20, seed: 1, ..Options::default() });
+    let mut access = Access::new(&store, Now::at(1));
+    let mut most_evicted = 0;
+    for number in 0..900_000_u32 {
+        let name = number.to_le_bytes();
+        let key = store.key(0, &name);
+        let before = access.shard(&key).policy.items();
+        access.shard_for_write(&key, 8).put(&key, NewItem::new(Kind::String, b"1234")).unwrap();
+        access.settle();
+        most_evicted = most_evicted.max(before.saturating_sub(access.shard(&key).policy.items()));
+    }
+    assert!((1..10_000).contains(&most_evicted), "{most_evicted}");
+}
