@@ -20,8 +20,8 @@ use signals::Signals;
 
 /// Standard streams, the metrics server's connections and files being read or written.
 const SPARE_FILES: usize = 48;
-/// A loop's epoll instance, its ring, its waker and the descriptor that it keeps for refusing connections.
-const FILES_PER_LOOP: usize = 4;
+/// A loop's epoll instance, its ring and its waker.
+const FILES_PER_LOOP: usize = 3;
 
 pub struct Launch {
     pub config: Config,

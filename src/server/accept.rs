@@ -34,12 +34,10 @@ pub enum Backlog {
 
 pub struct Acceptor {
     listeners: Vec<Listener>,
-    /// Given up when file descriptors run out, to accept a connection just long enough to refuse it.
-    spare: Option<OwnedFd>,
     pub backlog: Backlog,
 }
 
-fn spare_descriptor() -> Option<OwnedFd> {
+pub fn spare_descriptor() -> Option<OwnedFd> {
     Socket::new(Domain::UNIX, Type::DGRAM, None).ok().map(OwnedFd::from)
 }
 
@@ -55,7 +53,7 @@ impl Acceptor {
         for listener in &listeners {
             registry.register(&mut SourceFd(&listener.socket.as_raw_fd()), LISTENERS, Interest::READABLE)?;
         }
-        Ok(Self { listeners, spare: spare_descriptor(), backlog: Backlog::Empty })
+        Ok(Self { listeners, backlog: Backlog::Empty })
     }
 
     /// Accepts a bounded number of connections, and leaves each in the mailbox of the loop with the fewest.
@@ -63,42 +61,46 @@ impl Acceptor {
         let counters = &instance.loops[own].counters;
         self.backlog = Backlog::Empty;
         for listener in &self.listeners {
-            let accept = || listener.socket.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC);
             for attempt in 1..=ACCEPTS_PER_TURN {
-                if self.spare.is_none() {
-                    self.spare = spare_descriptor();
-                }
-                match accept().map_err(|error| Errno::from_io_error(&error)) {
+                let accepted = {
+                    let _shared = control.descriptors.read().expect("no loop panics while it accepts");
+                    listener.accept()
+                };
+                let outcome = match accepted {
                     Ok((socket, _)) if instance.connections() >= instance.config.max_connections => {
-                        refuse(socket, counters)
+                        refuse(socket, counters);
+                        Ok(())
                     }
                     Ok((socket, peer)) => {
-                        deal(Accepted { socket, peer, listener: listener.number }, own, instance, control)
+                        deal(Accepted { socket, peer, listener: listener.number }, own, instance, control);
+                        Ok(())
                     }
-                    Err(Some(Errno::AGAIN)) => break,
-                    Err(Some(Errno::CONNABORTED | Errno::INTR)) => {}
-                    Err(Some(Errno::MFILE | Errno::NFILE)) if self.spare.take().is_some() => match accept() {
-                        Ok((socket, _)) => refuse(socket, counters),
-                        // The kernel reports a lack of descriptors even when nobody is waiting.
-                        Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
-                        Err(_) => {}
-                    },
+                    Err(Errno::MFILE | Errno::NFILE) => refuse_with_spare(listener, control, counters),
+                    Err(error) => Err(error),
+                };
+                match outcome {
+                    Err(Errno::AGAIN) => break,
+                    Ok(()) | Err(Errno::CONNABORTED | Errno::INTR) if attempt < ACCEPTS_PER_TURN => {}
+                    Ok(()) | Err(Errno::CONNABORTED | Errno::INTR) => self.backlog = Backlog::Waiting,
                     Err(error) => {
-                        log::debug!("cannot accept a connection: {error:?}");
+                        log::debug!("cannot accept a connection: {error}");
                         counters.count(Counter::AcceptPauses);
                         self.backlog = Backlog::Stuck;
                         break;
                     }
                 }
-                if attempt == ACCEPTS_PER_TURN {
-                    self.backlog = Backlog::Waiting;
-                }
             }
         }
-        if self.spare.is_none() {
-            self.spare = spare_descriptor();
-        }
     }
+}
+
+/// Gives up the spare descriptor for just long enough to accept a connection and refuse it.
+fn refuse_with_spare(listener: &Listener, control: &Control, counters: &Counters) -> Result<(), Errno> {
+    let mut spare = control.descriptors.write().expect("no loop panics while it accepts");
+    *spare = None;
+    let outcome = listener.accept().map(|(socket, _)| refuse(socket, counters));
+    *spare = spare_descriptor();
+    outcome
 }
 
 fn deal(accepted: Accepted, own: usize, instance: &Instance, control: &Control) {

@@ -6,6 +6,7 @@ use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
+use rustix::io::Errno;
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use crate::config::{Config, Endpoint};
@@ -16,6 +17,13 @@ pub struct Listener {
     pub number: usize,
     /// A Unix socket's file, which goes when the listener does.
     file: Option<PathBuf>,
+}
+
+impl Listener {
+    pub fn accept(&self) -> Result<(Socket, SockAddr), Errno> {
+        let accepted = self.socket.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC);
+        accepted.map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))
+    }
 }
 
 impl Drop for Listener {

@@ -10,9 +10,10 @@ mod listen;
 mod tls;
 
 use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, RwLock};
 use std::thread::JoinHandle;
 
 use mio::{Poll, Waker};
@@ -40,6 +41,9 @@ impl Mailbox {
 pub struct Control {
     stopping: AtomicBool,
     mailboxes: Vec<Mailbox>,
+    /// A spare descriptor, for refusing connections when there is no other. Loops accept under the read lock,
+    /// so that none takes its place while it is given up.
+    descriptors: RwLock<Option<OwnedFd>>,
 }
 
 impl Control {
@@ -77,7 +81,8 @@ impl Server {
             Waker::new(poll.registry(), event_loop::WAKER).map(|waker| Mailbox { waker, handed: Mutex::default() })
         };
         let mailboxes = polls.iter().map(mailbox).collect::<Result<_, _>>()?;
-        let control = Arc::new(Control { stopping: AtomicBool::new(false), mailboxes });
+        let descriptors = RwLock::new(accept::spare_descriptor());
+        let control = Arc::new(Control { stopping: AtomicBool::new(false), mailboxes, descriptors });
         let mut running = Running { instance: self.instance, control, threads: Vec::new() };
         for (number, (poll, listeners)) in polls.into_iter().zip(self.listeners).enumerate() {
             let (instance, control) = (Arc::clone(&running.instance), Arc::clone(&running.control));

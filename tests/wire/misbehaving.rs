@@ -210,8 +210,10 @@ fn out_of_file_descriptors_it_refuses_rests_and_recovers() {
     let server = Program::start(&mut limited);
     let mut bystander = server.connect();
     assert_eq!(bystander.ask("mn"), "MN");
-    let mut crowd: Vec<Client> = (0..100).map(|_| server.connect()).collect();
-    assert!(crowd.last_mut().unwrap().line().contains("ERROR"));
+    let crowd: Vec<Client> = (0..100).map(|_| server.connect()).collect();
+    // The loops accept in no fixed order, but each connection is either served or refused.
+    eventually(|| bystander.stat("curr_connections") + bystander.stat("rejected_connections") == 101);
+    assert!(server.connect().line().contains("ERROR"));
 
     let mut busy_us = || {
         let lines = bystander.send("stats\r\n").lines_until("END");
