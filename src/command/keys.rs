@@ -61,10 +61,16 @@ pub fn transfer(cx: &mut Context, from: Key, to: Key, how: Transfer) -> Result<(
         }
         if (from.db, from.bytes) != (to.db, to.bytes) {
             let item = source.item().detach();
-            access.shard(&to).attach(&to, &item)?;
             if !how.keep_source {
+                // The item takes over its own memory, so only a longer key needs room.
+                match to.bytes.len().saturating_sub(from.bytes.len()) {
+                    0 => access.waive_limit(),
+                    longer => access.reserve(longer)?,
+                }
                 access.shard(&from).remove(&from);
+                access.shard(&from).finish_freeing();
             }
+            access.shard(&to).attach(&to, &item)?;
         }
         Ok(())
     })

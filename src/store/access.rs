@@ -17,6 +17,8 @@ use crate::clock::{Deadline, Now};
 pub enum Scope<'a> {
     Keys(&'a [Key<'a>]),
     Everything,
+    /// Every shard, for a command whose operands are these keys.
+    EverythingWith(&'a [Key<'a>]),
 }
 
 pub struct Access<'s> {
@@ -142,12 +144,12 @@ impl<'s> Access<'s> {
         let mut wanted = [0_u64; MAX_SHARDS / 64];
         let mut want = |number: usize| wanted[number / 64] |= 1 << (number % 64);
         let keys = match scope {
-            Scope::Keys(keys) => keys,
-            Scope::Everything => {
-                (0..self.guards.len()).for_each(&mut want);
-                &[]
-            }
+            Scope::Keys(keys) | Scope::EverythingWith(keys) => keys,
+            Scope::Everything => &[],
         };
+        if !matches!(scope, Scope::Keys(_)) {
+            (0..self.guards.len()).for_each(&mut want);
+        }
         keys.iter().for_each(|key| want(self.number_of(key.hash)));
         if bytes > 0 && self.is_short_of(bytes) {
             let mut operands: smallvec::SmallVec<[u64; 32]> = keys.iter().map(|key| key.hash).collect();

@@ -373,8 +373,18 @@ impl Shard {
                 claimed
             }
         };
+        if !admitted && self.finish_freeing() {
+            return self.admit(bytes);
+        }
         self.tally.refused += u64::from(!admitted);
         if admitted { Ok(()) } else { Err(NoRoom) }
+    }
+
+    /// Frees now what removed items have left for upkeep, which cannot run inside an atomic section.
+    /// Returns whether there was any.
+    #[cold]
+    pub fn finish_freeing(&mut self) -> bool {
+        std::iter::from_fn(|| self.extents.free_step(&mut self.slots).then_some(())).count() > 0
     }
 
     #[inline(always)]

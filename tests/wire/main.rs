@@ -7,6 +7,7 @@ mod binary;
 mod collections_model;
 mod command_line;
 mod delete_prefix;
+mod full_cache;
 mod insight;
 mod login;
 mod meta;

@@ -134,7 +134,7 @@ pub fn exec(call: &mut Call, _: Args) -> Outcome {
         writes |= !matches!(command.role, Role::Read | Role::Plain);
         keys.extend(command.keys.among(args).map(|key| call.cx.key(key)));
     });
-    let scope = if everything { Scope::Everything } else { Scope::Keys(&keys) };
+    let scope = if everything { Scope::EverythingWith(&keys) } else { Scope::Keys(&keys) };
     call.atomically(scope, if writes { transaction.words.len() } else { 0 }, |call| {
         if release(watches, call.cx) {
             call.out.array(transaction.queue.len());
