@@ -62,6 +62,8 @@ pub struct Instance {
     pub loops: Box<[LoopState]>,
     /// The memory that connections hold between turns. Loops add to it in coarse steps.
     pub connection_bytes: AtomicUsize,
+    /// The part of that which is held by connections that wait for more.
+    pub waiting_bytes: AtomicUsize,
 }
 
 impl Instance {
@@ -75,6 +77,7 @@ impl Instance {
             loops: (0..config.loops).map(|_| LoopState::default()).collect(),
             scripts: Library::default(),
             connection_bytes: AtomicUsize::new(0),
+            waiting_bytes: AtomicUsize::new(0),
             config,
         }
     }

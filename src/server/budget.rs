@@ -2,6 +2,7 @@
 //!
 //! Over budget, requests that need much memory wait, a few at a time being let through, and connections that sit
 //! on memory without moving their bytes are closed. Small requests are always served, and no key is evicted.
+//! Memory that is taken without waiting, such as a transaction's, is kept in check by closing alone.
 
 use std::cmp::Reverse;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,6 +11,7 @@ use slab::Slab;
 
 use super::connection::Connection;
 use crate::instance::Instance;
+use crate::protocol::driver::Status;
 
 /// A loop tells the others of its holdings when they have changed by this much.
 const PUBLISH_STEP_BYTES: usize = 256 << 10;
@@ -18,6 +20,8 @@ const PROGRESS_BYTES: u32 = 16 << 10;
 const GRACE_MS: u64 = 250;
 /// A connection that holds less than this is not closed while the budget is only a little exceeded.
 const TRIFLE_BYTES: usize = 4 << 10;
+/// Buffers grow past this only for a request that would have had to wait, had memory been short.
+const ADMITTED_BYTES: usize = 512 << 10;
 /// How often a loop that is over budget looks for connections to close.
 pub const REVIEW_MS: u64 = 10;
 
@@ -25,6 +29,8 @@ pub const REVIEW_MS: u64 = 10;
 #[derive(Default)]
 pub struct Account {
     held: usize,
+    /// What it holds is mostly for a request that the budget has let in, or keeps waiting.
+    admitted: bool,
     /// When it last held nothing or made real progress.
     progress_ms: u64,
     moved: u32,
@@ -65,6 +71,8 @@ pub struct Budget<'s> {
     instance: &'s Instance,
     held: usize,
     published: usize,
+    /// How much of `held` is in accounts that are `admitted`.
+    admitted: usize,
     /// The connections that wait for memory, oldest first, and how much of `held` is theirs.
     waiting: Vec<usize>,
     held_by_waiting: usize,
@@ -78,6 +86,7 @@ impl<'s> Budget<'s> {
             instance,
             held: 0,
             published: 0,
+            admitted: 0,
             waiting: Vec::new(),
             held_by_waiting: 0,
             let_through: 0,
@@ -95,6 +104,12 @@ impl<'s> Budget<'s> {
     #[inline]
     pub fn is_tight(&self) -> bool {
         self.exceeds(1)
+    }
+
+    /// Whether there is memory for requests that cannot be answered yet.
+    #[inline]
+    pub fn has_spare(&self) -> bool {
+        !self.exceeds(3)
     }
 
     #[inline]
@@ -117,17 +132,22 @@ impl<'s> Budget<'s> {
     pub fn update(&mut self, connection: &mut Connection, now_ms: u64) {
         let mut held = connection.heap_bytes();
         let account = &mut connection.account;
+        let is_large = held > ADMITTED_BYTES || connection.status == Status::NeedsMemory;
         if account.standing == Standing::LetThrough {
             held = held.max(connection.session.needed());
         }
         if account.held == 0 || account.moved >= PROGRESS_BYTES {
             (account.progress_ms, account.moved) = (now_ms, 0);
         }
-        self.set_held(account, held);
+        let is_mostly_buffers = || connection.session.heap_bytes() <= held / 2;
+        let admitted = (is_large || account.standing == Standing::LetThrough) && is_mostly_buffers();
+        self.set_held(account, held, admitted);
     }
 
     #[inline]
-    fn set_held(&mut self, account: &mut Account, held: usize) {
+    fn set_held(&mut self, account: &mut Account, held: usize, admitted: bool) {
+        self.admitted -= account.held * usize::from(std::mem::replace(&mut account.admitted, admitted));
+        self.admitted += held * usize::from(admitted);
         self.held = self.held + held - std::mem::replace(&mut account.held, held);
         if self.held.abs_diff(self.published) >= PUBLISH_STEP_BYTES || self.held == 0 && self.published != 0 {
             self.instance.connection_bytes.fetch_add(self.held.wrapping_sub(self.published), Relaxed);
@@ -138,31 +158,45 @@ impl<'s> Budget<'s> {
     pub fn wait(&mut self, number: usize, account: &mut Account) {
         account.standing = Standing::Waiting;
         self.held_by_waiting += account.held;
+        self.instance.waiting_bytes.fetch_add(account.held, Relaxed);
         self.waiting.push(number);
+    }
+
+    fn end_wait(&mut self, account: &Account) {
+        self.held_by_waiting -= account.held;
+        self.instance.waiting_bytes.fetch_sub(account.held, Relaxed);
     }
 
     pub fn close(&mut self, number: usize, account: &mut Account) {
         if account.is_waiting() {
-            self.held_by_waiting -= account.held;
+            self.end_wait(account);
             self.waiting.retain(|&waiting| waiting != number);
         }
-        self.set_held(account, 0);
+        self.set_held(account, 0, false);
     }
 
     /// Lets one waiting connection go on, if there is room or few others are under way.
     pub fn next_to_resume(&mut self, connections: &mut Slab<Connection>, now_ms: u64) -> Option<usize> {
-        let allowance = self.instance.connection_budget() / 4 / self.instance.loops.len();
-        if self.waiting.is_empty() || self.is_over() && self.held - self.held_by_waiting > allowance {
+        if self.waiting.is_empty() || self.is_over() && !self.has_few_under_way(now_ms) {
             return None;
         }
         // Mostly the newest, so that a crowd of stalled clients does not delay a live one; but nobody starves.
         self.let_through += 1;
         let number = self.waiting.remove(if self.let_through.is_multiple_of(4) { 0 } else { self.waiting.len() - 1 });
         let connection = &mut connections[number];
-        self.held_by_waiting -= connection.account.held;
+        self.end_wait(&connection.account);
         (connection.account.standing, connection.account.progress_ms) = (Standing::LetThrough, now_ms);
         self.update(connection, now_ms);
         Some(number)
+    }
+
+    fn has_few_under_way(&self, now_ms: u64) -> bool {
+        let (instance, budget) = (self.instance, self.instance.connection_budget());
+        // One large value on each of many loops is too much, so those of the other loops count too. Each loop
+        // then tries only at its reviews, or the one that has just finished a request would always come first.
+        let everywhere = instance.connection_bytes.load(Relaxed).saturating_sub(instance.waiting_bytes.load(Relaxed));
+        self.held - self.held_by_waiting <= budget / 4 / instance.loops.len()
+            && (everywhere <= budget / 4 || !self.exceeds(5) && self.reviewed_ms == now_ms)
     }
 
     /// The connections to close, worst first, for as long as [`Self::must_close`] says so.
@@ -181,8 +215,9 @@ impl<'s> Budget<'s> {
 
     pub fn must_close(&self, account: &Account, now_ms: u64) -> bool {
         let is_stalled = stalled_ms(account, now_ms) >= GRACE_MS;
-        let has_fair_share = self.held >= self.instance.connection_budget() / self.instance.loops.len();
-        self.is_over() && is_stalled && account.held >= TRIFLE_BYTES || self.exceeds(6) && has_fair_share
+        let fair_share = self.instance.connection_budget() / 2 / self.instance.loops.len();
+        let is_unchecked = !account.admitted && self.held - self.admitted >= fair_share;
+        self.is_over() && is_stalled && account.held >= TRIFLE_BYTES || self.exceeds(6) && is_unchecked
     }
 }
 

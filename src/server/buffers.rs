@@ -4,7 +4,7 @@
 pub const BUFFER_BYTES: usize = 72 << 10;
 /// The most that a loop keeps in unused buffers of each kind, and the largest buffer that it keeps.
 const KEPT_BYTES: usize = 4 << 20;
-const LARGEST_KEPT_BYTES: usize = 5 << 18;
+pub const LARGEST_KEPT_BYTES: usize = 5 << 18;
 
 /// Last in, first out, so that the buffer lent is the one still in the processor's cache.
 #[derive(Default)]

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use rustix::io::Errno;
 
 use super::budget::Account;
-use super::buffers::{BUFFER_BYTES, Buffers};
+use super::buffers::{BUFFER_BYTES, Buffers, LARGEST_KEPT_BYTES};
 use super::tls::{RECORD_BYTES, TlsFilter};
 use crate::command::Context;
 use crate::instance::{Counter, Counters};
@@ -17,8 +17,10 @@ pub struct Connection {
     pub socket: OwnedFd,
     pub session: Session,
     tls: Option<Box<TlsFilter>>,
-    /// Read and not yet consumed. It has no capacity while it is empty between turns, and nor has `output`.
+    /// It has no capacity while it is empty between turns, and nor has `output`.
     pub input: Vec<u8>,
+    /// How much of `input` is answered. It is dropped once that is cheap, so a long backlog costs linear time.
+    consumed: usize,
     pub output: Vec<u8>,
     /// How much of `output` is sent.
     pub sent: usize,
@@ -53,6 +55,7 @@ impl Connection {
             session,
             tls,
             input: Vec::new(),
+            consumed: 0,
             output: Vec::new(),
             sent: 0,
             status: Status::NeedsInput,
@@ -65,16 +68,24 @@ impl Connection {
         }
     }
 
-    /// A client that does not take its replies is not read from, so its requests wait in the kernel.
+    /// Whether everything is answered and sent, and there may be more.
     #[inline]
     pub fn wants_read(&self) -> bool {
         self.readable && self.status == Status::NeedsInput && self.output.is_empty()
     }
 
-    /// Whether reading on would take more than an ordinary buffer, beyond what is already held.
+    /// Whether the client is sending while it does not take its replies. Many write a whole pipeline before they
+    /// read, and would wait for ever if we waited for them.
+    #[inline]
+    pub fn wants_read_ahead(&self) -> bool {
+        self.blocked && self.readable && matches!(self.status, Status::NeedsInput | Status::Busy)
+    }
+
+    /// Whether reading on would take more memory, for a request that outgrows an ordinary buffer.
     #[inline]
     pub fn input_must_grow(&self) -> bool {
-        self.input.capacity() - self.input.len() < self.least_read() && self.input.capacity() >= BUFFER_BYTES
+        self.input.capacity() - self.input.len() < self.least_read()
+            && self.input.capacity().max(self.session.needed()) >= BUFFER_BYTES
     }
 
     /// The least room worth reading into. Part of a TLS record adds nothing to the input, so a small gap would
@@ -109,8 +120,11 @@ impl Connection {
         }
         self.session.client.last_active_ms.store(cx.now().ms, Relaxed);
         buffers.outputs.exchange(&mut self.output, BUFFER_BYTES);
-        let progress = self.session.serve(&self.input, cx, &mut self.output);
-        self.input.drain(..progress.consumed);
+        let progress = self.session.serve(&self.input[self.consumed..], cx, &mut self.output);
+        self.consumed += progress.consumed;
+        if progress.status == Status::NeedsInput || self.consumed >= self.input.len() / 2 {
+            self.input.drain(..std::mem::take(&mut self.consumed));
+        }
         self.status = progress.status;
         if progress.consumed > 0 || !self.output.is_empty() {
             self.account.served();
@@ -121,6 +135,10 @@ impl Connection {
                 self.status = Status::Close;
             }
             tls.encrypt(&mut self.output, matches!(self.status, Status::Close | Status::Shutdown));
+        }
+        // Growing doubled it, and the budget counts capacity.
+        if self.output.capacity() > LARGEST_KEPT_BYTES {
+            self.output.shrink_to_fit();
         }
     }
 
@@ -149,7 +167,7 @@ impl Connection {
             Errno::INTR => {}
             _ => {
                 log::debug!("connection {} failed: {error}", self.session.client.id);
-                (self.status, self.sent) = (Status::Close, self.output.len());
+                (self.status, self.sent, self.blocked) = (Status::Close, self.output.len(), false);
             }
         }
     }

@@ -31,6 +31,8 @@ const GROUP_BYTES: usize = 64 << 10;
 const LARGE_OUTPUT_BYTES: usize = 256 << 10;
 const RESERVED_CONNECTIONS: usize = 1 << 16;
 const LONE_REQUEST_BYTES: usize = 256;
+/// Over budget, a request is begun with a read of this size, so that a large one holds little while it waits.
+const THRIFTY_READ_BYTES: usize = 4 << 10;
 const TICK_MS: u64 = 100;
 /// The time that upkeep may take in one turn, give or take its last step.
 const UPKEEP_SLICE: Duration = Duration::from_micros(250);
@@ -56,6 +58,8 @@ pub struct EventLoop<'s> {
     opened: u64,
     next_tick_ms: u64,
     upkeep_due: bool,
+    /// Some connection was not read ahead for lack of memory. No event will tell when there is some again.
+    read_ahead_put_off: bool,
 }
 
 impl<'s> EventLoop<'s> {
@@ -86,6 +90,7 @@ impl<'s> EventLoop<'s> {
             opened: 0,
             next_tick_ms: 0,
             upkeep_due: false,
+            read_ahead_put_off: false,
         }
     }
 
@@ -192,11 +197,15 @@ impl<'s> EventLoop<'s> {
         self.taking_part.clear();
         for &number in group {
             let connection = &mut self.connections[number];
-            if !connection.wants_read() {
+            if !(connection.wants_read() || connection.wants_read_ahead() && self.budget.has_spare()) {
                 continue;
             }
-            if connection.input_must_grow() && self.budget.restrains(&connection.account) {
+            let is_restrained = self.budget.restrains(&connection.account) && !connection.blocked;
+            if is_restrained && connection.input_must_grow() {
                 connection.status = Status::NeedsMemory;
+            } else if is_restrained && connection.input.capacity() == 0 {
+                connection.input.reserve_exact(THRIFTY_READ_BYTES);
+                self.taking_part.push(number);
             } else {
                 let (needed, least_read) = (connection.session.needed(), connection.least_read());
                 self.buffers.make_room(&mut connection.input, needed, least_read);
@@ -250,7 +259,9 @@ impl<'s> EventLoop<'s> {
         let next = connection.end_turn(&mut self.buffers, self.budget.is_tight());
         self.budget.update(connection, self.cx.now().ms);
         match next {
-            Next::Event => {}
+            Next::Event if !connection.wants_read_ahead() => {}
+            Next::Event if self.budget.has_spare() => self.make_ready(number),
+            Next::Event => self.read_ahead_put_off = true,
             Next::Turn => self.make_ready(number),
             Next::Memory => {
                 self.cx.counters.count(Counter::BudgetPauses);
@@ -339,17 +350,23 @@ impl<'s> EventLoop<'s> {
         if self.acceptor.backlog == Backlog::Stuck {
             self.acceptor.backlog = Backlog::Waiting;
         }
+        if self.budget.has_spare() && std::mem::take(&mut self.read_ahead_put_off) {
+            self.numbers_of(Connection::wants_read_ahead).into_iter().for_each(|number| self.make_ready(number));
+        }
         if let Some(timeout) = self.cx.instance.config.idle_timeout.filter(|_| is_new_second) {
             let is_idle = |connection: &Connection| {
                 let active_ms =
                     connection.session.client.last_active_ms.load(Relaxed).max(connection.account.progress_ms());
                 u128::from(now_ms.saturating_sub(active_ms)) > timeout.as_millis()
             };
-            let idle: Vec<usize> =
-                self.connections.iter().filter(|(_, c)| is_idle(c)).map(|(number, _)| number).collect();
+            let idle = self.numbers_of(is_idle);
             self.cx.counters.add(Counter::IdleKicks, idle.len() as u64);
             idle.into_iter().for_each(|number| self.close(number));
         }
+    }
+
+    fn numbers_of(&self, is_wanted: impl Fn(&Connection) -> bool) -> Vec<usize> {
+        self.connections.iter().filter(|(_, connection)| is_wanted(connection)).map(|(number, _)| number).collect()
     }
 
     fn upkeep(&mut self) {

@@ -11,6 +11,7 @@ use ostia::config::{Config, Endpoint, Listen, Speaks};
 use ostia::server::Server;
 use ostia::store::WhenFull;
 
+use crate::support::client::{Resp, resp_command};
 use crate::support::{Client, TestServer};
 
 fn set(client: &mut Client, key: &str, value: &[u8]) -> String {
@@ -134,6 +135,60 @@ fn clients_that_keep_moving_all_finish_within_a_small_budget() {
             });
         }
     });
+}
+
+#[test]
+fn a_pipeline_that_is_written_whole_before_any_reply_is_read_finishes() {
+    let (key, value, count) = ("k".repeat(200), "v".repeat(400), 80_000);
+    let cases = [
+        (format!("get {key}\r\n").into_bytes(), format!("VALUE {key} 0 400\r\n{value}\r\nEND\r\n")),
+        (resp_command(&["GET", &key]), format!("$400\r\n{value}\r\n")),
+    ];
+    for (request, reply) in cases {
+        let server = TestServer::start();
+        assert_eq!(set(&mut server.connect(), &key, value.as_bytes()), "STORED");
+        let mut client = server.connect();
+        client.stream().set_write_timeout(Some(Duration::from_secs(20))).unwrap();
+        client.send(request.repeat(count)).half_close();
+        assert!(client.bytes(reply.len() * count) == reply.repeat(count).as_bytes());
+        client.expect_closed();
+    }
+}
+
+#[test]
+fn values_of_the_largest_size_move_on_many_loops_at_once() {
+    let server = TestServer::with(|config| config.loops = 8);
+    let value = vec![b'v'; 16_000_000];
+    let (write, read) = (resp_command(&[&b"SET"[..], b"k", &value]), resp_command(&["GET", "k"]));
+    for (request, reply_bytes) in [(&write, "+OK\r\n".len()), (&read, "$16000000\r\n\r\n".len() + value.len())] {
+        thread::scope(|scope| {
+            for client in [(); 12].map(|()| server.connect()) {
+                scope.spawn(move || {
+                    client.stream().write_all(request).unwrap();
+                    let mut reply = client.stream().take(reply_bytes as u64);
+                    assert_eq!(std::io::copy(&mut reply, &mut std::io::sink()).unwrap(), reply_bytes as u64);
+                });
+            }
+        });
+    }
+    assert_eq!(server.connect().call(&["STRLEN", "k"]), Resp::Int(16_000_000));
+}
+
+#[test]
+fn a_listing_within_the_budget_waits_for_its_reader_and_a_larger_one_is_refused() {
+    let server = TestServer::with(|config| config.connection_memory = Some(32 << 20));
+    let (key, mut client) = ("k".repeat(200), server.connect());
+    let push = [vec!["RPUSH", &key], vec!["x"; 110_000]].concat();
+    assert_eq!(server.connect().call(&push), Resp::Int(110_000));
+    client.send(format!("alist_gets {key}\r\n")).expect(format!("VALUE {key} 0 6\r\n110000\r\n"));
+    // Longer than a connection may stall while the budget is exceeded.
+    thread::sleep(Duration::from_millis(500));
+    let listing = format!("VALUE {key} 0 1\r\nx\r\n").repeat(110_000) + "END\r\n";
+    assert!(client.bytes(listing.len()) == listing.as_bytes());
+    assert_eq!(server.connect().call(&push), Resp::Int(220_000));
+    let refusal = client.ask(&format!("alist_gets {key}"));
+    assert_eq!(refusal, "SERVER_ERROR reply too large for the connection memory; ask for less");
+    assert_eq!(client.ask(&format!("alist_length {key}")), "220000");
 }
 
 #[test]
