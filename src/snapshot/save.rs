@@ -3,7 +3,7 @@
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 
 use super::format::Header;
@@ -20,6 +20,9 @@ const MOST_CHUNKS: usize = 128;
 pub struct Save {
     chunks: SyncSender<Captured>,
     waiting_bytes: Arc<AtomicUsize>,
+    /// By shard. A loop that was held up may step this save after the next has begun, and must leave that one's
+    /// capture alone.
+    finished: Box<[AtomicBool]>,
 }
 
 /// The other end.
@@ -44,7 +47,8 @@ pub fn begin(access: &mut Access) -> Option<(Save, Writer)> {
         flush_unix_ms: now.unix_ms_of(flush_at).unwrap_or(i64::MAX),
     };
     let ((sender, receiver), waiting_bytes) = (sync_channel(MOST_CHUNKS), Arc::default());
-    let save = Save { chunks: sender, waiting_bytes: Arc::clone(&waiting_bytes) };
+    let finished = (0..store.shard_count()).map(|_| AtomicBool::new(false)).collect();
+    let save = Save { chunks: sender, waiting_bytes: Arc::clone(&waiting_bytes), finished };
     Some((save, Writer { chunks: receiver, waiting_bytes, header, shards_left: store.shard_count() }))
 }
 
@@ -54,11 +58,13 @@ impl Save {
     pub fn step(&self, access: &mut Access, owner: usize, loops: usize) -> bool {
         let has_room = self.waiting_bytes.load(Relaxed) < RESTING_BYTES;
         let mut walked = false;
-        for number in (owner..access.store().shard_count()).step_by(loops) {
+        let owned = self.finished.iter().enumerate().skip(owner).step_by(loops);
+        for (number, finished) in owned.filter(|(_, finished)| !finished.load(Relaxed)) {
             let captured = access.capture_step(number, has_room && !walked);
             access.release();
             let Some(captured) = captured else { continue };
             walked = has_room;
+            finished.store(captured.is_last, Relaxed);
             if captured.is_last || !captured.bytes.is_empty() {
                 self.waiting_bytes.fetch_add(captured.bytes.len(), Relaxed);
                 self.chunks.send(captured).expect("the writer takes chunks until every shard has sent its last");
@@ -80,5 +86,24 @@ impl Writer {
             self.shards_left -= usize::from(chunk.is_last);
         }
         draft?.finish(path)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::clock::Now;
+    use crate::store::{Options, Store};
+
+    #[test]
+    fn a_late_step_of_one_save_takes_nothing_from_the_next() {
+        let (store, directory) = (Store::new(&Options::default()), tempfile::tempdir().unwrap());
+        let mut access = Access::new(&store, Now::at(1));
+        let (first, writer) = begin(&mut access).unwrap();
+        while first.step(&mut access, 0, 1) {}
+        writer.write(&directory.path().join("saved")).unwrap();
+        let (second, _writer) = begin(&mut access).unwrap();
+        assert!(!first.step(&mut access, 0, 1));
+        assert!(second.step(&mut access, 0, 1));
     }
 }
