@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use slab::Slab;
 
+use super::buffers::{BUFFER_BYTES, LARGEST_KEPT_BYTES};
 use super::connection::Connection;
 use crate::instance::Instance;
 use crate::protocol::driver::Status;
@@ -16,7 +17,7 @@ use crate::protocol::driver::Status;
 /// A loop tells the others of its holdings when they have changed by this much.
 const PUBLISH_STEP_BYTES: usize = 256 << 10;
 /// A connection that moves fewer bytes than this in `GRACE_MS` counts as stalled.
-const PROGRESS_BYTES: u32 = 16 << 10;
+const PROGRESS_BYTES: u16 = 16 << 10;
 const GRACE_MS: u64 = 250;
 /// A connection that holds less than this is not closed while the budget is only a little exceeded.
 const TRIFLE_BYTES: usize = 4 << 10;
@@ -33,7 +34,9 @@ pub struct Account {
     admitted: bool,
     /// When it last held nothing or made real progress.
     progress_ms: u64,
-    moved: u32,
+    moved: u16,
+    /// The size of request that it was last let through for.
+    granted: u32,
     standing: Standing,
 }
 
@@ -49,7 +52,7 @@ enum Standing {
 impl Account {
     #[inline]
     pub fn moved(&mut self, bytes: usize) {
-        self.moved = self.moved.saturating_add(bytes as u32);
+        self.moved = self.moved.saturating_add(bytes.try_into().unwrap_or(u16::MAX));
     }
 
     #[inline]
@@ -132,16 +135,15 @@ impl<'s> Budget<'s> {
     pub fn update(&mut self, connection: &mut Connection, now_ms: u64) {
         let mut held = connection.heap_bytes();
         let account = &mut connection.account;
-        let is_large = held > ADMITTED_BYTES || connection.status == Status::NeedsMemory;
+        let mut admitted = held > ADMITTED_BYTES || connection.status == Status::NeedsMemory;
         if account.standing == Standing::LetThrough {
-            held = held.max(connection.session.needed());
+            held = held.max(account.granted as usize).max(connection.session.needed());
+            admitted = connection.session.needed() <= account.granted as usize + BUFFER_BYTES;
         }
         if account.held == 0 || account.moved >= PROGRESS_BYTES {
             (account.progress_ms, account.moved) = (now_ms, 0);
         }
-        let is_mostly_buffers = || connection.session.heap_bytes() <= held / 2;
-        let admitted = (is_large || account.standing == Standing::LetThrough) && is_mostly_buffers();
-        self.set_held(account, held, admitted);
+        self.set_held(account, held, admitted && connection.session.heap_bytes() <= held / 2);
     }
 
     #[inline]
@@ -185,6 +187,10 @@ impl<'s> Budget<'s> {
         let number = self.waiting.remove(if self.let_through.is_multiple_of(4) { 0 } else { self.waiting.len() - 1 });
         let connection = &mut connections[number];
         self.end_wait(&connection.account);
+        // A request of many arguments does not say how large it will get.
+        let is_long = connection.input.len() > LARGEST_KEPT_BYTES;
+        let granted = connection.session.needed().max(if is_long { self.instance.store.value_limit() } else { 0 });
+        connection.account.granted = granted.try_into().unwrap_or(u32::MAX);
         (connection.account.standing, connection.account.progress_ms) = (Standing::LetThrough, now_ms);
         self.update(connection, now_ms);
         Some(number)

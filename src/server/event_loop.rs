@@ -132,6 +132,7 @@ impl<'s> EventLoop<'s> {
 
     fn turn(&mut self, events: &Events) {
         self.read_clock();
+        let polled_ms = self.cx.now().ms;
         let mut has_mail = false;
         for event in events {
             match event.token() {
@@ -159,7 +160,7 @@ impl<'s> EventLoop<'s> {
             let handed = std::mem::take(&mut *handed.lock().expect("no loop panics while it holds a mailbox"));
             handed.into_iter().for_each(|accepted| self.open(accepted));
         }
-        self.enforce_budget();
+        self.enforce_budget(polled_ms);
         if self.cx.now().ms >= self.next_tick_ms {
             self.tick();
         }
@@ -183,6 +184,10 @@ impl<'s> EventLoop<'s> {
             self.prefetch_lone_requests(group);
             let bytes = self.execute(group);
             self.write(group);
+            // The time that a large reply took us must not count as its reader's stall.
+            if bytes > LARGE_OUTPUT_BYTES {
+                self.read_clock();
+            }
             group.iter().for_each(|&number| self.end_turn(number));
             self.group_size = (GROUP_BYTES * group.len() / bytes.max(1)).clamp(1, self.io.group_size());
             if !rest.is_empty() {
@@ -320,11 +325,12 @@ impl<'s> EventLoop<'s> {
         super::io::close(connection.socket);
     }
 
-    fn enforce_budget(&mut self) {
+    /// Connections are judged as of `polled_ms`, as nothing is known of what they have done since.
+    fn enforce_budget(&mut self, polled_ms: u64) {
         let now_ms = self.cx.now().ms;
         for number in self.budget.offenders(&self.connections, now_ms) {
             let connection = &self.connections[number];
-            if self.budget.must_close(&connection.account, now_ms) {
+            if self.budget.must_close(&connection.account, polled_ms) {
                 let (id, bytes) = (connection.session.client.id, connection.heap_bytes());
                 log::debug!("closing connection {id}, which holds {bytes} bytes while connections are over budget");
                 self.cx.counters.count(Counter::BudgetCloses);

@@ -13,6 +13,9 @@ const MAX_QUEUED: usize = 1 << 20;
 const MAX_WATCHES: usize = 1 << 16;
 /// A watch here and its record in the shard.
 const WATCH_BYTES: usize = 80;
+const BULK_FRAMING_BYTES: usize = "$536870912\r\n\r\n".len();
+/// Past this size the queue grows in small steps.
+const DOUBLING_BYTES: usize = 1 << 20;
 
 #[derive(Default, PartialEq, Eq)]
 enum Stage {
@@ -89,7 +92,8 @@ impl Call<'_, '_> {
 
     pub(super) fn queue(&mut self, command: &'static Command, args: Args) {
         let transaction = self.state.transaction.get_or_insert_default();
-        let bytes = transaction.words.len() + args.iter().map(|arg| arg.len()).sum::<usize>();
+        let added = args.iter().map(|arg| arg.len()).sum::<usize>();
+        let bytes = transaction.words.len() + added;
         if command.role == Role::Alone {
             return self.reject(Some(command), "ERR Command not allowed inside a transaction".into());
         }
@@ -97,6 +101,11 @@ impl Call<'_, '_> {
             return self.reject(Some(command), "ERR transaction exceeds maximum allowed size".into());
         }
         if transaction.stage == Stage::Queueing {
+            // Doubling would take a lone transaction that is within its limit past the connection budget.
+            let (words, most) = (&mut transaction.words, added + args.len() * BULK_FRAMING_BYTES);
+            if words.len() > DOUBLING_BYTES && words.capacity() - words.len() < most {
+                words.reserve_exact(most.max(words.len() / 16));
+            }
             args.iter().for_each(|arg| append_bulk(&mut transaction.words, arg));
             transaction.queue.push((command, transaction.words.len()));
         }
