@@ -207,7 +207,7 @@ impl<'s> Budget<'s> {
 
     /// The connections to close, worst first, for as long as [`Self::must_close`] says so.
     pub fn offenders(&mut self, connections: &Slab<Connection>, now_ms: u64) -> Vec<usize> {
-        if !self.is_over() || now_ms < self.reviewed_ms + REVIEW_MS && !self.exceeds(6) {
+        if !self.is_over() || now_ms < self.reviewed_ms + REVIEW_MS && !self.exceeds(5) {
             return Vec::new();
         }
         self.reviewed_ms = now_ms;
@@ -223,7 +223,7 @@ impl<'s> Budget<'s> {
         let is_stalled = stalled_ms(account, now_ms) >= GRACE_MS;
         let fair_share = self.instance.connection_budget() / 2 / self.instance.loops.len();
         let is_unchecked = !account.admitted && self.held - self.admitted >= fair_share;
-        self.is_over() && is_stalled && account.held >= TRIFLE_BYTES || self.exceeds(6) && is_unchecked
+        self.is_over() && is_stalled && account.held >= TRIFLE_BYTES || self.exceeds(5) && is_unchecked
     }
 }
 

@@ -11,6 +11,8 @@ use crate::store::{Entry, Key, Scope};
 
 /// About what an item takes besides its key and value.
 const ITEM_OVERHEAD_BYTES: usize = 32;
+/// An `MGET` that has written this much adds up the rest, so that one which cannot fit is refused before the copying.
+const UNSIZED_REPLY_BYTES: usize = 256 << 10;
 
 #[inline(always)]
 fn plain(value: &[u8]) -> Write<'_> {
@@ -198,16 +200,27 @@ pub fn delex(call: &mut Call, args: Args) -> Outcome {
 pub fn mget(call: &mut Call, args: Args) -> Outcome {
     let keys = call.keys(args);
     call.out.array(keys.len());
-    let mut outcome = Ok(());
-    let mut answer = |cx: &mut Context, key: &Key| match string::get(cx, key) {
-        Ok(entry) if outcome.is_ok() => outcome = call.out.value(entry.item().value()),
-        _ => call.out.null(),
+    let (mut outcome, start, mut is_sized) = (Ok(()), call.out.bytes.len(), false);
+    let mut answer = |cx: &mut Context, key: &Key| {
+        let written = call.out.bytes.len() - start;
+        if written > UNSIZED_REPLY_BYTES && !std::mem::replace(&mut is_sized, true) && outcome.is_ok() {
+            outcome = call.out.make_room(total_len(cx, &keys).saturating_sub(written));
+        }
+        match string::get(cx, key) {
+            Ok(entry) if outcome.is_ok() => outcome = call.out.value(entry.item().value()),
+            _ => call.out.null(),
+        }
     };
     match &keys[..] {
         [key] => answer(call.cx, key),
         _ => call.cx.atomically(Scope::Keys(&keys), 0, |cx| cx.for_each_key(&keys, answer)),
     }
     outcome
+}
+
+fn total_len(cx: &mut Context, keys: &[Key]) -> usize {
+    let len = |key| string::string_entry(cx.access.shard(key).entry(key)).map_or(0, |entry| entry.item().value().len());
+    keys.iter().map(len).sum()
 }
 
 pub fn mset(call: &mut Call, args: Args) -> Outcome {
