@@ -38,6 +38,7 @@ pub struct Account {
     /// The size of request that it was last let through for.
     granted: u32,
     standing: Standing,
+    was_served: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -57,7 +58,7 @@ impl Account {
 
     #[inline]
     pub fn served(&mut self) {
-        self.standing = Standing::Ordinary;
+        (self.standing, self.was_served) = (Standing::Ordinary, true);
     }
 
     pub fn progress_ms(&self) -> u64 {
@@ -182,9 +183,12 @@ impl<'s> Budget<'s> {
         if self.waiting.is_empty() || self.is_over() && !self.has_few_under_way(now_ms) {
             return None;
         }
-        // Mostly the newest, so that a crowd of stalled clients does not delay a live one; but nobody starves.
+        // Mostly the newest, and one that has finished a request before, so that a crowd of stalled clients does
+        // not delay a live one; but nobody starves.
+        let proven = self.waiting.iter().rposition(|&number| connections[number].account.was_served);
+        let favoured = proven.unwrap_or(self.waiting.len() - 1);
         self.let_through += 1;
-        let number = self.waiting.remove(if self.let_through.is_multiple_of(4) { 0 } else { self.waiting.len() - 1 });
+        let number = self.waiting.remove(if self.let_through.is_multiple_of(4) { 0 } else { favoured });
         let connection = &mut connections[number];
         self.end_wait(&connection.account);
         // A request of many arguments does not say how large it will get.
