@@ -15,6 +15,7 @@ use crate::sys::page_table::PageTable;
 const SPLIT_ENTRIES: usize = PageTable::CAPACITY * 4 / 5;
 /// Two halves with fewer entries than this between them are merged.
 const MERGE_ENTRIES: usize = PageTable::CAPACITY / 2;
+const STAGGERED_TABLES: u64 = 256;
 pub const POSITIONS: u64 = 1 << 32;
 
 struct Table {
@@ -22,6 +23,27 @@ struct Table {
     /// The table covers `span` positions from `start`. The span is a power of two that divides the start.
     start: u64,
     span: u64,
+    /// It splits at this many entries.
+    limit: usize,
+}
+
+impl Table {
+    /// Tables fill at one pace, so with one limit they would all split within a few turns. That matters once
+    /// the keys to rehash have outgrown the processor's cache.
+    fn limit_for(start: u64, span: u64) -> usize {
+        let spread = if POSITIONS / span < STAGGERED_TABLES { 1 } else { PageTable::CAPACITY / 4 };
+        PageTable::CAPACITY - (start / span) as usize * 389 % spread
+    }
+
+    #[inline(always)]
+    fn has_room(&self) -> bool {
+        !self.entries.is_exhausted() && self.entries.count() < self.limit
+    }
+
+    /// For a table without room: whether it is full, rather than choked by tombstones.
+    fn must_split(&self) -> bool {
+        self.entries.count() >= SPLIT_ENTRIES.min(self.limit)
+    }
 }
 
 #[derive(Default)]
@@ -80,14 +102,15 @@ impl Index {
 
     /// Whether inserting `hash` would take a page.
     pub fn needs_page(&self, hash: u64) -> bool {
-        self.table(hash).is_none_or(|table| table.is_exhausted() && table.count() >= SPLIT_ENTRIES)
+        let table = self.number_at(position(hash).into()).map(|number| &self.tables[number]);
+        table.is_none_or(|table| !table.has_room() && table.must_split())
     }
 
     #[inline]
     pub fn insert(&mut self, hash: u64, slot: Slot, slots: &Slots, hasher: &Hasher) {
         loop {
-            match self.table_mut(hash) {
-                Some(table) if !table.is_exhausted() => break table.insert(hash, slot.0),
+            match self.number_at(position(hash).into()).map(|number| &mut self.tables[number]) {
+                Some(table) if table.has_room() => break table.entries.insert(hash, slot.0),
                 _ => self.grow(hash, slots, hasher),
             }
         }
@@ -114,9 +137,11 @@ impl Index {
             return self.add_table(0, POSITIONS, &slots.pool);
         };
         let table = &mut self.tables[number];
+        let splits = table.must_split();
         let entries: Entries = table.entries.drain().collect();
-        if entries.len() >= SPLIT_ENTRIES {
+        if splits {
             table.span /= 2;
+            table.limit = Table::limit_for(table.start, table.span);
             let (start, span) = (table.start + table.span, table.span);
             if span < 1 << self.shift {
                 self.directory = self.directory.iter().flat_map(|&number| [number; 2]).collect();
@@ -128,7 +153,12 @@ impl Index {
     }
 
     fn add_table(&mut self, start: u64, span: u64, pool: &Pool) {
-        self.tables.push(Table { entries: PageTable::new(pool.take()), start, span });
+        self.tables.push(Table {
+            entries: PageTable::new(pool.take()),
+            start,
+            span,
+            limit: Table::limit_for(start, span),
+        });
         self.point_at(self.tables.len() - 1);
     }
 
