@@ -260,12 +260,13 @@ impl Bench<'_> {
         let installed = self.installed.iter().find(|installed| installed.program == program);
         ensure!(setup.loops <= self.cpus.len(), "there are too few processors");
         let installed = installed.context("it is not installed")?;
-        Server::start(installed, setup, &self.cpus[..setup.loops], self.is_crowded(setup), self.scratch)
+        let cpus = &self.cpus[..setup.loops.min(self.cpus.len() - usize::from(setup.apart))];
+        Server::start(installed, setup, cpus, self.is_crowded(setup), self.scratch)
     }
 
     /// Whether the server's loops reach the generator's processor.
     fn is_crowded(&self, setup: Setup) -> bool {
-        setup.loops >= self.cpus.len()
+        !setup.apart && setup.loops >= self.cpus.len()
     }
 
     fn driving(&self, setup: Setup) -> Driving {

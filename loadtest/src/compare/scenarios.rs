@@ -57,7 +57,7 @@ const MEMCACHED_AND_VALKEY: Against = Against::Peers(&[Program::Memcached, Progr
 const TEXT_AND_RESP: &[Protocol] = &[Text, Resp];
 const ALL: &[Protocol] = &[Text, Meta, Binary, Resp];
 
-const ROOMY: Setup = Setup { memory_mib: 2048, evicts: None, loops: 1, link: Link::Tcp };
+const ROOMY: Setup = Setup { memory_mib: 2048, evicts: None, loops: 1, apart: false, link: Link::Tcp };
 
 const fn evicting(memory_mib: u32, policy: &'static str) -> Setup {
     Setup { memory_mib, evicts: Some(policy), ..ROOMY }
@@ -141,7 +141,7 @@ pub const SCENARIOS: &[Scenario] = &[
     only(&[Resp], speed("redis", "bitcount-8MB", "-w bitcount --key-maximum 1 -d 8388608 -c 4", "", 1.0)),
 
     latency("half-load", Method::LatencyAtHalfLoad, ""),
-    Scenario { setup: Setup { loops: 2, ..ROOMY }, ..latency("lone-request", Method::Latency, "-c 1") },
+    Scenario { setup: Setup { loops: 2, apart: true, ..ROOMY }, ..latency("lone-request", Method::Latency, "-c 1") },
     stages("latency", "idle", ROOMY, &["-w set -n allkeys --key-pattern sequential --pipeline 64 --ttl 3600"],
         &[(IdleCpu, AtMost(0.1))]),
 

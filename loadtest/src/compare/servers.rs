@@ -67,6 +67,8 @@ pub struct Setup {
     /// Valkey's and Redis's policy at the limit. Without one they get no limit, which is fastest.
     pub evicts: Option<&'static str>,
     pub loops: usize,
+    /// Keeps the loops off the generator's processor, even if they must then share one.
+    pub apart: bool,
     pub link: Link,
 }
 
