@@ -112,7 +112,7 @@ impl Pool {
             self.move_limit(&mut inner, pages);
         }
         // Discarding breaks up huge pages, so a little excess is left alone.
-        let kept = self.available().max(0) as usize + inner.limit_pages / 128 + 64;
+        let kept = self.available().max(0) as usize + inner.limit_pages / 1024 + 16;
         let excess = inner.arena.warm_pages().saturating_sub(kept);
         (0..excess.min(SHRINK_STEP_PAGES)).for_each(|_| inner.arena.discard_one());
         lowering || excess > 0
