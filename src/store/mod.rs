@@ -107,17 +107,25 @@ fn first_cas() -> u64 {
     crate::clock::unix_us() / 8 % (1 << 31) + 1
 }
 
+/// Loops disturb each other less the more shards there are, so a larger cache gets more than it must have.
+fn shard_count(options: &Options) -> usize {
+    let within = |per_loop: usize, shard_bytes: usize| {
+        let most = 1 << (options.memory_limit / shard_bytes).clamp(2, MAX_SHARDS).ilog2();
+        (options.loops * per_loop).next_power_of_two().min(most)
+    };
+    let for_loops = within(SHARDS_PER_LOOP, MIN_SHARD_BYTES).max(within(8 * SHARDS_PER_LOOP, 2 * MIN_SHARD_BYTES));
+    let for_size = options.memory_limit.div_ceil(MAX_SHARD_BYTES / 4).next_power_of_two().min(MAX_SHARDS);
+    if options.loops > 1 { for_loops.max(for_size) } else { for_size }
+}
+
 impl Store {
     pub fn new(options: &Options) -> Self {
-        let for_loops = if options.loops > 1 { (options.loops * SHARDS_PER_LOOP).next_power_of_two() } else { 1 };
-        let most = 1 << (options.memory_limit / MIN_SHARD_BYTES).clamp(2, MAX_SHARDS).ilog2();
-        let least = options.memory_limit.div_ceil(MAX_SHARD_BYTES / 4).next_power_of_two();
         let pool = Arc::new(Pool::new(options.memory_limit));
         let hasher = Hasher::new(options.seed);
         let next_cas = Arc::new(AtomicU64::new(first_cas()));
         let shard = || Shard::new(Arc::clone(&pool), hasher.clone(), options.when_full, Arc::clone(&next_cas));
         Self {
-            shards: (0..for_loops.max(least).min(most)).map(|_| Padded(Mutex::new(shard()))).collect(),
+            shards: (0..shard_count(options)).map(|_| Padded(Mutex::new(shard()))).collect(),
             pool,
             hasher,
             next_cas,

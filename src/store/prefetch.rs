@@ -8,6 +8,7 @@ use super::key::{Hint, Key, position};
 use super::shard::Shard;
 use super::slots::Slot;
 use crate::sys::page_table::PageTable;
+use crate::sys::prefetch_for_write;
 
 /// The most signposts that a thread keeps.
 const MAX_SIGNPOSTS: usize = 1 << 17;
@@ -45,7 +46,10 @@ impl Access<'_> {
     #[inline]
     pub fn prefetch(&mut self, keys: &mut [Key]) {
         for key in &*keys {
-            let address = self.signposts.addresses[self.signposts.place(self.number_of(key.hash), key.hash)];
+            let number = self.number_of(key.hash);
+            // Another core most likely had the lock last. It is the first thing in its mutex.
+            prefetch_for_write(std::ptr::from_ref(&self.store().shards[number]).cast());
+            let address = self.signposts.addresses[self.signposts.place(number, key.hash)];
             if address != 0 {
                 PageTable::prefetch_at(address, key.hash);
             }
