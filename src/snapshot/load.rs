@@ -119,7 +119,7 @@ impl Pass<'_> {
             let record = Record::decode(&mut reader).ok_or(DAMAGED)?;
             if self.heat.is_none_or(|heat| heat == record.heat()) && !self.now.has_reached(record.deadline(self.now)) {
                 let key = self.store.key(record.db, record.key);
-                let (keys, records) = &mut by_shard[self.store.shard_number(&key)];
+                let (keys, records) = &mut by_shard[access.number_of(key.hash)];
                 keys.push(key);
                 records.push(record);
             }

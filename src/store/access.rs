@@ -66,8 +66,9 @@ impl<'s> Access<'s> {
         self.now = now;
     }
 
+    /// The number of the shard that a hash falls in.
     #[inline(always)]
-    pub(super) fn number_of(&self, hash: u64) -> usize {
+    pub fn number_of(&self, hash: u64) -> usize {
         shard_bits(hash) & (self.guards.len() - 1)
     }
 

@@ -145,10 +145,6 @@ impl Store {
         self.shards.len()
     }
 
-    pub fn shard_number(&self, key: &Key) -> usize {
-        key::shard_bits(key.hash) & (self.shards.len() - 1)
-    }
-
     /// Whether about `bytes` more fit under the limit without evicting.
     #[inline]
     pub fn has_room(&self, bytes: usize) -> bool {

@@ -1,6 +1,7 @@
 //! Starts loading what requests will touch, so that their cache misses overlap.
 //!
 //! It takes two stages, because an item's address is in its index entry: first the entry, then the item.
+//! A long string takes a third, for its first block.
 
 use super::access::Access;
 use super::header::Kind;

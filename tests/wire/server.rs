@@ -12,15 +12,11 @@ use ostia::server::Server;
 use ostia::store::WhenFull;
 
 use crate::support::client::{Resp, resp_command};
+use crate::support::program::eventually;
 use crate::support::{Client, TestServer};
 
 fn set(client: &mut Client, key: &str, value: &[u8]) -> String {
     client.send(format!("set {key} 0 0 {}\r\n", value.len())).send(value).ask("")
-}
-
-/// Waits, within reason, for something that the server does in its own time.
-fn eventually(what: &str, happened: impl Fn() -> bool) {
-    assert!((0..1000).any(|_| happened() || (thread::sleep(Duration::from_millis(20)), false).1), "{what}");
 }
 
 #[test]
@@ -110,7 +106,7 @@ fn a_client_that_does_not_read_is_paused_and_loses_nothing() {
     let mut slow = server.connect();
     assert_eq!(set(&mut slow, "k", &[b'v'; 200_000]), "STORED");
     slow.send(format!("get{}\r\n", " k".repeat(500)));
-    eventually("replies pile up", || server.running.instance().connection_bytes.load(Relaxed) > 0);
+    eventually(|| server.running.instance().connection_bytes.load(Relaxed) > 0);
     assert_eq!(server.connect().ask("get other"), "END");
     assert!(server.running.instance().connection_bytes.load(Relaxed) < 1 << 20 && server.stat("get_hits") < 250);
     for _ in 0..500 {
@@ -198,7 +194,7 @@ fn connections_over_the_limit_are_refused_until_there_is_room() {
     clients.iter_mut().for_each(|client| assert_eq!(client.ask("get k"), "END"));
     server.connect().expect("ERROR Too many open connections\r\n").expect_closed();
     clients.pop();
-    eventually("the closed connection is noticed", || server.running.instance().connections() == 1);
+    eventually(|| server.running.instance().connections() == 1);
     assert_eq!(server.stat("rejected_connections"), 1);
 }
 
@@ -215,7 +211,7 @@ fn expired_items_go_without_being_read() {
     let server = TestServer::start();
     let sets: String = (0..5000).map(|key| format!("set {key} 0 1 1 noreply\r\nv\r\n")).collect();
     assert_eq!(server.connect().send(sets).ask("get none"), "END");
-    eventually("the items are reclaimed", || server.stat("reclaimed") == 5000);
+    eventually(|| server.stat("reclaimed") == 5000);
     assert_eq!((server.stat("curr_items"), server.stat("bytes")), (0, 0));
 }
 

@@ -94,12 +94,6 @@ impl Transcript {
         self.play_on_threads(CASES_AT_ONCE, start);
     }
 
-    /// Plays every case whole and split, one after another, on a server that is already running.
-    #[track_caller]
-    pub fn play_against(&self, address: SocketAddr) {
-        self.play_on_threads(1, || (address, ()));
-    }
-
     #[track_caller]
     fn play_on_threads<G>(&self, threads: usize, start: impl Fn() -> (SocketAddr, G) + Sync) {
         let both_ways = |case| [(case, Delivery::Whole), (case, Delivery::Split)];
