@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::auth::Passwords;
 use crate::certificates::Certificates;
-use crate::protocol::roma::RoutingTable;
+use crate::routing::RoutingTable;
 use crate::store::{self, WhenFull};
 
 /// The protocols that a listener accepts.

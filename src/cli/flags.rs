@@ -9,7 +9,7 @@ use clap::{ArgAction, Args, Parser, Subcommand, ValueHint};
 
 use super::values;
 use crate::config::{Speaks, Syscalls};
-use crate::protocol::roma::RoutingTable;
+use crate::routing::RoutingTable;
 
 /// A cache server for memcached, ROMA and Redis clients, on one port
 #[derive(Parser)]

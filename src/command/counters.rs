@@ -1,7 +1,4 @@
 //! What the commands on counters mean.
-//!
-//! Counters are a map from names to counts in decimal. The time of the last write is one more
-//! field, under a name that no count can have, because ROMA's replies show its place in the order.
 
 use smallvec::SmallVec;
 
@@ -9,26 +6,11 @@ use super::collection::{Aftermath, Plan, find, grow, look_up};
 use super::map::Growth;
 use super::{Context, Refusal, number};
 use crate::clock::{Deadline, Now};
+use crate::store::collection::counters::DATE_FIELD;
 use crate::store::collection::{Map, MapMut, Stored};
 use crate::store::{Item, Key, Kind};
 
-pub(super) const DATE_FIELD: &[u8] = b"";
 const COUNTERS: &[Kind] = &[Kind::Counters];
-
-/// Whether a count may be called `name`.
-#[inline]
-pub fn is_name(name: &[u8]) -> bool {
-    !name.is_empty() && name.iter().all(u8::is_ascii_alphanumeric)
-}
-
-/// Whether a map's field and value could be a member of counters.
-pub fn is_member(field: &[u8], value: &[u8]) -> bool {
-    if field == DATE_FIELD {
-        value.len() == size_of::<i64>()
-    } else {
-        is_name(field) && number::signed(value).is_some()
-    }
-}
 
 #[derive(Clone, Copy, Debug)]
 pub enum Member<'a> {
@@ -95,7 +77,7 @@ pub fn read<'a>(cx: &'a mut Context, key: &Key) -> Result<Counters<'a>, Refusal>
 }
 
 /// Adds each amount to its name's count, all or none, and sets the date and the expiry. Every name
-/// passes [`is_name`]. `show` sees the result, even if the deadline has passed.
+/// passes [`is_name`](crate::store::collection::counters::is_name). `show` sees the result, even if the deadline has passed.
 #[inline]
 pub fn count<R>(
     cx: &mut Context,

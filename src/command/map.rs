@@ -3,8 +3,9 @@
 use std::collections::HashSet;
 
 use super::collection::{Aftermath, Plan, check_limit, find, grow, look_up};
-use super::counters::{self, DATE_FIELD};
+use super::counters;
 use super::{Context, Refusal};
+use crate::store::collection::counters::{DATE_FIELD, is_name};
 use crate::store::collection::{Map, MapMut, Pair, Stored};
 use crate::store::{Item, Key, Kind};
 
@@ -189,5 +190,5 @@ pub fn clear(cx: &mut Context, key: &Key) -> Result<(), Refusal> {
 #[inline]
 fn check_names(item: Option<Item>, fields: &[&[u8]]) -> Result<(), Refusal> {
     let is_counters = item.is_some_and(|item| item.kind() == Kind::Counters);
-    if is_counters && !fields.iter().all(|field| counters::is_name(field)) { Err(Refusal::WrongType) } else { Ok(()) }
+    if is_counters && !fields.iter().all(|field| is_name(field)) { Err(Refusal::WrongType) } else { Ok(()) }
 }

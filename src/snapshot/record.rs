@@ -1,8 +1,7 @@
 //! One item in a saved file. `docs/warm-restart.md` gives the layout, which must stay readable for ever.
 
 use crate::clock::{Deadline, Now};
-use crate::command::counters;
-use crate::store::collection::{self, List, ListMut, Map, MapMut, Stored};
+use crate::store::collection::{self, List, ListMut, Map, MapMut, Stored, counters};
 use crate::store::{Item, Key, Kind, MAX_KEY_BYTES, NewItem, Shard, Standing};
 
 const KINDS: [Kind; 4] = [Kind::String, Kind::List, Kind::Map, Kind::Counters];

@@ -10,6 +10,7 @@ mod inline;
 mod lookup;
 mod parse;
 mod reply;
+mod script;
 mod table;
 mod transaction;
 

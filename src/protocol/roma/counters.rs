@@ -3,14 +3,15 @@
 use memchr::memchr;
 use smallvec::SmallVec;
 
-use super::marshal::Marshal;
 use super::reply::{Fault, Reply, end_if_missing};
 use super::{Arguments, is_digits, text};
 use crate::clock::Deadline;
 use crate::command::counters::{self, Counters, Member};
 use crate::command::{Context, Refusal, number};
+use crate::marshal::Marshal;
 use crate::protocol::text::line::Words;
 use crate::store::Key;
+use crate::store::collection::counters::is_name;
 
 const DATE_NAME: &[u8] = b"last_updated_date";
 
@@ -109,7 +110,7 @@ fn amounts(block: &[u8]) -> Option<Result<Amounts<'_>, Refusal>> {
     let (mut amounts, mut overflows) = (Amounts::new(), false);
     for item in items(block) {
         let (name, amount) = memchr(b':', item).map_or((item, &b"1"[..]), |colon| (&item[..colon], &item[colon + 1..]));
-        if !counters::is_name(name) || !is_digits(amount.strip_prefix(b"-").unwrap_or(amount)) {
+        if !is_name(name) || !is_digits(amount.strip_prefix(b"-").unwrap_or(amount)) {
             return None;
         }
         match number::signed(amount) {

@@ -7,13 +7,11 @@ pub mod hash_name;
 mod keys;
 mod list;
 mod map;
-mod marshal;
 mod reply;
 mod routing;
 mod text;
 
 use self::reply::{Fault, Reply};
-pub use self::routing::RoutingTable;
 use super::driver::Parsed;
 use super::text::line::{Block, Words, block, block_len};
 use super::text::reply::{BAD_CHUNK, BAD_FORMAT};

@@ -5,6 +5,7 @@
 //! frees them without knowing what they hold. Counters are a map. Nothing here can fail: the
 //! caller reserves memory first.
 
+pub mod counters;
 mod list;
 mod map;
 mod pack;

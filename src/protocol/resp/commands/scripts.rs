@@ -4,11 +4,12 @@ use std::borrow::Cow;
 
 use super::keys::is_flush_mode;
 use crate::command::Context;
+use crate::instance::scripts::{Library, Sha};
 use crate::protocol::resp::Resp;
 use crate::protocol::resp::call::{Args, Call, integer, resolve};
 use crate::protocol::resp::error::{Outcome, quoted};
 use crate::protocol::resp::lookup::{Command, Keys, Role, find};
-use crate::script::{Library, Script, Sha};
+use crate::protocol::resp::script::Script;
 use crate::store::Scope;
 
 /// With more declared keys than this, they are sorted for searching.

@@ -1,4 +1,4 @@
-//! Lua 5.1 scripts, as Redis runs them. This is part of the RESP layer: scripts' calls and results are RESP.
+//! Lua 5.1 scripts, as Redis runs them. Their calls and results are RESP.
 //!
 //! Each loop makes its own interpreter on first use, and the [`Library`] tells them all of the loaded scripts.
 //! The caller holds the locks, and decides which commands a script may call.
@@ -6,20 +6,17 @@
 mod bit;
 mod convert;
 mod json;
-mod library;
 mod limits;
 mod pattern;
 mod sandbox;
-
-pub use library::{Library, Sha};
 
 use std::cell::RefCell;
 
 use hashbrown::HashMap;
 use mlua::Function;
 
+use crate::instance::scripts::{Library, Sha, Standing};
 use crate::protocol::resp::{Error, Outcome, Reply};
-use library::Standing;
 use sandbox::Sandbox;
 
 /// Compiling cannot be interrupted, and some shapes of code take quadratic time.

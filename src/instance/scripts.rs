@@ -41,7 +41,7 @@ struct Marks {
 
 /// Lets a loop that has compiled a script go on running it without taking the library's lock.
 #[derive(Clone, Default)]
-pub(super) struct Standing(Arc<Marks>);
+pub struct Standing(Arc<Marks>);
 
 impl Standing {
     /// Notes a use, and returns whether the library still has the script.
@@ -95,7 +95,7 @@ impl Library {
         (shelf.scripts.len(), shelf.bytes)
     }
 
-    pub(super) fn add(&self, sha: Sha, source: &[u8]) -> Standing {
+    pub fn add(&self, sha: Sha, source: &[u8]) -> Standing {
         let shelf = &mut *self.shelf();
         if let Some(stored) = shelf.scripts.get(&sha) {
             return stored.standing.clone();
