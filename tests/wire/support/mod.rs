@@ -1,5 +1,4 @@
 //! A real server in this process, and clients for it.
-#![allow(dead_code)]
 
 pub mod client;
 pub mod frames;
@@ -11,7 +10,7 @@ use std::net::SocketAddr;
 pub use client::Client;
 use ostia::config::{Config, Listen, Syscalls};
 use ostia::server::{Running, Server};
-pub use transcript::Transcript;
+pub use transcript::{Transcript, play};
 
 /// Stops when dropped.
 pub struct TestServer {
@@ -46,12 +45,4 @@ impl TestServer {
     pub fn stat(&self, name: &str) -> u64 {
         self.connect().stat(name)
     }
-}
-
-/// Plays each case whole and split, on a fresh server.
-pub fn play(transcript: &Transcript) {
-    transcript.play(|| {
-        let server = TestServer::start();
-        (server.address, server)
-    });
 }
