@@ -60,9 +60,25 @@ pub fn run(launch: Launch) -> Result<(), String> {
     let _pid_file = launch.pid_file.and_then(|path| {
         PidFile::create(&path).inspect_err(|error| log::warn!("cannot write {}: {error}", path.display())).ok()
     });
-    server.instance().load()?;
-    let mut running = server.start().map_err(|error| format!("cannot start the loops: {error}"))?;
+    let instance = Arc::clone(server.instance());
+    let set_phase = |phase| metrics.iter().for_each(|metrics| metrics.set_phase(phase));
+    instance.load()?;
+    let served = serve(server, signals, || {
+        set_phase(Phase::Ready);
+        announce(&instance.config, launch.listens_by_default);
+        starting.map_or(Ok(()), |starting| starting.finish(launch.keep_log)).map_err(background)
+    });
+    set_phase(Phase::Stopping);
+    // Even if the loops never started: loading has marked the file as served from.
+    match (served, instance.save()) {
+        (Err(not_served), Err(not_saved)) => Err(format!("{not_served}; {not_saved}")),
+        (served, saved) => served.and(saved),
+    }
+}
 
+/// Starts the loops, calls `on_ready`, and returns once they have all ended.
+fn serve(server: Server, signals: Signals, on_ready: impl FnOnce() -> Result<(), String>) -> Result<(), String> {
+    let mut running = server.start().map_err(|error| format!("cannot start the loops: {error}"))?;
     let (control, instance) = (Arc::clone(running.control()), Arc::clone(running.instance()));
     let reload = move || {
         if let Some(certificates) = &instance.config.certificates {
@@ -70,14 +86,9 @@ pub fn run(launch: Launch) -> Result<(), String> {
         }
     };
     signals.handle(move || control.stop(), reload).map_err(|error| format!("cannot wait for signals: {error}"))?;
-    metrics.iter().for_each(|metrics| metrics.set_phase(Phase::Ready));
-    announce(&running.instance().config, launch.listens_by_default);
-    if let Some(starting) = starting {
-        starting.finish(launch.keep_log).map_err(background)?;
-    }
+    on_ready()?;
     running.wait();
-    metrics.iter().for_each(|metrics| metrics.set_phase(Phase::Stopping));
-    running.instance().save()
+    Ok(())
 }
 
 fn serve_metrics(address: SocketAddr, instance: &Arc<Instance>) -> Result<Metrics, String> {

@@ -108,6 +108,20 @@ fn a_full_disk_keeps_the_previous_file_and_fails_the_exit() {
 }
 
 #[test]
+fn a_start_that_fails_after_loading_loses_nothing() {
+    let (_folder, file) = place();
+    let program = start(&file, &[]);
+    assert_eq!(program.connect().ask("set k 0 0 1\r\nv"), "STORED");
+    stop(program, Signal::SIGTERM);
+    // Enough descriptors for the listeners and the file, but not for the loops.
+    let mut limited = Command::new("sh");
+    limited.args(["-c", "ulimit -n 40; exec \"$0\" -p 0 -t 16 -e \"$1\"", env!("CARGO_BIN_EXE_ostia")]);
+    let log = Program::try_start(limited.arg(&file)).err().expect("it cannot start");
+    assert!(log.contains("loaded 1 items") && log.contains("cannot start the loops"), "{log}");
+    start(&file, &[]).connect().send("get k\r\n").expect("VALUE k 0 1\r\nv\r\nEND\r\n");
+}
+
+#[test]
 fn a_path_that_cannot_be_written_is_reported_at_start() {
     let (folder, _) = place();
     for path in [folder.path().join("missing/cache"), folder.path().to_owned()] {
