@@ -26,6 +26,11 @@ use write::{Draft, beside};
 use crate::clock::Now;
 use crate::store::{Access, Store};
 
+/// A run that crashed went on issuing CAS values after its file was saved, and clients may still hold those. So each
+/// start skips a random number of values below this, and an old one matches by chance alone. A wider gap would soon
+/// use up the 32 bits that some clients keep.
+const CAS_GAP: u64 = 1 << 20;
+
 #[derive(Clone, Debug)]
 pub struct Settings {
     /// An absolute path.
@@ -175,7 +180,7 @@ impl Snapshots {
             Ok(Loaded::Nothing) => log::info!("starting empty: {path:?} does not exist yet"),
             Ok(Loaded::Spent) => log::warn!(
                 "starting empty: {path:?} was served from and not saved again, so its values may be out of date \
-                 (--save-every recovers after a crash)"
+                 (--save-every would recover from the next crash)"
             ),
             Ok(Loaded::Items { left_out }) => {
                 let items = Access::new(store, now).usage().items();
@@ -223,7 +228,7 @@ impl Snapshots {
             file => file?,
         };
         let header = load::read_header(&file)?;
-        store.skip_cas_below(header.next_cas);
+        store.skip_cas_below(header.next_cas + fastrand::u64(..CAS_GAP));
         if header.spent {
             return Ok(Loaded::Spent);
         }

@@ -182,6 +182,23 @@ fn a_file_is_served_from_once_unless_saves_are_periodic() {
 }
 
 #[test]
+fn starts_from_one_file_do_not_issue_the_same_cas_values() {
+    for save_every in [None, Some(Duration::from_secs(9))] {
+        let (place, saved) = (Place::new(), store(64, 1, WhenFull::Evict));
+        // Beyond where a cold start begins, so that the file decides.
+        saved.skip_cas_below(1 << 32);
+        place.save(&saved);
+        let firsts = [(); 3].map(|()| {
+            let loaded = store(64, 1, WhenFull::Evict);
+            place.snapshots(save_every).load(&loaded, START, 1).unwrap();
+            loaded.next_cas()
+        });
+        assert!(firsts.iter().all(|&first| first >= 1 << 32), "{save_every:?}: {firsts:?}");
+        assert_ne!(firsts, [firsts[0]; 3], "{save_every:?}");
+    }
+}
+
+#[test]
 fn a_damaged_file_is_set_aside_and_none_of_it_is_served() {
     let (place, mut random) = (Place::new(), fastrand::Rng::with_seed(5));
     place.save(&varied(64, 3000));
