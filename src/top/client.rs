@@ -63,12 +63,14 @@ impl Client {
         }
     }
 
+    /// The connection can be used further only after the errors `Unsupported` and `PermissionDenied`.
     pub fn stats(&mut self, command: &str) -> io::Result<Stats> {
         self.send(command)?;
         let mut reply = self.0.by_ref().take(MAX_REPLY_BYTES);
         let mut stats = Stats::default();
         loop {
             let line = read_line(&mut reply)?;
+            let unexpected = |kind| io::Error::new(kind, format!("`{command}` got {line:.80}"));
             match line.splitn(3, ' ').collect::<Vec<_>>()[..] {
                 ["END"] => return Ok(stats),
                 ["STAT", name, value] => stats.insert(name, value),
@@ -76,7 +78,8 @@ impl Client {
                     let advice = "the server wants a login; give --user and OSTIA_PASSWORD";
                     return Err(io::Error::new(io::ErrorKind::PermissionDenied, advice));
                 }
-                _ => return Err(io::Error::other(format!("`{command}` got {line:.80}"))),
+                ["ERROR" | "CLIENT_ERROR", ..] => return Err(unexpected(io::ErrorKind::Unsupported)),
+                _ => return Err(unexpected(io::ErrorKind::InvalidData)),
             }
         }
     }

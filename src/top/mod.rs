@@ -16,7 +16,7 @@ use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 
 use client::Client;
 pub use client::{Address, Target};
-use sample::{History, Sample};
+use sample::{History, Sample, Stats};
 
 const KEYBOARD_POLL: Duration = Duration::from_millis(50);
 
@@ -51,8 +51,11 @@ fn fetch(kept: &mut Option<Client>, target: &Target) -> io::Result<Sample> {
         general: client.stats("stats")?,
         taken: Instant::now(),
         loops: client.stats("stats loops")?,
-        // Under -X the server keeps its keys to itself; the rest is still worth showing.
-        hot_keys: client.stats("stats hotkeys").unwrap_or_default(),
+        hot_keys: match client.stats("stats hotkeys") {
+            // Under -X the server keeps its keys to itself; the rest is still worth showing.
+            Err(error) if error.kind() == io::ErrorKind::Unsupported => Stats::default(),
+            other => other?,
+        },
     };
     *kept = Some(client);
     Ok(sample)
@@ -88,4 +91,30 @@ fn asks_to_quit(event: &Event) -> bool {
         KeyCode::Char('c') => key.modifiers.contains(KeyModifiers::CONTROL),
         code => matches!(code, KeyCode::Char('q') | KeyCode::Esc),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::net::TcpListener;
+
+    use super::*;
+
+    #[test]
+    fn a_connection_is_kept_only_while_its_replies_are_in_step() {
+        let cases = [
+            ("END\r\n", true),
+            ("CLIENT_ERROR listing keys is not allowed\r\n", true),
+            ("STAT requests:1:key a\r\nsomething else\r\nEND\r\n", false),
+        ];
+        for (hot_keys, is_kept) in cases {
+            let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+            let address = Address::Tcp(vec![listener.local_addr().unwrap()]);
+            let target = Target { label: String::new(), address, tls: None, login: None };
+            let mut client = Some(Client::connect(&target).unwrap());
+            let (mut server, _) = listener.accept().unwrap();
+            write!(server, "END\r\nEND\r\n{hot_keys}").unwrap();
+            assert_eq!((fetch(&mut client, &target).is_ok(), client.is_some()), (is_kept, is_kept), "{hot_keys:?}");
+        }
+    }
 }
