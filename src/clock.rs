@@ -94,6 +94,10 @@ impl Clock {
         self.started_unix_us / 1000
     }
 
+    pub fn uptime_secs(&self) -> u64 {
+        self.started.elapsed().as_secs()
+    }
+
     fn line_ms(&self) -> u64 {
         (self.started_unix_us + self.started.elapsed().as_micros() as u64) / 1000
     }

@@ -28,6 +28,7 @@ pub fn from_flags(flags: Flags) -> Result<Launch, String> {
     if flags.enable_sasl && flags.auth_file.is_none() {
         return Err("-S needs a password file: give -Y FILE, with user:password lines (sasldb is not read)".into());
     }
+    let save_every = flags.save_every.map(Duration::from_secs);
     let config = Config {
         listen: listeners(&flags)?,
         backlog: flags.listen_backlog,
@@ -39,7 +40,7 @@ pub fn from_flags(flags: Flags) -> Result<Launch, String> {
         max_connections: flags.conn_limit,
         connection_memory: flags.connection_memory,
         idle_timeout: extended.idle_timeout,
-        snapshot: snapshot_settings(&flags)?,
+        snapshot: flags.memory_file.clone().map(|path| snapshot::Settings { path, save_every }),
         allow_flush: !flags.disable_flush_all,
         allow_dumps: !flags.disable_dumping,
         allow_scripts: !flags.no_scripts,
@@ -99,13 +100,6 @@ fn listeners(flags: &Flags) -> Result<Vec<Listen>, String> {
         }
     }
     Ok(listeners)
-}
-
-fn snapshot_settings(flags: &Flags) -> Result<Option<snapshot::Settings>, String> {
-    let Some(given) = &flags.memory_file else { return Ok(None) };
-    // A daemon leaves its directory.
-    let path = std::path::absolute(given).map_err(|error| format!("-e {given:?}: {error}"))?;
-    Ok(Some(snapshot::Settings { path, save_every: flags.save_every.map(Duration::from_secs) }))
 }
 
 fn tls_settings(flags: &Flags, extended: &Extended) -> Result<Option<TlsSettings>, String> {

@@ -31,7 +31,7 @@ pub struct Sampler<'s> {
     /// Requests until the next random sample, and the mean gap between those.
     countdown: u32,
     interval: u32,
-    random: u64,
+    random: fastrand::Rng,
     /// Since the last tick: the random samples, and the requests that they stood for.
     samples: u32,
     requests: u32,
@@ -49,7 +49,7 @@ impl<'s> Sampler<'s> {
             loop_number,
             countdown: 1,
             interval: 1,
-            random: loop_number as u64,
+            random: fastrand::Rng::with_seed(loop_number as u64),
             samples: 0,
             requests: 0,
             mask: 0,
@@ -94,9 +94,7 @@ impl<'s> Sampler<'s> {
     /// A fixed gap would keep meeting the same key of a repeating pattern.
     fn restart(&mut self, interval: u32) {
         self.interval = interval.clamp(1, LONGEST_INTERVAL);
-        // Knuth's linear congruential generator, whose high bits are the good ones.
-        self.random = self.random.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
-        self.countdown = 1 + (self.random >> 32) as u32 % (2 * self.interval - 1);
+        self.countdown = self.random.u32(1..2 * self.interval);
     }
 
     pub fn add_time(&self, time: Duration) {

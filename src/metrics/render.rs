@@ -131,9 +131,8 @@ fn connections(page: &mut Page, instance: &Instance, totals: &Totals) {
 }
 
 fn process(page: &mut Page, instance: &Instance) {
-    let (resources, now) = (Resources::read(), instance.clock.now());
-    let uptime_secs = (now.ms - instance.clock.started_ms()) / 1000;
-    page.single("ostia_uptime_seconds", "Time since the start.", uptime_secs);
+    let resources = Resources::read();
+    page.single("ostia_uptime_seconds", "Time since the start.", instance.clock.uptime_secs());
     let cpu = resources.user_time + resources.system_time;
     page.single("process_cpu_seconds_total", "User and system CPU time.", cpu.as_secs_f64());
     if let Some(bytes) = resources.resident_bytes {

@@ -104,7 +104,7 @@ fn general(cx: &mut Context, report: &mut Report) {
     let (instance, usage, totals, process) = (cx.instance, usage(cx), cx.instance.totals(), Resources::read());
     let seconds = |time: Duration| format!("{}.{:06}", time.as_secs(), time.subsec_micros());
     report.add("pid", std::process::id());
-    report.add("uptime", (cx.now().ms - instance.clock.started_ms()) / 1000);
+    report.add("uptime", instance.clock.uptime_secs());
     report.add("time", cx.now().unix_secs());
     report.add("version", VERSION);
     report.add("pointer_size", usize::BITS);
