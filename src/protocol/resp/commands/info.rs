@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::saving;
 use super::scan::pattern;
-use crate::clock::{self, Now};
+use crate::clock;
 use crate::config::Endpoint;
 use crate::insight::Estimate;
 use crate::instance::{CommandCounter, Counter, Instance, Peak, Resources, Totals};
@@ -23,7 +23,6 @@ static RUN_ID: LazyLock<String> =
 /// The figures, and the text made of them so far.
 struct Report<'a> {
     instance: &'a Instance,
-    now: Now,
     totals: Totals,
     usage: Usage,
     resources: Resources,
@@ -65,8 +64,8 @@ impl Report<'_> {
 pub fn info(call: &mut Call, args: Args) -> Outcome {
     let (instance, usage) = (call.cx.instance, call.cx.access.usage());
     call.cx.access.release();
-    let (now, totals, resources) = (call.cx.now(), instance.totals(), Resources::read());
-    let mut report = Report { instance, now, totals, usage, resources, text: String::new() };
+    let (totals, resources) = (instance.totals(), Resources::read());
+    let mut report = Report { instance, totals, usage, resources, text: String::new() };
     let asked = |name| args[1..].iter().any(|arg| is(arg, name));
     for (name, write) in SECTIONS {
         let by_default = name != "Commandstats" && (args.len() == 1 || asked("default"));
@@ -91,7 +90,7 @@ fn eviction_policy(instance: &Instance) -> &'static str {
 }
 
 fn server(report: &mut Report) {
-    let uptime_secs = report.now.ms.saturating_sub(report.instance.clock.started_ms()) / 1000;
+    let uptime_secs = report.instance.clock.uptime_secs();
     report.field("redis_version", REDIS_VERSION);
     report.field("ostia_version", env!("CARGO_PKG_VERSION"));
     report.field("redis_build_id", concat!("ostia-", env!("CARGO_PKG_VERSION")));
