@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::collection::{Aftermath, Plan, check_limit, find, grow, look_up};
 use super::{Context, Refusal};
-use crate::store::collection::{EMPTY, Element, List, ListMut};
+use crate::store::collection::{EMPTY, Element, List, ListMut, Stored};
 use crate::store::{Item, Key, Kind, Scope};
 
 const LIST: &[Kind] = &[Kind::List];
@@ -323,25 +323,39 @@ pub fn clear(cx: &mut Context, key: &Key, after: Aftermath) -> Result<(), Refusa
     Ok(())
 }
 
-/// Moves an element from an end of one list to an end of another, or of the same, and gives its value.
-/// An empty source is as good as a missing one.
-pub fn transfer(cx: &mut Context, keys: [Key; 2], ends: [End; 2]) -> Result<Vec<u8>, Refusal> {
-    cx.atomically(Scope::Keys(&keys), EMPTY.len(), |cx| transfer_locked(cx, keys, ends))
+/// Moves an element from an end of one list to an end of another, or of the same. `show` sees its value
+/// first, and may refuse. Says whether there was one: an empty source is as good as a missing one.
+pub fn transfer<E: From<Refusal>>(
+    cx: &mut Context,
+    keys: [Key; 2],
+    ends: [End; 2],
+    show: impl FnOnce(Stored) -> Result<(), E>,
+) -> Result<bool, E> {
+    cx.atomically(Scope::Keys(&keys), EMPTY.len(), |cx| {
+        let list = match find(cx, &keys[0], LIST) {
+            Err(Refusal::Missing) => return Ok(false),
+            found => List::new(found?.into_item()),
+        };
+        let Some(element) = list.range(ends[0].span(1, list.len())).next() else { return Ok(false) };
+        show(element.value)?;
+        let value = element.value.contiguous().into_owned();
+        move_value(cx, keys, ends, &value)?;
+        Ok(true)
+    })
 }
 
-fn transfer_locked(cx: &mut Context, [source, target]: [Key; 2], [from, to]: [End; 2]) -> Result<Vec<u8>, Refusal> {
-    let list = List::new(find(cx, &source, LIST)?.into_item());
-    let value = list.range(from.span(1, list.len())).next().ok_or(Refusal::Missing)?.value.contiguous().into_owned();
+/// `value` is that of the source's element at the end `from`. Both keys are locked.
+fn move_value(cx: &mut Context, [source, target]: [Key; 2], [from, to]: [End; 2], value: &[u8]) -> Result<(), Refusal> {
     if source.bytes == target.bytes {
         // A rotation adds no weight, so no limit may refuse it.
         let now = time_of(cx);
         shrink(cx, &source, Aftermath::DROP_EMPTY, |list, len| {
             list.remove(from.span(1, len));
-            list.insert(to.span(0, len - 1).start, &value, now);
+            list.insert(to.span(0, len - 1).start, value, now);
         })?;
     } else {
-        push(cx, &target, to, &[&value], IfMissing::Create)?;
+        push(cx, &target, to, &[value], IfMissing::Create)?;
         pop(cx, &source, (from, 1), Aftermath::DROP_EMPTY, |_, _| true)?;
     }
-    Ok(value)
+    Ok(())
 }

@@ -167,6 +167,30 @@ fn a_refused_write_or_reply_loses_nothing() {
 }
 
 #[test]
+fn a_write_whose_reply_outgrows_the_connection_memory_is_not_made() {
+    const BUDGET: usize = 2 << 20;
+    let server = TestServer::with(|config| config.connection_memory = Some(BUDGET));
+    let mut redis = server.connect();
+    let element = "x".repeat(100_000);
+    (0..40).for_each(|_| _ = redis.call(&["RPUSH", "source", &element]));
+    call(&mut redis, "HSET h f 1e4000");
+    // Runs a transaction, and gives the number of its commands that were answered with a value.
+    let mut answered = |command: &str, times: usize| {
+        call(&mut redis, "MULTI");
+        (0..times).for_each(|_| _ = call(&mut redis, command));
+        let Resp::Array(replies) = call(&mut redis, "EXEC") else { panic!("{command}") };
+        let values = replies.iter().filter_map(|reply| if let Resp::Bulk(value) = reply { Some(value) } else { None });
+        let bytes: usize = values.clone().map(Vec::len).sum();
+        assert!((BUDGET / 2..=BUDGET).contains(&bytes), "{command}: {bytes}");
+        values.count() as i64
+    };
+    answered("HINCRBYFLOAT h f 1", 1000);
+    answered("LMOVE source source LEFT RIGHT", 40);
+    let moved = answered("RPOPLPUSH source target", 40);
+    expect_replies(&mut redis, &[("LLEN target", Resp::Int(moved)), ("LLEN source", Resp::Int(40 - moved))]);
+}
+
+#[test]
 fn a_change_by_either_protocol_breaks_a_watch_and_a_refusal_does_not() {
     let server = TestServer::start();
     let (mut roma, mut redis) = (server.connect(), server.connect());

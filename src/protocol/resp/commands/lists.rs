@@ -179,9 +179,10 @@ pub fn rpoplpush(call: &mut Call, args: Args) -> Outcome {
 }
 
 fn transfer(call: &mut Call, args: Args, ends: [End; 2]) -> Outcome {
-    match optional(list::transfer(call.cx, [call.cx.key(args[1]), call.cx.key(args[2])], ends))? {
-        Some(value) => call.out.bulk(value),
-        None => call.out.null(),
+    let keys = [call.cx.key(args[1]), call.cx.key(args[2])];
+    // An element that does not fit in the reply stays where it is.
+    if !list::transfer(call.cx, keys, ends, |value| call.out.stored(value))? {
+        call.out.null();
     }
     Ok(())
 }
