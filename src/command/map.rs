@@ -64,8 +64,12 @@ impl<'a> Fields<'a> {
     }
 
     /// See [`Map::scan`].
-    pub fn scan(self, cursor: u32, visited: &mut Vec<Pair<'a>>) -> u32 {
-        self.map.scan(cursor, |pair| visited.extend(Some(pair).filter(|pair| self.shows(pair))))
+    pub fn scan(self, cursor: u32, mut visit: impl FnMut(Pair<'a>)) -> u32 {
+        self.map.scan(cursor, |pair| {
+            if self.shows(&pair) {
+                visit(pair);
+            }
+        })
     }
 
     #[inline]

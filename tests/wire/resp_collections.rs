@@ -132,22 +132,26 @@ fn redis_writes_renew_the_date_of_counters() {
 
 #[test]
 fn a_scan_of_a_large_hash_gives_each_field_once_in_short_steps() {
-    let server = TestServer::start();
-    let mut redis = server.connect();
-    let pairs: Vec<_> = (0..2000).map(|number| format!("f{number} v")).collect();
-    assert_eq!(call(&mut redis, &format!("HSET h {}", pairs.join(" "))), Resp::Int(2000));
-    let (mut cursor, mut seen) = (b"0".to_vec(), HashSet::new());
-    loop {
-        let reply = redis.call(&[&b"HSCAN"[..], b"h", &cursor, b"COUNT", b"50", b"NOVALUES"]);
-        let Resp::Array(reply) = reply else { panic!("{reply:?}") };
-        let [Resp::Bulk(next), Resp::Array(fields)] = &reply[..] else { panic!("{reply:?}") };
-        assert!(fields.len() < 100 && fields.iter().all(|field| seen.insert(format!("{field:?}"))));
-        cursor.clone_from(next);
-        if cursor == b"0" {
-            break;
+    // (fields, length of a value, COUNT, the most fields in a step)
+    for (len, value_len, count, most) in [(2000, 1, "50", 100), (100, 100_000, "1000", 25)] {
+        let server = TestServer::with(|config| config.connection_memory = Some(4 << 20));
+        let mut redis = server.connect();
+        let value = "v".repeat(value_len);
+        (0..len).for_each(|number| _ = call(&mut redis, &format!("HSET h f{number} {value}")));
+        let (mut cursor, mut seen) = (b"0".to_vec(), HashSet::new());
+        loop {
+            let reply = redis.call(&[&b"HSCAN"[..], b"h", &cursor, b"COUNT", count.as_bytes()]);
+            let Resp::Array(reply) = reply else { panic!("{reply:?}") };
+            let [Resp::Bulk(next), Resp::Array(pairs)] = &reply[..] else { panic!("{reply:?}") };
+            assert!(pairs.len() / 2 <= most, "COUNT {count}");
+            assert!(pairs.iter().step_by(2).all(|field| seen.insert(format!("{field:?}"))), "COUNT {count}");
+            cursor.clone_from(next);
+            if cursor == b"0" {
+                break;
+            }
         }
+        assert_eq!(seen.len(), len, "COUNT {count}");
     }
-    assert_eq!(seen.len(), 2000);
 }
 
 #[test]

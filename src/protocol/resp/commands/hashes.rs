@@ -11,8 +11,9 @@ use crate::store::collection::{Pair, Stored};
 
 const AFTER: Aftermath = Aftermath::DROP_EMPTY;
 
-/// The most fields that one `HSCAN` is asked for, since it holds a lock throughout.
+/// One `HSCAN` stops after this many fields or bytes, whatever its `COUNT`, since it holds a lock throughout.
 const FIELDS_PER_SCAN: usize = 8192;
+const BYTES_PER_SCAN: usize = 1 << 20;
 
 #[inline]
 fn read<'c>(cx: &'c mut Context, key: &[u8]) -> Outcome<Option<Fields<'c>>> {
@@ -140,20 +141,22 @@ pub fn hscan(call: &mut Call, args: Args) -> Outcome {
     while let Some(option) = words.next() {
         if is(option, "novalues") { with_values = false } else { options.take(option, words.next())? }
     }
-    let (mut cursor, mut pairs) = (options.cursor as u32, Vec::new());
+    let (mut cursor, mut seen_fields, mut seen_bytes) = (options.cursor as u32, 0, 0);
     loop {
-        cursor = fields.scan(cursor, &mut pairs);
-        if cursor == 0 || pairs.len() >= options.count.min(FIELDS_PER_SCAN) {
-            break;
-        }
-    }
-    for pair in pairs {
-        let field = pair.field.contiguous();
-        if options.matches(&field) {
-            found.push(&field);
-            if with_values {
-                found.push(&pair.value.contiguous());
+        cursor = fields.scan(cursor, |pair| {
+            let field = pair.field.contiguous();
+            seen_fields += 1;
+            seen_bytes += field.len();
+            if options.matches(&field) {
+                found.push(&field);
+                if with_values {
+                    seen_bytes += pair.value.len();
+                    found.push(&pair.value.contiguous());
+                }
             }
+        });
+        if cursor == 0 || seen_fields >= options.count.min(FIELDS_PER_SCAN) || seen_bytes >= BYTES_PER_SCAN {
+            break;
         }
     }
     found.write_after_cursor(cursor.into(), &mut call.out)
