@@ -4,7 +4,7 @@ use memchr::memchr;
 use smallvec::SmallVec;
 
 use super::reply::{Fault, Reply, end_if_missing};
-use super::{Arguments, is_digits, text};
+use super::{Arguments, date, is_digits};
 use crate::clock::Deadline;
 use crate::command::counters::{self, Counters, Member};
 use crate::command::{Context, Refusal, number};
@@ -173,10 +173,10 @@ fn json<'a>(members: impl Iterator<Item = Member<'a>>, out: &mut Vec<u8>) {
                 out.extend_from_slice(b"\":");
                 number::append(out, count);
             }
-            Member::Date(date) => {
+            Member::Date(seconds) => {
                 out.extend_from_slice(DATE_NAME);
                 out.extend_from_slice(b"\":\"");
-                out.extend_from_slice(&text::counters_date(date));
+                out.extend_from_slice(&date::of_counters(seconds));
                 out.push(b'"');
             }
         }
@@ -190,7 +190,7 @@ fn marshal<'a>(members: impl Iterator<Item = Member<'a>>, count: usize, out: &mu
     for member in members {
         match member {
             Member::Count { name, count } => document.string(&name.contiguous()).integer(count),
-            Member::Date(date) => document.string(DATE_NAME).string(&text::counters_date(date)),
+            Member::Date(seconds) => document.string(DATE_NAME).string(&date::of_counters(seconds)),
         };
     }
 }

@@ -1,7 +1,7 @@
 //! ROMA's commands on a key of any type: `set_expt`, `get_expt` and `out`.
 
 use super::reply::{Fault, NOT_DELETED, Reply};
-use super::{Arguments, text};
+use super::{Arguments, date};
 use crate::command::{Context, keys, number};
 use crate::protocol::text::reply::{DELETED, NOT_STORED, STORED};
 use crate::store::Key;
@@ -44,7 +44,7 @@ impl Command {
                     let seconds = now.unix_ms_of(entry.item().deadline()).map_or(NEVER, |unix_ms| unix_ms / 1000);
                     match as_number {
                         true => number::append(reply.out, seconds),
-                        false => reply.out.extend_from_slice(&text::expiry_date(seconds)),
+                        false => reply.out.extend_from_slice(&date::of_expiry(seconds)),
                     }
                     reply.line(b"\r\n")?;
                 }

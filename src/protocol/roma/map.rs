@@ -1,7 +1,7 @@
 //! The `map_*` commands.
 
 use super::reply::{CLEARED, Fault, NOT_DELETED, Reply, end_if_missing};
-use super::{Arguments, text};
+use super::{Arguments, quote};
 use crate::command::Context;
 use crate::command::collection::Aftermath;
 use crate::command::map::{self, Types};
@@ -93,9 +93,9 @@ impl Command {
             Self::Ruby => {
                 let fields = map::read(cx, key, Types::Maps).map_err(end_if_missing)?;
                 reply.joined_value(fields.iter(), ["{", "}"], b", ", |out, pair| {
-                    text::ruby_string(out, &pair.field.contiguous());
+                    quote::ruby_string(out, &pair.field.contiguous());
                     out.extend_from_slice(b"=>");
-                    text::ruby_string(out, &pair.value.contiguous());
+                    quote::ruby_string(out, &pair.value.contiguous());
                 })?;
                 reply.end()
             }

@@ -3,13 +3,15 @@
 //! Parsing finds the command, its key and its data block. The other words are read when it runs.
 
 mod counters;
+mod date;
 pub mod hash_name;
 mod keys;
 mod list;
+mod listing;
 mod map;
+mod quote;
 mod reply;
 mod routing;
-mod text;
 
 use self::reply::{Fault, Reply};
 use super::driver::Parsed;
@@ -177,4 +179,9 @@ impl<'a> Arguments<'a> {
 #[inline]
 fn is_digits(word: &[u8]) -> bool {
     !word.is_empty() && word.iter().all(u8::is_ascii_digit)
+}
+
+/// Digits, however many: a number past 63 bits is as good as the largest.
+fn magnitude(word: &[u8]) -> Option<i64> {
+    is_digits(word).then(|| number::signed(word).unwrap_or(i64::MAX))
 }
