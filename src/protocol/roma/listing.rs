@@ -5,8 +5,9 @@ use std::ops::Range;
 
 use memchr::memmem;
 
+use super::magnitude;
+use super::quote::Syntax;
 use super::reply::{Fault, Reply};
-use super::{magnitude, quote};
 use crate::command::{list, number};
 use crate::store::collection::List;
 
@@ -93,25 +94,28 @@ impl Listing {
                 }
             }
             Self::Joined { with_times } => {
-                reply
-                    .joined_value(elements.clone(), ["", ""], separator, |out, element| element.value.append_to(out))?;
+                reply.joined_value(elements.clone(), ["", ""], separator, |reply, element| {
+                    element.value.append_to(reply.out);
+                    Ok(())
+                })?;
                 if with_times {
-                    reply.joined_value(elements, ["", ""], separator, |out, element| {
-                        number::append(out, element.time)
+                    reply.joined_value(elements, ["", ""], separator, |reply, element| {
+                        number::append(reply.out, element.time);
+                        Ok(())
                     })?;
                 }
             }
             Self::Ruby => {
-                reply.joined_value(elements, ["[", "]"], b", ", |out, element| {
-                    quote::ruby_string(out, &element.value.contiguous())
+                reply.joined_value(elements, ["[", "]"], b", ", |reply, element| {
+                    reply.quoted(Syntax::Ruby, element.value)
                 })?;
             }
             Self::Json => {
                 if elements.clone().any(|element| str::from_utf8(&element.value.contiguous()).is_err()) {
                     return Err(Fault::Line(b"SERVER_ERROR element is not valid UTF-8\r\n"));
                 }
-                reply.joined_value(elements, ["[", "]"], b",", |out, element| {
-                    quote::json_string(out, &element.value.contiguous())
+                reply.joined_value(elements, ["[", "]"], b",", |reply, element| {
+                    reply.quoted(Syntax::Json, element.value)
                 })?;
             }
         }

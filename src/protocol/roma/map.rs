@@ -1,7 +1,8 @@
 //! The `map_*` commands.
 
+use super::Arguments;
+use super::quote::Syntax;
 use super::reply::{CLEARED, Fault, NOT_DELETED, Reply, end_if_missing};
-use super::{Arguments, quote};
 use crate::command::Context;
 use crate::command::collection::Aftermath;
 use crate::command::map::{self, Types};
@@ -92,10 +93,10 @@ impl Command {
             }
             Self::Ruby => {
                 let fields = map::read(cx, key, Types::Maps).map_err(end_if_missing)?;
-                reply.joined_value(fields.iter(), ["{", "}"], b", ", |out, pair| {
-                    quote::ruby_string(out, &pair.field.contiguous());
-                    out.extend_from_slice(b"=>");
-                    quote::ruby_string(out, &pair.value.contiguous());
+                reply.joined_value(fields.iter(), ["{", "}"], b", ", |reply, pair| {
+                    reply.quoted(Syntax::Ruby, pair.field)?;
+                    reply.out.extend_from_slice(b"=>");
+                    reply.quoted(Syntax::Ruby, pair.value)
                 })?;
                 reply.end()
             }

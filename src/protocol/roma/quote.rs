@@ -3,39 +3,59 @@
 const UPPER_HEX: &[u8; 16] = b"0123456789ABCDEF";
 const LOWER_HEX: &[u8; 16] = b"0123456789abcdef";
 
-/// Writes `bytes` as Ruby's `inspect` does. ROMA's Ruby client evaluates this text as code, so
-/// nothing may end the literal or start an interpolation.
-pub fn ruby_string(out: &mut Vec<u8>, bytes: &[u8]) {
-    let numeric: &[u8] = if bytes.is_ascii() { b"\\u00" } else { b"\\x" };
-    out.push(b'"');
-    for (index, &byte) in bytes.iter().enumerate() {
-        let letter = match byte {
-            0x07 => Some(b'a'),
-            0x0b => Some(b'v'),
-            0x1b => Some(b'e'),
-            b'#' if matches!(bytes.get(index + 1), Some(b'{' | b'$' | b'@')) => Some(b'#'),
-            _ => escape_letter(byte),
-        };
-        match (letter, byte) {
-            (Some(letter), _) => out.extend([b'\\', letter]),
-            (None, b' '..=b'~') => out.push(byte),
-            (None, _) => hex_escape(out, numeric, byte, UPPER_HEX),
-        }
-    }
-    out.push(b'"');
+/// Escapes can make a string six times as long, so the output's size is checked after each run of this many bytes.
+const RUN_BYTES: usize = 4096;
+
+#[derive(Clone, Copy)]
+pub enum Syntax {
+    /// As Ruby's `inspect` writes it. ROMA's Ruby client evaluates this text as code, so nothing may
+    /// end the literal or start an interpolation.
+    Ruby,
+    /// The bytes must be UTF-8.
+    Json,
 }
 
-/// Writes `text`, which is UTF-8, as a JSON string.
-pub fn json_string(out: &mut Vec<u8>, text: &[u8]) {
-    out.push(b'"');
-    for &byte in text {
-        match (escape_letter(byte), byte) {
-            (Some(letter), _) => out.extend([b'\\', letter]),
-            (None, ..b' ') => hex_escape(out, b"\\u00", byte, LOWER_HEX),
-            (None, _) => out.push(byte),
+impl Syntax {
+    /// Appends the literal for `bytes`, and stops short if `check` refuses the length of `out`.
+    pub fn write<E>(self, out: &mut Vec<u8>, bytes: &[u8], check: impl Fn(usize) -> Result<(), E>) -> Result<(), E> {
+        let numeric: &[u8] = if matches!(self, Self::Json) || bytes.is_ascii() { b"\\u00" } else { b"\\x" };
+        out.push(b'"');
+        for start in (0..bytes.len()).step_by(RUN_BYTES) {
+            let run = start..bytes.len().min(start + RUN_BYTES);
+            match self {
+                Self::Ruby => run.for_each(|at| ruby_byte(out, bytes[at], bytes.get(at + 1), numeric)),
+                Self::Json => run.for_each(|at| json_byte(out, bytes[at], numeric)),
+            }
+            check(out.len())?;
         }
+        out.push(b'"');
+        Ok(())
     }
-    out.push(b'"');
+}
+
+#[inline]
+fn ruby_byte(out: &mut Vec<u8>, byte: u8, next: Option<&u8>, numeric: &[u8]) {
+    let letter = match byte {
+        0x07 => Some(b'a'),
+        0x0b => Some(b'v'),
+        0x1b => Some(b'e'),
+        b'#' if matches!(next, Some(b'{' | b'$' | b'@')) => Some(b'#'),
+        _ => escape_letter(byte),
+    };
+    match (letter, byte) {
+        (Some(letter), _) => out.extend([b'\\', letter]),
+        (None, b' '..=b'~') => out.push(byte),
+        (None, _) => hex_escape(out, numeric, byte, UPPER_HEX),
+    }
+}
+
+#[inline]
+fn json_byte(out: &mut Vec<u8>, byte: u8, numeric: &[u8]) {
+    match (escape_letter(byte), byte) {
+        (Some(letter), _) => out.extend([b'\\', letter]),
+        (None, ..b' ') => hex_escape(out, numeric, byte, LOWER_HEX),
+        (None, _) => out.push(byte),
+    }
 }
 
 /// The escapes that Ruby and JSON share.
@@ -60,6 +80,12 @@ fn hex_escape(out: &mut Vec<u8>, prefix: &[u8], byte: u8, digits: &[u8; 16]) {
 mod tests {
     use super::*;
 
+    fn literal(syntax: Syntax, bytes: &[u8]) -> String {
+        let mut out = Vec::new();
+        syntax.write(&mut out, bytes, |_| Ok::<_, ()>(())).unwrap();
+        String::from_utf8(out).unwrap()
+    }
+
     #[test]
     fn ruby_text_cannot_end_its_literal_or_interpolate() {
         let cases: [(&[u8], &str); 7] = [
@@ -72,9 +98,7 @@ mod tests {
             (b"\x1f\x7f\xe3\x81\x82", r#""\x1F\x7F\xE3\x81\x82""#),
         ];
         for (bytes, expected) in cases {
-            let mut out = Vec::new();
-            ruby_string(&mut out, bytes);
-            assert_eq!(String::from_utf8_lossy(&out), expected);
+            assert_eq!(literal(Syntax::Ruby, bytes), expected);
         }
     }
 
@@ -86,9 +110,22 @@ mod tests {
             ("\x7fあ", "\"\x7fあ\""),
         ];
         for (text, expected) in cases {
+            assert_eq!(literal(Syntax::Json, text.as_bytes()), expected);
+        }
+    }
+
+    #[test]
+    fn an_interpolation_that_spans_two_runs_is_escaped() {
+        let lead = "x".repeat(RUN_BYTES - 1);
+        assert_eq!(literal(Syntax::Ruby, format!("{lead}#$y").as_bytes()), format!(r#""{lead}\#$y""#));
+    }
+
+    #[test]
+    fn a_literal_stops_growing_soon_after_it_is_refused() {
+        for syntax in [Syntax::Ruby, Syntax::Json] {
             let mut out = Vec::new();
-            json_string(&mut out, text.as_bytes());
-            assert_eq!(String::from_utf8_lossy(&out), expected);
+            let outcome = syntax.write(&mut out, &vec![0; 1 << 20], |len| if len < 100_000 { Ok(()) } else { Err(()) });
+            assert!(outcome.is_err() && out.len() < 100_000 + 6 * RUN_BYTES);
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Writes the reply to one of ROMA's commands, or takes it back in favour of an error.
 
 use super::Command;
+use super::quote::Syntax;
 use crate::command::{Context, Refusal, number};
 use crate::instance::{Counter, ReplyBudget};
 use crate::protocol::text::reply::{END, NO_ROOM, NOT_FOUND, TOO_LARGE};
@@ -27,6 +28,12 @@ impl From<Refusal> for Fault {
 #[inline]
 pub fn end_if_missing(refusal: Refusal) -> Fault {
     if refusal == Refusal::Missing { Fault::Line(END) } else { refusal.into() }
+}
+
+#[inline]
+fn check_len(budget: ReplyBudget, len: usize) -> Result<(), Fault> {
+    const LINE: &[u8] = b"SERVER_ERROR reply too large for the connection memory; ask for less\r\n";
+    if budget.allows(len) { Ok(()) } else { Err(Fault::Line(LINE)) }
 }
 
 pub struct Reply<'a> {
@@ -69,8 +76,12 @@ impl<'a> Reply<'a> {
     /// far larger than its collection, and must ask this as it goes.
     #[inline]
     pub fn check_size(&self) -> Result<(), Fault> {
-        const LINE: &[u8] = b"SERVER_ERROR reply too large for the connection memory; ask for less\r\n";
-        if self.budget.allows(self.out.len()) { Ok(()) } else { Err(Fault::Line(LINE)) }
+        check_len(self.budget, self.out.len())
+    }
+
+    /// A string literal, as part of a value.
+    pub fn quoted(&mut self, syntax: Syntax, string: Stored) -> Result<(), Fault> {
+        syntax.write(self.out, &string.contiguous(), |len| check_len(self.budget, len))
     }
 
     #[inline]
@@ -133,7 +144,7 @@ impl<'a> Reply<'a> {
         items: impl Iterator<Item = T>,
         [open, close]: [&str; 2],
         separator: &[u8],
-        mut write: impl FnMut(&mut Vec<u8>, T),
+        mut write: impl FnMut(&mut Self, T) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
         self.value_with(|reply| {
             reply.out.extend_from_slice(open.as_bytes());
@@ -141,7 +152,7 @@ impl<'a> Reply<'a> {
                 if index > 0 {
                     reply.out.extend_from_slice(separator);
                 }
-                write(reply.out, item);
+                write(reply, item)?;
                 reply.check_size()?;
             }
             reply.line(close.as_bytes())
