@@ -1,5 +1,8 @@
 //! What the commands on counters mean.
 
+use std::collections::HashSet;
+
+use arrayvec::ArrayVec;
 use smallvec::SmallVec;
 
 use super::collection::{Aftermath, Plan, find, grow, look_up};
@@ -45,14 +48,14 @@ impl<'a> Counters<'a> {
     where
         'n: 'a,
     {
-        let known = names.filter(|&name| name != DATE_FIELD).filter_map(|name| Some((name, self.0.get(name)?)));
-        let mut found: SmallVec<[_; 8]> = known.enumerate().collect();
-        found.sort_unstable_by_key(|&(order, (name, _))| (name, order));
-        found.dedup_by_key(|&mut (_, (name, _))| name);
-        found.sort_unstable_by_key(|&(order, _)| order);
+        // A selection is mostly a few names, which need no allocation.
+        let (mut first, mut later) = (ArrayVec::<_, 8>::new(), HashSet::new());
+        let mut is_new = |name| !first.contains(&name) && (first.try_push(name).is_ok() || later.insert(name));
+        let counts = names.filter(|&name| name != DATE_FIELD).filter_map(|name| {
+            let count = self.0.get(name)?;
+            is_new(name).then(|| Member::Count { name: name.into(), count: count_in(count) })
+        });
         let date = self.0.get(DATE_FIELD).map(|date| Member::Date(date_in(date)));
-        let counts =
-            found.iter().map(|&(_, (name, count))| Member::Count { name: name.into(), count: count_in(count) });
         date.into_iter().chain(counts).collect()
     }
 }

@@ -127,6 +127,20 @@ fn a_listing_beyond_the_connection_memory_is_refused_in_one_line() {
 }
 
 #[test]
+fn a_long_selection_gives_each_count_once_in_the_order_asked() {
+    let server = TestServer::start();
+    let mut client = server.connect();
+    let mut ask = |command: &str, items: &str| {
+        ask_with(&mut client, command, items);
+        client.lines_until("END").remove(0)
+    };
+    ask("mapcount_countup c 0", "a,b,c,d,e,f,g,h,i,j,k,l");
+    let reply = ask("mapcount_get c 0", &"k,j,i,h,g,f,unknown,e,d,c,b,a,".repeat(3));
+    let counts = r#"+00","k":1,"j":1,"i":1,"h":1,"g":1,"f":1,"e":1,"d":1,"c":1,"b":1,"a":1}"#;
+    assert!(reply.ends_with(counts), "{reply}");
+}
+
+#[test]
 fn writes_from_several_loops_all_count() {
     let server = TestServer::start();
     thread::scope(|scope| {
