@@ -95,6 +95,11 @@ fn a_list_matches_a_deque_as_it_grows_and_drains() {
                 let list = List::new(item.view());
                 assert_eq!(list.len(), model.len(), "seed {seed}");
                 assert_eq!(list.get(index).map(owned).as_ref(), model.get(index), "seed {seed}");
+                if let (1, Some((last, _))) = (model.len(), model.front()) {
+                    // Checked here because the last removal frees every block, in use or not.
+                    assert!(item.block_bytes() <= spill::room_for(1, last.len()), "seed {seed}: blocks leaked");
+                }
+                let list = List::new(item.view());
                 if rng.usize(..peak / 4) == 0 {
                     let expected = model.iter().skip(index).cloned();
                     assert!(list.range(index..usize::MAX).map(owned).eq(expected), "seed {seed}");
@@ -106,7 +111,7 @@ fn a_list_matches_a_deque_as_it_grows_and_drains() {
         }
         assert_eq!(highest, height, "seed {seed}");
         assert_eq!(item.view().payload(), EMPTY, "seed {seed}");
-        assert_eq!(item.block_bytes(), 0, "seed {seed}: blocks leaked");
+        assert_eq!(item.view().extent(), None, "seed {seed}");
     }
 }
 
@@ -128,6 +133,26 @@ fn a_list_stays_dense_and_is_packed_again_when_small() {
         assert!(overhead(&mut item) < 2.5, "thinned: {}", overhead(&mut item));
         item.edit(0, |entry| ListMut::new(entry).remove(10..1990));
         assert_eq!((List::new(item.view()).len(), item.block_bytes()), (20, 0));
+    }
+}
+
+#[test]
+fn the_room_for_a_long_push_is_enough_and_at_most_about_twice_its_weight() {
+    for lengths in [[0, 0], [10, 10], [333, 396], [396, 396], [397, 397], [1, 397], [4093, 4093]] {
+        for at_head in [true, false] {
+            let store = Store::new(&Options::default());
+            let mut item = Fixture::new(&store);
+            let lengths = lengths.repeat(1000);
+            let weight = lengths.iter().copied().map(List::weight_of).sum();
+            let room = List::room_for(None, lengths.len(), weight);
+            assert!(room < 2 * weight + (16 << 10), "{:?}", &lengths[..2]);
+            item.edit(room, |entry| {
+                let mut list = ListMut::new(entry);
+                for (len, &length) in lengths.iter().enumerate() {
+                    list.insert(if at_head { 0 } else { len }, &[7; 4093][..length], 0);
+                }
+            });
+        }
     }
 }
 

@@ -102,8 +102,10 @@ impl<'a> List<'a> {
             return root::EMPTY_BYTES + root + records + spills;
         }
         // A node may split on every level, a leaf twice, and the root into two.
-        let nodes = usize::from(height) + 4 + 2 * records / tree::NODE_BYTES;
-        HEADER_BYTES + ROOT_MAX + nodes * (tree::NODE_BYTES + BLOCK_OVERHEAD) + spills
+        let splits = (usize::from(height) + 4) * (tree::NODE_BYTES + BLOCK_OVERHEAD);
+        // Nodes that fill from one end are well over half full, and a spill takes less than twice its
+        // length. `records` and `spills` each allow for all the elements, but none is in both.
+        HEADER_BYTES + ROOT_MAX + splits + (2 * records + spills).min(2 * weight)
     }
 }
 
@@ -172,7 +174,9 @@ impl<'e, 's> ListMut<'e, 's> {
     /// Removes the elements of `range` that exist.
     #[inline]
     pub fn remove(&mut self, mut range: Range<usize>) {
-        range.end = range.end.min(self.view().len());
+        let len = self.view().len();
+        range.end = range.end.min(len);
+        let empties = range.len() == len;
         let mut spills = Vec::new();
         while !range.is_empty() {
             range.end -= tree::remove_from_one_leaf(self.0, range.clone(), |item, record| {
@@ -185,6 +189,10 @@ impl<'e, 's> ListMut<'e, 's> {
             while let Some(first) = spills.pop() {
                 spill::free(self.0, first);
             }
+        }
+        if empties {
+            // The store's table of the item's blocks is still as long as it ever was.
+            self.0.free_all_blocks();
         }
     }
 
