@@ -5,8 +5,10 @@
 use super::{Context, Refusal, keys};
 use crate::insight::Event;
 
-/// A step ends with the index table in which it passes this many keys, or after 16 tables.
+/// A step ends with the index table in which it passes this many keys.
 const KEYS_PER_STEP: usize = 1024;
+/// Reaching a table counts as passing this many keys, so that a step over empty tables ends too.
+const TABLE_COST_IN_KEYS: usize = 64;
 
 /// A deletion under way in the connection's database.
 #[derive(Default)]
@@ -29,7 +31,7 @@ impl PrefixWalk {
     fn advance(&mut self, cx: &mut Context, prefix: &[u8]) -> Option<usize> {
         let (mut passed, mut doomed) = (0, Vec::new());
         while passed < KEYS_PER_STEP {
-            passed += KEYS_PER_STEP / 16;
+            passed += TABLE_COST_IN_KEYS;
             self.cursor = cx.access.scan(cx.db, self.cursor, |item| {
                 passed += 1;
                 doomed.extend(Some(item.key()).filter(|key| key.starts_with(prefix)).map(|key| key.into_owned()));

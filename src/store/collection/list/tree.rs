@@ -2,7 +2,7 @@
 //!
 //! The root is the pack in the item's payload, so a short list is a tree of height 0 with no
 //! blocks. Every other node is a block of one size. A leaf's records are the sequence; a record of
-//! an inner node is `| child: u32 | records below it: u32 |`.
+//! an inner node is `| child: u32 | records below it: u32 |`. The header's `form` is the height.
 //!
 //! Invariants: no node but the root is empty, and a node under half full is merged as soon as it
 //! and a neighbour fit in one.
@@ -11,10 +11,11 @@ use std::ops::Range;
 
 use arrayvec::ArrayVec;
 
-use super::super::pack::{END_BYTES, Pack, PackMut, Record};
-use super::super::{Entry, HEADER_BYTES, Header, Item, ROOT_MAX, WORD, root, set_word, word};
+use crate::store::collection::pack::{END_BYTES, Pack, PackMut, Record};
+use crate::store::collection::{BLOCK_OVERHEAD, HEADER_BYTES, Header, ROOT_MAX, WORD, root, set_word, word};
+use crate::store::{Entry, Item};
 
-pub const NODE_BYTES: usize = 2048 - super::super::BLOCK_OVERHEAD;
+pub const NODE_BYTES: usize = 2048 - BLOCK_OVERHEAD;
 
 /// The longest record. Either half of a full root then fits in a node.
 pub const RECORD_MAX: usize = 400;

@@ -1,6 +1,7 @@
 //! A growable array of `u32` in a radix tree of blocks. Growing copies one block at most.
 
-use super::super::{BLOCK_BYTES, Entry, Item, WORD, set_word, word};
+use crate::store::collection::{WORD, set_word, word};
+use crate::store::{BLOCK_BYTES, Entry, Item};
 
 const PAGE_BITS: u32 = (BLOCK_BYTES / WORD).ilog2();
 const PAGE_WORDS: usize = 1 << PAGE_BITS;

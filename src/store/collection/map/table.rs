@@ -14,10 +14,11 @@ use std::sync::LazyLock;
 
 use hashbrown::DefaultHashBuilder;
 
-use super::super::spill::{self, Cell, Stored};
-use super::super::{BLOCK_BYTES, Entry, HEADER_BYTES, Item, NO_BLOCK, WORD, set_word, word};
 use super::Pair;
 use super::array::Array;
+use crate::store::collection::spill::{self, Cell, Stored};
+use crate::store::collection::{HEADER_BYTES, NO_BLOCK, WORD, set_word, word};
+use crate::store::{BLOCK_BYTES, Entry, Item};
 
 const STATE_BYTES: usize = 4 * WORD;
 
