@@ -64,6 +64,21 @@ fn each_protocol_reads_the_map_that_the_other_wrote() {
 }
 
 #[test]
+fn lset_reads_all_the_bits_of_its_index() {
+    let server = TestServer::start();
+    let mut redis = server.connect();
+    call(&mut redis, "RPUSH l a");
+    for index in [1 << 32, -(1 << 32), i64::MAX, i64::MIN] {
+        assert_eq!(
+            call(&mut redis, &format!("LSET l {index} b")),
+            Resp::Error("ERR index out of range".into()),
+            "{index}"
+        );
+    }
+    assert_eq!(call(&mut redis, "LINDEX l 0"), Resp::bulk("a"));
+}
+
+#[test]
 fn a_collection_that_roma_left_empty_reads_as_empty() {
     let server = TestServer::start();
     let (mut roma, mut redis) = (server.connect(), server.connect());
