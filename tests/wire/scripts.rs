@@ -76,10 +76,53 @@ fn scripts_reach_nothing_outside_and_leave_nothing_behind() {
 }
 
 #[test]
+fn library_functions_answer_as_in_redis() {
+    let server = TestServer::start();
+    let mut client = server.connect();
+    let cases = [
+        ("return ('x'):rep(ARGV[1])", "xx"),
+        ("return (('aaa'):gsub('a', 'b', ARGV[1]))", "bba"),
+        ("return (('ab'):gsub('()(.)', '%2%1%%'))", "a1%b2%"),
+        ("return (('ab'):gsub('', '-'))", "-a-b-"),
+        ("return (('abc'):gsub('.', {b = 7}))", "a7c"),
+        ("return (('a'):gsub('(a', '<%0>'))", "<a>"),
+        ("return select(2, pcall(string.match, 'a)', ')'))", "invalid pattern capture"),
+        ("local t = {1, 2, 3} table.insert(t, ARGV[1], 9) return table.remove(t, 1) .. table.concat(t)", "1923"),
+        ("local t = setmetatable({1}, {__newindex = error}) table.insert(t, 1, 0) return table.concat(t)", "01"),
+        ("return redis.call('echo', -(ARGV[1] - 2))", "0"),
+        ("return select(2, xpcall(function() redis.call('select', 99) end, type))", "table"),
+    ];
+    for (script, expected) in cases {
+        assert_eq!(client.call(&["EVAL", script, "0", "2"]), Resp::bulk(expected), "{script}");
+    }
+}
+
+#[test]
+fn garbage_of_large_strings_is_collected_before_it_reaches_the_memory_limit() {
+    let server = TestServer::start();
+    let script = "local kept, large = {}, ('x'):rep(2e6) for i = 1, 5000 do kept[i] = {} end \
+                  for i = 1, 40 do local garbage = large .. i end return 1";
+    assert_eq!(server.connect().call(&["EVAL", script, "0"]), Resp::Int(1));
+}
+
+#[test]
+fn strings_that_lua_hashes_alike_do_not_outlast_the_time_limit() {
+    let server = TestServer::start();
+    let mut client = server.connect();
+    // In a string of 128 bytes, Lua's hash skips the fourth to the seventh.
+    let alike: Vec<_> = (0..60_000).map(|number| format!("xxx{number:04x}{}", "x".repeat(121))).collect();
+    let with_alike =
+        |words: &[&'static str]| words.iter().copied().chain(alike.iter().map(String::as_str)).collect::<Vec<_>>();
+    assert_eq!(client.call(&with_alike(&["RPUSH", "list"])), Resp::Int(60_000));
+    for request in [with_alike(&["EVAL", "return 1", "0"]), vec!["EVAL", "redis.call('lrange', 'list', 0, -1)", "0"]] {
+        assert_refused(client.call(&request), "ERR Script exceeded the time limit");
+    }
+}
+
+#[test]
 fn oversized_things_are_errors() {
     let server = TestServer::start();
     let mut client = server.connect();
-    let sparse = format!("local t = {{{}}}", (0..31).map(|power| format!("[{}] = 1,", 1 << power)).collect::<String>());
     let scripts = [
         "local t = {} t[1] = t return t".into(),
         "local t = {} t[1] = t return cjson.encode(t)".into(),
@@ -88,18 +131,22 @@ fn oversized_things_are_errors() {
         "local function f() return f() + 1 end f()".into(),
         "local function f() return (('a'):gsub('a', f)) end f()".into(),
         "return unpack({}, -2^31, 2^31 - 1)".into(),
-        "table.insert({}, -2^31, 1)".into(),
-        format!("{sparse} table.remove(t, 1) error('short')"),
+        "local t = {('k'):rep(6e4)} for i = 2, 4000 do t[i] = t[1] end \
+         redis.call('command', 'getkeys', 'del', unpack(t))"
+            .into(),
         " ".repeat(65_537),
     ];
     for script in scripts {
         assert_refused(client.call(&["EVAL", &script, "0"]), "ERR");
     }
-    // Around the most values that Lua's stack holds for one call.
-    for count in [5000, 7950, 7990, 7996, 9000] {
+    let Resp::Error(line) = client.call(&["EVAL", "error(('x'):rep(1e6))", "0"]) else { panic!("no error") };
+    assert!(line.len() < 66_000);
+    // Around the most values that Lua's stack holds for one call. Other scripts take none of those places.
+    (0..900).for_each(|number| drop(client.call(&["SCRIPT", "LOAD", &format!("return {number}")])));
+    for count in [7900, 7950, 7990, 7996, 9000] {
         let script = "local t = {} for i = 1, ARGV[1] do t[i] = 'k' .. i end return redis.call('del', unpack(t))";
         let reply = client.call(&["EVAL", script, "0", &count.to_string()]);
-        assert!(reply == Resp::Int(0) || count > 5000 && matches!(reply, Resp::Error(_)), "{count}: {reply:?}");
+        assert!(reply == Resp::Int(0) || count > 7900 && matches!(reply, Resp::Error(_)), "{count}: {reply:?}");
     }
 }
 
@@ -108,7 +155,15 @@ fn a_script_that_breaks_a_limit_ends_and_frees_its_locks() {
     const TIME: &str = "ERR Script exceeded the time limit";
     const MEMORY: &str = "ERR Script exceeded the memory limit";
     const EITHER: &str = "ERR Script exceeded the";
+    let sparse: String = (0..31).map(|power| format!("[{}] = 1,", 1 << power)).collect();
+    let shifts_holes = format!("local t = {{{sparse}}} while true do table.remove(t, 1) table.insert(t, 1, 1) end");
     let cases = [
+        (&*shifts_holes, TIME),
+        ("local t = {} for i = 1, 65535 do t['k' .. i] = 1 end table.insert(t, -4e6, 1)", TIME),
+        ("table.insert({}, -2^31, 1)", TIME),
+        ("local t = {} for i = 1, 1e6 do t[i] = 1 end t[1] = t return t", TIME),
+        ("return ('x'):rep(1e7):find(('()'):rep(32) .. '$')", TIME),
+        ("return ('x'):rep(1e6):gsub('.+', ('%0'):rep(100))", EITHER),
         ("while true do end", TIME),
         ("while true do pcall(function() while true do end end) end", TIME),
         ("local function spin() while true do end end xpcall(spin, spin) return 1", TIME),

@@ -137,6 +137,8 @@ pub fn getkeys(call: &mut Call, args: Args) -> Outcome {
         return Err("ERR The command has no key arguments".into());
     }
     let keys = resolved.map_err(|_| "ERR Invalid number of arguments specified for command")?.keys;
+    // A script can repeat one long string thousands of times.
+    call.out.make_room(keys.among(words).map(<[u8]>::len).sum())?;
     call.out.array(keys.among(words).count());
     keys.among(words).for_each(|key| call.out.bulk(key));
     Ok(())

@@ -4,7 +4,7 @@ use memchr::memchr;
 use mlua::{BorrowedBytes, Error, Lua, LuaString, MultiValue, Result, Table, Value};
 use smallvec::SmallVec;
 
-use super::limits::MAX_DEPTH;
+use super::limits::{Limits, MAX_DEPTH};
 use super::sandbox::{Shared, command_error};
 use crate::command::number;
 use crate::protocol::resp::Reply;
@@ -49,7 +49,8 @@ pub fn with_words(values: &MultiValue, visit: impl FnOnce(&[&[u8]])) -> Result<(
         words.push(match *value {
             Value::String(ref text) => Word::Text(text.as_bytes()),
             Value::Integer(number) => Word::Number(itoa::Buffer::new().format(number).as_bytes().into()),
-            Value::Number(number) => Word::Number(shortest(number).as_bytes().into()),
+            // Adding zero turns -0, which no command takes for an integer, into 0.
+            Value::Number(number) => Word::Number(shortest(number + 0.0).as_bytes().into()),
             _ => return Err(command_error("ERR Lua redis lib command arguments must be strings or integers")),
         });
     }
@@ -75,7 +76,9 @@ fn shortest(number: f64) -> String {
 }
 
 /// Takes one of our own replies from the start of `reply`.
-pub fn from_resp(lua: &Lua, fields: &Fields, reply: &mut &[u8]) -> Result<Value> {
+pub fn from_resp(lua: &Lua, shared: &Shared, reply: &mut &[u8]) -> Result<Value> {
+    shared.limits.spend_on_value()?;
+    let fields = &shared.fields;
     let end = memchr(b'\r', reply).expect("a reply starts with a line");
     let (marker, line) = (reply[0], &reply[1..end]);
     *reply = &reply[end + 2..];
@@ -99,9 +102,9 @@ pub fn from_resp(lua: &Lua, fields: &Fields, reply: &mut &[u8]) -> Result<Value>
         _ => {
             let table = lua.create_table_with_capacity(if marker == b'*' { number as usize } else { 0 }, 0)?;
             for at in 1..=number {
-                let element = from_resp(lua, fields, reply)?;
+                let element = from_resp(lua, shared, reply)?;
                 match marker {
-                    b'%' => table.raw_set(element, from_resp(lua, fields, reply)?)?,
+                    b'%' => table.raw_set(element, from_resp(lua, shared, reply)?)?,
                     b'~' => table.raw_set(element, true)?,
                     _ => table.raw_set(at, element)?,
                 }
@@ -129,14 +132,14 @@ pub fn to_resp(value: &Value, shared: &Shared, out: &mut Reply, depth: usize) ->
         _ => out.null(),
     }
     out.make_room(0).map_err(|error| command_error(error.0))?;
-    shared.limits.spend(64)
+    shared.limits.spend_on_value()
 }
 
 fn table_to_resp(table: &Table, shared: &Shared, out: &mut Reply, depth: usize) -> Result<()> {
     let fields = &shared.fields;
     let field = |name| table.raw_get::<Value>(name);
     let write = |value: Value, out: &mut Reply| to_resp(&value, shared, out, depth);
-    let size = |members: &Table| members.pairs::<Value, Value>().count();
+    let size = |members: &Table| count(members.pairs::<Value, Value>(), &shared.limits);
     if let Value::String(line) = field(&fields.err)? {
         out.error(&line.as_bytes());
     } else if let Value::String(line) = field(&fields.ok)? {
@@ -153,18 +156,23 @@ fn table_to_resp(table: &Table, shared: &Shared, out: &mut Reply, depth: usize) 
     {
         out.verbatim(&format.as_bytes(), &text.as_bytes());
     } else if let Value::Table(pairs) = field(&fields.map)? {
-        out.map(size(&pairs));
+        out.map(size(&pairs)?);
         pairs.for_each(|key, value| write(key, out).and_then(|()| write(value, out)))?;
     } else if let Value::Table(members) = field(&fields.set)? {
-        out.set(size(&members));
+        out.set(size(&members)?);
         members.for_each(|member, _: Value| write(member, out))?;
     } else {
         // An array ends at its first nil, which Lua's idea of length may lie beyond.
         let elements = || table.sequence_values::<Value>();
-        out.array(elements().count());
+        out.array(count(elements(), &shared.limits)?);
         elements().try_for_each(|element| write(element?, out))?;
     }
     Ok(())
+}
+
+/// A table that holds itself is counted again at each level, before any value is written.
+fn count(mut members: impl Iterator, limits: &Limits) -> Result<usize> {
+    members.try_fold(0, |count, _| limits.spend_on_value().map(|()| count + 1))
 }
 
 #[cfg(test)]

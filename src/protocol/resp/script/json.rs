@@ -71,7 +71,7 @@ impl Encoder<'_> {
         table.for_each(|key: Value, _: Value| {
             entries += 1;
             places = places.zip(key.as_i64().filter(|&index| index > 0)).map(|(most, index)| index.max(most));
-            self.limits.spend(64)
+            self.limits.spend_on_value()
         })?;
         match places {
             Some(places) if places > SPARSE_ARRAY_PLACES.max(2 * entries) => {
@@ -137,7 +137,7 @@ impl Decoder<'_> {
     }
 
     fn value(&mut self, depth: usize) -> Result<Value> {
-        self.limits.spend(64)?;
+        self.limits.spend_on_value()?;
         if depth > MAX_DEPTH {
             return Err(Error::runtime("Found too many nested data structures"));
         }

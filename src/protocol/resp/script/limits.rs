@@ -12,6 +12,9 @@ pub const MEMORY_LIMIT_BYTES: usize = 64 << 20;
 pub const MAX_DEPTH: usize = 200;
 /// How much work, in bytes or like steps, is done between readings of the clock.
 const STEPS_PER_CHECK: usize = 1 << 14;
+/// For passing one value into or out of Lua. Making a string can be slow: Lua hashes only some bytes of a long one,
+/// and then compares it with every other that shares them.
+const STEPS_PER_VALUE: usize = 64;
 
 #[derive(Clone, Copy)]
 pub enum Breach {
@@ -62,8 +65,13 @@ impl Limits {
         self.check()
     }
 
+    #[inline]
+    pub fn spend_on_value(&self) -> Result<()> {
+        self.spend(STEPS_PER_VALUE)
+    }
+
     /// Accounts for one more value in a text that has grown to `len` bytes.
     pub fn spend_on_text(&self, len: usize) -> Result<()> {
-        if len > MEMORY_LIMIT_BYTES { Err(self.record(Breach::Memory)) } else { self.spend(64) }
+        if len > MEMORY_LIMIT_BYTES { Err(self.record(Breach::Memory)) } else { self.spend_on_value() }
     }
 }

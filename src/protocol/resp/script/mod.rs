@@ -11,9 +11,10 @@ mod pattern;
 mod sandbox;
 
 use std::cell::RefCell;
+use std::rc::Rc;
 
 use hashbrown::HashMap;
-use mlua::Function;
+use mlua::RegistryKey;
 
 use crate::instance::scripts::{Library, Sha, Standing};
 use crate::protocol::resp::{Error, Outcome, Reply};
@@ -36,11 +37,11 @@ pub type Host<'a> = dyn FnMut(&[&[u8]], bool, &mut Vec<u8>) + 'a;
 /// A script that is compiled on this loop.
 pub struct Script {
     pub sha: Sha,
-    function: Function,
+    function: Rc<RegistryKey>,
 }
 
 struct Interpreter {
-    compiled: HashMap<Sha, (Function, Standing)>,
+    compiled: HashMap<Sha, (Rc<RegistryKey>, Standing)>,
     sandbox: Sandbox,
 }
 
@@ -55,12 +56,12 @@ fn with_interpreter<T>(work: impl FnOnce(&mut Interpreter) -> Outcome<T>) -> Out
 impl Interpreter {
     fn compiled(&self, sha: Sha) -> Option<Script> {
         let (function, standing) = self.compiled.get(&sha)?;
-        standing.renew().then(|| Script { sha, function: function.clone() })
+        standing.renew().then(|| Script { sha, function: Rc::clone(function) })
     }
 
     fn compile(&mut self, sha: Sha, source: &[u8], library: &Library) -> Outcome<Script> {
-        let function = self.sandbox.compile(source)?;
-        self.compiled.insert(sha, (function.clone(), library.add(sha, source)));
+        let function = Rc::new(self.sandbox.compile(source)?);
+        self.compiled.insert(sha, (Rc::clone(&function), library.add(sha, source)));
         Ok(Script { sha, function })
     }
 }

@@ -1,16 +1,20 @@
-//! `string.find`, on which the sandbox builds `match`, `gmatch` and `gsub`.
+//! Lua's string patterns: `find`, `match` and the parts from which `sandbox.lua` builds `gmatch` and `gsub`.
 //!
-//! Lua's patterns backtrack, and its own matcher cannot be interrupted. This one counts its steps against the
+//! Patterns backtrack, and Lua's own matcher cannot be interrupted. This one counts its steps against the
 //! script's time limit.
 
+use std::ops::Range;
+
 use arrayvec::ArrayVec;
-use memchr::memmem;
+use memchr::{memchr, memmem};
 use mlua::{Error, Lua, LuaString, MultiValue, Result, Value};
 
 use super::limits::{Limits, MAX_DEPTH};
 use super::sandbox::Shared;
+use crate::command::number;
 
 const MAX_CAPTURES: usize = 32;
+/// `find` takes a pattern with none of these for plain text. The other functions also mind a `)`.
 const SPECIALS: &[u8] = b"^$*+?.([%-";
 
 #[derive(Clone, Copy)]
@@ -23,40 +27,143 @@ enum Capture {
 struct Matcher<'a> {
     text: &'a [u8],
     limits: &'a Limits,
+    /// Those of the latest search.
     captures: ArrayVec<Capture, MAX_CAPTURES>,
 }
 
-/// The text, the pattern, where to start, and whether the pattern is plain.
-type Search = (LuaString, LuaString, Option<f64>, bool);
+/// The text, the pattern, and where to start, as Lua counts.
+type Search = (LuaString, LuaString, Option<f64>);
+/// A search with a flag, whose meaning the function gives.
+type FlaggedSearch = (LuaString, LuaString, Option<f64>, bool);
 
-pub fn find(lua: &Lua, shared: &Shared, (text, pattern, from, plain): Search) -> Result<MultiValue> {
+/// `string.find`.
+pub fn find(lua: &Lua, shared: &Shared, (text, pattern, from, plain): FlaggedSearch) -> Result<MultiValue> {
     let (text, pattern) = (&*text.as_bytes(), &*pattern.as_bytes());
-    let from = match from.unwrap_or(1.0) as isize {
-        back @ ..0 => text.len().saturating_add_signed(back),
-        from => (from as usize).saturating_sub(1).min(text.len()),
-    };
-    let mut matcher = Matcher { text, limits: &shared.limits, captures: ArrayVec::new() };
-    let found = if plain || !pattern.iter().any(|byte| SPECIALS.contains(byte)) {
-        memmem::find(&text[from..], pattern).map(|at| (from + at, from + at + pattern.len()))
-    } else {
-        matcher.search(from, pattern)?
-    };
-    let Some((start, end)) = found else { return Ok([Value::Nil].into_iter().collect()) };
-    let place = |at: usize| Ok(Value::Number(at as f64));
-    let captures = matcher.captures.iter().map(|capture| match *capture {
-        Capture::Open(_) => Err(Error::runtime("unfinished capture")),
-        Capture::Closed(start, end) => lua.create_string(&text[start..end]).map(Value::String),
-        Capture::Position(at) => place(at + 1),
-    });
-    [place(start + 1), place(end)].into_iter().chain(captures).collect()
+    let (mut matcher, from) = (Matcher::new(text, &shared.limits), offset(from, text));
+    let found =
+        if plain || is_plain(pattern) { matcher.search_plain(from, pattern) } else { matcher.search(from, pattern) };
+    let Some(whole) = found? else { return lua.pack_multi(Value::Nil) };
+    lua.pack_multi((whole.start + 1, whole.end, matcher.values(lua, matcher.captures.len(), &whole)?))
 }
 
-impl Matcher<'_> {
-    fn search(&mut self, from: usize, pattern: &[u8]) -> Result<Option<(usize, usize)>> {
+/// `string.match`.
+pub fn first_match(lua: &Lua, shared: &Shared, (text, pattern, from): Search) -> Result<MultiValue> {
+    let text = &*text.as_bytes();
+    let mut matcher = Matcher::new(text, &shared.limits);
+    let Some(whole) = matcher.search(offset(from, text), &pattern.as_bytes())? else {
+        return lua.pack_multi(Value::Nil);
+    };
+    matcher.values(lua, matcher.captures.len().max(1), &whole)
+}
+
+/// A match's first and last places, then what `string.match` would give, or only the first of that.
+pub fn next_match(lua: &Lua, shared: &Shared, (text, pattern, from, only_first): FlaggedSearch) -> Result<MultiValue> {
+    let text = &*text.as_bytes();
+    let mut matcher = Matcher::new(text, &shared.limits);
+    let Some(whole) = matcher.search(offset(from, text), &pattern.as_bytes())? else { return Ok(MultiValue::new()) };
+    let count = if only_first { 1 } else { matcher.captures.len().max(1) };
+    lua.pack_multi((whole.start + 1, whole.end, matcher.values(lua, count, &whole)?))
+}
+
+/// `string.gsub` with a string for the replacement. It runs no script code, so it need not return to Lua at each match.
+pub fn substitute(
+    lua: &Lua,
+    shared: &Shared,
+    (text, pattern, template, most): (LuaString, LuaString, LuaString, f64),
+) -> Result<(LuaString, usize)> {
+    let (text, pattern, template) = (&*text.as_bytes(), &*pattern.as_bytes(), &*template.as_bytes());
+    let mut matcher = Matcher::new(text, &shared.limits);
+    let (mut out, mut count, mut copied, mut from) = (Vec::new(), 0, 0, 0);
+    while count < most as usize
+        && from <= text.len()
+        && let Some(whole) = matcher.search(from, pattern)?
+    {
+        out.extend_from_slice(&text[copied..whole.start]);
+        matcher.expand(template, &whole, &mut out)?;
+        (count, copied, from) = (count + 1, whole.end, whole.end + usize::from(whole.is_empty()));
+    }
+    out.extend_from_slice(&text[copied..]);
+    Ok((lua.create_string(out)?, count))
+}
+
+/// Lua counts from 1, or from the back if the place is negative.
+fn offset(place: Option<f64>, text: &[u8]) -> usize {
+    match place.unwrap_or(1.0) as isize {
+        back @ ..0 => text.len().saturating_add_signed(back),
+        place => (place as usize).saturating_sub(1).min(text.len()),
+    }
+}
+
+fn is_plain(pattern: &[u8]) -> bool {
+    !pattern.iter().any(|byte| SPECIALS.contains(byte))
+}
+
+/// What a script gets for a capture.
+enum Captured<'a> {
+    Text(&'a [u8]),
+    Place(usize),
+}
+
+impl<'a> Matcher<'a> {
+    fn new(text: &'a [u8], limits: &'a Limits) -> Self {
+        Self { text, limits, captures: ArrayVec::new() }
+    }
+
+    /// In a pattern with no captures, the whole match stands for the first. As in Lua, a capture that was left open
+    /// is an error only if it is asked for.
+    fn captured(&self, number: usize, whole: &Range<usize>) -> Result<Captured<'a>> {
+        match self.captures.get(number) {
+            Some(&Capture::Closed(start, end)) => Ok(Captured::Text(&self.text[start..end])),
+            Some(&Capture::Position(at)) => Ok(Captured::Place(at + 1)),
+            Some(Capture::Open(_)) => Err(Error::runtime("unfinished capture")),
+            None if number == 0 => Ok(Captured::Text(&self.text[whole.clone()])),
+            None => Err(Error::runtime("invalid capture index")),
+        }
+    }
+
+    fn values(&self, lua: &Lua, count: usize, whole: &Range<usize>) -> Result<MultiValue> {
+        let value = |number| match self.captured(number, whole)? {
+            Captured::Text(text) => lua.create_string(text).map(Value::String),
+            Captured::Place(place) => lua.pack(place),
+        };
+        (0..count).map(value).collect()
+    }
+
+    /// Appends a replacement, with each of `%0` to `%9` filled in.
+    fn expand(&self, mut template: &[u8], whole: &Range<usize>, out: &mut Vec<u8>) -> Result<()> {
+        while let Some(at) = memchr(b'%', template) {
+            out.extend_from_slice(&template[..at]);
+            // After a final `%`, Lua reads the zero that ends its strings.
+            match template.get(at + 1).copied().unwrap_or(0) {
+                b'0' => out.extend_from_slice(&self.text[whole.clone()]),
+                digit @ b'1'..=b'9' => match self.captured(usize::from(digit - b'1'), whole)? {
+                    Captured::Text(text) => out.extend_from_slice(text),
+                    Captured::Place(place) => number::append(out, place),
+                },
+                escaped => out.push(escaped),
+            }
+            template = template.get(at + 2..).unwrap_or_default();
+            self.limits.spend_on_text(out.len())?;
+        }
+        out.extend_from_slice(template);
+        self.limits.spend_on_text(out.len())
+    }
+
+    fn search_plain(&self, from: usize, wanted: &[u8]) -> Result<Option<Range<usize>>> {
+        let passed = memmem::find(&self.text[from..], wanted);
+        self.limits.spend(passed.unwrap_or(self.text.len() - from) + wanted.len())?;
+        Ok(passed.map(|passed| from + passed..from + passed + wanted.len()))
+    }
+
+    fn search(&mut self, from: usize, pattern: &[u8]) -> Result<Option<Range<usize>>> {
+        self.captures.clear();
+        if is_plain(pattern) && !pattern.contains(&b')') {
+            return self.search_plain(from, pattern);
+        }
         let (last, pattern) = pattern.strip_prefix(b"^").map_or((self.text.len(), pattern), |rest| (from, rest));
         for start in from..=last {
             if let Some(end) = self.attempt(start, pattern, 0)? {
-                return Ok(Some((start, end)));
+                return Ok(Some(start..end));
             }
         }
         Ok(None)
@@ -67,6 +174,7 @@ impl Matcher<'_> {
         if depth == MAX_DEPTH {
             return Err(Error::runtime("pattern too complex"));
         }
+        self.limits.spend(1)?;
         loop {
             let ahead = &self.text[at..];
             let (len, rest) = match pattern {

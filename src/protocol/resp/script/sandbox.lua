@@ -5,11 +5,22 @@
 -- or replaced.
 
 local native = ...
-local caught, locate, find = native.caught, native.locate, native.find
+local caught, locate, find, next_match = native.caught, native.locate, native.find, native.next_match
 local error, getmetatable, pcall, rawget, rawset, select, setmetatable, tonumber, tostring, type, unpack, xpcall =
     error, getmetatable, pcall, rawget, rawset, select, setmetatable, tonumber, tostring, type, unpack, xpcall
-local collectgarbage, rep, sub = collectgarbage, string.rep, string.sub
+local collectgarbage, modf, len, rep, sub = collectgarbage, math.modf, string.len, string.rep, string.sub
 local concat, insert, remove, sort = table.concat, table.insert, table.remove, table.sort
+
+-- Lua 5.1 does not collect when an allocation fails, and its collector takes one small step for an allocation of any
+-- size, so garbage of large strings would reach the memory limit. With no bound on a step, each is a whole cycle.
+collectgarbage("setstepmul", 0)
+
+-- An argument as Lua's own functions read an integer, which may come as a string.
+local function integer(argument, place, name)
+    local number = tonumber(argument)
+    if number then return (modf(number)) end
+    error(("bad argument #%d to '%s' (number expected, got %s)"):format(place, name, type(argument)), 3)
+end
 
 -- Read-only tables
 
@@ -31,7 +42,7 @@ local function guarded_rawset(target, key, value)
     return rawset(target, key, value)
 end
 
--- Catching errors. `caught` raises again if a limit is broken.
+-- Catching errors. `caught` raises again if a limit is broken, and gives a command's error as { err = line }.
 
 local function after_pcall(succeeded, ...)
     if succeeded then return true, ... end
@@ -53,7 +64,51 @@ local function guarded_xpcall(body, handler)
     return after_xpcall(handler, pcall(body))
 end
 
--- Tables. A few far-apart keys can give a table any length, and C would walk all of it.
+-- Tables
+
+local function check_writable(list)
+    if frozen[list] then error(READ_ONLY, 3) end
+end
+
+-- Fills each place from `first` to `last` from the next one along. This is not left to C, because a few far-apart
+-- keys can give a table any length, and each hole that is copied can rebuild the whole table.
+local function shift(list, first, last, step)
+    if getmetatable(list) == nil then
+        for at = first, last, step do list[at] = list[at + step] end
+    else
+        for at = first, last, step do rawset(list, at, rawget(list, at + step)) end
+    end
+end
+
+local function less(a, b) return a < b end
+
+local tables = { concat = concat, getn = table.getn, maxn = table.maxn }
+
+function tables.insert(list, ...)
+    check_writable(list)
+    if type(list) ~= "table" or select("#", ...) ~= 2 then return insert(list, ...) end
+    local position, value = ...
+    position = integer(position, 2, "insert")
+    shift(list, #list + 1, position + 1, -1)
+    rawset(list, position, value)
+end
+
+function tables.remove(list, position)
+    check_writable(list)
+    if type(list) ~= "table" or position == nil then return remove(list) end
+    local first, last = integer(position, 2, "remove"), #list
+    if not (first >= 1 and first <= last) then return end
+    local removed = rawget(list, first)
+    shift(list, first, last - 1, 1)
+    rawset(list, last, nil)
+    return removed
+end
+
+-- Comparing in Lua lets the time check run.
+function tables.sort(list, before)
+    check_writable(list)
+    return sort(list, before and function(a, b) return before(a, b) end or less)
+end
 
 local MAX_INDEX = native.memory_limit / 16
 
@@ -62,121 +117,69 @@ local function check_index(index)
     if index and not (index >= -MAX_INDEX and index <= MAX_INDEX) then error("position out of bounds", 3) end
 end
 
-local function check_list(list)
-    if frozen[list] then error(READ_ONLY, 3) end
-    if type(list) == "table" and #list > MAX_INDEX then error("table is too long", 3) end
-end
-
-local function less(a, b) return a < b end
-
-local tables = { concat = concat, getn = table.getn, maxn = table.maxn }
-
-function tables.insert(list, ...)
-    check_list(list)
-    if select("#", ...) > 1 then check_index((...)) end
-    return insert(list, ...)
-end
-
-function tables.remove(list, position)
-    check_list(list)
-    return remove(list, position)
-end
-
-function tables.sort(list, before)
-    check_list(list)
-    return sort(list, before and function(a, b) return before(a, b) end or less)
-end
-
+-- The number of values overflows in C if the ends are far apart.
 local function guarded_unpack(list, first, last)
     check_index(first)
     check_index(last)
     return unpack(list, first, last)
 end
 
--- Strings. Every search goes through our own `find`, which watches the clock.
+-- Strings. Every search goes through our own matcher, which watches the clock.
 
-local strings = { find = find }
+local strings = { find = find, match = native.match }
 for _, name in ipairs { "byte", "char", "format", "len", "lower", "reverse", "sub", "upper" } do
     strings[name] = string[name]
 end
 
 function strings.rep(text, count)
-    local length = #sub(text, 1)
-    if length * count > native.memory_limit then error(native.no_memory, 0) end
-    return rep(text, length > 0 and count > 0 and count or 0)
+    local length, times = len(text), integer(count, 2, "rep")
+    if length * times > native.memory_limit then error(native.no_memory, 0) end
+    return rep(text, length > 0 and times > 0 and times or 0)
 end
 
--- The captures of a search, or the whole match if it had none.
-local function captures(text, first, last, ...)
-    if not first then return nil end
-    if select("#", ...) == 0 then return sub(text, first, last) end
-    return ...
-end
-
-function strings.match(text, pattern, from)
-    return captures(text, find(text, pattern, from))
+-- Where the next search starts. An empty match, whose last place is before its first, must not be found again.
+local function after(first, last)
+    return (last < first and first or last) + 1
 end
 
 function strings.gmatch(text, pattern)
-    text = sub(text, 1)
     if sub(pattern, 1, 1) == "^" then pattern = "%" .. pattern end
-    local from = 1
+    local from, length = 1, len(text)
     local function advance(first, last, ...)
-        if not first then return nil end
-        from = (last < first and first or last) + 1
-        return captures(text, first, last, ...)
+        if not first then return end
+        from = after(first, last)
+        return ...
     end
     return function()
-        if from <= #text + 1 then return advance(find(text, pattern, from)) end
-    end
-end
-
--- Adds a replacement string to `pieces`, with each %1 to %9 filled in.
-local function expand(pieces, template, whole, ...)
-    local from = 1
-    while true do
-        local at = find(template, "%", from, true)
-        pieces[#pieces + 1] = sub(template, from, at and at - 1)
-        if not at then return end
-        local escaped = sub(template, at + 1, at + 1)
-        local number = tonumber(escaped)
-        if number and number > select("#", ...) then error("invalid capture index", 4) end
-        pieces[#pieces + 1] = number == 0 and whole or number and select(number, ...) or escaped
-        from = at + 2
+        if from <= length + 1 then return advance(next_match(text, pattern, from)) end
     end
 end
 
 function strings.gsub(text, pattern, replacement, most)
+    most = most == nil and math.huge or integer(most, 4, "gsub")
+    if sub(pattern, 1, 1) == "^" and most > 1 then most = 1 end
     local kind = type(replacement)
-    if kind == "number" then kind, replacement = "string", tostring(replacement) end
-    if kind ~= "string" and kind ~= "table" and kind ~= "function" then
+    if kind == "string" or kind == "number" then return native.substitute(text, pattern, replacement, most) end
+    if kind ~= "table" and kind ~= "function" then
         error("bad argument #3 to 'gsub' (string/function/table expected)", 2)
     end
-    text, most = sub(text, 1), tonumber(most) or math.huge
-    if sub(pattern, 1, 1) == "^" and most > 1 then most = 1 end
-    local pieces, count, copied, from = {}, 0, 0, 1
+    local pieces, count, copied, from, length = {}, 0, 0, 1, len(text)
     local function replace(first, last, ...)
         if not first then return false end
-        local whole = sub(text, first, last)
-        pieces[#pieces + 1] = sub(text, copied + 1, first - 1)
-        if kind == "string" then
-            expand(pieces, replacement, whole, captures(text, first, last, ...))
-        else
-            local value
-            if kind == "table" then
-                value = replacement[captures(text, first, last, ...)]
-            else
-                value = replacement(captures(text, first, last, ...))
-            end
-            if value and type(value) ~= "string" and type(value) ~= "number" then
+        local value
+        if kind == "table" then value = replacement[...] else value = replacement(...) end
+        if value then
+            if type(value) ~= "string" and type(value) ~= "number" then
                 error("invalid replacement value (a " .. type(value) .. ")", 3)
             end
-            pieces[#pieces + 1] = value or whole
+            pieces[#pieces + 1] = sub(text, copied + 1, first - 1)
+            pieces[#pieces + 1] = value
+            copied = last
         end
-        count, copied, from = count + 1, last, (last < first and first or last) + 1
+        count, from = count + 1, after(first, last)
         return true
     end
-    while count + 1 <= most and from <= #text + 1 and replace(find(text, pattern, from)) do end
+    while count < most and from <= length + 1 and replace(next_match(text, pattern, from, kind == "table")) do end
     pieces[#pieces + 1] = sub(text, copied + 1)
     return concat(pieces), count
 end
@@ -200,7 +203,8 @@ local redis = {
 function redis.pcall(...)
     local succeeded, reply = pcall(native.call, ...)
     if succeeded then return reply end
-    return { err = caught(reply) }
+    local thrown = caught(reply)
+    return type(thrown) == "table" and thrown or { err = thrown }
 end
 
 local BAD_REPLY = "ERR wrong number or type of arguments"

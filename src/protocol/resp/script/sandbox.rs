@@ -5,7 +5,8 @@ use std::rc::Rc;
 
 use mlua::chunk::ChunkMode;
 use mlua::{
-    Error, Function, HookTriggers, Lua, LuaOptions, LuaString, MultiValue, Result, StdLib, Table, Value, VmState,
+    Error, Function, HookTriggers, Lua, LuaOptions, LuaString, MultiValue, RegistryKey, Result, StdLib, Table, Value,
+    VmState,
 };
 
 use super::convert::{self, Fields};
@@ -19,6 +20,8 @@ const INSTRUCTIONS_PER_CHECK: u32 = 200;
 /// Lua's own message, which is all that tells a failed allocation from another error.
 const NO_MEMORY: &str = "not enough memory";
 const KEPT_REPLY_BYTES: usize = 16 << 10;
+/// Of what a script throws, the client is told this much.
+const MAX_THROWN_BYTES: usize = 64 << 10;
 
 // The running script's host. Making a Lua function for it at each run would cost a fifth of a short script.
 scoped_tls_hkt::scoped_thread_local!(static mut HOST: for<'a> &'a mut (dyn FnMut(&[&[u8]], bool, &mut Vec<u8>) + 'a));
@@ -86,9 +89,12 @@ impl Sandbox {
         self.shared.limits.breach().is_some() || self.lua.used_memory() > MAX_IDLE_BYTES
     }
 
-    pub fn compile(&self, source: &[u8]) -> Outcome<Function> {
+    /// The function is kept in Lua's registry. As a handle it would take one of the 8,000 places that mlua also
+    /// needs for the arguments of a call.
+    pub fn compile(&self, source: &[u8]) -> Outcome<RegistryKey> {
         let chunk = self.lua.load(source).set_name(CHUNK_NAME).set_mode(ChunkMode::Text);
         let compiled = chunk.set_environment(self.environment.clone()).into_function();
+        let compiled = compiled.and_then(|function| self.lua.create_registry_value(function));
         Ok(compiled.map_err(|error| format!("ERR Error compiling script (new function): {}", message(&error)))?)
     }
 
@@ -98,7 +104,7 @@ impl Sandbox {
         shared.resp3.set(false);
         shared.line.set(None);
         let ended = self.arguments(keys, args).and_then(|(keys, args)| {
-            HOST.set(host, || self.start.call::<(bool, Value)>((script.function, keys, args)))
+            HOST.set(host, || self.start.call::<(bool, Value)>((&*script.function, keys, args)))
         });
         let failure = match ended {
             Ok((true, result)) => match convert::to_resp(&result, shared, out, 0) {
@@ -113,12 +119,17 @@ impl Sandbox {
     }
 
     /// Under a memory limit mlua wraps each allocation in a protected call. The size of a request bounds these.
-    fn arguments(&self, keys: &[&[u8]], args: &[&[u8]]) -> Result<(Table, Table)> {
-        let strings = |words: &[&[u8]]| self.lua.create_sequence_from(words.iter().map(LuaString::wrap));
+    fn arguments<'w>(&self, keys: &[&'w [u8]], args: &[&'w [u8]]) -> Result<(Table, Table)> {
+        let limits = &self.shared.limits;
+        // The iterator cannot fail, so once the time is up it passes over the remaining words.
+        let in_time = |word| {
+            LuaString::wrap(if limits.spend_on_value().is_ok() && limits.breach().is_none() { word } else { &[][..] })
+        };
         self.lua.set_memory_limit(0)?;
-        let tables = (strings(keys)?, strings(args)?);
+        let keys = self.lua.create_sequence_from(keys.iter().copied().map(in_time))?;
+        let args = self.lua.create_sequence_from(args.iter().copied().map(in_time))?;
         self.lua.set_memory_limit(MEMORY_LIMIT_BYTES)?;
-        Ok(tables)
+        limits.breach().map_or(Ok((keys, args)), |breach| Err(limits.record(breach)))
     }
 
     #[cold]
@@ -130,12 +141,12 @@ impl Sandbox {
                 format!("ERR Script exceeded the memory limit of {} MiB", MEMORY_LIMIT_BYTES >> 20)
             }
             (_, Value::Table(table)) => match table.raw_get(&self.shared.fields.err) {
-                Ok(Value::String(line)) => line.to_string_lossy(),
+                Ok(Value::String(line)) => thrown_text(&line),
                 _ => "ERR unknown error".into(),
             },
-            (_, Value::Error(error)) if error.downcast_ref::<CommandError>().is_some() => message(error),
+            (_, Value::Error(error)) if is_from_command(error) => message(error),
             (_, Value::Error(error)) => format!("ERR {}", message(error)),
-            (_, Value::String(text)) => format!("ERR {}", text.to_string_lossy()),
+            (_, Value::String(text)) => format!("ERR {}", thrown_text(text)),
             (_, other) => format!("ERR {}", other.to_string().unwrap_or_default()),
         };
         let place = self.shared.line.get().map_or(String::new(), |line| format!(", on {CHUNK_NAME}:{line}."));
@@ -151,12 +162,21 @@ fn call(lua: &Lua, shared: &Shared, words: MultiValue) -> Result<Value> {
     shared.limits.check()?;
     let value = match reply.strip_prefix(b"-") {
         Some(line) => Err(command_error(String::from_utf8_lossy(line.trim_ascii_end()))),
-        None => convert::from_resp(lua, &shared.fields, &mut &reply[..]),
+        None => convert::from_resp(lua, shared, &mut &reply[..]),
     };
     if reply.capacity() <= KEPT_REPLY_BYTES {
         shared.reply.set(reply);
     }
     value
+}
+
+fn thrown_text(text: &LuaString) -> String {
+    let bytes = text.as_bytes();
+    String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_THROWN_BYTES)]).into()
+}
+
+fn is_from_command(error: &Error) -> bool {
+    error.downcast_ref::<CommandError>().is_some()
 }
 
 fn root_cause(error: &Error) -> &Error {
@@ -207,7 +227,13 @@ fn native_functions(lua: &Lua, shared: &Rc<Shared>) -> Result<Table> {
     let caught = |lua: &Lua, shared: &Shared, thrown: Value| {
         note_lack_of_memory(&thrown, &shared.limits);
         shared.limits.check()?;
-        if let Value::Error(error) = thrown { lua.pack(message(&error)) } else { Ok(thrown) }
+        match thrown {
+            Value::Error(error) if is_from_command(&error) => {
+                lua.pack(lua.create_table_from([(&shared.fields.err, message(&error))])?)
+            }
+            Value::Error(error) => lua.pack(message(&error)),
+            _ => Ok(thrown),
+        }
     };
     let locate = |lua: &Lua, shared: &Shared, thrown: Value| {
         shared.line.set(script_line(lua));
@@ -221,17 +247,23 @@ fn native_functions(lua: &Lua, shared: &Rc<Shared>) -> Result<Table> {
         log::debug!("a script says: {}", text.as_bytes().escape_ascii());
         Ok(())
     };
-    let sha1hex = |lua: &Lua, text: LuaString| lua.create_string(Sha::of(&text.as_bytes()).as_bytes());
+    let sha1hex = |lua: &Lua, shared: &Shared, text: LuaString| {
+        shared.limits.spend(text.as_bytes().len())?;
+        lua.create_string(Sha::of(&text.as_bytes()).as_bytes())
+    };
     let native = lua.create_table_from([
         ("call", with_shared(lua, shared, call)?),
         ("caught", with_shared(lua, shared, caught)?),
         ("locate", with_shared(lua, shared, locate)?),
         ("setresp", with_shared(lua, shared, setresp)?),
         ("find", with_shared(lua, shared, pattern::find)?),
+        ("match", with_shared(lua, shared, pattern::first_match)?),
+        ("next_match", with_shared(lua, shared, pattern::next_match)?),
+        ("substitute", with_shared(lua, shared, pattern::substitute)?),
         ("encode", with_shared(lua, shared, json::encode)?),
         ("decode", with_shared(lua, shared, json::decode)?),
         ("log", lua.create_function(log)?),
-        ("sha1hex", lua.create_function(sha1hex)?),
+        ("sha1hex", with_shared(lua, shared, sha1hex)?),
     ])?;
     native.set("null", json::NULL)?;
     native.set("bit", bit::library(lua)?)?;
