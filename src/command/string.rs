@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::float::Float;
 use super::{Context, Refusal, number};
 use crate::clock::Deadline;
-use crate::instance::Counter;
+use crate::instance::{Counter, Counters};
 use crate::store::{Entry, Key, Kind, NewItem, Value};
 
 /// Finds a string and counts the hit or miss. The item has not been marked as used.
@@ -103,6 +103,16 @@ pub struct Write<'a> {
     pub when: Condition<'a>,
 }
 
+/// Refuses a string that would be longer than `limit`, and counts the refusal.
+#[inline]
+pub fn check_len(counters: &Counters, len: usize, limit: usize) -> Result<(), Refusal> {
+    if len > limit {
+        counters.count(Counter::StoresTooLarge);
+        return Err(Refusal::TooLarge);
+    }
+    Ok(())
+}
+
 /// Makes room for a write. The key's shard then stays locked while the command uses no other.
 #[inline(always)]
 pub fn prepare_write(cx: &mut Context, key: &Key, bytes: usize) {
@@ -185,16 +195,11 @@ pub fn extend<'c>(cx: &'c mut Context, key: &Key, extend: Extend) -> Result<Entr
     if let OnMissing::Create(flags, deadline) = missing
         && shard.entry(key).is_none()
     {
-        if bytes.len() > limit {
-            return Err(Refusal::TooLarge);
-        }
+        check_len(cx.counters, bytes.len(), limit)?;
         return Ok(shard.put(key, NewItem { kind: Kind::String, value: bytes, flags, deadline })?);
     }
     let mut entry = string_entry(shard.entry(key))?;
-    if entry.item().value().len() + bytes.len() > limit {
-        cx.counters.count(Counter::StoresTooLarge);
-        return Err(Refusal::TooLarge);
-    }
+    check_len(cx.counters, entry.item().value().len() + bytes.len(), limit)?;
     match end {
         End::Back => entry.append(bytes)?,
         End::Front => {
@@ -213,10 +218,7 @@ pub fn padded_to<'c>(cx: &'c mut Context, key: &Key, len: usize) -> Result<Entry
         found => found?.item().value().len(),
     };
     if len > old_len {
-        if len > cx.instance.store.value_limit() {
-            cx.counters.count(Counter::StoresTooLarge);
-            return Err(Refusal::TooLarge);
-        }
+        check_len(cx.counters, len, cx.instance.store.value_limit())?;
         prepare_write(cx, key, len - old_len);
     }
     let shard = cx.access.shard(key);

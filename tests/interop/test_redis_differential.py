@@ -64,11 +64,12 @@ WORDS = {
     "lpos": ["RANK <int>", "COUNT <int>", "MAXLEN <int>"],
 }
 
+# NX and XX never follow IFEQ or IFNE: Redis lets that order pass, while Valkey and ostia refuse it.
 STRINGS = """
     GET <key> | SET <key> <value> | SET <key> <value> <when>? <expiry>? <when>?
     SET <key> <value> <when>? <compare> <expiry>? GET? | SETNX <key> <value>
     SET <key> <value> PX <ms> | SETEX <key> <secs> <value> | PSETEX <key> <ms> <value>
-    GETSET <key> <value> | GETDEL <key> | GETEX <key> <expiry>? | GETEX <key> PX <ms>
+    GETSET <key> <value> | GETDEL <key> | GETEX <key> <expiry>* | GETEX <key> PX <ms>
     DELEX <key> | DELEX <key> IFEQ <value> | DELEX <key> ifne <value>? | STRLEN <key>
     MGET <key> <key>* | MSET <key> <value> <key>? <value>? | MSETNX <key> <value> <key> <value>
     APPEND <key> <value> | GETRANGE <key> <index> <index> | SUBSTR <key> <index> <index>
@@ -278,6 +279,10 @@ SCRIPTS = r"""
         bit.rshift(-1, 28), bit.arshift(-16, 2), bit.tohex(255, -4), bit.tobit(2^32 + 1)}
     local t = {3, 1, 2} table.insert(t, 0) table.insert(t, 1, 9) table.sort(t)
         return {table.remove(t), table.remove(t, 1), table.concat(t, ','), unpack(t, 2)}
+    local t = {1, 2, 3} table.insert(t, '2', 9) table.insert(t, 7, 1) table.insert(t, 1.5, 8)
+        return {table.remove(t, '3'), select('#', table.remove(t, 9)), t[7], t[8], t}
+    return {('x'):rep('3'), ('aaa'):gsub('a', 7, '2'), redis.call('echo', -#ARGV * 0)}
+    return {xpcall(function() redis.call('incrby', 'a', 'x') end, function(e) return e.err end)}
     return {('ab'):rep(2), (''):rep(9), ('x'):rep(-1), string.format('%5.2f %q', 1, 'a')}
 """
 
@@ -305,8 +310,7 @@ SEARCH = """
         try(string.gsub, text, pattern, type),
     }
 """
-# No parenthesis is left unpaired: Lua notices that fault in some functions and not in others.
-PATTERN_PARTS = [*"ab1.**++--?^$]", "%a", "%d", "%W", "%s", "%.", "%1", "%b()", "%f[%a]"]
+PATTERN_PARTS = [*"ab1.**++--?^$]()", "%a", "%d", "%W", "%s", "%.", "%1", "%b()", "%f[%a]"]
 PATTERN_PARTS += ["[ab]", "[^a]", "[%d-]", "[]a]", "[a-c]", "()", "(a)", "(.-)", "((.)%2)"]
 
 
@@ -317,4 +321,4 @@ def test_string_patterns_match_the_same(pair, seed):
         text = "".join(rng.choices("aab1 ().", k=rng.randrange(10)))
         pattern = "".join(rng.choices(PATTERN_PARTS, k=rng.randrange(5)))
         pattern += rng.choice([""] * 20 + ["[", "%", "%b"])
-        pair.agree("EVAL", SEARCH, 0, text, pattern, rng.choice(["", "<%0>", "%1%%", "%2"]))
+        pair.agree("EVAL", SEARCH, 0, text, pattern, rng.choice(["", "<%0>", "%1%%", "%2", "%"]))

@@ -178,6 +178,26 @@ fn what_is_past_a_limit_is_refused_and_the_connection_goes_on() {
 }
 
 #[test]
+fn many_small_replies_of_a_transaction_stay_within_the_budget() {
+    let server = TestServer::with(|config| config.memory_limit = 8 << 20);
+    let (mut client, key) = (server.connect(), "k".repeat(60_000));
+    client.call(&["SET", &key, "v"]);
+    client.send(format!("MULTI\r\n{}INCR n\r\nEXEC\r\n", "RANDOMKEY\r\n".repeat(500)));
+    client.expect(format!("+OK\r\n{}", "+QUEUED\r\n".repeat(501)));
+    let mut replies = elements(client.resp());
+    assert_eq!((replies[0] == Resp::bulk(&key), replies.pop()), (true, Some(Resp::Int(1))));
+    assert_refused(replies.pop().unwrap(), "ERR reply exceeds");
+}
+
+#[test]
+fn only_set_takes_both_ex_and_px() {
+    let server = TestServer::start();
+    let mut client = server.connect();
+    assert_eq!(ask(&mut client, "SET k v EX 1 PX 100000"), Resp::ok());
+    assert_refused(ask(&mut client, "GETEX k EX 1 PX 100000"), "ERR syntax error");
+}
+
+#[test]
 fn a_full_cache_that_does_not_evict_stores_all_of_an_mset_or_none() {
     let server = TestServer::with(|config| (config.memory_limit, config.when_full) = (8 << 20, WhenFull::Refuse));
     let (mut client, value) = (server.connect(), "v".repeat(50_000));

@@ -9,7 +9,7 @@ use super::Resp;
 use super::error::{self, Error, Outcome, quoted};
 use super::lookup::{self, Command, Role};
 use super::reply::Reply;
-use crate::command::{Context, Keys, Refusal, number};
+use crate::command::{Context, Keys, Refusal, number, string};
 use crate::instance::{Client, CommandCounter, Counter};
 use crate::protocol::driver::Flow;
 use crate::store::{Key, MAX_KEY_BYTES, Scope};
@@ -122,7 +122,7 @@ impl<'c, 's> Call<'c, 's> {
     }
 
     #[cold]
-    fn fail(&mut self, error: Error) {
+    pub fn fail(&mut self, error: Error) {
         self.cx.counters.count(Counter::RespErrors);
         self.out.error(error.0.as_bytes());
     }
@@ -151,11 +151,7 @@ impl<'c, 's> Call<'c, 's> {
     /// Refuses a string of `len` bytes if that is over the value limit.
     #[inline]
     pub fn check_len(&self, len: usize) -> Outcome {
-        if len > self.cx.instance.store.value_limit() {
-            self.cx.counters.count(Counter::StoresTooLarge);
-            return Err(error::TOO_LARGE);
-        }
-        Ok(())
+        Ok(string::check_len(self.cx.counters, len, self.cx.instance.store.value_limit())?)
     }
 
     pub fn arity_error(&self) -> Error {

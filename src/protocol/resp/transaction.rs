@@ -1,7 +1,7 @@
 //! `MULTI`, `EXEC` and `WATCH`. A transaction runs with the shards of all its keys locked.
 
 use super::call::{Args, Call, Words};
-use super::error::Outcome;
+use super::error::{Outcome, REPLY_TOO_LARGE};
 use super::lookup::{self, Command, Role};
 use super::parse::Bulks;
 use super::reply::append_bulk;
@@ -16,6 +16,8 @@ const WATCH_BYTES: usize = 80;
 const BULK_FRAMING_BYTES: usize = "$536870912\r\n\r\n".len();
 /// Past this size the queue grows in small steps.
 const DOUBLING_BYTES: usize = 1 << 20;
+/// A reply of this size is hardly longer than the error that would replace it.
+const SHORT_REPLY_BYTES: usize = 128;
 
 #[derive(Default, PartialEq, Eq)]
 enum Stage {
@@ -52,7 +54,11 @@ impl Transaction {
 
 /// Ends the watches, and returns whether all their keys were left unchanged.
 fn release(watches: Vec<Watch>, cx: &mut Context) -> bool {
-    watches.into_iter().map(|watch| cx.access.shard(&watch.locator()).unwatch(watch)).filter(|kept| !kept).count() == 0
+    let mut unchanged = true;
+    for watch in watches {
+        unchanged &= cx.access.shard(&watch.locator()).unwatch(watch);
+    }
+    unchanged
 }
 
 impl Resp {
@@ -111,6 +117,17 @@ impl Call<'_, '_> {
         }
         self.out.status("QUEUED");
     }
+
+    /// Commands that return stored values mind the reply budget themselves, before they change anything. The replies
+    /// of the others are small one by one, but a transaction can hold a million of them.
+    fn run_queued(&mut self, command: &'static Command, args: Args) {
+        let (start, was_full) = (self.out.bytes.len(), self.out.make_room(0).is_err());
+        self.run_nested(command, args);
+        if was_full && self.out.bytes.len() - start > SHORT_REPLY_BYTES && self.out.make_room(0).is_err() {
+            self.out.bytes.truncate(start);
+            self.fail(REPLY_TOO_LARGE);
+        }
+    }
 }
 
 pub fn multi(call: &mut Call, _: Args) -> Outcome {
@@ -147,7 +164,7 @@ pub fn exec(call: &mut Call, _: Args) -> Outcome {
     call.atomically(scope, if writes { transaction.words.len() } else { 0 }, |call| {
         if release(watches, call.cx) {
             call.out.array(transaction.queue.len());
-            transaction.for_each_queued(|command, args| call.run_nested(command, args));
+            transaction.for_each_queued(|command, args| call.run_queued(command, args));
         } else {
             call.out.null_array();
         }

@@ -1,6 +1,6 @@
 //! ostia's own commands: `DELPREFIX` and `HOTKEYS`.
 
-use crate::command::Refusal;
+use super::scan::permit_listing;
 use crate::command::prefix::PrefixWalk;
 use crate::insight::Measure;
 use crate::protocol::driver::Flow;
@@ -20,9 +20,7 @@ pub fn delprefix(call: &mut Call, args: Args) -> Outcome {
 }
 
 pub fn hotkeys(call: &mut Call, _: Args) -> Outcome {
-    if !call.cx.instance.config.allow_dumps {
-        return Err(Refusal::Disabled.into());
-    }
+    permit_listing(call)?;
     call.out.map(Measure::NAMED.len());
     for (name, measure) in Measure::NAMED {
         let hot_keys = call.cx.instance.insight.hot_keys(measure, call.cx.now().ms);

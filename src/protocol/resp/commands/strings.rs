@@ -72,14 +72,16 @@ struct Lifetime<'a> {
     time: Option<(Unit, &'a [u8])>,
     /// `KEEPTTL` or `PERSIST` was given.
     untimed: bool,
+    /// Whether `EX` and `PX` may both be given, the last one counting. Redis never allows that; our `SET` does.
+    mixes_units: bool,
 }
 
 impl<'a> Lifetime<'a> {
     fn take(&mut self, option: &[u8], untimed: &str, rest: &mut impl Iterator<Item = &'a [u8]>) -> Outcome {
         const UNITS: [(&str, Unit); 4] =
             [("ex", Unit::Secs), ("px", Unit::Ms), ("exat", Unit::UnixSecs), ("pxat", Unit::UnixMs)];
-        // Redis refuses EX with PX. The manual that we follow lets the last one count.
-        let may_follow = |unit: Unit| self.time.is_none_or(|(old, _)| old == unit || !old.is_unix() && !unit.is_unix());
+        let may_mix = |old: Unit, new: Unit| self.mixes_units && !old.is_unix() && !new.is_unix();
+        let may_follow = |unit: Unit| self.time.is_none_or(|(old, _)| old == unit || may_mix(old, unit));
         match keyword(option, &UNITS) {
             Some(unit) if !self.untimed && may_follow(unit) => self.time = Some((unit, rest.next().ok_or(SYNTAX)?)),
             None if is(option, untimed) && self.time.is_none() => self.untimed = true,
@@ -94,7 +96,8 @@ impl<'a> Lifetime<'a> {
 }
 
 pub fn set(call: &mut Call, args: Args) -> Outcome {
-    let (mut when, mut get, mut lifetime) = (Condition::Always, false, Lifetime::default());
+    let (mut when, mut get, mut lifetime) =
+        (Condition::Always, false, Lifetime { mixes_units: true, ..Lifetime::default() });
     let mut options = args[3..].iter().copied();
     while let Some(option) = options.next() {
         let condition = match option {
