@@ -57,7 +57,11 @@ impl Glob {
     }
 
     pub fn matches(&self, text: &[u8]) -> bool {
-        let mut states: SmallVec<[u64; 4]> = smallvec![0; self.stars.len()];
+        // Each test takes a byte. With this, short keys cost little however long the pattern is.
+        if text.len() < self.last_state {
+            return false;
+        }
+        let mut states: SmallVec<[u64; 4]> = smallvec![0; self.last_state / 64 + 1];
         states[0] = 1;
         for &byte in text {
             let (mut carry, mut alive) = (0, 0);
@@ -112,6 +116,9 @@ mod tests {
             (r"\*\", r"*\", true),
             (r"\*", "x", false),
             (&many_stars, &many_letters, true),
+            (&many_stars, &many_letters[..200], true),
+            (&many_stars, &many_letters[..199], false),
+            (&"*".repeat(200), "any", true),
             (&format!("{many_stars}b"), &many_letters, false),
         ];
         for (pattern, text, expected) in cases {

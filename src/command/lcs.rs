@@ -22,12 +22,15 @@ pub struct Run {
 }
 
 impl<'a> Comparison<'a> {
-    /// `None` if the strings are too long.
-    pub fn new(a: &'a [u8], b: &'a [u8]) -> Option<Self> {
+    /// Whether strings of these lengths may be compared.
+    pub fn fits(a_len: usize, b_len: usize) -> bool {
+        // A row for each prefix of `a`, and one for each byte's places in `b`.
+        (a_len + 1 + 256).saturating_mul(b_len.div_ceil(64)) <= MAX_WORDS
+    }
+
+    /// The strings must fit.
+    pub fn new(a: &'a [u8], b: &'a [u8]) -> Self {
         let words = b.len().div_ceil(64);
-        if (a.len() + 1 + 256).checked_mul(words)? > MAX_WORDS {
-            return None;
-        }
         let mut places = vec![0_u64; 256 * words];
         for (at, &byte) in b.iter().enumerate() {
             places[usize::from(byte) * words + at / 64] |= 1 << (at % 64);
@@ -41,7 +44,7 @@ impl<'a> Comparison<'a> {
                 (*cells, carry) = (sum as u64 | above & !places, sum >> 64);
             }
         }
-        Some(Self { a, b, rows })
+        Self { a, b, rows }
     }
 
     /// The subsequence from its end backwards. Of several, this is the one that Redis picks.
@@ -78,10 +81,10 @@ mod tests {
                 (0..b.len())
                     .for_each(|j| row[j + 1] = if *x == b[j] { above[j] + 1 } else { row[j].max(above[j + 1]) });
             }
-            let runs = Comparison::new(&a, &b).unwrap().runs();
+            let runs = Comparison::new(&a, &b).runs();
             assert_eq!(runs.iter().map(|run| run.len).sum::<usize>(), row[b.len()], "{a:?} {b:?}");
             assert!(runs.iter().all(|run| a[run.in_a..][..run.len] == b[run.in_b..][..run.len]));
         }
-        assert!(Comparison::new(&[0; 20_000], &[0; 20_000]).is_none());
+        assert!(Comparison::fits(16_000, 16_000) && !Comparison::fits(20_000, 20_000));
     }
 }

@@ -1,35 +1,60 @@
 //! `LCS`.
 
 use crate::command::lcs::Comparison;
-use crate::command::string;
+use crate::command::{Context, Refusal, string};
 use crate::protocol::resp::call::{Args, Call, integer, is};
 use crate::protocol::resp::error::{Outcome, SYNTAX};
 use crate::store::{Key, Scope};
 
+#[derive(Default)]
+struct Options {
+    len_only: bool,
+    places: bool,
+    with_len: bool,
+    shortest: usize,
+}
+
+impl Options {
+    fn parse(words: Args) -> Outcome<Self> {
+        let (mut options, mut words) = (Self::default(), words.iter());
+        while let Some(word) = words.next() {
+            match word {
+                _ if is(word, "len") => options.len_only = true,
+                _ if is(word, "idx") => options.places = true,
+                _ if is(word, "withmatchlen") => options.with_len = true,
+                _ if is(word, "minmatchlen") => {
+                    options.shortest = integer(words.next().ok_or(SYNTAX)?)?.max(0) as usize
+                }
+                _ => return Err(SYNTAX),
+            }
+        }
+        if options.len_only && options.places {
+            return Err("ERR If you want both the length and indexes, please just use IDX.".into());
+        }
+        Ok(options)
+    }
+}
+
+/// Copies both strings, so that they are compared with no lock held. `None` if they are too long for that.
+fn operands(cx: &mut Context, a: &Key, b: &Key) -> Result<Option<[Vec<u8>; 2]>, Refusal> {
+    let b_len = match string::string_entry(cx.access.shard(b).entry(b)) {
+        Err(Refusal::Missing) => 0,
+        found => found?.item().value().len(),
+    };
+    let a = string::value_or_empty(cx, a)?;
+    if !Comparison::fits(a.len(), b_len) {
+        return Ok(None);
+    }
+    Ok(Some([a.to_cow().into_owned(), string::value_or_empty(cx, b)?.to_cow().into_owned()]))
+}
+
 pub fn lcs(call: &mut Call, args: Args) -> Outcome {
     let keys = call.keys(args);
-    let (a, b) = call
-        .cx
-        .atomically(Scope::Keys(&keys), 0, |cx| {
-            let mut copy = |key: &Key| string::value_or_empty(cx, key).map(|value| value.to_cow().into_owned());
-            copy(&keys[0]).and_then(|a| Ok((a, copy(&keys[1])?)))
-        })
-        .map_err(|_| "ERR The specified keys must contain string values")?;
-    let (mut len_only, mut places, mut with_len, mut shortest) = (false, false, false, 0);
-    let mut options = args[3..].iter();
-    while let Some(option) = options.next() {
-        match option {
-            _ if is(option, "len") => len_only = true,
-            _ if is(option, "idx") => places = true,
-            _ if is(option, "withmatchlen") => with_len = true,
-            _ if is(option, "minmatchlen") => shortest = integer(options.next().ok_or(SYNTAX)?)?.max(0) as usize,
-            _ => return Err(SYNTAX),
-        }
-    }
-    if len_only && places {
-        return Err("ERR If you want both the length and indexes, please just use IDX.".into());
-    }
-    let mut runs = Comparison::new(&a, &b).ok_or("ERR String too long for LCS")?.runs();
+    let operands = call.cx.atomically(Scope::Keys(&keys), 0, |cx| operands(cx, &keys[0], &keys[1]));
+    let operands = operands.map_err(|_| "ERR The specified keys must contain string values")?;
+    let Options { len_only, places, with_len, shortest } = Options::parse(&args[3..])?;
+    let [a, b] = operands.ok_or("ERR String too long for LCS")?;
+    let mut runs = Comparison::new(&a, &b).runs();
     let (len, out) = (runs.iter().map(|run| run.len).sum(), &mut call.out);
     if places {
         runs.retain(|run| run.len >= shortest);
