@@ -14,7 +14,7 @@ pub struct Command {
     /// The number of words, the name included; `-n` means at least `n`.
     pub arity: i8,
     pub role: Role,
-    pub keys: Keys,
+    pub keys: KeySpec,
     /// As Redis's `COMMAND DOCS` names it.
     pub group: &'static str,
     pub summary: &'static str,
@@ -42,7 +42,7 @@ pub enum Role {
 
 /// Where a command's keys are, which decides what a transaction locks for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Keys {
+pub enum KeySpec {
     None,
     /// It names no key and may reach any.
     Store,
@@ -56,7 +56,7 @@ pub enum Keys {
     Counted,
 }
 
-impl Keys {
+impl KeySpec {
     /// The key to prefetch and sample, given the `count` words after the name.
     /// A command with a list of keys does that for itself.
     #[inline]

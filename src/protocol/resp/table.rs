@@ -4,25 +4,25 @@ use super::commands::{
     bits, connection, expiry, hashes, info, introspect, keys, lcs, lists, operator, saving, scan, scripts, strings,
 };
 use super::lookup::Role::{Alone, Control, Plain, Read, Session, Write};
-use super::lookup::{Command, Handler, Keys, Role, numbered};
+use super::lookup::{Command, Handler, KeySpec, Role, numbered};
 use super::transaction;
 
-const NONE: Keys = Keys::None;
-const STORE: Keys = Keys::Store;
-const COUNTED: Keys = Keys::Counted;
-const ONE: Keys = Keys::At { first: 1, last: 1, step: 1 };
-const TWO: Keys = Keys::At { first: 1, last: 2, step: 1 };
-const ALL: Keys = Keys::At { first: 1, last: -1, step: 1 };
-const PAIRS: Keys = Keys::At { first: 1, last: -1, step: 2 };
-const SECOND: Keys = Keys::At { first: 2, last: 2, step: 1 };
-const FROM_SECOND: Keys = Keys::At { first: 2, last: -1, step: 1 };
+const NONE: KeySpec = KeySpec::None;
+const STORE: KeySpec = KeySpec::Store;
+const COUNTED: KeySpec = KeySpec::Counted;
+const ONE: KeySpec = KeySpec::At { first: 1, last: 1, step: 1 };
+const TWO: KeySpec = KeySpec::At { first: 1, last: 2, step: 1 };
+const ALL: KeySpec = KeySpec::At { first: 1, last: -1, step: 1 };
+const PAIRS: KeySpec = KeySpec::At { first: 1, last: -1, step: 2 };
+const SECOND: KeySpec = KeySpec::At { first: 2, last: 2, step: 1 };
+const FROM_SECOND: KeySpec = KeySpec::At { first: 2, last: -1, step: 1 };
 
 const fn row(
     group: &'static str,
     name: &'static str,
     arity: i8,
     role: Role,
-    keys: Keys,
+    keys: KeySpec,
     run: Handler,
     summary: &'static str,
 ) -> Command {

@@ -2,7 +2,7 @@
 
 use super::call::{Args, Call, Words};
 use super::error::{Outcome, REPLY_TOO_LARGE};
-use super::lookup::{self, Command, Role};
+use super::lookup::{Command, KeySpec, Role};
 use super::parse::Bulks;
 use super::reply::append_bulk;
 use super::{Resp, request_limit};
@@ -89,11 +89,11 @@ impl Call<'_, '_> {
         keys.extend(command.keys.among(args).map(|key| self.cx.key(key)));
         if let Some(transaction) = transaction {
             transaction.for_each_queued(|command, args| {
-                runs_script |= command.keys == lookup::Keys::Counted;
+                runs_script |= command.keys == KeySpec::Counted;
                 keys.extend(command.keys.among(args).map(|key| self.cx.key(key)));
             });
         }
-        runs_script || command.keys == lookup::Keys::Counted || self.cx.hold_much(&keys)
+        runs_script || command.keys == KeySpec::Counted || self.cx.hold_much(&keys)
     }
 
     pub(super) fn queue(&mut self, command: &'static Command, args: Args) {

@@ -4,7 +4,7 @@ use super::scan::pattern;
 use crate::protocol::resp::COMMANDS;
 use crate::protocol::resp::call::{Args, Call, is, resolve};
 use crate::protocol::resp::error::{Outcome, SYNTAX};
-use crate::protocol::resp::lookup::{Command, Keys, Role, find, find_row};
+use crate::protocol::resp::lookup::{Command, KeySpec, Role, find, find_row};
 use crate::protocol::resp::reply::Reply;
 
 fn top_level() -> impl Iterator<Item = &'static Command> {
@@ -69,14 +69,14 @@ fn describe(command: &Command, out: &mut Reply) {
         Role::Alone => vec!["noscript", "no_multi"],
     };
     flags.extend(command.needs_no_login().then_some("no_auth"));
-    flags.extend((command.keys == Keys::Counted).then_some("movablekeys"));
+    flags.extend((command.keys == KeySpec::Counted).then_some("movablekeys"));
     out.array(10);
     out.bulk(command.name);
     out.int(command.arity);
     out.set(flags.len());
     flags.iter().for_each(|flag| out.status(flag));
     let positions = match command.keys {
-        Keys::At { first, last, step } => [first.into(), last.into(), step.into()],
+        KeySpec::At { first, last, step } => [first.into(), last.into(), step.into()],
         _ => [0_i64; 3],
     };
     positions.into_iter().for_each(|position| out.int(position));
@@ -133,7 +133,7 @@ pub fn getkeys(call: &mut Call, args: Args) -> Outcome {
     let words = &args[2..];
     let named = find(words[0]).ok_or("ERR Invalid command specified")?;
     let resolved = resolve(Some(named), words);
-    if matches!(resolved.as_ref().unwrap_or(&named).keys, Keys::None | Keys::Store) {
+    if matches!(resolved.as_ref().unwrap_or(&named).keys, KeySpec::None | KeySpec::Store) {
         return Err("ERR The command has no key arguments".into());
     }
     let keys = resolved.map_err(|_| "ERR Invalid number of arguments specified for command")?.keys;

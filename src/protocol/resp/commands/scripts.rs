@@ -8,7 +8,7 @@ use crate::instance::scripts::{Library, Sha};
 use crate::protocol::resp::Resp;
 use crate::protocol::resp::call::{Args, Call, integer, resolve};
 use crate::protocol::resp::error::{Outcome, quoted};
-use crate::protocol::resp::lookup::{Command, Keys, Role, find};
+use crate::protocol::resp::lookup::{Command, KeySpec, Role, find};
 use crate::protocol::resp::script::Script;
 use crate::store::Scope;
 
@@ -120,7 +120,7 @@ impl<'a> Rules<'a> {
             Role::Read | Role::Write | Role::Plain => {}
             _ => return Err("ERR This Redis command is not allowed from script".into()),
         }
-        if self.must_restart || command.keys == Keys::Store && !self.declared.is_empty() {
+        if self.must_restart || command.keys == KeySpec::Store && !self.declared.is_empty() {
             self.must_restart = self.may_restart;
             let name = command.name;
             return Err(format!("ERR Script called '{name}', which may reach undeclared keys: declare none").into());
