@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use super::float::Float;
 use super::{Context, Refusal, number};
 use crate::clock::Deadline;
 use crate::instance::{Counter, Counters};
@@ -230,24 +229,24 @@ pub fn padded_to<'c>(cx: &'c mut Context, key: &Key, len: usize) -> Result<Entry
     Ok(entry)
 }
 
-/// Adds to a number, or to zero if the key is missing, and returns the sum as it is stored.
-/// `by` is `None` if the client gave no number, which is a lesser fault than a wrong type.
-pub fn add_float(cx: &mut Context, key: &Key, by: Option<Float>) -> Result<String, Refusal> {
-    let sum = |old: Option<Float>| {
-        let (old, by) = old.zip(by).ok_or(Refusal::NotANumber)?;
-        old.checked_add(by).map(Float::to_text).ok_or(Refusal::Overflow)
-    };
+/// Stores the short text that `change` makes of a string, or of a missing key, and returns it.
+/// The flags and the deadline are kept.
+pub fn update<E: From<Refusal>>(
+    cx: &mut Context,
+    key: &Key,
+    change: impl FnOnce(Option<Value>) -> Result<String, E>,
+) -> Result<String, E> {
     let shard = cx.access.shard_for_write(key, key.bytes.len() + 1);
     match string_entry(shard.entry(key)) {
         Err(Refusal::Missing) => {
-            let text = sum(Some(Float::ZERO))?;
-            shard.put(key, NewItem::new(Kind::String, text.as_bytes()))?;
+            let text = change(None)?;
+            shard.put(key, NewItem::new(Kind::String, text.as_bytes())).map_err(Refusal::from)?;
             Ok(text)
         }
         found => {
             let mut entry = found?;
-            let text = sum(Float::parse(&entry.item().value().to_cow()))?;
-            entry.set_value(text.as_bytes())?;
+            let text = change(Some(entry.item().value()))?;
+            entry.set_value(text.as_bytes()).map_err(Refusal::from)?;
             Ok(text)
         }
     }

@@ -182,11 +182,12 @@ fn many_small_replies_of_a_transaction_stay_within_the_budget() {
     let server = TestServer::with(|config| config.memory_limit = 8 << 20);
     let (mut client, key) = (server.connect(), "k".repeat(60_000));
     client.call(&["SET", &key, "v"]);
-    client.send(format!("MULTI\r\n{}INCR n\r\nEXEC\r\n", "RANDOMKEY\r\n".repeat(500)));
-    client.expect(format!("+OK\r\n{}", "+QUEUED\r\n".repeat(501)));
+    client.send(format!("MULTI\r\n{}INCRBYFLOAT f 1e4000\r\nINCR n\r\nEXEC\r\n", "RANDOMKEY\r\n".repeat(500)));
+    client.expect(format!("+OK\r\n{}", "+QUEUED\r\n".repeat(502)));
     let mut replies = elements(client.resp());
     assert_eq!((replies[0] == Resp::bulk(&key), replies.pop()), (true, Some(Resp::Int(1))));
-    assert_refused(replies.pop().unwrap(), "ERR reply exceeds");
+    replies.drain(499..).for_each(|reply| assert_refused(reply, "ERR reply exceeds"));
+    assert_eq!(ask(&mut client, "EXISTS f"), Resp::Int(0));
 }
 
 #[test]

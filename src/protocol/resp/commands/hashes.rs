@@ -1,12 +1,13 @@
 //! Redis's hash commands, on ROMA's maps. Counters read as a hash too, and take `HINCRBY` and `HDEL`.
 
 use super::scan::{Found, ScanOptions};
+use super::strings::float_sum;
 use crate::command::collection::Aftermath;
 use crate::command::float::Float;
 use crate::command::map::{self, Fields, Types};
 use crate::command::{Context, Refusal, number};
 use crate::protocol::resp::call::{Args, Call, integer, is, optional};
-use crate::protocol::resp::error::{Error, NOT_A_FLOAT, NOT_FINITE, Outcome, REPLY_TOO_LARGE};
+use crate::protocol::resp::error::{Error, NOT_A_FLOAT, Outcome};
 use crate::store::collection::{Pair, Stored};
 
 const AFTER: Aftermath = Aftermath::DROP_EMPTY;
@@ -68,13 +69,7 @@ pub fn hincrbyfloat(call: &mut Call, args: Args) -> Outcome {
     }
     let sum = map::update(call.cx, &call.cx.key(args[1]), Types::Maps, args[2], |old| {
         let old = old.map_or(Some(Float::ZERO), |old| Float::parse(&old.contiguous()));
-        let sum = old.ok_or("ERR hash value is not a float")?.checked_add(by).ok_or(NOT_FINITE)?;
-        let sum = sum.to_text();
-        // A sum can have thousands of digits. Refusing a short one would save nothing.
-        if sum.len() > REPLY_TOO_LARGE.0.len() {
-            call.out.make_room(sum.len())?;
-        }
-        Ok::<_, Error>(Some(sum))
+        float_sum(old.ok_or("ERR hash value is not a float")?, by, &call.out).map(Some)
     })?;
     call.out.bulk(sum.unwrap_or_default());
     Ok(())

@@ -6,7 +6,8 @@ use crate::command::float::Float;
 use crate::command::string::{self, Condition, Delta, End, Expiry, Extend, OnMissing, Write};
 use crate::command::{Context, Refusal, keys};
 use crate::protocol::resp::call::{Args, Call, integer, is, keyword, optional};
-use crate::protocol::resp::error::{NOT_A_FLOAT, NOT_FINITE, Outcome, SYNTAX};
+use crate::protocol::resp::error::{NOT_A_FLOAT, NOT_FINITE, Outcome, REPLY_TOO_LARGE, SYNTAX};
+use crate::protocol::resp::reply::Reply;
 use crate::store::{Entry, Key, Scope};
 
 /// About what an item takes besides its key and value.
@@ -306,13 +307,22 @@ fn add(call: &mut Call, key: &[u8], by: i64) -> Outcome {
     Ok(())
 }
 
+/// The sum as it is stored and sent. It can have thousands of digits, so it must fit the reply before it is stored.
+pub fn float_sum(old: Float, by: Float, out: &Reply) -> Outcome<String> {
+    let sum = old.checked_add(by).ok_or(NOT_FINITE)?.to_text();
+    // Refusing a short one would save nothing.
+    if sum.len() > REPLY_TOO_LARGE.0.len() {
+        out.make_room(sum.len())?;
+    }
+    Ok(sum)
+}
+
 pub fn incrbyfloat(call: &mut Call, args: Args) -> Outcome {
-    let sum =
-        string::add_float(call.cx, &call.cx.key(args[1]), Float::parse(args[2])).map_err(|refusal| match refusal {
-            Refusal::NotANumber => NOT_A_FLOAT,
-            Refusal::Overflow => NOT_FINITE,
-            other => other.into(),
-        })?;
+    let sum = string::update(call.cx, &call.cx.key(args[1]), |old| {
+        let old = old.map_or(Some(Float::ZERO), |old| Float::parse(&old.to_cow()));
+        let (old, by) = old.zip(Float::parse(args[2])).ok_or(NOT_A_FLOAT)?;
+        float_sum(old, by, &call.out)
+    })?;
     call.out.bulk(sum);
     Ok(())
 }
