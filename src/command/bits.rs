@@ -120,6 +120,8 @@ pub fn combine(cx: &mut Context, operator: Operator, keys: &[Key]) -> Result<usi
         let mut result = vec![0; longest(cx)];
         // For `One`: the bits that more than one source has.
         let mut repeated = vec![0; if operator == Operator::One { result.len() } else { 0 }];
+        // From here on the result is all zeros, so that many short sources cost no more than their lengths.
+        let mut zeros_from = 0;
         // The first source goes last, which the operators that treat it specially need.
         for (done, source) in sources.iter().rev().enumerate() {
             let value = string::value_or_empty(cx, source)?;
@@ -134,7 +136,10 @@ pub fn combine(cx: &mut Context, operator: Operator, keys: &[Key]) -> Result<usi
                 at += chunk.len();
             }
             if matches!(step, Operator::And | Operator::AndOr | Operator::Diff) {
-                result[at..].fill(0);
+                result[at..zeros_from.max(at)].fill(0);
+                zeros_from = at;
+            } else {
+                zeros_from = zeros_from.max(at);
             }
         }
         let deadline = if result.is_empty() { Deadline::PAST } else { Deadline::NEVER };
