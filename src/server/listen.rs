@@ -73,6 +73,12 @@ fn open_tcp(address: &mut SocketAddr, is_first: bool, backlog: i32) -> io::Resul
     // Accepted sockets inherit these.
     socket.set_tcp_nodelay(true)?;
     socket.set_keepalive(true)?;
+    // Loopback has no congestion, but a system that defaults to BBR would still pace large replies.
+    if address.ip().is_loopback()
+        && let Err(error) = socket.set_tcp_congestion(b"reno")
+    {
+        log::debug!("keeping the system's congestion control on {address}: {error}");
+    }
     // With SO_REUSEPORT from the start, we would silently share the port with another instance.
     socket.set_reuse_port(!is_first)?;
     socket.bind(&(*address).into())?;
