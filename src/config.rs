@@ -59,6 +59,8 @@ pub struct Config {
     pub backlog: i32,
     pub loops: usize,
     pub syscalls: Syscalls,
+    /// The longest that a busy loop polls for its next request before it sleeps.
+    pub spin: Duration,
     pub memory_limit: usize,
     /// At most half the memory limit.
     pub item_limit: usize,
@@ -88,6 +90,7 @@ impl Default for Config {
             backlog: 1024,
             loops: std::thread::available_parallelism().map_or(1, usize::from),
             syscalls: Syscalls::Auto,
+            spin: Duration::from_micros(30),
             memory_limit: store.memory_limit,
             item_limit: store.item_limit,
             when_full: store.when_full,

@@ -40,7 +40,7 @@ impl Connection {
             let progress = self.session.serve(&self.unread, cx, &mut Vec::new());
             self.unread.drain(..progress.consumed);
             match progress.status {
-                Status::Busy => {}
+                Status::Busy | Status::Waiting => {}
                 Status::NeedsInput => return,
                 Status::NeedsMemory => panic!("nothing here limits connection memory"),
                 Status::Close | Status::Shutdown => return std::mem::replace(self, Self::new(self.speaks)).close(cx),

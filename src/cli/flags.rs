@@ -151,6 +151,11 @@ pub struct Flags {
     #[arg(env = "OSTIA_IO", value_parser = syscalls)]
     pub io: Syscalls,
 
+    /// The longest that a busy loop polls for its next request before it sleeps; 0 never polls
+    #[arg(long, help_heading = "Process", value_name = "MICROSECONDS", default_value = "30")]
+    #[arg(env = "OSTIA_SPIN", value_parser = values::between(0_u64, 1000))]
+    pub spin: u64,
+
     /// If started as root, run as this user
     #[arg(short, long, help_heading = "Process", value_parser = values::text)]
     #[arg(value_hint = ValueHint::Username)]

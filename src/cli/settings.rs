@@ -34,6 +34,7 @@ pub fn from_flags(flags: Flags) -> Result<Launch, String> {
         backlog: flags.listen_backlog,
         loops: flags.threads.unwrap_or(Config::default().loops),
         syscalls: flags.io,
+        spin: Duration::from_micros(flags.spin),
         memory_limit: flags.memory_limit,
         item_limit: flags.max_item_size,
         when_full: if flags.disable_evictions { WhenFull::Refuse } else { WhenFull::Evict },

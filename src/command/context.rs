@@ -7,10 +7,8 @@ use smallvec::SmallVec;
 use crate::clock::Now;
 use crate::insight::Sampler;
 use crate::instance::{Counters, Instance, ReplyBudget};
-use crate::store::{Access, Key, Scope};
+use crate::store::{Access, Key, PREFETCH_KEYS, Scope};
 
-/// How many keys are prefetched together. More would push the first ones out of the cache.
-pub const PREFETCH_KEYS: usize = 64;
 /// While connections are over their memory budget, a request for a larger item than this waits.
 const THRIFTY_REPLY_BYTES: usize = 32 << 10;
 
@@ -74,7 +72,10 @@ impl<'s> Context<'s> {
         for chunk in keys.chunks(PREFETCH_KEYS) {
             let mut chunk = Keys::from_slice(chunk);
             self.access.prefetch(&mut chunk);
-            chunk.iter().for_each(|key| self.observed(key, |cx| visit(cx, key)));
+            for key in &chunk {
+                self.access.prefetch_next_value();
+                self.observed(key, |cx| visit(cx, key));
+            }
         }
     }
 

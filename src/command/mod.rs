@@ -18,7 +18,7 @@ pub mod prefix;
 mod sampling;
 pub mod string;
 
-pub use context::{Context, Keys, PREFETCH_KEYS};
+pub use context::{Context, Keys};
 
 use crate::store::NoRoom;
 

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use arrayvec::ArrayVec;
 
-use crate::command::{Context, PREFETCH_KEYS};
+use crate::command::Context;
 use crate::instance::{Client, Counter};
-use crate::store::Key;
+use crate::store::{Key, PREFETCH_KEYS};
 
 /// No request is started while this much waits to be sent.
 pub const OUTPUT_HIGH_WATER: usize = 128 << 10;
@@ -40,6 +40,8 @@ pub enum Flow {
     /// The request is not finished: execute it again once the output is sent and others have had a turn.
     /// The protocol remembers how far it got.
     Again,
+    /// As `Again`, for a request that waits for another thread, so there is no hurry.
+    Later,
     /// As `Again`, but only when connections have memory to spare. See [`Context::must_wait_for`].
     WaitForMemory,
     /// Send what was written and close the connection.
@@ -53,6 +55,11 @@ pub trait Protocol {
 
     /// `input` is not empty.
     fn parse<'a>(&self, input: &'a [u8], resume: &mut Resume, cx: &Context) -> Parsed<Self::Request<'a>>;
+
+    /// What `parse` would give for the commonest requests, with their length. It saves the batch a copy of each.
+    fn parse_common<'a>(&self, _input: &'a [u8]) -> Option<(Self::Request<'a>, usize)> {
+        None
+    }
 
     /// The key to prefetch. [`Context::key`] reuses its hash.
     fn key<'a>(request: &Self::Request<'a>) -> Option<&'a [u8]>;
@@ -76,6 +83,8 @@ pub enum Status {
     NeedsInput,
     /// There is more to do once the output is sent.
     Busy,
+    /// As `Busy`, and trying again within a millisecond is soon enough.
+    Waiting,
     NeedsMemory,
     Close,
     Shutdown,
@@ -141,6 +150,7 @@ impl Stream {
                     cx.counters.count(Counter::Yields);
                     break Status::Busy;
                 }
+                Flow::Later => break Status::Waiting,
                 Flow::WaitForMemory => break Status::NeedsMemory,
                 Flow::Close => break Status::Close,
                 Flow::Shutdown => break Status::Shutdown,
@@ -168,21 +178,29 @@ impl Stream {
         let mut tail = Self { resume: std::mem::take(self).resume, ..Self::default() };
         let mut end = *consumed;
         while end < input.len() && batch.len() < most {
-            let at = batch.len();
-            batch.push(protocol.parse(&input[end..], &mut tail.resume, cx));
-            match &batch[at] {
-                Parsed::Complete { request, consumed } => {
-                    end += consumed;
-                    tail.resume = Resume::default();
-                    if let Some(bytes) = P::key(request) {
-                        keys.push(store.key(db, bytes));
-                        keyed |= 1 << at;
+            let (at, rest) = (batch.len(), &input[end..]);
+            let (key, len) = match (tail.resume.offset == 0).then(|| protocol.parse_common(rest)).flatten() {
+                Some((request, consumed)) => {
+                    let key = P::key(&request);
+                    batch.push(Parsed::Complete { request, consumed });
+                    (key, consumed)
+                }
+                None => {
+                    batch.push(protocol.parse(rest, &mut tail.resume, cx));
+                    match &batch[at] {
+                        Parsed::Complete { request, consumed } => (P::key(request), *consumed),
+                        Parsed::Incomplete { needed } => {
+                            tail.needed = (rest.len() + 1).max(*needed);
+                            break;
+                        }
                     }
                 }
-                Parsed::Incomplete { needed } => {
-                    tail.needed = (input.len() - end + 1).max(*needed);
-                    break;
-                }
+            };
+            end += len;
+            tail.resume = Resume::default();
+            if let Some(bytes) = key {
+                keys.push(store.key(db, bytes));
+                keyed |= 1 << at;
             }
         }
         cx.access.prefetch(&mut keys);
@@ -198,6 +216,7 @@ impl Stream {
                 return Flow::WaitForMemory;
             }
             cx.remember(key);
+            cx.access.prefetch_next_value();
             let flow = if cx.sampler.wants(key.map(|key| key.hash)) {
                 execute_sampled(protocol, request, (key, *len), cx, client, out)
             } else {

@@ -185,6 +185,7 @@ fn settings(instance: &Instance, report: &mut Report) {
         report.add("memory_file", snapshot.path.as_os_str().as_encoded_bytes().escape_ascii());
     }
     report.add("io", if config.syscalls == Syscalls::Uring { "uring" } else { "plain" });
+    report.add("spin_us", config.spin.as_micros());
 }
 
 fn endpoints(config: &Config, report: &mut Report) {

@@ -78,7 +78,7 @@ impl Connection {
     /// read, and would wait for ever if we waited for them.
     #[inline]
     pub fn wants_read_ahead(&self) -> bool {
-        self.blocked && self.readable && matches!(self.status, Status::NeedsInput | Status::Busy)
+        self.blocked && self.readable && matches!(self.status, Status::NeedsInput | Status::Busy | Status::Waiting)
     }
 
     /// Whether reading on would take more memory, for a request that outgrows an ordinary buffer.
@@ -115,7 +115,7 @@ impl Connection {
 
     #[inline]
     pub fn execute(&mut self, cx: &mut Context, buffers: &mut Buffers) {
-        if self.status != Status::Busy || !self.output.is_empty() {
+        if !matches!(self.status, Status::Busy | Status::Waiting) || !self.output.is_empty() {
             return;
         }
         self.session.client.last_active_ms.store(cx.now().ms, Relaxed);
@@ -194,7 +194,7 @@ impl Connection {
             Status::NeedsMemory => Next::Memory,
             Status::NeedsInput if self.ended => Next::Close,
             Status::NeedsInput if !self.readable => Next::Event,
-            Status::NeedsInput | Status::Busy => Next::Turn,
+            Status::NeedsInput | Status::Busy | Status::Waiting => Next::Turn,
         }
     }
 

@@ -16,6 +16,7 @@ use super::buffers::Buffers;
 use super::connection::{Connection, Next};
 use super::io::Io;
 use super::tls::TlsFilter;
+use super::wait::Waiter;
 use crate::command::{Context, Keys};
 use crate::instance::{Client, Counter, Instance, LoopState, Peak};
 use crate::protocol::Session;
@@ -42,7 +43,7 @@ pub struct EventLoop<'s> {
     state: &'s LoopState,
     control: &'s Control,
     cx: Context<'s>,
-    poll: Poll,
+    waiter: Waiter,
     acceptor: Acceptor,
     io: Io,
     /// A connection's number here is also its token and its number among the loop's clients.
@@ -76,7 +77,7 @@ impl<'s> EventLoop<'s> {
             state: &instance.loops[number],
             control,
             cx: Context::new(instance, number),
-            poll,
+            waiter: Waiter::new(poll, instance.config.spin),
             acceptor,
             io,
             // Room that is never used is never resident, whereas growing would leave the old copies in the heap.
@@ -98,10 +99,7 @@ impl<'s> EventLoop<'s> {
         let mut events = Events::with_capacity(EVENTS_PER_TURN);
         while !self.control.is_stopping() {
             let timeout = self.timeout();
-            match self.poll.poll(&mut events, Some(timeout)) {
-                Err(error) if error.kind() == std::io::ErrorKind::Interrupted => continue,
-                result => result.expect("the loop's epoll instance is sound"),
-            }
+            self.waiter.wait(&mut events, timeout);
             let started = Instant::now();
             self.turn(&events);
             let busy_us = started.elapsed().as_micros() as u64;
@@ -111,9 +109,10 @@ impl<'s> EventLoop<'s> {
     }
 
     fn timeout(&self) -> Duration {
-        if !self.ready.is_empty() || self.upkeep_due || self.acceptor.backlog == Backlog::Waiting {
+        let is_urgent = |&number: &usize| self.connections[number].status != Status::Waiting;
+        if self.ready.iter().any(is_urgent) || self.upkeep_due || self.acceptor.backlog == Backlog::Waiting {
             Duration::ZERO
-        } else if self.is_saving() {
+        } else if !self.ready.is_empty() || self.is_saving() {
             Duration::from_millis(1)
         } else if self.budget.has_waiting() || self.budget.is_over() {
             Duration::from_millis(REVIEW_MS)
@@ -281,7 +280,7 @@ impl<'s> EventLoop<'s> {
         let entry = self.connections.vacant_entry();
         let interest = Interest::READABLE | Interest::WRITABLE;
         if let Err(error) =
-            self.poll.registry().register(&mut SourceFd(&socket.as_raw_fd()), Token(entry.key()), interest)
+            self.waiter.registry().register(&mut SourceFd(&socket.as_raw_fd()), Token(entry.key()), interest)
         {
             log::warn!("cannot watch a new connection: {error}");
             self.cx.counters.count(Counter::ConnectionsRejected);
@@ -319,7 +318,7 @@ impl<'s> EventLoop<'s> {
         self.state.connections.fetch_sub(1, Relaxed);
         connection.session.close(&mut self.cx);
         // Closing alone would leave it registered while a forked child still has the descriptor.
-        if let Err(error) = self.poll.registry().deregister(&mut SourceFd(&connection.socket.as_raw_fd())) {
+        if let Err(error) = self.waiter.registry().deregister(&mut SourceFd(&connection.socket.as_raw_fd())) {
             log::warn!("cannot stop watching a connection: {error}");
         }
         super::io::close(connection.socket);

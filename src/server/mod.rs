@@ -8,6 +8,7 @@ mod event_loop;
 mod io;
 mod listen;
 mod tls;
+mod wait;
 
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;

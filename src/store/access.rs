@@ -7,7 +7,7 @@ use std::sync::MutexGuard;
 
 use super::key::{Key, MAX_SHARDS, shard_bits};
 use super::pool::PAGE_COST;
-use super::prefetch::Signposts;
+use super::prefetch::{LargeValues, Signposts};
 use super::shard::{Overdraft, Shard};
 use super::{NoRoom, Store};
 use crate::clock::{Deadline, Now};
@@ -30,6 +30,7 @@ pub struct Access<'s> {
     held: Vec<u8>,
     atomic: bool,
     pub(super) signposts: Signposts,
+    pub(super) large_values: LargeValues,
     /// The shard that is next compared with a writer's own when memory is short.
     pub(super) rival: usize,
     /// Counts the writes that found memory short.
@@ -46,6 +47,7 @@ impl<'s> Access<'s> {
             held: Vec::with_capacity(MAX_SHARDS),
             atomic: false,
             signposts: Signposts::new(store.shard_count()),
+            large_values: LargeValues::default(),
             rival: 0,
             shortages: 0,
         }

@@ -173,8 +173,9 @@ impl<'a> Value<'a> {
                 Stored::Inline(bytes) => &bytes[range.clone()],
                 Stored::Chain { slots, blocks, .. } => {
                     let block = range.start / BLOCK_BYTES;
-                    if let Some(&next) = blocks.get(block + 1).filter(|_| range.len() > BLOCK_BYTES) {
-                        slots.prefetch_head(next);
+                    let next = blocks.get(block + 1).filter(|_| range.end > (block + 1) * BLOCK_BYTES);
+                    if let Some(span) = next.and_then(|&next| slots.span(next)) {
+                        span.prefetch();
                     }
                     &block_in(slots, blocks[block])[range.start % BLOCK_BYTES..]
                 }

@@ -41,6 +41,7 @@ pub use extent::BLOCK_BYTES;
 pub use header::Kind;
 pub use item::{Item, Value};
 pub use key::{DATABASES, Key, MAX_KEY_BYTES};
+pub use prefetch::PREFETCH_KEYS;
 pub use shard::{MAX_PAYLOAD_BYTES, NewItem, Shard};
 pub use slots::{CLASSES, ClassUsage};
 pub use usage::{DatabaseUsage, Tally, Usage};

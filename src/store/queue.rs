@@ -6,7 +6,7 @@ use super::header::{read_u32, write_u32};
 use super::pool::Pool;
 use super::slots::Slot;
 use crate::sys::arena::{PAGE_BYTES, Page};
-use crate::sys::prefetch;
+use crate::sys::prefetch::prefetch;
 
 const SLOTS_PER_PAGE: usize = PAGE_BYTES / size_of::<Slot>();
 const GHOSTS_PER_PAGE: usize = PAGE_BYTES / size_of::<u16>();

@@ -11,7 +11,7 @@ use super::header::{Header, TAG, TAG_FREE, read_u32, write_u32};
 use super::pool::Pool;
 use crate::clock::Deadline;
 use crate::sys::arena::{PAGE_BYTES, Page};
-use crate::sys::prefetch;
+use crate::sys::prefetch::{Span, prefetch};
 
 pub const MAX_SLOT_BYTES: usize = PAGE_BYTES / 5 / 4 * 4;
 const MIN_SLOT_BYTES: usize = 24;
@@ -192,20 +192,11 @@ impl Slots {
         self.get_if_any(slot).map(Header::read)
     }
 
-    /// Starts loading a slot: all of a small one, and enough of a large one for the processor to run on.
+    /// The addresses of a slot that may have been freed since. They are for prefetching alone.
     #[inline(always)]
-    pub fn prefetch(&self, slot: Slot) {
-        if let Some(page) = self.pages.get(slot.page()) {
-            let start = page.bytes.as_ptr().wrapping_add(page.range(slot).start);
-            let last = usize::from(page.slot_bytes).min(1280) - 1;
-            prefetch(start);
-            prefetch(start.wrapping_add(last));
-            let mut offset = 64;
-            while offset < last {
-                prefetch(start.wrapping_add(offset));
-                offset += 64;
-            }
-        }
+    pub fn span(&self, slot: Slot) -> Option<Span> {
+        let page = self.pages.get(slot.page())?;
+        Some(Span { address: page.bytes.as_ptr().addr() + page.range(slot).start, len: page.slot_bytes.into() })
     }
 
     /// Starts loading only the header and the start of the key.

@@ -8,6 +8,7 @@ use allocator_api2::alloc::{AllocError, Allocator};
 use hashbrown::HashTable;
 
 use super::arena::{PAGE_BYTES, Page};
+use super::prefetch::prefetch;
 
 const BUCKETS: usize = 4096;
 
@@ -73,10 +74,10 @@ impl PageTable {
         let bucket = hash as usize % BUCKETS;
         let control = std::ptr::without_provenance::<u8>(address + BUCKETS * size_of::<u32>());
         let entry = control.wrapping_sub((bucket + 1) * size_of::<u32>());
-        super::prefetch(control.wrapping_add(bucket));
-        super::prefetch(control.wrapping_add(bucket + 15));
-        super::prefetch(entry);
-        super::prefetch(entry.wrapping_sub(7 * size_of::<u32>()));
+        prefetch(control.wrapping_add(bucket));
+        prefetch(control.wrapping_add(bucket + 15));
+        prefetch(entry);
+        prefetch(entry.wrapping_sub(7 * size_of::<u32>()));
     }
 
     /// The entries that may be for `hash`.

@@ -95,7 +95,7 @@ impl<'c, 's> Call<'c, 's> {
             counters.add_to_command(command.id, CommandCounter::Timed, 1);
             counters.add_to_command(command.id, CommandCounter::TimedNs, timer.elapsed().as_nanos() as u64);
         }
-        if self.flow != Flow::Again {
+        if !matches!(self.flow, Flow::Again | Flow::Later) {
             counters.add_to_command(command.id, CommandCounter::Calls, 1);
             counters.count(Counter::RespRequests);
         }

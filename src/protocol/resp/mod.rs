@@ -109,6 +109,11 @@ impl Protocol for Resp {
     }
 
     #[inline(always)]
+    fn parse_common<'a>(&self, input: &'a [u8]) -> Option<(Request<'a>, usize)> {
+        if self.to_skip > 0 { None } else { parse::get_or_set(input) }
+    }
+
+    #[inline(always)]
     fn key<'a>(request: &Self::Request<'a>) -> Option<&'a [u8]> {
         match *request {
             Request::Get { key } | Request::Set { key, .. } => Some(key),

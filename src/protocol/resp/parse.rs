@@ -87,7 +87,7 @@ enum Stop {
 #[inline(always)]
 pub fn parse<'a>(input: &'a [u8], resume: &mut Resume, limit: impl FnOnce() -> usize) -> Parsed<Request<'a>> {
     match get_or_set(input) {
-        Some((request, rest)) => Parsed::Complete { request, consumed: input.len() - rest.len() },
+        Some((request, consumed)) => Parsed::Complete { request, consumed },
         None if input[0] == b'*' => finish(array(input, resume, limit()), input),
         None => finish(inline(input, resume), input),
     }
@@ -109,17 +109,17 @@ fn finish<'a>(result: Result<(Request<'a>, usize), Stop>, input: &[u8]) -> Parse
 
 /// The two commonest requests, when they are whole and too short to break any limit.
 #[inline(always)]
-fn get_or_set(input: &[u8]) -> Option<(Request<'_>, &[u8])> {
+pub(super) fn get_or_set(input: &[u8]) -> Option<(Request<'_>, usize)> {
     const HEAD_BYTES: usize = 13;
     // Lowers the name's case, and blanks what follows the name's line.
     const FOLD: u128 = u128::from_le_bytes(*b"\0\0\0\0\0\0\0\0   \0\0\xff\xff\xff");
     const GET: u128 = u128::from_le_bytes(*b"*2\r\n$3\r\nget\r\n\xff\xff\xff");
     const SET: u128 = u128::from_le_bytes(*b"*3\r\n$3\r\nset\r\n\xff\xff\xff");
     match u128::from_le_bytes(*input.first_chunk()?) | FOLD {
-        GET => short_bulk(&input[HEAD_BYTES..]).map(|(key, rest)| (Request::Get { key }, rest)),
+        GET => short_bulk(&input[HEAD_BYTES..]).map(|(key, rest)| (Request::Get { key }, input.len() - rest.len())),
         SET => {
             let (key, rest) = short_bulk(&input[HEAD_BYTES..])?;
-            short_bulk(rest).map(|(value, rest)| (Request::Set { key, value }, rest))
+            short_bulk(rest).map(|(value, rest)| (Request::Set { key, value }, input.len() - rest.len()))
         }
         _ => None,
     }

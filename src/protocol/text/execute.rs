@@ -9,12 +9,12 @@ use crate::command::keys::{self, deadline_of_exptime};
 use crate::command::memcached::{self, Mode, Put};
 use crate::command::prefix::PrefixWalk;
 use crate::command::string::{self, OnMissing};
-use crate::command::{Context, PREFETCH_KEYS, Refusal, number};
+use crate::command::{Context, Refusal, number};
 use crate::instance::Client;
 use crate::protocol::driver::{Flow, OUTPUT_HIGH_WATER};
 use crate::protocol::roma::hash_name;
 use crate::protocol::stats::VERBOSITY_LEVELS;
-use crate::store::Key;
+use crate::store::{Key, PREFETCH_KEYS};
 
 /// The most keys of one get that are answered before other connections have a turn.
 const KEYS_PER_TURN: usize = 64 * PREFETCH_KEYS;
@@ -153,6 +153,7 @@ fn get_many(text: &mut Text, all: Words, fetch: Fetch, cx: &mut Context, out: &m
                 text.answered = (key.bytes.as_ptr().addr() - all.0.as_ptr().addr()) as u32;
                 return if is_full { Flow::Again } else { Flow::WaitForMemory };
             }
+            cx.access.prefetch_next_value();
             cx.observed(
                 key,
                 #[inline(always)]

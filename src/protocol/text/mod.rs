@@ -46,6 +46,11 @@ impl Protocol for Text {
     }
 
     #[inline(always)]
+    fn parse_common<'a>(&self, input: &'a [u8]) -> Option<(Request<'a>, usize)> {
+        parse::plain_get(input)
+    }
+
+    #[inline(always)]
     fn key<'a>(request: &Self::Request<'a>) -> Option<&'a [u8]> {
         match *request {
             Request::Get { key, .. } | Request::Store { key, .. } => Some(hash_name::strip(key)),

@@ -87,17 +87,19 @@ pub enum Request<'a> {
 
 #[inline(always)]
 pub fn parse<'a>(input: &'a [u8], resume: &mut Resume, item_limit: usize) -> Parsed<Request<'a>> {
-    // The commonest request by far is found with a single search.
-    if let Some(rest) = input.strip_prefix(b"get ")
-        && resume.offset == 0
-        && let Some(end) = memchr2(b' ', b'\n', rest)
-        && rest[end] == b'\n'
-        && let [key @ .., b'\r'] = &rest[..end]
-        && (1..=MAX_KEY_BYTES).contains(&key.len())
-    {
-        return Parsed::Complete { request: Request::Get { key, fetch: Fetch::default() }, consumed: 4 + end + 1 };
+    match (resume.offset == 0).then(|| plain_get(input)).flatten() {
+        Some((request, consumed)) => Parsed::Complete { request, consumed },
+        None => parse_any(input, resume, item_limit),
     }
-    parse_any(input, resume, item_limit)
+}
+
+/// The commonest request by far is found with a single search.
+#[inline(always)]
+pub(super) fn plain_get(input: &[u8]) -> Option<(Request<'_>, usize)> {
+    let rest = input.strip_prefix(b"get ")?;
+    let end = memchr2(b' ', b'\n', rest)?;
+    let key = rest[..=end].strip_suffix(b"\r\n").filter(|key| (1..=MAX_KEY_BYTES).contains(&key.len()))?;
+    Some((Request::Get { key, fetch: Fetch::default() }, 4 + end + 1))
 }
 
 fn parse_any<'a>(input: &'a [u8], resume: &mut Resume, item_limit: usize) -> Parsed<Request<'a>> {

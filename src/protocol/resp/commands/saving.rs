@@ -22,7 +22,7 @@ pub fn save(call: &mut Call, _: Args) -> Outcome {
     let awaited = call.state.awaited_save.take().map_or_else(|| snapshots.request(), NonZeroU64::get);
     match snapshots.report() {
         Report { finished, .. } if finished < awaited => {
-            (call.state.awaited_save, call.flow) = (NonZeroU64::new(awaited), Flow::Again);
+            (call.state.awaited_save, call.flow) = (NonZeroU64::new(awaited), Flow::Later);
         }
         Report { last_error: Some(message), .. } => return Err(format!("ERR {message}").into()),
         _ => call.out.ok(),
