@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use arrayvec::ArrayVec;
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
-use ostia::clock::Now;
+use ostia::clock::{Deadline, Now};
 use ostia::store::{Access, Key, Kind, NewItem, Options, Store};
 use support::{KEYS, VALUE};
 
@@ -19,15 +19,15 @@ fn name(number: u64) -> [u8; 20] {
     name
 }
 
-fn put(access: &mut Access, key: &Key) {
+fn put(access: &mut Access, key: &Key, deadline: Deadline) {
     let shard = access.shard_for_write(key, key.bytes.len() + VALUE.len());
-    shard.put(key, NewItem::new(Kind::String, &VALUE)).expect("the store evicts");
+    shard.put(key, NewItem { deadline, ..NewItem::new(Kind::String, &VALUE) }).expect("the store evicts");
 }
 
-fn filled(loops: usize, mebibytes: usize) -> Store {
-    let store = Store::new(&Options { loops, memory_limit: mebibytes << 20, ..Options::default() });
+fn filled(loops: usize, load: &Load) -> Store {
+    let store = Store::new(&Options { loops, memory_limit: load.mebibytes << 20, ..Options::default() });
     let mut access = Access::new(&store, Now::at(1));
-    (0..KEYS as u64).for_each(|number| put(&mut access, &store.key(0, &name(number))));
+    (0..KEYS as u64).for_each(|number| put(&mut access, &store.key(0, &name(number)), load.deadline));
     drop(access);
     store
 }
@@ -37,6 +37,7 @@ struct Load {
     mebibytes: usize,
     keys: u64,
     sets_in_ten: u8,
+    deadline: Deadline,
     prefetch: bool,
 }
 
@@ -50,7 +51,7 @@ fn run(store: &Store, load: &Load, batches: u64) {
         }
         for key in &keys {
             if random.u8(..10) < load.sets_in_ten {
-                put(&mut access, key);
+                put(&mut access, key, load.deadline);
             } else {
                 black_box(access.shard(key).get(key).map(|item| item.payload()[31]));
             }
@@ -60,11 +61,21 @@ fn run(store: &Store, load: &Load, batches: u64) {
 }
 
 fn batches(criterion: &mut Criterion) {
-    let standard = Load { name: "10% sets", mebibytes: 1024, keys: KEYS as u64, sets_in_ten: 1, prefetch: true };
+    let standard = Load {
+        name: "10% sets",
+        mebibytes: 1024,
+        keys: KEYS as u64,
+        sets_in_ten: 1,
+        deadline: Deadline::NEVER,
+        prefetch: true,
+    };
     let loads = [
         Load { name: "no prefetch", prefetch: false, ..standard },
         Load { name: "one hot key", keys: 1, ..standard },
-        Load { name: "evicting sets", mebibytes: 48, keys: u64::MAX, sets_in_ten: 10, ..standard },
+        Load { name: "half sets with a TTL", sets_in_ten: 5, deadline: Deadline(60_000), ..standard },
+        // As few shards for each of two threads as the largest servers have.
+        Load { name: "few shards", mebibytes: 100, ..standard },
+        Load { name: "evicting sets", mebibytes: 64, keys: u64::MAX, sets_in_ten: 10, ..standard },
         standard,
     ];
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
@@ -72,7 +83,7 @@ fn batches(criterion: &mut Criterion) {
     for load in loads {
         // The store of a server with one loop, and then that of a larger one from one thread and from all.
         for (loops, threads) in [(1, 1), (cores.max(2), 1), (cores.max(2), cores)] {
-            let store = std::sync::LazyLock::new(|| filled(loops, load.mebibytes));
+            let store = std::sync::LazyLock::new(|| filled(loops, &load));
             group.throughput(Throughput::Elements((BATCH * threads) as u64));
             group.bench_function(format!("{}/{threads} of {loops} loops", load.name), |bencher| {
                 let store = &*store;

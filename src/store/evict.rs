@@ -28,6 +28,7 @@ enum Phase {
 }
 
 #[derive(Default)]
+#[repr(align(64))]
 pub struct Policy {
     phase: Phase,
     queue: Queue,

@@ -46,15 +46,17 @@ impl Table {
     }
 }
 
+/// What a lookup reads fills the first cache line, and `len`, which writers change, starts the next.
 #[derive(Default)]
+#[repr(C)]
 pub struct Index {
     /// The table for each run of `1 << shift` positions. Empty while there is no table.
     directory: Vec<u32>,
     shift: u32,
     tables: Vec<Table>,
-    len: usize,
     /// The table that `shrink_step` looks at next.
     shrink_at: usize,
+    len: usize,
 }
 
 impl Index {

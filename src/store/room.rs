@@ -7,7 +7,7 @@ use super::access::Access;
 use super::evict::Pressure;
 use super::header::HEADER_BYTES;
 use super::shard::{MAX_PAYLOAD_BYTES, Shard};
-use super::slots::{CLASSES, class_of};
+use super::slots::{CLASS_BYTES, CLASSES, class_of};
 use crate::sys::arena::PAGE_BYTES;
 
 /// A debt of more pages than this is paid with recently used items, if no others come to hand.
@@ -16,6 +16,8 @@ const PATIENT_DEBT_PAGES: isize = 8;
 const SHORTAGES_PER_COMPARISON: usize = 256;
 /// The most steps of eviction or tidying under one hold of a lock.
 const STEPS_PER_HOLD: usize = 128;
+/// A writer that has to evict makes about this much room beyond its need.
+const SPARE_BYTES: usize = 1024;
 
 /// What a write needs: free slots of a class in its own shard, or the pages to make them.
 #[derive(Clone, Copy)]
@@ -55,6 +57,20 @@ impl Shard {
         }
         true
     }
+
+    /// As `free_until` the need is met, and then evicts a few small items more for the next writers. Those are likely
+    /// to be on other cores, which would each have to fetch the policy's state and the victim.
+    fn free_for(&mut self, need: Need, pressure: Pressure) -> bool {
+        let freed = self.free_until(pressure, |shard| need.shortfall(shard) <= 0);
+        if self.when_full == WhenFull::Evict && need.slots == 1 {
+            for _ in 0..SPARE_BYTES / usize::from(CLASS_BYTES[need.class]) {
+                if self.slots.pool.available() > 0 || !self.evict_one(pressure) {
+                    break;
+                }
+            }
+        }
+        freed
+    }
 }
 
 impl Access<'_> {
@@ -84,7 +100,7 @@ impl Access<'_> {
             let freed = match compare.then(|| self.larger_rival(own, fruitless > 0)).flatten() {
                 Some(rival) => self.free_a_page(rival, pressure),
                 None if urgent => self.free_a_page(own, pressure),
-                None => self.shard_at(own).free_until(pressure, |shard| need.shortfall(shard) <= 0),
+                None => self.shard_at(own).free_for(need, pressure),
             };
             fruitless = if freed { 0 } else { fruitless + 1 };
             if round > 0 {

@@ -45,6 +45,7 @@ impl<'a> NewItem<'a> {
 }
 
 #[derive(Default)]
+#[repr(C, align(64))]
 pub(super) struct Database {
     pub index: Index,
     /// How many items have a deadline, and the sum of those.
@@ -77,6 +78,8 @@ pub(super) enum Overdraft {
     Reserved,
 }
 
+/// Every loop reads a shard, so what writers change (the policy, the tally, size classes and a database's counts) is
+/// aligned to cache lines of its own.
 pub struct Shard {
     /// The latest time that any holder of the lock has brought.
     pub(super) now_ms: u64,

@@ -114,6 +114,7 @@ impl SlotPage {
 }
 
 #[derive(Default)]
+#[repr(align(64))]
 struct Class {
     partial: Vec<u32>,
     per_page: usize,
@@ -280,7 +281,9 @@ impl Slots {
         }
         page.live -= 1;
         class.free += 1;
-        self.loose |= u64::from(class.free >= class.per_page) << page.class;
+        if class.free >= class.per_page && self.loose >> page.class & 1 == 0 {
+            self.loose |= 1 << page.class;
+        }
         if page.live == 0 {
             self.withdraw(slot.page());
             self.release(slot.page());
@@ -346,8 +349,13 @@ impl Slots {
     #[inline]
     pub fn note_deadline(&mut self, slot: Slot, deadline: Deadline) {
         let page = &mut self.pages[slot.page()];
-        page.earliest = page.earliest.min(deadline);
-        self.earliest = self.earliest.min(deadline);
+        // Other cores read these lines, and would have to fetch them again after any write.
+        if deadline < page.earliest {
+            page.earliest = deadline;
+        }
+        if deadline < self.earliest {
+            self.earliest = deadline;
+        }
     }
 
     pub fn usage(&self) -> impl Iterator<Item = ClassUsage> {

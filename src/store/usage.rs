@@ -7,6 +7,7 @@ use super::slots::{CLASSES, ClassUsage};
 
 /// Counts of events since the start or the last reset.
 #[derive(Clone, Debug)]
+#[repr(C, align(64))]
 pub struct Tally {
     pub stored: u64,
     /// Writes refused for lack of memory.
