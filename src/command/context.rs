@@ -4,6 +4,7 @@ use std::sync::atomic::AtomicUsize;
 
 use smallvec::SmallVec;
 
+use super::scouted::Scouted;
 use crate::clock::Now;
 use crate::insight::Sampler;
 use crate::instance::{Counters, Instance, ReplyBudget};
@@ -19,6 +20,7 @@ pub struct Context<'s> {
     pub instance: &'s Instance,
     pub counters: &'s Counters,
     pub sampler: Sampler<'s>,
+    pub scouted: Scouted,
     /// The database of the connection being served.
     pub db: u8,
     /// Whether that connection must put off large replies.
@@ -35,6 +37,7 @@ impl<'s> Context<'s> {
             instance,
             counters: &instance.loops[loop_number].counters,
             sampler: Sampler::new(&instance.insight, loop_number),
+            scouted: Scouted::default(),
             db: 0,
             thrifty: false,
             reply_bytes: &instance.loops[loop_number].reply_bytes,

@@ -16,6 +16,7 @@ pub mod memcached;
 pub mod number;
 pub mod prefix;
 mod sampling;
+mod scouted;
 pub mod string;
 
 pub use context::{Context, Keys};

@@ -15,6 +15,8 @@ use crate::store::{Key, PREFETCH_KEYS};
 pub const OUTPUT_HIGH_WATER: usize = 128 << 10;
 /// After this long a connection with more requests gives way to the others.
 const TIME_SLICE: Duration = Duration::from_micros(250);
+/// A batch with more keys gains less from scouting than it pays for being parsed twice.
+const MOST_SCOUTED_KEYS: usize = 24;
 
 pub enum Parsed<T> {
     /// Bad input is a request too, which earns an error in its turn. If `consumed` runs past the input,
@@ -103,6 +105,8 @@ pub struct Stream {
     needed: usize,
     /// Bytes of a refused request that have yet to arrive.
     to_discard: usize,
+    /// How many keys the last batch had.
+    last_keys: usize,
 }
 
 impl Stream {
@@ -114,15 +118,28 @@ impl Stream {
         self.to_discard
     }
 
-    /// The key of the first request, if that is whole.
+    /// How many keys [`Self::scout`] is likely to find: as many as last time, if that was few.
     #[inline]
-    pub fn first_key<P: Protocol>(&self, protocol: &P, input: &[u8], cx: &Context) -> Option<Key<'static>> {
-        let is_fresh = self.to_discard == 0 && self.needed == 0 && !input.is_empty();
-        let Parsed::Complete { request, .. } = is_fresh.then(|| protocol.parse(input, &mut Resume::default(), cx))?
-        else {
-            return None;
-        };
-        Some(cx.instance.store.key(protocol.db(), P::key(&request)?).without_bytes())
+    pub fn keys_to_scout(&self) -> usize {
+        let is_fresh = self.to_discard == 0 && self.needed == 0;
+        if is_fresh && self.last_keys <= MOST_SCOUTED_KEYS { self.last_keys } else { 0 }
+    }
+
+    /// Adds the keys of the first requests to those that are prefetched ahead of the connection's turn.
+    #[inline]
+    pub fn scout<P: Protocol>(&self, protocol: &P, mut input: &[u8], cx: &mut Context) {
+        for _ in 0..cx.scouted.room() {
+            if input.is_empty() {
+                break;
+            }
+            let Parsed::Complete { request, consumed } = protocol.parse(input, &mut Resume::default(), cx) else {
+                break;
+            };
+            if let Some(bytes) = P::key(&request) {
+                cx.scouted.add(cx.instance.store.key(protocol.db(), bytes));
+            }
+            input = input.get(consumed..).unwrap_or_default();
+        }
     }
 
     pub fn serve<P: Protocol>(
@@ -172,7 +189,7 @@ impl Stream {
     ) -> Flow {
         let mut batch = ArrayVec::<Parsed<P::Request<'_>>, PREFETCH_KEYS>::new();
         let mut keys = ArrayVec::<Key, PREFETCH_KEYS>::new();
-        let mut keyed = 0_u64;
+        let (mut keyed, mut all_scouted) = (0_u64, true);
         let most = if protocol.may_batch() { PREFETCH_KEYS } else { 1 };
         let (store, db) = (&cx.instance.store, protocol.db());
         let mut tail = Self { resume: std::mem::take(self).resume, ..Self::default() };
@@ -199,11 +216,20 @@ impl Stream {
             end += len;
             tail.resume = Resume::default();
             if let Some(bytes) = key {
-                keys.push(store.key(db, bytes));
+                match cx.scouted.take(bytes) {
+                    Some(key) => keys.push(key),
+                    None => {
+                        keys.push(store.key(db, bytes));
+                        all_scouted = false;
+                    }
+                }
                 keyed |= 1 << at;
             }
         }
-        cx.access.prefetch(&mut keys);
+        if !all_scouted {
+            cx.access.prefetch(&mut keys);
+        }
+        tail.last_keys = keys.len();
         let mut keys = keys.iter();
         for (at, parsed) in batch.iter().enumerate() {
             let Parsed::Complete { request, consumed: len } = parsed else { break };

@@ -17,7 +17,6 @@ use driver::{Progress, Stream};
 use crate::command::Context;
 use crate::config::Speaks;
 use crate::instance::Client;
-use crate::store::Key;
 
 /// Idle connections are many, so a variant boxes whatever is large or seldom used.
 enum Dialect {
@@ -57,14 +56,19 @@ impl Session {
         }
     }
 
-    /// Enough of the first request's key to prefetch it.
-    pub fn first_key(&self, input: &[u8], cx: &Context) -> Option<Key<'static>> {
+    /// How many keys [`Self::scout`] is likely to find. With none it is not worth calling.
+    #[inline]
+    pub fn keys_to_scout(&self) -> usize {
+        if self.client.must_log_in() { 0 } else { self.stream.keys_to_scout() }
+    }
+
+    /// Adds the first keys in `input` to `cx.scouted`.
+    pub fn scout(&self, input: &[u8], cx: &mut Context) {
         match &self.dialect {
-            _ if self.client.must_log_in() => None,
-            Dialect::Text(text) => self.stream.first_key(text, input, cx),
-            Dialect::Resp(resp) => self.stream.first_key(resp, input, cx),
-            Dialect::Binary => self.stream.first_key(&binary::Binary, input, cx),
-            Dialect::Undecided(_) => None,
+            Dialect::Text(text) => self.stream.scout(text, input, cx),
+            Dialect::Resp(resp) => self.stream.scout(resp, input, cx),
+            Dialect::Binary => self.stream.scout(&binary::Binary, input, cx),
+            Dialect::Undecided(_) => {}
         }
     }
 

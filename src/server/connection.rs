@@ -114,8 +114,18 @@ impl Connection {
     }
 
     #[inline]
+    pub fn wants_execute(&self) -> bool {
+        matches!(self.status, Status::Busy | Status::Waiting) && self.output.is_empty()
+    }
+
+    #[inline]
+    pub fn unanswered(&self) -> &[u8] {
+        &self.input[self.consumed..]
+    }
+
+    #[inline]
     pub fn execute(&mut self, cx: &mut Context, buffers: &mut Buffers) {
-        if !matches!(self.status, Status::Busy | Status::Waiting) || !self.output.is_empty() {
+        if !self.wants_execute() {
             return;
         }
         self.session.client.last_active_ms.store(cx.now().ms, Relaxed);

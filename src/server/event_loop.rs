@@ -17,7 +17,7 @@ use super::connection::{Connection, Next};
 use super::io::Io;
 use super::tls::TlsFilter;
 use super::wait::Waiter;
-use crate::command::{Context, Keys};
+use crate::command::Context;
 use crate::instance::{Client, Counter, Instance, LoopState, Peak};
 use crate::protocol::Session;
 use crate::protocol::driver::Status;
@@ -31,7 +31,6 @@ const EVENTS_PER_TURN: usize = 256;
 const GROUP_BYTES: usize = 64 << 10;
 const LARGE_OUTPUT_BYTES: usize = 256 << 10;
 const RESERVED_CONNECTIONS: usize = 1 << 16;
-const LONE_REQUEST_BYTES: usize = 256;
 /// Over budget, a request is begun with a read of this size, so that a large one holds little while it waits.
 const THRIFTY_READ_BYTES: usize = 4 << 10;
 const TICK_MS: u64 = 100;
@@ -180,7 +179,6 @@ impl<'s> EventLoop<'s> {
         let mut rest = &serving[..];
         while let Some(group) = rest.split_off(..self.group_size.min(rest.len())).filter(|group| !group.is_empty()) {
             self.read(group);
-            self.prefetch_lone_requests(group);
             let bytes = self.execute(group);
             self.write(group);
             // The time that a large reply took us must not count as its reader's stall.
@@ -219,21 +217,34 @@ impl<'s> EventLoop<'s> {
         self.io.read(&self.taking_part, &mut self.connections, self.cx.counters);
     }
 
-    /// A client that does not pipeline has no batch of its own, so the group's requests make one.
-    fn prefetch_lone_requests(&mut self, group: &[usize]) {
-        if group.len() > 1 {
-            let connections = group.iter().map(|&number| &self.connections[number]);
-            let lone = connections.filter(|connection| connection.input.len() <= LONE_REQUEST_BYTES);
-            let mut keys: Keys = lone.filter_map(|lone| lone.session.first_key(&lone.input, &self.cx)).collect();
-            self.cx.access.prefetch(&mut keys);
-            self.cx.access.release();
+    /// Prefetches for as many of these connections as make one full batch, and returns how many that is.
+    fn scout(&mut self, numbers: &[usize]) -> usize {
+        self.cx.scouted.clear();
+        let mut count = 0;
+        for connection in numbers.iter().map(|&number| &self.connections[number]) {
+            let keys =
+                if connection.wants_execute() && numbers.len() > 1 { connection.session.keys_to_scout() } else { 0 };
+            // One that prefetches for itself would push the others' items out of the cache before their turn.
+            if count > 0 && (keys == 0 || keys > self.cx.scouted.room()) {
+                break;
+            }
+            count += 1;
+            if keys == 0 {
+                return count;
+            }
+            connection.session.scout(connection.unanswered(), &mut self.cx);
         }
+        self.cx.scouted.prefetch(&mut self.cx.access);
+        count
     }
 
     /// Returns the size of the requests and their replies together.
     fn execute(&mut self, group: &[usize]) -> usize {
-        let mut bytes = 0;
-        for &number in group {
+        let (mut bytes, mut scouted_to) = (0, 0);
+        for (at, &number) in group.iter().enumerate() {
+            if at == scouted_to {
+                scouted_to += self.scout(&group[at..]);
+            }
             let connection = &mut self.connections[number];
             self.cx.thrifty = self.budget.restrains(&connection.account);
             bytes += connection.input.len();
@@ -248,6 +259,7 @@ impl<'s> EventLoop<'s> {
                 self.control.stop();
             }
         }
+        self.cx.scouted.clear();
         bytes
     }
 
