@@ -59,7 +59,7 @@ pub trait Protocol {
     fn parse<'a>(&self, input: &'a [u8], resume: &mut Resume, cx: &Context) -> Parsed<Self::Request<'a>>;
 
     /// What `parse` would give for the commonest requests, with their length. It saves the batch a copy of each.
-    fn parse_common<'a>(&self, _input: &'a [u8]) -> Option<(Self::Request<'a>, usize)> {
+    fn parse_common<'a>(&self, _input: &'a [u8], _cx: &Context) -> Option<(Self::Request<'a>, usize)> {
         None
     }
 
@@ -196,7 +196,7 @@ impl Stream {
         let mut end = *consumed;
         while end < input.len() && batch.len() < most {
             let (at, rest) = (batch.len(), &input[end..]);
-            let (key, len) = match (tail.resume.offset == 0).then(|| protocol.parse_common(rest)).flatten() {
+            let (key, len) = match (tail.resume.offset == 0).then(|| protocol.parse_common(rest, cx)).flatten() {
                 Some((request, consumed)) => {
                     let key = P::key(&request);
                     batch.push(Parsed::Complete { request, consumed });

@@ -109,7 +109,7 @@ impl Protocol for Resp {
     }
 
     #[inline(always)]
-    fn parse_common<'a>(&self, input: &'a [u8]) -> Option<(Request<'a>, usize)> {
+    fn parse_common<'a>(&self, input: &'a [u8], _: &Context) -> Option<(Request<'a>, usize)> {
         if self.to_skip > 0 { None } else { parse::get_or_set(input) }
     }
 

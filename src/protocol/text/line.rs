@@ -32,6 +32,17 @@ pub fn line<'a>(input: &'a [u8], resume: &mut Resume) -> Line<'a> {
     }
 }
 
+/// Where the first space or line feed is.
+#[inline(always)]
+pub fn word_end(bytes: &[u8]) -> Option<usize> {
+    // Keys are short, so a search that is inlined beats a call to the widest one.
+    #[cfg(target_arch = "x86_64")]
+    if let Some(search) = memchr::arch::x86_64::sse2::memchr::Two::new(b' ', b'\n') {
+        return search.find(bytes);
+    }
+    memchr::memchr2(b' ', b'\n', bytes)
+}
+
 /// The words of a line, between runs of spaces.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Words<'a>(pub &'a [u8]);
@@ -40,7 +51,7 @@ impl<'a> Words<'a> {
     /// The next word, which is likely to be long.
     #[inline(always)]
     pub fn next_key(&mut self) -> Option<&'a [u8]> {
-        self.next_by(|rest| memchr(b' ', rest))
+        self.next_by(word_end)
     }
 
     #[inline(always)]

@@ -46,8 +46,8 @@ impl Protocol for Text {
     }
 
     #[inline(always)]
-    fn parse_common<'a>(&self, input: &'a [u8]) -> Option<(Request<'a>, usize)> {
-        parse::plain_get(input)
+    fn parse_common<'a>(&self, input: &'a [u8], cx: &Context) -> Option<(Request<'a>, usize)> {
+        parse::get_or_set(input, cx.instance.store.item_limit())
     }
 
     #[inline(always)]

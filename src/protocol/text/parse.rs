@@ -1,8 +1,6 @@
 //! Reads one text request, borrowing from the input.
 
-use memchr::memchr2;
-
-use super::line::{Block, Line, Words, block, block_len, line, strip_noreply};
+use super::line::{Block, Line, Words, block, block_len, line, strip_noreply, word_end};
 use super::{MAX_KEY_BYTES, admin, key_fits, reply};
 use crate::command::memcached::Mode;
 use crate::command::number;
@@ -87,19 +85,47 @@ pub enum Request<'a> {
 
 #[inline(always)]
 pub fn parse<'a>(input: &'a [u8], resume: &mut Resume, item_limit: usize) -> Parsed<Request<'a>> {
-    match (resume.offset == 0).then(|| plain_get(input)).flatten() {
+    match (resume.offset == 0).then(|| get_or_set(input, item_limit)).flatten() {
         Some((request, consumed)) => Parsed::Complete { request, consumed },
         None => parse_any(input, resume, item_limit),
     }
 }
 
-/// The commonest request by far is found with a single search.
+/// The two commonest requests, when they are whole and written as clients write them.
 #[inline(always)]
-pub(super) fn plain_get(input: &[u8]) -> Option<(Request<'_>, usize)> {
-    let rest = input.strip_prefix(b"get ")?;
-    let end = memchr2(b' ', b'\n', rest)?;
-    let key = rest[..=end].strip_suffix(b"\r\n").filter(|key| (1..=MAX_KEY_BYTES).contains(&key.len()))?;
-    Some((Request::Get { key, fetch: Fetch::default() }, 4 + end + 1))
+pub(super) fn get_or_set(input: &[u8], item_limit: usize) -> Option<(Request<'_>, usize)> {
+    let (name, rest) = input.split_first_chunk()?;
+    let key_fits = |key: &&[u8]| (1..=MAX_KEY_BYTES).contains(&key.len());
+    match name {
+        b"get " => {
+            let end = word_end(rest)?;
+            let key = rest[..=end].strip_suffix(b"\r\n").filter(key_fits)?;
+            Some((Request::Get { key, fetch: Fetch::default() }, name.len() + end + 1))
+        }
+        b"set " => {
+            let (key, mut rest) = rest.split_at(word_end(rest)?);
+            let key = Some(key).filter(key_fits)?;
+            let (flags, exptime, len) = (short_number(&mut rest)?, short_number(&mut rest)?, short_number(&mut rest)?);
+            let (value, rest) = rest.strip_prefix(b"\r\n")?.split_at_checked(len as usize)?;
+            let consumed = input.len() - rest.strip_prefix(b"\r\n")?.len();
+            let (mode, exptime) = (Mode::Set, exptime.into());
+            let request = Request::Store { key, value, mode, if_cas: None, flags, exptime, noreply: false };
+            (value.len() <= item_limit).then_some((request, consumed))
+        }
+        _ => None,
+    }
+}
+
+/// Takes a space and then one to nine digits.
+#[inline(always)]
+fn short_number(input: &mut &[u8]) -> Option<u32> {
+    let digits = input.strip_prefix(b" ")?;
+    let (mut number, mut len) = (0, 0);
+    while let Some(digit @ b'0'..=b'9') = digits.get(len).filter(|_| len < 9) {
+        (number, len) = (number * 10 + u32::from(digit - b'0'), len + 1);
+    }
+    *input = &digits[len..];
+    (len > 0).then_some(number)
 }
 
 fn parse_any<'a>(input: &'a [u8], resume: &mut Resume, item_limit: usize) -> Parsed<Request<'a>> {
@@ -271,5 +297,35 @@ fn verbosity(mut words: Words) -> Request {
         (Some(Some(level)), None) => Request::Verbosity { level, noreply },
         (Some(None), None) => invalid(reply::BAD_FORMAT, noreply),
         _ => invalid(reply::ERROR, noreply),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_shortcut_reads_what_the_full_parser_reads() {
+        let long_key = format!("get {}\r\n", "k".repeat(MAX_KEY_BYTES));
+        let seeds = ["get k\r\n", &long_key, "set k 1 20 3\r\nabc\r\n", "set k 429496729 999999999 04\r\n\r\n\r\n\r\n"];
+        let (mut random, mut taken) = (fastrand::Rng::with_seed(1), 0);
+        for _ in 0..20_000 {
+            let mut input = random.choice(seeds).unwrap().as_bytes().to_vec();
+            for _ in 0..random.usize(..3) {
+                let at = random.usize(..input.len());
+                let inserted = random.choice(*b" \r\n09-k\x1b").filter(|_| random.bool());
+                input.splice(at..at + random.usize(..2), inserted);
+            }
+            let item_limit = random.usize(3..5);
+            if let Some(short) = get_or_set(&input, item_limit) {
+                let Parsed::Complete { request, consumed } = parse_any(&input, &mut Resume::default(), item_limit)
+                else {
+                    panic!("{} is incomplete", input.escape_ascii());
+                };
+                assert_eq!(short, (request, consumed), "{}", input.escape_ascii());
+                taken += 1;
+            }
+        }
+        assert!((5000..15_000).contains(&taken), "the shortcut took {taken}");
     }
 }

@@ -25,9 +25,13 @@ pub const DELETED: &[u8] = b"DELETED\r\n";
 pub fn value(out: &mut Vec<u8>, key: &[u8], flags: u32, value: Value, cas: Option<u64>) {
     out.extend_from_slice(b"VALUE ");
     out.extend_from_slice(key);
-    out.push(b' ');
-    number::append(out, flags);
-    out.push(b' ');
+    if flags == 0 {
+        out.extend_from_slice(b" 0 ");
+    } else {
+        out.push(b' ');
+        number::append(out, flags);
+        out.push(b' ');
+    }
     number::append(out, value.len());
     if let Some(cas) = cas {
         out.push(b' ');
