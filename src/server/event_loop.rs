@@ -316,7 +316,9 @@ impl<'s> EventLoop<'s> {
         let listen = &instance.config.listen[listener];
         let certificates = listen.tls.then(|| instance.config.certificates.as_ref().expect("TLS has certificates"));
         let tls = certificates.map(|certificates| Box::new(TlsFilter::new(certificates.accept())));
-        entry.insert(Connection::new(socket.into(), Session::new(listen.speaks, client), tls));
+        let socket = socket.into();
+        self.io.open(&socket);
+        entry.insert(Connection::new(socket, Session::new(listen.speaks, client), tls));
     }
 
     fn close(&mut self, number: usize) {
@@ -333,7 +335,7 @@ impl<'s> EventLoop<'s> {
         if let Err(error) = self.waiter.registry().deregister(&mut SourceFd(&connection.socket.as_raw_fd())) {
             log::warn!("cannot stop watching a connection: {error}");
         }
-        super::io::close(connection.socket);
+        self.io.close(connection.socket);
     }
 
     /// Connections are judged as of `polled_ms`, as nothing is known of what they have done since.

@@ -7,7 +7,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 
 use rustix::buffer::spare_capacity;
-use rustix::net::{RecvFlags, SendFlags, recv, send};
+use rustix::net::{RecvFlags, SendFlags, Shutdown, recv, send, shutdown};
 use slab::Slab;
 
 use super::connection::Connection;
@@ -50,6 +50,21 @@ impl Io {
     /// The most connections that go through the phases of a turn together.
     pub fn group_size(&self) -> usize {
         if self.ring.is_some() { Ring::CAPACITY } else { 1 }
+    }
+
+    /// Call it for each connection's socket, and later [`Self::close`].
+    pub fn open(&mut self, socket: &OwnedFd) {
+        if let Some(ring) = &mut self.ring {
+            ring.attach(socket);
+        }
+    }
+
+    pub fn close(&mut self, socket: OwnedFd) {
+        if self.ring.as_mut().is_some_and(|ring| ring.detach(&socket)) {
+            // Some kernels let go of it a second later, and the client must not wait for that. It may be gone already.
+            let _ = shutdown(&socket, Shutdown::Write);
+        }
+        close(socket);
     }
 
     /// Reads into the spare capacity of each connection's input.
