@@ -5,6 +5,8 @@
 
 use std::sync::MutexGuard;
 
+use smallvec::SmallVec;
+
 use super::key::{Key, MAX_SHARDS, shard_bits};
 use super::pool::PAGE_COST;
 use super::prefetch::{LargeValues, Signposts};
@@ -19,6 +21,15 @@ pub enum Scope<'a> {
     Everything,
     /// Every shard, for a command whose operands are these keys.
     EverythingWith(&'a [Key<'a>]),
+}
+
+impl<'a> Scope<'a> {
+    fn keys(self) -> &'a [Key<'a>] {
+        match self {
+            Self::Keys(keys) | Self::EverythingWith(keys) => keys,
+            Self::Everything => &[],
+        }
+    }
 }
 
 pub struct Access<'s> {
@@ -144,20 +155,26 @@ impl<'s> Access<'s> {
         if self.atomic {
             return Section { outermost: false };
         }
-        let mut wanted = [0_u64; MAX_SHARDS / 64];
-        let mut want = |number: usize| wanted[number / 64] |= 1 << (number % 64);
-        let keys = match scope {
-            Scope::Keys(keys) | Scope::EverythingWith(keys) => keys,
-            Scope::Everything => &[],
-        };
-        if !matches!(scope, Scope::Keys(_)) {
-            (0..self.guards.len()).for_each(&mut want);
-        }
-        keys.iter().for_each(|key| want(self.number_of(key.hash)));
         if bytes > 0 && self.is_short_of(bytes) {
-            let mut operands: smallvec::SmallVec<[u64; 32]> = keys.iter().map(|key| key.hash).collect();
+            let mut operands: SmallVec<[u64; 32]> = scope.keys().iter().map(|key| key.hash).collect();
             operands.sort_unstable();
             self.make_room(&operands, bytes);
+        }
+        match scope {
+            Scope::Keys([key]) => _ = self.shard(key),
+            _ => self.lock_in_order(scope),
+        }
+        self.atomic = true;
+        self.set_overdraft(self.capped());
+        Section { outermost: true }
+    }
+
+    fn lock_in_order(&mut self, scope: Scope) {
+        let mut wanted = [0_u64; MAX_SHARDS / 64];
+        let mut want = |number: usize| wanted[number / 64] |= 1 << (number % 64);
+        match scope {
+            Scope::Keys(keys) => keys.iter().for_each(|key| want(self.number_of(key.hash))),
+            Scope::Everything | Scope::EverythingWith(_) => (0..self.guards.len()).for_each(want),
         }
         self.release();
         for (word, mut bits) in wanted.into_iter().enumerate() {
@@ -166,19 +183,16 @@ impl<'s> Access<'s> {
                 bits &= bits - 1;
             }
         }
-        self.atomic = true;
-        self.set_overdraft(self.capped());
-        Section { outermost: true }
     }
 
+    #[inline]
     pub fn leave(&mut self, section: Section) {
-        if section.outermost {
-            self.set_overdraft(Overdraft::Single);
-            self.atomic = false;
-            self.release();
-        } else {
-            self.set_overdraft(self.capped());
+        if !section.outermost {
+            return self.set_overdraft(self.capped());
         }
+        self.set_overdraft(Overdraft::Single);
+        self.atomic = false;
+        self.release();
     }
 
     /// Runs `work` with all the scope's shards locked. See [`Self::enter`].

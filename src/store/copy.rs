@@ -6,7 +6,8 @@ use super::extent::block_in;
 use super::header::Kind;
 use super::item::Item;
 use super::key::Key;
-use super::shard::{NewItem, Overdraft, Shard};
+use super::put::NewItem;
+use super::shard::{Overdraft, Shard};
 use super::slots::Slot;
 use crate::clock::Deadline;
 

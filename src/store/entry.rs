@@ -8,7 +8,8 @@ use std::ops::Range;
 use super::NoRoom;
 use super::header::{self, Bits, Field, Header, Kind};
 use super::item::Item;
-use super::shard::{MAX_PAYLOAD_BYTES, Shard};
+use super::put::MAX_PAYLOAD_BYTES;
+use super::shard::Shard;
 use super::slots::Slot;
 use crate::clock::Deadline;
 

@@ -6,7 +6,8 @@ use super::WhenFull;
 use super::access::Access;
 use super::evict::Pressure;
 use super::header::HEADER_BYTES;
-use super::shard::{MAX_PAYLOAD_BYTES, Shard};
+use super::put::MAX_PAYLOAD_BYTES;
+use super::shard::Shard;
 use super::slots::{CLASS_BYTES, CLASSES, class_of};
 use crate::sys::arena::PAGE_BYTES;
 
