@@ -15,12 +15,13 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::mpsc::sync_channel;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use format::{Header, Unreadable};
 use load::Failure;
-use save::Save;
+use save::{Save, Writer};
 use write::{Draft, beside};
 
 use crate::clock::Now;
@@ -126,26 +127,40 @@ impl Snapshots {
             report.started = report.finished + 1;
             report.started
         };
+        // The thread comes first, since a capture that has begun must be taken to its end.
+        let (snapshots, now, (handover, handed)) = (Arc::clone(self), access.now(), sync_channel::<Writer>(1));
+        let write = move || {
+            if let Ok(writer) = handed.recv() {
+                let began = Instant::now();
+                snapshots.finish(number, now, writer.write(&snapshots.settings.path), began.elapsed());
+            }
+        };
+        if let Err(error) = std::thread::Builder::new().name("ostia-save".into()).spawn(write) {
+            self.state().last_started_ms = now.ms;
+            self.finish(number, now, Err(io::Error::other(format!("no thread for it: {error}"))), Duration::ZERO);
+            return false;
+        }
         let Some((save, writer)) = save::begin(access) else { return false };
-        let (snapshots, now, began) = (Arc::clone(self), access.now(), Instant::now());
         let mut state = self.state();
         (state.running, state.last_started_ms) = (Some(Arc::new(save)), now.ms);
-        let write = move || {
-            let path = &snapshots.settings.path;
-            let outcome = writer.write(path).map_err(|error| format!("cannot save to {path:?}: {error}"));
-            match &outcome {
-                Ok(bytes) => log::debug!("saved {bytes} bytes to {path:?} in {:.2?}", began.elapsed()),
-                Err(message) => log::warn!("{message}"),
-            }
-            let mut state = snapshots.state();
-            if outcome.is_ok() {
-                state.report.last_saved_unix_secs = now.unix_secs();
-            }
-            (state.running, state.report.finished, state.report.last_error) = (None, number, outcome.err());
-            snapshots.busy.store(state.report.requested > number, Relaxed);
-        };
-        std::thread::Builder::new().name("ostia-save".into()).spawn(write).expect("a thread can be started");
+        handover.send(writer).expect("the thread waits for its writer");
         true
+    }
+
+    /// `written` is the size of the file that holds the store as of `instant`.
+    fn finish(&self, number: u64, instant: Now, written: io::Result<u64>, took: Duration) {
+        let path = &self.settings.path;
+        let outcome = written.map_err(|error| format!("cannot save to {path:?}: {error}"));
+        match &outcome {
+            Ok(bytes) => log::debug!("saved {bytes} bytes to {path:?} in {took:.2?}"),
+            Err(message) => log::warn!("{message}"),
+        }
+        let mut state = self.state();
+        if outcome.is_ok() {
+            state.report.last_saved_unix_secs = instant.unix_secs();
+        }
+        (state.running, state.report.finished, state.report.last_error) = (None, number, outcome.err());
+        self.busy.store(state.report.requested > number, Relaxed);
     }
 
     /// Saves once the loops have ended, with a thread in the place of each.
