@@ -151,8 +151,8 @@ pub struct Flags {
     #[arg(env = "OSTIA_IO", value_parser = syscalls)]
     pub io: Syscalls,
 
-    /// The longest that a busy loop polls for its next request before it sleeps; 0 never polls
-    #[arg(long, help_heading = "Process", value_name = "MICROSECONDS", default_value = "30")]
+    /// Microseconds that a busy loop may poll before sleeping
+    #[arg(long, help_heading = "Process", value_name = "N", default_value = "30")]
     #[arg(env = "OSTIA_SPIN", value_parser = values::between(0_u64, 1000))]
     pub spin: u64,
 

@@ -1,5 +1,6 @@
 //! Listening, loops, and connections that are slow, greedy or half closed.
 
+use std::collections::HashMap;
 use std::io::{Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
@@ -38,6 +39,43 @@ fn connections_are_dealt_evenly() {
     let counts: Vec<usize> =
         server.running.instance().loops.iter().map(|state| state.connections.load(Relaxed)).collect();
     assert_eq!(counts, [2; 4]);
+}
+
+#[test]
+fn short_pipelines_that_are_prefetched_together_each_get_their_own_answers() {
+    let server = TestServer::with(|config| config.loops = 1);
+    let mut random = fastrand::Rng::with_seed(1);
+    // Each client's selected database, and the values of its own keys.
+    let mut clients: Vec<_> = (0..40).map(|_| (server.connect(), 0, HashMap::new())).collect();
+    for round in 0..100 {
+        let mut batches = Vec::new();
+        for (number, (_, db, values)) in clients.iter_mut().enumerate() {
+            let (mut requests, mut replies) = (Vec::new(), Vec::new());
+            for _ in 0..random.usize(1..12) {
+                let key = format!("{number}:{}", random.u8(..4));
+                let (request, reply) = match random.u8(..8) {
+                    0 => {
+                        *db = random.u8(..2);
+                        (resp_command(&["SELECT", &db.to_string()]), Resp::ok())
+                    }
+                    1 => (resp_command(&["DEL", &key]), Resp::Int(values.remove(&(*db, key)).is_some().into())),
+                    2 | 3 => {
+                        let value = format!("{key}/{round}").repeat([1, 60, 900][random.usize(..3)]);
+                        values.insert((*db, key.clone()), value.clone());
+                        (resp_command(&["SET", &key, &value]), Resp::ok())
+                    }
+                    _ => (resp_command(&["GET", &key]), values.get(&(*db, key)).map_or(Resp::Nil, Resp::bulk)),
+                };
+                requests.extend(request);
+                replies.push(reply);
+            }
+            batches.push((requests, replies));
+        }
+        clients.iter_mut().zip(&batches).for_each(|((client, ..), (requests, _))| _ = client.send(requests));
+        for ((client, ..), (_, replies)) in clients.iter_mut().zip(batches) {
+            replies.into_iter().for_each(|reply| assert_eq!(client.resp(), reply, "round {round}"));
+        }
+    }
 }
 
 #[test]
