@@ -129,7 +129,7 @@ pub struct Load {
     /// The exponent of Zipf's law
     #[arg(long, value_name = "EXPONENT", default_value_t = 1.0, value_parser = exponent)]
     pub key_zipf_exp: f64,
-    /// Take keys from a file of big-endian 32-bit numbers, plain or .xz
+    /// Take keys from a file: the lines of a .txt, or else big-endian 32-bit numbers; plain or .xz
     #[arg(long, value_name = "FILE", conflicts_with_all = ["key_pattern", "key_minimum", "key_maximum"])]
     pub trace: Option<PathBuf>,
     /// Seeds the choice of commands and keys

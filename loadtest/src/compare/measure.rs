@@ -5,6 +5,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
 
 use super::results::{Figure, Reading, Row, Series, Target, median};
 use super::scenarios::{Method, Scenario, TRACE};
@@ -13,6 +14,7 @@ use super::{Entrant, Options, entrants};
 use crate::engine::stats::Tally;
 use crate::engine::{self, Outcome, QUIET_TICK, Run};
 use crate::options::{Driving, Load};
+use crate::protocol::Protocol;
 use crate::sys::process::{cpu_time, memory_bytes};
 use crate::workload::Plan;
 
@@ -173,7 +175,7 @@ impl Bench<'_> {
     ) -> Result<Vec<Reading>> {
         let afresh = matches!(scenario.method, Method::SpeedAfresh);
         let driving = self.driving(scenario.setup);
-        let load = Load { protocol: entrant.protocol, seed: round as u64 + 1, ..load.clone() };
+        let load = Load { protocol: entrant.protocol, seed: seed(round, entrant.protocol), ..load.clone() };
         let plan = Plan::new(&load)?;
         if afresh {
             self.servers.clear();
@@ -278,6 +280,12 @@ impl Bench<'_> {
     }
 }
 
+/// ostia takes a turn for each protocol on one server. With one seed for all, a later turn would
+/// repeat the keys that an earlier one had just written, which no peer gets to do. The warm-up has 0.
+fn seed(round: usize, protocol: Protocol) -> u64 {
+    (round * Protocol::value_variants().len() + protocol as usize + 1) as u64
+}
+
 fn timed_readings(plan: &Plan, outcome: &Outcome, server_cpu: Duration, figures: &[(Figure, Target)]) -> Vec<Reading> {
     let tallies = plan.operations.iter().zip(&outcome.stats.tallies);
     let keys: f64 = tallies.map(|(operation, tally)| operation.keys as f64 * tally.requests as f64).sum();
@@ -302,4 +310,21 @@ fn idle_percent(server: &Server) -> Result<f64> {
     let before = cpu_time(server.pid())?;
     thread::sleep(IDLE_WAIT);
     Ok(100.0 * (cpu_time(server.pid())? - before).div_duration_f64(IDLE_WAIT))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn no_turn_repeats_the_keys_of_another_or_of_the_warm_up() {
+        let mut used = HashSet::from([0]);
+        for round in 0..5 {
+            for &protocol in Protocol::value_variants() {
+                assert!(used.insert(seed(round, protocol)), "{protocol:?} in round {round}");
+            }
+        }
+    }
 }

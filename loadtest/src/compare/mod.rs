@@ -18,7 +18,7 @@ use crate::options::{Io, Load, seconds};
 use crate::protocol::Protocol;
 use crate::report::{self, quantity};
 use crate::sys::process;
-use crate::workload::named_commands;
+use crate::workload::{named_commands, trace};
 use measure::Bench;
 use render::Comparison;
 use scenarios::{Against, SCENARIOS, Scenario};
@@ -93,6 +93,10 @@ impl fmt::Display for Entrant {
 pub fn run(options: &Options) -> Result<()> {
     let mut chosen = scenarios::select(&options.scenarios)?;
     report::check_writable([&options.json_out_file, &options.svg])?;
+    if let Some(path) = &options.trace {
+        // Otherwise a bad file would show late, and as a fault of each server.
+        trace::read(path)?;
+    }
     let mut notes = Vec::new();
     let installed = find_programs(options, &mut notes)?;
     let cpus = process::allowed_cpus()?;

@@ -8,6 +8,7 @@ use serde::Serialize;
 use super::results::{Figure, Row, Series, Target};
 use super::servers::{Installed, Program};
 use crate::report::chart::{Bars, Group};
+use crate::report::html::escape;
 use crate::report::quantity;
 use crate::report::table::Table;
 
@@ -114,6 +115,7 @@ impl fmt::Display for Comparison<'_> {
         if !self.notes.is_empty() {
             writeln!(out)?;
         }
-        self.notes.iter().try_for_each(|note| writeln!(out, "- {note}"))
+        // A note may quote a server, and Markdown passes tags on to the page.
+        self.notes.iter().try_for_each(|note| writeln!(out, "- {}", escape(note)))
     }
 }

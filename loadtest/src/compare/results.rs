@@ -123,7 +123,7 @@ impl Row {
         }
         let ratio = rivals.first().and_then(|best| {
             let ratios = ostia.rounds.iter().zip(&best.rounds).map(|(ours, theirs)| ours / theirs);
-            let ratios = ratios.filter(|ratio| ratio.is_finite());
+            let ratios = ratios.filter(|ratio| !ratio.is_nan());
             Some(Ratio {
                 median: median(ratios.clone())?,
                 lowest: ratios.clone().reduce(f64::min)?,
@@ -181,6 +181,15 @@ mod tests {
             let actual = (row.rivals[0].program, row.ratio.unwrap().median, row.met);
             assert_eq!(actual, (best, ratio, met), "{figure:?} {target:?}");
         }
+    }
+
+    #[test]
+    fn a_rival_with_no_misses_is_not_passed_over() {
+        let (ostia, rivals) = (series(Program::Ostia, [1.0; 3]), vec![series(Program::Valkey, [0.0; 3])]);
+        assert_eq!(
+            Row::new(&SCENARIOS[0], Figure::MissShare, Target::RatioAtMost(1.0), ostia, rivals).met,
+            Some(false)
+        );
     }
 
     #[test]

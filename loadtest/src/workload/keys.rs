@@ -1,12 +1,7 @@
 //! Which key comes next: uniform, Zipf, in order, or from a trace.
 
-use std::collections::HashMap;
-use std::fs::File;
-use std::io::{BufReader, Read};
 use std::ops::Range;
-use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 
 use super::weighted::Weighted;
@@ -42,35 +37,6 @@ impl Keys {
             start += len;
         }
         Self::Zipf(Weighted::new(runs))
-    }
-
-    /// Reads big-endian 32-bit keys, compressed if the name ends in `.xz`.
-    pub fn trace(path: &Path) -> Result<Self> {
-        let read = || {
-            let mut file = BufReader::new(File::open(path)?);
-            let mut bytes = Vec::new();
-            if path.extension().is_some_and(|extension| extension == "xz") {
-                lzma_rust2::XzReader::new(file, true).read_to_end(&mut bytes)?;
-            } else {
-                file.read_to_end(&mut bytes)?;
-            }
-            Self::from_trace_bytes(&bytes)
-        };
-        read().with_context(|| format!("cannot read the trace {path:?}"))
-    }
-
-    /// Numbers the keys in order of first use, so that any 32-bit key fits in eight digits.
-    fn from_trace_bytes(bytes: &[u8]) -> Result<Self> {
-        let (keys, rest) = bytes.as_chunks::<4>();
-        ensure!(!keys.is_empty() && rest.is_empty(), "it is not a series of 32-bit keys");
-        let mut numbers = HashMap::new();
-        let renumber = |key| {
-            let next = numbers.len() as u32;
-            *numbers.entry(key).or_insert(next)
-        };
-        let trace = keys.iter().map(renumber).collect();
-        ensure!(numbers.len() <= KEY_LIMIT as usize, "it has over {KEY_LIMIT} distinct keys");
-        Ok(Self::Trace(trace))
     }
 
     /// The number of keys in one pass.
@@ -136,13 +102,5 @@ mod tests {
     fn threads_share_an_ordered_pass() {
         assert_eq!(draw(&Keys::Sequential(10..15), 0, 2, 4), [10, 12, 14, 11]);
         assert_eq!(draw(&Keys::Sequential(10..15), 1, 2, 3), [11, 13, 10]);
-    }
-
-    #[test]
-    fn a_trace_keeps_its_repeats_and_must_be_whole() {
-        let bytes = [u32::MAX, 7, u32::MAX, 9].map(u32::to_be_bytes).concat();
-        assert_eq!(draw(&Keys::from_trace_bytes(&bytes).unwrap(), 0, 1, 4), [0, 1, 0, 2]);
-        assert!(Keys::from_trace_bytes(&bytes[1..]).is_err());
-        assert!(Keys::from_trace_bytes(b"").is_err());
     }
 }

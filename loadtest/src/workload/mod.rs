@@ -3,6 +3,7 @@
 pub mod catalog;
 pub mod keys;
 pub mod template;
+pub mod trace;
 mod weighted;
 
 use std::time::Duration;
@@ -239,7 +240,7 @@ fn steps((low, high): (u32, u32), most: u32) -> Vec<u32> {
 
 fn key_source(load: &Load) -> Result<Keys> {
     if let Some(path) = &load.trace {
-        return Keys::trace(path);
+        return trace::read(path).map(Keys::Trace);
     }
     ensure!(load.key_minimum <= load.key_maximum, "--key-minimum is above --key-maximum");
     let range = load.key_minimum..load.key_maximum + 1;
