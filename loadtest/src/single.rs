@@ -1,15 +1,17 @@
 //! The default mode: one load against one running server.
 
 use std::path::PathBuf;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 
 use crate::engine::{self, Run, Sample};
 use crate::options::{Driving, Endpoint, Load};
 use crate::report::summary::Summary;
 use crate::report::{self, html, quantity};
+use crate::sys::process;
 use crate::workload::Plan;
 
 #[derive(Args)]
@@ -67,14 +69,19 @@ pub fn run(options: &Options) -> Result<()> {
             eprintln!("{seconds:5.0} s {rate:>8} requests/s   p99 {p99_us:.0} µs   {errors} errors");
         }
     };
-    let outcome = Run::connect(&plan, endpoint, *driving)?.send(tick(&plan), progress)?;
+    let mut run = Run::connect(&plan, endpoint, *driving)?;
+    let abandoned = run.abandoned.clone();
+    process::on_interrupt(move |_| abandoned.store(true, Ordering::Relaxed))?;
+    let outcome = run.send(tick(&plan), progress)?;
 
     let summary = Summary::new(&plan, &outcome, &output.print_percentiles);
     let json = serde_json::to_string_pretty(&summary)? + "\n";
     report::print(&if output.json { json.clone() } else { summary.to_string() })?;
     report::save(&output.json_out_file, || Ok(json))?;
     report::save(&output.html, || html::page(&summary, &outcome))?;
-    outcome.faultless().map(drop)
+    outcome.faultless()?;
+    ensure!(!run.abandoned.load(Ordering::Relaxed), "interrupted; the figures are of the load so far");
+    Ok(())
 }
 
 /// Fine enough to plot a short load, coarse enough to keep a long one's timeline small.

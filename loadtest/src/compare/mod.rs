@@ -105,7 +105,12 @@ pub fn run(options: &Options) -> Result<()> {
     process::pin(&cpus[cpus.len() - 1..])?;
 
     let scratch = tempfile::TempDir::with_prefix("ostia-loadtest-")?;
-    process::remove_on_interrupt(scratch.path().to_owned())?;
+    let folder = scratch.path().to_owned();
+    process::on_interrupt(|status| {
+        // Nobody is left to tell of a failure. The servers die with this process.
+        let _ = fs::remove_dir_all(folder);
+        std::process::exit(status);
+    })?;
 
     let first_like = |scenario: &&Scenario| {
         SCENARIOS.iter().position(|other| (other.setup, other.data) == (scenario.setup, scenario.data))

@@ -9,7 +9,7 @@ mod worker;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{self, Receiver};
+use std::sync::{Arc, Barrier, OnceLock, mpsc};
 use std::time::Duration;
 use std::{panic, thread};
 
@@ -67,30 +67,32 @@ pub struct Run<'a> {
     plan: &'a Plan,
     driving: Driving,
     connections: Vec<Connection>,
+    /// Setting this ends the load early, with the counts so far.
+    pub abandoned: Arc<AtomicBool>,
 }
 
 impl<'a> Run<'a> {
     pub fn connect(plan: &'a Plan, endpoint: &Endpoint, driving: Driving) -> Result<Self> {
         let count = plan.threads * plan.clients_per_thread;
         let connections = net::connect(endpoint, plan.protocol, plan.setup.as_deref(), count, driving.timeout)?;
-        Ok(Self { plan, driving, connections })
+        Ok(Self { plan, driving, connections, abandoned: Arc::default() })
     }
 
     /// Sends the load, once, and calls `progress` after each whole tick.
     pub fn send(&mut self, tick: Duration, progress: impl FnMut(&Sample)) -> Result<Outcome> {
         let (plan, driving) = (self.plan, self.driving);
-        let abandoned = &AtomicBool::new(false);
+        let (abandoned, start, ready) = (&*self.abandoned, &OnceLock::new(), &Barrier::new(plan.threads));
         let (ticks, reports) = mpsc::channel();
         thread::scope(|scope| {
             let shares = self.connections.chunks_mut(plan.clients_per_thread).enumerate();
             let spawn = move |(thread, connections)| {
-                let assignment = Assignment { plan, driving, thread, tick, ticks: ticks.clone(), abandoned };
+                let assignment = Assignment { plan, driving, thread, tick, ticks: ticks.clone(), start, abandoned };
                 scope.spawn(move || {
-                    serve(connections, &assignment).inspect_err(|_| abandoned.store(true, Ordering::Relaxed))
+                    serve(connections, &assignment, ready).inspect_err(|_| abandoned.store(true, Ordering::Relaxed))
                 })
             };
             let threads: Vec<_> = shares.map(spawn).collect();
-            let (stats, timeline) = collect(&reports, plan, tick, progress);
+            let (stats, timeline) = collect(reports, plan, tick, progress);
             let mut outcome = Outcome { stats, timeline, ..Outcome::default() };
             for thread in threads {
                 let finish = thread.join().unwrap_or_else(|cause| panic::resume_unwind(cause))?;
@@ -120,22 +122,29 @@ pub fn prefill(load: &Load, endpoint: &Endpoint, driving: Driving) -> Result<()>
 
 /// Adds up the threads' reports until they have all ended.
 fn collect(
-    reports: &Receiver<Report>,
+    reports: impl IntoIterator<Item = Report>,
     plan: &Plan,
     tick: Duration,
     mut progress: impl FnMut(&Sample),
 ) -> (Stats, Vec<Sample>) {
     let mut total = Stats::new(plan.operations.len());
     let mut timeline = Vec::new();
-    // For each open tick, how many threads have reported it and what they counted.
+    // For each open tick, how many threads have reported the whole of it, and what all counted.
     let mut open: BTreeMap<usize, (usize, Tally)> = BTreeMap::new();
-    for Report { whole_tick, stats } in reports {
-        total.add(&stats);
-        let Some(number) = whole_tick else { continue };
-        let (reported, tally) = open.entry(number).or_default();
-        *reported += 1;
-        tally.add(&stats.total());
-        if *reported == plan.threads {
+    // The tick in which each thread ended. No later one waits for it.
+    let mut ends = Vec::new();
+    for report in reports {
+        total.add(&report.stats);
+        let (whole, tally) = open.entry(report.tick).or_default();
+        tally.add(&report.stats.total());
+        if report.is_last {
+            ends.push(report.tick);
+        } else {
+            *whole += 1;
+        }
+        while let Some((&number, (whole @ 1.., tally))) = open.first_key_value()
+            && whole + ends.iter().filter(|&&end| end <= number).count() == plan.threads
+        {
             let sample = Sample {
                 seconds: (tick * (number as u32 + 1)).as_secs_f64(),
                 requests_per_second: tally.requests as f64 / tick.as_secs_f64(),
@@ -152,19 +161,18 @@ fn collect(
     (total, timeline)
 }
 
-/// Chooses the transport for one thread's connections, and runs its loop.
-fn serve(connections: &mut [Connection], assignment: &Assignment) -> Result<Finish> {
+/// Chooses the transport for one thread's connections, and runs its loop once all threads are ready.
+fn serve(connections: &mut [Connection], assignment: &Assignment, ready: &Barrier) -> Result<Finish> {
     let sessions = connections.iter_mut().filter_map(|connection| connection.tls.take());
     let sessions: Vec<_> = sessions.map(|session| *session).collect();
     let sockets: Vec<_> = connections.iter().map(|connection| &connection.socket).collect();
-    let ring = match assignment.driving.io {
-        Io::Auto => Ring::new(&sockets).ok(),
-        Io::Uring => Some(Ring::new(&sockets).context("io_uring is not available")?),
-        Io::Epoll => None,
-    };
+    let ring = (assignment.driving.io != Io::Epoll).then(|| Ring::new(&sockets));
+    // Nothing above returns early, which would leave the others waiting.
+    ready.wait();
     match ring {
-        Some(ring) => serve_over(ring, sessions, assignment),
-        None => serve_over(Epoll::new(&sockets)?, sessions, assignment),
+        Some(Ok(ring)) => serve_over(ring, sessions, assignment),
+        Some(Err(error)) if assignment.driving.io == Io::Uring => Err(error).context("io_uring is not available"),
+        _ => serve_over(Epoll::new(&sockets)?, sessions, assignment),
     }
 }
 

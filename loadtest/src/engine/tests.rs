@@ -137,6 +137,37 @@ fn an_open_loop_that_falls_behind_says_by_how_much() {
 }
 
 #[test]
+fn the_threads_of_an_open_loop_take_turns() {
+    let outcome = load("-w get -t 4 -c 1 -n 1 --rate 20", &Cache::default().listen(), driving(Io::Auto)).unwrap();
+    assert!(outcome.elapsed >= Duration::from_millis(150), "the fourth request is not due before");
+}
+
+#[test]
+fn the_timeline_goes_on_after_a_thread_has_ended() {
+    let plan = Plan::new(&Load::from_words("-w get -t 2").unwrap()).unwrap();
+    let reports = [(0, false), (1, false), (0, true), (2, false), (3, true)].map(|(tick, is_last)| {
+        let mut stats = Stats::new(1);
+        stats.tallies[0].requests = 1;
+        Report { tick, is_last, stats }
+    });
+    let (_, timeline) = collect(reports, &plan, Duration::from_secs(1), |_| {});
+    let rates: Vec<_> = timeline.iter().map(|sample| sample.requests_per_second).collect();
+    assert_eq!(rates, [2.0, 1.0, 1.0]);
+}
+
+#[test]
+fn an_abandoned_load_keeps_its_counts() {
+    let plan = Plan::new(&Load::from_words("-w get -t 2 -c 1 --test-time 60").unwrap()).unwrap();
+    let mut run = Run::connect(&plan, &Cache::default().listen(), driving(Io::Auto)).unwrap();
+    let abandoned = run.abandoned.clone();
+    let stop = |sample: &Sample| {
+        abandoned.fetch_or(sample.requests_per_second > 0.0, Ordering::Relaxed);
+    };
+    let outcome = run.send(Duration::from_millis(10), stop).unwrap();
+    assert!(counts(&outcome)[0] > 0 && outcome.elapsed < Duration::from_secs(60));
+}
+
+#[test]
 fn a_server_that_stops_answering_ends_the_load() {
     let cases = [(Flaw::HangsUp, "closed"), (Flaw::Stalls(Duration::from_secs(60)), "silent")];
     for io in TRANSPORTS {

@@ -6,6 +6,7 @@
 
 use std::collections::VecDeque;
 use std::mem;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
@@ -33,14 +34,17 @@ pub struct Assignment<'a> {
     pub thread: usize,
     pub tick: Duration,
     pub ticks: Sender<Report>,
-    /// Set when a thread has failed, so that the others stop.
+    /// When the load began. All threads keep the same time, or their rates could not be added.
+    pub start: &'a OnceLock<Instant>,
+    /// Set when a thread has failed or the user has interrupted, so that all stop.
     pub abandoned: &'a AtomicBool,
 }
 
 /// A thread's counts since its last report.
 pub struct Report {
-    /// The number of the tick that they cover, unless the load ended within it.
-    pub whole_tick: Option<usize>,
+    pub tick: usize,
+    /// Whether the thread ended within the tick.
+    pub is_last: bool,
     pub stats: Stats,
 }
 
@@ -72,8 +76,10 @@ struct Worker<'a, T> {
     /// The thread's share of the requests.
     quota: u64,
     deadline_ns: u64,
-    /// The time between an open loop's requests.
+    /// The time between this thread's requests in an open loop.
     interval_ns: Option<f64>,
+    /// The part of an interval by which they follow the first thread's, so that threads take turns.
+    phase: f64,
 }
 
 pub fn run<T: Transport>(transport: T, assignment: &Assignment) -> Result<Finish> {
@@ -91,6 +97,7 @@ pub fn run<T: Transport>(transport: T, assignment: &Assignment) -> Result<Finish
         quota: plan.requests.map_or(u64::MAX, share),
         deadline_ns: plan.duration.map_or(u64::MAX, nanoseconds),
         interval_ns: plan.rate.map(|rate| 1e9 * threads as f64 / f64::from(rate)),
+        phase: thread as f64 / threads as f64,
     }
     .run(assignment)
 }
@@ -100,9 +107,9 @@ impl<T: Transport> Worker<'_, T> {
         let tick_ns = nanoseconds(assignment.tick);
         let timeout = assignment.driving.timeout;
         let cpu_at_start = thread_cpu_time()?;
-        let start = Instant::now();
+        let start = *assignment.start.get_or_init(Instant::now);
         let clock = || nanoseconds(start.elapsed());
-        let (mut now, mut tick, mut last_heard, mut in_vain_ns) = (0, 0, 0, 0);
+        let (mut now, mut tick, mut last_heard, mut in_vain_ns) = (clock(), 0, 0, 0);
         let mut heard_last_turn = false;
         while !assignment.abandoned.load(Ordering::Relaxed) {
             let (turn_start, issued_before) = (now, self.issued);
@@ -137,13 +144,13 @@ impl<T: Transport> Worker<'_, T> {
             heard_last_turn = heard;
             ensure!(now - last_heard < nanoseconds(timeout), "the server was silent for {timeout:?}");
             while now >= (tick as u64 + 1) * tick_ns {
-                self.report(Some(tick), assignment)?;
+                self.report(tick, false, assignment)?;
                 tick += 1;
             }
         }
         let cpu = thread_cpu_time()? - cpu_at_start;
         let busy = cpu.saturating_sub(Duration::from_nanos(in_vain_ns));
-        self.report(None, assignment)?;
+        self.report(tick, true, assignment)?;
         // What fell due during the last turn was never refused a connection.
         let overdue = self.due(now.min(self.deadline_ns).saturating_sub(POLL_AHEAD_NS));
         let unsent = self.interval_ns.map_or(0, |_| overdue.saturating_sub(self.issued));
@@ -152,11 +159,12 @@ impl<T: Transport> Worker<'_, T> {
 
     /// How many requests should have left by `now`.
     fn due(&self, now: u64) -> u64 {
-        self.interval_ns.map_or(self.quota, |interval| self.quota.min((now as f64 / interval) as u64 + 1))
+        self.interval_ns
+            .map_or(self.quota, |interval| self.quota.min((now as f64 / interval + (1.0 - self.phase)) as u64))
     }
 
     fn next_due_ns(&self) -> Option<u64> {
-        self.interval_ns.map(|interval| (self.issued as f64 * interval) as u64)
+        self.interval_ns.map(|interval| ((self.issued as f64 + self.phase) * interval) as u64)
     }
 
     /// How long the thread may sleep.
@@ -225,9 +233,9 @@ impl<T: Transport> Worker<'_, T> {
         self.dispatch(now)
     }
 
-    fn report(&mut self, whole_tick: Option<usize>, assignment: &Assignment) -> Result<()> {
+    fn report(&mut self, tick: usize, is_last: bool, assignment: &Assignment) -> Result<()> {
         let stats = mem::replace(&mut self.stats, Stats::new(self.plan.operations.len()));
-        Ok(assignment.ticks.send(Report { whole_tick, stats })?)
+        Ok(assignment.ticks.send(Report { tick, is_last, stats })?)
     }
 }
 

@@ -19,10 +19,13 @@ pub fn print(text: &str) -> Result<()> {
     }
 }
 
-/// Finds a bad path before a long run rather than after it. An existing file keeps its contents.
+/// Finds a bad path before a long run rather than after it. It leaves every file as it was.
 pub fn check_writable<const N: usize>(paths: [&Option<PathBuf>; N]) -> Result<()> {
     for path in paths.into_iter().flatten() {
-        let opened = File::options().append(true).create(true).open(path);
+        let opened = match File::create_new(path) {
+            Ok(_) => fs::remove_file(path),
+            Err(_) => File::options().append(true).create(true).open(path).map(drop),
+        };
         opened.with_context(|| format!("cannot write {path:?}"))?;
     }
     Ok(())
@@ -49,4 +52,19 @@ pub fn quantity(number: f64) -> String {
         _ => 3,
     };
     format!("{scaled:.decimals$}{suffix}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn checking_a_path_neither_leaves_nor_changes_a_file() {
+        let folder = tempfile::tempdir().unwrap();
+        let [new, old, lost] = ["new", "old", "no/such"].map(|name| folder.path().join(name));
+        fs::write(&old, "kept").unwrap();
+        check_writable([&Some(new.clone()), &Some(old.clone())]).unwrap();
+        assert_eq!((new.exists(), fs::read_to_string(old).unwrap().as_str()), (false, "kept"));
+        assert!(check_writable([&Some(lost)]).is_err());
+    }
 }

@@ -83,7 +83,7 @@ impl<'a> Summary<'a> {
             bytes_sent: stats.bytes_sent,
             bytes_received: stats.bytes_received,
             unsent: outcome.unsent,
-            generator_ns_per_request: outcome.busy.as_nanos() as f64 / total.requests as f64,
+            generator_ns_per_request: outcome.busy.as_nanos() as f64 / total.requests.max(1) as f64,
             total,
             first_error: stats.first_error.as_deref(),
             timeline: &outcome.timeline,

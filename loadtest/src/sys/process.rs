@@ -1,7 +1,6 @@
 //! Processes and threads: where they run, what they use, and when they end.
 
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
 use std::process::{self, Command};
 use std::time::Duration;
 use std::{fs, thread};
@@ -40,16 +39,17 @@ pub fn confine(command: &mut Command, cpus: &[usize]) -> Result<()> {
     Ok(())
 }
 
-/// On SIGINT, SIGTERM or SIGHUP, removes `folder` and exits. Call it before starting any thread.
-pub fn remove_on_interrupt(folder: PathBuf) -> Result<()> {
+/// At SIGINT, SIGTERM or SIGHUP, calls `action` with the exit status that the signal usually gives.
+/// A second signal exits. Call it while there is no other thread.
+pub fn on_interrupt(action: impl FnOnce(i32) + Send + 'static) -> Result<()> {
     let signals = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP]);
     signals.thread_block()?;
     thread::spawn(move || {
-        if let Ok(signal) = signals.wait() {
-            // Nobody is left to tell of a failure.
-            let _ = fs::remove_dir_all(folder);
-            process::exit(128 + signal as i32);
-        }
+        let next_status = || 128 + signals.wait().expect("the signals are valid") as i32;
+        action(next_status());
+        // `timeout` and some wrappers send one interruption twice: to the process and to its group.
+        thread::sleep(Duration::from_secs(1));
+        process::exit(next_status());
     });
     Ok(())
 }
