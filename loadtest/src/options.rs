@@ -111,9 +111,9 @@ pub struct Load {
     #[arg(long, default_value_t = 50, value_parser = value_parser!(u32).range(1..=500_000))]
     pub elements: u32,
 
-    /// Bytes in a key
-    #[arg(long, value_name = "BYTES", default_value_t = 20, value_parser = value_parser!(u32).range(8..=65_535))]
-    pub key_size: u32,
+    /// Bytes in a key [default: 20, or as many as --key-prefix needs]
+    #[arg(long, value_name = "BYTES", value_parser = value_parser!(u32).range(8..=65_535))]
+    pub key_size: Option<u32>,
     /// How keys start [default: by kind of data, as in `key:` and `list:`]
     #[arg(long, value_name = "TEXT", value_parser = prefix)]
     pub key_prefix: Option<String>,

@@ -48,6 +48,9 @@ struct Output {
     /// Show no progress
     #[arg(short, long)]
     quiet: bool,
+    /// memtier_benchmark's switches for what is always so here.
+    #[arg(long = "hide-histogram", alias = "distinct-client-seed", hide = true)]
+    _always_so: bool,
 }
 
 pub fn run(options: &Options) -> Result<()> {

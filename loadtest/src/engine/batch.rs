@@ -212,6 +212,8 @@ impl Batch {
             match (operation.answer, element.kind) {
                 (Answer::HitOrMiss, Kind::Nothing) => tally.misses += 1,
                 (Answer::HitOrMiss, _) if as_expected => tally.hits += 1,
+                (Answer::Any, Kind::Value | Kind::NamedValue(_) | Kind::Array) => tally.hits += 1,
+                (Answer::Any, kind) => tally.misses += u64::from(kind == Kind::Nothing && reply::is_no_data(bytes)),
                 // `:0` is a count like any other, but an unnamed refusal is not a success.
                 (_, kind) if as_expected && (kind != Kind::Nothing || !start.is_empty()) => {}
                 _ => self.fault("an unexpected reply", bytes, stats),
@@ -304,6 +306,12 @@ mod tests {
             ("-w mget -P resp", b"*3\r\n$-1\r\n$-1\r\n$8\r\n00000003\r\n", [1, 2, 0]),
             ("-w get -P resp", &large("00000001"), [1, 0, 0]),
             ("-w get -P resp", b"$16\r\n0000000100000009\r\n", [0, 0, 1]),
+            ("--command X -P resp", b"+OK\r\n", [0, 0, 0]),
+            ("--command X -P resp", b":0\r\n", [0, 0, 0]),
+            ("--command X -P resp", b"$-1\r\n", [0, 1, 0]),
+            ("--command X -P resp", b"$1\r\na\r\n", [1, 0, 0]),
+            ("--command X", b"STORED\r\n", [0, 0, 0]),
+            ("--command X", b"END\r\n", [0, 1, 0]),
             ("-w hset -P resp", b":0\r\n", [0, 0, 0]),
             ("-w lrange -P resp", b"*2\r\n$1\r\na\r\n$1\r\nb\r\n", [1, 0, 0]),
             ("-w transaction -P resp", b"+OK\r\n+QUEUED\r\n+QUEUED\r\n*2\r\n-OOM\r\n$-1\r\n", [0, 0, 1]),

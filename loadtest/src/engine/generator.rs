@@ -17,7 +17,7 @@ impl<'a> Generator<'a> {
     pub fn new(plan: &'a Plan, thread: usize) -> Self {
         // Forking scatters the seeds; neighbouring ones would give related streams.
         let rng = Rng::with_seed(plan.seed.wrapping_mul(1024).wrapping_add(thread as u64)).fork();
-        Self { plan, rng, cursor: Cursor { position: thread, stride: plan.threads } }
+        Self { plan, rng, cursor: Cursor::new(thread, plan.threads, plan.operations.len()) }
     }
 
     /// Starts `batch` afresh with `count` drawn requests.
@@ -28,7 +28,7 @@ impl<'a> Generator<'a> {
         }
         for _ in 0..count {
             let operation = self.plan.mix.index(self.rng.u32(..));
-            let key = self.next_key();
+            let key = self.next_key(operation);
             self.push(batch, operation, key, output);
         }
     }
@@ -47,7 +47,7 @@ impl<'a> Generator<'a> {
         batch.deferred.clear();
         let first_drawn = batch.keys.len();
         for _ in 0..count {
-            let key = self.next_key();
+            let key = self.next_key(GET);
             if batch.keys[first_drawn..].contains(&digits(key)) {
                 batch.deferred.push(key);
             } else {
@@ -57,8 +57,8 @@ impl<'a> Generator<'a> {
     }
 
     #[inline(always)]
-    fn next_key(&mut self) -> u32 {
-        self.plan.keys.next(&mut self.cursor, &mut self.rng)
+    fn next_key(&mut self, operation: usize) -> u32 {
+        self.plan.keys.next(operation, &mut self.cursor, &mut self.rng)
     }
 
     /// Adds a request for `key`, and for as many further keys as the operation takes.
@@ -68,7 +68,7 @@ impl<'a> Generator<'a> {
         let first_key = batch.keys.len();
         batch.keys.push(digits(key));
         for _ in 1..operation.keys {
-            batch.keys.push(digits(self.next_key()));
+            batch.keys.push(digits(self.next_key(index)));
         }
         let template = operation.template(key);
         template.write(&batch.keys[first_key..], &mut self.rng, output);

@@ -111,7 +111,12 @@ fn ask(stream: &mut (impl Read + Write), protocol: Protocol, request: &[u8]) -> 
             Ok(_) | Err(Stop::Incomplete) if filled < input.len() => continue,
             _ => false,
         };
-        ensure!(accepted, "the server answered {}", quote(&input[..filled]));
+        ensure!(
+            accepted,
+            "the server answered {}; check --protocol (now {}) and --authenticate",
+            quote(&input[..filled]),
+            protocol.name()
+        );
         return Ok(());
     }
 }

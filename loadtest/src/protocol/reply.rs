@@ -50,6 +50,11 @@ pub fn element(protocol: Protocol, input: &[u8], key_len: Option<usize>) -> Resu
     }
 }
 
+/// Whether a reply of `Kind::Nothing` is that of a read, rather than a refused write or a count of 0.
+pub fn is_no_data(reply: &[u8]) -> bool {
+    matches!(reply, [b'$' | b'*', ..] | [b'E', b'N', ..] | [0x81, 0x00 | 0x1d, ..])
+}
+
 impl Element {
     #[inline(always)]
     pub fn len(&self) -> usize {
@@ -90,6 +95,8 @@ fn memcached_line(input: &[u8], key_len: Option<usize>) -> Result<Element, Stop>
         let end = line_end(input, input.len().min(2))?;
         let kind = match &input[..end] {
             [b'E', b'R', b'R', ..] | [_, _, _, _, _, _, b'_', b'E', b'R', b'R', ..] => Kind::Error,
+            // From a server that speaks only RESP.
+            [b'-', b'A'..=b'Z', ..] => Kind::Error,
             [b'E', b'N' | b'X', ..] | [b'N', b'F' | b'S', ..] | [b'N', b'O', b'T', b'_', ..] => Kind::Nothing,
             _ => Kind::Status,
         };
@@ -190,6 +197,7 @@ mod tests {
             (Text, "ERROR\r\n", Kind::Error, 0),
             (Text, "SERVER_ERROR out of memory\r\n", Kind::Error, 0),
             (Text, "CLIENT_ERROR bad\r\n", Kind::Error, 0),
+            (Text, "-ERR unknown command\r\n", Kind::Error, 0),
             (Meta, "VA 12 f0\r\n", Kind::Value, 12),
             (Meta, "HD\r\n", Kind::Status, 0),
             (Meta, "NF\r\n", Kind::Nothing, 0),

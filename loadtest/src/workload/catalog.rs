@@ -39,6 +39,8 @@ pub enum Answer {
     HitOrMiss,
     /// The expected reply alone.
     Always,
+    /// Anything but an error. Data is a hit and its absence a miss; a status or a count is neither.
+    Any,
 }
 
 #[derive(Debug)]

@@ -19,8 +19,9 @@ pub enum Keys {
 
 /// One thread's place in an ordered source. Threads take turns, so each entry is used once a pass.
 pub struct Cursor {
-    pub position: usize,
-    pub stride: usize,
+    /// One for each operation: in a sequence, sets and gets each walk all the keys.
+    positions: Vec<usize>,
+    stride: usize,
 }
 
 impl Keys {
@@ -49,12 +50,12 @@ impl Keys {
     }
 
     #[inline(always)]
-    pub fn next(&self, cursor: &mut Cursor, rng: &mut Rng) -> u32 {
+    pub fn next(&self, operation: usize, cursor: &mut Cursor, rng: &mut Rng) -> u32 {
         match self {
             Self::Uniform(range) => within(range, rng),
             Self::Zipf(runs) => within(runs.pick(rng.u32(..)), rng),
-            Self::Sequential(range) => range.start + cursor.advance(range.len()) as u32,
-            Self::Trace(trace) => trace[cursor.advance(trace.len())],
+            Self::Sequential(range) => range.start + cursor.advance(operation, range.len()) as u32,
+            Self::Trace(trace) => trace[cursor.advance(0, trace.len())],
         }
     }
 }
@@ -66,13 +67,18 @@ fn within(range: &Range<u32>, rng: &mut Rng) -> u32 {
 }
 
 impl Cursor {
+    pub fn new(thread: usize, threads: usize, operations: usize) -> Self {
+        Self { positions: vec![thread; operations], stride: threads }
+    }
+
     #[inline(always)]
-    fn advance(&mut self, len: usize) -> usize {
-        if self.position >= len {
-            self.position %= len;
+    fn advance(&mut self, operation: usize, len: usize) -> usize {
+        let position = &mut self.positions[operation];
+        if *position >= len {
+            *position %= len;
         }
-        self.position += self.stride;
-        self.position - self.stride
+        *position += self.stride;
+        *position - self.stride
     }
 }
 
@@ -81,8 +87,8 @@ mod tests {
     use super::*;
 
     fn draw(keys: &Keys, position: usize, stride: usize, count: usize) -> Vec<u32> {
-        let (mut cursor, mut rng) = (Cursor { position, stride }, Rng::with_seed(1));
-        (0..count).map(|_| keys.next(&mut cursor, &mut rng)).collect()
+        let (mut cursor, mut rng) = (Cursor::new(position, stride, 1), Rng::with_seed(1));
+        (0..count).map(|_| keys.next(0, &mut cursor, &mut rng)).collect()
     }
 
     #[test]
@@ -95,6 +101,15 @@ mod tests {
                 let expected = mass(top) / mass(100_000);
                 assert!((share - expected).abs() < 0.004, "s={exponent}, top {top}: {share}");
             }
+        }
+    }
+
+    #[test]
+    fn operations_walk_a_sequence_each_but_share_a_trace() {
+        for (keys, expected) in [(Keys::Sequential(0..4), [0, 0, 1, 1]), (Keys::Trace(vec![0, 1, 2, 3]), [0, 1, 2, 3])]
+        {
+            let (mut cursor, mut rng) = (Cursor::new(0, 1, 2), Rng::with_seed(1));
+            assert_eq!([0, 1, 0, 1].map(|operation| keys.next(operation, &mut cursor, &mut rng)), expected);
         }
     }
 

@@ -22,6 +22,7 @@ const SIZE_STEPS: u32 = 64;
 const TTL_STEPS: u32 = 8;
 /// The most that a command's templates, or one connection's batch, may hold in values.
 const LARGEST_RENDERING: usize = 2 << 30;
+const DEFAULT_KEY_LEN: usize = 20;
 const DEFAULT_TEST_TIME: Duration = Duration::from_secs(10);
 
 /// One command of the mix, ready to send.
@@ -102,7 +103,7 @@ impl Plan {
             mix: Weighted::new(weights.into_iter().map(|weight| ((), f64::from(weight)))),
             refill,
             keys,
-            key_len: load.command.is_empty().then_some(load.key_size as usize),
+            key_len: load.command.is_empty().then_some(key_len(load)),
             setup: scripted.then(|| request::resp(&[b"SCRIPT", b"LOAD", LIMITER_SCRIPT.as_bytes()])),
             threads: load.threads as usize,
             clients_per_thread: load.clients as usize,
@@ -174,7 +175,7 @@ fn literal_operation(command: &str, load: &Load) -> Result<Operation> {
     let render = |shape: Shape| Template::from_literal(command, shape);
     Ok(Operation {
         name: name.escape_debug().to_string(),
-        answer: Answer::HitOrMiss,
+        answer: Answer::Any,
         reply_start: b"",
         keys: 1,
         templates: templates(command, 1, &STRINGS, load, render)?,
@@ -190,7 +191,7 @@ fn templates(
     render: impl Fn(Shape) -> Result<Template>,
 ) -> Result<Weighted<Template>> {
     let prefix = load.key_prefix.as_deref().unwrap_or(family.prefix);
-    let key_len = load.key_size as usize;
+    let key_len = key_len(load);
     ensure!(
         prefix.len() + DIGITS <= key_len,
         "--key-size must be at least {}: the prefix {prefix:?} and {DIGITS} digits",
@@ -221,6 +222,11 @@ fn templates(
         }
     }
     Ok(Weighted::new(templates))
+}
+
+fn key_len(load: &Load) -> usize {
+    let needed = load.key_prefix.as_ref().map_or(0, |prefix| prefix.len() + DIGITS);
+    load.key_size.map_or(DEFAULT_KEY_LEN.max(needed), |size| size as usize)
 }
 
 /// Value sizes and their weights.
@@ -284,6 +290,22 @@ mod tests {
             request.len() > 5000
         };
         assert!((95..=105).contains(&(0..1000).filter(is_large).count()));
+    }
+
+    #[test]
+    fn keys_grow_to_hold_their_prefix() {
+        for (options, len) in [("", 20), ("--key-prefix a", 20), ("--key-prefix sessions:europe:", 24)] {
+            assert_eq!(Plan::new(&Load::from_words(options).unwrap()).unwrap().key_len, Some(len), "{options}");
+        }
+    }
+
+    #[test]
+    fn a_binary_length_is_not_taken_for_a_hole() {
+        let size = 0x00ff_fefd - 28;
+        let plan = Plan::new(&Load::from_words(&format!("-P binary -w set -d {size}")).unwrap()).unwrap();
+        let mut request = Vec::new();
+        plan.operations[0].template(0).write(&[[b'7'; 8]], &mut fastrand::Rng::with_seed(1), &mut request);
+        assert_eq!(request[8..12], [0, 0xff, 0xfe, 0xfd]);
     }
 
     #[test]

@@ -22,7 +22,7 @@ use crate::protocol::request::{frame, replace};
 pub type Digits = [u8; 8];
 pub const DIGITS: usize = size_of::<Digits>();
 
-/// Starts a hole while a request is rendered; no text and no header holds these bytes.
+/// Starts a hole while a request is rendered; no text holds these bytes.
 /// Five digits follow: which of the request's keys belongs there, or `FIELD_SLOT`.
 const MARK: &[u8; 3] = b"\xff\xfe\xfd";
 const FIELD_SLOT: usize = 99_999;
@@ -81,7 +81,9 @@ impl Template {
         let frames = frames.collect::<Result<Vec<_>>>()?;
         let bytes = frames.concat();
         let slot_at = |offset| decimal(&bytes[offset + MARK.len()..offset + DIGITS]);
-        let holes = memchr::memmem::find_iter(&bytes, MARK).map(|at| (at, slot_at(at))).collect();
+        // A length in a binary header may equal the mark, but no digit follows it.
+        let is_hole = |at: &usize| bytes.get(at + MARK.len()).is_some_and(u8::is_ascii_digit);
+        let holes = memchr::memmem::find_iter(&bytes, MARK).filter(is_hole).map(|at| (at, slot_at(at))).collect();
         Ok(Self { bytes, holes, elements: shape.elements, replies: frames.len() })
     }
 
