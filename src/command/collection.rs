@@ -1,9 +1,10 @@
 //! What the commands on lists, maps and counters share: finding the key, checking its type and the
 //! limits, and what a protocol wants done after a change.
 
+use super::string::check_len;
 use super::{Context, Refusal};
 use crate::clock::Deadline;
-use crate::instance::Counter;
+use crate::instance::{Counter, Counters};
 use crate::store::collection::EMPTY;
 use crate::store::{Entry, Item, Key, Kind, NewItem};
 
@@ -92,8 +93,22 @@ pub(super) fn grow<P, R, E: From<Refusal>>(
     Ok(change(entry.map_err(Refusal::from)?, details))
 }
 
-/// Refuses a collection that grows past `limit`. One that is already above a lowered limit may shrink.
-#[inline]
-pub(super) fn check_limit(before: usize, after: usize, limit: usize) -> Result<(), Refusal> {
-    if after > limit.max(before) { Err(Refusal::TooLarge) } else { Ok(()) }
+/// The most that a collection may weigh.
+#[derive(Clone, Copy)]
+pub(super) struct Limit<'s> {
+    pub weight: usize,
+    counters: &'s Counters,
+}
+
+impl<'s> Limit<'s> {
+    #[inline]
+    pub fn of(cx: &Context<'s>) -> Self {
+        Self { weight: cx.instance.store.value_limit(), counters: cx.counters }
+    }
+
+    /// Refuses growth past the limit, and counts the refusal. A collection above a lowered limit may shrink.
+    #[inline]
+    pub fn check(self, before: usize, after: usize) -> Result<(), Refusal> {
+        check_len(self.counters, after, self.weight.max(before))
+    }
 }

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use arrayvec::ArrayVec;
 use smallvec::SmallVec;
 
-use super::collection::{Aftermath, Plan, find, grow, look_up};
+use super::collection::{Aftermath, Limit, Plan, find, grow, look_up};
 use super::map::Growth;
 use super::{Context, Refusal, number};
 use crate::clock::{Deadline, Now};
@@ -89,7 +89,7 @@ pub fn count<R>(
     deadline: Deadline,
     show: impl FnOnce(Counters) -> R,
 ) -> Result<R, Refusal> {
-    let (now, limit) = (cx.now(), cx.instance.store.value_limit());
+    let (now, limit) = (cx.now(), Limit::of(cx));
     let weight = amounts.iter().map(|(name, _)| Map::weight_of(name.len(), 0)).sum();
     let plan = |item: Option<Item>| {
         let (map, mut growth) = (item.map(Map::new), Growth::default());

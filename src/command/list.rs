@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::collection::{Aftermath, Plan, check_limit, find, grow, look_up};
+use super::collection::{Aftermath, Limit, Plan, find, grow, look_up};
 use super::{Context, Refusal};
 use crate::store::collection::{EMPTY, Element, List, ListMut, Stored};
 use crate::store::{Item, Key, Kind, Scope};
@@ -141,7 +141,7 @@ impl Survivors {
 /// Adds one element by way of `steps`. A missing key is an empty list.
 #[inline]
 pub fn add(cx: &mut Context, key: &Key, value: &[u8], steps: &Steps, after: Aftermath) -> Result<Added, Refusal> {
-    let (now, limit, weight) = (time_of(cx), cx.instance.store.value_limit(), List::weight_of(value.len()));
+    let (now, limit, weight) = (time_of(cx), Limit::of(cx), List::weight_of(value.len()));
     // Age 0 takes all, even an element that the wall clock has since stepped back behind.
     let is_old =
         |element: Element| steps.purge_age.is_some_and(|age| u64::from(now.saturating_sub(element.time)) >= age);
@@ -187,9 +187,9 @@ pub fn add(cx: &mut Context, key: &Key, value: &[u8], steps: &Steps, after: Afte
 
 /// The memory to reserve for `count` elements of `weight` in all, which join others that weigh `kept`.
 #[inline]
-fn room_for(list: Option<List>, count: usize, weight: usize, kept: usize, limit: usize) -> Result<usize, Refusal> {
+fn room_for(list: Option<List>, count: usize, weight: usize, kept: usize, limit: Limit) -> Result<usize, Refusal> {
     let before = list.map_or(0, List::weight);
-    check_limit(before, kept + weight, limit)?;
+    limit.check(before, kept + weight)?;
     // A short list of steady size goes on taking writes in a full cache, as a string does.
     let stays = kept + weight <= before && list.is_some_and(List::is_packed);
     Ok(if stays { 0 } else { List::room_for(list, count, weight) })
@@ -204,7 +204,7 @@ pub enum IfMissing {
 /// Adds each value in turn at one end, all or none. Gives the new length, and keeps the expiry.
 #[inline]
 pub fn push(cx: &mut Context, key: &Key, end: End, values: &[&[u8]], missing: IfMissing) -> Result<usize, Refusal> {
-    let (now, limit) = (time_of(cx), cx.instance.store.value_limit());
+    let (now, limit) = (time_of(cx), Limit::of(cx));
     let weight = values.iter().map(|value| List::weight_of(value.len())).sum();
     let plan = |item: Option<Item>| {
         let list = item.map(List::new);
@@ -225,7 +225,7 @@ pub fn push(cx: &mut Context, key: &Key, end: End, values: &[&[u8]], missing: If
 
 /// Gives the element at `index` another value, and the present time.
 pub fn replace(cx: &mut Context, key: &Key, index: i64, value: &[u8], after: Aftermath) -> Result<(), Refusal> {
-    let (now, limit, weight) = (time_of(cx), cx.instance.store.value_limit(), List::weight_of(value.len()));
+    let (now, limit, weight) = (time_of(cx), Limit::of(cx), List::weight_of(value.len()));
     let plan = |item: Option<Item>| {
         let list = List::new(item.ok_or(Refusal::Missing)?);
         let index = resolve(index, list.len()).ok_or(Refusal::NoSuchIndex)?;

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::collection::{Aftermath, Plan, check_limit, find, grow, look_up};
+use super::collection::{Aftermath, Limit, Plan, find, grow, look_up};
 use super::counters;
 use super::{Context, Refusal};
 use crate::store::collection::counters::{DATE_FIELD, is_name};
@@ -107,9 +107,9 @@ impl Growth {
 
     /// The memory to reserve. A write that lengthens nothing needs none, so a full cache takes it.
     #[inline]
-    pub(super) fn room(self, map: Option<Map>, limit: usize) -> Result<usize, Refusal> {
+    pub(super) fn room(self, map: Option<Map>, limit: Limit) -> Result<usize, Refusal> {
         let before = map.map_or(0, Map::weight);
-        check_limit(before, before.saturating_add_signed(self.net), limit)?;
+        limit.check(before, before.saturating_add_signed(self.net))?;
         Ok(if self.count == 0 { 0 } else { Map::room_for(map, self.count, self.weight) })
     }
 }
@@ -117,12 +117,12 @@ impl Growth {
 /// Sets each field to its value, all or none, and gives the number of new fields.
 #[inline]
 pub fn set(cx: &mut Context, key: &Key, pairs: &[[&[u8]; 2]], after: Aftermath) -> Result<usize, Refusal> {
-    let limit = cx.instance.store.value_limit();
+    let limit = Limit::of(cx);
     let weight = pairs.iter().map(|[field, value]| Map::weight_of(field.len(), value.len())).sum();
     let plan = |item: Option<Item>| {
         let (map, mut growth) = (item.map(Map::new), Growth::default());
         // Of a field that is named twice the last value counts, which matters only near the limit.
-        let mut later = (map.map_or(0, Map::weight) + weight > limit).then(HashSet::new);
+        let mut later = (map.map_or(0, Map::weight) + weight > limit.weight).then(HashSet::new);
         for [field, value] in pairs.iter().rev() {
             if later.as_mut().is_none_or(|later| later.insert(field)) {
                 growth.include(field, map.and_then(|map| map.get(field)), value.len());
@@ -149,7 +149,7 @@ pub fn update<V: AsRef<[u8]>, E: From<Refusal>>(
     field: &[u8],
     compute: impl FnOnce(Option<Stored>) -> Result<Option<V>, E>,
 ) -> Result<Option<V>, E> {
-    let (now, limit) = (cx.now(), cx.instance.store.value_limit());
+    let (now, limit) = (cx.now(), Limit::of(cx));
     let plan = |item: Option<Item>| {
         check_names(item, &[field])?;
         let (map, mut growth) = (item.map(Map::new), Growth::default());

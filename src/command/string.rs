@@ -102,7 +102,7 @@ pub struct Write<'a> {
     pub when: Condition<'a>,
 }
 
-/// Refuses a string that would be longer than `limit`, and counts the refusal.
+/// Refuses a value that would be longer than `limit`, and counts the refusal.
 #[inline]
 pub fn check_len(counters: &Counters, len: usize, limit: usize) -> Result<(), Refusal> {
     if len > limit {

@@ -247,3 +247,25 @@ fn elements_that_move_between_lists_on_several_loops_are_never_lost() {
         assert_eq!(call(&mut redis, &format!("LREM all 0 {element}")), Resp::Int(1));
     }
 }
+
+#[test]
+fn each_write_that_is_too_large_is_counted_once() {
+    let server = TestServer::with(|config| config.memory_limit = 16 << 20);
+    let (mut roma, mut redis) = (server.connect(), server.connect());
+    let large = "x".repeat(1_000_000);
+    for number in 0..4 {
+        assert_eq!(redis.call(&["RPUSH", "l", &large]), Resp::Int(number + 1));
+        assert_eq!(redis.call(&["HSET", "h", &number.to_string(), &large]), Resp::Int(1));
+    }
+    let mut refusals = 1..;
+    for (command, megabytes) in [("RPUSH l", 1), ("LSET l 0", 2), ("HSET h f", 1), ("HSETNX h f", 1), ("SET s", 13)] {
+        let reply = call(&mut redis, &format!("{command} {}", large.repeat(megabytes)));
+        assert!(matches!(reply, Resp::Error(_)), "{command}");
+        assert_eq!(Some(server.stat("store_too_large")), refusals.next(), "{command}");
+    }
+    for (command, megabytes) in [("alist_push l", 1), ("map_set h f 0 0", 1), ("alist_push new", 2)] {
+        let reply = roma.ask(&format!("{command} {megabytes}000000\r\n{}", large.repeat(megabytes)));
+        assert_eq!(reply, "SERVER_ERROR object too large for cache", "{command}");
+        assert_eq!(Some(server.stat("store_too_large")), refusals.next(), "{command}");
+    }
+}

@@ -90,6 +90,7 @@ impl Resp {
             },
             Request::TooLarge { to_skip } => {
                 call.state.to_skip = to_skip;
+                call.cx.counters.count(Counter::StoresTooLarge);
                 call.reject(None, error::TOO_LARGE);
             }
             Request::Skipped => call.state.to_skip -= 1,

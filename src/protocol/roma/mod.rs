@@ -21,7 +21,7 @@ use super::text::{MAX_KEY_BYTES, Request as TextRequest};
 use crate::clock::{Deadline, Now};
 use crate::command::keys::deadline_of_exptime;
 use crate::command::{Context, Refusal, number};
-use crate::instance::Client;
+use crate::instance::{Client, Counter};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Command {
@@ -123,7 +123,7 @@ impl<'a> Request<'a> {
         let shown_key = if matches!(self.command, Command::List(_)) { self.key } else { hash_name::cut(self.key) };
         let mut reply = Reply::new(out, shown_key, cx.reply_budget());
         if let Err(fault) = self.run(cx, client, &mut reply) {
-            reply.fail(fault, self.command, cx);
+            reply.fail(fault, self.command);
         }
     }
 
@@ -137,7 +137,10 @@ impl<'a> Request<'a> {
             (_, Framing::Sound) => self.key().ok_or(BAD_FORMAT),
             (_, Framing::BadLength) => Err(BAD_FORMAT),
             (_, Framing::BadChunk) => Err(BAD_CHUNK),
-            (_, Framing::TooLarge) => return Err(Refusal::TooLarge.into()),
+            (_, Framing::TooLarge) => {
+                cx.counters.count(Counter::StoresTooLarge);
+                return Err(Refusal::TooLarge.into());
+            }
         };
         let key = &cx.key(key.map_err(Fault::Line)?);
         let arguments = Arguments(words);

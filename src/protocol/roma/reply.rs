@@ -2,8 +2,8 @@
 
 use super::Command;
 use super::quote::Syntax;
-use crate::command::{Context, Refusal, number};
-use crate::instance::{Counter, ReplyBudget};
+use crate::command::{Refusal, number};
+use crate::instance::ReplyBudget;
 use crate::protocol::text::reply::{END, NO_ROOM, NOT_FOUND, TOO_LARGE};
 use crate::store::collection::Stored;
 
@@ -160,7 +160,7 @@ impl<'a> Reply<'a> {
     }
 
     /// Replaces whatever was written.
-    pub fn fail(self, fault: Fault, command: Command, cx: &Context) {
+    pub fn fail(self, fault: Fault, command: Command) {
         let line: &[u8] = match (fault, command) {
             (Fault::Line(line), _) => line,
             (Fault::Refused(Refusal::Missing), _) => NOT_FOUND,
@@ -172,7 +172,6 @@ impl<'a> Reply<'a> {
             (_, Command::Map(_)) => b"SERVER_ERROR data other than map's format already exist.\r\n",
             _ => b"SERVER_ERROR incompatible marshal file format (can't be read)\r\n",
         };
-        cx.counters.add(Counter::StoresTooLarge, u64::from(fault == Fault::Refused(Refusal::TooLarge)));
         self.out.truncate(self.start);
         self.out.extend_from_slice(line);
     }
