@@ -8,6 +8,10 @@ use std::ops::RangeInclusive;
 use smallvec::{SmallVec, smallvec};
 
 pub const MAX_PATTERN_BYTES: usize = 64 << 10;
+/// A pattern whose states fit in this many words costs about as much as copying the text.
+const CHEAP_WORDS: usize = 4;
+/// What a longer one may spend on its further words under a lock: enough for the longest on the longest key.
+const MOST_WORD_OPERATIONS: usize = 1 << 26;
 
 /// State `n` means that the pattern's first `n` one-byte tests are passed.
 pub struct Glob {
@@ -56,14 +60,29 @@ impl Glob {
         }
     }
 
+    fn words(&self) -> usize {
+        self.last_state / 64 + 1
+    }
+
+    /// How many bytes of text may be read with this pattern while others wait.
+    pub fn allowance(&self) -> usize {
+        MOST_WORD_OPERATIONS.checked_div(self.words().saturating_sub(CHEAP_WORDS)).unwrap_or(usize::MAX)
+    }
+
     pub fn matches(&self, text: &[u8]) -> bool {
+        self.matches_within(text, &mut { usize::MAX }) == Some(true)
+    }
+
+    /// Takes the bytes that it reads from `allowance`, and gives `None` if that runs out before the answer is known.
+    pub fn matches_within(&self, text: &[u8], allowance: &mut usize) -> Option<bool> {
         // Each test takes a byte. With this, short keys cost little however long the pattern is.
         if text.len() < self.last_state {
-            return false;
+            return Some(false);
         }
-        let mut states: SmallVec<[u64; 4]> = smallvec![0; self.last_state / 64 + 1];
+        let mut states: SmallVec<[u64; CHEAP_WORDS]> = smallvec![0; self.words()];
         states[0] = 1;
         for &byte in text {
+            *allowance = allowance.checked_sub(1)?;
             let (mut carry, mut alive) = (0, 0);
             for ((states, passes), stars) in states.iter_mut().zip(&self.passes).zip(&self.stars) {
                 let passed = *states & passes[usize::from(byte)];
@@ -71,10 +90,10 @@ impl Glob {
                 (carry, alive) = (passed >> 63, alive | *states);
             }
             if alive == 0 {
-                return false;
+                return Some(false);
             }
         }
-        states[self.last_state / 64] >> (self.last_state % 64) & 1 == 1
+        Some(states[self.last_state / 64] >> (self.last_state % 64) & 1 == 1)
     }
 }
 

@@ -269,3 +269,20 @@ fn each_write_that_is_too_large_is_counted_once() {
         assert_eq!(Some(server.stat("store_too_large")), refusals.next(), "{command}");
     }
 }
+
+#[test]
+fn a_long_pattern_is_refused_rather_than_run_over_long_names() {
+    let server = TestServer::start();
+    let mut redis = server.connect();
+    let name = "a".repeat(65_000);
+    redis.call(&["HSET", "h", &name.repeat(16), "v"]);
+    (0..40).for_each(|number| _ = redis.call(&["SET", &format!("{name}{number}"), "v"]));
+    let (slow, quick) = (format!("*{}b", &name[..64_000]), format!("b{}*", &name[..64_000]));
+    let refusal = Resp::Error("ERR pattern is too long for names of this length".into());
+    for command in ["HSCAN h 0 MATCH", "SCAN 0 COUNT 100 MATCH", "KEYS"] {
+        assert_eq!(call(&mut redis, &format!("{command} {slow}")), refusal, "{command}");
+        for pattern in [&quick, "*b"] {
+            assert!(matches!(call(&mut redis, &format!("{command} {pattern}")), Resp::Array(_)), "{command}");
+        }
+    }
+}

@@ -154,5 +154,6 @@ pub fn hscan(call: &mut Call, args: Args) -> Outcome {
             break;
         }
     }
+    options.finish()?;
     found.write_after_cursor(cursor.into(), &mut call.out)
 }

@@ -15,6 +15,33 @@ pub fn pattern(word: &[u8]) -> Outcome<Glob> {
     Ok(Glob::new(word).ok_or_else(|| format!("ERR pattern is longer than {MAX_PATTERN_BYTES} bytes"))?)
 }
 
+/// A pattern that is run over stored names, which happens under a lock and so must not take long.
+struct Filter {
+    pattern: Glob,
+    /// What is left of the pattern's allowance in this step, or `None` if it was not enough.
+    allowance: Option<usize>,
+}
+
+impl Filter {
+    fn new(word: &[u8]) -> Outcome<Self> {
+        pattern(word).map(|pattern| Self { allowance: Some(pattern.allowance()), pattern })
+    }
+
+    /// The answers hold only if [`Self::end_step`] then succeeds.
+    fn matches(&mut self, name: &[u8]) -> bool {
+        let matches = self.allowance.as_mut().and_then(|allowance| self.pattern.matches_within(name, allowance));
+        matches.unwrap_or_else(|| {
+            self.allowance = None;
+            false
+        })
+    }
+
+    fn end_step(&mut self) -> Outcome {
+        self.allowance.replace(self.pattern.allowance()).ok_or("ERR pattern is too long for names of this length")?;
+        Ok(())
+    }
+}
+
 /// `-X` would be no protection if it held for memcached's protocols alone.
 pub fn permit_listing(call: &Call) -> Outcome {
     if call.cx.instance.config.allow_dumps { Ok(()) } else { Err(Refusal::Disabled.into()) }
@@ -24,26 +51,31 @@ pub fn permit_listing(call: &Call) -> Outcome {
 pub struct ScanOptions {
     pub cursor: u64,
     pub count: usize,
-    pub pattern: Option<Glob>,
+    filter: Option<Filter>,
 }
 
 impl ScanOptions {
     pub fn new(cursor: &[u8]) -> Outcome<Self> {
-        Ok(Self { cursor: number::unsigned(cursor).ok_or("ERR invalid cursor")?, count: 10, pattern: None })
+        Ok(Self { cursor: number::unsigned(cursor).ok_or("ERR invalid cursor")?, count: 10, filter: None })
     }
 
     /// Takes `MATCH` or `COUNT`, and refuses anything else.
     pub fn take(&mut self, option: &[u8], value: Option<&[u8]>) -> Outcome {
         match value {
-            Some(value) if is(option, "match") => self.pattern = Some(pattern(value)?),
+            Some(value) if is(option, "match") => self.filter = Some(Filter::new(value)?),
             Some(value) if is(option, "count") && integer(value)? > 0 => self.count = integer(value)? as usize,
             _ => return Err(SYNTAX),
         }
         Ok(())
     }
 
-    pub fn matches(&self, name: &[u8]) -> bool {
-        self.pattern.as_ref().is_none_or(|pattern| pattern.matches(name))
+    /// The answers hold only if [`Self::finish`] then succeeds.
+    pub fn matches(&mut self, name: &[u8]) -> bool {
+        self.filter.as_mut().is_none_or(|filter| filter.matches(name))
+    }
+
+    pub fn finish(self) -> Outcome {
+        self.filter.map_or(Ok(()), |mut filter| filter.end_step())
     }
 }
 
@@ -93,6 +125,7 @@ pub fn scan(call: &mut Call, args: Args) -> Outcome {
             }
         });
         if cursor == 0 || left == 0 || call.out.make_room(2 * found.bulks.len()).is_err() {
+            options.finish()?;
             return found.write_after_cursor(cursor, &mut call.out);
         }
     }
@@ -100,7 +133,7 @@ pub fn scan(call: &mut Call, args: Args) -> Outcome {
 
 /// A `KEYS` between its turns.
 pub struct Listing {
-    pattern: Glob,
+    filter: Filter,
     cursor: u64,
     found: Found,
 }
@@ -116,22 +149,24 @@ pub fn keys(call: &mut Call, args: Args) -> Outcome {
     permit_listing(call)?;
     let mut listing = match call.state.listing.take() {
         Some(listing) => listing,
-        None => Box::new(Listing { pattern: pattern(args[1])?, cursor: 0, found: Found::default() }),
+        None => Box::new(Listing { filter: Filter::new(args[1])?, cursor: 0, found: Found::default() }),
     };
     let mut seen = 0;
     while seen < KEYS_PER_TURN || call.cx.access.is_atomic() {
         listing.cursor = call.cx.access.scan(call.cx.db, listing.cursor, |item| {
             let key = item.key();
             seen += 1;
-            if listing.pattern.matches(&key) {
+            if listing.filter.matches(&key) {
                 listing.found.push(&key);
             }
         });
         call.out.make_room(listing.found.bulks.len())?;
         if listing.cursor == 0 {
+            listing.filter.end_step()?;
             return listing.found.write(&mut call.out);
         }
     }
+    listing.filter.end_step()?;
     (call.state.listing, call.flow) = (Some(listing), Flow::Again);
     Ok(())
 }
