@@ -117,6 +117,10 @@ impl Snapshots {
     }
 
     fn start(self: &Arc<Self>, access: &mut Access) -> bool {
+        // Upkeep asks after each step of a flush's sweep, and must not start a thread every time.
+        if !access.can_capture() {
+            return false;
+        }
         // Counted before the instant is taken, so that a request from here on gets a later save. Commands ask
         // while they hold shards, so the state cannot be held while those are locked.
         let number = {

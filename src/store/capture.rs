@@ -101,13 +101,20 @@ impl Shard {
 }
 
 impl Access<'_> {
+    /// False while another capture runs or flushed items have yet to be swept away.
+    pub fn can_capture(&mut self) -> bool {
+        let is_ready = |shard: &Shard| shard.orphans == 0 && shard.capture.is_none();
+        let all_ready = (0..self.store().shard_count()).all(|number| is_ready(self.shard_at(number)));
+        self.release();
+        all_ready
+    }
+
     /// Starts a capture of this instant, and returns when database 0 is due to be flushed. Gives `None`, to be
-    /// tried again later, while another capture runs or flushed items have yet to be swept away.
+    /// tried again later, unless [`Self::can_capture`].
     pub fn begin_capture(&mut self, encode: Encoder) -> Option<Deadline> {
         self.atomically(Scope::Everything, 0, |access| {
             let (shards, instant) = (0..access.store().shard_count(), access.now());
-            let mut is_busy = |number| access.shard_at(number).orphans > 0 || access.shard_at(number).capture.is_some();
-            if shards.clone().any(&mut is_busy) {
+            if !access.can_capture() {
                 return None;
             }
             for number in shards {
