@@ -4,7 +4,7 @@ use std::sync::atomic::AtomicUsize;
 
 use smallvec::SmallVec;
 
-use super::scouted::Scouted;
+use super::scouted::{Place, Scouted};
 use crate::clock::Now;
 use crate::insight::Sampler;
 use crate::instance::{Counters, Instance, ReplyBudget};
@@ -26,8 +26,8 @@ pub struct Context<'s> {
     /// Whether that connection must put off large replies.
     pub thrifty: bool,
     reply_bytes: &'s AtomicUsize,
-    /// The running request's key, which was hashed to prefetch it, and the address and length of its bytes.
-    prefetched: (Key<'static>, usize, usize),
+    /// The running request's key, which was hashed to prefetch it.
+    prefetched: (Key<'static>, Place),
 }
 
 impl<'s> Context<'s> {
@@ -41,7 +41,7 @@ impl<'s> Context<'s> {
             db: 0,
             thrifty: false,
             reply_bytes: &instance.loops[loop_number].reply_bytes,
-            prefetched: (instance.store.key(0, &[]), 0, 0),
+            prefetched: (instance.store.key(0, &[]), Place::default()),
         }
     }
 
@@ -54,16 +54,16 @@ impl<'s> Context<'s> {
     #[inline(always)]
     pub fn remember(&mut self, key: Option<&Key>) {
         match key {
-            Some(key) => self.prefetched = (key.without_bytes(), key.bytes.as_ptr().addr(), key.bytes.len()),
-            None => self.prefetched.1 = 0,
+            Some(key) => self.prefetched = (key.without_bytes(), Place::of(key.bytes)),
+            None => self.prefetched.1.forget(),
         }
     }
 
     /// A key in the connection's database.
     #[inline(always)]
     pub fn key<'a>(&self, bytes: &'a [u8]) -> Key<'a> {
-        let (key, address, len) = self.prefetched;
-        if (address, len) == (bytes.as_ptr().addr(), bytes.len()) {
+        let (key, place) = self.prefetched;
+        if place == Place::of(bytes) {
             return Key { bytes, db: self.db, ..key };
         }
         self.instance.store.key(self.db, bytes)

@@ -8,11 +8,30 @@ use arrayvec::ArrayVec;
 
 use crate::store::{Access, Key, PREFETCH_KEYS};
 
+/// Where a key's bytes are, which tells it from any other for as long as they stay there unchanged.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) struct Place {
+    address: usize,
+    len: usize,
+}
+
+impl Place {
+    #[inline(always)]
+    pub fn of(bytes: &[u8]) -> Self {
+        Self { address: bytes.as_ptr().addr(), len: bytes.len() }
+    }
+
+    /// Makes it the place of no bytes.
+    #[inline(always)]
+    pub fn forget(&mut self) {
+        self.address = 0;
+    }
+}
+
 #[derive(Default)]
 pub struct Scouted {
     keys: ArrayVec<Key<'static>, PREFETCH_KEYS>,
-    /// The address and length of each key's bytes.
-    places: ArrayVec<(usize, usize), PREFETCH_KEYS>,
+    places: ArrayVec<Place, PREFETCH_KEYS>,
     taken: usize,
 }
 
@@ -31,7 +50,7 @@ impl Scouted {
 
     #[inline(always)]
     pub fn add(&mut self, key: Key) {
-        self.places.push((key.bytes.as_ptr().addr(), key.bytes.len()));
+        self.places.push(Place::of(key.bytes));
         self.keys.push(key.without_bytes());
     }
 
@@ -43,7 +62,7 @@ impl Scouted {
     /// The next key in order, if it is the one with these very bytes.
     #[inline(always)]
     pub fn take<'a>(&mut self, bytes: &'a [u8]) -> Option<Key<'a>> {
-        if self.places.get(self.taken) != Some(&(bytes.as_ptr().addr(), bytes.len())) {
+        if self.places.get(self.taken) != Some(&Place::of(bytes)) {
             return None;
         }
         self.taken += 1;

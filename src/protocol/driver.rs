@@ -18,6 +18,8 @@ const TIME_SLICE: Duration = Duration::from_micros(250);
 /// A batch with more keys gains less from scouting than it pays for being parsed twice.
 const MOST_SCOUTED_KEYS: usize = 24;
 
+const _: () = assert!(PREFETCH_KEYS <= u64::BITS as usize, "a batch notes which requests have keys in one word");
+
 pub enum Parsed<T> {
     /// Bad input is a request too, which earns an error in its turn. If `consumed` runs past the input,
     /// the rest is thrown away as it arrives.
@@ -189,9 +191,11 @@ impl Stream {
     ) -> Flow {
         let mut batch = ArrayVec::<Parsed<P::Request<'_>>, PREFETCH_KEYS>::new();
         let mut keys = ArrayVec::<Key, PREFETCH_KEYS>::new();
+        // `keyed` has a bit for each request of the batch, set if it has a key in `keys`.
         let (mut keyed, mut all_scouted) = (0_u64, true);
         let most = if protocol.may_batch() { PREFETCH_KEYS } else { 1 };
         let (store, db) = (&cx.instance.store, protocol.db());
+        // What `self` becomes if the whole batch runs. Stopping short leaves it blank, as the rest is parsed afresh.
         let mut tail = Self { resume: std::mem::take(self).resume, ..Self::default() };
         let mut end = *consumed;
         while end < input.len() && batch.len() < most {

@@ -45,7 +45,7 @@ fn refuse(socket: Socket, counters: &Counters) {
     counters.count(Counter::ConnectionsRejected);
     // The client may be gone already, and there is nothing more to do for it.
     let _ = socket.send_with_flags(REFUSAL, libc::MSG_NOSIGNAL);
-    super::io::close(socket.into());
+    super::io::drain_and_close(socket.into());
 }
 
 impl Acceptor {
@@ -63,7 +63,7 @@ impl Acceptor {
         for listener in &self.listeners {
             for attempt in 1..=ACCEPTS_PER_TURN {
                 let accepted = {
-                    let _shared = control.descriptors.read().expect("no loop panics while it accepts");
+                    let _shared = control.spare_descriptor.read().expect("no loop panics while it accepts");
                     listener.accept()
                 };
                 let outcome = match accepted {
@@ -96,7 +96,7 @@ impl Acceptor {
 
 /// Gives up the spare descriptor for just long enough to accept a connection and refuse it.
 fn refuse_with_spare(listener: &Listener, control: &Control, counters: &Counters) -> Result<(), Errno> {
-    let mut spare = control.descriptors.write().expect("no loop panics while it accepts");
+    let mut spare = control.spare_descriptor.write().expect("no loop panics while it accepts");
     *spare = None;
     let outcome = listener.accept().map(|(socket, _)| refuse(socket, counters));
     *spare = spare_descriptor();

@@ -121,6 +121,11 @@ impl<'s> Budget<'s> {
         self.exceeds(4)
     }
 
+    /// Whether waiting has failed to hold the budget, so that closing cannot be put off.
+    fn is_far_over(&self) -> bool {
+        self.exceeds(5)
+    }
+
     pub fn has_waiting(&self) -> bool {
         !self.waiting.is_empty()
     }
@@ -206,12 +211,12 @@ impl<'s> Budget<'s> {
         // then tries only at its reviews, or the one that has just finished a request would always come first.
         let everywhere = instance.connection_bytes.load(Relaxed).saturating_sub(instance.waiting_bytes.load(Relaxed));
         self.held - self.held_by_waiting <= budget / 4 / instance.loops.len()
-            && (everywhere <= budget / 4 || !self.exceeds(5) && self.reviewed_ms == now_ms)
+            && (everywhere <= budget / 4 || !self.is_far_over() && self.reviewed_ms == now_ms)
     }
 
     /// The connections to close, worst first, for as long as [`Self::must_close`] says so.
     pub fn offenders(&mut self, connections: &Slab<Connection>, now_ms: u64) -> Vec<usize> {
-        if !self.is_over() || now_ms < self.reviewed_ms + REVIEW_MS && !self.exceeds(5) {
+        if !self.is_over() || now_ms < self.reviewed_ms + REVIEW_MS && !self.is_far_over() {
             return Vec::new();
         }
         self.reviewed_ms = now_ms;
@@ -227,7 +232,7 @@ impl<'s> Budget<'s> {
         let is_stalled = stalled_ms(account, now_ms) >= GRACE_MS;
         let fair_share = self.instance.connection_budget() / 2 / self.instance.loops.len();
         let is_unchecked = !account.admitted && self.held - self.admitted >= fair_share;
-        self.is_over() && is_stalled && account.held >= TRIFLE_BYTES || self.exceeds(5) && is_unchecked
+        self.is_over() && is_stalled && account.held >= TRIFLE_BYTES || self.is_far_over() && is_unchecked
     }
 }
 

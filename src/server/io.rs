@@ -64,7 +64,7 @@ impl Io {
             // Some kernels let go of it a second later, and the client must not wait for that. It may be gone already.
             let _ = shutdown(&socket, Shutdown::Write);
         }
-        close(socket);
+        drain_and_close(socket);
     }
 
     /// Reads into the spare capacity of each connection's input.
@@ -110,7 +110,7 @@ impl Io {
 
 /// Closing a socket with unread input resets it, which can cost the client our last reply. So what has
 /// arrived is thrown away first, up to a bound.
-pub fn close(socket: OwnedFd) {
+pub fn drain_and_close(socket: OwnedFd) {
     let mut unread = [0; 16 << 10];
     for _ in 0..16 {
         if !matches!(recv(&socket, &mut unread, RecvFlags::empty()), Ok((1.., _))) {

@@ -42,9 +42,9 @@ impl Mailbox {
 pub struct Control {
     stopping: AtomicBool,
     mailboxes: Vec<Mailbox>,
-    /// A spare descriptor, for refusing connections when there is no other. Loops accept under the read lock,
+    /// For refusing connections when there is no other descriptor. Loops accept under the read lock,
     /// so that none takes its place while it is given up.
-    descriptors: RwLock<Option<OwnedFd>>,
+    spare_descriptor: RwLock<Option<OwnedFd>>,
 }
 
 impl Control {
@@ -82,8 +82,8 @@ impl Server {
             Waker::new(poll.registry(), event_loop::WAKER).map(|waker| Mailbox { waker, handed: Mutex::default() })
         };
         let mailboxes = polls.iter().map(mailbox).collect::<Result<_, _>>()?;
-        let descriptors = RwLock::new(accept::spare_descriptor());
-        let control = Arc::new(Control { stopping: AtomicBool::new(false), mailboxes, descriptors });
+        let spare_descriptor = RwLock::new(accept::spare_descriptor());
+        let control = Arc::new(Control { stopping: AtomicBool::new(false), mailboxes, spare_descriptor });
         let mut running = Running { instance: self.instance, control, threads: Vec::new() };
         for (number, (poll, listeners)) in polls.into_iter().zip(self.listeners).enumerate() {
             let (instance, control) = (Arc::clone(&running.instance), Arc::clone(&running.control));

@@ -95,16 +95,16 @@ pub fn parse<'a>(input: &'a [u8], resume: &mut Resume, item_limit: usize) -> Par
 #[inline(always)]
 pub(super) fn get_or_set(input: &[u8], item_limit: usize) -> Option<(Request<'_>, usize)> {
     let (name, rest) = input.split_first_chunk()?;
-    let key_fits = |key: &&[u8]| (1..=MAX_KEY_BYTES).contains(&key.len());
+    let is_plain = |key: &&[u8]| (1..=MAX_KEY_BYTES).contains(&key.len());
     match name {
         b"get " => {
             let end = word_end(rest)?;
-            let key = rest[..=end].strip_suffix(b"\r\n").filter(key_fits)?;
+            let key = rest[..=end].strip_suffix(b"\r\n").filter(is_plain)?;
             Some((Request::Get { key, fetch: Fetch::default() }, name.len() + end + 1))
         }
         b"set " => {
             let (key, mut rest) = rest.split_at(word_end(rest)?);
-            let key = Some(key).filter(key_fits)?;
+            let key = Some(key).filter(is_plain)?;
             let (flags, exptime, len) = (short_number(&mut rest)?, short_number(&mut rest)?, short_number(&mut rest)?);
             let (value, rest) = rest.strip_prefix(b"\r\n")?.split_at_checked(len as usize)?;
             let consumed = input.len() - rest.strip_prefix(b"\r\n")?.len();
