@@ -138,8 +138,8 @@ impl Shard {
         (header.is_item() && header.get(header::TICKET) == ticket(serial)).then_some((slot, header))
     }
 
-    /// Evicts one item, unless a bounded search finds none.
-    pub(super) fn evict_one(&mut self, pressure: Pressure) -> bool {
+    /// Evicts one item and gives the bytes that it took, unless a bounded search finds none.
+    pub(super) fn evict_one(&mut self, pressure: Pressure) -> Option<usize> {
         let policy = &mut self.policy;
         if policy.phase == Phase::Filling {
             (policy.phase, policy.probation_share) = (Phase::FirstLap, FIRST_PROBATION_SHARE);
@@ -151,12 +151,13 @@ impl Shard {
         let victim = (self.probation_victim(kept, pressure))
             .or_else(|| self.main_victim(pressure))
             .or_else(|| pressure.urgent.then(|| self.probation_victim(0, pressure))?);
-        let Some((slot, hash)) = victim else { return false };
+        let (slot, hash) = victim?;
         let item = self.item(slot);
+        let bytes = item.memory_bytes();
         let (from_main, fetched) = (item.header.get(header::TICKET) == 0, item.was_fetched());
         if self.has_expired(&item) || !self.is_live(slot, hash) {
             self.reclaim(slot, hash);
-            return true;
+            return Some(bytes);
         }
         let (class, idle_secs) = (item.class(), item.idle_secs());
         self.tally.count_eviction(class, idle_secs, fetched);
@@ -164,7 +165,7 @@ impl Shard {
         policy.ghosts.insert(hash, from_main);
         policy.main_eviction_share += (f32::from(from_main) - policy.main_eviction_share) / policy.items as f32;
         self.discard(slot, hash);
-        true
+        Some(bytes)
     }
 
     fn probation_victim(&mut self, kept: usize, pressure: Pressure) -> Option<(Slot, u64)> {

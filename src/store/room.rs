@@ -52,7 +52,7 @@ impl Shard {
     fn free_until(&mut self, pressure: Pressure, done: impl Fn(&Self) -> bool) -> bool {
         for step in 0..STEPS_PER_HOLD {
             let evicts = self.when_full == WhenFull::Evict;
-            if done(self) || !(self.tidy_step(1) || evicts && self.evict_one(pressure)) {
+            if done(self) || !(self.tidy_step(1) || evicts && self.evict_one(pressure).is_some()) {
                 return step > 0;
             }
         }
@@ -64,10 +64,13 @@ impl Shard {
     fn free_for(&mut self, need: Need, pressure: Pressure) -> bool {
         let freed = self.free_until(pressure, |shard| need.shortfall(shard) <= 0);
         if self.when_full == WhenFull::Evict && need.slots == 1 {
-            for _ in 0..SPARE_BYTES / usize::from(CLASS_BYTES[need.class]) {
-                if self.slots.pool.available() > 0 || !self.evict_one(pressure) {
-                    break;
-                }
+            // The victims may be far larger than the write, so it is their bytes that count.
+            let mut wanted = SPARE_BYTES;
+            while wanted >= usize::from(CLASS_BYTES[need.class])
+                && self.slots.pool.available() <= 0
+                && let Some(bytes) = self.evict_one(pressure)
+            {
+                wanted = wanted.saturating_sub(bytes);
             }
         }
         freed

@@ -208,6 +208,25 @@ fn a_value_of_the_largest_size_displaces_little_more_than_itself() {
 }
 
 #[test]
+fn a_small_write_evicts_few_large_items_ahead() {
+    let store = store(8, 1, WhenFull::Evict);
+    let mut access = Access::new(&store, Now::at(START_MS));
+    // Small and large items alternate, and those that are used keep each page from emptying.
+    for number in 0..4400 {
+        fill(&mut access, number..number + 1, if number % 2 == 0 { 1 } else { 3900 });
+        if number % 6 == 1 {
+            has(&mut access, 0, &name(number));
+        }
+    }
+    for number in 4400..4900 {
+        let before = access.usage().items();
+        fill(&mut access, number..number + 1, 1);
+        let evicted = before + 1 - access.usage().items();
+        assert!(evicted <= 6, "write {number} evicted {evicted}");
+    }
+}
+
+#[test]
 fn a_scan_of_cold_keys_spares_the_hot_ones() {
     let store = store(8, 1, WhenFull::Evict);
     let mut access = Access::new(&store, Now::at(START_MS));
