@@ -106,10 +106,11 @@ pub(super) fn get_or_set(input: &[u8], item_limit: usize) -> Option<(Request<'_>
             let (key, mut rest) = rest.split_at(word_end(rest)?);
             let key = Some(key).filter(is_plain)?;
             let (flags, exptime, len) = (short_number(&mut rest)?, short_number(&mut rest)?, short_number(&mut rest)?);
+            let (rest, noreply) = rest.strip_prefix(b" noreply").map_or((rest, false), |rest| (rest, true));
             let (value, rest) = rest.strip_prefix(b"\r\n")?.split_at_checked(len as usize)?;
             let consumed = input.len() - rest.strip_prefix(b"\r\n")?.len();
             let (mode, exptime) = (Mode::Set, exptime.into());
-            let request = Request::Store { key, value, mode, if_cas: None, flags, exptime, noreply: false };
+            let request = Request::Store { key, value, mode, if_cas: None, flags, exptime, noreply };
             (value.len() <= item_limit).then_some((request, consumed))
         }
         _ => None,
@@ -307,7 +308,8 @@ mod tests {
     #[test]
     fn the_shortcut_reads_what_the_full_parser_reads() {
         let long_key = format!("get {}\r\n", "k".repeat(MAX_KEY_BYTES));
-        let seeds = ["get k\r\n", &long_key, "set k 1 20 3\r\nabc\r\n", "set k 429496729 999999999 04\r\n\r\n\r\n\r\n"];
+        let seeds =
+            ["get k\r\n", &long_key, "set k 1 20 3 noreply\r\nabc\r\n", "set k 429496729 999999999 04\r\n\r\n\r\n\r\n"];
         let (mut random, mut taken) = (fastrand::Rng::with_seed(1), 0);
         for _ in 0..20_000 {
             let mut input = random.choice(seeds).unwrap().as_bytes().to_vec();
