@@ -166,7 +166,12 @@ fn serve(connections: &mut [Connection], assignment: &Assignment, ready: &Barrie
     let sessions = connections.iter_mut().filter_map(|connection| connection.tls.take());
     let sessions: Vec<_> = sessions.map(|session| *session).collect();
     let sockets: Vec<_> = connections.iter().map(|connection| &connection.socket).collect();
-    let ring = (assignment.driving.io != Io::Epoll).then(|| Ring::new(&sockets));
+    let wants_ring = match assignment.driving.io {
+        // With larger batches, plain calls drive a server up to 5% faster.
+        Io::Auto => assignment.plan.has_tiny_batches,
+        chosen => chosen == Io::Uring,
+    };
+    let ring = wants_ring.then(|| Ring::new(&sockets));
     // Nothing above returns early, which would leave the others waiting.
     ready.wait();
     match ring {

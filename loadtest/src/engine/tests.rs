@@ -78,8 +78,12 @@ impl Cache {
     }
 }
 
-/// `Auto` is io_uring wherever the kernel allows it.
-const TRANSPORTS: [Io; 2] = [Io::Auto, Io::Epoll];
+fn transports() -> Vec<Io> {
+    let socket = socket2::Socket::new(socket2::Domain::UNIX, socket2::Type::STREAM, None).unwrap();
+    let ring =
+        Ring::new(&[&socket]).inspect_err(|error| eprintln!("io_uring is not tested, as it is refused: {error}"));
+    if ring.is_ok() { vec![Io::Uring, Io::Epoll] } else { vec![Io::Epoll] }
+}
 
 fn driving(io: Io) -> Driving {
     Driving { io, busy_poll: false, timeout: Duration::from_secs(30) }
@@ -111,7 +115,7 @@ fn every_request_is_sent_and_counted_once() {
         ("--key-maximum 1 -c 1", "--set-on-miss -n allkeys --key-pattern S:S --key-maximum 3", [5, 1, 2, 0]),
         ("--key-maximum 5 -c 2", "-w get -n 50 --rate 10000", [100, 100, 0, 0]),
     ];
-    for io in TRANSPORTS {
+    for io in transports() {
         for (data, options, expected) in cases {
             let endpoint = Cache::default().listen();
             prefill(&Load::from_words(data).unwrap(), &endpoint, driving(io)).unwrap();
@@ -170,7 +174,7 @@ fn an_abandoned_load_keeps_its_counts() {
 #[test]
 fn a_server_that_stops_answering_ends_the_load() {
     let cases = [(Flaw::HangsUp, "closed"), (Flaw::Stalls(Duration::from_secs(60)), "silent")];
-    for io in TRANSPORTS {
+    for io in transports() {
         for (flaw, reason) in cases {
             let endpoint = Cache { flaw, ..Cache::default() }.listen();
             let plan = Plan::new(&Load::from_words("-w get -t 2 -c 1").unwrap()).unwrap();

@@ -23,6 +23,7 @@ const TTL_STEPS: u32 = 8;
 /// The most that a command's templates, or one connection's batch, may hold in values.
 const LARGEST_RENDERING: usize = 2 << 30;
 const DEFAULT_KEY_LEN: usize = 20;
+const SMALL_VALUE_BYTES: u32 = 1024;
 const DEFAULT_TEST_TIME: Duration = Duration::from_secs(10);
 
 /// One command of the mix, ready to send.
@@ -57,6 +58,8 @@ pub struct Plan {
     pub threads: usize,
     pub clients_per_thread: usize,
     pub depth: usize,
+    /// Whether every batch is one request for one small value.
+    pub has_tiny_batches: bool,
     /// The load ends at the first of these two limits. At least one is set.
     pub requests: Option<u64>,
     pub duration: Option<Duration>,
@@ -97,6 +100,7 @@ impl Plan {
             None => (load.trace.is_some() && load.test_time.is_none()).then_some(one_pass),
         };
         let scripted = commands.iter().any(|(command, _)| command.name == "rate-limit");
+        let is_single = load.pipeline == 1 && operations.iter().all(|operation| operation.keys == 1);
         Ok(Self {
             protocol: load.protocol,
             operations,
@@ -108,6 +112,7 @@ impl Plan {
             threads: load.threads as usize,
             clients_per_thread: load.clients as usize,
             depth: load.pipeline as usize,
+            has_tiny_batches: is_single && largest_value(load) <= SMALL_VALUE_BYTES,
             requests,
             duration: load.test_time.or(requests.is_none().then_some(DEFAULT_TEST_TIME)),
             rate: load.rate,
@@ -137,7 +142,7 @@ pub fn prefills(load: &Load) -> Result<Vec<Load>> {
     if fills.is_empty() {
         fills.push(STRINGS.fill);
     }
-    let largest = value_sizes(load).iter().map(|&(size, _)| size).max().unwrap_or(1);
+    let largest = largest_value(load);
     let prefill = |fill: &str| Load {
         workload: Some(Weights(vec![(fill.to_owned(), 1)])),
         command: Vec::new(),
@@ -152,6 +157,10 @@ pub fn prefills(load: &Load) -> Result<Vec<Load>> {
         ..load.clone()
     };
     Ok(fills.into_iter().map(prefill).collect())
+}
+
+fn largest_value(load: &Load) -> u32 {
+    value_sizes(load).iter().map(|&(size, _)| size).max().unwrap_or(1)
 }
 
 fn catalog_operation(command: &Command, load: &Load) -> Result<Operation> {
