@@ -160,7 +160,7 @@ pub struct Driving {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Io {
-    /// io_uring for single small requests if the kernel allows it, otherwise epoll
+    /// io_uring if the kernel allows it, but epoll to poll for pipelines or large values
     Auto,
     Uring,
     Epoll,

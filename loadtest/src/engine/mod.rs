@@ -167,8 +167,8 @@ fn serve(connections: &mut [Connection], assignment: &Assignment, ready: &Barrie
     let sessions: Vec<_> = sessions.map(|session| *session).collect();
     let sockets: Vec<_> = connections.iter().map(|connection| &connection.socket).collect();
     let wants_ring = match assignment.driving.io {
-        // With larger batches, plain calls drive a server up to 5% faster.
-        Io::Auto => assignment.plan.has_tiny_batches,
+        // Polling with larger batches is the one case in which plain calls drive a server faster, by up to 5%.
+        Io::Auto => assignment.plan.has_tiny_batches || !assignment.driving.busy_poll,
         chosen => chosen == Io::Uring,
     };
     let ring = wants_ring.then(|| Ring::new(&sockets));
