@@ -13,7 +13,7 @@ use clap::{Command, CommandFactory, FromArgMatches};
 use log::LevelFilter;
 
 use crate::process::{self, logging};
-use crate::protocol::stats::VERBOSITY_LEVELS;
+use crate::protocol::stats::log_level;
 use flags::{CommandLine, Tool};
 
 pub fn main() -> ExitCode {
@@ -21,7 +21,7 @@ pub fn main() -> ExitCode {
     let line = CommandLine::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     logging::install(match line.flags.verbose {
         0 if line.flags.quiet => LevelFilter::Warn,
-        count => VERBOSITY_LEVELS[usize::from(count).min(VERBOSITY_LEVELS.len() - 1)],
+        count => log_level(count.into()),
     });
     let outcome = match line.tool {
         None => settings::from_flags(line.flags).and_then(process::run),

@@ -17,7 +17,7 @@ use crate::instance::{Counter, Instance, Peak, Resources};
 use crate::store::{CLASSES, ClassUsage, Usage, WhenFull};
 
 /// What `verbosity` and `-v` count up through.
-pub const VERBOSITY_LEVELS: [LevelFilter; 3] = [LevelFilter::Info, LevelFilter::Debug, LevelFilter::Trace];
+const VERBOSITY_LEVELS: [LevelFilter; 3] = [LevelFilter::Info, LevelFilter::Debug, LevelFilter::Trace];
 /// Clients that list keys ask for each of the classes up to this one.
 pub const MAX_CLASS_ID: usize = 63;
 const _: () = assert!(class_id(CLASSES - 1) <= MAX_CLASS_ID);
@@ -61,6 +61,11 @@ const COUNTERS: &[(&str, Counter)] = &[
     ("conn_budget_pauses", Counter::BudgetPauses),
     ("conn_budget_closes", Counter::BudgetCloses),
 ];
+
+/// The level for a verbosity. Any above the highest means the highest.
+pub fn log_level(verbosity: u64) -> LevelFilter {
+    VERBOSITY_LEVELS[verbosity.min(VERBOSITY_LEVELS.len() as u64 - 1) as usize]
+}
 
 /// Takes each figure's name and value.
 pub struct Report<'e>(&'e mut dyn FnMut(&str, &str));

@@ -13,7 +13,7 @@ use crate::command::{Context, Refusal, number};
 use crate::instance::Client;
 use crate::protocol::driver::{Flow, OUTPUT_HIGH_WATER};
 use crate::protocol::roma::hash_name;
-use crate::protocol::stats::VERBOSITY_LEVELS;
+use crate::protocol::stats::log_level;
 use crate::store::{Key, PREFETCH_KEYS};
 
 /// The most keys of one get that are answered before other connections have a turn.
@@ -79,7 +79,7 @@ fn execute_other(text: &mut Text, request: &Request, cx: &mut Context, out: &mut
         },
         Request::DeletePrefix { prefix, noreply } => return delete_prefix(text, prefix, noreply, cx, out),
         Request::Verbosity { level, noreply } => {
-            log::set_max_level(VERBOSITY_LEVELS[level.min(VERBOSITY_LEVELS.len() as u64 - 1) as usize]);
+            log::set_max_level(log_level(level));
             (reply::OK, noreply)
         }
         Request::Admin(command, words) => return admin::execute(command, words, &mut text.dump, cx, out),
