@@ -9,10 +9,9 @@ use std::time::{Duration, Instant};
 use super::format::{CHUNK_HEADER_BYTES, HEADER_BYTES, Header, Unreadable};
 use super::record::{HEATS, Reader, Record};
 use crate::clock::Now;
-use crate::store::{Access, DATABASES, Key, Scope, Store, WhenFull};
+use crate::store::{Access, DATABASES, Key, PREFETCH_KEYS, Scope, Store, WhenFull};
 
 const PROGRESS_EVERY: Duration = Duration::from_secs(1);
-const PREFETCH_RECORDS: usize = 64;
 
 #[derive(Debug)]
 pub enum Failure {
@@ -129,7 +128,7 @@ impl Pass<'_> {
         for (keys, records) in by_shard.iter_mut().filter(|(keys, _)| !keys.is_empty()) {
             access.atomically(Scope::Keys(&[keys[0]]), 0, |access| {
                 access.waive_limit();
-                for (keys, records) in keys.chunks_mut(PREFETCH_RECORDS).zip(records.chunks(PREFETCH_RECORDS)) {
+                for (keys, records) in keys.chunks_mut(PREFETCH_KEYS).zip(records.chunks(PREFETCH_KEYS)) {
                     access.prefetch(keys);
                     for (key, record) in keys.iter().zip(records) {
                         let fits = || record.weight <= self.store.value_limit() && self.store.has_room(record.weight);
