@@ -74,6 +74,8 @@ pub struct Config {
     /// Whether clients may list keys.
     pub allow_dumps: bool,
     pub allow_scripts: bool,
+    /// The processor time that one run of a script may take, before any that its host adds.
+    pub script_time_limit: Duration,
     pub allow_shutdown: bool,
     /// If set, every connection has to log in.
     pub passwords: Option<Passwords>,
@@ -101,6 +103,7 @@ impl Default for Config {
             allow_flush: true,
             allow_dumps: true,
             allow_scripts: true,
+            script_time_limit: Duration::from_secs(5),
             allow_shutdown: false,
             passwords: None,
             certificates: None,

@@ -137,6 +137,11 @@ pub struct Flags {
     #[arg(long, help_heading = "Access")]
     pub no_scripts: bool,
 
+    /// Processor time that a script may take
+    #[arg(long, help_heading = "Access", value_name = "MILLISECONDS", default_value = "5000")]
+    #[arg(env = "OSTIA_SCRIPT_TIME_LIMIT", value_parser = values::between(1, u64::from(u32::MAX)))]
+    pub script_time_limit: u64,
+
     /// Forbid flushes and deleting by prefix
     #[arg(short = 'F', long, help_heading = "Access")]
     pub disable_flush_all: bool,

@@ -45,6 +45,7 @@ pub fn from_flags(flags: Flags) -> Result<Launch, String> {
         allow_flush: !flags.disable_flush_all,
         allow_dumps: !flags.disable_dumping,
         allow_scripts: !flags.no_scripts,
+        script_time_limit: Duration::from_millis(flags.script_time_limit),
         allow_shutdown: flags.enable_shutdown,
         nodes: flags.nodes.clone(),
         passwords: flags.auth_file.as_deref().map(Passwords::load).transpose()?,
