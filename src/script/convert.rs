@@ -1,13 +1,11 @@
-//! Redis's conversions between Lua's values and RESP's.
+//! Redis's conversions between Lua's values and those of commands, replies and results.
 
-use memchr::memchr;
-use mlua::{BorrowedBytes, Error, Lua, LuaString, MultiValue, Result, Table, Value};
+use mlua::{BorrowedBytes, Lua, LuaString, MultiValue, Result, Table, Value};
 use smallvec::SmallVec;
 
-use super::limits::{Limits, MAX_DEPTH};
+use super::limits::{Abort, Limits, MAX_DEPTH};
 use super::sandbox::{Shared, command_error};
-use crate::command::number;
-use crate::protocol::resp::Reply;
+use super::{Part, Sink};
 
 /// The names that mark a table as a reply of a special type, made once.
 pub struct Fields {
@@ -40,11 +38,11 @@ enum Word {
 }
 
 /// Calls `visit` with what a script passed to `redis.call`, as a request's words.
-pub fn with_words(values: &MultiValue, visit: impl FnOnce(&[&[u8]])) -> Result<()> {
+pub fn with_words<T>(values: &MultiValue, visit: impl FnOnce(&[&[u8]]) -> T) -> Result<T> {
     if values.is_empty() {
         return Err(command_error("ERR Please specify at least one argument for this redis lib call"));
     }
-    let mut words = SmallVec::<[Word; 8]>::new();
+    let mut words = SmallVec::<[Word; 16]>::new();
     for value in values {
         words.push(match *value {
             Value::String(ref text) => Word::Text(text.as_bytes()),
@@ -58,8 +56,7 @@ pub fn with_words(values: &MultiValue, visit: impl FnOnce(&[&[u8]])) -> Result<(
         Word::Text(text) => &text[..],
         Word::Number(digits) => &digits[..],
     });
-    visit(&bytes.collect::<SmallVec<[_; 8]>>());
-    Ok(())
+    Ok(visit(&bytes.collect::<SmallVec<[_; 16]>>()))
 }
 
 /// The fewest digits that read back as this number, with an exponent where Redis writes one.
@@ -75,15 +72,21 @@ fn shortest(number: f64) -> String {
     if is_plain { number.to_string() } else { format!("{digits}e{exponent:+}") }
 }
 
+/// The number in a line of our own, which needs no checking.
+fn integer(line: &[u8]) -> i64 {
+    let (sign, digits) = line.strip_prefix(b"-").map_or((1, line), |digits| (-1, digits));
+    digits.iter().fold(0, |number, digit| number * 10 + sign * i64::from(digit - b'0'))
+}
+
 /// Takes one of our own replies from the start of `reply`.
 pub fn from_resp(lua: &Lua, shared: &Shared, reply: &mut &[u8]) -> Result<Value> {
     shared.limits.spend_on_value()?;
     let fields = &shared.fields;
-    let end = memchr(b'\r', reply).expect("a reply starts with a line");
+    let end = reply.iter().position(|&byte| byte == b'\r').expect("a reply starts with a line");
     let (marker, line) = (reply[0], &reply[1..end]);
     *reply = &reply[end + 2..];
     let marked = |name: &LuaString, value: Value| lua.create_table_from([(name, value)]).map(Value::Table);
-    let number = number::signed(line).unwrap_or(0);
+    let number = if matches!(marker, b'+' | b'-') { 0 } else { integer(line) };
     match marker {
         b':' => Ok(Value::Number(number as f64)),
         b'+' => marked(&fields.ok, Value::String(lua.create_string(line)?)),
@@ -118,56 +121,58 @@ pub fn from_resp(lua: &Lua, shared: &Shared, reply: &mut &[u8]) -> Result<Value>
     }
 }
 
-/// Writes a script's result.
-pub fn to_resp(value: &Value, shared: &Shared, out: &mut Reply, depth: usize) -> Result<()> {
-    match *value {
-        Value::Integer(number) => out.int(number),
-        // Redis's cast gives the least integer for a number out of range.
-        Value::Number(number) => out.int(if number < 2_f64.powi(63) { number as i64 } else { i64::MIN }),
-        Value::String(ref text) => out.bulk(text.as_bytes()),
-        Value::Boolean(truth) if shared.resp3.get() => out.boolean(truth),
-        Value::Boolean(true) => out.int(1),
-        Value::Table(_) if depth == MAX_DEPTH => return Err(Error::runtime("reached lua stack limit")),
-        Value::Table(ref table) => table_to_resp(table, shared, out, depth + 1)?,
-        _ => out.null(),
-    }
-    out.make_room(0).map_err(|error| command_error(error.0))?;
+fn emit(part: Part, shared: &Shared, sink: &mut dyn Sink) -> Result<()> {
+    sink.write(part).map_err(|line| shared.limits.abort(Abort::Result(line)))?;
     shared.limits.spend_on_value()
 }
 
-fn table_to_resp(table: &Table, shared: &Shared, out: &mut Reply, depth: usize) -> Result<()> {
+pub fn write_result(value: &Value, shared: &Shared, sink: &mut dyn Sink, depth: usize) -> Result<()> {
+    let part = match *value {
+        Value::Integer(number) => Part::Integer(number),
+        // Redis's cast gives the least integer for a number out of range.
+        Value::Number(number) => Part::Integer(if number < 2_f64.powi(63) { number as i64 } else { i64::MIN }),
+        Value::String(ref text) => Part::Bulk(&text.as_bytes()),
+        Value::Boolean(truth) if shared.resp3.get() => Part::Boolean(truth),
+        Value::Boolean(true) => Part::Integer(1),
+        Value::Table(_) if depth == MAX_DEPTH => {
+            return Err(shared.limits.abort(Abort::Result("ERR reached lua stack limit".into())));
+        }
+        Value::Table(ref table) => return write_table(table, shared, sink, depth + 1),
+        _ => Part::Null,
+    };
+    emit(part, shared, sink)
+}
+
+fn write_table(table: &Table, shared: &Shared, sink: &mut dyn Sink, depth: usize) -> Result<()> {
     let fields = &shared.fields;
     let field = |name| table.raw_get::<Value>(name);
-    let write = |value: Value, out: &mut Reply| to_resp(&value, shared, out, depth);
+    let write = |value: Value, sink: &mut dyn Sink| write_result(&value, shared, sink, depth);
     let size = |members: &Table| count(members.pairs::<Value, Value>(), &shared.limits);
     if let Value::String(line) = field(&fields.err)? {
-        out.error(&line.as_bytes());
+        emit(Part::Error(&line.as_bytes()), shared, sink)
     } else if let Value::String(line) = field(&fields.ok)? {
-        out.status(line.as_bytes());
+        emit(Part::Status(&line.as_bytes()), shared, sink)
     } else if let number @ (Value::Number(_) | Value::Integer(_)) = field(&fields.double)? {
-        out.numeral(
-            b',',
-            shortest(number.as_f64().or(number.as_i64().map(|whole| whole as f64)).unwrap_or(0.0)).as_bytes(),
-        );
+        let number = number.as_f64().or(number.as_i64().map(|whole| whole as f64)).unwrap_or(0.0);
+        emit(Part::Double(&shortest(number)), shared, sink)
     } else if let Value::String(digits) = field(&fields.big_number)? {
-        out.numeral(b'(', &digits.as_bytes());
+        emit(Part::BigNumber(&digits.as_bytes()), shared, sink)
     } else if let Value::Table(parts) = field(&fields.verbatim_string)?
         && let (Value::String(format), Value::String(text)) = (parts.raw_get("format")?, parts.raw_get("string")?)
     {
-        out.verbatim(&format.as_bytes(), &text.as_bytes());
+        emit(Part::Verbatim { format: &format.as_bytes(), text: &text.as_bytes() }, shared, sink)
     } else if let Value::Table(pairs) = field(&fields.map)? {
-        out.map(size(&pairs)?);
-        pairs.for_each(|key, value| write(key, out).and_then(|()| write(value, out)))?;
+        emit(Part::Map(size(&pairs)?), shared, sink)?;
+        pairs.for_each(|key, value| write(key, sink).and_then(|()| write(value, sink)))
     } else if let Value::Table(members) = field(&fields.set)? {
-        out.set(size(&members)?);
-        members.for_each(|member, _: Value| write(member, out))?;
+        emit(Part::Set(size(&members)?), shared, sink)?;
+        members.for_each(|member, _: Value| write(member, sink))
     } else {
         // An array ends at its first nil, which Lua's idea of length may lie beyond.
         let elements = || table.sequence_values::<Value>();
-        out.array(count(elements(), &shared.limits)?);
-        elements().try_for_each(|element| write(element?, out))?;
+        emit(Part::Array(count(elements(), &shared.limits)?), shared, sink)?;
+        elements().try_for_each(|element| write(element?, sink))
     }
-    Ok(())
 }
 
 /// A table that holds itself is counted again at each level, before any value is written.

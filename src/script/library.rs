@@ -34,39 +34,39 @@ impl Sha {
 }
 
 #[derive(Default)]
-struct Marks {
+struct Flags {
     used: AtomicBool,
-    forgotten: AtomicBool,
+    removed: AtomicBool,
 }
 
 /// Lets a loop that has compiled a script go on running it without taking the library's lock.
 #[derive(Clone, Default)]
-pub struct Standing(Arc<Marks>);
+pub struct Handle(Arc<Flags>);
 
-impl Standing {
+impl Handle {
     /// Notes a use, and returns whether the library still has the script.
-    pub fn renew(&self) -> bool {
+    pub fn touch(&self) -> bool {
         // The cache line stays shared between cores unless it is written.
         if !self.0.used.load(Relaxed) {
             self.0.used.store(true, Relaxed);
         }
-        !self.0.forgotten.load(Relaxed)
+        !self.0.removed.load(Relaxed)
     }
 }
 
 struct Stored {
     source: Arc<[u8]>,
-    standing: Standing,
+    handle: Handle,
 }
 
 impl Drop for Stored {
     fn drop(&mut self) {
-        self.standing.0.forgotten.store(true, Relaxed);
+        self.handle.0.removed.store(true, Relaxed);
     }
 }
 
 #[derive(Default)]
-struct Shelf {
+struct Cache {
     scripts: HashMap<Sha, Stored>,
     /// The next to be considered for removal is in front.
     order: VecDeque<Sha>,
@@ -74,48 +74,48 @@ struct Shelf {
 }
 
 #[derive(Default)]
-pub struct Library(Mutex<Shelf>);
+pub struct Library(Mutex<Cache>);
 
 impl Library {
-    fn shelf(&self) -> MutexGuard<'_, Shelf> {
+    fn cache(&self) -> MutexGuard<'_, Cache> {
         self.0.lock().expect("no loop panics while it holds the scripts")
     }
 
     pub fn source(&self, sha: Sha) -> Option<Arc<[u8]>> {
-        self.shelf().scripts.get(&sha).map(|stored| Arc::clone(&stored.source))
+        self.cache().scripts.get(&sha).map(|stored| Arc::clone(&stored.source))
     }
 
     pub fn clear(&self) {
-        *self.shelf() = Shelf::default();
+        *self.cache() = Cache::default();
     }
 
     /// How many scripts there are, and their length together.
     pub fn usage(&self) -> (usize, usize) {
-        let shelf = self.shelf();
-        (shelf.scripts.len(), shelf.bytes)
+        let cache = self.cache();
+        (cache.scripts.len(), cache.bytes)
     }
 
-    pub fn add(&self, sha: Sha, source: &[u8]) -> Standing {
-        let shelf = &mut *self.shelf();
-        if let Some(stored) = shelf.scripts.get(&sha) {
-            return stored.standing.clone();
+    pub fn add(&self, sha: Sha, source: &[u8]) -> Handle {
+        let cache = &mut *self.cache();
+        if let Some(stored) = cache.scripts.get(&sha) {
+            return stored.handle.clone();
         }
-        let mut reprieves = shelf.order.len();
-        while (shelf.scripts.len() >= MAX_SCRIPTS || shelf.bytes + source.len() > MAX_BYTES)
-            && let Some(oldest) = shelf.order.pop_front()
+        let mut reprieves = cache.order.len();
+        while (cache.scripts.len() >= MAX_SCRIPTS || cache.bytes + source.len() > MAX_BYTES)
+            && let Some(oldest) = cache.order.pop_front()
         {
-            if shelf.scripts[&oldest].standing.0.used.swap(false, Relaxed) && reprieves > 0 {
+            if cache.scripts[&oldest].handle.0.used.swap(false, Relaxed) && reprieves > 0 {
                 reprieves -= 1;
-                shelf.order.push_back(oldest);
+                cache.order.push_back(oldest);
             } else {
-                shelf.bytes -= shelf.scripts.remove(&oldest).map_or(0, |stored| stored.source.len());
+                cache.bytes -= cache.scripts.remove(&oldest).map_or(0, |stored| stored.source.len());
             }
         }
-        let standing = Standing::default();
-        shelf.scripts.insert(sha, Stored { source: source.into(), standing: standing.clone() });
-        shelf.order.push_back(sha);
-        shelf.bytes += source.len();
-        standing
+        let handle = Handle::default();
+        cache.scripts.insert(sha, Stored { source: source.into(), handle: handle.clone() });
+        cache.order.push_back(sha);
+        cache.bytes += source.len();
+        handle
     }
 }
 
@@ -130,11 +130,11 @@ mod tests {
         let (busy, idle) = (add(0), add(1));
         for number in 2..3 * MAX_SCRIPTS {
             add(number);
-            assert!(busy.renew());
+            assert!(busy.touch());
         }
-        assert!(!idle.renew());
+        assert!(!idle.touch());
         assert_eq!(library.usage(), (MAX_SCRIPTS, 8 * MAX_SCRIPTS));
         library.clear();
-        assert!(!busy.renew());
+        assert!(!busy.touch());
     }
 }

@@ -11,7 +11,6 @@ use mlua::{Error, Lua, LuaString, MultiValue, Result, Value};
 
 use super::limits::{Limits, MAX_DEPTH};
 use super::sandbox::Shared;
-use crate::command::number;
 
 const MAX_CAPTURES: usize = 32;
 /// `find` takes a pattern with none of these for plain text. The other functions also mind a `)`.
@@ -138,7 +137,7 @@ impl<'a> Matcher<'a> {
                 b'0' => out.extend_from_slice(&self.text[whole.clone()]),
                 digit @ b'1'..=b'9' => match self.captured(usize::from(digit - b'1'), whole)? {
                     Captured::Text(text) => out.extend_from_slice(text),
-                    Captured::Place(place) => number::append(out, place),
+                    Captured::Place(place) => out.extend_from_slice(itoa::Buffer::new().format(place).as_bytes()),
                 },
                 escaped => out.push(escaped),
             }

@@ -10,9 +10,9 @@ use mlua::{
 };
 
 use super::convert::{self, Fields};
-use super::limits::{Breach, Limits, MEMORY_LIMIT_BYTES, TIME_LIMIT};
-use super::{Host, MAX_IDLE_BYTES, Script, Sha, bit, json, pattern};
-use crate::protocol::resp::{self, Outcome, REDIS_VERSION, Reply};
+use super::limits::{Abort, Limits, MEMORY_LIMIT_BYTES};
+use super::{Failure, Host, Invocation, Sha, Sink, bit, json, pattern};
+use crate::REDIS_VERSION;
 
 const CHUNK_NAME: &str = "@user_script";
 /// One instruction can copy tens of megabytes, so the clock is read often.
@@ -20,11 +20,13 @@ const INSTRUCTIONS_PER_CHECK: u32 = 200;
 /// Lua's own message, which is all that tells a failed allocation from another error.
 const NO_MEMORY: &str = "not enough memory";
 const KEPT_REPLY_BYTES: usize = 16 << 10;
+/// A reply takes at most this many times its length as Lua values. The worst is an empty map: two tables for 4 bytes.
+const MAX_REPLY_GROWTH: usize = 64;
 /// Of what a script throws, the client is told this much.
 const MAX_THROWN_BYTES: usize = 64 << 10;
 
 // The running script's host. Making a Lua function for it at each run would cost a fifth of a short script.
-scoped_tls_hkt::scoped_thread_local!(static mut HOST: for<'a> &'a mut (dyn FnMut(&[&[u8]], bool, &mut Vec<u8>) + 'a));
+scoped_tls_hkt::scoped_thread_local!(pub static mut HOST: for<'a> &'a mut (dyn Host + 'a));
 
 /// What the functions called from Lua share with the run.
 pub struct Shared {
@@ -69,7 +71,7 @@ impl Sandbox {
     fn build() -> Result<Self> {
         let lua = Lua::new_with(StdLib::STRING | StdLib::TABLE | StdLib::MATH, LuaOptions::new())?;
         let shared = Rc::new(Shared {
-            limits: Limits::new(),
+            limits: Limits::default(),
             fields: Fields::new(&lua)?,
             reply: Cell::default(),
             resp3: Cell::new(false),
@@ -84,85 +86,116 @@ impl Sandbox {
         Ok(Self { environment, start, shared, lua })
     }
 
-    /// Whether it is better replaced than used again.
-    pub fn is_spent(&self) -> bool {
-        self.shared.limits.breach().is_some() || self.lua.used_memory() > MAX_IDLE_BYTES
+    pub fn used_bytes(&self) -> usize {
+        self.lua.used_memory()
     }
 
     /// The function is kept in Lua's registry. As a handle it would take one of the 8,000 places that mlua also
     /// needs for the arguments of a call.
-    pub fn compile(&self, source: &[u8]) -> Outcome<RegistryKey> {
+    pub fn compile(&self, source: &[u8]) -> std::result::Result<RegistryKey, String> {
         let chunk = self.lua.load(source).set_name(CHUNK_NAME).set_mode(ChunkMode::Text);
         let compiled = chunk.set_environment(self.environment.clone()).into_function();
         let compiled = compiled.and_then(|function| self.lua.create_registry_value(function));
-        Ok(compiled.map_err(|error| format!("ERR Error compiling script (new function): {}", message(&error)))?)
+        compiled.map_err(|error| format!("ERR Error compiling script (new function): {}", message(&error)))
     }
 
-    pub fn run(&self, script: Script, keys: &[&[u8]], args: &[&[u8]], host: &mut Host, out: &mut Reply) -> Outcome {
+    pub fn run(
+        &self,
+        function: &RegistryKey,
+        sha: Sha,
+        invocation: Invocation,
+        host: &mut dyn Host,
+        sink: &mut dyn Sink,
+    ) -> std::result::Result<(), Failure> {
         let shared = &*self.shared;
-        shared.limits.start();
+        shared.limits.start(invocation.time_limit);
         shared.resp3.set(false);
         shared.line.set(None);
-        let ended = self.arguments(keys, args).and_then(|(keys, args)| {
-            HOST.set(host, || self.start.call::<(bool, Value)>((&*script.function, keys, args)))
+        let thrown = HOST.set(host, || {
+            let arguments = || Ok((self.sequence(invocation.keys)?, self.sequence(invocation.args)?));
+            let (keys, args) = without_memory_limit(&self.lua, arguments)?;
+            match self.start.call::<(bool, Value)>((function, keys, args))? {
+                (true, result) => convert::write_result(&result, shared, sink, 0).map(|()| None),
+                (false, thrown) => Ok(Some(thrown)),
+            }
         });
-        let failure = match ended {
-            Ok((true, result)) => match convert::to_resp(&result, shared, out, 0) {
-                Ok(()) if shared.limits.breach().is_none() => return Ok(()),
-                Ok(()) => Value::Nil,
-                Err(error) => Value::Error(error.into()),
-            },
-            Ok((false, thrown)) => thrown,
-            Err(error) => Value::Error(error.into()),
-        };
-        Err(self.explain(&failure, script.sha))
+        match thrown.unwrap_or_else(|error| Some(Value::Error(error.into()))) {
+            None if shared.limits.aborted().is_none() => Ok(()),
+            thrown => Err(self.explain(&thrown.unwrap_or(Value::Nil), sha)),
+        }
     }
 
-    /// Under a memory limit mlua wraps each allocation in a protected call. The size of a request bounds these.
-    fn arguments<'w>(&self, keys: &[&'w [u8]], args: &[&'w [u8]]) -> Result<(Table, Table)> {
-        let limits = &self.shared.limits;
-        // The iterator cannot fail, so once the time is up it passes over the remaining words.
-        let in_time = |word| {
-            LuaString::wrap(if limits.spend_on_value().is_ok() && limits.breach().is_none() { word } else { &[][..] })
-        };
-        self.lua.set_memory_limit(0)?;
-        let keys = self.lua.create_sequence_from(keys.iter().copied().map(in_time))?;
-        let args = self.lua.create_sequence_from(args.iter().copied().map(in_time))?;
-        self.lua.set_memory_limit(MEMORY_LIMIT_BYTES)?;
-        limits.breach().map_or(Ok((keys, args)), |breach| Err(limits.record(breach)))
+    /// `KEYS` or `ARGV`. The size of a request bounds their memory.
+    fn sequence(&self, words: &[&[u8]]) -> Result<Table> {
+        let mut in_time = Ok(());
+        let words = words.iter().map(|&word| {
+            // The iterator cannot fail, so once the time is up it passes over the remaining words.
+            if in_time.is_ok() {
+                in_time = self.shared.limits.spend_on_value();
+            }
+            LuaString::wrap(if in_time.is_ok() { word } else { &[][..] })
+        });
+        let sequence = self.lua.create_sequence_from(words);
+        in_time.and(sequence)
     }
 
     #[cold]
-    fn explain(&self, failure: &Value, sha: Sha) -> resp::Error {
-        note_lack_of_memory(failure, &self.shared.limits);
-        let text = match (self.shared.limits.breach(), failure) {
-            (Some(Breach::Time), _) => format!("ERR Script exceeded the time limit of {} ms", TIME_LIMIT.as_millis()),
-            (Some(Breach::Memory), _) => {
-                format!("ERR Script exceeded the memory limit of {} MiB", MEMORY_LIMIT_BYTES >> 20)
-            }
-            (_, Value::Table(table)) => match table.raw_get(&self.shared.fields.err) {
+    fn explain(&self, thrown: &Value, sha: Sha) -> Failure {
+        note_lack_of_memory(thrown, &self.shared.limits);
+        let located = |text: String| {
+            let place = self.shared.line.get().map_or(String::new(), |line| format!(", on {CHUNK_NAME}:{line}."));
+            format!("{text} script: {}{place}", sha.as_bytes().escape_ascii())
+        };
+        let exceeded = |limit: String| Failure::Limit(located(format!("ERR Script exceeded the {limit}")));
+        match self.shared.limits.aborted() {
+            Some(Abort::Host) => Failure::Stopped,
+            Some(Abort::Time(limit)) => exceeded(format!("time limit of {} ms", limit.as_millis())),
+            Some(Abort::Memory) => exceeded(format!("memory limit of {} MiB", MEMORY_LIMIT_BYTES >> 20)),
+            Some(Abort::Result(line)) => Failure::Limit(located(line)),
+            None => Failure::Script(located(self.error_line(thrown))),
+        }
+    }
+
+    fn error_line(&self, thrown: &Value) -> String {
+        match thrown {
+            Value::Table(table) => match table.raw_get(&self.shared.fields.err) {
                 Ok(Value::String(line)) => thrown_text(&line),
                 _ => "ERR unknown error".into(),
             },
-            (_, Value::Error(error)) if is_from_command(error) => message(error),
-            (_, Value::Error(error)) => format!("ERR {}", message(error)),
-            (_, Value::String(text)) => format!("ERR {}", thrown_text(text)),
-            (_, other) => format!("ERR {}", other.to_string().unwrap_or_default()),
-        };
-        let place = self.shared.line.get().map_or(String::new(), |line| format!(", on {CHUNK_NAME}:{line}."));
-        format!("{text} script: {}{place}", sha.as_bytes().escape_ascii()).into()
+            Value::Error(error) if is_from_command(error) => message(error),
+            Value::Error(error) => format!("ERR {}", message(error)),
+            Value::String(text) => format!("ERR {}", thrown_text(text)),
+            other => format!("ERR {}", other.to_string().unwrap_or_default()),
+        }
     }
+}
+
+/// Under a memory limit mlua wraps each allocation in a protected call, which costs more than the allocation.
+/// `work` must run no script code, and bound its own memory.
+fn without_memory_limit<T>(lua: &Lua, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    lua.set_memory_limit(0)?;
+    let result = work();
+    lua.set_memory_limit(MEMORY_LIMIT_BYTES)?;
+    result
 }
 
 /// `redis.call`.
 fn call(lua: &Lua, shared: &Shared, words: MultiValue) -> Result<Value> {
     let mut reply = shared.reply.take();
     reply.clear();
-    convert::with_words(&words, |words| HOST.with(|host| host(words, shared.resp3.get(), &mut reply)))?;
+    let flow = convert::with_words(&words, |words| HOST.with(|host| host.call(words, shared.resp3.get(), &mut reply)))?;
+    if flow.is_break() {
+        return Err(shared.limits.abort(Abort::Host));
+    }
     shared.limits.check()?;
-    let value = match reply.strip_prefix(b"-") {
-        Some(line) => Err(command_error(String::from_utf8_lossy(line.trim_ascii_end()))),
-        None => convert::from_resp(lua, shared, &mut &reply[..]),
+    let convert = || convert::from_resp(lua, shared, &mut &reply[..]);
+    let value = match &reply[..] {
+        [b'-', line @ ..] => Err(command_error(String::from_utf8_lossy(line.trim_ascii_end()))),
+        [b':', ..] => convert(),
+        _ if lua.used_memory() + reply.len() * MAX_REPLY_GROWTH < MEMORY_LIMIT_BYTES => {
+            without_memory_limit(lua, convert)
+        }
+        _ => convert(),
     };
     if reply.capacity() <= KEPT_REPLY_BYTES {
         shared.reply.set(reply);
@@ -202,7 +235,7 @@ fn note_lack_of_memory(thrown: &Value, limits: &Limits) {
         _ => false,
     };
     if lacking {
-        limits.record(Breach::Memory);
+        limits.abort(Abort::Memory);
     }
 }
 

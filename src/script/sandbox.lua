@@ -42,7 +42,7 @@ local function guarded_rawset(target, key, value)
     return rawset(target, key, value)
 end
 
--- Catching errors. `caught` raises again if a limit is broken, and gives a command's error as { err = line }.
+-- Catching errors. `caught` raises again if the script is aborted, and gives a command's error as { err = line }.
 
 local function after_pcall(succeeded, ...)
     if succeeded then return true, ... end
@@ -119,8 +119,10 @@ end
 
 -- The number of values overflows in C if the ends are far apart.
 local function guarded_unpack(list, first, last)
-    check_index(first)
-    check_index(last)
+    if first or last then
+        check_index(first)
+        check_index(last)
+    end
     return unpack(list, first, last)
 end
 

@@ -1,0 +1,123 @@
+//! This thread's interpreter and the scripts compiled in it. It is made on demand and may be dropped between runs.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use hashbrown::HashMap;
+use mlua::RegistryKey;
+
+use super::library::{Handle, Library, Sha};
+use super::sandbox::Sandbox;
+use super::{Failure, Host, Invocation, Sink};
+
+/// Compiling cannot be interrupted, and some shapes of code take quadratic time.
+const MAX_SOURCE_BYTES: usize = 64 << 10;
+/// The most that an interpreter keeps between scripts.
+const MAX_KEPT_BYTES: usize = 8 << 20;
+const MAX_COMPILED: usize = 1024;
+/// An interpreter outlasts this many calls of [`release_if_idle`] without a script.
+pub(super) const MAX_IDLE_TICKS: u32 = 15;
+const NO_SCRIPT: &str = "NOSCRIPT No matching script. Please use EVAL.";
+
+thread_local! {
+    static INTERPRETER: RefCell<Option<Interpreter>> = const { RefCell::new(None) };
+}
+
+/// A script that compiles. It can be run any number of times.
+#[derive(Clone)]
+pub struct Script {
+    pub sha: Sha,
+    /// For compiling it again if the interpreter is replaced.
+    source: Rc<[u8]>,
+}
+
+struct Compiled {
+    script: Script,
+    function: RegistryKey,
+    handle: Handle,
+}
+
+struct Interpreter {
+    compiled: HashMap<Sha, Compiled>,
+    source_bytes: usize,
+    idle_ticks: u32,
+    sandbox: Sandbox,
+}
+
+/// Call it ten times a second. Drops this thread's interpreter if no script has used it for a second and a half,
+/// and returns whether it did.
+pub fn release_if_idle() -> bool {
+    let is_idle = |interpreter: &mut Interpreter| {
+        interpreter.idle_ticks += 1;
+        interpreter.idle_ticks > MAX_IDLE_TICKS
+    };
+    INTERPRETER.with_borrow_mut(|slot| slot.take_if(is_idle).is_some())
+}
+
+fn with_interpreter<T>(work: impl FnOnce(&mut Interpreter) -> T) -> T {
+    INTERPRETER.with_borrow_mut(|slot| {
+        let interpreter = slot.get_or_insert_with(Interpreter::new);
+        interpreter.idle_ticks = 0;
+        let result = work(interpreter);
+        // Starting afresh is the one sure way to give back what scripts took.
+        slot.take_if(|interpreter| interpreter.is_too_large());
+        result
+    })
+}
+
+impl Interpreter {
+    fn new() -> Self {
+        Self { compiled: HashMap::new(), source_bytes: 0, idle_ticks: 0, sandbox: Sandbox::new() }
+    }
+
+    fn is_too_large(&self) -> bool {
+        self.compiled.len() > MAX_COMPILED || self.source_bytes + self.sandbox.used_bytes() > MAX_KEPT_BYTES
+    }
+
+    fn find(&self, sha: Sha) -> Option<Script> {
+        let compiled = self.compiled.get(&sha)?;
+        compiled.handle.touch().then(|| compiled.script.clone())
+    }
+
+    fn compile(&mut self, sha: Sha, source: &[u8], library: &Library) -> Result<Script, String> {
+        let function = self.sandbox.compile(source)?;
+        let script = Script { sha, source: source.into() };
+        self.compiled.insert(sha, Compiled { script: script.clone(), function, handle: library.add(sha, source) });
+        self.source_bytes += source.len();
+        Ok(script)
+    }
+}
+
+impl Script {
+    /// Compiles a script and adds it to the library. The error is a line for the client.
+    pub fn load(source: &[u8], library: &Library) -> Result<Self, String> {
+        if source.len() > MAX_SOURCE_BYTES {
+            return Err(format!("ERR script is longer than {MAX_SOURCE_BYTES} bytes"));
+        }
+        let sha = Sha::of(source);
+        with_interpreter(|interpreter| {
+            interpreter.find(sha).map_or_else(|| interpreter.compile(sha, source, library), Ok)
+        })
+    }
+
+    /// The library's script with this SHA-1.
+    pub fn find(name: &[u8], library: &Library) -> Result<Self, String> {
+        let sha = Sha::parse(name).ok_or(NO_SCRIPT)?;
+        with_interpreter(|interpreter| match interpreter.find(sha) {
+            Some(script) => Ok(script),
+            None => interpreter.compile(sha, &library.source(sha).ok_or(NO_SCRIPT)?, library),
+        })
+    }
+
+    /// Runs the script and writes its result. The host may not load or run scripts meanwhile.
+    pub fn run(&self, invocation: Invocation, host: &mut dyn Host, sink: &mut dyn Sink) -> Result<(), Failure> {
+        with_interpreter(|Interpreter { compiled, sandbox, .. }| {
+            let function = match compiled.get(&self.sha) {
+                Some(compiled) => &compiled.function,
+                // It has compiled before, so only a lack of memory can fail it now.
+                None => &sandbox.compile(&self.source).map_err(Failure::Limit)?,
+            };
+            sandbox.run(function, self.sha, invocation, host, sink)
+        })
+    }
+}
