@@ -19,6 +19,7 @@ pub mod metrics;
 mod process;
 pub mod protocol;
 pub mod routing;
+pub mod script;
 pub mod server;
 pub mod snapshot;
 pub mod store;
@@ -26,3 +27,5 @@ mod sys;
 mod top;
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// The release of Redis whose replies we give. Clients choose features by it.
+pub const REDIS_VERSION: &str = "8.4.0";

@@ -4,7 +4,6 @@ mod clients;
 mod counters;
 mod reply_budget;
 mod resources;
-pub mod scripts;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -18,6 +17,7 @@ pub use resources::Resources;
 use crate::clock::Clock;
 use crate::config::Config;
 use crate::insight::Insight;
+use crate::script::Library;
 use crate::snapshot::Snapshots;
 use crate::store::Store;
 
@@ -58,7 +58,7 @@ pub struct Instance {
     pub clock: Clock,
     pub insight: Insight,
     pub snapshots: Option<Arc<Snapshots>>,
-    pub scripts: scripts::Library,
+    pub scripts: Library,
     pub loops: Box<[LoopState]>,
     /// The memory that connections hold between turns. Loops add to it in coarse steps.
     pub connection_bytes: AtomicUsize,
@@ -75,7 +75,7 @@ impl Instance {
             snapshots: config.snapshot.clone().map(|settings| Snapshots::new(settings, clock.now())),
             clock,
             loops: (0..config.loops).map(|_| LoopState::default()).collect(),
-            scripts: scripts::Library::default(),
+            scripts: Library::default(),
             connection_bytes: AtomicUsize::new(0),
             waiting_bytes: AtomicUsize::new(0),
             config,

@@ -10,10 +10,11 @@ mod inline;
 mod lookup;
 mod parse;
 mod reply;
-mod script;
+mod script_result;
 mod table;
 mod transaction;
 
+pub use crate::REDIS_VERSION;
 pub use error::{Error, Outcome};
 pub use lookup::{Command, find};
 pub use parse::{Request, parse};
@@ -33,8 +34,6 @@ use crate::command::Context;
 use crate::command::prefix::PrefixWalk;
 use crate::instance::{Client, Counter};
 
-/// The release of Redis whose replies we give. Clients choose features by it.
-pub const REDIS_VERSION: &str = "8.4.0";
 /// What a request or a transaction may hold besides one value of the largest size.
 const REQUEST_MARGIN_BYTES: usize = 8 << 20;
 

@@ -1,15 +1,17 @@
 //! `EVAL` and its kin: what a script locks, and which commands it may call.
 
 use std::borrow::Cow;
+use std::ops::ControlFlow;
+use std::time::Duration;
 
 use super::keys::is_flush_mode;
 use crate::command::Context;
-use crate::instance::scripts::{Library, Sha};
+use crate::instance::Client;
 use crate::protocol::resp::Resp;
 use crate::protocol::resp::call::{Args, Call, integer, resolve};
 use crate::protocol::resp::error::{Outcome, quoted};
 use crate::protocol::resp::lookup::{Command, KeySpec, Role, find};
-use crate::protocol::resp::script::Script;
+use crate::script::{Failure, Host, Invocation, Library, Script, Sha};
 use crate::store::Scope;
 
 /// With more declared keys than this, they are sorted for searching.
@@ -39,7 +41,9 @@ pub fn evalsha_ro(call: &mut Call, args: Args) -> Outcome {
     run(call, args, Script::find, true)
 }
 
-fn run(call: &mut Call, args: Args, fetch: fn(&[u8], &Library) -> Outcome<Script>, read_only: bool) -> Outcome {
+type Fetch = fn(&[u8], &Library) -> Result<Script, String>;
+
+fn run(call: &mut Call, args: Args, fetch: Fetch, read_only: bool) -> Outcome {
     let library = library(call.cx)?;
     let count = usize::try_from(integer(args[2])?).map_err(|_| "ERR Number of keys can't be negative")?;
     let (declared, values) =
@@ -49,32 +53,54 @@ fn run(call: &mut Call, args: Args, fetch: fn(&[u8], &Library) -> Outcome<Script
     let start = call.out.bytes.len();
     // Compiling needs no lock.
     call.cx.access.release();
+    let script = fetch(args[1], library)?;
+    let invocation = Invocation { keys: declared, args: values, time_limit: call.cx.instance.config.script_time_limit };
     loop {
-        let script = fetch(args[1], library)?;
         let scope = if keys.is_empty() { Scope::Everything } else { Scope::Keys(&keys) };
         rules.may_restart = !call.cx.access.is_atomic();
         let outcome = call.atomically(scope, bytes, |call| {
             // A script's SELECT does not outlast it.
-            let mut state = Resp { db: call.state.db, ..Resp::default() };
-            let mut host = |words: &[&[u8]], resp3, reply: &mut Vec<u8>| {
-                state.resp3 = resp3;
-                let mut inner = Call::new(&mut state, call.cx, call.client, reply);
-                match rules.permit(words) {
-                    // The script as a whole is sampled under its first key.
-                    Ok(command) if words.get(1) == declared.first() => inner.run(command, words),
-                    Ok(command) => inner.run_nested(command, words),
-                    Err(error) => inner.out.error(error.0.as_bytes()),
-                }
-            };
-            script.run(declared, values, &mut host, &mut call.out)
+            let state = Resp { db: call.state.db, ..Resp::default() };
+            let first_key = declared.first().copied();
+            let mut host = ScriptHost { cx: call.cx, client: call.client, state, rules: &mut rules, first_key };
+            script.run(invocation, &mut host, &mut call.out)
         });
         call.state.select(call.state.db, call.cx, call.client);
-        if !rules.must_restart {
-            return outcome;
+        match outcome {
+            Ok(()) => return Ok(()),
+            Err(Failure::Script(line) | Failure::Limit(line)) => return Err(line.into()),
+            Err(Failure::Stopped) => {}
         }
         call.out.bytes.truncate(start);
         keys.clear();
         rules = Rules::new(&[], read_only);
+    }
+}
+
+struct ScriptHost<'h, 's, 'a> {
+    cx: &'h mut Context<'s>,
+    client: &'h Client,
+    state: Resp,
+    rules: &'h mut Rules<'a>,
+    first_key: Option<&'a [u8]>,
+}
+
+impl Host for ScriptHost<'_, '_, '_> {
+    fn call(&mut self, words: Args, resp3: bool, reply: &mut Vec<u8>) -> ControlFlow<()> {
+        self.state.resp3 = resp3;
+        let mut inner = Call::new(&mut self.state, self.cx, self.client, reply);
+        match self.rules.permit(words) {
+            // The script as a whole is sampled under its first key.
+            Ok(command) if words.get(1).copied() == self.first_key => inner.run(command, words),
+            Ok(command) => inner.run_nested(command, words),
+            Err(_) if self.rules.must_restart => return ControlFlow::Break(()),
+            Err(error) => inner.out.error(error.0.as_bytes()),
+        }
+        ControlFlow::Continue(())
+    }
+
+    fn extra_time(&mut self) -> Duration {
+        Duration::ZERO
     }
 }
 
@@ -120,7 +146,7 @@ impl<'a> Rules<'a> {
             Role::Read | Role::Write | Role::Plain => {}
             _ => return Err("ERR This Redis command is not allowed from script".into()),
         }
-        if self.must_restart || command.keys == KeySpec::Store && !self.declared.is_empty() {
+        if command.keys == KeySpec::Store && !self.declared.is_empty() {
             self.must_restart = self.may_restart;
             let name = command.name;
             return Err(format!("ERR Script called '{name}', which may reach undeclared keys: declare none").into());
