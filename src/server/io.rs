@@ -11,28 +11,38 @@ use rustix::net::{RecvFlags, SendFlags, Shutdown, recv, send, shutdown};
 use slab::Slab;
 
 use super::connection::Connection;
-use crate::config::Syscalls;
+use crate::config::{Config, Syscalls};
 use crate::instance::Counters;
 use crate::sys::ring::{Ring, Transfer};
 
-/// Replaces `Auto` with what this machine allows, and checks a demand for io_uring.
-pub fn choose(wanted: Syscalls) -> io::Result<Syscalls> {
-    if wanted == Syscalls::Plain {
-        return Ok(wanted);
-    }
-    match new_ring() {
-        Ok(_) => Ok(Syscalls::Uring),
-        Err(error) if wanted == Syscalls::Uring => Err(io::Error::other(format!("cannot use io_uring: {error}"))),
-        Err(error) => {
-            log::debug!("using plain system calls, as io_uring is not available: {error}");
-            Ok(Syscalls::Plain)
+/// Makes each loop's [`Io`], and replaces `Auto` with what they use. Either all have a ring or none has, so that
+/// one setting describes the server.
+pub fn open_all(config: &mut Config) -> io::Result<Vec<Io>> {
+    if config.syscalls != Syscalls::Plain {
+        match new_rings(config.loops) {
+            Ok(rings) => {
+                config.syscalls = Syscalls::Uring;
+                return Ok(rings.into_iter().map(Some).map(Io::new).collect());
+            }
+            Err(error) if config.syscalls == Syscalls::Uring => {
+                return Err(io::Error::other(format!("cannot use io_uring: {}", explain(&error))));
+            }
+            Err(error) => log::info!("using plain system calls, as io_uring is not available: {}", explain(&error)),
         }
     }
+    config.syscalls = Syscalls::Plain;
+    Ok((0..config.loops).map(|_| Io::new(None)).collect())
 }
 
 /// Closing a ring interrupts the system calls of every thread that has used it, so the caller's is kept out of it.
-fn new_ring() -> io::Result<Ring> {
-    std::thread::Builder::new().spawn(Ring::new)?.join().expect("setting up a ring does not panic")
+fn new_rings(count: usize) -> io::Result<Vec<Ring>> {
+    let make = move || (0..count).map(|_| Ring::new()).collect();
+    std::thread::Builder::new().spawn(make)?.join().expect("setting up a ring does not panic")
+}
+
+fn explain(error: &io::Error) -> String {
+    let hint = if error.kind() == io::ErrorKind::OutOfMemory { "; rings count against `ulimit -l`" } else { "" };
+    format!("{error}{hint}")
 }
 
 pub struct Io {
@@ -41,10 +51,8 @@ pub struct Io {
 }
 
 impl Io {
-    pub fn new(chosen: Syscalls) -> io::Result<Self> {
-        let ring = (chosen == Syscalls::Uring).then(new_ring).transpose();
-        let ring = ring.map_err(|error| io::Error::other(format!("cannot use io_uring ({error}); try --io plain")))?;
-        Ok(Self { ring, transfers: Vec::with_capacity(Ring::CAPACITY) })
+    fn new(ring: Option<Ring>) -> Self {
+        Self { ring, transfers: Vec::with_capacity(Ring::CAPACITY) }
     }
 
     /// The most connections that go through the phases of a turn together.

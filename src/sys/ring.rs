@@ -40,6 +40,8 @@ impl Ring {
     /// Fails where the kernel is too old, or a sandbox forbids io_uring or the operations that we need.
     pub fn new() -> io::Result<Self> {
         let ring = IoUring::builder().setup_submit_all().build(Self::CAPACITY as u32)?;
+        // A sandbox may deny this call alone. Once the kernel has been offered a buffer, that would be fatal.
+        ring.submit()?;
         let places = ring.submitter().register_files_sparse(PLACES as u32).map_or(0, |()| PLACES);
         let mut ring = Self { ring, attached: vec![VACANT; places] };
         let (ours, theirs) = UnixStream::pair()?;

@@ -9,6 +9,7 @@ mod command_line;
 mod delete_prefix;
 mod full_cache;
 mod insight;
+mod io_fallback;
 mod login;
 mod meta;
 mod metrics;

@@ -1,0 +1,57 @@
+//! Where io_uring cannot be had, the server uses plain system calls and says so.
+
+use std::process::Command;
+
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+
+use crate::support::program::{Program, ostia};
+
+const NOTICE: &str = "using plain system calls";
+
+/// Starts the server with one system call denied, as a container's profile would.
+fn start_denying(call: libc::c_long, arguments: &[&str]) -> Result<Program, String> {
+    let (denied, arch) = (SeccompAction::Errno(libc::EPERM as u32), std::env::consts::ARCH.try_into().unwrap());
+    let filter = SeccompFilter::new([(call, Vec::new())].into(), SeccompAction::Allow, denied, arch).unwrap();
+    let filter = BpfProgram::try_from(filter).unwrap();
+    // A filter binds the thread that applies it, and that thread's children.
+    let start = || {
+        seccompiler::apply_filter(&filter).unwrap();
+        Program::try_start(&mut ostia(arguments))
+    };
+    std::thread::scope(|scope| scope.spawn(start).join().unwrap())
+}
+
+/// Checks that the server serves, and returns the `io` of its `stats settings`.
+fn reported_io(server: &Program) -> String {
+    let mut clients: Vec<_> = (0..40).map(|_| server.connect()).collect();
+    for client in &mut clients {
+        client.send("set k 0 0 1\r\nv\r\n");
+    }
+    for client in &mut clients {
+        client.expect("STORED\r\n");
+    }
+    let settings = server.connect().send("stats settings\r\n").lines_until("END");
+    settings.iter().find_map(|line| line.strip_prefix("STAT io ")).expect("it is a setting").into()
+}
+
+#[test]
+fn a_denied_system_call_means_plain_calls_unless_io_uring_was_demanded() {
+    for call in [libc::SYS_io_uring_setup, libc::SYS_io_uring_enter] {
+        let server = start_denying(call, &[]).unwrap();
+        assert_eq!(server.start_up.matches(NOTICE).count(), 1, "call {call}: {}", server.start_up);
+        assert_eq!(reported_io(&server), "plain", "call {call}");
+        let log = start_denying(call, &["--io", "uring"]).err().expect("it does not start");
+        assert!(log.contains("cannot use io_uring"), "call {call}: {log}");
+    }
+}
+
+/// Some kernels count rings as locked memory, and the limit then fits a few loops but not all.
+#[test]
+fn all_loops_have_a_ring_or_none_has() {
+    let mut command = Command::new("/bin/sh");
+    command.env_clear().args(["-c", "ulimit -l 64 && exec \"$0\" -p 0 -t 16 -u nobody", env!("CARGO_BIN_EXE_ostia")]);
+    let server = Program::start(&mut command);
+    let notices = server.start_up.matches(NOTICE).count();
+    let io = reported_io(&server);
+    assert!(matches!((&*io, notices), ("uring", 0) | ("plain", 1)), "{io}: {}", server.start_up);
+}
