@@ -63,13 +63,14 @@ pub struct Server {
     instance: Arc<Instance>,
     /// By loop.
     listeners: Vec<Vec<Listener>>,
+    ios: Vec<io::Io>,
 }
 
 impl Server {
     pub fn bind(mut config: Config) -> std::io::Result<Self> {
-        config.syscalls = io::choose(config.syscalls)?;
+        let ios = io::open_all(&mut config)?;
         let listeners = listen::open_all(&mut config)?;
-        Ok(Self { instance: Arc::new(Instance::new(config)), listeners })
+        Ok(Self { instance: Arc::new(Instance::new(config)), listeners, ios })
     }
 
     pub fn instance(&self) -> &Arc<Instance> {
@@ -85,10 +86,9 @@ impl Server {
         let spare_descriptor = RwLock::new(accept::spare_descriptor());
         let control = Arc::new(Control { stopping: AtomicBool::new(false), mailboxes, spare_descriptor });
         let mut running = Running { instance: self.instance, control, threads: Vec::new() };
-        for (number, (poll, listeners)) in polls.into_iter().zip(self.listeners).enumerate() {
+        for (number, ((poll, listeners), io)) in polls.into_iter().zip(self.listeners).zip(self.ios).enumerate() {
             let (instance, control) = (Arc::clone(&running.instance), Arc::clone(&running.control));
             let acceptor = accept::Acceptor::new(listeners, poll.registry())?;
-            let io = io::Io::new(instance.config.syscalls)?;
             let run = move || EventLoop::new(number, &instance, &control, poll, acceptor, io).run();
             let thread = std::thread::Builder::new().name(format!("ostia-loop-{number}"));
             running.threads.push(thread.spawn(move || {
