@@ -5,20 +5,25 @@ pub const BUFFER_BYTES: usize = 72 << 10;
 /// The most that a loop keeps in unused buffers of each kind, and the largest buffer that it keeps.
 const KEPT_BYTES: usize = 4 << 20;
 pub const LARGEST_KEPT_BYTES: usize = 5 << 18;
+/// Unused buffers are freed at every so many calls of [`Buffers::release_unused`].
+const TICKS_PER_RELEASE: u32 = 10;
 
 /// Last in, first out, so that the buffer lent is the one still in the processor's cache.
 #[derive(Default)]
-pub struct Shelf {
+pub struct BufferPool {
     buffers: Vec<Vec<u8>>,
     bytes: usize,
+    /// The fewest buffers held since the last release. That many at the bottom have not been lent.
+    low_water: usize,
 }
 
-impl Shelf {
+impl BufferPool {
     /// Swaps `buffer` for one of at least `capacity` bytes with the same contents, and returns the old one.
     #[inline]
     pub fn exchange(&mut self, buffer: &mut Vec<u8>, capacity: usize) -> Vec<u8> {
         let mut lent = self.buffers.pop().unwrap_or_default();
         self.bytes -= lent.capacity();
+        self.low_water = self.low_water.min(self.buffers.len());
         lent.reserve_exact(capacity);
         lent.extend_from_slice(buffer);
         std::mem::replace(buffer, lent)
@@ -34,14 +39,22 @@ impl Shelf {
             self.buffers.push(buffer);
         }
     }
+
+    fn release_unused(&mut self) -> bool {
+        let freed_bytes: usize = self.buffers.drain(..self.low_water).map(|buffer| buffer.capacity()).sum();
+        self.bytes -= freed_bytes;
+        self.low_water = self.buffers.len();
+        freed_bytes > 0
+    }
 }
 
 #[derive(Default)]
 pub struct Buffers {
-    inputs: Shelf,
+    inputs: BufferPool,
     /// For requests that outgrow an ordinary input buffer. Reading small ones into these would be unfair.
-    large_inputs: Shelf,
-    pub outputs: Shelf,
+    large_inputs: BufferPool,
+    pub outputs: BufferPool,
+    ticks: u32,
 }
 
 impl Buffers {
@@ -68,5 +81,42 @@ impl Buffers {
     #[inline]
     pub fn put_back_input(&mut self, input: Vec<u8>) {
         if input.capacity() > BUFFER_BYTES { &mut self.large_inputs } else { &mut self.inputs }.put_back(input);
+    }
+
+    /// Call it ten times a second. Frees the buffers that have not been lent for a second or two, and returns
+    /// whether there were any.
+    pub fn release_unused(&mut self) -> bool {
+        self.ticks = (self.ticks + 1) % TICKS_PER_RELEASE;
+        self.ticks == 0
+            && self.inputs.release_unused() | self.large_inputs.release_unused() | self.outputs.release_unused()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Lends `lent` buffers of each pool at every tick of a second, and returns whether any was freed.
+    fn pass_a_second(buffers: &mut Buffers, lent: usize) -> bool {
+        (0..TICKS_PER_RELEASE).fold(false, |freed, _| {
+            for pool in [&mut buffers.inputs, &mut buffers.large_inputs, &mut buffers.outputs] {
+                let mut borrowed = vec![Vec::new(); lent];
+                borrowed.iter_mut().for_each(|buffer| drop(pool.exchange(buffer, BUFFER_BYTES)));
+                borrowed.into_iter().for_each(|buffer| pool.put_back(buffer));
+            }
+            buffers.release_unused() | freed
+        })
+    }
+
+    #[test]
+    fn only_buffers_that_were_not_lent_for_a_second_are_freed() {
+        let mut buffers = Buffers::default();
+        let seconds = [(3, false, 3), (3, false, 3), (1, true, 1), (1, false, 1), (0, true, 0), (0, false, 0)];
+        for (second, (lent, frees, kept)) in seconds.into_iter().enumerate() {
+            assert_eq!(pass_a_second(&mut buffers, lent), frees, "second {second}");
+            for pool in [&buffers.inputs, &buffers.large_inputs, &buffers.outputs] {
+                assert_eq!((pool.buffers.len(), pool.bytes), (kept, kept * BUFFER_BYTES), "second {second}");
+            }
+        }
     }
 }
