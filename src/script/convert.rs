@@ -1,11 +1,12 @@
 //! Redis's conversions between Lua's values and those of commands, replies and results.
 
-use mlua::{BorrowedBytes, Lua, LuaString, MultiValue, Result, Table, Value};
+use mlua::{Lua, LuaString, Result, Table, Value};
 use smallvec::SmallVec;
 
 use super::limits::{Abort, Limits, MAX_DEPTH};
-use super::sandbox::{Shared, command_error};
+use super::sandbox::Shared;
 use super::{Part, Sink};
+use crate::sys::lua::{Argument, Arguments};
 
 /// The names that mark a table as a reply of a special type, made once.
 pub struct Fields {
@@ -32,31 +33,36 @@ impl Fields {
     }
 }
 
-enum Word {
-    Text(BorrowedBytes),
-    Number(SmallVec<[u8; 24]>),
+/// Calls `visit` with what a script passed to `redis.call`, as a request's words. The error is a reply's line.
+#[inline]
+pub fn with_words<T>(arguments: Arguments, visit: impl FnOnce(&[&[u8]]) -> T) -> std::result::Result<T, &'static str> {
+    let mut numerals = SmallVec::<[(usize, SmallVec<[u8; 24]>); 4]>::new();
+    let mut words = SmallVec::<[&[u8]; 32]>::new();
+    for argument in arguments {
+        match argument {
+            Argument::String(text) => words.push(text),
+            Argument::Number(number) => {
+                numerals.push((words.len(), numeral(number)));
+                words.push(&[]);
+            }
+            Argument::Other => return Err("ERR Lua redis lib command arguments must be strings or integers"),
+        }
+    }
+    numerals.iter().for_each(|(at, digits)| words[*at] = digits);
+    if words.is_empty() {
+        return Err("ERR Please specify at least one argument for this redis lib call");
+    }
+    Ok(visit(&words))
 }
 
-/// Calls `visit` with what a script passed to `redis.call`, as a request's words.
-pub fn with_words<T>(values: &MultiValue, visit: impl FnOnce(&[&[u8]]) -> T) -> Result<T> {
-    if values.is_empty() {
-        return Err(command_error("ERR Please specify at least one argument for this redis lib call"));
+/// -0, which no command takes for an integer, becomes 0.
+fn numeral(number: f64) -> SmallVec<[u8; 24]> {
+    match number as i64 {
+        whole if whole as f64 == number && whole < i64::MAX => {
+            SmallVec::from_slice(itoa::Buffer::new().format(whole).as_bytes())
+        }
+        _ => SmallVec::from_slice(shortest(number).as_bytes()),
     }
-    let mut words = SmallVec::<[Word; 16]>::new();
-    for value in values {
-        words.push(match *value {
-            Value::String(ref text) => Word::Text(text.as_bytes()),
-            Value::Integer(number) => Word::Number(itoa::Buffer::new().format(number).as_bytes().into()),
-            // Adding zero turns -0, which no command takes for an integer, into 0.
-            Value::Number(number) => Word::Number(shortest(number + 0.0).as_bytes().into()),
-            _ => return Err(command_error("ERR Lua redis lib command arguments must be strings or integers")),
-        });
-    }
-    let bytes = words.iter().map(|word| match word {
-        Word::Text(text) => &text[..],
-        Word::Number(digits) => &digits[..],
-    });
-    Ok(visit(&bytes.collect::<SmallVec<[_; 16]>>()))
 }
 
 /// The fewest digits that read back as this number, with an exponent where Redis writes one.
@@ -72,21 +78,47 @@ fn shortest(number: f64) -> String {
     if is_plain { number.to_string() } else { format!("{digits}e{exponent:+}") }
 }
 
-/// The number in a line of our own, which needs no checking.
-fn integer(line: &[u8]) -> i64 {
-    let (sign, digits) = line.strip_prefix(b"-").map_or((1, line), |digits| (-1, digits));
-    digits.iter().fold(0, |number, digit| number * 10 + sign * i64::from(digit - b'0'))
+/// The first line of one of our own replies, which needs no checking.
+pub struct Header<'a> {
+    pub marker: u8,
+    pub line: &'a [u8],
+    /// An integer's value, or the length of what follows.
+    pub number: i64,
+}
+
+impl<'a> Header<'a> {
+    #[inline]
+    pub fn take(reply: &mut &'a [u8]) -> Self {
+        let end = reply.iter().position(|&byte| byte == b'\r').expect("a reply starts with a line");
+        let (marker, line) = (reply[0], &reply[1..end]);
+        *reply = &reply[end + 2..];
+        let (sign, digits) = match line {
+            _ if matches!(marker, b'+' | b'-') => (0, &[][..]),
+            [b'-', digits @ ..] => (-1, digits),
+            digits => (1, digits),
+        };
+        Self {
+            marker,
+            line,
+            number: digits.iter().fold(0, |number, digit| number * 10 + sign * i64::from(digit - b'0')),
+        }
+    }
+
+    /// Takes the string that this header announces.
+    #[inline]
+    pub fn take_text(&self, reply: &mut &'a [u8]) -> &'a [u8] {
+        let text = &reply[..self.number as usize];
+        *reply = &reply[text.len() + 2..];
+        text
+    }
 }
 
 /// Takes one of our own replies from the start of `reply`.
 pub fn from_resp(lua: &Lua, shared: &Shared, reply: &mut &[u8]) -> Result<Value> {
     shared.limits.spend_on_value()?;
     let fields = &shared.fields;
-    let end = reply.iter().position(|&byte| byte == b'\r').expect("a reply starts with a line");
-    let (marker, line) = (reply[0], &reply[1..end]);
-    *reply = &reply[end + 2..];
+    let header @ Header { marker, line, number } = Header::take(reply);
     let marked = |name: &LuaString, value: Value| lua.create_table_from([(name, value)]).map(Value::Table);
-    let number = if matches!(marker, b'+' | b'-') { 0 } else { integer(line) };
     match marker {
         b':' => Ok(Value::Number(number as f64)),
         b'+' => marked(&fields.ok, Value::String(lua.create_string(line)?)),
@@ -94,8 +126,7 @@ pub fn from_resp(lua: &Lua, shared: &Shared, reply: &mut &[u8]) -> Result<Value>
         b'_' => Ok(Value::Nil),
         _ if number < 0 => Ok(Value::Boolean(false)),
         b'$' | b'=' => {
-            let text = &reply[..number as usize];
-            *reply = &reply[text.len() + 2..];
+            let text = header.take_text(reply);
             if marker == b'$' {
                 return lua.create_string(text).map(Value::String);
             }

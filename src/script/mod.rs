@@ -4,6 +4,7 @@
 //! The runtime knows nothing of the server: a [`Host`] runs a script's commands, and a [`Sink`] takes its result.
 
 mod bit;
+mod call;
 mod convert;
 mod interpreter;
 mod json;

@@ -1,39 +1,37 @@
 //! One Lua state: what scripts can reach, and how a run starts and ends. `sandbox.lua` is its other half.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use mlua::chunk::ChunkMode;
 use mlua::{
-    Error, Function, HookTriggers, Lua, LuaOptions, LuaString, MultiValue, RegistryKey, Result, StdLib, Table, Value,
-    VmState,
+    Error, Function, HookTriggers, Lua, LuaOptions, LuaString, RegistryKey, Result, StdLib, Table, Value, VmState,
 };
 
+use super::call::{self, Call};
 use super::convert::{self, Fields};
 use super::limits::{Abort, Limits, MEMORY_LIMIT_BYTES};
 use super::{Failure, Host, Invocation, Sha, Sink, bit, json, pattern};
-use crate::REDIS_VERSION;
+use crate::{REDIS_VERSION, sys};
 
 const CHUNK_NAME: &str = "@user_script";
 /// One instruction can copy tens of megabytes, so the clock is read often.
 const INSTRUCTIONS_PER_CHECK: u32 = 200;
 /// Lua's own message, which is all that tells a failed allocation from another error.
 const NO_MEMORY: &str = "not enough memory";
-const KEPT_REPLY_BYTES: usize = 16 << 10;
-/// A reply takes at most this many times its length as Lua values. The worst is an empty map: two tables for 4 bytes.
-const MAX_REPLY_GROWTH: usize = 64;
 /// Of what a script throws, the client is told this much.
 const MAX_THROWN_BYTES: usize = 64 << 10;
 
 // The running script's host. Making a Lua function for it at each run would cost a fifth of a short script.
 scoped_tls_hkt::scoped_thread_local!(pub static mut HOST: for<'a> &'a mut (dyn Host + 'a));
+scoped_tls_hkt::scoped_thread_local!(pub static SHARED: Shared);
 
 /// What the functions called from Lua share with the run.
 pub struct Shared {
     pub limits: Limits,
     pub fields: Fields,
     /// The reply to the script's latest call.
-    reply: Cell<Vec<u8>>,
+    pub reply: RefCell<Vec<u8>>,
     /// Whether the script asked for its calls' replies in RESP3.
     pub resp3: Cell<bool>,
     /// Where the error that ends the script was raised.
@@ -73,7 +71,7 @@ impl Sandbox {
         let shared = Rc::new(Shared {
             limits: Limits::default(),
             fields: Fields::new(&lua)?,
-            reply: Cell::default(),
+            reply: RefCell::default(),
             resp3: Cell::new(false),
             line: Cell::new(None),
         });
@@ -112,9 +110,11 @@ impl Sandbox {
         shared.resp3.set(false);
         shared.line.set(None);
         let thrown = HOST.set(host, || {
-            let arguments = || Ok((self.sequence(invocation.keys)?, self.sequence(invocation.args)?));
-            let (keys, args) = without_memory_limit(&self.lua, arguments)?;
-            match self.start.call::<(bool, Value)>((function, keys, args))? {
+            // Under a memory limit mlua wraps each allocation in a protected call. A request's size bounds these.
+            self.lua.set_memory_limit(0)?;
+            let (keys, args) = (self.sequence(invocation.keys), self.sequence(invocation.args));
+            self.lua.set_memory_limit(MEMORY_LIMIT_BYTES)?;
+            match SHARED.set(shared, || self.start.call::<(bool, Value)>((function, keys?, args?)))? {
                 (true, result) => convert::write_result(&result, shared, sink, 0).map(|()| None),
                 (false, thrown) => Ok(Some(thrown)),
             }
@@ -125,7 +125,7 @@ impl Sandbox {
         }
     }
 
-    /// `KEYS` or `ARGV`. The size of a request bounds their memory.
+    /// `KEYS` or `ARGV`.
     fn sequence(&self, words: &[&[u8]]) -> Result<Table> {
         let mut in_time = Ok(());
         let words = words.iter().map(|&word| {
@@ -168,39 +168,6 @@ impl Sandbox {
             other => format!("ERR {}", other.to_string().unwrap_or_default()),
         }
     }
-}
-
-/// Under a memory limit mlua wraps each allocation in a protected call, which costs more than the allocation.
-/// `work` must run no script code, and bound its own memory.
-fn without_memory_limit<T>(lua: &Lua, work: impl FnOnce() -> Result<T>) -> Result<T> {
-    lua.set_memory_limit(0)?;
-    let result = work();
-    lua.set_memory_limit(MEMORY_LIMIT_BYTES)?;
-    result
-}
-
-/// `redis.call`.
-fn call(lua: &Lua, shared: &Shared, words: MultiValue) -> Result<Value> {
-    let mut reply = shared.reply.take();
-    reply.clear();
-    let flow = convert::with_words(&words, |words| HOST.with(|host| host.call(words, shared.resp3.get(), &mut reply)))?;
-    if flow.is_break() {
-        return Err(shared.limits.abort(Abort::Host));
-    }
-    shared.limits.check()?;
-    let convert = || convert::from_resp(lua, shared, &mut &reply[..]);
-    let value = match &reply[..] {
-        [b'-', line @ ..] => Err(command_error(String::from_utf8_lossy(line.trim_ascii_end()))),
-        [b':', ..] => convert(),
-        _ if lua.used_memory() + reply.len() * MAX_REPLY_GROWTH < MEMORY_LIMIT_BYTES => {
-            without_memory_limit(lua, convert)
-        }
-        _ => convert(),
-    };
-    if reply.capacity() <= KEPT_REPLY_BYTES {
-        shared.reply.set(reply);
-    }
-    value
 }
 
 fn thrown_text(text: &LuaString) -> String {
@@ -285,7 +252,7 @@ fn native_functions(lua: &Lua, shared: &Rc<Shared>) -> Result<Table> {
         lua.create_string(Sha::of(&text.as_bytes()).as_bytes())
     };
     let native = lua.create_table_from([
-        ("call", with_shared(lua, shared, call)?),
+        ("call", sys::lua::function::<Call>(lua, with_shared(lua, shared, call::finish)?)?),
         ("caught", with_shared(lua, shared, caught)?),
         ("locate", with_shared(lua, shared, locate)?),
         ("setresp", with_shared(lua, shared, setresp)?),

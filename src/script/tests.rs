@@ -7,7 +7,7 @@ use super::*;
 const AMPLE: Duration = Duration::from_secs(600);
 const MAX_PARTS: usize = 10;
 
-/// Its commands are `stop`, `fail`, `sleep`, `huge`, and any other, which counts the calls.
+/// Its commands are `stop`, `fail`, `sleep`, `huge`, `echo` (whose other words are its reply), and any other, which counts the calls.
 #[derive(Default)]
 struct TestHost {
     calls: usize,
@@ -21,6 +21,7 @@ impl Host for TestHost {
         match words[0] {
             b"stop" => return ControlFlow::Break(()),
             b"fail" => reply.extend(b"-ERR failed\r\n"),
+            b"echo" => reply.extend(words[1..].concat()),
             b"huge" => reply.extend([&b"$70000000\r\n"[..], &vec![0; 70_000_000], b"\r\n"].concat()),
             name => {
                 if name == b"sleep" {
@@ -60,6 +61,14 @@ fn a_failure_says_whose_it_is() {
         ("error('mine')", false, "ERR user_script:1: mine"),
         ("redis.call('fail')", false, "ERR failed"),
         ("pcall(string.rep, 'x', 2^30)", true, "ERR Script exceeded the memory limit"),
+        ("redis.call()", false, "ERR Please specify at least one argument"),
+        ("redis.call('count', {})", false, "ERR Lua redis lib command arguments must be"),
+        (
+            r"local t, reply = {}, '*5000\r\n' .. ('*0\r\n'):rep(5000)
+              while true do t[#t + 1] = redis.pcall('echo', reply) end",
+            true,
+            "ERR Script exceeded the memory limit",
+        ),
         ("redis.pcall('huge')", true, "ERR Script exceeded the memory limit"),
         ("return {('x'):rep(20):byte(1, 20)}", true, "ERR too large"),
     ];
@@ -70,6 +79,20 @@ fn a_failure_says_whose_it_is() {
             }
             (other, _) => panic!("{source}: {other:?}"),
         }
+    }
+}
+
+#[test]
+fn short_and_long_replies_become_the_same_values() {
+    for len in [0, 32_000, 33_000] {
+        let script = load(&format!(
+            r"local text = ('x'):rep({len})
+              local r = redis.call('echo', '*6\r\n:', -2^40, '\r\n+OK\r\n-ERR ', 0.5, '\r\n$-1\r\n*2\r\n*0\r\n*-1\r\n$',
+                                   #text, '\r\n', text, '\r\n')
+              return #r == 6 and r[1] == -2^40 and r[2].ok == 'OK' and r[3].err == 'ERR 0.5' and r[4] == false
+                  and #r[5][1] == 0 and r[5][2] == false and r[6] == text"
+        ));
+        assert_eq!(run(&script, AMPLE, &mut TestHost::default()).unwrap(), "Integer(1)", "{len} bytes");
     }
 }
 
