@@ -2,16 +2,18 @@
 
 use std::process::Command;
 
-use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
+};
 
 use crate::support::program::{Program, ostia};
 
 const NOTICE: &str = "using plain system calls";
 
-/// Starts the server with one system call denied, as a container's profile would.
-fn start_denying(call: libc::c_long, arguments: &[&str]) -> Result<Program, String> {
+/// Starts the server with one system call denied, as a container's profile would. With no rules, it always is.
+fn start_denying(call: libc::c_long, rules: Vec<SeccompRule>, arguments: &[&str]) -> Result<Program, String> {
     let (denied, arch) = (SeccompAction::Errno(libc::EPERM as u32), std::env::consts::ARCH.try_into().unwrap());
-    let filter = SeccompFilter::new([(call, Vec::new())].into(), SeccompAction::Allow, denied, arch).unwrap();
+    let filter = SeccompFilter::new([(call, rules)].into(), SeccompAction::Allow, denied, arch).unwrap();
     let filter = BpfProgram::try_from(filter).unwrap();
     // A filter binds the thread that applies it, and that thread's children.
     let start = || {
@@ -37,17 +39,27 @@ fn reported_io(server: &Program) -> String {
 #[test]
 fn a_denied_system_call_means_plain_calls_unless_io_uring_was_demanded() {
     for call in [libc::SYS_io_uring_setup, libc::SYS_io_uring_enter] {
-        let server = start_denying(call, &[]).unwrap();
+        let server = start_denying(call, Vec::new(), &[]).unwrap();
         assert_eq!(server.start_up.matches(NOTICE).count(), 1, "call {call}: {}", server.start_up);
         assert_eq!(reported_io(&server), "plain", "call {call}");
-        let log = start_denying(call, &["--io", "uring"]).err().expect("it does not start");
+        let log = start_denying(call, Vec::new(), &["--io", "uring"]).err().expect("it does not start");
         assert!(log.contains("cannot use io_uring"), "call {call}: {log}");
     }
 }
 
+#[test]
+fn a_ring_that_fails_after_others_were_made_means_plain_calls() {
+    // Sixteen rings cannot all have a descriptor below 16.
+    let high_descriptor = SeccompCondition::new(0, SeccompCmpArgLen::Dword, SeccompCmpOp::Ge, 16).unwrap();
+    let rules = vec![SeccompRule::new(vec![high_descriptor]).unwrap()];
+    let server = start_denying(libc::SYS_io_uring_enter, rules, &["-t", "16"]).unwrap();
+    assert_eq!(server.start_up.matches(NOTICE).count(), 1, "{}", server.start_up);
+    assert_eq!(reported_io(&server), "plain");
+}
+
 /// Some kernels count rings as locked memory, and the limit then fits a few loops but not all.
 #[test]
-fn all_loops_have_a_ring_or_none_has() {
+fn it_serves_with_little_locked_memory() {
     let mut command = Command::new("/bin/sh");
     command.env_clear().args(["-c", "ulimit -l 64 && exec \"$0\" -p 0 -t 16 -u nobody", env!("CARGO_BIN_EXE_ostia")]);
     let server = Program::start(&mut command);
