@@ -13,7 +13,7 @@ fn a_long_deletion_is_exact_and_gives_way_to_others() {
     let mut client = server.connect();
     let fill: String = (0..100_000).map(|n| format!("set {}:{n} 0 0 1 noreply\r\nv\r\n", ["a", "ab"][n % 2])).collect();
     client.send(fill).ask("version");
-    let yields = || server.running.instance().totals()[ostia::instance::Counter::Yields];
+    let yields = || server.stat("conn_yields");
     let before = yields();
     client.send("delete_prefix a:\r\nget a:0 ab:1\r\n").expect("DELETED 50000\r\nVALUE ab:1 0 1\r\nv\r\nEND\r\n");
     assert!(yields() - before >= 20, "{} steps", yields() - before);

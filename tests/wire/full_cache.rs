@@ -1,6 +1,6 @@
 //! Commands on several keys when memory has run out.
 
-use ostia::store::{Access, WhenFull};
+use ostia::store::WhenFull;
 
 use crate::support::client::Resp;
 use crate::support::{Client, TestServer};
@@ -11,15 +11,6 @@ fn fill(client: &mut Client) {
     (0..700).for_each(|key| drop(client.call(&["SET", &key.to_string(), &value])));
 }
 
-fn transaction(client: &mut Client, commands: &[&[&str]]) -> Vec<Resp> {
-    assert_eq!(client.call(&["MULTI"]), Resp::ok());
-    commands.iter().for_each(|command| drop(client.call(command)));
-    match client.call(&["EXEC"]) {
-        Resp::Array(replies) => replies,
-        other => panic!("EXEC gave {other:?}"),
-    }
-}
-
 #[test]
 fn a_transaction_that_locks_every_shard_does_not_evict_its_own_keys() {
     let server = TestServer::start();
@@ -27,8 +18,9 @@ fn a_transaction_that_locks_every_shard_does_not_evict_its_own_keys() {
     fill(&mut client);
     let keys = (0..700).map(|key| key.to_string());
     let oldest: Vec<String> = keys.filter(|key| client.call(&["EXISTS", key]) == Resp::Int(1)).take(50).collect();
-    let exists: Vec<&str> = ["EXISTS"].into_iter().chain(oldest.iter().map(String::as_str)).collect();
-    let replies = transaction(&mut client, &[&["DBSIZE"], &["SET", "large", &"v".repeat(15_000_000)], &exists]);
+    let exists = format!("EXISTS {}", oldest.join(" "));
+    let replies =
+        client.transaction(&["DBSIZE", &format!("SET large {}", "v".repeat(15_000_000)), &exists]).into_array();
     assert_eq!(replies[1..], [Resp::ok(), Resp::Int(50)]);
 }
 
@@ -38,13 +30,12 @@ fn a_full_cache_that_does_not_evict_lets_an_item_reuse_its_own_memory() {
     let (mut client, value) = (server.connect(), "v".repeat(10_000_000));
     assert_eq!(client.call(&["SET", "a", &value]), Resp::ok());
     fill(&mut client);
-    let there_and_back: [&[&str]; 2] = [&["RENAME", "a", "b"], &["RENAME", "b", "a"]];
-    assert!(transaction(&mut client, &there_and_back.repeat(3)).iter().all(|reply| *reply == Resp::ok()));
-    let instance = server.running.instance();
-    assert!(Access::new(&instance.store, instance.clock.now()).usage().peak_bytes < 65 << 20);
+    let there_and_back = ["RENAME a b", "RENAME b a"].repeat(3);
+    assert_eq!(client.transaction(&there_and_back).into_array(), vec![Resp::ok(); 6]);
+    assert!(client.info("used_memory_peak") < 65 << 20);
     assert_eq!(client.call(&["MOVE", "0", "1"]), Resp::Int(1));
     assert_eq!(client.call(&["COPY", "a", "b"]), client.call(&["SET", "b", &value]), "both are refused");
     assert!(client.call(&["GET", "a"]) == Resp::bulk(&value));
-    let replies = transaction(&mut client, &[&["DEL", "a"], &["SET", "a", &value[..9_000_000]]]);
+    let replies = client.transaction(&["DEL a", &format!("SET a {}", &value[..9_000_000])]).into_array();
     assert_eq!(replies, [Resp::Int(1), Resp::ok()]);
 }

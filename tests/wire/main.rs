@@ -3,6 +3,7 @@
 mod support;
 
 mod admin;
+mod atomicity;
 mod binary;
 mod collections_model;
 mod command_line;
@@ -11,6 +12,7 @@ mod full_cache;
 mod insight;
 mod io_fallback;
 mod login;
+mod memory_limit;
 mod meta;
 mod metrics;
 mod misbehaving;
@@ -18,8 +20,11 @@ mod resp;
 mod resp_collections;
 mod restart;
 mod roma;
+mod saves;
 mod scripts;
 mod server;
+mod several_loops;
 mod soak;
 mod text;
+mod time;
 mod tls;

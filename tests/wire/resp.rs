@@ -19,22 +19,8 @@ fn strings_bits_keys_and_transactions_answer_as_redis_does() {
     play(&Transcript::load("redis-strings"));
 }
 
-fn ask(client: &mut Client, line: &str) -> Resp {
-    client.call(&line.split(' ').collect::<Vec<_>>())
-}
-
 pub fn assert_refused(reply: Resp, start: &str) {
     assert!(matches!(&reply, Resp::Error(line) if line.starts_with(start)), "{reply:?} is not {start:?}");
-}
-
-fn elements(reply: Resp) -> Vec<Resp> {
-    let Resp::Array(elements) = reply else { panic!("{reply:?} is not an array") };
-    elements
-}
-
-fn text(reply: &Resp) -> String {
-    let Resp::Bulk(bytes) = reply else { panic!("{reply:?} is not a string") };
-    String::from_utf8_lossy(bytes).into()
 }
 
 #[test]
@@ -85,11 +71,11 @@ fn a_change_over_either_protocol_breaks_cas_values_and_watches() {
     for change in ["APPEND k 0", "SETRANGE k 0 2", "SETBIT k 7 1", "INCR k", "INCRBYFLOAT k 1"] {
         let header = memcached.send("gets k\r\n").lines_until("END").remove(0);
         assert!(header.starts_with("VALUE k 7 "), "the flags are lost before {change}: {header}");
-        ask(&mut redis, change);
+        redis.run(change);
         assert_eq!(memcached.ask(&format!("cas k 0 0 1 {}\r\nx", header.rsplit(' ').next().unwrap())), "EXISTS");
     }
     for change in ["incr k 1", "touch k 100", "delete k", "add k 0 0 1\r\nx", "flush_all"] {
-        ask(&mut redis, "WATCH k");
+        redis.run("WATCH k");
         memcached.ask(change);
         redis.send("MULTI\r\nEXEC\r\n").expect("+OK\r\n*-1\r\n");
     }
@@ -113,7 +99,7 @@ fn a_reader_on_another_loop_never_sees_half_a_write() {
         while !writing.is_finished() {
             reader.send(format!("MGET {KEYS}\r\n").repeat(50));
             for _ in 0..50 {
-                let values = elements(reader.resp());
+                let values = reader.resp().into_array();
                 assert!(values.iter().all(|value| *value == values[0]), "{values:?}");
             }
         }
@@ -132,19 +118,18 @@ fn listings_have_every_lasting_key_while_tables_split() {
     fill(&mut client, "lasting", LASTING);
     let (mut cursor, mut seen) = ("0".to_owned(), HashSet::new());
     for round in 0.. {
-        let [next, keys] =
-            elements(ask(&mut client, &format!("SCAN {cursor} MATCH last* COUNT 500"))).try_into().unwrap();
-        let keys = elements(keys);
+        let [next, keys] = client.run(&format!("SCAN {cursor} MATCH last* COUNT 500")).into_array().try_into().unwrap();
+        let keys = keys.into_array();
         assert!(keys.len() <= 501);
-        assert!(keys.iter().all(|key| seen.insert(text(key))));
-        cursor = text(&next);
+        assert!(keys.iter().all(|key| seen.insert(key.text())));
+        cursor = next.text();
         if cursor == "0" {
             break;
         }
         fill(&mut client, &format!("new{round}"), 400);
     }
     assert_eq!(seen.len(), LASTING);
-    assert_eq!(elements(ask(&mut client, "KEYS last*")).iter().map(text).collect::<HashSet<_>>(), seen);
+    assert_eq!(client.run("KEYS last*").into_array().iter().map(Resp::text).collect::<HashSet<_>>(), seen);
 }
 
 #[test]
@@ -168,13 +153,13 @@ fn what_is_past_a_limit_is_refused_and_the_connection_goes_on() {
         (format!("WATCH{}", " a".repeat(65_537)), "ERR a connection may watch"),
     ];
     for (request, error) in cases {
-        assert_refused(ask(&mut client, &request), error);
+        assert_refused(client.run(&request), error);
         client.send("DBSIZE\r\nSTRLEN k\r\n").expect(":1\r\n:2097152\r\n");
     }
-    ask(&mut client, "MULTI");
+    client.run("MULTI");
     let refusal = (0..6).map(|_| client.call(&["SET", "a", &largest])).find(|reply| matches!(reply, Resp::Error(_)));
     assert_refused(refusal.unwrap(), "ERR transaction exceeds");
-    assert_refused(ask(&mut client, "EXEC"), "EXECABORT");
+    assert_refused(client.run("EXEC"), "EXECABORT");
 }
 
 #[test]
@@ -182,20 +167,17 @@ fn many_small_replies_of_a_transaction_stay_within_the_budget() {
     let server = TestServer::with(|config| config.memory_limit = 8 << 20);
     let (mut client, key) = (server.connect(), "k".repeat(60_000));
     client.call(&["SET", &key, "v"]);
-    client.send(format!("MULTI\r\n{}INCRBYFLOAT f 1e4000\r\nINCR n\r\nEXEC\r\n", "RANDOMKEY\r\n".repeat(500)));
-    client.expect(format!("+OK\r\n{}", "+QUEUED\r\n".repeat(502)));
-    let mut replies = elements(client.resp());
-    assert_eq!((replies[0] == Resp::bulk(&key), replies.pop()), (true, Some(Resp::Int(1))));
-    replies.drain(499..).for_each(|reply| assert_refused(reply, "ERR reply exceeds"));
-    assert_eq!(ask(&mut client, "EXISTS f"), Resp::Int(0));
+    let commands = [&["RANDOMKEY"; 500][..], &["INCRBYFLOAT f 1e4000", "INCR n"]].concat();
+    assert_refused(client.transaction(&commands), "ERR reply exceeds the memory budget");
+    assert_eq!(client.run("EXISTS f n"), Resp::Int(0));
 }
 
 #[test]
 fn only_set_takes_both_ex_and_px() {
     let server = TestServer::start();
     let mut client = server.connect();
-    assert_eq!(ask(&mut client, "SET k v EX 1 PX 100000"), Resp::ok());
-    assert_refused(ask(&mut client, "GETEX k EX 1 PX 100000"), "ERR syntax error");
+    assert_eq!(client.run("SET k v EX 1 PX 100000"), Resp::ok());
+    assert_refused(client.run("GETEX k EX 1 PX 100000"), "ERR syntax error");
 }
 
 #[test]
@@ -203,12 +185,12 @@ fn a_full_cache_that_does_not_evict_stores_all_of_an_mset_or_none() {
     let server = TestServer::with(|config| (config.memory_limit, config.when_full) = (8 << 20, WhenFull::Refuse));
     let (mut client, value) = (server.connect(), "v".repeat(50_000));
     let stored =
-        (0..).take_while(|n| ask(&mut client, &format!("MSET a{n} {value} b{n} {value} c{n} {value}")) == Resp::ok());
+        (0..).take_while(|n| client.run(&format!("MSET a{n} {value} b{n} {value} c{n} {value}")) == Resp::ok());
     let count = stored.count() as i64;
     assert!(count > 30);
-    assert_eq!(ask(&mut client, "DBSIZE"), Resp::Int(3 * count));
-    assert_refused(ask(&mut client, "SETRANGE new 1000000 x"), "OOM");
-    assert_eq!(ask(&mut client, "DBSIZE"), Resp::Int(3 * count));
+    assert_eq!(client.run("DBSIZE"), Resp::Int(3 * count));
+    assert_refused(client.run("SETRANGE new 1000000 x"), "OOM");
+    assert_eq!(client.run("DBSIZE"), Resp::Int(3 * count));
 }
 
 #[test]
@@ -217,12 +199,12 @@ fn what_the_operator_turned_off_is_off_for_redis_clients_too() {
         (config.allow_flush, config.allow_dumps, config.allow_scripts) = (false, false, false)
     });
     for request in ["FLUSHDB", "FLUSHALL", "KEYS *", "SCAN 0", "RANDOMKEY"] {
-        assert_refused(ask(&mut server.connect(), request), "ERR this command is turned off");
+        assert_refused(server.connect().run(request), "ERR this command is turned off");
     }
     for request in ["EVAL return 0", "EVALSHA x 0", "SCRIPT LOAD return"] {
-        assert_refused(ask(&mut server.connect(), request), "ERR scripts are turned off");
+        assert_refused(server.connect().run(request), "ERR scripts are turned off");
     }
-    assert_refused(ask(&mut server.connect(), "SAVE"), "ERR there is no file");
+    assert_refused(server.connect().run("SAVE"), "ERR there is no file");
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::thread;
 
+use crate::resp::assert_refused;
 use crate::support::client::Resp;
 use crate::support::{Client, TestServer, Transcript, play};
 
@@ -193,20 +194,16 @@ fn a_write_whose_reply_outgrows_the_connection_memory_is_not_made() {
     let element = "x".repeat(100_000);
     (0..40).for_each(|_| _ = redis.call(&["RPUSH", "source", &element]));
     call(&mut redis, "HSET h f 1e4000");
-    // Runs a transaction, and gives the number of its commands that were answered with a value.
-    let mut answered = |command: &str, times: usize| {
-        call(&mut redis, "MULTI");
-        (0..times).for_each(|_| _ = call(&mut redis, command));
-        let Resp::Array(replies) = call(&mut redis, "EXEC") else { panic!("{command}") };
-        let values = replies.iter().filter_map(|reply| if let Resp::Bulk(value) = reply { Some(value) } else { None });
-        let bytes: usize = values.clone().map(Vec::len).sum();
-        assert!((BUDGET / 2..=BUDGET).contains(&bytes), "{command}: {bytes}");
-        values.count() as i64
-    };
-    answered("HINCRBYFLOAT h f 1", 1000);
-    answered("LMOVE source source LEFT RIGHT", 40);
-    let moved = answered("RPOPLPUSH source target", 40);
-    expect_replies(&mut redis, &[("LLEN target", Resp::Int(moved)), ("LLEN source", Resp::Int(40 - moved))]);
+    let before = call(&mut redis, "HGET h f");
+    for (command, times) in
+        [("HINCRBYFLOAT h f 1e4000", 1000), ("LMOVE source source LEFT RIGHT", 40), ("RPOPLPUSH source target", 40)]
+    {
+        assert_refused(redis.transaction(&vec![command; times]), "ERR reply exceeds the memory budget");
+    }
+    expect_replies(&mut redis, &[("HGET h f", before), ("LLEN target", Resp::Int(0)), ("LLEN source", Resp::Int(40))]);
+    let fitting = BUDGET / 2 / element.len();
+    let replies = redis.transaction(&vec!["RPOPLPUSH source target"; fitting]).into_array();
+    assert_eq!(replies, vec![Resp::bulk(&element); fitting]);
 }
 
 #[test]

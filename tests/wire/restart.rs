@@ -11,13 +11,13 @@ use tempfile::TempDir;
 use crate::support::Client;
 use crate::support::program::{Program, eventually, ostia};
 
-fn place() -> (TempDir, PathBuf) {
+pub fn place() -> (TempDir, PathBuf) {
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("cache");
     (folder, file)
 }
 
-fn start(file: &Path, flags: &[&str]) -> Program {
+pub fn start(file: &Path, flags: &[&str]) -> Program {
     Program::start(ostia(flags).arg("-e").arg(file))
 }
 

@@ -6,6 +6,9 @@ use crate::resp::assert_refused;
 use crate::support::client::Resp;
 use crate::support::{TestServer, Transcript, play};
 
+const TIME: &str = "ERR Script exceeded the time limit";
+const SHORT_LIMIT: Duration = Duration::from_millis(150);
+
 #[test]
 fn the_examples_in_the_docs_hold() {
     play(&Transcript::from_docs("docs/scripts.md"));
@@ -24,27 +27,66 @@ fn all_loops_know_a_loaded_script_until_it_is_flushed() {
 }
 
 #[test]
-fn an_undeclared_key_is_refused_whatever_its_shard() {
+fn a_script_may_use_keys_that_it_did_not_declare() {
     let server = TestServer::start();
     let mut client = server.connect();
-    for key in (0..100).map(|number| format!("k{number}")) {
-        let script = "return redis.call('mset', KEYS[1], 1, ARGV[1], 1)";
-        assert_refused(client.call(&["EVAL", script, "1", "a", &key]), "ERR Script accessed the undeclared key");
+    let script = "redis.call('set', KEYS[1], 1) return redis.call('set', KEYS[1] .. ':at', 2)";
+    for number in 0..100 {
+        assert_eq!(client.eval(script, &[&format!("k{number}")]), Resp::ok());
+        assert_eq!(client.run(&format!("MGET k{number} k{number}:at")), Resp::bulks(&["1", "2"]));
     }
-    assert_eq!(client.call(&["DBSIZE"]), Resp::Int(0));
+    client.run("MULTI");
+    client.eval(script, &["queued"]);
+    assert_eq!(client.run("EXEC"), Resp::Array(vec![Resp::ok()]));
+    assert_eq!(client.run("MGET queued queued:at"), Resp::bulks(&["1", "2"]));
 }
 
 #[test]
-fn a_script_may_turn_to_the_whole_keyspace_only_before_it_writes() {
+fn a_script_may_turn_to_the_whole_keyspace_at_any_point() {
     let server = TestServer::start();
     let mut client = server.connect();
+    client.run("SET other v");
     let counts_first = "pcall(redis.call, 'dbsize') return redis.call('incr', KEYS[1])";
-    assert_eq!(client.call(&["EVAL", counts_first, "1", "n"]), Resp::Int(1));
-    let writes_first = "redis.call('incr', KEYS[1]) return redis.call('dbsize')";
-    assert_refused(client.call(&["EVAL", writes_first, "1", "n"]), "ERR Script called 'dbsize'");
-    assert_eq!(client.call(&["GET", "n"]), Resp::bulk("2"));
-    client.send("MULTI\r\nEVAL \"return redis.call('dbsize')\" 1 n\r\nEXEC\r\n").expect("+OK\r\n+QUEUED\r\n*1\r\n");
-    assert_refused(client.resp(), "ERR Script called 'dbsize'");
+    assert_eq!(client.eval(counts_first, &["n"]), Resp::Int(1));
+    let writes_first = "return {redis.call('incr', KEYS[1]), redis.call('dbsize')}";
+    let numbers = |count, keys| Resp::Array(vec![Resp::Int(count), Resp::Int(keys)]);
+    assert_eq!(client.eval(writes_first, &["n"]), numbers(2, 2));
+    client.run("MULTI");
+    client.run("INCR n");
+    client.eval(writes_first, &["n"]);
+    assert_eq!(client.run("EXEC"), Resp::Array(vec![Resp::Int(3), numbers(4, 2)]));
+    assert_eq!(client.run("GET n"), Resp::bulk("4"));
+}
+
+/// WordPress flushes a group so.
+#[test]
+fn a_script_that_scans_and_deletes_in_pages_of_ten_finishes() {
+    const KEYS: usize = 200_000;
+    let server = TestServer::start();
+    let mut client = server.connect();
+    client.fill("group:", KEYS, 1);
+    client.fill("other:", 100, 1);
+    let script = "local cursor, deleted = '0', 0 \
+                  repeat \
+                    local page = redis.call('scan', cursor, 'match', KEYS[1]) \
+                    for _, key in ipairs(page[2]) do deleted = deleted + redis.call('del', key) end \
+                    cursor = page[1] \
+                  until cursor == '0' \
+                  return deleted";
+    assert_eq!(client.eval(script, &["group:*"]), Resp::Int(KEYS as i64));
+    assert_eq!(client.run("DBSIZE"), Resp::Int(100));
+}
+
+#[test]
+fn the_time_limit_grows_with_the_number_of_keys() {
+    const KEYS: u32 = 30_000;
+    let limit = Duration::from_millis(10);
+    let server = TestServer::with(|config| config.script_time_limit = limit);
+    let mut client = server.connect();
+    client.fill("k", KEYS as usize, 1);
+    let began = Instant::now();
+    assert_refused(client.eval("while true do end", &[]), TIME);
+    assert!(began.elapsed() >= limit + KEYS * Duration::from_micros(5), "stopped after {:?}", began.elapsed());
 }
 
 #[test]
@@ -107,7 +149,7 @@ fn garbage_of_large_strings_is_collected_before_it_reaches_the_memory_limit() {
 
 #[test]
 fn strings_that_lua_hashes_alike_do_not_outlast_the_time_limit() {
-    let server = TestServer::start();
+    let server = TestServer::with(|config| config.script_time_limit = SHORT_LIMIT);
     let mut client = server.connect();
     // In a string of 128 bytes, Lua's hash skips the fourth to the seventh.
     let alike: Vec<_> = (0..60_000).map(|number| format!("xxx{number:04x}{}", "x".repeat(121))).collect();
@@ -115,7 +157,7 @@ fn strings_that_lua_hashes_alike_do_not_outlast_the_time_limit() {
         |words: &[&'static str]| words.iter().copied().chain(alike.iter().map(String::as_str)).collect::<Vec<_>>();
     assert_eq!(client.call(&with_alike(&["RPUSH", "list"])), Resp::Int(60_000));
     for request in [with_alike(&["EVAL", "return 1", "0"]), vec!["EVAL", "redis.call('lrange', 'list', 0, -1)", "0"]] {
-        assert_refused(client.call(&request), "ERR Script exceeded the time limit");
+        assert_refused(client.call(&request), TIME);
     }
 }
 
@@ -152,7 +194,6 @@ fn oversized_things_are_errors() {
 
 #[test]
 fn a_script_that_breaks_a_limit_ends_and_frees_its_locks() {
-    const TIME: &str = "ERR Script exceeded the time limit";
     const MEMORY: &str = "ERR Script exceeded the memory limit";
     const EITHER: &str = "ERR Script exceeded the";
     let sparse: String = (0..31).map(|power| format!("[{}] = 1,", 1 << power)).collect();
@@ -178,7 +219,7 @@ fn a_script_that_breaks_a_limit_ends_and_frees_its_locks() {
     std::thread::scope(|scope| {
         for (script, error) in cases {
             scope.spawn(move || {
-                let server = TestServer::start();
+                let server = TestServer::with(|config| config.script_time_limit = SHORT_LIMIT);
                 let (mut client, began) = (server.connect(), Instant::now());
                 assert_refused(client.call(&["EVAL", script, "0"]), error);
                 assert!(began.elapsed() < Duration::from_secs(15), "{script}");

@@ -2,7 +2,9 @@
 
 pub mod client;
 pub mod frames;
+pub mod held_script;
 pub mod program;
+mod redis;
 pub mod transcript;
 
 use std::net::SocketAddr;

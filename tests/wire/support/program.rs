@@ -1,14 +1,16 @@
 //! The `ostia` binary as a child process.
 
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader, ErrorKind, Read};
 use std::net::SocketAddr;
 use std::process::{Child, ChildStderr, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use rustix::io::ioctl_fionbio;
 
 use super::Client;
+use super::client::PATIENCE;
 
 /// The binary on a free port, untouched by the developer's own `OSTIA_*` variables.
 pub fn ostia(arguments: &[&str]) -> Command {
@@ -55,6 +57,16 @@ impl Program {
         Client::connect(self.addresses()[0])
     }
 
+    /// RESP connections that are dealt to the loops in turn, if the server has no others.
+    pub fn connect_in_turn(&self, count: usize) -> Vec<Client> {
+        let connect = |_| {
+            let mut client = self.connect();
+            client.send("PING\r\n").expect("+PONG\r\n");
+            client
+        };
+        (0..count).map(connect).collect()
+    }
+
     /// A figure of `/proc/PID/status`, such as `VmRSS`.
     pub fn memory_bytes(&self, name: &str) -> usize {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).expect("it is running");
@@ -70,6 +82,33 @@ impl Program {
         let mut line = String::new();
         self.log.read_line(&mut line).expect("the log is text");
         line
+    }
+
+    /// Reads the log up to the next line that contains `text`.
+    #[track_caller]
+    pub fn await_log(&mut self, text: &str) {
+        let (deadline, mut line) = (Instant::now() + PATIENCE, String::new());
+        ioctl_fionbio(self.log.get_ref(), true).expect("it is a pipe");
+        loop {
+            match self.log.read_line(&mut line) {
+                Ok(1..) if line.contains(text) => break,
+                Ok(1..) => line.clear(),
+                Err(error) if error.kind() == ErrorKind::WouldBlock && Instant::now() < deadline => {
+                    std::thread::sleep(Duration::from_millis(1));
+                }
+                outcome => panic!("want {text:?} in the log, got {outcome:?}"),
+            }
+        }
+        ioctl_fionbio(self.log.get_ref(), false).expect("it is a pipe");
+    }
+
+    /// Stops it as an operator would, and returns the rest of the log.
+    #[track_caller]
+    pub fn stop(mut self) -> String {
+        self.signal(Signal::SIGTERM);
+        let (status, log) = self.finish();
+        assert!(status.success(), "{log}");
+        log
     }
 
     /// Waits for the end, and returns the rest of the log too.
@@ -89,7 +128,7 @@ impl Drop for Program {
 
 #[track_caller]
 pub fn eventually(mut condition: impl FnMut() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(20);
+    let deadline = Instant::now() + PATIENCE;
     while !condition() {
         assert!(Instant::now() < deadline, "the condition never held");
         std::thread::sleep(Duration::from_millis(10));
