@@ -224,9 +224,9 @@ fn time_in_which_the_process_is_stopped_does_not_count_against_a_script() {
 
 #[test]
 fn time_spent_waiting_for_a_core_does_not_count_against_a_script() {
-    let server = Program::start(&mut ostia(&["-t", "64", "-m", "4096", "--script-time-limit", "150"]));
+    let server = Program::start(&mut ostia(&["-t", "64", "-m", "4096", "--script-time-limit", "200"]));
     let mut clients = server.connect_in_turn(64);
-    let script = "redis.call('decr', KEYS[1]) for _ = 1, 1e6 do end return redis.call('incr', KEYS[2])";
+    let script = "redis.call('decr', KEYS[1]) for _ = 1, 4e6 do end return redis.call('incr', KEYS[2])";
     for (number, client) in clients.iter_mut().enumerate() {
         client.send(format!("EVAL \"{script}\" 2 from{number} to{number}\r\n"));
     }

@@ -138,23 +138,31 @@ fn a_much_lower_limit_keeps_as_many_items_as_fit_and_the_most_used_first() {
 /// The measure is processor time, against the same writes without the flush, so other work cannot upset it.
 #[test]
 fn a_write_to_a_full_cache_does_not_search_it_for_flushed_keys() {
+    const DATABASES: usize = 9;
     let server = Program::start(&mut ostia(&["-m", "32", "-t", "1"]));
     let mut client = server.connect();
-    client.fill_until_evicting(32);
-    let mut median_cost = |removal: &str| {
-        let mut costs: [Duration; 11] = std::array::from_fn(|round| {
-            client.send("SELECT 1\r\nSET k v\r\n").expect("+OK\r\n+OK\r\n");
-            let write = format!("SETRANGE {}{round} 50000 x", removal.len());
-            client.send(format!("INFO cpu\r\n{removal}\r\nSELECT 0\r\n{write}\r\nINFO cpu\r\n"));
-            let [before, _, _, written, after] = std::array::from_fn(|_| client.resp());
+    // The keys to flush come late, so that a search would not find them soon.
+    for round in 0.. {
+        client.fill(&format!("early{round}:"), 10_000, 16);
+        if client.info("used_memory") > 28 * MIB || client.info("evicted_keys") > 0 {
+            break;
+        }
+    }
+    (1..=DATABASES).for_each(|db| _ = client.transaction(&[&format!("SELECT {db}"), "SET k v", "SELECT 0"]));
+    client.fill_until_evicting(16);
+    let mut median_cost = |command: &str| {
+        let mut costs: [Duration; DATABASES] = std::array::from_fn(|round| {
+            let (db, write) = (round + 1, format!("SETRANGE {command}{round} 50000 x"));
+            client.send(format!("INFO cpu\r\nSELECT {db}\r\n{command}\r\nSELECT 0\r\n{write}\r\nINFO cpu\r\n"));
+            let [before, _, _, _, written, after] = std::array::from_fn(|_| client.resp());
             assert_eq!(written, Resp::Int(50_001));
             after.processor_time().saturating_sub(before.processor_time())
         });
         costs.sort();
-        costs[costs.len() / 2]
+        costs[DATABASES / 2]
     };
-    let (deleting, flushing) = (median_cost("DEL k"), median_cost("FLUSHDB"));
-    assert!(flushing < 4 * deleting + Duration::from_millis(1), "{flushing:?} against {deleting:?}");
+    let (counting, flushing) = (median_cost("DBSIZE"), median_cost("FLUSHDB"));
+    assert!(flushing < 4 * counting + Duration::from_millis(1), "{flushing:?} against {counting:?}");
 }
 
 #[test]

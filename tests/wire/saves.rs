@@ -1,7 +1,10 @@
 //! Saving and loading keep to the memory limit, and go on beside other work.
 
+use std::thread;
+use std::time::{Duration, Instant};
+
 use crate::restart::{place, start};
-use crate::support::client::Resp;
+use crate::support::client::{PATIENCE, Resp};
 use crate::support::program::{Program, eventually, ostia};
 
 #[test]
@@ -21,16 +24,20 @@ fn a_file_saved_just_after_the_limit_was_lowered_is_not_loaded_past_it() {
 
 #[test]
 fn periodic_saves_go_on_while_another_database_is_flushed_again_and_again() {
-    const KEYS: usize = 300_000;
+    const KEYS: usize = 800_000;
     let (_folder, file) = place();
-    let server = start(&file, &["--save-every", "1"]);
+    let server = start(&file, &["-t", "1", "--save-every", "1"]);
     let mut client = server.connect();
     client.fill("k", KEYS, 1);
     client.run("SELECT 1");
     let mut flush = || client.send("SET k v\r\nFLUSHDB\r\nINFO persistence\r\n").expect("+OK\r\n+OK\r\n").resp();
     let first = flush();
     let begun = first.field::<u64>("rdb_saves") + first.field::<u64>("rdb_bgsave_in_progress");
-    eventually(|| flush().field::<u64>("rdb_saves") > begun);
+    let began = Instant::now();
+    while flush().field::<u64>("rdb_saves") <= begun {
+        assert!(began.elapsed() < PATIENCE, "no save was made");
+        thread::sleep(Duration::from_micros(500));
+    }
     drop(server);
     assert_eq!(start(&file, &[]).connect().run("DBSIZE"), Resp::Int(KEYS as i64));
 }

@@ -9,9 +9,17 @@ use crate::support::held_script::HeldScript;
 use crate::support::program::{Program, ostia};
 
 const HOLD: Duration = Duration::from_millis(300);
+const KEYS: [&str; 8] = ["a", "b", "c", "d", "e", "f", "g", "h"];
 
-/// Where a request comes from that has to wait for a script. The number is the place of its connection.
-const SENDERS: [(&str, usize); 3] = [("the same connection", 0), ("another loop", 1), ("the same loop", 2)];
+/// Where a request comes from that has to wait for a script.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Sender {
+    SameConnection,
+    SameLoop,
+    OtherLoop,
+}
+
+const SENDERS: [Sender; 3] = [Sender::SameConnection, Sender::SameLoop, Sender::OtherLoop];
 
 struct Waited {
     /// The connection on which the request's reply is next.
@@ -22,10 +30,11 @@ struct Waited {
 }
 
 /// Sends `request` behind a script that runs `writes` on the key `k` and then takes `HOLD`.
-fn wait_behind_script(sender: usize, writes: &str, request: &str) -> Waited {
-    let mut server = Program::start(&mut ostia(&["-v"]));
-    let mut clients = server.connect_in_turn(SENDERS.len());
-    let (pipelined, sent_later) = if sender == 0 { (request, "") } else { ("", request) };
+fn wait_behind_script(sender: Sender, writes: &str, request: &str) -> Waited {
+    let mut server = Program::start(&mut ostia(&["-v", "-t", if sender == Sender::OtherLoop { "2" } else { "1" }]));
+    let mut clients = server.connect_in_turn(2);
+    let (sender, pipelined, sent_later) =
+        if sender == Sender::SameConnection { (0, request, "") } else { (1, "", request) };
     server.hold(&mut clients[0], HeldScript { keys: &["k"], before: writes, after: "return 1", pipelined });
     clients[sender].send(sent_later);
     thread::sleep(HOLD);
@@ -37,23 +46,23 @@ fn wait_behind_script(sender: usize, writes: &str, request: &str) -> Waited {
 
 #[test]
 fn a_lock_taken_after_a_slow_script_lasts_its_whole_time() {
-    for (case, sender) in SENDERS {
+    for sender in SENDERS {
         let writes = "redis.call('set', 'k', 'v') redis.call('del', 'k')";
         let mut waited = wait_behind_script(sender, writes, "SET k a NX PX 100000\r\n");
-        assert_eq!(waited.client.resp(), Resp::ok(), "{case}");
-        assert_eq!(waited.client.run("SET k b NX"), Resp::Nil, "{case}");
-        let Resp::Int(left_ms) = waited.client.run("PTTL k") else { panic!("{case}: no time to live") };
+        assert_eq!(waited.client.resp(), Resp::ok(), "{sender:?}");
+        assert_eq!(waited.client.run("SET k b NX"), Resp::Nil, "{sender:?}");
+        let Resp::Int(left_ms) = waited.client.run("PTTL k") else { panic!("{sender:?}: no time to live") };
         // Each of the two clocks rounds to the millisecond.
         let most_gone_ms = waited.released.elapsed().as_millis() as i64 + 2;
-        assert!(100_000 - left_ms <= most_gone_ms, "{case}: {left_ms} ms are left after {most_gone_ms} at most");
+        assert!(100_000 - left_ms <= most_gone_ms, "{sender:?}: {left_ms} ms are left after {most_gone_ms} at most");
     }
 }
 
 #[test]
 fn a_key_that_expired_during_a_script_is_gone_after_it() {
-    for (case, sender) in SENDERS {
+    for sender in SENDERS {
         let mut waited = wait_behind_script(sender, "redis.call('set', 'k', 'v', 'px', 250)", "GET k\r\n");
-        assert_eq!(waited.client.resp(), Resp::Nil, "{case}");
+        assert_eq!(waited.client.resp(), Resp::Nil, "{sender:?}");
     }
 }
 
@@ -69,18 +78,39 @@ fn no_key_expires_while_a_script_runs() {
     assert_eq!(client.resp(), Resp::bulks(&["a", "b"]));
 }
 
+/// Sets all of `KEYS`, to expire at one moment.
+fn set_to_expire_in(client: &mut Client, time: Duration) {
+    let deadline_ms = (SystemTime::UNIX_EPOCH.elapsed().unwrap() + time).as_millis();
+    let sets = KEYS.map(|key| format!("SET {key} v PXAT {deadline_ms}"));
+    assert_eq!(client.transaction(&sets.each_ref().map(String::as_str)).into_array(), KEYS.map(|_| Resp::ok()));
+}
+
+#[test]
+fn a_read_that_waits_while_its_keys_expire_finds_all_of_them_or_none() {
+    let mut server = Program::start(&mut ostia(&["-v", "-t", "3", "-m", "1024"]));
+    let mut clients = server.connect_in_turn(3);
+    set_to_expire_in(&mut clients[0], HOLD / 3);
+    let before = "redis.call('set', 'held', 'v')";
+    server.hold(&mut clients[0], HeldScript { keys: &["held"], before, ..HeldScript::default() });
+    clients[1].send(format!("MGET held {}\r\n", KEYS.join(" ")));
+    thread::sleep(HOLD / 2);
+    // Meanwhile a third loop finds some of them expired.
+    clients[2].send(KEYS[..4].iter().map(|key| format!("GET {key}\r\n")).collect::<String>());
+    thread::sleep(HOLD / 2);
+    server.release();
+    let values = clients[1].resp().into_array();
+    assert!(values[1..].iter().all(|value| *value == values[1]), "{values:?}");
+}
+
 #[test]
 fn keys_with_one_deadline_expire_together() {
-    const KEYS: [&str; 8] = ["a", "b", "c", "d", "e", "f", "g", "h"];
     const PIPELINE: usize = 60;
     let server = Program::start(&mut ostia(&[]));
     let mut clients = server.connect_in_turn(2);
     // The second loop reads only some of the keys, and so may find those expired first.
     let reads = [&KEYS[..], &KEYS[..4]].map(|keys| format!("MGET {}\r\n", keys.join(" ")).repeat(PIPELINE));
     for _ in 0..150 {
-        let deadline_ms = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_millis() + 2;
-        let sets = KEYS.map(|key| format!("SET {key} v PXAT {deadline_ms}"));
-        clients[0].transaction(&sets.each_ref().map(String::as_str)).into_array();
+        set_to_expire_in(&mut clients[0], Duration::from_millis(2));
         let mut any_left = true;
         while any_left {
             clients.iter_mut().zip(&reads).for_each(|(client, reads)| _ = client.send(reads));

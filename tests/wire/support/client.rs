@@ -8,7 +8,7 @@ use std::thread;
 use std::time::Duration;
 
 /// Only a failing test waits this long, so it is generous enough for a crowded machine.
-pub(super) const PATIENCE: Duration = Duration::from_secs(20);
+pub const PATIENCE: Duration = Duration::from_secs(20);
 
 /// How long a connection must stay quiet to count as having nothing more to say.
 const SILENCE: Duration = Duration::from_millis(20);

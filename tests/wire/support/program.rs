@@ -57,7 +57,7 @@ impl Program {
         Client::connect(self.addresses()[0])
     }
 
-    /// RESP connections that are dealt to the loops in turn, if the server has no others.
+    /// RESP connections that are spread evenly over the loops, if the server has no others.
     pub fn connect_in_turn(&self, count: usize) -> Vec<Client> {
         let connect = |_| {
             let mut client = self.connect();
