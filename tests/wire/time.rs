@@ -87,19 +87,23 @@ fn set_to_expire_in(client: &mut Client, time: Duration) {
 
 #[test]
 fn a_read_that_waits_while_its_keys_expire_finds_all_of_them_or_none() {
-    let mut server = Program::start(&mut ostia(&["-v", "-t", "3", "-m", "1024"]));
-    let mut clients = server.connect_in_turn(3);
-    set_to_expire_in(&mut clients[0], HOLD / 3);
-    let before = "redis.call('set', 'held', 'v')";
-    server.hold(&mut clients[0], HeldScript { keys: &["held"], before, ..HeldScript::default() });
-    clients[1].send(format!("MGET held {}\r\n", KEYS.join(" ")));
-    thread::sleep(HOLD / 2);
-    // Meanwhile a third loop finds some of them expired.
-    clients[2].send(KEYS[..4].iter().map(|key| format!("GET {key}\r\n")).collect::<String>());
-    thread::sleep(HOLD / 2);
-    server.release();
-    let values = clients[1].resp().into_array();
-    assert!(values[1..].iter().all(|value| *value == values[1]), "{values:?}");
+    let read = format!("MGET held {}\r\n", KEYS.join(" "));
+    for (reader, pipelined, sent_later) in [(0, &*read, ""), (1, "", &*read)] {
+        let mut server = Program::start(&mut ostia(&["-v", "-t", "3", "-m", "1024"]));
+        let mut clients = server.connect_in_turn(3);
+        set_to_expire_in(&mut clients[0], HOLD / 3);
+        let before = "redis.call('set', 'held', 'v')";
+        server.hold(&mut clients[0], HeldScript { keys: &["held"], before, after: "", pipelined });
+        clients[reader].send(sent_later);
+        thread::sleep(HOLD / 2);
+        // Meanwhile a third loop finds some of them expired.
+        clients[2].send(KEYS[..4].iter().map(|key| format!("GET {key}\r\n")).collect::<String>());
+        thread::sleep(HOLD / 2);
+        server.release();
+        assert_eq!(clients[0].resp(), Resp::Nil);
+        let values = clients[reader].resp().into_array();
+        assert!(values[1..].iter().all(|value| *value == values[1]), "on loop {reader}: {values:?}");
+    }
 }
 
 #[test]
