@@ -6,8 +6,8 @@
 use std::collections::VecDeque;
 
 use hashbrown::HashMap;
-use ostia::clock::Now;
-use ostia::store::{Access, Kind, NewItem, Options, Store};
+use ostia::clock::{Clock, Now};
+use ostia::store::{Kind, NewItem, Options, Store, Worker};
 
 const ZIPF_KEYS: usize = 1_000_000;
 const ZIPF_WARM_UP: usize = 3_000_000;
@@ -31,20 +31,19 @@ impl Workload<'_> {
     /// The misses, and the items held at the end.
     fn store(&self) -> (f64, usize) {
         let store = Store::new(&Options { memory_limit: self.mebibytes << 20, seed: 1, ..Options::default() });
-        let mut access = Access::new(&store, Now::at(1));
+        let mut worker = Worker::new(&store, &Clock::manual(Now::at(1)).into());
         let (mut name, value) = ([b'k'; 20], vec![b'v'; self.value_bytes]);
         let misses = self.miss_percent(|number| {
             name[16..].copy_from_slice(&number.to_le_bytes());
             let key = store.key(0, &name);
-            let hit = access.shard(&key).get(&key).is_some();
+            let hit = worker.read(&key, false, |item| item.is_some());
             if !hit {
-                let shard = access.shard_for_write(&key, name.len() + value.len());
-                shard.put(&key, NewItem::new(Kind::String, &value)).expect("the store evicts");
+                let put = |worker: &mut Worker| worker.put(&key, NewItem::new(Kind::String, &value)).is_ok();
+                assert_eq!(Worker::with_key(&mut worker, &key, put), Ok(true), "the store evicts");
             }
-            access.settle();
             hit
         });
-        (misses, access.usage().items())
+        (misses, store.usage(worker.now()).items())
     }
 
     fn lru(&self, capacity: usize) -> f64 {

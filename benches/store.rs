@@ -7,8 +7,8 @@ use std::time::Instant;
 
 use arrayvec::ArrayVec;
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
-use ostia::clock::{Deadline, Now};
-use ostia::store::{Access, Key, Kind, NewItem, Options, Store};
+use ostia::clock::{Clock, Deadline};
+use ostia::store::{Key, Kind, NewItem, Options, Store, Worker};
 use support::{KEYS, VALUE};
 
 const BATCH: usize = 16;
@@ -19,16 +19,16 @@ fn name(number: u64) -> [u8; 20] {
     name
 }
 
-fn put(access: &mut Access, key: &Key, deadline: Deadline) {
-    let shard = access.shard_for_write(key, key.bytes.len() + VALUE.len());
-    shard.put(key, NewItem { deadline, ..NewItem::new(Kind::String, &VALUE) }).expect("the store evicts");
+fn put(worker: &mut Worker, key: &Key, deadline: Deadline) {
+    let new = NewItem { deadline, ..NewItem::new(Kind::String, &VALUE) };
+    assert_eq!(Worker::with_key(worker, key, |worker| worker.put(key, new).is_ok()), Ok(true), "the store evicts");
 }
 
 fn filled(loops: usize, load: &Load) -> Store {
     let store = Store::new(&Options { loops, memory_limit: load.mebibytes << 20, ..Options::default() });
-    let mut access = Access::new(&store, Now::at(1));
-    (0..KEYS as u64).for_each(|number| put(&mut access, &store.key(0, &name(number)), load.deadline));
-    drop(access);
+    let mut worker = Worker::new(&store, &Clock::default().into());
+    (0..KEYS as u64).for_each(|number| put(&mut worker, &store.key(0, &name(number)), load.deadline));
+    drop(worker);
     store
 }
 
@@ -42,21 +42,22 @@ struct Load {
 }
 
 fn run(store: &Store, load: &Load, batches: u64) {
-    let (mut access, mut random) = (Access::new(store, Now::at(1)), fastrand::Rng::new());
+    let (mut worker, mut random) = (Worker::new(store, &Clock::default().into()), fastrand::Rng::new());
     for _ in 0..batches {
         let names = [(); BATCH].map(|()| name(random.u64(..load.keys)));
-        let mut keys: ArrayVec<Key, BATCH> = names.iter().map(|name| store.key(0, name)).collect();
-        if load.prefetch {
-            access.prefetch(&mut keys);
-        }
-        for key in &keys {
-            if random.u8(..10) < load.sets_in_ten {
-                put(&mut access, key, load.deadline);
-            } else {
-                black_box(access.shard(key).get(key).map(|item| item.payload()[31]));
+        let keys: ArrayVec<Key, BATCH> = names.iter().map(|name| store.key(0, name)).collect();
+        Worker::batch(&mut worker, |worker| {
+            if load.prefetch {
+                worker.prefetch(&keys);
             }
-        }
-        access.settle();
+            for key in &keys {
+                if random.u8(..10) < load.sets_in_ten {
+                    put(worker, key, load.deadline);
+                } else {
+                    black_box(worker.read(key, false, |item| item.map(|item| item.payload()[31])));
+                }
+            }
+        });
     }
 }
 
@@ -72,9 +73,9 @@ fn batches(criterion: &mut Criterion) {
     let loads = [
         Load { name: "no prefetch", prefetch: false, ..standard },
         Load { name: "one hot key", keys: 1, ..standard },
-        Load { name: "half sets with a TTL", sets_in_ten: 5, deadline: Deadline(60_000), ..standard },
-        // As few shards for each of two threads as the largest servers have.
-        Load { name: "few shards", mebibytes: 100, ..standard },
+        Load { name: "half sets with a TTL", sets_in_ten: 5, deadline: Deadline(u64::MAX / 2), ..standard },
+        Load { name: "reads of one hot key", keys: 1, sets_in_ten: 0, ..standard },
+        Load { name: "overwrites", sets_in_ten: 10, ..standard },
         Load { name: "evicting sets", mebibytes: 64, keys: u64::MAX, sets_in_ten: 10, ..standard },
         standard,
     ];

@@ -2,8 +2,12 @@
 //!
 //! The line starts at the Unix time of start-up, so it differs from Unix time only by the steps since.
 
-use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+use std::cell::Cell;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
 use std::time::{Instant, SystemTime, UNIX_EPOCH};
+
+use crate::sys::cpu_time::ticks;
 
 /// When an item expires, on the store's line.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -66,11 +70,13 @@ pub struct Clock {
     started_unix_us: u64,
     /// Changes only when the wall clock steps, so a Unix time converts there and back exactly.
     skew_ms: AtomicI64,
+    /// The time, for a clock that is moved by hand.
+    manual_ms: Option<AtomicU64>,
 }
 
 impl Default for Clock {
     fn default() -> Self {
-        Self { started: Instant::now(), started_unix_us: unix_us(), skew_ms: AtomicI64::new(0) }
+        Self { started: Instant::now(), started_unix_us: unix_us(), skew_ms: AtomicI64::new(0), manual_ms: None }
     }
 }
 
@@ -78,14 +84,30 @@ impl Clock {
     /// A smaller difference between the two clocks is taken for the time between reading them.
     const STEP_MS: u64 = 20;
 
+    /// A clock that stands still between calls of [`Self::advance`], for tests.
+    pub fn manual(start: Now) -> Self {
+        let (started_unix_us, manual_ms) = (start.ms * 1000, Some(start.ms.into()));
+        Self { started_unix_us, skew_ms: start.skew_ms.into(), manual_ms, ..Self::default() }
+    }
+
+    pub fn advance(&self, ms: u64) {
+        self.manual_ms.as_ref().expect("only a manual clock can be moved").fetch_add(ms, Relaxed);
+    }
+
     pub fn now(&self) -> Now {
-        let ms = self.line_ms();
-        let seen_skew_ms = (unix_us() / 1000) as i64 - ms as i64;
+        self.now_at(self.line_us() / 1000)
+    }
+
+    /// `ms` has just been read.
+    fn now_at(&self, ms: u64) -> Now {
         let mut skew_ms = self.skew_ms.load(Relaxed);
-        // The second reading tells a step from our being descheduled between the two.
-        if seen_skew_ms.abs_diff(skew_ms) > Self::STEP_MS && self.line_ms() - ms <= 1 {
-            skew_ms = seen_skew_ms;
-            self.skew_ms.store(skew_ms, Relaxed);
+        if self.manual_ms.is_none() {
+            let seen_skew_ms = (unix_us() / 1000) as i64 - ms as i64;
+            // The second reading tells a step from our being descheduled between the two.
+            if seen_skew_ms.abs_diff(skew_ms) > Self::STEP_MS && self.line_us() / 1000 - ms <= 1 {
+                skew_ms = seen_skew_ms;
+                self.skew_ms.store(skew_ms, Relaxed);
+            }
         }
         Now { ms, skew_ms }
     }
@@ -98,8 +120,67 @@ impl Clock {
         self.started.elapsed().as_secs()
     }
 
-    fn line_ms(&self) -> u64 {
-        (self.started_unix_us + self.started.elapsed().as_micros() as u64) / 1000
+    fn line_us(&self) -> u64 {
+        match &self.manual_ms {
+            Some(ms) => ms.load(Relaxed) * 1000,
+            None => self.started_unix_us + self.started.elapsed().as_micros() as u64,
+        }
+    }
+}
+
+/// One thread's view of a clock, which is cheap enough to consult for every command.
+pub struct Reader {
+    clock: Arc<Clock>,
+    last: Cell<Now>,
+    last_us: Cell<u64>,
+    last_ticks: Cell<u64>,
+    /// How long a reading is good for.
+    lifetime_ticks: u64,
+}
+
+impl Reader {
+    /// Some microseconds, which is nothing beside the milliseconds that deadlines are kept in.
+    const LIFETIME_TICKS: u64 = 1 << 14;
+
+    pub fn new(clock: &Arc<Clock>) -> Self {
+        let lifetime_ticks = if clock.manual_ms.is_some() { 0 } else { Self::LIFETIME_TICKS };
+        Self {
+            clock: Arc::clone(clock),
+            last: clock.now().into(),
+            last_us: clock.line_us().into(),
+            last_ticks: ticks().into(),
+            lifetime_ticks,
+        }
+    }
+
+    #[inline(always)]
+    pub fn now(&self) -> Now {
+        let ticks = ticks();
+        if ticks.wrapping_sub(self.last_ticks.get()) >= self.lifetime_ticks {
+            self.read(ticks);
+        }
+        self.last.get()
+    }
+
+    #[inline(always)]
+    pub fn elapsed_us(&self) -> u64 {
+        self.now();
+        self.last_us.get()
+    }
+
+    #[inline(never)]
+    fn read(&self, ticks: u64) {
+        self.last_ticks.set(ticks);
+        self.last_us.set(self.clock.line_us());
+        if self.last_us.get() / 1000 != self.last.get().ms {
+            self.last.set(self.clock.now_at(self.last_us.get() / 1000));
+        }
+    }
+
+    /// The latest reading, which may be as old as the thread's last call of [`Self::now`].
+    #[inline(always)]
+    pub fn recent(&self) -> Now {
+        if self.lifetime_ticks == 0 { self.now() } else { self.last.get() }
     }
 }
 

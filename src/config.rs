@@ -10,6 +10,10 @@ use crate::certificates::Certificates;
 use crate::routing::RoutingTable;
 use crate::store::{self, WhenFull};
 
+/// The address space that the store leaves for connections and scripts, and for each loop's stack and buffers.
+const BASE_HEADROOM_BYTES: usize = 80 << 20;
+const LOOP_HEADROOM_BYTES: usize = 8 << 20;
+
 /// The protocols that a listener accepts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Speaks {
@@ -115,6 +119,7 @@ impl Default for Config {
 impl Config {
     pub fn store_options(&self) -> store::Options {
         let Self { memory_limit, item_limit, when_full, loops, .. } = *self;
-        store::Options { memory_limit, item_limit, when_full, loops, ..store::Options::default() }
+        let headroom_bytes = BASE_HEADROOM_BYTES + loops * LOOP_HEADROOM_BYTES;
+        store::Options { memory_limit, item_limit, when_full, loops, headroom_bytes, ..store::Options::default() }
     }
 }

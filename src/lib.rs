@@ -14,6 +14,7 @@ pub mod command;
 pub mod config;
 pub mod insight;
 pub mod instance;
+pub mod mailbox;
 mod marshal;
 pub mod metrics;
 mod process;

@@ -16,7 +16,7 @@ pub fn key(number: usize) -> String {
     format!("key:{number:016}")
 }
 
-/// A server's state without its sockets. `loops` decides only how many shards the store has.
+/// A server's state without its sockets. `loops` decides only how many shards the store starts with.
 pub fn instance(loops: usize, mebibytes: usize) -> Instance {
     Instance::new(Config { loops, memory_limit: mebibytes << 20, ..Config::default() })
 }

@@ -6,7 +6,6 @@ use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
 use arbitrary::Arbitrary;
-use ostia::clock::Now;
 use ostia::command::Context;
 use ostia::config::Speaks;
 use ostia::protocol::binary::opcode::OPCODES;
@@ -175,12 +174,12 @@ fn run(step: &Step, number: usize, resp: &mut [Connection; 2], cx: &mut Context)
                 text(&[line.into()], Some(&value), cx);
             }
         }
-        Step::Wait { ms } => cx.access.set_now(Now::at(cx.now().ms + u64::from(*ms))),
+        Step::Wait { ms } => cx.instance.clock.advance((*ms).into()),
         Step::Upkeep => {
-            cx.access.upkeep_step(0, 1);
-            cx.access.check();
+            cx.upkeep_step();
+            cx.check();
         }
-        Step::Limit { is_low } => cx.instance.store.set_memory_limit(if *is_low { 512 << 10 } else { 2 << 20 }),
+        Step::Limit { is_low } => _ = cx.instance.store.set_memory_limit(if *is_low { 512 << 10 } else { 2 << 20 }),
     }
 }
 
@@ -190,12 +189,12 @@ libfuzzer_sys::fuzz_target!(|input: (bool, Vec<Step>)| {
     let cx = &mut Context::new(&instance, 0);
     let mut resp = [(); 2].map(|()| Connection::new(Speaks::Resp));
     steps.iter().enumerate().for_each(|(number, step)| run(step, number, &mut resp, cx));
-    cx.access.check();
+    cx.check();
     resp.into_iter().for_each(|connection| connection.close(cx));
     ostia_fuzz::upkeep(cx);
-    cx.access.check();
+    cx.check();
     if evicts {
-        let usage = cx.access.usage();
+        let usage = cx.usage();
         assert!(
             usage.used_bytes <= usage.limit_bytes,
             "{} bytes over a limit of {}",

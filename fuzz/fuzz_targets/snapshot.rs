@@ -26,8 +26,8 @@ fn load_and_check(bytes: &[u8], when_full: WhenFull) {
     let instance = ostia_fuzz::instance(when_full);
     let cx = &mut Context::new(&instance, 0);
     // A file that is refused must leave the store sound too.
-    let _ = load::load(&file, &header, &instance.store, cx.now(), 1);
-    cx.access.check();
+    let _ = load::load(&file, &header, &instance.store, &instance.clock);
+    cx.check();
     ostia_fuzz::upkeep(cx);
-    cx.access.check();
+    cx.check();
 }

@@ -2,23 +2,25 @@
 
 use std::sync::Arc;
 
+use ostia::clock::{Clock, Now};
 use ostia::command::Context;
 use ostia::config::{Config, Speaks};
 use ostia::instance::Instance;
 use ostia::protocol::Session;
 use ostia::protocol::driver::{Parsed, Protocol, Resume, Status};
-use ostia::store::{Options, Store, WhenFull};
+use ostia::store::{Options, Upkeep, WhenFull};
 
 /// So small that a short input reaches the limits. The hash seed is fixed, so that a finding repeats.
 pub fn instance(when_full: WhenFull) -> Instance {
-    let config = Config { loops: 2, memory_limit: 1 << 20, item_limit: 64 << 10, when_full, ..Config::default() };
-    let store = Store::new(&Options { seed: 1, ..config.store_options() });
-    Instance { store, ..Instance::new(config) }
+    let config = Config { loops: 1, memory_limit: 1 << 20, item_limit: 64 << 10, when_full, ..Config::default() };
+    let options = Options { seed: 1, ..config.store_options() };
+    Instance::with(config, &options, Clock::manual(Now::at(1_800_000_000_000)))
 }
 
 /// Does all the upkeep that is due.
 pub fn upkeep(cx: &mut Context) {
-    while cx.access.upkeep_step(0, 1) {}
+    cx.tick();
+    while cx.upkeep_step() == Upkeep::Busy {}
 }
 
 /// A connection, which is opened again when the server closes it.
@@ -40,7 +42,8 @@ impl Connection {
             let progress = self.session.serve(&self.unread, cx, &mut Vec::new());
             self.unread.drain(..progress.consumed);
             match progress.status {
-                Status::Busy | Status::Waiting => {}
+                Status::Busy => {}
+                Status::Parked => upkeep(cx),
                 Status::NeedsInput => return,
                 Status::NeedsMemory => panic!("nothing here limits connection memory"),
                 Status::Close | Status::Shutdown => return std::mem::replace(self, Self::new(self.speaks)).close(cx),
@@ -68,7 +71,7 @@ pub fn fuzz_protocol(protocol: &impl Protocol, speaks: Speaks, data: &[u8]) {
     let mut connection = Connection::new(speaks);
     input.chunks(piece_len).for_each(|piece| connection.send(piece, cx));
     connection.close(cx);
-    cx.access.check();
+    cx.check();
 }
 
 /// Returns the length of the first request, if it is all there.

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use crate::store::{Entry, Value};
+use super::{Context, Refusal, string};
+use crate::store::{Entry, Key, Value};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Field {
@@ -17,6 +18,40 @@ pub enum Overflow {
     Wrap,
     Saturate,
     Fail,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Action {
+    Get,
+    /// Its result is the old number.
+    Set(i64, Overflow),
+    Add(i64, Overflow),
+}
+
+/// Runs the actions in turn, and shows each one's result, or `None` if it overflowed. A string that is written to
+/// is first padded to reach the last such field.
+#[inline]
+pub fn run(
+    cx: &mut Context,
+    key: &Key,
+    actions: &[(Field, Action)],
+    mut show: impl FnMut(Option<i64>),
+) -> Result<(), Refusal> {
+    let written = actions.iter().filter(|(_, action)| !matches!(action, Action::Get));
+    let Some(len) = written.map(|(field, _)| field.bytes().end).max() else {
+        let value = string::value_or_empty(cx, key)?;
+        actions.iter().for_each(|(field, _)| show(Some(field.read(value))));
+        return Ok(());
+    };
+    let mut entry = string::padded_to(cx, key, len)?;
+    for &(field, action) in actions {
+        show(match action {
+            Action::Get => Some(field.read(entry.item().value())),
+            Action::Set(number, overflow) => field.set(&mut entry, number, overflow),
+            Action::Add(number, overflow) => field.add(&mut entry, number, overflow),
+        });
+    }
+    Ok(())
 }
 
 impl Field {
@@ -52,7 +87,7 @@ impl Field {
     }
 
     /// Stores the number's low bits and returns the old number. The string must reach the field's end.
-    pub fn write(self, entry: &mut Entry, number: i64) -> i64 {
+    fn write(self, entry: &mut Entry, number: i64) -> i64 {
         let old = self.window(entry.item().value());
         let mask = ((1 << self.width) - 1) << self.shift();
         let new = old & !mask | (number as u128) << self.shift() & mask;
@@ -73,13 +108,13 @@ impl Field {
     }
 
     /// Returns the old number. As in Redis, an unsigned field takes a negative number for a huge one.
-    pub fn set(self, entry: &mut Entry, number: i64, overflow: Overflow) -> Option<i64> {
+    fn set(self, entry: &mut Entry, number: i64, overflow: Overflow) -> Option<i64> {
         let number = if self.signed { number.into() } else { (number as u64).into() };
         Some(self.write(entry, self.fit(number, overflow)?))
     }
 
     /// Returns the new number.
-    pub fn add(self, entry: &mut Entry, by: i64, overflow: Overflow) -> Option<i64> {
+    fn add(self, entry: &mut Entry, by: i64, overflow: Overflow) -> Option<i64> {
         let sum = self.fit(i128::from(self.read(entry.item().value())) + i128::from(by), overflow)?;
         self.write(entry, sum);
         Some(sum)

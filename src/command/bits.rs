@@ -9,7 +9,7 @@ use multiversion::multiversion;
 use super::string::{self, Condition, Expiry, Write};
 use super::{Context, Refusal};
 use crate::clock::Deadline;
-use crate::store::{BLOCK_BYTES, Key, Scope, Value};
+use crate::store::{BLOCK_BYTES, Key, Value};
 
 fn bit(value: Value, at: usize) -> bool {
     value.chunks(at / 8..at / 8 + 1).any(|byte| byte[0] << (at % 8) >= 0x80)
@@ -111,42 +111,36 @@ pub enum Operator {
 /// Stores under the first key what the others combine to, and returns its length. An empty result deletes the key.
 pub fn combine(cx: &mut Context, operator: Operator, keys: &[Key]) -> Result<usize, Refusal> {
     let (destination, sources) = (&keys[0], &keys[1..]);
-    let longest = |cx: &mut Context| {
-        let len = |key: &Key| cx.access.shard(key).entry(key).map_or(0, |entry| entry.item().stored_bytes());
-        sources.iter().map(len).max().unwrap_or(0)
-    };
-    let expected_len = longest(cx);
-    cx.atomically(Scope::Keys(keys), expected_len, |cx| {
-        let mut result = vec![0; longest(cx)];
-        // For `One`: the bits that more than one source has.
-        let mut repeated = vec![0; if operator == Operator::One { result.len() } else { 0 }];
-        // From here on the result is all zeros, so that many short sources cost no more than their lengths.
-        let mut zeros_from = 0;
-        // The first source goes last, which the operators that treat it specially need.
-        for (done, source) in sources.iter().rev().enumerate() {
-            let value = string::value_or_empty(cx, source)?;
-            let step = match operator {
-                Operator::And if done == 0 => Operator::Or,
-                Operator::Diff | Operator::Diff1 | Operator::AndOr if done + 1 < sources.len() => Operator::Or,
-                _ => operator,
-            };
-            let mut at = 0;
-            for chunk in value.chunks(0..value.len()) {
-                merge(step, &mut result[at..], repeated.get_mut(at..).unwrap_or_default(), chunk);
-                at += chunk.len();
-            }
-            if matches!(step, Operator::And | Operator::AndOr | Operator::Diff) {
-                result[at..zeros_from.max(at)].fill(0);
-                zeros_from = at;
-            } else {
-                zeros_from = zeros_from.max(at);
-            }
+    let longest = sources.iter().map(|key| cx.worker.item(key).map_or(0, |item| item.stored_bytes())).max();
+    let mut result = vec![0; longest.unwrap_or(0)];
+    // For `One`: the bits that more than one source has.
+    let mut repeated = vec![0; if operator == Operator::One { result.len() } else { 0 }];
+    // From here on the result is all zeros, so that many short sources cost no more than their lengths.
+    let mut zeros_from = 0;
+    // The first source goes last, which the operators that treat it specially need.
+    for (done, source) in sources.iter().rev().enumerate() {
+        let value = string::value_or_empty(cx, source)?;
+        let step = match operator {
+            Operator::And if done == 0 => Operator::Or,
+            Operator::Diff | Operator::Diff1 | Operator::AndOr if done + 1 < sources.len() => Operator::Or,
+            _ => operator,
+        };
+        let mut at = 0;
+        for chunk in value.chunks(0..value.len()) {
+            merge(step, &mut result[at..], repeated.get_mut(at..).unwrap_or_default(), chunk);
+            at += chunk.len();
         }
-        let deadline = if result.is_empty() { Deadline::PAST } else { Deadline::NEVER };
-        let write = Write { value: &result, flags: 0, expiry: Expiry::At(deadline), when: Condition::Always };
-        string::store(cx, destination, write)?;
-        Ok(result.len())
-    })
+        if matches!(step, Operator::And | Operator::AndOr | Operator::Diff) {
+            result[at..zeros_from.max(at)].fill(0);
+            zeros_from = at;
+        } else {
+            zeros_from = zeros_from.max(at);
+        }
+    }
+    let deadline = if result.is_empty() { Deadline::PAST } else { Deadline::NEVER };
+    let write = Write { value: &result, flags: 0, expiry: Expiry::At(deadline), when: Condition::Always };
+    string::store(cx, destination, write)?;
+    Ok(result.len())
 }
 
 #[multiversion(targets("x86_64+avx2"))]

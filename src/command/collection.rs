@@ -1,22 +1,23 @@
 //! What the commands on lists, maps and counters share: finding the key, checking its type and the
 //! limits, and what a protocol wants done after a change.
 
+use super::sampling::count_read;
 use super::string::check_len;
 use super::{Context, Refusal};
 use crate::clock::Deadline;
 use crate::instance::{Counter, Counters};
 use crate::store::collection::EMPTY;
-use crate::store::{Entry, Item, Key, Kind, NewItem};
+use crate::store::{Entry, Item, Key, Kind, NewItem, Worker};
 
 /// What else happens to a key whose collection changes. The protocols disagree on this.
 #[derive(Clone, Copy, Debug)]
-pub struct Aftermath {
+pub struct AfterWrite {
     /// `None` keeps the expiry.
     pub deadline: Option<Deadline>,
     pub keeps_empty: bool,
 }
 
-impl Aftermath {
+impl AfterWrite {
     /// Keeps the expiry, and removes a collection with its last element.
     pub const DROP_EMPTY: Self = Self { deadline: None, keeps_empty: false };
     pub const KEEP_EMPTY: Self = Self { deadline: None, keeps_empty: true };
@@ -39,7 +40,12 @@ impl Aftermath {
 /// Finds a collection to change, and counts the use.
 #[inline]
 pub(super) fn find<'c>(cx: &'c mut Context, key: &Key, kinds: &[Kind]) -> Result<Entry<'c>, Refusal> {
-    let mut entry = cx.access.shard(key).entry(key).ok_or(Refusal::Missing)?;
+    find_with(&mut cx.worker, key, kinds)
+}
+
+#[inline]
+fn find_with<'c>(worker: &'c mut Worker, key: &Key, kinds: &[Kind]) -> Result<Entry<'c>, Refusal> {
+    let mut entry = worker.entry(key).ok_or(Refusal::Missing)?;
     if !kinds.contains(&entry.kind()) {
         return Err(Refusal::WrongType);
     }
@@ -50,10 +56,9 @@ pub(super) fn find<'c>(cx: &'c mut Context, key: &Key, kinds: &[Kind]) -> Result
 /// Finds a collection to read, and counts the hit or miss too.
 #[inline]
 pub(super) fn look_up<'c>(cx: &'c mut Context, key: &Key, kinds: &[Kind]) -> Result<Item<'c>, Refusal> {
-    let counters = cx.counters;
-    let found = find(cx, key, kinds);
-    counters.count(if found.is_ok() { Counter::GetHits } else { Counter::GetMisses });
-    found.map(Entry::into_item)
+    let found = find_with(&mut cx.worker, key, kinds).map(Entry::into_item);
+    count_read(&mut cx.counts, &mut cx.sampler, key, found.ok());
+    found
 }
 
 /// What a look at the collection decided.
@@ -64,20 +69,18 @@ pub(super) enum Plan<P, R> {
     Leave(R),
 }
 
-/// Runs a write that may add about `bytes`, in two parts: `plan` may refuse but changes nothing,
-/// and `change` cannot fail. A missing key is created between them, as the first of `kinds`.
+/// Runs a write in two parts: `plan` may refuse but changes nothing, and `change` cannot fail. Between them its memory
+/// is reserved, and a missing key is created as the first of `kinds`.
 #[inline]
 pub(super) fn grow<P, R, E: From<Refusal>>(
     cx: &mut Context,
     key: &Key,
     kinds: &[Kind],
-    bytes: usize,
     plan: impl FnOnce(Option<Item>) -> Result<Plan<P, R>, E>,
     change: impl FnOnce(Entry, P) -> R,
 ) -> Result<R, E> {
-    cx.counters.count(Counter::Stores);
-    let shard = cx.access.shard_for_write(key, key.bytes.len() + EMPTY.len() + bytes);
-    let found = shard.entry(key);
+    cx.counts.count(Counter::Stores);
+    let found = cx.worker.entry(key);
     if found.as_ref().is_some_and(|entry| !kinds.contains(&entry.kind())) {
         return Err(Refusal::WrongType.into());
     }
@@ -88,7 +91,7 @@ pub(super) fn grow<P, R, E: From<Refusal>>(
     let entry = match found {
         Some(entry) if room == 0 => Ok(entry),
         Some(mut entry) => entry.reserve(room).map(|()| entry),
-        None => shard.admit(room).and_then(|()| shard.put(key, NewItem::new(kinds[0], &EMPTY))),
+        None => cx.worker.put_to_grow(key, NewItem::new(kinds[0], &EMPTY), room),
     };
     Ok(change(entry.map_err(Refusal::from)?, details))
 }

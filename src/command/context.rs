@@ -1,100 +1,211 @@
 //! What a loop lends to the command that it runs.
+//!
+//! The store's [`Worker`] is private to this layer. A protocol opens a scope by naming keys, and inside it calls the
+//! functions of this layer, which give it items to read and never anything to change or to unlock.
 
-use std::sync::atomic::AtomicUsize;
+use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::scouted::{Place, Scouted};
-use crate::clock::Now;
+use super::parking::Parking;
+use crate::clock::{Deadline, Now};
 use crate::insight::Sampler;
-use crate::instance::{Counters, Instance, ReplyBudget};
-use crate::store::{Access, Key, PREFETCH_KEYS, Scope};
+use crate::instance::{Counters, Instance, KeyCounts, LoopState, ReplyBudget};
+use crate::store::{Halt, Item, Key, PREFETCH_KEYS, Scope, Usage, Worker};
 
 /// While connections are over their memory budget, a request for a larger item than this waits.
-const THRIFTY_REPLY_BYTES: usize = 32 << 10;
+const SMALL_REPLY_BYTES: usize = 32 << 10;
+/// The longest expiry that memcached's protocols read as relative: 30 days.
+const MAX_RELATIVE_SECS: i64 = 2_592_000;
 
 pub type Keys<'a> = SmallVec<[Key<'a>; PREFETCH_KEYS]>;
 
 pub struct Context<'s> {
-    pub access: Access<'s>,
+    pub(super) worker: Worker<'s>,
+    /// Counted here and published after the batch, so that a command which runs twice counts once.
+    pub(super) counts: KeyCounts,
+    pub(super) sampler: Sampler<'s>,
+    pub(super) parking: Parking,
+    pub(super) state: &'s LoopState,
+    pub(super) loop_number: usize,
     pub instance: &'s Instance,
     pub counters: &'s Counters,
-    pub sampler: Sampler<'s>,
-    pub scouted: Scouted,
     /// The database of the connection being served.
     pub db: u8,
-    /// Whether that connection must put off large replies.
-    pub thrifty: bool,
-    reply_bytes: &'s AtomicUsize,
-    /// The running request's key, which was hashed to prefetch it.
-    prefetched: (Key<'static>, Place),
+    /// Whether connections are over their memory budget, and that one has not waited for its turn.
+    pub is_over_budget: bool,
+}
+
+/// Lends a context to the worker that is in it. The context does not do so itself, or anyone could reach the worker.
+pub(super) struct Owner<'c, 's>(pub &'c mut Context<'s>);
+
+impl<'s> AsMut<Worker<'s>> for Owner<'_, 's> {
+    #[inline(always)]
+    fn as_mut(&mut self) -> &mut Worker<'s> {
+        &mut self.0.worker
+    }
+}
+
+/// Reads memcached's `exptime`: 0 is never, up to 30 days is relative, and more is a Unix time.
+#[inline(always)]
+pub fn deadline_of_exptime(exptime: i64, now: impl FnOnce() -> Now) -> Deadline {
+    match exptime {
+        0 => Deadline::NEVER,
+        ..0 => Deadline::PAST,
+        1..=MAX_RELATIVE_SECS => now().after_ms(exptime * 1000),
+        _ => now().at_unix_ms(exptime.saturating_mul(1000)),
+    }
 }
 
 impl<'s> Context<'s> {
     pub fn new(instance: &'s Instance, loop_number: usize) -> Self {
+        let (state, sampler) = (&instance.loops[loop_number], Sampler::new(&instance.insight, loop_number));
+        let mut worker = Worker::new(&instance.store, &instance.clock);
+        worker.follow(sampler.mask());
         Self {
-            access: Access::new(&instance.store, instance.clock.now()),
+            worker,
+            counts: KeyCounts::default(),
+            sampler,
+            parking: Parking::new(Arc::clone(&state.mailbox)),
+            state,
+            loop_number,
             instance,
-            counters: &instance.loops[loop_number].counters,
-            sampler: Sampler::new(&instance.insight, loop_number),
-            scouted: Scouted::default(),
+            counters: &state.counters,
             db: 0,
-            thrifty: false,
-            reply_bytes: &instance.loops[loop_number].reply_bytes,
-            prefetched: (instance.store.key(0, &[]), Place::default()),
+            is_over_budget: false,
         }
     }
 
+    /// In a scope, the command's one instant.
     #[inline(always)]
     pub fn now(&self) -> Now {
-        self.access.now()
+        self.worker.now()
     }
 
-    /// Lets [`Self::key`] reuse this key's hash until the next call. The key's bytes must not change meanwhile.
+    /// Microseconds from some start, which go on in a scope too.
     #[inline(always)]
-    pub fn remember(&mut self, key: Option<&Key>) {
-        match key {
-            Some(key) => self.prefetched = (key.without_bytes(), Place::of(key.bytes)),
-            None => self.prefetched.1.forget(),
-        }
+    pub fn elapsed_us(&self) -> u64 {
+        self.worker.elapsed_us()
+    }
+
+    /// Call it in the command's scope, so that a relative time counts from when the command runs.
+    #[inline(always)]
+    pub fn deadline_of_exptime(&self, exptime: i64) -> Deadline {
+        deadline_of_exptime(exptime, || self.now())
+    }
+
+    #[inline(always)]
+    pub(super) fn has_reached(&self, deadline: Deadline) -> bool {
+        deadline != Deadline::NEVER && self.now().has_reached(deadline)
     }
 
     /// A key in the connection's database.
     #[inline(always)]
     pub fn key<'a>(&self, bytes: &'a [u8]) -> Key<'a> {
-        let (key, place) = self.prefetched;
-        if place == Place::of(bytes) {
-            return Key { bytes, db: self.db, ..key };
-        }
         self.instance.store.key(self.db, bytes)
     }
 
-    /// Calls `visit` with each key, after prefetching it along with its neighbours.
+    #[inline(always)]
+    pub fn prefetch(&mut self, keys: &[Key]) {
+        self.worker.prefetch(keys);
+    }
+
+    /// Call it before each prefetched key is used.
+    #[inline(always)]
+    pub fn prefetch_next_value(&mut self) {
+        self.worker.prefetch_next_value();
+    }
+
+    /// Runs a batch of requests, and then publishes what they counted.
+    #[inline(always)]
+    pub fn batch<R>(&mut self, work: impl FnOnce(&mut Self) -> R) -> R {
+        let result = Worker::batch(&mut Owner(self), |Owner(cx)| work(cx));
+        self.counters.publish(&mut self.counts);
+        self.report_samples_if_many();
+        result
+    }
+
+    /// Runs a command at one instant with its key locked. If it has to be run again, or has no result, what it wrote
+    /// to `out` and what it counted are taken back.
+    #[inline(always)]
+    pub fn with_key<R>(
+        &mut self,
+        key: &Key,
+        out: &mut Vec<u8>,
+        mut work: impl FnMut(&mut Self, &mut Vec<u8>) -> R,
+    ) -> Result<R, Halt> {
+        let mut mark = Mark::new(self, out);
+        let result = Worker::with_key(
+            &mut Owner(self),
+            key,
+            #[inline(always)]
+            |Owner(cx)| {
+                mark.begin_run(cx, out);
+                work(cx, out)
+            },
+        );
+        mark.end(result, self, out)
+    }
+
+    /// As [`Self::with_key`], for any scope.
     #[inline]
-    pub fn for_each_key(&mut self, keys: &[Key], mut visit: impl FnMut(&mut Self, &Key)) {
+    pub fn atomically<R>(
+        &mut self,
+        scope: Scope,
+        out: &mut Vec<u8>,
+        mut work: impl FnMut(&mut Self, &mut Vec<u8>) -> R,
+    ) -> Result<R, Halt> {
+        // A transaction can ask for statistics, which must include the commands before it.
+        if !self.worker.is_in_scope() {
+            self.counters.publish(&mut self.counts);
+        }
+        let mut mark = Mark::new(self, out);
+        let result = Worker::atomically(&mut Owner(self), scope, |Owner(cx)| {
+            mark.begin_run(cx, out);
+            work(cx, out)
+        });
+        mark.end(result, self, out)
+    }
+
+    #[inline(always)]
+    pub fn is_in_scope(&self) -> bool {
+        self.worker.is_in_scope()
+    }
+
+    /// Has the running transaction undone when it ends, unless it is to be run again anyway.
+    pub fn abort(&mut self) {
+        if !self.worker.has_setback() {
+            self.worker.abort();
+        }
+    }
+
+    /// Calls `visit` with each key of the scope, after prefetching it along with its neighbours.
+    #[inline]
+    pub(super) fn for_each_key(&mut self, keys: &[Key], mut visit: impl FnMut(&mut Self, &Key)) {
+        if let [key] = keys {
+            return visit(self, key);
+        }
         for chunk in keys.chunks(PREFETCH_KEYS) {
-            let mut chunk = Keys::from_slice(chunk);
-            self.access.prefetch(&mut chunk);
-            for key in &chunk {
-                self.access.prefetch_next_value();
-                self.observed(key, |cx| visit(cx, key));
+            self.prefetch(chunk);
+            for key in chunk {
+                self.prefetch_next_value();
+                visit(self, key);
             }
         }
     }
 
-    /// Runs `work` with the scope's shards locked, after making room for writes of about `bytes`.
-    #[inline]
-    pub fn atomically<R>(&mut self, scope: Scope, bytes: usize, work: impl FnOnce(&mut Self) -> R) -> R {
-        let section = self.access.enter(scope, bytes);
-        let result = work(self);
-        self.access.leave(section);
-        result
+    /// Looks at an item without counting a use, in the running scope or in one of its own.
+    pub fn peek<R>(&mut self, key: &Key, mut look: impl FnMut(Option<Item>) -> R) -> R {
+        if self.worker.is_in_scope() {
+            return look(self.worker.item(key));
+        }
+        Worker::with_key(&mut self.worker, key, |worker| look(worker.item(key))).expect("looking writes nothing")
     }
 
     /// Whether a request for this key has to wait for connection memory.
     #[inline(always)]
     pub fn must_wait_for(&mut self, key: &Key) -> bool {
-        self.thrifty && self.hold_much(std::slice::from_ref(key))
+        self.is_over_budget && self.hold_much(std::slice::from_ref(key))
     }
 
     /// Whether the keys' items together are too large to send while connections are over their budget.
@@ -102,13 +213,64 @@ impl<'s> Context<'s> {
     pub fn hold_much(&mut self, keys: &[Key]) -> bool {
         let mut bytes = 0;
         keys.iter().any(|key| {
-            bytes += self.access.shard(key).entry(key).map_or(0, |entry| entry.item().stored_bytes());
-            bytes > THRIFTY_REPLY_BYTES
+            bytes += self.peek(key, |item| item.map_or(0, |item| item.stored_bytes()));
+            bytes > SMALL_REPLY_BYTES
         })
     }
 
     #[inline(always)]
     pub fn reply_budget(&self) -> ReplyBudget<'s> {
-        ReplyBudget { instance: self.instance, building: self.reply_bytes, thrifty: self.thrifty }
+        ReplyBudget { instance: self.instance, building: &self.state.reply_bytes, is_over: self.is_over_budget }
+    }
+
+    /// Also brings this loop's counters up to date, for statistics.
+    pub fn usage(&mut self) -> Usage {
+        if !self.worker.is_in_scope() {
+            self.counters.publish(&mut self.counts);
+        }
+        self.instance.store.usage(self.now())
+    }
+
+    pub fn reset_statistics(&mut self) {
+        self.counters.publish(&mut self.counts);
+        self.instance.reset_counters();
+    }
+}
+
+/// How things stood before a command, which each run of it starts from.
+struct Mark {
+    counts: KeyCounts,
+    out_len: usize,
+    has_run: bool,
+}
+
+impl Mark {
+    #[inline(always)]
+    fn new(cx: &Context, out: &[u8]) -> Self {
+        Self { counts: cx.counts, out_len: out.len(), has_run: false }
+    }
+
+    #[inline(always)]
+    fn begin_run(&mut self, cx: &mut Context, out: &mut Vec<u8>) {
+        if std::mem::replace(&mut self.has_run, true) {
+            self.rewind(cx, out);
+        }
+    }
+
+    #[cold]
+    fn rewind(&self, cx: &mut Context, out: &mut Vec<u8>) {
+        cx.counts = self.counts;
+        out.truncate(self.out_len);
+    }
+
+    #[inline(always)]
+    fn end<R>(&self, result: Result<R, Halt>, cx: &mut Context, out: &mut Vec<u8>) -> Result<R, Halt> {
+        if result.is_err() {
+            self.rewind(cx, out);
+        }
+        if cx.worker.has_changes() {
+            cx.sample_changes();
+        }
+        result
     }
 }

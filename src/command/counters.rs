@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use arrayvec::ArrayVec;
 use smallvec::SmallVec;
 
-use super::collection::{Aftermath, Limit, Plan, find, grow, look_up};
+use super::collection::{AfterWrite, Limit, Plan, find, grow, look_up};
 use super::map::Growth;
 use super::{Context, Refusal, number};
 use crate::clock::{Deadline, Now};
@@ -90,7 +90,6 @@ pub fn count<R>(
     show: impl FnOnce(Counters) -> R,
 ) -> Result<R, Refusal> {
     let (now, limit) = (cx.now(), Limit::of(cx));
-    let weight = amounts.iter().map(|(name, _)| Map::weight_of(name.len(), 0)).sum();
     let plan = |item: Option<Item>| {
         let (map, mut growth) = (item.map(Map::new), Growth::default());
         if map.is_none() {
@@ -112,7 +111,7 @@ pub fn count<R>(
         totals.sort_unstable();
         Ok(Plan::Change { room: growth.room(map, limit)?, details: totals })
     };
-    grow(cx, key, COUNTERS, weight, plan, |mut entry, totals| {
+    grow(cx, key, COUNTERS, plan, |mut entry, totals| {
         let mut map = MapMut::new(&mut entry);
         for &(index, total) in &totals {
             map.set(amounts[index].0, itoa::Buffer::new().format(total).as_bytes());
@@ -120,7 +119,7 @@ pub fn count<R>(
         renew_date(&mut map, now);
         let shown = show(Counters(map.view()));
         drop(map);
-        Aftermath::expire_at(deadline).apply(entry, false);
+        AfterWrite::expire_at(deadline).apply(entry, false);
         shown
     })
 }
@@ -136,6 +135,6 @@ pub fn renew<R>(
     let mut entry = find(cx, key, COUNTERS)?;
     renew_date(&mut MapMut::new(&mut entry), now);
     let shown = show(Counters(Map::new(entry.item())));
-    Aftermath::expire_at(deadline).apply(entry, false);
+    AfterWrite::expire_at(deadline).apply(entry, false);
     Ok(shown)
 }

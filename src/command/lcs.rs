@@ -3,6 +3,9 @@
 //! Along a row of the usual table the length grows by 0 or 1, so a cell is one bit and an addition computes
 //! 64 of them (the bit-vector method of Crochemore and others).
 
+use super::{Context, Refusal, string};
+use crate::store::Key;
+
 /// Bounds memory at 32 MiB and time at some milliseconds: two strings of 16 kB fit.
 const MAX_WORDS: usize = 4 << 20;
 
@@ -64,6 +67,15 @@ impl<'a> Comparison<'a> {
         }
         runs
     }
+}
+
+/// Copies both strings, so that they are compared with no lock held. `None` if they are too long for that.
+pub fn operands(cx: &mut Context, a: &Key, b: &Key) -> Result<Option<[Vec<u8>; 2]>, Refusal> {
+    let (b_len, a) = (string::len_or_zero(cx, b)?, string::value_or_empty(cx, a)?);
+    if !Comparison::fits(a.len(), b_len) {
+        return Ok(None);
+    }
+    Ok(Some([a.to_cow().into_owned(), string::value_or_empty(cx, b)?.to_cow().into_owned()]))
 }
 
 #[cfg(test)]

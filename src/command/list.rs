@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use super::collection::{Aftermath, Limit, Plan, find, grow, look_up};
+use super::collection::{AfterWrite, Limit, Plan, find, grow, look_up};
 use super::{Context, Refusal};
-use crate::store::collection::{EMPTY, Element, List, ListMut, Stored};
-use crate::store::{Item, Key, Kind, Scope};
+use crate::store::collection::{Element, List, ListMut, Stored};
+use crate::store::{Item, Key, Kind};
 
 const LIST: &[Kind] = &[Kind::List];
 
@@ -28,7 +28,7 @@ impl End {
 
 /// Where a new element goes.
 #[derive(Clone, Copy, Debug)]
-pub enum Place<'a> {
+pub enum Position<'a> {
     End(End),
     /// -1 is after the last element, and so is any index beyond it.
     Index(i64),
@@ -44,13 +44,13 @@ pub struct Steps<'a> {
     /// Remove the first element equal to the new one.
     pub swap: bool,
     pub full: Full,
-    pub place: Place<'a>,
+    pub place: Position<'a>,
     /// Keep this many elements from the head. It goes with [`End::Head`] alone, and is not 0.
     pub cut_to: Option<usize>,
 }
 
 impl<'a> Steps<'a> {
-    pub const fn at(place: Place<'a>) -> Self {
+    pub const fn at(place: Position<'a>) -> Self {
         Self { purge_age: None, swap: false, full: Full::Never, place, cut_to: None }
     }
 }
@@ -70,7 +70,7 @@ pub enum Added {
     /// With the list's new length.
     Stored(usize),
     Full,
-    /// No element has the value that [`Place::Beside`] names. With the list's length.
+    /// No element has the value that [`Position::Beside`] names. With the list's length.
     NoNeighbour(usize),
 }
 
@@ -140,7 +140,7 @@ impl Survivors {
 
 /// Adds one element by way of `steps`. A missing key is an empty list.
 #[inline]
-pub fn add(cx: &mut Context, key: &Key, value: &[u8], steps: &Steps, after: Aftermath) -> Result<Added, Refusal> {
+pub fn add(cx: &mut Context, key: &Key, value: &[u8], steps: &Steps, after: AfterWrite) -> Result<Added, Refusal> {
     let (now, limit, weight) = (time_of(cx), Limit::of(cx), List::weight_of(value.len()));
     // Age 0 takes all, even an element that the wall clock has since stepped back behind.
     let is_old =
@@ -156,9 +156,9 @@ pub fn add(cx: &mut Context, key: &Key, value: &[u8], steps: &Steps, after: Afte
         };
         let index = match steps.place {
             _ if is_full => return Ok(Plan::Leave(Added::Full)),
-            Place::End(end) => end.span(0, len).start,
-            Place::Index(index) => resolve(index.min(len as i64), len + 1).ok_or(Refusal::NoSuchIndex)?,
-            Place::Beside(side, neighbour) => match list.and_then(|list| position(list, neighbour)) {
+            Position::End(end) => end.span(0, len).start,
+            Position::Index(index) => resolve(index.min(len as i64), len + 1).ok_or(Refusal::NoSuchIndex)?,
+            Position::Beside(side, neighbour) => match list.and_then(|list| position(list, neighbour)) {
                 Some(index) => index + usize::from(side == End::Tail),
                 None => return Ok(Plan::Leave(Added::NoNeighbour(len))),
             },
@@ -166,7 +166,7 @@ pub fn add(cx: &mut Context, key: &Key, value: &[u8], steps: &Steps, after: Afte
         let room = room_for(list, 1, weight, survivors.weight, limit)?;
         Ok(Plan::Change { room, details: (survivors, index) })
     };
-    grow(cx, key, LIST, weight, plan, |mut entry, (survivors, index)| {
+    grow(cx, key, LIST, plan, |mut entry, (survivors, index)| {
         let mut list = ListMut::new(&mut entry);
         if survivors.purges {
             list.remove_where(0, usize::MAX, is_old);
@@ -214,7 +214,7 @@ pub fn push(cx: &mut Context, key: &Key, end: End, values: &[&[u8]], missing: If
         let room = room_for(list, values.len(), weight, list.map_or(0, List::weight), limit)?;
         Ok(Plan::Change { room, details: list.map_or(0, List::len) })
     };
-    grow(cx, key, LIST, weight, plan, |mut entry, len| {
+    grow(cx, key, LIST, plan, |mut entry, len| {
         let mut list = ListMut::new(&mut entry);
         for (value, len) in values.iter().zip(len..) {
             list.insert(end.span(0, len).start, value, now);
@@ -224,7 +224,7 @@ pub fn push(cx: &mut Context, key: &Key, end: End, values: &[&[u8]], missing: If
 }
 
 /// Gives the element at `index` another value, and the present time.
-pub fn replace(cx: &mut Context, key: &Key, index: i64, value: &[u8], after: Aftermath) -> Result<(), Refusal> {
+pub fn replace(cx: &mut Context, key: &Key, index: i64, value: &[u8], after: AfterWrite) -> Result<(), Refusal> {
     let (now, limit, weight) = (time_of(cx), Limit::of(cx), List::weight_of(value.len()));
     let plan = |item: Option<Item>| {
         let list = List::new(item.ok_or(Refusal::Missing)?);
@@ -232,7 +232,7 @@ pub fn replace(cx: &mut Context, key: &Key, index: i64, value: &[u8], after: Aft
         let kept = list.weight() - list.get(index).map_or(0, Element::weight);
         Ok(Plan::Change { room: room_for(Some(list), 1, weight, kept, limit)?, details: index })
     };
-    grow(cx, key, LIST, weight, plan, |mut entry, index| {
+    grow(cx, key, LIST, plan, |mut entry, index| {
         let mut list = ListMut::new(&mut entry);
         list.remove(index..index + 1);
         list.insert(index, value, now);
@@ -246,7 +246,7 @@ pub fn replace(cx: &mut Context, key: &Key, index: i64, value: &[u8], after: Aft
 fn shrink(
     cx: &mut Context,
     key: &Key,
-    after: Aftermath,
+    after: AfterWrite,
     remove: impl FnOnce(&mut ListMut, usize),
 ) -> Result<usize, Refusal> {
     let mut entry = find(cx, key, LIST)?;
@@ -266,7 +266,7 @@ pub fn pop(
     cx: &mut Context,
     key: &Key,
     (end, count): (End, usize),
-    after: Aftermath,
+    after: AfterWrite,
     take: impl FnOnce(List, Range<usize>) -> bool,
 ) -> Result<usize, Refusal> {
     shrink(cx, key, after, |list, len| {
@@ -276,7 +276,7 @@ pub fn pop(
     })
 }
 
-pub fn remove_at(cx: &mut Context, key: &Key, index: i64, after: Aftermath) -> Result<usize, Refusal> {
+pub fn remove_at(cx: &mut Context, key: &Key, index: i64, after: AfterWrite) -> Result<usize, Refusal> {
     shrink(cx, key, after, |list, len| list.remove(resolve(index, len).map_or(0..0, |index| index..index + 1)))
 }
 
@@ -286,7 +286,7 @@ pub fn remove_value(
     key: &Key,
     value: &[u8],
     (from, most): (End, usize),
-    after: Aftermath,
+    after: AfterWrite,
 ) -> Result<usize, Refusal> {
     let is_copy = |element: Element| element.value.equals(value);
     shrink(cx, key, after, |list, len| {
@@ -305,7 +305,7 @@ pub fn remove_value(
 
 /// Keeps the elements from `first` to `last`, as [`resolve_range`] reads those.
 #[inline]
-pub fn trim(cx: &mut Context, key: &Key, first: i64, last: i64, after: Aftermath) -> Result<usize, Refusal> {
+pub fn trim(cx: &mut Context, key: &Key, first: i64, last: i64, after: AfterWrite) -> Result<usize, Refusal> {
     shrink(cx, key, after, |list, len| match resolve_range(first, last, len) {
         kept if kept.is_empty() && len > 0 => list.clear(),
         kept => {
@@ -316,7 +316,7 @@ pub fn trim(cx: &mut Context, key: &Key, first: i64, last: i64, after: Aftermath
 }
 
 /// Empties the list. This counts as a change even if it was empty.
-pub fn clear(cx: &mut Context, key: &Key, after: Aftermath) -> Result<(), Refusal> {
+pub fn clear(cx: &mut Context, key: &Key, after: AfterWrite) -> Result<(), Refusal> {
     let mut entry = find(cx, key, LIST)?;
     ListMut::new(&mut entry).clear();
     after.apply(entry, true);
@@ -331,31 +331,29 @@ pub fn transfer<E: From<Refusal>>(
     ends: [End; 2],
     show: impl FnOnce(Stored) -> Result<(), E>,
 ) -> Result<bool, E> {
-    cx.atomically(Scope::Keys(&keys), EMPTY.len(), |cx| {
-        let list = match find(cx, &keys[0], LIST) {
-            Err(Refusal::Missing) => return Ok(false),
-            found => List::new(found?.into_item()),
-        };
-        let Some(element) = list.range(ends[0].span(1, list.len())).next() else { return Ok(false) };
-        show(element.value)?;
-        let value = element.value.contiguous().into_owned();
-        move_value(cx, keys, ends, &value)?;
-        Ok(true)
-    })
+    let list = match find(cx, &keys[0], LIST) {
+        Err(Refusal::Missing) => return Ok(false),
+        found => List::new(found?.into_item()),
+    };
+    let Some(element) = list.range(ends[0].span(1, list.len())).next() else { return Ok(false) };
+    show(element.value)?;
+    let value = element.value.contiguous().into_owned();
+    move_value(cx, keys, ends, &value)?;
+    Ok(true)
 }
 
-/// `value` is that of the source's element at the end `from`. Both keys are locked.
+/// `value` is that of the source's element at the end `from`.
 fn move_value(cx: &mut Context, [source, target]: [Key; 2], [from, to]: [End; 2], value: &[u8]) -> Result<(), Refusal> {
     if source.bytes == target.bytes {
         // A rotation adds no weight, so no limit may refuse it.
         let now = time_of(cx);
-        shrink(cx, &source, Aftermath::DROP_EMPTY, |list, len| {
+        shrink(cx, &source, AfterWrite::DROP_EMPTY, |list, len| {
             list.remove(from.span(1, len));
             list.insert(to.span(0, len - 1).start, value, now);
         })?;
     } else {
         push(cx, &target, to, &[value], IfMissing::Create)?;
-        pop(cx, &source, (from, 1), Aftermath::DROP_EMPTY, |_, _| true)?;
+        pop(cx, &source, (from, 1), AfterWrite::DROP_EMPTY, |_, _| true)?;
     }
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::collection::{Aftermath, Limit, Plan, find, grow, look_up};
+use super::collection::{AfterWrite, Limit, Plan, find, grow, look_up};
 use super::counters;
 use super::{Context, Refusal};
 use crate::store::collection::counters::{DATE_FIELD, is_name};
@@ -116,9 +116,9 @@ impl Growth {
 
 /// Sets each field to its value, all or none, and gives the number of new fields.
 #[inline]
-pub fn set(cx: &mut Context, key: &Key, pairs: &[[&[u8]; 2]], after: Aftermath) -> Result<usize, Refusal> {
+pub fn set(cx: &mut Context, key: &Key, pairs: &[[&[u8]; 2]], after: AfterWrite) -> Result<usize, Refusal> {
     let limit = Limit::of(cx);
-    let weight = pairs.iter().map(|[field, value]| Map::weight_of(field.len(), value.len())).sum();
+    let weight: usize = pairs.iter().map(|[field, value]| Map::weight_of(field.len(), value.len())).sum();
     let plan = |item: Option<Item>| {
         let (map, mut growth) = (item.map(Map::new), Growth::default());
         // Of a field that is named twice the last value counts, which matters only near the limit.
@@ -130,7 +130,7 @@ pub fn set(cx: &mut Context, key: &Key, pairs: &[[&[u8]; 2]], after: Aftermath) 
         }
         Ok(Plan::Change { room: growth.room(map, limit)?, details: () })
     };
-    grow(cx, key, MAP, weight, plan, |mut entry, ()| {
+    grow(cx, key, MAP, plan, |mut entry, ()| {
         let mut map = MapMut::new(&mut entry);
         let created = pairs.iter().filter(|[field, value]| map.set(field, value)).count();
         drop(map);
@@ -158,7 +158,7 @@ pub fn update<V: AsRef<[u8]>, E: From<Refusal>>(
         growth.include(field, old, value.as_ref().len());
         Ok(Plan::Change { room: growth.room(map, limit)?, details: value })
     };
-    grow(cx, key, types.kinds(), Map::weight_of(field.len(), 0), plan, |mut entry, value| {
+    grow(cx, key, types.kinds(), plan, |mut entry, value| {
         let is_counters = entry.kind() == Kind::Counters;
         let mut map = MapMut::new(&mut entry);
         map.set(field, value.as_ref());
@@ -170,7 +170,13 @@ pub fn update<V: AsRef<[u8]>, E: From<Refusal>>(
 }
 
 /// Removes the fields, and gives the number that were there. If none was, nothing changes.
-pub fn remove(cx: &mut Context, key: &Key, types: Types, fields: &[&[u8]], after: Aftermath) -> Result<usize, Refusal> {
+pub fn remove(
+    cx: &mut Context,
+    key: &Key,
+    types: Types,
+    fields: &[&[u8]],
+    after: AfterWrite,
+) -> Result<usize, Refusal> {
     let now = cx.now();
     let mut entry = find(cx, key, types.kinds())?;
     check_names(Some(entry.item()), fields)?;

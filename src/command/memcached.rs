@@ -1,11 +1,11 @@
-//! Commands as memcached's three protocols mean them: storage modes, CAS values, and the marks with which clients
-//! agree on who refreshes an item.
+//! Commands as memcached's three protocols mean them: storage modes, CAS values and counters.
 
+use super::keys::NewDeadline;
 use super::string::{self, Condition, Delta, End, Expiry, Extend, OnMissing, Write};
-use super::{Context, Refusal, keys};
+use super::{Context, Refusal, keys, read};
 use crate::clock::Deadline;
 use crate::instance::Counter;
-use crate::store::{Entry, Item, Key, Kind, NewItem, Scope};
+use crate::store::{Entry, Item, Key, Kind};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
@@ -28,7 +28,7 @@ pub enum NewCas {
 impl NewCas {
     /// Returns the value, or 0 if it was not asked for.
     #[inline(always)]
-    fn apply(self, entry: &mut Entry) -> u64 {
+    pub(super) fn apply(self, entry: &mut Entry) -> u64 {
         match self {
             Self::Unasked => 0,
             Self::Issued | Self::Chosen(0) => entry.cas(),
@@ -40,61 +40,59 @@ impl NewCas {
     }
 }
 
-/// Runs a command that looks before it writes. Making room may unlock the key's shard, so that is done first.
-fn in_one_step<R>(cx: &mut Context, key: &Key, bytes: usize, work: impl FnOnce(&mut Context) -> R) -> R {
-    cx.atomically(Scope::Keys(&[*key]), key.bytes.len() + bytes, work)
-}
-
 /// Finds a string, and counts that as a get or, if the client will set its deadline, as a touch.
 #[inline(always)]
-pub fn look_up<'c>(cx: &'c mut Context, key: &Key, touches: bool) -> Result<Entry<'c>, Refusal> {
+pub(super) fn look_up<'c>(cx: &'c mut Context, key: &Key, touches: bool) -> Result<Entry<'c>, Refusal> {
     if !touches {
         return string::look_up(cx, key);
     }
-    let found = string::string_entry(cx.access.shard(key).entry(key));
-    cx.counters.count(if found.is_ok() { Counter::TouchHits } else { Counter::TouchMisses });
+    let found = string::string_entry(cx.worker.entry(key));
+    cx.counts.count(if found.is_ok() { Counter::TouchHits } else { Counter::TouchMisses });
     found
 }
 
-/// Shows a string and, if asked for, its CAS value; then sets its deadline. Returns whether there was one.
+/// Shows a string and, if asked for, its CAS value. Returns whether there was one. It needs no scope.
 #[inline(always)]
-pub fn get(
+pub fn get(cx: &mut Context, key: &Key, with_cas: bool, mut show: impl FnMut(Item, Option<u64>)) -> bool {
+    read::string(
+        cx,
+        key,
+        with_cas,
+        #[inline(always)]
+        |item| item.map(|item| show(item, if with_cas { item.cas() } else { None })).is_ok(),
+    )
+}
+
+/// As [`get`], and then sets the string's deadline.
+pub fn get_and_touch(
     cx: &mut Context,
     key: &Key,
     with_cas: bool,
-    touch: Option<Deadline>,
+    deadline: Deadline,
     show: impl FnOnce(Item, Option<u64>),
 ) -> bool {
-    let now = cx.now();
-    let Ok(mut entry) = look_up(cx, key, touch.is_some()) else { return false };
+    let deadline = NewDeadline::new(cx, deadline);
+    let Ok(mut entry) = look_up(cx, key, true) else { return false };
     entry.hit();
     let cas = with_cas.then(|| entry.cas());
     show(entry.item(), cas);
-    if let Some(deadline) = touch {
-        keys::expire(entry, deadline, now);
-    }
+    deadline.apply(entry);
     true
 }
 
-/// Stores an empty item in place of a missing one, for others to wait on while one client fetches the value.
-/// The caller gives it its deadline.
-pub fn claim_miss<'c>(cx: &'c mut Context, key: &Key, new_cas: NewCas) -> Result<Entry<'c>, Refusal> {
-    let shard = cx.access.shard_for_write(key, key.bytes.len() + 16);
-    if shard.entry(key).is_some() {
-        return Err(Refusal::Exists);
-    }
-    let mut entry = shard.put(key, NewItem::new(Kind::String, b""))?;
-    new_cas.apply(&mut entry);
-    Ok(entry)
+/// Shows an item of any type with its CAS value, and counts no use. Returns whether there was one.
+pub fn inspect(cx: &mut Context, key: &Key, show: impl FnOnce(Item, u64)) -> bool {
+    cx.worker.entry(key).map(|mut entry| (entry.cas(), entry)).map(|(cas, entry)| show(entry.item(), cas)).is_some()
 }
 
 #[derive(Clone, Copy)]
 pub struct Put<'a> {
     pub value: &'a [u8],
     pub mode: Mode,
-    /// An item that is appended or prepended to keeps its own flags and deadline.
+    /// An item that is appended or prepended to keeps its own flags, and its deadline unless this `sets_deadline`.
     pub flags: u32,
     pub deadline: Deadline,
+    pub sets_deadline: bool,
     /// The CAS value that the item must have. Adding ignores it.
     pub if_cas: Option<u64>,
     /// Lets appending and prepending create the item, with this deadline.
@@ -105,7 +103,16 @@ pub struct Put<'a> {
 impl<'a> Put<'a> {
     #[inline(always)]
     pub fn new(mode: Mode, value: &'a [u8], flags: u32, deadline: Deadline) -> Self {
-        Self { value, mode, flags, deadline, if_cas: None, create: None, new_cas: NewCas::Unasked }
+        Self {
+            value,
+            mode,
+            flags,
+            deadline,
+            sets_deadline: false,
+            if_cas: None,
+            create: None,
+            new_cas: NewCas::Unasked,
+        }
     }
 }
 
@@ -129,12 +136,12 @@ pub fn put(cx: &mut Context, key: &Key, put: &Put) -> Result<Written, Refusal> {
         (Mode::Replace, None) => Condition::Present,
     };
     let write = Write { value: put.value, flags: put.flags, expiry: Expiry::At(put.deadline), when };
-    let cas = match string::store_with_room(cx, key, write, put.new_cas != NewCas::Unasked) {
+    let cas = match string::store_entry(cx, key, write, put.new_cas != NewCas::Unasked) {
         Ok(Some(mut entry)) => put.new_cas.apply(&mut entry),
         // The item expired as it was stored.
         Ok(None) => match put.new_cas {
             NewCas::Chosen(cas) => cas,
-            _ => cx.access.shard(key).issue_cas(),
+            _ => cx.worker.issue_cas(key.id),
         },
         Err(Refusal::Missing) if put.if_cas.is_none() => return Err(Refusal::Declined),
         Err(refusal) => return Err(refusal),
@@ -150,10 +157,15 @@ fn extend(cx: &mut Context, key: &Key, put: &Put, end: End) -> Result<Written, R
         when: put.if_cas.filter(|&cas| cas != 0).map_or(Condition::Always, Condition::Unchanged),
         missing: put.create.map_or(OnMissing::Refuse, |deadline| OnMissing::Create(put.flags, deadline)),
     };
-    match string::extend(cx, key, extend) {
+    let deadline = put.sets_deadline.then(|| NewDeadline::new(cx, put.deadline));
+    match string::extend_entry(cx, key, extend) {
         Ok(mut entry) => {
             entry.forget_fetch();
-            Ok(Written { cas: put.new_cas.apply(&mut entry), len: entry.item().value().len() })
+            let written = Written { cas: put.new_cas.apply(&mut entry), len: entry.item().value().len() };
+            if let Some(deadline) = deadline {
+                deadline.apply(entry);
+            }
+            Ok(written)
         }
         Err(refusal @ (Refusal::Changed | Refusal::NoRoom)) => Err(refusal),
         Err(_) => Err(Refusal::Declined),
@@ -163,21 +175,19 @@ fn extend(cx: &mut Context, key: &Key, put: &Put, end: End) -> Result<Written, R
 /// As [`put`], but a write that a newer one has overtaken is stored all the same. It is marked as stale, and keeps
 /// the newer one's deadline and its claim to a refresh.
 pub fn put_even_if_overtaken(cx: &mut Context, key: &Key, late: &Put) -> Result<Written, Refusal> {
-    in_one_step(cx, key, late.value.len(), |cx| {
-        let newer = match (late.mode, late.if_cas, string::string_entry(cx.access.shard(key).entry(key))) {
-            (Mode::Set | Mode::Replace, Some(cas), Ok(mut entry)) => {
-                (entry.cas() > cas).then(|| (entry.cas(), entry.item().deadline(), entry.item().refresh_won()))
-            }
-            _ => None,
-        };
-        let Some((cas, deadline, refresh_won)) = newer else { return put(cx, key, late) };
-        let written = put(cx, key, &Put { deadline, if_cas: Some(cas), ..*late })?;
-        if let Some(mut entry) = cx.access.shard(key).entry(key) {
-            entry.set_stale(true);
-            entry.set_refresh_won(refresh_won);
+    let newer = match (late.mode, late.if_cas, string::string_entry(cx.worker.entry(key))) {
+        (Mode::Set | Mode::Replace, Some(cas), Ok(mut entry)) => {
+            (entry.cas() > cas).then(|| (entry.cas(), entry.item().deadline(), entry.item().refresh_won()))
         }
-        Ok(written)
-    })
+        _ => None,
+    };
+    let Some((cas, deadline, refresh_won)) = newer else { return put(cx, key, late) };
+    let written = put(cx, key, &Put { deadline, if_cas: Some(cas), ..*late })?;
+    if let Some(mut entry) = cx.worker.entry(key) {
+        entry.set_stale(true);
+        entry.set_refresh_won(refresh_won);
+    }
+    Ok(written)
 }
 
 /// Turns down a value over the item limit.
@@ -185,13 +195,13 @@ pub fn refuse_too_large(cx: &mut Context, key: &Key, mode: Mode, if_cas: Option<
     cx.counters.count(Counter::StoresTooLarge);
     // The client meant to replace the old value, which must not go on being served.
     if (mode, if_cas) == (Mode::Set, None) {
-        cx.access.shard(key).remove(key);
+        cx.worker.remove(key);
     }
 }
 
 /// Checks a CAS value for a command that is not counted as a `cas`.
 fn compare(cx: &mut Context, key: &Key, if_cas: Option<u64>) -> Result<(), Refusal> {
-    match if_cas.and_then(|cas| Some(cx.access.shard(key).entry(key)?.item().cas() == Some(cas))) {
+    match if_cas.and_then(|cas| Some(cx.worker.entry(key)?.item().cas() == Some(cas))) {
         Some(false) => Err(Refusal::Changed),
         _ => Ok(()),
     }
@@ -214,10 +224,10 @@ pub struct Invalidate {
 }
 
 pub fn invalidate(cx: &mut Context, key: &Key, how: &Invalidate) -> Result<(), Refusal> {
-    let now = cx.now();
+    let deadline = how.deadline.map(|deadline| NewDeadline::new(cx, deadline));
     compare(cx, key, how.if_cas)?;
-    let found = cx.access.shard(key).entry(key);
-    cx.counters.count(if found.is_some() { Counter::DeleteHits } else { Counter::DeleteMisses });
+    let found = cx.worker.entry(key);
+    cx.counts.count(if found.is_some() { Counter::DeleteHits } else { Counter::DeleteMisses });
     let mut entry = match found {
         None => return Err(Refusal::Missing),
         Some(entry) if entry.kind() == Kind::String => entry,
@@ -237,8 +247,8 @@ pub fn invalidate(cx: &mut Context, key: &Key, how: &Invalidate) -> Result<(), R
     entry.set_refresh_won(false);
     entry.set_cas(0);
     how.new_cas.apply(&mut entry);
-    if let Some(deadline) = how.deadline {
-        keys::expire(entry, deadline, now);
+    if let Some(deadline) = deadline {
+        deadline.apply(entry);
     }
     Ok(())
 }
@@ -261,20 +271,23 @@ pub struct Counted {
 }
 
 pub fn count(cx: &mut Context, key: &Key, count: &Count) -> Result<Counted, Refusal> {
-    let now = cx.now();
-    in_one_step(cx, key, 1, |cx| {
-        let old = cx.access.shard(key).entry(key).map(Entry::into_item);
-        let old_deadline = old.map(|item| item.deadline());
-        // memcached calls an empty value no number whatever its CAS value.
-        if old.is_some_and(|item| item.stored_bytes() > 0) {
-            compare(cx, key, count.if_cas.filter(|&cas| cas != 0))?;
-        }
-        let missing = count.create.map_or(OnMissing::Refuse, |(first, at)| OnMissing::Create(first.into(), at));
-        let (number, mut entry) = string::adjust(cx, key, count.by, missing)?;
-        let cas = count.new_cas.apply(&mut entry);
-        if let Some(deadline) = count.touch.filter(|_| old_deadline.is_some()) {
-            keys::expire(entry, deadline, now);
-        }
-        Ok(Counted { number: number as u64, cas, old_deadline })
-    })
+    let old = cx.worker.item(key);
+    let old_deadline = old.map(|item| item.deadline());
+    // memcached calls an empty value no number whatever its CAS value.
+    if old.is_some_and(|item| item.stored_bytes() > 0) {
+        compare(cx, key, count.if_cas.filter(|&cas| cas != 0))?;
+    }
+    // A counter that is created gets its deadline last, as that may have passed.
+    let missing = count.create.map_or(OnMissing::Refuse, |(first, at)| {
+        OnMissing::Create(first.into(), if cx.has_reached(at) { Deadline::NEVER } else { at })
+    });
+    let number = string::adjust(cx, key, count.by, missing)? as u64;
+    let deadline = if old_deadline.is_some() { count.touch } else { count.create.map(|(_, at)| at) };
+    let deadline = deadline.map(|deadline| NewDeadline::new(cx, deadline));
+    let mut entry = cx.worker.entry(key).expect("the counter was just written");
+    let cas = count.new_cas.apply(&mut entry);
+    if let Some(deadline) = deadline {
+        deadline.apply(entry);
+    }
+    Ok(Counted { number, cas, old_deadline })
 }

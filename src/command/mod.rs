@@ -1,6 +1,7 @@
 //! What commands mean, written once for all protocols. Where protocols differ, the difference is an argument.
+//!
+//! Unless it says otherwise, a function here runs in a scope that has its keys: see [`Context::with_key`].
 
-pub mod access;
 pub mod bitfield;
 pub mod bits;
 pub mod collection;
@@ -9,17 +10,23 @@ pub mod counters;
 pub mod float;
 pub mod glob;
 pub mod keys;
+pub mod keyspace;
 pub mod lcs;
 pub mod list;
+pub mod login;
 pub mod map;
 pub mod memcached;
 pub mod number;
+mod parking;
 pub mod prefix;
+pub mod read;
+pub mod refresh;
 mod sampling;
-mod scouted;
 pub mod string;
+mod upkeep;
 
-pub use context::{Context, Keys};
+pub use context::{Context, Keys, deadline_of_exptime};
+pub use parking::Continuation;
 
 use crate::store::NoRoom;
 

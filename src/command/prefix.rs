@@ -1,52 +1,46 @@
-//! Deletes the keys that start with a prefix, a little at a time.
+//! Deletes the keys that start with a prefix, a little at a time. It is never part of a transaction.
 //!
 //! Every such key that exists throughout is deleted. One that is written meanwhile may stay.
 
-use super::{Context, Refusal, keys};
-use crate::insight::Event;
+use super::{Context, Refusal, keyspace};
+use crate::store::Worker;
 
-/// A step ends with the index table in which it passes this many keys.
+/// A step ends with the shard in which it passes this many keys.
 const KEYS_PER_STEP: usize = 1024;
-/// Reaching a table counts as passing this many keys, so that a step over empty tables ends too.
-const TABLE_COST_IN_KEYS: usize = 64;
+/// Reaching a shard counts as passing this many keys, so that a step over empty shards ends too.
+const SHARD_COST_IN_KEYS: usize = 4;
 
-/// A deletion under way in the connection's database.
 #[derive(Default)]
-pub struct PrefixWalk {
+struct Walk {
     cursor: u64,
     deleted: usize,
 }
 
-impl PrefixWalk {
-    /// Starts a walk or goes on with the `running` one. Once it is over, returns how many keys it deleted.
-    pub fn step(running: &mut Option<Box<Self>>, cx: &mut Context, prefix: &[u8]) -> Result<Option<usize>, Refusal> {
-        if running.is_none() {
-            keys::permit_flush(cx)?;
+/// Takes one step in the connection's database. Once the walk is over, returns how many keys it deleted.
+/// Until then the request is to be run again.
+pub fn delete_step(cx: &mut Context, prefix: &[u8]) -> Result<Option<usize>, Refusal> {
+    let mut walk = match cx.resume() {
+        Some(walk) => walk,
+        None => keyspace::permit_flush(cx).map(|()| Walk::default())?,
+    };
+    let (mut passed, mut doomed) = (0, Vec::new());
+    while passed < KEYS_PER_STEP {
+        passed += SHARD_COST_IN_KEYS;
+        let scanned = keyspace::scan(cx, walk.cursor, usize::MAX, |item| {
+            passed += 1;
+            doomed.extend(Some(item.key()).filter(|key| key.starts_with(prefix)).map(|key| key.into_owned()));
+        });
+        walk.cursor = scanned.expect("it is in no transaction");
+        for bytes in doomed.drain(..) {
+            let key = cx.key(&bytes);
+            walk.deleted +=
+                usize::from(Worker::with_key(&mut cx.worker, &key, |worker| worker.remove(&key)) == Ok(true));
         }
-        let deleted = running.get_or_insert_default().advance(cx, prefix);
-        running.take_if(|_| deleted.is_some());
-        Ok(deleted)
-    }
-
-    fn advance(&mut self, cx: &mut Context, prefix: &[u8]) -> Option<usize> {
-        let (mut passed, mut doomed) = (0, Vec::new());
-        while passed < KEYS_PER_STEP {
-            passed += TABLE_COST_IN_KEYS;
-            self.cursor = cx.access.scan(cx.db, self.cursor, |item| {
-                passed += 1;
-                doomed.extend(Some(item.key()).filter(|key| key.starts_with(prefix)).map(|key| key.into_owned()));
-            });
-            for bytes in doomed.drain(..) {
-                let key = cx.instance.store.key(cx.db, &bytes);
-                self.deleted += usize::from(cx.access.shard(&key).remove(&key));
-                if cx.sampler.follows(key.hash) {
-                    cx.sampler.add_event(key.hash, key.db, Event::Delete);
-                }
-            }
-            if self.cursor == 0 {
-                return Some(self.deleted);
-            }
+        cx.sample_changes();
+        if walk.cursor == 0 {
+            return Ok(Some(walk.deleted));
         }
-        None
     }
+    cx.suspend(walk, 0);
+    Ok(None)
 }

@@ -1,108 +1,99 @@
-//! Watches a few requests from outside, so that no command has to report on itself.
-//!
-//! What a request did to its key is read off the hit and miss counters, and off the item afterwards.
+//! Feeds the sampler: reads as commands make them, writes from the store's events, and now and then a whole request.
 
 use std::time::Instant;
 
 use super::Context;
-use crate::insight::{Event, Name, Shape};
-use crate::instance::Counter;
-use crate::store::Key;
+use crate::insight::{Event, Name, Sampler, Shape};
+use crate::instance::{Counter, KeyCounts};
+use crate::store::{Cause, Footprint, Item, Key};
 
 /// About what an item costs in the index and the eviction state.
-const ITEM_OVERHEAD_BYTES: usize = 9;
+const ITEM_OVERHEAD_BYTES: usize = 11;
 
-/// The state of things before a sampled request.
-pub struct Probe {
-    /// How many requests it stands for in the random sample, and when it began; `None` if it is not in that.
-    random: Option<(u32, Instant)>,
-    reads: (u64, u64),
-    deletes: u64,
+fn shape(Footprint { memory_bytes, deadline }: Footprint) -> Shape {
+    Shape { bytes: u32::try_from(memory_bytes + ITEM_OVERHEAD_BYTES).unwrap_or(u32::MAX), deadline_ms: deadline.0 }
+}
+
+/// Counts a hit or a miss. It takes the context's parts, since the item is borrowed from another.
+#[inline(always)]
+pub(super) fn count_read(counts: &mut KeyCounts, sampler: &mut Sampler, key: &Key, item: Option<Item>) {
+    counts.count(if item.is_some() { Counter::GetHits } else { Counter::GetMisses });
+    if sampler.follows(key.id) {
+        sample_read(sampler, key, item);
+    }
+}
+
+#[cold]
+fn sample_read(sampler: &mut Sampler, key: &Key, item: Option<Item>) {
+    sampler.add_event(key.id, item.map_or(Event::Miss, |item| Event::Hit(shape(Footprint::of(item)))));
+}
+
+/// Shows the random sample one key of a request with several, for which `bytes` were moved.
+#[inline(always)]
+pub(super) fn sample_key(sampler: &mut Sampler, key: &Key, bytes: impl FnOnce() -> usize, now_ms: u64) {
+    if sampler.wants() {
+        let weight = sampler.draw();
+        sampler.add_key(Name { hash: key.id.bits(), database: key.db(), key: key.bytes }, weight, bytes(), now_ms);
+    }
 }
 
 impl Context<'_> {
-    /// Call it before a request, and pass a result to [`Self::end_request`] or [`Self::end_key`] after it.
+    /// Call it once before each request. After `true`, run the request in [`Self::sampled`].
     #[inline(always)]
-    pub fn probe(&mut self, key: Option<&Key>) -> Option<Probe> {
-        self.sampler.wants(key.map(|key| key.hash)).then(|| self.start_probe())
+    pub fn wants_sample(&mut self) -> bool {
+        self.sampler.wants()
     }
 
-    /// Runs the part of a multi-key request that concerns one key.
-    #[inline(always)]
-    pub fn observed<R>(&mut self, key: &Key, work: impl FnOnce(&mut Self) -> R) -> R {
-        let probe = self.probe(Some(key));
-        let result = work(self);
-        if let Some(probe) = probe {
-            self.end_key(&probe, key, None);
+    /// `work` also gives the size of the request and its reply together.
+    #[cold]
+    pub fn sampled<R>(&mut self, key: Option<&Key>, work: impl FnOnce(&mut Self) -> (R, usize)) -> R {
+        let (weight, started) = (self.sampler.draw(), Instant::now());
+        let (result, bytes) = work(self);
+        self.sampler.add_time(started.elapsed());
+        if let Some(key) = key {
+            let name = Name { hash: key.id.bits(), database: key.db(), key: key.bytes };
+            self.sampler.add_key(name, weight, bytes, self.now().ms);
         }
         result
     }
 
-    /// For a request that the sampler wants.
-    #[cold]
-    pub fn start_probe(&mut self) -> Probe {
-        let weight = self.sampler.draw();
-        Probe { reads: self.reads(), deletes: self.deletes(), random: (weight > 0).then(|| (weight, Instant::now())) }
-    }
-
-    /// `bytes` is the size of the request and its reply together.
-    #[cold]
-    pub fn end_request(&mut self, probe: &Probe, key: Option<&Key>, bytes: usize) {
-        if let Some((_, started)) = probe.random {
-            self.sampler.add_time(started.elapsed());
-        }
-        if let Some(key) = key {
-            self.end_key(probe, &Key { db: self.db, ..*key }, Some(bytes));
-        }
-    }
-
-    /// Without `bytes`, the key and its value count as moved.
-    #[cold]
-    pub fn end_key(&mut self, probe: &Probe, key: &Key, bytes: Option<usize>) {
-        let item = self.access.shard(key).entry(key).map(|entry| entry.into_item());
-        let bytes = bytes.unwrap_or(key.bytes.len() + item.map_or(0, |item| item.stored_bytes()));
-        let shape = item.map(|item| Shape {
-            bytes: u32::try_from(item.memory_bytes() + ITEM_OVERHEAD_BYTES).unwrap_or(u32::MAX),
-            deadline_ms: item.deadline().0,
-        });
-        if let Some((weight, _)) = probe.random {
-            let name = Name { hash: key.hash, database: key.db, key: key.bytes };
-            self.sampler.add_key(name, weight, bytes, self.now().ms);
-        }
-        if self.sampler.follows(key.hash) {
-            let (hits, misses) = self.reads();
-            let event = match (hits - probe.reads.0, misses - probe.reads.1, shape) {
-                (1, 0, Some(shape)) => Event::Hit(shape),
-                (0, 1, _) => Event::Miss,
-                (_, _, Some(shape)) => Event::Write(shape),
-                (1, 0, None) => Event::Delete,
-                (_, _, None) if self.deletes() > probe.deletes => Event::Delete,
-                // A larger cache might still hold the key.
-                (_, _, None) => return,
-            };
-            self.sampler.add_event(key.hash, key.db, event);
-        }
-    }
-
-    /// Call it between batches of requests, with no shard held.
+    /// For a key that the driver does not see, for which `bytes` were moved.
     #[inline(always)]
-    pub fn report_samples_if_many(&mut self) {
+    pub fn sample_key(&mut self, key: &Key, bytes: impl FnOnce() -> usize) {
+        sample_key(&mut self.sampler, key, bytes, self.worker.recent().ms);
+    }
+
+    /// A larger cache might hold a key that this one was asked to delete and did not have.
+    #[inline]
+    pub(super) fn sample_missed_delete(&mut self, key: &Key) {
+        if self.sampler.follows(key.id) {
+            self.sampler.add_event(key.id, Event::Delete);
+        }
+    }
+
+    #[cold]
+    pub(super) fn sample_changes(&mut self) {
+        for change in self.worker.take_changes() {
+            match (change.cause, change.after) {
+                // The models evict and expire for themselves, and hear of a flush once.
+                (Cause::Evicted | Cause::Expired | Cause::Flushed, _) => {}
+                (_, Some(footprint)) => self.sampler.add_event(change.key, Event::Write(shape(footprint))),
+                (_, None) => self.sampler.add_event(change.key, Event::Delete),
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn report_samples_if_many(&mut self) {
         if self.sampler.has_batch() {
             self.report_samples();
         }
     }
 
     #[cold]
-    pub fn report_samples(&mut self) {
-        self.access.release();
-        self.sampler.report(self.reads(), self.instance.store.memory_limit(), self.now().ms);
-    }
-
-    fn reads(&self) -> (u64, u64) {
-        (self.counters.since_start(Counter::GetHits), self.counters.since_start(Counter::GetMisses))
-    }
-
-    fn deletes(&self) -> u64 {
-        self.counters.since_start(Counter::DeleteHits) + self.counters.since_start(Counter::DeleteMisses)
+    pub(super) fn report_samples(&mut self) {
+        let reads = (self.counters.since_start(Counter::GetHits), self.counters.since_start(Counter::GetMisses));
+        self.sampler.report(reads, self.instance.store.memory_limit(), self.now().ms);
+        self.worker.follow(self.sampler.mask());
     }
 }

@@ -1,30 +1,38 @@
-//! Reading, storing, extending and counting with strings.
+//! Storing, extending and counting with strings.
 
 use std::ops::Range;
 
+use super::context::Owner;
+use super::keys::{self, NewDeadline};
+use super::sampling::count_read;
 use super::{Context, Refusal, number};
 use crate::clock::Deadline;
 use crate::instance::{Counter, Counters};
-use crate::store::{Entry, Key, Kind, NewItem, Value};
+use crate::store::{Entry, Item, Key, Kind, NewItem, Value, Worker};
 
 /// Finds a string and counts the hit or miss. The item has not been marked as used.
 #[inline(always)]
-pub fn look_up<'c>(cx: &'c mut Context, key: &Key) -> Result<Entry<'c>, Refusal> {
-    let found = string_entry(cx.access.shard(key).entry(key));
-    cx.counters.count(if found.is_ok() { Counter::GetHits } else { Counter::GetMisses });
+pub(super) fn look_up<'c>(cx: &'c mut Context, key: &Key) -> Result<Entry<'c>, Refusal> {
+    let found = string_entry(cx.worker.entry(key));
+    count_read(&mut cx.counts, &mut cx.sampler, key, found.as_ref().ok().map(Entry::item));
     found
 }
 
-/// Reads a string: [`look_up`], and the use is counted.
 #[inline(always)]
-pub fn get<'c>(cx: &'c mut Context, key: &Key) -> Result<Entry<'c>, Refusal> {
+fn use_string<'c>(cx: &'c mut Context, key: &Key) -> Result<Entry<'c>, Refusal> {
     let mut entry = look_up(cx, key)?;
     entry.hit();
     Ok(entry)
 }
 
+/// Reads a string, and counts the hit or miss and the use.
 #[inline(always)]
-pub fn string_entry(entry: Option<Entry>) -> Result<Entry, Refusal> {
+pub fn get<'c>(cx: &'c mut Context, key: &Key) -> Result<Item<'c>, Refusal> {
+    use_string(cx, key).map(Entry::into_item)
+}
+
+#[inline(always)]
+pub(super) fn string_entry(entry: Option<Entry>) -> Result<Entry, Refusal> {
     match entry {
         Some(entry) if entry.kind() == Kind::String => Ok(entry),
         Some(_) => Err(Refusal::WrongType),
@@ -37,7 +45,54 @@ pub fn string_entry(entry: Option<Entry>) -> Result<Entry, Refusal> {
 pub fn value_or_empty<'c>(cx: &'c mut Context, key: &Key) -> Result<Value<'c>, Refusal> {
     match get(cx, key) {
         Err(Refusal::Missing) => Ok(Value::from(&[][..])),
-        found => Ok(found?.into_item().value()),
+        found => Ok(found?.value()),
+    }
+}
+
+/// The length of a string, or 0 for a missing key. It counts as no use.
+pub(super) fn len_or_zero(cx: &mut Context, key: &Key) -> Result<usize, Refusal> {
+    match string_entry(cx.worker.entry(key)) {
+        Err(Refusal::Missing) => Ok(0),
+        found => Ok(found?.item().value().len()),
+    }
+}
+
+/// What becomes of a string after it is read.
+#[derive(Clone, Copy)]
+pub enum Then {
+    Keep,
+    Delete,
+    Expire(Deadline),
+    /// Its deadline goes. That is no change if it has none.
+    Persist,
+}
+
+/// Shows a string, if there is one, and then does what `show` answers. If that refuses, nothing changes.
+pub fn get_and<E: From<Refusal>>(
+    cx: &mut Context,
+    key: &Key,
+    show: impl FnOnce(Value) -> Result<Then, E>,
+) -> Result<bool, E> {
+    let item = match get(cx, key) {
+        Err(Refusal::Missing) => return Ok(false),
+        found => found?,
+    };
+    let deadline = match (item.deadline(), show(item.value())?) {
+        (_, Then::Keep) | (Deadline::NEVER, Then::Persist) => return Ok(true),
+        (_, Then::Delete) => return Ok(keys::delete(cx, key)),
+        (_, Then::Expire(deadline)) => NewDeadline::new(cx, deadline),
+        (_, Then::Persist) => NewDeadline::new(cx, Deadline::NEVER),
+    };
+    cx.worker.entry(key).into_iter().for_each(|entry| deadline.apply(entry));
+    Ok(true)
+}
+
+/// Deletes a key if it meets the condition, and returns whether it did.
+pub fn delete_if(cx: &mut Context, key: &Key, when: Condition) -> Result<bool, Refusal> {
+    match when.check(cx, key) {
+        Ok(()) => Ok(keys::delete(cx, key)),
+        Err(Refusal::WrongType) => Err(Refusal::WrongType),
+        Err(_) => Ok(false),
     }
 }
 
@@ -64,8 +119,8 @@ pub enum Condition<'a> {
 
 impl Condition<'_> {
     /// Checks the key, and counts the outcome of a comparison of CAS values.
-    pub fn check(self, cx: &mut Context, key: &Key) -> Result<(), Refusal> {
-        let item = cx.access.shard(key).entry(key).map(Entry::into_item);
+    fn check(self, cx: &mut Context, key: &Key) -> Result<(), Refusal> {
+        let item = cx.worker.item(key);
         let outcome = match (self, item) {
             (Self::Always, _) | (Self::Absent | Self::Unequal(_), None) | (Self::Present, Some(_)) => Ok(()),
             (Self::Absent, Some(_)) => Err(Refusal::Exists),
@@ -77,7 +132,7 @@ impl Condition<'_> {
             (Self::Unchanged(_) | Self::Equal(_) | Self::Unequal(_), Some(_)) => Err(Refusal::Changed),
         };
         if let Self::Unchanged(_) = self {
-            cx.counters.count(match outcome {
+            cx.counts.count(match outcome {
                 Ok(()) => Counter::CasHits,
                 Err(Refusal::Missing) => Counter::CasMisses,
                 Err(_) => Counter::CasMismatches,
@@ -102,6 +157,14 @@ pub struct Write<'a> {
     pub when: Condition<'a>,
 }
 
+impl<'a> Write<'a> {
+    /// With no flags, no deadline and no condition.
+    #[inline(always)]
+    pub fn plain(value: &'a [u8]) -> Self {
+        Self { value, flags: 0, expiry: Expiry::At(Deadline::NEVER), when: Condition::Always }
+    }
+}
+
 /// Refuses a value that would be longer than `limit`, and counts the refusal.
 #[inline]
 pub fn check_len(counters: &Counters, len: usize, limit: usize) -> Result<(), Refusal> {
@@ -112,49 +175,58 @@ pub fn check_len(counters: &Counters, len: usize, limit: usize) -> Result<(), Re
     Ok(())
 }
 
-/// Makes room for a write. The key's shard then stays locked while the command uses no other.
+/// Stores a string in place of an item of any type. The caller has checked the value against its protocol's limit.
 #[inline(always)]
-pub fn prepare_write(cx: &mut Context, key: &Key, bytes: usize) {
-    cx.access.shard_for_write(key, key.bytes.len() + bytes);
+pub fn store(cx: &mut Context, key: &Key, write: Write) -> Result<(), Refusal> {
+    store_entry(cx, key, write, false).map(drop)
 }
 
-/// Stores a string in place of an item of any type. There is no entry if the deadline has already passed.
-/// The caller has checked the value against its protocol's limit.
+/// As [`store`], with room for a CAS value if it `wants_cas`. There is no entry if the deadline has already passed.
 #[inline(always)]
-pub fn store<'c>(cx: &'c mut Context, key: &Key, write: Write) -> Result<Option<Entry<'c>>, Refusal> {
-    store_with_room(cx, key, write, false)
-}
-
-/// As [`store`]. An item that is about to be given a CAS value would have to move, unless it has room `for_cas`.
-#[inline(always)]
-pub fn store_with_room<'c>(
+pub(super) fn store_entry<'c>(
     cx: &'c mut Context,
     key: &Key,
     write: Write,
-    for_cas: bool,
+    wants_cas: bool,
 ) -> Result<Option<Entry<'c>>, Refusal> {
-    cx.counters.count(Counter::Stores);
-    let optional_fields =
-        8 * usize::from(write.expiry != Expiry::At(Deadline::NEVER)) + 4 * usize::from(write.flags != 0);
-    prepare_write(cx, key, write.value.len() + optional_fields + 8 * usize::from(for_cas));
+    cx.counts.count(Counter::Stores);
     if write.when != Condition::Always {
         write.when.check(cx, key)?;
     }
-    let now = cx.now();
-    let shard = cx.access.shard(key);
     let deadline = match write.expiry {
         Expiry::At(deadline) => deadline,
-        Expiry::Keep => shard.entry(key).map_or(Deadline::NEVER, |entry| entry.item().deadline()),
+        Expiry::Keep => cx.worker.item(key).map_or(Deadline::NEVER, |item| item.deadline()),
     };
-    if now.has_reached(deadline) {
-        shard.remove(key);
+    if cx.has_reached(deadline) {
+        cx.worker.remove(key);
         return Ok(None);
     }
-    Ok(Some(shard.put_with_room(
-        key,
-        NewItem { kind: Kind::String, value: write.value, flags: write.flags, deadline },
-        for_cas,
-    )?))
+    let new = NewItem { kind: Kind::String, value: write.value, flags: write.flags, deadline, wants_cas };
+    Ok(Some(cx.worker.put(key, new)?))
+}
+
+/// Stores every value under its key, or none. Returns whether the condition held for all the keys.
+pub fn store_all<'v>(
+    cx: &mut Context,
+    keys: &[Key],
+    mut values: impl Iterator<Item = &'v [u8]> + Clone,
+    when: Condition,
+) -> Result<bool, Refusal> {
+    let limit = cx.instance.store.value_limit();
+    values.clone().try_for_each(|value| check_len(cx.counters, value.len(), limit))?;
+    if when != Condition::Always && keys.iter().any(|key| when.check(cx, key).is_err()) {
+        return Ok(false);
+    }
+    let cost = |(key, value)| cx.worker.cost_of(key, &NewItem::new(Kind::String, value));
+    let bytes = keys.iter().zip(values.clone()).map(cost).sum();
+    Worker::reserved(&mut Owner(cx), bytes, |Owner(cx)| {
+        cx.for_each_key(keys, |cx, key| {
+            let value = values.next().expect("each key has a value");
+            store(cx, key, Write::plain(value)).expect("the room is reserved");
+            cx.sample_key(key, || key.bytes.len() + value.len());
+        });
+    })?;
+    Ok(true)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -182,22 +254,24 @@ pub struct Extend<'a> {
     pub missing: OnMissing<u32>,
 }
 
-/// Appends or prepends, and keeps the flags and the deadline.
-pub fn extend<'c>(cx: &'c mut Context, key: &Key, extend: Extend) -> Result<Entry<'c>, Refusal> {
+/// Appends or prepends, keeps the flags and the deadline, and returns the new length.
+pub fn extend(cx: &mut Context, key: &Key, extend: Extend) -> Result<usize, Refusal> {
+    extend_entry(cx, key, extend).map(|entry| entry.item().value().len())
+}
+
+pub(super) fn extend_entry<'c>(cx: &'c mut Context, key: &Key, extend: Extend) -> Result<Entry<'c>, Refusal> {
     let Extend { bytes, end, limit, when, missing } = extend;
-    cx.counters.count(Counter::Stores);
-    prepare_write(cx, key, bytes.len());
+    cx.counts.count(Counter::Stores);
     if when != Condition::Always {
         when.check(cx, key)?;
     }
-    let shard = cx.access.shard(key);
     if let OnMissing::Create(flags, deadline) = missing
-        && shard.entry(key).is_none()
+        && cx.worker.entry(key).is_none()
     {
         check_len(cx.counters, bytes.len(), limit)?;
-        return Ok(shard.put(key, NewItem { kind: Kind::String, value: bytes, flags, deadline })?);
+        return Ok(cx.worker.put(key, NewItem { flags, deadline, ..NewItem::new(Kind::String, bytes) })?);
     }
-    let mut entry = string_entry(shard.entry(key))?;
+    let mut entry = string_entry(cx.worker.entry(key))?;
     check_len(cx.counters, entry.item().value().len() + bytes.len(), limit)?;
     match end {
         End::Back => entry.append(bytes)?,
@@ -211,22 +285,25 @@ pub fn extend<'c>(cx: &'c mut Context, key: &Key, extend: Extend) -> Result<Entr
 }
 
 /// A string to edit in place, created or padded with zeros to be at least `len` bytes long.
-pub fn padded_to<'c>(cx: &'c mut Context, key: &Key, len: usize) -> Result<Entry<'c>, Refusal> {
-    let old_len = match string_entry(cx.access.shard(key).entry(key)) {
-        Err(Refusal::Missing) => 0,
-        found => found?.item().value().len(),
-    };
-    if len > old_len {
+pub(super) fn padded_to<'c>(cx: &'c mut Context, key: &Key, len: usize) -> Result<Entry<'c>, Refusal> {
+    if len > len_or_zero(cx, key)? {
         check_len(cx.counters, len, cx.instance.store.value_limit())?;
-        prepare_write(cx, key, len - old_len);
+        if let Some(mut entry) = cx.worker.entry(key) {
+            entry.grow_to(len)?;
+        } else {
+            let empty = NewItem::new(Kind::String, b"");
+            let bytes = cx.worker.cost_of(key, &empty) + len;
+            Worker::reserved(&mut cx.worker, bytes, |worker| worker.put(key, empty)?.grow_to(len))??;
+        }
     }
-    let shard = cx.access.shard(key);
-    if shard.entry(key).is_none() {
-        return Ok(shard.put(key, NewItem::new(Kind::String, &vec![0; len]))?);
-    }
-    let mut entry = string_entry(shard.entry(key))?;
-    entry.grow_to(len)?;
-    Ok(entry)
+    string_entry(cx.worker.entry(key))
+}
+
+/// Overwrites part of a string, padding it with zeros to reach that. Returns its new length. `bytes` are not empty.
+pub fn write_at(cx: &mut Context, key: &Key, offset: usize, bytes: &[u8]) -> Result<usize, Refusal> {
+    let mut entry = padded_to(cx, key, offset + bytes.len())?;
+    entry.write_at(offset, bytes);
+    Ok(entry.item().value().len())
 }
 
 /// Stores the short text that `change` makes of a string, or of a missing key, and returns it.
@@ -236,11 +313,10 @@ pub fn update<E: From<Refusal>>(
     key: &Key,
     change: impl FnOnce(Option<Value>) -> Result<String, E>,
 ) -> Result<String, E> {
-    let shard = cx.access.shard_for_write(key, key.bytes.len() + 1);
-    match string_entry(shard.entry(key)) {
+    match string_entry(cx.worker.entry(key)) {
         Err(Refusal::Missing) => {
             let text = change(None)?;
-            shard.put(key, NewItem::new(Kind::String, text.as_bytes())).map_err(Refusal::from)?;
+            cx.worker.put(key, NewItem::new(Kind::String, text.as_bytes())).map_err(Refusal::from)?;
             Ok(text)
         }
         found => {
@@ -283,26 +359,22 @@ impl Delta {
 
 /// Changes a counter and keeps its flags and deadline. A missing one is created with the given number,
 /// to which the delta is not applied. Returns the new number.
-pub fn adjust<'c>(
-    cx: &'c mut Context,
-    key: &Key,
-    by: Delta,
-    missing: OnMissing<i128>,
-) -> Result<(i128, Entry<'c>), Refusal> {
-    let (hits, misses) = by.counters();
-    let mut digits = itoa::Buffer::new();
-    let shard = cx.access.shard_for_write(key, key.bytes.len() + 1);
-    if shard.entry(key).is_none() {
-        cx.counters.count(misses);
-        let OnMissing::Create(number, deadline) = missing else { return Err(Refusal::Missing) };
-        let value = decimal(&mut digits, number);
-        return Ok((number, shard.put(key, NewItem { deadline, ..NewItem::new(Kind::String, value) })?));
-    }
-    let mut entry = string_entry(shard.entry(key))?;
+#[inline]
+pub fn adjust(cx: &mut Context, key: &Key, by: Delta, missing: OnMissing<i128>) -> Result<i128, Refusal> {
+    let ((hits, misses), mut digits) = (by.counters(), itoa::Buffer::new());
+    let mut entry = match string_entry(cx.worker.entry(key)) {
+        Err(Refusal::Missing) => {
+            cx.counts.count(misses);
+            let OnMissing::Create(number, deadline) = missing else { return Err(Refusal::Missing) };
+            cx.worker.put(key, NewItem { deadline, ..NewItem::new(Kind::String, decimal(&mut digits, number)) })?;
+            return Ok(number);
+        }
+        found => found?,
+    };
     let number = by.apply(entry.item().value().as_slice().ok_or(Refusal::NotANumber)?)?;
     entry.set_value(decimal(&mut digits, number))?;
-    cx.counters.count(hits);
-    Ok((number, entry))
+    cx.counts.count(hits);
+    Ok(number)
 }
 
 fn decimal(digits: &mut itoa::Buffer, number: i128) -> &[u8] {

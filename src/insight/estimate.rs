@@ -48,7 +48,7 @@ impl Estimate {
 /// The bits that are zero in the hashes of the sample of one key in 2^`shift`. Hash tables use the lowest bits and
 /// the top seven, so those stay evenly spread within the sample.
 pub fn sample_mask(shift: u32) -> u64 {
-    ((1 << shift) - 1) << 24
+    ((1 << shift) - 1) << 16
 }
 
 fn is_sampled(hash: u64, shift: u32) -> bool {

@@ -22,6 +22,8 @@ pub use service_times::ServiceTimes;
 use estimate::Estimator;
 use hot_keys::{HotKeys, Ranking};
 
+use crate::store::KeyId;
+
 /// How many hot keys are reported.
 const HOT_KEYS: usize = 10;
 
@@ -67,7 +69,7 @@ impl Insight {
 
     /// A database was emptied.
     pub fn flushed(&self, db: u8) {
-        lock(&self.estimator).forget(|id| sampler::database_of(id) == db);
+        lock(&self.estimator).forget(|id| KeyId::from_bits(id).db() == db);
     }
 
     /// Forgets what was counted. The models keep their contents, as the cache does.

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::estimate::{Event, sample_mask};
 use super::{Insight, Name, lock};
+use crate::store::KeyId;
 
 /// The random sample aims at this many requests between two ticks, so a quiet server looks at every one.
 const SAMPLES_PER_TICK: u32 = 256;
@@ -14,16 +15,6 @@ const LONGEST_INTERVAL: u32 = 8192;
 const BATCH_EVENTS: usize = 32;
 /// Events beyond this, which only one huge request can bring, are dropped.
 const MAX_EVENTS: usize = 4096;
-/// Four bits that neither the sample nor a hash table depends on much hold the database in a key's id.
-const DATABASE_SHIFT: u32 = 16;
-
-fn id_of(hash: u64, db: u8) -> u64 {
-    hash & !(15 << DATABASE_SHIFT) | u64::from(db) << DATABASE_SHIFT
-}
-
-pub(super) fn database_of(id: u64) -> u8 {
-    (id >> DATABASE_SHIFT) as u8 & 15
-}
 
 pub struct Sampler<'s> {
     insight: &'s Insight,
@@ -60,22 +51,24 @@ impl<'s> Sampler<'s> {
 
     /// Call it once for each request. After `true`, call [`Self::draw`].
     #[inline(always)]
-    pub fn wants(&mut self, hash: Option<u64>) -> bool {
+    pub fn wants(&mut self) -> bool {
         self.countdown -= 1;
-        self.countdown == 0 || hash.is_some_and(|hash| self.follows(hash))
+        self.countdown == 0
     }
 
     /// Whether the key is in the estimate's sample.
     #[inline(always)]
-    pub fn follows(&self, hash: u64) -> bool {
-        hash & self.mask == 0
+    pub fn follows(&self, key: KeyId) -> bool {
+        key.bits() & self.mask == 0
     }
 
-    /// How many requests this one stands for in the random sample: 0 if it is not in it.
+    pub fn mask(&self) -> u64 {
+        self.mask
+    }
+
+    /// How many requests this one stands for in the random sample.
+    #[cold]
     pub fn draw(&mut self) -> u32 {
-        if self.countdown > 0 {
-            return 0;
-        }
         let weight = self.interval;
         self.requests = self.requests.saturating_add(weight);
         self.samples = self.samples.wrapping_add(1);
@@ -102,13 +95,12 @@ impl<'s> Sampler<'s> {
     }
 
     pub fn add_key(&self, name: Name, weight: u32, bytes: usize, now_ms: u64) {
-        let name = Name { hash: id_of(name.hash, name.database), ..name };
         lock(&self.insight.loops[self.loop_number]).hot_keys.add(name, weight.into(), bytes as u64, now_ms);
     }
 
-    pub fn add_event(&mut self, hash: u64, db: u8, event: Event) {
+    pub fn add_event(&mut self, key: KeyId, event: Event) {
         if self.events.len() < MAX_EVENTS {
-            self.events.push((id_of(hash, db), event));
+            self.events.push((key.bits(), event));
         }
     }
 

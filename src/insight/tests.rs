@@ -26,7 +26,7 @@ fn the_hottest_keys_of_all_loops_are_found_with_their_rates() {
         if request % 100_000 < 2 {
             sampler.tick();
         }
-        if sampler.wants(None) {
+        if sampler.wants() {
             let (weight, bytes) = (sampler.draw(), if rank == 50 { 100_000 } else { 10 });
             sampler.add_key(name(rank, rank.to_string().as_bytes()), weight, bytes, now_ms);
         }

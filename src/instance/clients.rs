@@ -6,6 +6,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use slab::Slab;
 
+use crate::mailbox::ConnectionId;
+
 /// What a client has said about itself.
 #[derive(Clone, Default)]
 pub struct Labels {
@@ -18,6 +20,8 @@ pub struct Labels {
 #[derive(Default)]
 pub struct Client {
     pub id: u64,
+    /// Its place among its loop's connections.
+    pub slot: u32,
     pub fd: i32,
     /// `None` on a Unix socket.
     pub peer: Option<SocketAddr>,
@@ -31,6 +35,11 @@ pub struct Client {
 }
 
 impl Client {
+    #[inline(always)]
+    pub fn connection(&self) -> ConnectionId {
+        ConnectionId { slot: self.slot as usize, generation: self.id }
+    }
+
     #[inline(always)]
     pub fn must_log_in(&self) -> bool {
         self.locked_out.load(Relaxed)

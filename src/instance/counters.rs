@@ -49,6 +49,17 @@ pub enum Counter {
     BusyUs,
 }
 
+/// The first counters, which tell what commands did to keys, before they are published.
+#[derive(Clone, Copy, Default)]
+pub struct KeyCounts([u32; Counter::Flushes as usize + 1]);
+
+impl KeyCounts {
+    #[inline(always)]
+    pub fn count(&mut self, counter: Counter) {
+        self.0[counter as usize] += 1;
+    }
+}
+
 /// Kept for each of Redis's commands, by its place in their table.
 #[derive(Clone, Copy)]
 pub enum CommandCounter {
@@ -99,6 +110,13 @@ impl Counters {
     #[inline(always)]
     pub fn add(&self, counter: Counter, amount: u64) {
         self.add_at(counter as usize, amount);
+    }
+
+    /// Adds the counts, and clears them.
+    #[inline]
+    pub fn publish(&self, counts: &mut KeyCounts) {
+        let counts = std::mem::take(counts).0.into_iter().enumerate();
+        counts.filter(|&(_, count)| count > 0).for_each(|(place, count)| self.add_at(place, count.into()));
     }
 
     #[inline(always)]

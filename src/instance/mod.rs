@@ -10,16 +10,17 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 pub use clients::{Client, Clients, Labels};
-pub use counters::{CommandCounter, Counter, Counters, Peak, TRACKED_COMMANDS, Totals};
+pub use counters::{CommandCounter, Counter, Counters, KeyCounts, Peak, TRACKED_COMMANDS, Totals};
 pub use reply_budget::ReplyBudget;
 pub use resources::Resources;
 
 use crate::clock::Clock;
 use crate::config::Config;
 use crate::insight::Insight;
+use crate::mailbox::Mailbox;
 use crate::script::Library;
 use crate::snapshot::Snapshots;
-use crate::store::Store;
+use crate::store::{self, Store};
 
 /// The part of the default connection budget that does not depend on the value limit.
 const BASE_CONNECTION_MEMORY: usize = 8 << 20;
@@ -30,6 +31,7 @@ const BASE_CONNECTION_MEMORY: usize = 8 << 20;
 pub struct LoopState {
     pub counters: Counters,
     pub clients: Clients,
+    pub mailbox: Arc<Mailbox>,
     /// Includes connections that another loop accepted for this one and it has yet to pick up.
     pub connections: AtomicUsize,
     /// The size of a very large reply that is being built, until it counts as its connection's.
@@ -55,7 +57,7 @@ pub struct Instance {
     /// With the ports that were really bound.
     pub config: Config,
     pub store: Store,
-    pub clock: Clock,
+    pub clock: Arc<Clock>,
     pub insight: Insight,
     pub snapshots: Option<Arc<Snapshots>>,
     pub scripts: Library,
@@ -68,12 +70,26 @@ pub struct Instance {
 
 impl Instance {
     pub fn new(config: Config) -> Self {
-        let clock = Clock::default();
+        let options = config.store_options();
+        Self::with(config, &options, Clock::default())
+    }
+
+    /// For tests, which choose the hash seed and the time.
+    pub fn with(mut config: Config, options: &store::Options, clock: Clock) -> Self {
+        let store = Store::new(options);
+        if store.memory_limit() < config.memory_limit {
+            let (had, asked) = (store.memory_limit() >> 20, config.memory_limit >> 20);
+            log::warn!(
+                "the system gives less memory than -m asks for, so the limit is {had} MiB and not {asked}; \
+                 see `ulimit -v`, `ulimit -d` and vm.overcommit_memory"
+            );
+            config.memory_limit = store.memory_limit();
+        }
         Self {
             insight: Insight::new(config.loops, clock.now().ms),
-            store: Store::new(&config.store_options()),
+            store,
             snapshots: config.snapshot.clone().map(|settings| Snapshots::new(settings, clock.now())),
-            clock,
+            clock: clock.into(),
             loops: (0..config.loops).map(|_| LoopState::default()).collect(),
             scripts: Library::default(),
             connection_bytes: AtomicUsize::new(0),
@@ -84,13 +100,13 @@ impl Instance {
 
     /// Fills the store from its file, if it has one. Call it before the loops start.
     pub fn load(&self) -> Result<(), String> {
-        let load = |snapshots: &Arc<Snapshots>| snapshots.load(&self.store, self.clock.now(), self.loops.len());
+        let load = |snapshots: &Arc<Snapshots>| snapshots.load(&self.store, &self.clock);
         self.snapshots.as_ref().map_or(Ok(()), load)
     }
 
     /// Saves the store to its file, if it has one. Call it after the loops have ended.
     pub fn save(&self) -> Result<(), String> {
-        let save = |snapshots: &Arc<Snapshots>| snapshots.save_at_exit(&self.store, self.clock.now(), self.loops.len());
+        let save = |snapshots: &Arc<Snapshots>| snapshots.save_at_exit(&self.store, &self.clock);
         self.snapshots.as_ref().map_or(Ok(()), save)
     }
 
@@ -108,6 +124,7 @@ impl Instance {
 
     pub fn reset_counters(&self) {
         self.loops.iter().for_each(|state| state.counters.reset());
+        self.store.reset_tally();
         self.insight.reset(self.clock.now().ms);
     }
 }

@@ -16,14 +16,14 @@ pub struct ReplyBudget<'s> {
     /// This loop's [`LoopState::reply_bytes`](super::LoopState::reply_bytes).
     pub building: &'s AtomicUsize,
     /// Connections are over budget, and this one has not waited for its turn.
-    pub thrifty: bool,
+    pub is_over: bool,
 }
 
 impl ReplyBudget<'_> {
     /// Whether the connection's output may grow to `len`.
     #[inline(always)]
     pub fn allows(&self, len: usize) -> bool {
-        len <= SMALL_OUTPUT_BYTES || !self.thrifty && self.allows_large(len)
+        len <= SMALL_OUTPUT_BYTES || !self.is_over && self.allows_large(len)
     }
 
     fn allows_large(&self, len: usize) -> bool {

@@ -6,7 +6,7 @@ use std::fmt::{Display, Write};
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::instance::{Counter, Instance, Peak, Resources, Totals};
-use crate::store::{Access, Usage};
+use crate::store::Usage;
 
 #[derive(Default)]
 struct Page(String);
@@ -40,7 +40,7 @@ impl Page {
 }
 
 pub fn page(instance: &Instance, ready: bool) -> String {
-    let usage = Access::new(&instance.store, instance.clock.now()).usage();
+    let usage = instance.store.usage(instance.clock.now());
     let (mut page, totals) = (Page::default(), instance.totals());
     page.single("ostia_ready", "1 while serving, 0 while loading or stopping.", u8::from(ready));
     page.by("ostia_build_info", "version", "Always 1.", [(crate::VERSION, 1)]);

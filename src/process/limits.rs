@@ -1,6 +1,6 @@
 //! The resource limits that flags depend on.
 
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
 
 /// Makes room for `needed` descriptors, or as many as allowed, and then says what is missing.
 pub fn raise_open_files(needed: u64) {
@@ -17,6 +17,11 @@ pub fn raise_open_files(needed: u64) {
              ({error}); raise it with `ulimit -n` or LimitNOFILE, or lower -c"
         );
     }
+}
+
+/// `ulimit -v`.
+pub fn is_address_space_limited() -> bool {
+    getrlimit(Resource::RLIMIT_AS).is_ok_and(|(soft, _)| soft != RLIM_INFINITY)
 }
 
 /// `-r`. Call it after a change of user, which makes the kernel forbid dumps.

@@ -40,6 +40,9 @@ pub struct Launch {
 pub fn run(launch: Launch) -> Result<(), String> {
     let Launch { config, .. } = &launch;
     crate::sys::heap::return_large_buffers();
+    if limits::is_address_space_limited() {
+        crate::sys::heap::use_one_arena();
+    }
     let background = |error| format!("cannot go to the background: {error}");
     let starting = launch.daemon.then(daemon::detach).transpose().map_err(background)?;
     let signals = Signals::block().map_err(|error| format!("cannot block signals: {error}"))?;

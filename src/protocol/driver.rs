@@ -3,18 +3,16 @@
 //! Executing may stop partway through a batch, and the rest is parsed again later. So parsing has no effects,
 //! and depends on nothing that an earlier request of the batch could change.
 
-use std::time::{Duration, Instant};
-
 use arrayvec::ArrayVec;
 
 use crate::command::Context;
 use crate::instance::{Client, Counter};
-use crate::store::{Key, PREFETCH_KEYS};
+use crate::store::{Halt, Key, PREFETCH_KEYS};
 
 /// No request is started while this much waits to be sent.
 pub const OUTPUT_HIGH_WATER: usize = 128 << 10;
 /// After this long a connection with more requests gives way to the others.
-const TIME_SLICE: Duration = Duration::from_micros(250);
+const TIME_SLICE_US: u64 = 250;
 /// A batch with more keys gains less from scouting than it pays for being parsed twice.
 const MOST_SCOUTED_KEYS: usize = 24;
 
@@ -42,10 +40,10 @@ pub struct Resume {
 pub enum Flow {
     Next,
     /// The request is not finished: execute it again once the output is sent and others have had a turn.
-    /// The protocol remembers how far it got.
+    /// See [`Context::suspend`] for how it remembers how far it got.
     Again,
-    /// As `Again`, for a request that waits for another thread, so there is no hurry.
-    Later,
+    /// As `Again`, but only when a message wakes it.
+    Park,
     /// As `Again`, but only when connections have memory to spare. See [`Context::must_wait_for`].
     WaitForMemory,
     /// Send what was written and close the connection.
@@ -53,6 +51,36 @@ pub enum Flow {
     /// As `Close`, and stop the server.
     Shutdown,
 }
+
+impl Flow {
+    /// Whether the request is to be run again, and so is not counted yet.
+    #[inline(always)]
+    pub fn repeats(self) -> bool {
+        matches!(self, Self::Again | Self::Park | Self::WaitForMemory)
+    }
+}
+
+/// Runs a request of one key in its scope. It parks if the room for its write takes long to make.
+#[inline(always)]
+pub fn with_key<'s>(
+    cx: &mut Context<'s>,
+    key: &Key,
+    out: &mut Vec<u8>,
+    work: impl FnMut(&mut Context<'s>, &mut Vec<u8>),
+) -> Flow {
+    match cx.with_key(key, out, work) {
+        Ok(()) => Flow::Next,
+        Err(halt) => {
+            assert_eq!(halt, Halt::Postponed, "only transactions are halted for good");
+            cx.await_room();
+            Flow::Park
+        }
+    }
+}
+
+/// The keys of several connections' short batches. A batch waits twice for memory however few keys it has, so they
+/// share one wait.
+pub type Scouted<'a> = ArrayVec<Key<'a>, PREFETCH_KEYS>;
 
 pub trait Protocol {
     type Request<'a>;
@@ -65,10 +93,20 @@ pub trait Protocol {
         None
     }
 
-    /// The key to prefetch. [`Context::key`] reuses its hash.
+    /// The key to prefetch, which `execute` is then given.
     fn key<'a>(request: &Self::Request<'a>) -> Option<&'a [u8]>;
 
-    fn execute(&mut self, request: &Self::Request<'_>, cx: &mut Context, client: &Client, out: &mut Vec<u8>) -> Flow;
+    /// Whether the time that the request takes is bounded by its own size and its reply's.
+    fn is_quick(request: &Self::Request<'_>) -> bool;
+
+    fn execute(
+        &mut self,
+        request: &Self::Request<'_>,
+        key: Option<&Key>,
+        cx: &mut Context,
+        client: &Client,
+        out: &mut Vec<u8>,
+    ) -> Flow;
 
     /// The database that the next request uses.
     fn db(&self) -> u8 {
@@ -87,8 +125,8 @@ pub enum Status {
     NeedsInput,
     /// There is more to do once the output is sent.
     Busy,
-    /// As `Busy`, and trying again within a millisecond is soon enough.
-    Waiting,
+    /// A request waits for a message to its loop.
+    Parked,
     NeedsMemory,
     Close,
     Shutdown,
@@ -108,7 +146,9 @@ pub struct Stream {
     /// Bytes of a refused request that have yet to arrive.
     to_discard: usize,
     /// How many keys the last batch had.
-    last_keys: usize,
+    last_keys: u8,
+    /// The next batch's keys are already prefetched.
+    is_scouted: bool,
 }
 
 impl Stream {
@@ -124,24 +164,26 @@ impl Stream {
     #[inline]
     pub fn keys_to_scout(&self) -> usize {
         let is_fresh = self.to_discard == 0 && self.needed == 0;
-        if is_fresh && self.last_keys <= MOST_SCOUTED_KEYS { self.last_keys } else { 0 }
+        if is_fresh && usize::from(self.last_keys) <= MOST_SCOUTED_KEYS { self.last_keys.into() } else { 0 }
     }
 
     /// Adds the keys of the first requests to those that are prefetched ahead of the connection's turn.
     #[inline]
-    pub fn scout<P: Protocol>(&self, protocol: &P, mut input: &[u8], cx: &mut Context) {
-        for _ in 0..cx.scouted.room() {
+    pub fn scout<P: Protocol>(&mut self, protocol: &P, mut input: &[u8], cx: &Context, keys: &mut Scouted) {
+        for _ in 0..keys.remaining_capacity() {
             if input.is_empty() {
                 break;
             }
             let Parsed::Complete { request, consumed } = protocol.parse(input, &mut Resume::default(), cx) else {
                 break;
             };
-            if let Some(bytes) = P::key(&request) {
-                cx.scouted.add(cx.instance.store.key(protocol.db(), bytes));
-            }
+            // Only the id is kept, so the input need not stay borrowed.
+            keys.extend(
+                P::key(&request).map(|bytes| Key { bytes: &[], ..cx.instance.store.key(protocol.db(), bytes) }),
+            );
             input = input.get(consumed..).unwrap_or_default();
         }
+        self.is_scouted = input.is_empty();
     }
 
     pub fn serve<P: Protocol>(
@@ -153,23 +195,20 @@ impl Stream {
         out: &mut Vec<u8>,
     ) -> Progress {
         let mut consumed = self.to_discard;
-        let mut slice_started = None;
+        let mut slice = Slice::default();
         let status = loop {
             if input.len().saturating_sub(consumed) < self.needed.max(1) {
                 break Status::NeedsInput;
             }
-            let flow = self.serve_batch(protocol, input, &mut consumed, cx, client, out);
-            cx.remember(None);
-            cx.access.settle();
-            cx.report_samples_if_many();
+            let flow = cx.batch(|cx| self.serve_batch(protocol, (input, &mut consumed), &mut slice, cx, client, out));
             match flow {
                 Flow::Next if consumed >= input.len() || self.needed > 0 => break Status::NeedsInput,
-                Flow::Next if slice_started.get_or_insert_with(Instant::now).elapsed() < TIME_SLICE => {}
+                Flow::Next if !slice.is_over(cx) => {}
                 Flow::Next | Flow::Again => {
                     cx.counters.count(Counter::Yields);
                     break Status::Busy;
                 }
-                Flow::Later => break Status::Waiting,
+                Flow::Park => break Status::Parked,
                 Flow::WaitForMemory => break Status::NeedsMemory,
                 Flow::Close => break Status::Close,
                 Flow::Shutdown => break Status::Shutdown,
@@ -183,8 +222,8 @@ impl Stream {
     fn serve_batch<P: Protocol>(
         &mut self,
         protocol: &mut P,
-        input: &[u8],
-        consumed: &mut usize,
+        (input, consumed): (&[u8], &mut usize),
+        slice: &mut Slice,
         cx: &mut Context,
         client: &Client,
         out: &mut Vec<u8>,
@@ -192,7 +231,7 @@ impl Stream {
         let mut batch = ArrayVec::<Parsed<P::Request<'_>>, PREFETCH_KEYS>::new();
         let mut keys = ArrayVec::<Key, PREFETCH_KEYS>::new();
         // `keyed` has a bit for each request of the batch, set if it has a key in `keys`.
-        let (mut keyed, mut all_scouted) = (0_u64, true);
+        let (mut keyed, is_scouted) = (0_u64, self.is_scouted);
         let most = if protocol.may_batch() { PREFETCH_KEYS } else { 1 };
         let (store, db) = (&cx.instance.store, protocol.db());
         // What `self` becomes if the whole batch runs. Stopping short leaves it blank, as the rest is parsed afresh.
@@ -220,37 +259,37 @@ impl Stream {
             end += len;
             tail.resume = Resume::default();
             if let Some(bytes) = key {
-                match cx.scouted.take(bytes) {
-                    Some(key) => keys.push(key),
-                    None => {
-                        keys.push(store.key(db, bytes));
-                        all_scouted = false;
-                    }
-                }
+                keys.push(store.key(db, bytes));
                 keyed |= 1 << at;
             }
         }
-        if !all_scouted {
-            cx.access.prefetch(&mut keys);
+        if !is_scouted && !keys.is_empty() {
+            cx.prefetch(&keys);
         }
-        tail.last_keys = keys.len();
-        let mut keys = keys.iter();
+        tail.last_keys = keys.len() as u8;
+        let mut keys = keys.iter_mut();
         for (at, parsed) in batch.iter().enumerate() {
             let Parsed::Complete { request, consumed: len } = parsed else { break };
-            if out.len() >= OUTPUT_HIGH_WATER {
+            let is_timed = std::mem::replace(&mut slice.follows_slow_request, !P::is_quick(request));
+            if out.len() >= OUTPUT_HIGH_WATER || (is_timed || slice.follows_slow_request) && slice.is_over(cx) {
                 return Flow::Again;
             }
-            let key = if keyed >> at & 1 != 0 { keys.next() } else { None };
             cx.db = protocol.db();
-            if key.is_some_and(|key| cx.must_wait_for(&Key { db: cx.db, ..*key })) {
+            let key = if keyed >> at & 1 != 0 { keys.next() } else { None }.map(|key| {
+                // An earlier request of the batch may have chosen another database.
+                if cx.db != db {
+                    *key = key.in_db(cx.db);
+                }
+                &*key
+            });
+            if key.is_some_and(|key| cx.must_wait_for(key)) {
                 return Flow::WaitForMemory;
             }
-            cx.remember(key);
-            cx.access.prefetch_next_value();
-            let flow = if cx.sampler.wants(key.map(|key| key.hash)) {
+            cx.prefetch_next_value();
+            let flow = if cx.wants_sample() {
                 execute_sampled(protocol, request, (key, *len), cx, client, out)
             } else {
-                protocol.execute(request, cx, client, out)
+                protocol.execute(request, key, cx, client, out)
             };
             match flow {
                 Flow::Next => *consumed += len,
@@ -273,8 +312,24 @@ fn execute_sampled<P: Protocol>(
     client: &Client,
     out: &mut Vec<u8>,
 ) -> Flow {
-    let (replied, probe) = (out.len(), cx.start_probe());
-    let flow = protocol.execute(request, cx, client, out);
-    cx.end_request(&probe, key, request_bytes + out.len().saturating_sub(replied));
-    flow
+    cx.sampled(key, |cx| {
+        let replied = out.len();
+        (protocol.execute(request, key, cx, client, out), request_bytes + out.len().saturating_sub(replied))
+    })
+}
+
+/// A connection's time in one turn. The clock is read only after a whole batch, and around a request that may be slow.
+#[derive(Default)]
+struct Slice {
+    started_us: Option<u64>,
+    follows_slow_request: bool,
+}
+
+impl Slice {
+    /// The slice starts with the first call, so every turn answers at least one request.
+    #[inline]
+    fn is_over(&mut self, cx: &Context) -> bool {
+        let now_us = cx.elapsed_us();
+        now_us - *self.started_us.get_or_insert(now_us) >= TIME_SLICE_US
+    }
 }

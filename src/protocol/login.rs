@@ -6,12 +6,13 @@
 use super::driver::{Flow, Parsed, Progress, Protocol, Resume, Status, Stream};
 use crate::command::Context;
 use crate::instance::Client;
+use crate::store::Key;
 
 /// Room for any login that the password file can hold.
 pub const MAX_REQUEST_BYTES: usize = 4096;
 
 pub trait Login: Protocol {
-    /// Answers a login with [`crate::command::access::log_in`], and refuses anything else.
+    /// Answers a login with [`crate::command::login::log_in`], and refuses anything else.
     fn before_login(
         &mut self,
         request: &Self::Request<'_>,
@@ -38,7 +39,18 @@ impl<P: Login> Protocol for Gate<'_, P> {
         None
     }
 
-    fn execute(&mut self, request: &Self::Request<'_>, cx: &mut Context, client: &Client, out: &mut Vec<u8>) -> Flow {
+    fn is_quick(_: &Self::Request<'_>) -> bool {
+        true
+    }
+
+    fn execute(
+        &mut self,
+        request: &Self::Request<'_>,
+        _: Option<&Key>,
+        cx: &mut Context,
+        client: &Client,
+        out: &mut Vec<u8>,
+    ) -> Flow {
         // A request behind a successful login is left for the ordinary path.
         if client.must_log_in() { self.0.before_login(request, cx, client, out) } else { Flow::Again }
     }

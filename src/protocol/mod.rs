@@ -12,9 +12,9 @@ pub mod text;
 
 use std::sync::Arc;
 
-use driver::{Progress, Stream};
+use driver::{Progress, Scouted, Stream};
 
-use crate::command::Context;
+use crate::command::{Context, Continuation};
 use crate::config::Speaks;
 use crate::instance::Client;
 
@@ -30,30 +30,31 @@ enum Dialect {
 pub struct Session {
     dialect: Dialect,
     stream: Stream,
+    continuation: Option<Box<Continuation>>,
     pub client: Arc<Client>,
 }
 
 impl Session {
     pub fn new(speaks: Speaks, client: Arc<Client>) -> Self {
-        Self { dialect: Dialect::Undecided(speaks), stream: Stream::default(), client }
+        Self { dialect: Dialect::Undecided(speaks), stream: Stream::default(), continuation: None, client }
     }
 
     /// Answers requests from the start of `input`. The caller drops the bytes consumed, and calls again with the
     /// rest as the status says. No lock is held on return.
     pub fn serve(&mut self, input: &[u8], cx: &mut Context, out: &mut Vec<u8>) -> Progress {
+        if let Dialect::Undecided(speaks) = self.dialect {
+            match detect::dialect(speaks, input) {
+                Ok(dialect) => self.dialect = dialect,
+                Err(status) => return Progress { consumed: 0, status },
+            }
+        }
         let (stream, client) = (&mut self.stream, &*self.client);
-        match &mut self.dialect {
+        cx.serving(client.connection(), &mut self.continuation, |cx| match &mut self.dialect {
             Dialect::Text(text) => stream.serve_guarded(text, input, cx, client, out),
             Dialect::Resp(resp) => stream.serve_guarded(resp, input, cx, client, out),
             Dialect::Binary => stream.serve_guarded(&mut binary::Binary, input, cx, client, out),
-            Dialect::Undecided(speaks) => match detect::dialect(*speaks, input) {
-                Ok(dialect) => {
-                    self.dialect = dialect;
-                    self.serve(input, cx, out)
-                }
-                Err(status) => Progress { consumed: 0, status },
-            },
-        }
+            Dialect::Undecided(_) => unreachable!("it was just decided"),
+        })
     }
 
     /// How many keys [`Self::scout`] is likely to find. With none it is not worth calling.
@@ -62,12 +63,12 @@ impl Session {
         if self.client.must_log_in() { 0 } else { self.stream.keys_to_scout() }
     }
 
-    /// Adds the first keys in `input` to `cx.scouted`.
-    pub fn scout(&self, input: &[u8], cx: &mut Context) {
+    /// Adds the first keys in `input` to those that the caller will prefetch.
+    pub fn scout(&mut self, input: &[u8], cx: &Context, keys: &mut Scouted) {
         match &self.dialect {
-            Dialect::Text(text) => self.stream.scout(text, input, cx),
-            Dialect::Resp(resp) => self.stream.scout(resp, input, cx),
-            Dialect::Binary => self.stream.scout(&binary::Binary, input, cx),
+            Dialect::Text(text) => self.stream.scout(text, input, cx, keys),
+            Dialect::Resp(resp) => self.stream.scout(resp, input, cx, keys),
+            Dialect::Binary => self.stream.scout(&binary::Binary, input, cx, keys),
             Dialect::Undecided(_) => {}
         }
     }
@@ -79,10 +80,8 @@ impl Session {
 
     /// The memory held for the connection, such as a queued transaction. It counts against the budget.
     pub fn heap_bytes(&self) -> usize {
-        match &self.dialect {
-            Dialect::Resp(resp) => resp.heap_bytes(),
-            Dialect::Undecided(_) | Dialect::Text(_) | Dialect::Binary => 0,
-        }
+        let queued = if let Dialect::Resp(resp) = &self.dialect { resp.heap_bytes() } else { 0 };
+        queued + self.continuation.as_ref().map_or(0, |continuation| continuation.heap_bytes())
     }
 
     /// Gives back what the connection holds in the store.
@@ -90,6 +89,5 @@ impl Session {
         if let Dialect::Resp(resp) = self.dialect {
             resp.close(cx);
         }
-        cx.access.release();
     }
 }

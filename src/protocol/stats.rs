@@ -79,34 +79,24 @@ impl Report<'_> {
 /// Calls `emit` with each figure of a group. The general one has no name, and `reset` has no figures.
 pub fn report(group: &[u8], cx: &mut Context, emit: &mut dyn FnMut(&str, &str)) -> Result<(), Refusal> {
     let report = &mut Report(emit);
-    cx.access.release();
     match group {
         b"" => general(cx, report),
         b"settings" => settings(cx.instance, report),
-        b"items" => items(&usage(cx), report),
-        b"slabs" => slabs(&usage(cx), report),
-        b"sizes" => sizes(&usage(cx), report),
+        b"items" => items(&cx.usage(), report),
+        b"slabs" => slabs(&cx.usage(), report),
+        b"sizes" => sizes(&cx.usage(), report),
         b"conns" => connections(cx, report),
         b"loops" => loops(cx.instance, report),
         b"hotkeys" if cx.instance.config.allow_dumps => hot_keys(cx, report),
         b"hotkeys" => return Err(Refusal::Disabled),
-        b"reset" => {
-            cx.instance.reset_counters();
-            cx.access.reset_tally();
-        }
+        b"reset" => cx.reset_statistics(),
         _ => return Err(Refusal::Missing),
     }
     Ok(())
 }
 
-fn usage(cx: &mut Context) -> Usage {
-    let usage = cx.access.usage();
-    cx.access.release();
-    usage
-}
-
 fn general(cx: &mut Context, report: &mut Report) {
-    let (instance, usage, totals, process) = (cx.instance, usage(cx), cx.instance.totals(), Resources::read());
+    let (instance, usage, totals, process) = (cx.instance, cx.usage(), cx.instance.totals(), Resources::read());
     let seconds = |time: Duration| format!("{}.{:06}", time.as_secs(), time.subsec_micros());
     report.add("pid", std::process::id());
     report.add("uptime", instance.clock.uptime_secs());

@@ -7,22 +7,16 @@ use std::sync::atomic::Ordering::Relaxed;
 use mio::unix::SourceFd;
 use mio::{Interest, Registry};
 use rustix::io::Errno;
-use socket2::{Domain, SockAddr, Socket, Type};
+use socket2::{Domain, Socket, Type};
 
 use super::Control;
 use super::event_loop::LISTENERS;
 use super::listen::Listener;
 use crate::instance::{Counter, Counters, Instance};
+use crate::mailbox::{Accepted, Message};
 
 const ACCEPTS_PER_TURN: usize = 64;
 const REFUSAL: &[u8] = b"ERROR Too many open connections\r\n";
-
-pub struct Accepted {
-    pub socket: Socket,
-    pub peer: SockAddr,
-    /// The listener's place in the configuration.
-    pub listener: usize,
-}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Backlog {
@@ -72,7 +66,7 @@ impl Acceptor {
                         Ok(())
                     }
                     Ok((socket, peer)) => {
-                        deal(Accepted { socket, peer, listener: listener.number }, own, instance, control);
+                        deal(Accepted { socket, peer, listener: listener.number }, own, instance);
                         Ok(())
                     }
                     Err(Errno::MFILE | Errno::NFILE) => refuse_with_spare(listener, control, counters),
@@ -103,13 +97,10 @@ fn refuse_with_spare(listener: &Listener, control: &Control, counters: &Counters
     outcome
 }
 
-fn deal(accepted: Accepted, own: usize, instance: &Instance, control: &Control) {
+fn deal(accepted: Accepted, own: usize, instance: &Instance) {
     let load = |number: &usize| (instance.loops[*number].connections.load(Relaxed), *number != own);
     let chosen = (0..instance.loops.len()).min_by_key(load).unwrap_or(own);
     instance.loops[chosen].connections.fetch_add(1, Relaxed);
-    let mailbox = &control.mailboxes[chosen];
-    mailbox.handed.lock().expect("no loop panics while it holds a mailbox").push(accepted);
-    if chosen != own {
-        mailbox.wake();
-    }
+    let (mailbox, message) = (&instance.loops[chosen].mailbox, Message::Accepted(accepted.into()));
+    if chosen == own { mailbox.leave(message) } else { mailbox.send(message) }
 }

@@ -11,7 +11,7 @@ use super::tls::{RECORD_BYTES, TlsFilter};
 use crate::command::Context;
 use crate::instance::{Counter, Counters};
 use crate::protocol::Session;
-use crate::protocol::driver::Status;
+use crate::protocol::driver::{Scouted, Status};
 
 pub struct Connection {
     pub socket: OwnedFd,
@@ -78,7 +78,7 @@ impl Connection {
     /// read, and would wait for ever if we waited for them.
     #[inline]
     pub fn wants_read_ahead(&self) -> bool {
-        self.blocked && self.readable && matches!(self.status, Status::NeedsInput | Status::Busy | Status::Waiting)
+        self.blocked && self.readable && matches!(self.status, Status::NeedsInput | Status::Busy)
     }
 
     /// Whether reading on would take more memory, for a request that outgrows an ordinary buffer.
@@ -115,20 +115,20 @@ impl Connection {
 
     #[inline]
     pub fn wants_execute(&self) -> bool {
-        matches!(self.status, Status::Busy | Status::Waiting) && self.output.is_empty()
+        self.status == Status::Busy && self.output.is_empty()
     }
 
     #[inline]
-    pub fn unanswered(&self) -> &[u8] {
-        &self.input[self.consumed..]
+    pub fn scout(&mut self, cx: &Context, keys: &mut Scouted) {
+        self.session.scout(&self.input[self.consumed..], cx, keys);
     }
 
     #[inline]
-    pub fn execute(&mut self, cx: &mut Context, buffers: &mut Buffers) {
+    pub fn execute(&mut self, cx: &mut Context, buffers: &mut Buffers, now_ms: u64) {
         if !self.wants_execute() {
             return;
         }
-        self.session.client.last_active_ms.store(cx.now().ms, Relaxed);
+        self.session.client.last_active_ms.store(now_ms, Relaxed);
         buffers.outputs.exchange(&mut self.output, BUFFER_BYTES);
         let progress = self.session.serve(&self.input[self.consumed..], cx, &mut self.output);
         self.consumed += progress.consumed;
@@ -204,7 +204,8 @@ impl Connection {
             Status::NeedsMemory => Next::Memory,
             Status::NeedsInput if self.ended => Next::Close,
             Status::NeedsInput if !self.readable => Next::Event,
-            Status::NeedsInput | Status::Busy | Status::Waiting => Next::Turn,
+            Status::Parked => Next::Event,
+            Status::NeedsInput | Status::Busy => Next::Turn,
         }
     }
 

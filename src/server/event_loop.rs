@@ -10,7 +10,7 @@ use mio::{Events, Interest, Poll, Token};
 use slab::Slab;
 
 use super::Control;
-use super::accept::{Accepted, Acceptor, Backlog};
+use super::accept::{Acceptor, Backlog};
 use super::budget::{Budget, REVIEW_MS};
 use super::buffers::Buffers;
 use super::connection::{Connection, Next};
@@ -19,8 +19,10 @@ use super::tls::TlsFilter;
 use super::wait::Waiter;
 use crate::command::Context;
 use crate::instance::{Client, Counter, Instance, LoopState, Peak};
+use crate::mailbox::{Accepted, ConnectionId, Message};
 use crate::protocol::Session;
-use crate::protocol::driver::Status;
+use crate::protocol::driver::{Scouted, Status};
+use crate::store::Upkeep;
 
 pub const WAKER: Token = Token(usize::MAX);
 pub const LISTENERS: Token = Token(usize::MAX - 1);
@@ -32,7 +34,7 @@ const GROUP_BYTES: usize = 64 << 10;
 const LARGE_OUTPUT_BYTES: usize = 256 << 10;
 const RESERVED_CONNECTIONS: usize = 1 << 16;
 /// Over budget, a request is begun with a read of this size, so that a large one holds little while it waits.
-const THRIFTY_READ_BYTES: usize = 4 << 10;
+const FIRST_READ_BYTES: usize = 4 << 10;
 const TICK_MS: u64 = 100;
 /// The time that upkeep may take in one turn, give or take its last step.
 const UPKEEP_SLICE: Duration = Duration::from_micros(250);
@@ -57,7 +59,9 @@ pub struct EventLoop<'s> {
     budget: Budget<'s>,
     opened: u64,
     next_tick_ms: u64,
-    upkeep_due: bool,
+    /// The time, for connections' sake. Commands read the clock for themselves.
+    now_ms: u64,
+    upkeep: Upkeep,
     /// Some connection was not read ahead for lack of memory. No event will tell when there is some again.
     read_ahead_put_off: bool,
 }
@@ -89,7 +93,8 @@ impl<'s> EventLoop<'s> {
             budget: Budget::new(instance),
             opened: 0,
             next_tick_ms: 0,
-            upkeep_due: false,
+            now_ms: instance.clock.now().ms,
+            upkeep: Upkeep::Done,
             read_ahead_put_off: false,
         }
     }
@@ -108,29 +113,24 @@ impl<'s> EventLoop<'s> {
     }
 
     fn timeout(&self) -> Duration {
-        let is_urgent = |&number: &usize| self.connections[number].status != Status::Waiting;
-        if self.ready.iter().any(is_urgent) || self.upkeep_due || self.acceptor.backlog == Backlog::Waiting {
+        if !self.ready.is_empty() || self.upkeep == Upkeep::Busy || self.acceptor.backlog == Backlog::Waiting {
             Duration::ZERO
-        } else if !self.ready.is_empty() || self.is_saving() {
+        } else if self.upkeep == Upkeep::Stalled {
             Duration::from_millis(1)
         } else if self.budget.has_waiting() || self.budget.is_over() {
             Duration::from_millis(REVIEW_MS)
         } else {
-            Duration::from_millis(self.next_tick_ms.saturating_sub(self.cx.now().ms))
+            Duration::from_millis(self.next_tick_ms.saturating_sub(self.now_ms))
         }
     }
 
-    fn is_saving(&self) -> bool {
-        self.cx.instance.snapshots.as_ref().is_some_and(|snapshots| snapshots.is_busy())
-    }
-
     fn read_clock(&mut self) {
-        self.cx.access.set_now(self.cx.instance.clock.now());
+        self.now_ms = self.cx.now().ms;
     }
 
     fn turn(&mut self, events: &Events) {
         self.read_clock();
-        let polled_ms = self.cx.now().ms;
+        let polled_ms = self.now_ms;
         let mut has_mail = false;
         for event in events {
             match event.token() {
@@ -142,6 +142,10 @@ impl<'s> EventLoop<'s> {
                     connection.hung_up |= failed || event.is_read_closed();
                     connection.readable |= event.is_readable() || connection.hung_up;
                     connection.blocked &= !(failed || event.is_writable());
+                    // Nobody is left to hear how a parked request ends.
+                    if failed && connection.status == Status::Parked {
+                        connection.status = Status::Close;
+                    }
                     if !connection.account.is_waiting() {
                         self.make_ready(number);
                     }
@@ -154,17 +158,34 @@ impl<'s> EventLoop<'s> {
             has_mail = true;
         }
         if has_mail {
-            let handed = &self.control.mailboxes[self.number].handed;
-            let handed = std::mem::take(&mut *handed.lock().expect("no loop panics while it holds a mailbox"));
-            handed.into_iter().for_each(|accepted| self.open(accepted));
+            self.read_mail();
         }
         self.enforce_budget(polled_ms);
-        if self.cx.now().ms >= self.next_tick_ms {
+        if self.now_ms >= self.next_tick_ms {
             self.tick();
         }
-        self.upkeep_due |= self.is_saving();
-        if self.upkeep_due {
-            self.upkeep();
+        if self.upkeep != Upkeep::Done || self.cx.has_urgent_upkeep() {
+            self.keep_up();
+        }
+    }
+
+    fn read_mail(&mut self) {
+        for message in self.state.mailbox.take() {
+            match message {
+                Message::Accepted(accepted) => self.open(*accepted),
+                Message::Wake(connection) => self.wake(connection),
+                Message::Upkeep => self.upkeep = Upkeep::Busy,
+            }
+        }
+    }
+
+    fn wake(&mut self, id: ConnectionId) {
+        let is_parked = |connection: &&mut Connection| {
+            connection.session.client.connection() == id && connection.status == Status::Parked
+        };
+        if let Some(connection) = self.connections.get_mut(id.slot).filter(is_parked) {
+            connection.status = Status::Busy;
+            self.make_ready(id.slot);
         }
     }
 
@@ -206,7 +227,7 @@ impl<'s> EventLoop<'s> {
             if is_restrained && connection.input_must_grow() {
                 connection.status = Status::NeedsMemory;
             } else if is_restrained && connection.input.capacity() == 0 {
-                connection.input.reserve_exact(THRIFTY_READ_BYTES);
+                connection.input.reserve_exact(FIRST_READ_BYTES);
                 self.taking_part.push(number);
             } else {
                 let (needed, least_read) = (connection.session.needed(), connection.least_read());
@@ -219,22 +240,22 @@ impl<'s> EventLoop<'s> {
 
     /// Prefetches for as many of these connections as make one full batch, and returns how many that is.
     fn scout(&mut self, numbers: &[usize]) -> usize {
-        self.cx.scouted.clear();
-        let mut count = 0;
-        for connection in numbers.iter().map(|&number| &self.connections[number]) {
+        let (mut scouted, mut count) = (Scouted::new(), 0);
+        for &number in numbers {
+            let connection = &mut self.connections[number];
             let keys =
                 if connection.wants_execute() && numbers.len() > 1 { connection.session.keys_to_scout() } else { 0 };
             // One that prefetches for itself would push the others' items out of the cache before their turn.
-            if count > 0 && (keys == 0 || keys > self.cx.scouted.room()) {
+            if count > 0 && (keys == 0 || keys > scouted.remaining_capacity()) {
                 break;
             }
             count += 1;
             if keys == 0 {
                 return count;
             }
-            connection.session.scout(connection.unanswered(), &mut self.cx);
+            connection.scout(&self.cx, &mut scouted);
         }
-        self.cx.scouted.prefetch(&mut self.cx.access);
+        self.cx.prefetch(&scouted);
         count
     }
 
@@ -246,20 +267,19 @@ impl<'s> EventLoop<'s> {
                 scouted_to += self.scout(&group[at..]);
             }
             let connection = &mut self.connections[number];
-            self.cx.thrifty = self.budget.restrains(&connection.account);
+            self.cx.is_over_budget = self.budget.restrains(&connection.account);
             bytes += connection.input.len();
-            connection.execute(&mut self.cx, &mut self.buffers);
+            connection.execute(&mut self.cx, &mut self.buffers, self.now_ms);
             bytes += connection.output.len();
             // The next connection must find a large reply already counted.
             if connection.output.capacity() > LARGE_OUTPUT_BYTES {
-                self.budget.update(connection, self.cx.now().ms);
+                self.budget.update(connection, self.now_ms);
             }
             self.state.reply_bytes.store(0, Relaxed);
             if connection.status == Status::Shutdown {
                 self.control.stop();
             }
         }
-        self.cx.scouted.clear();
         bytes
     }
 
@@ -273,7 +293,7 @@ impl<'s> EventLoop<'s> {
         let connection = &mut self.connections[number];
         connection.queued = false;
         let next = connection.end_turn(&mut self.buffers, self.budget.is_tight());
-        self.budget.update(connection, self.cx.now().ms);
+        self.budget.update(connection, self.now_ms);
         match next {
             Next::Event if !connection.wants_read_ahead() => {}
             Next::Event if self.budget.has_spare() => self.make_ready(number),
@@ -288,7 +308,7 @@ impl<'s> EventLoop<'s> {
     }
 
     fn open(&mut self, Accepted { socket, peer, listener }: Accepted) {
-        let (instance, now_ms) = (self.cx.instance, self.cx.now().ms);
+        let (instance, now_ms) = (self.cx.instance, self.now_ms);
         let entry = self.connections.vacant_entry();
         let interest = Interest::READABLE | Interest::WRITABLE;
         if let Err(error) =
@@ -301,6 +321,7 @@ impl<'s> EventLoop<'s> {
         }
         let client = Arc::new(Client {
             id: self.opened * instance.loops.len() as u64 + self.number as u64 + 1,
+            slot: entry.key() as u32,
             fd: socket.as_raw_fd(),
             peer: peer.as_socket(),
             local: socket.local_addr().ok().and_then(|address| address.as_socket()),
@@ -340,7 +361,7 @@ impl<'s> EventLoop<'s> {
 
     /// Connections are judged as of `polled_ms`, as nothing is known of what they have done since.
     fn enforce_budget(&mut self, polled_ms: u64) {
-        let now_ms = self.cx.now().ms;
+        let now_ms = self.now_ms;
         for number in self.budget.offenders(&self.connections, now_ms) {
             let connection = &self.connections[number];
             if self.budget.must_close(&connection.account, polled_ms) {
@@ -357,14 +378,13 @@ impl<'s> EventLoop<'s> {
     }
 
     fn tick(&mut self) {
-        let now_ms = self.cx.now().ms;
+        let now_ms = self.now_ms;
         let is_new_second = now_ms / 1000 != self.next_tick_ms.saturating_sub(TICK_MS) / 1000;
         self.next_tick_ms = now_ms + TICK_MS;
-        self.upkeep_due = true;
-        self.cx.sampler.tick();
-        self.cx.report_samples();
-        if let Some(snapshots) = self.cx.instance.snapshots.as_ref().filter(|_| self.number == 0) {
-            snapshots.tick(self.cx.now());
+        self.upkeep = Upkeep::Busy;
+        self.cx.tick();
+        if self.buffers.release_unused() | crate::script::release_if_idle() {
+            crate::sys::heap::trim();
         }
         if self.acceptor.backlog == Backlog::Stuck {
             self.acceptor.backlog = Backlog::Waiting;
@@ -388,13 +408,11 @@ impl<'s> EventLoop<'s> {
         self.connections.iter().filter(|(_, connection)| is_wanted(connection)).map(|(number, _)| number).collect()
     }
 
-    fn upkeep(&mut self) {
-        let (started, access, loops) = (Instant::now(), &mut self.cx.access, self.cx.instance.loops.len());
-        while self.upkeep_due && started.elapsed() < UPKEEP_SLICE {
-            self.upkeep_due = access.upkeep_step(self.number, loops);
-            if let Some(snapshots) = &self.cx.instance.snapshots {
-                self.upkeep_due |= snapshots.step(access, self.number, loops);
-            }
+    fn keep_up(&mut self) {
+        let started = Instant::now();
+        self.upkeep = self.cx.upkeep_step();
+        while self.upkeep == Upkeep::Busy && started.elapsed() < UPKEEP_SLICE {
+            self.upkeep = self.cx.upkeep_step();
         }
         self.cx.counters.observe(Peak::UpkeepUs, started.elapsed().as_micros() as u64);
     }

@@ -14,34 +14,21 @@ use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, RwLock};
+use std::sync::{Arc, RwLock};
 use std::thread::JoinHandle;
 
 use mio::{Poll, Waker};
 
 use crate::config::{Config, Endpoint};
 use crate::instance::Instance;
-use accept::Accepted;
+use crate::mailbox::Mailbox;
 use event_loop::EventLoop;
 use listen::Listener;
-
-/// How the other loops reach one loop.
-struct Mailbox {
-    waker: Waker,
-    /// Connections accepted on its behalf.
-    handed: Mutex<Vec<Accepted>>,
-}
-
-impl Mailbox {
-    fn wake(&self) {
-        self.waker.wake().expect("an eventfd can be written");
-    }
-}
 
 /// Stops a running server from any thread.
 pub struct Control {
     stopping: AtomicBool,
-    mailboxes: Vec<Mailbox>,
+    mailboxes: Vec<Arc<Mailbox>>,
     /// For refusing connections when there is no other descriptor. Loops accept under the read lock,
     /// so that none takes its place while it is given up.
     spare_descriptor: RwLock<Option<OwnedFd>>,
@@ -50,7 +37,7 @@ pub struct Control {
 impl Control {
     pub fn stop(&self) {
         self.stopping.store(true, Ordering::Release);
-        self.mailboxes.iter().for_each(Mailbox::wake);
+        self.mailboxes.iter().for_each(|mailbox| mailbox.wake());
     }
 
     fn is_stopping(&self) -> bool {
@@ -79,10 +66,10 @@ impl Server {
 
     pub fn start(self) -> std::io::Result<Running> {
         let polls = self.listeners.iter().map(|_| Poll::new()).collect::<Result<Vec<_>, _>>()?;
-        let mailbox = |poll: &Poll| {
-            Waker::new(poll.registry(), event_loop::WAKER).map(|waker| Mailbox { waker, handed: Mutex::default() })
-        };
-        let mailboxes = polls.iter().map(mailbox).collect::<Result<_, _>>()?;
+        let mailboxes: Vec<_> = self.instance.loops.iter().map(|state| Arc::clone(&state.mailbox)).collect();
+        for (poll, mailbox) in polls.iter().zip(&mailboxes) {
+            mailbox.set_waker(Waker::new(poll.registry(), event_loop::WAKER)?);
+        }
         let spare_descriptor = RwLock::new(accept::spare_descriptor());
         let control = Arc::new(Control { stopping: AtomicBool::new(false), mailboxes, spare_descriptor });
         let mut running = Running { instance: self.instance, control, threads: Vec::new() };

@@ -3,20 +3,22 @@
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
+
+use arrayvec::ArrayVec;
 
 use super::format::{CHUNK_HEADER_BYTES, HEADER_BYTES, Header, Unreadable};
 use super::record::{HEATS, Reader, Record};
-use crate::clock::Now;
-use crate::store::{Access, DATABASES, Key, PREFETCH_KEYS, Scope, Store, WhenFull};
+use crate::clock::{Clock, Now};
+use crate::store::{DATABASES, Key, PREFETCH_KEYS, Scope, Store, Upkeep, WhenFull, Worker};
 
 const PROGRESS_EVERY: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub enum Failure {
     Unreadable(Unreadable),
-    /// The store does not evict, and has no room for everything.
+    /// There is no room for everything, and the store does not evict.
     DoesNotFit,
     Io(io::Error),
 }
@@ -36,33 +38,46 @@ pub fn read_header(file: &File) -> Result<Header, Failure> {
 }
 
 /// Returns how many items were left out for lack of room. After a failure the store is empty.
-pub fn load(file: &File, header: &Header, store: &Store, now: Now, threads: usize) -> Result<usize, Failure> {
+pub fn load(file: &File, header: &Header, store: &Store, clock: &Arc<Clock>) -> Result<usize, Failure> {
     if file.metadata()?.len() != header.file_bytes {
         return Err(DAMAGED);
     }
-    let refusing = store.when_full() == WhenFull::Refuse;
-    // What fitted before is all loaded, although the pages may fill a little differently this time.
+    let (refusing, now) = (store.when_full() == WhenFull::Refuse, clock.now());
+    let load_in = |heats: &[Option<u8>], spare_bytes| {
+        let outcome = heats.iter().try_fold(0, |left_out, &heat| {
+            let next = Mutex::new((HEADER_BYTES as u64, Instant::now()));
+            let pass = Pass { file, header, store, clock, now, heat, spare_bytes, next };
+            std::thread::scope(|scope| {
+                let workers: Vec<_> = (0..store.loops()).map(|_| scope.spawn(|| pass.work())).collect();
+                let counts = workers.into_iter().map(|worker| worker.join().expect("loading does not panic"));
+                Ok(left_out + counts.sum::<Result<usize, Failure>>()?)
+            })
+        });
+        outcome.inspect_err(|_| empty(store, clock))
+    };
+    // What fitted before is all loaded, although the pages may fill a little differently this time. The saved limit
+    // alone does not prove that: it may have been lowered a moment before.
     let fitted = header.memory_limit <= store.memory_limit() as u64 && (header.refusing || !refusing);
-    let passes: Vec<Option<u8>> = if fitted || refusing { vec![None] } else { (0..HEATS).rev().map(Some).collect() };
-    let outcome = passes.into_iter().try_fold(0, |left_out, heat| {
-        let next = Mutex::new((HEADER_BYTES as u64, Instant::now()));
-        let pass = Pass { file, header, store, now, heat, fitted, next };
-        std::thread::scope(|scope| {
-            let workers: Vec<_> = (0..threads).map(|_| scope.spawn(|| pass.work())).collect();
-            let counts = workers.into_iter().map(|worker| worker.join().expect("loading does not panic"));
-            Ok(left_out + counts.sum::<Result<usize, Failure>>()?)
-        })
-    });
-    let mut access = Access::new(store, now);
-    if outcome.is_ok() {
-        if header.flush_unix_ms != i64::MAX {
-            access.flush_at(now.at_unix_ms(header.flush_unix_ms));
-        }
-    } else {
-        (0..DATABASES as u8).for_each(|db| access.flush(db));
+    let spare_bytes = if fitted { store.memory_limit() / 25 + (1 << 20) } else { 0 };
+    let outcome = match (fitted || refusing).then(|| load_in(&[None], spare_bytes)) {
+        None | Some(Err(Failure::DoesNotFit)) if !refusing => load_in(&Vec::from_iter((0..HEATS).rev().map(Some)), 0),
+        outcome => outcome.expect("a store that refuses is loaded in one pass"),
+    };
+    if outcome.is_ok() && header.flush_unix_ms != i64::MAX {
+        alone(&mut Worker::new(store, clock), |worker| worker.flush_at(now.at_unix_ms(header.flush_unix_ms)));
     }
-    access.reset_tally();
+    store.reset_tally();
     outcome
+}
+
+fn alone<'s>(worker: &mut Worker<'s>, work: impl FnMut(&mut Worker<'s>)) {
+    Worker::atomically(worker, Scope::everything(), work).expect("a flush needs no room");
+}
+
+fn empty(store: &Store, clock: &Arc<Clock>) {
+    let mut worker = Worker::new(store, clock);
+    alone(&mut worker, |worker| (0..DATABASES as u8).for_each(|db| worker.flush(db)));
+    while worker.upkeep_step(0, 1) == Upkeep::Busy {}
 }
 
 /// One reading of the file, shared by the threads.
@@ -70,24 +85,27 @@ struct Pass<'a> {
     file: &'a File,
     header: &'a Header,
     store: &'a Store,
+    clock: &'a Arc<Clock>,
     now: Now,
-    /// If set, only items of this heat are loaded.
+    /// If set, only items of this heat are loaded, and those that do not fit are left out.
     heat: Option<u8>,
-    fitted: bool,
+    /// How far past the limit the store may go.
+    spare_bytes: usize,
     /// The offset of the next chunk, and when progress was last reported.
     next: Mutex<(u64, Instant)>,
 }
 
 impl Pass<'_> {
     fn work(&self) -> Result<usize, Failure> {
-        let (mut access, mut bytes, mut left_out) = (Access::new(self.store, self.now), Vec::new(), 0);
+        let (mut worker, mut bytes, mut left_out) = (Worker::new(self.store, self.clock), Vec::new(), 0);
+        worker.stop_evicting();
         while let Some((offset, chunk_header, len)) = self.claim_chunk()? {
             bytes.resize(len, 0);
             self.file.read_exact_at(&mut bytes, offset + CHUNK_HEADER_BYTES as u64)?;
             if self.header.chunk_header(offset, &bytes) != chunk_header {
                 return Err(DAMAGED);
             }
-            left_out += self.load_records(&mut access, &bytes)?;
+            left_out += Worker::batch(&mut worker, |worker| self.load_records(worker, &bytes))?;
         }
         Ok(left_out)
     }
@@ -110,37 +128,33 @@ impl Pass<'_> {
         Ok(Some((offset, chunk_header, len as usize)))
     }
 
-    fn load_records(&self, access: &mut Access, bytes: &[u8]) -> Result<usize, Failure> {
-        // Grouped by shard, so that a lock is taken once for many items.
-        let mut by_shard = vec![(Vec::<Key>::new(), Vec::<Record>::new()); self.store.shard_count()];
-        let mut reader = Reader(bytes);
+    fn load_records(&self, worker: &mut Worker, bytes: &[u8]) -> Result<usize, Failure> {
+        let down_secs = (self.now.unix_ms().saturating_sub(self.header.saved_unix_ms) / 1000).try_into().unwrap_or(0);
+        let (mut reader, mut left_out) = (Reader(bytes), 0);
         while !reader.0.is_empty() {
-            let record = Record::decode(&mut reader).ok_or(DAMAGED)?;
-            if self.heat.is_none_or(|heat| heat == record.heat()) && !self.now.has_reached(record.deadline(self.now)) {
-                let key = self.store.key(record.db, record.key);
-                let (keys, records) = &mut by_shard[access.number_of(key.hash)];
-                keys.push(key);
-                records.push(record);
+            let (mut keys, mut records) = (ArrayVec::<Key, PREFETCH_KEYS>::new(), ArrayVec::<_, PREFETCH_KEYS>::new());
+            while !reader.0.is_empty() && !keys.is_full() {
+                let record = Record::decode(&mut reader).ok_or(DAMAGED)?;
+                if self.heat.is_none_or(|heat| heat == record.heat())
+                    && !self.now.has_reached(record.deadline(self.now))
+                {
+                    keys.push(self.store.key(record.db, record.key));
+                    records.push(record);
+                }
+            }
+            worker.prefetch(&keys);
+            for (key, record) in keys.iter().zip(&records) {
+                let is_allowed = self.spare_bytes > 0 || record.weight <= self.store.value_limit();
+                if is_allowed && self.store.surplus_bytes() + self.spare_bytes as isize > record.weight as isize {
+                    let restore = |worker: &mut Worker| record.restore(worker, key, self.now, down_secs);
+                    Worker::with_key(worker, key, |worker| Worker::admitted(worker, restore)).expect("it is admitted");
+                } else if self.heat.is_some() {
+                    left_out += 1;
+                } else {
+                    return Err(Failure::DoesNotFit);
+                }
             }
         }
-        let down_secs = (self.now.unix_ms().saturating_sub(self.header.saved_unix_ms) / 1000).try_into().unwrap_or(0);
-        let mut left_out = 0;
-        for (keys, records) in by_shard.iter_mut().filter(|(keys, _)| !keys.is_empty()) {
-            access.atomically(Scope::Keys(&[keys[0]]), 0, |access| {
-                access.waive_limit();
-                for (keys, records) in keys.chunks_mut(PREFETCH_KEYS).zip(records.chunks(PREFETCH_KEYS)) {
-                    access.prefetch(keys);
-                    for (key, record) in keys.iter().zip(records) {
-                        let fits = || record.weight <= self.store.value_limit() && self.store.has_room(record.weight);
-                        if self.fitted || fits() {
-                            record.restore(access.shard(key), key, self.now, down_secs);
-                        } else {
-                            left_out += 1;
-                        }
-                    }
-                }
-            });
-        }
-        if left_out > 0 && self.store.when_full() == WhenFull::Refuse { Err(Failure::DoesNotFit) } else { Ok(left_out) }
+        Ok(left_out)
     }
 }

@@ -15,17 +15,17 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::mpsc::sync_channel;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use format::{Header, Unreadable};
 use load::Failure;
-use save::{Save, Writer};
+use save::Save;
 use write::{Draft, beside};
 
-use crate::clock::Now;
-use crate::store::{Access, Store};
+use crate::clock::{Clock, Now};
+use crate::mailbox::WakeHandle;
+use crate::store::{Store, Upkeep, Worker};
 
 /// A run that crashed went on issuing CAS values after its file was saved, and clients may still hold those. So each
 /// start skips a random number of values below this, and an old one matches by chance alone. A wider gap would soon
@@ -55,7 +55,8 @@ pub struct Report {
 #[derive(Default)]
 struct State {
     report: Report,
-    running: Option<Arc<Save>>,
+    /// The requests that wait for a save to finish.
+    waiting: Vec<WakeHandle>,
     last_started_ms: u64,
     /// Held so that no second server uses the same file.
     lock: Option<File>,
@@ -64,7 +65,7 @@ struct State {
 pub struct Snapshots {
     settings: Settings,
     state: Mutex<State>,
-    /// Whether a save is requested or running. The loops read this every turn.
+    /// Whether a save is requested or running.
     busy: AtomicBool,
 }
 
@@ -83,6 +84,16 @@ impl Snapshots {
         self.state().report.clone()
     }
 
+    /// The report, once save `number` has finished. Until then `None`, and `handle` is woken when a save does.
+    pub fn report_or_wake(&self, number: u64, handle: WakeHandle) -> Option<Report> {
+        let mut state = self.state();
+        if state.report.finished >= number {
+            return Some(state.report.clone());
+        }
+        state.waiting.push(handle);
+        None
+    }
+
     #[inline]
     pub fn is_busy(&self) -> bool {
         self.busy.load(Relaxed)
@@ -91,7 +102,7 @@ impl Snapshots {
     /// Asks for a save of an instant from now on, and returns the number that it will have.
     pub fn request(&self) -> u64 {
         let mut state = self.state();
-        state.report.requested = state.report.started + 1;
+        state.report.requested = state.report.requested.max(state.report.started + 1);
         self.busy.store(true, Relaxed);
         state.report.requested
     }
@@ -104,51 +115,40 @@ impl Snapshots {
         }
     }
 
-    /// A bounded part of the saving that falls to loop `owner` of `loops`. Returns whether more can be done at once.
-    pub fn step(self: &Arc<Self>, access: &mut Access, owner: usize, loops: usize) -> bool {
+    /// For one loop's upkeep. Gives `Busy` if it has started a save, whose walk is then every loop's upkeep.
+    pub fn start_if_requested(self: &Arc<Self>, worker: &mut Worker) -> Upkeep {
         if !self.is_busy() {
-            return false;
-        }
-        let running = self.state().running.clone();
-        match running {
-            Some(save) => save.step(access, owner, loops),
-            None => owner == 0 && self.start(access),
-        }
-    }
-
-    fn start(self: &Arc<Self>, access: &mut Access) -> bool {
-        // Upkeep asks after each step of a flush's sweep, and must not start a thread every time.
-        if !access.can_capture() {
-            return false;
+            return Upkeep::Done;
         }
         // Counted before the instant is taken, so that a request from here on gets a later save. Commands ask
-        // while they hold shards, so the state cannot be held while those are locked.
+        // while they hold locks, so the state cannot be held while the store is closed.
         let number = {
             let report = &mut self.state().report;
             if report.requested == report.finished {
-                return false;
+                return Upkeep::Done;
             }
-            report.started = report.finished + 1;
+            if report.started > report.finished {
+                // The next one, if that is requested, starts as soon as this has finished.
+                return if report.requested > report.started { Upkeep::Stalled } else { Upkeep::Done };
+            }
+            report.started += 1;
             report.started
         };
-        // The thread comes first, since a capture that has begun must be taken to its end.
-        let (snapshots, now, (handover, handed)) = (Arc::clone(self), access.now(), sync_channel::<Writer>(1));
+        let Some(save) = Save::begin(worker) else {
+            let report = &mut self.state().report;
+            (report.started, report.requested) = (number - 1, report.requested.max(number));
+            return Upkeep::Stalled;
+        };
+        let (snapshots, now) = (Arc::clone(self), save.instant());
+        self.state().last_started_ms = now.ms;
         let write = move || {
-            if let Ok(writer) = handed.recv() {
-                let began = Instant::now();
-                snapshots.finish(number, now, writer.write(&snapshots.settings.path), began.elapsed());
-            }
+            let began = Instant::now();
+            snapshots.finish(number, now, save.write(&snapshots.settings.path), began.elapsed());
         };
         if let Err(error) = std::thread::Builder::new().name("ostia-save".into()).spawn(write) {
-            self.state().last_started_ms = now.ms;
             self.finish(number, now, Err(io::Error::other(format!("no thread for it: {error}"))), Duration::ZERO);
-            return false;
         }
-        let Some((save, writer)) = save::begin(access) else { return false };
-        let mut state = self.state();
-        (state.running, state.last_started_ms) = (Some(Arc::new(save)), now.ms);
-        handover.send(writer).expect("the thread waits for its writer");
-        true
+        Upkeep::Busy
     }
 
     /// `written` is the size of the file that holds the store as of `instant`.
@@ -163,21 +163,23 @@ impl Snapshots {
         if outcome.is_ok() {
             state.report.last_saved_unix_secs = instant.unix_secs();
         }
-        (state.running, state.report.finished, state.report.last_error) = (None, number, outcome.err());
+        (state.report.finished, state.report.last_error) = (number, outcome.err());
         self.busy.store(state.report.requested > number, Relaxed);
+        state.waiting.drain(..).for_each(WakeHandle::wake);
     }
 
     /// Saves once the loops have ended, with a thread in the place of each.
-    pub fn save_at_exit(self: &Arc<Self>, store: &Store, now: Now, loops: usize) -> Result<(), String> {
+    pub fn save_at_exit(self: &Arc<Self>, store: &Store, clock: &Arc<Clock>) -> Result<(), String> {
         let (began, number) = (Instant::now(), self.request());
         std::thread::scope(|scope| {
-            for owner in 0..loops {
+            for owner in 0..store.loops() {
                 scope.spawn(move || {
-                    let mut access = Access::new(store, now);
+                    let mut worker = Worker::new(store, clock);
                     while self.state().report.finished < number {
-                        let is_waiting_for_sweep = self.state().running.is_none() && access.upkeep_step(owner, loops);
-                        if !self.step(&mut access, owner, loops) && !is_waiting_for_sweep {
+                        let started = if owner == 0 { self.start_if_requested(&mut worker) } else { Upkeep::Done };
+                        if started.max(worker.saving_step(owner)) != Upkeep::Busy {
                             std::thread::sleep(Duration::from_micros(500));
+                            worker.tick();
                         }
                     }
                 });
@@ -186,23 +188,23 @@ impl Snapshots {
         if let Some(message) = self.report().last_error {
             return Err(format!("{message}; any earlier file is unchanged"));
         }
-        let items = Access::new(store, now).usage().items();
+        let items = store.usage(clock.now()).items();
         log::info!("saved {items} items to {:?} in {:.2?}", self.settings.path, began.elapsed());
         Ok(())
     }
 
     /// Claims the file, checks that it can be replaced, and loads it if it may be.
-    pub fn load(&self, store: &Store, now: Now, threads: usize) -> Result<(), String> {
+    pub fn load(&self, store: &Store, clock: &Arc<Clock>) -> Result<(), String> {
         let (path, began) = (&self.settings.path, Instant::now());
         self.claim().map_err(|error| format!("cannot save to {path:?}: {error}"))?;
-        match self.load_file(store, now, threads) {
+        match self.load_file(store, clock) {
             Ok(Loaded::Nothing) => log::info!("starting empty: {path:?} does not exist yet"),
             Ok(Loaded::Spent) => log::warn!(
                 "starting empty: {path:?} was served from and not saved again, so its values may be out of date \
                  (--save-every would recover from the next crash)"
             ),
             Ok(Loaded::Items { left_out }) => {
-                let items = Access::new(store, now).usage().items();
+                let items = store.usage(clock.now()).items();
                 log::info!("loaded {items} items from {path:?} in {:.2?}", began.elapsed());
                 if left_out > 0 {
                     log::warn!("{left_out} of the least used or largest items did not fit in -m and were left out");
@@ -240,7 +242,7 @@ impl Snapshots {
         Draft::create(path, Header::default()).map(drop)
     }
 
-    fn load_file(&self, store: &Store, now: Now, threads: usize) -> Result<Loaded, Failure> {
+    fn load_file(&self, store: &Store, clock: &Arc<Clock>) -> Result<Loaded, Failure> {
         let spends = self.settings.save_every.is_none();
         let file = match File::options().read(true).write(spends).open(&self.settings.path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Loaded::Nothing),
@@ -251,7 +253,7 @@ impl Snapshots {
         if header.spent {
             return Ok(Loaded::Spent);
         }
-        let left_out = load::load(&file, &header, store, now, threads)?;
+        let left_out = load::load(&file, &header, store, clock)?;
         // On disk before any client can delete or overwrite a value that a crash would then bring back.
         if spends {
             file.write_all_at(&Header { spent: true, ..header }.encode(), 0)?;

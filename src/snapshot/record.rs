@@ -2,7 +2,7 @@
 
 use crate::clock::{Deadline, Now};
 use crate::store::collection::{self, List, ListMut, Map, MapMut, Stored, counters};
-use crate::store::{Item, Key, Kind, MAX_KEY_BYTES, NewItem, Shard, Standing};
+use crate::store::{Item, Key, Kind, MAX_KEY_BYTES, NewItem, Popularity, Worker};
 
 const KINDS: [Kind; 4] = [Kind::String, Kind::List, Kind::Map, Kind::Counters];
 const HAS_DEADLINE: u8 = 1 << 2;
@@ -25,7 +25,7 @@ fn put_stored(out: &mut Vec<u8>, bytes: Stored) {
 }
 
 pub fn encode(item: Item, now: Now, out: &mut Vec<u8>) {
-    let (standing, key) = (item.standing(), item.key());
+    let (popularity, key) = (item.popularity(now), item.key());
     let (expires, flags, cas) = (now.unix_ms_of(item.deadline()), item.flags(), item.cas());
     let marks = [
         (expires.is_some(), HAS_DEADLINE),
@@ -33,12 +33,12 @@ pub fn encode(item: Item, now: Now, out: &mut Vec<u8>) {
         (cas.is_some(), HAS_CAS),
         (item.is_stale(), STALE),
         (item.refresh_won(), REFRESH_WON),
-        (standing.fetched, FETCHED),
+        (popularity.fetched, FETCHED),
     ];
     let kind = KINDS.iter().position(|&kind| kind == item.kind()).expect("every kind is listed") as u8;
     let marks = marks.iter().fold(kind, |byte, &(is_set, bit)| byte | (u8::from(is_set) * bit));
-    out.extend_from_slice(&[marks, item.db() | standing.hits << 4]);
-    out.extend_from_slice(&standing.idle_secs.to_le_bytes());
+    out.extend_from_slice(&[marks, item.db() | popularity.hits << 4]);
+    out.extend_from_slice(&popularity.idle_secs.to_le_bytes());
     if let Some(unix_ms) = expires {
         out.extend_from_slice(&unix_ms.to_le_bytes());
     }
@@ -107,7 +107,7 @@ pub struct Record<'a> {
     expires_unix_ms: i64,
     cas: u64,
     flags: u32,
-    standing: Standing,
+    popularity: Popularity,
     marks: u8,
     pub db: u8,
 }
@@ -122,8 +122,8 @@ impl<'a> Record<'a> {
         let flags = u32::from_le_bytes(reader.optional(marks & HAS_FLAGS != 0)?);
         let cas = u64::from_le_bytes(reader.optional(marks & HAS_CAS != 0)?);
         let (key, body) = (reader.counted().filter(|key| key.len() <= MAX_KEY_BYTES)?, reader.counted()?);
-        let standing = Standing { hits: place >> 4 & 3, fetched: marks & FETCHED != 0, idle_secs };
-        let record = Self { key, body, weight: 0, expires_unix_ms, cas, flags, standing, marks, db: place & 15 };
+        let popularity = Popularity { hits: place >> 4 & 3, fetched: marks & FETCHED != 0, idle_secs };
+        let record = Self { key, body, weight: 0, expires_unix_ms, cas, flags, popularity, marks, db: place & 15 };
         Some(Self { weight: record.weigh()?, ..record })
     }
 
@@ -150,7 +150,7 @@ impl<'a> Record<'a> {
 
     /// How much the item was in use, from 0 to below [`HEATS`].
     pub fn heat(&self) -> u8 {
-        if self.standing.hits > 0 { self.standing.hits + 1 } else { self.standing.fetched.into() }
+        if self.popularity.hits > 0 { self.popularity.hits + 1 } else { self.popularity.fetched.into() }
     }
 
     #[inline]
@@ -158,13 +158,13 @@ impl<'a> Record<'a> {
         if self.marks & HAS_DEADLINE == 0 { Deadline::NEVER } else { now.at_unix_ms(self.expires_unix_ms) }
     }
 
-    /// Stores the item in a shard that has reserved the room. `down_secs` have passed since it was saved.
+    /// Stores the item in a scope that admits it. `down_secs` have passed since it was saved.
     #[inline]
-    pub fn restore(&self, shard: &mut Shard, key: &Key, now: Now, down_secs: u32) {
+    pub fn restore(&self, worker: &mut Worker, key: &Key, now: Now, down_secs: u32) {
         let kind = self.kind();
         let value = if kind == Kind::String { self.body } else { &collection::EMPTY };
-        let new = NewItem { kind, value, flags: self.flags, deadline: self.deadline(now) };
-        let mut entry = shard.put(key, new).expect("the room is reserved");
+        let new = NewItem { flags: self.flags, deadline: self.deadline(now), ..NewItem::new(kind, value) };
+        let mut entry = worker.put(key, new).expect("the room is reserved");
         let mut reader = Reader(self.body);
         match kind {
             Kind::String => {}
@@ -185,6 +185,9 @@ impl<'a> Record<'a> {
             entry.set_stale(self.marks & STALE != 0);
             entry.set_refresh_won(self.marks & REFRESH_WON != 0);
         }
-        entry.set_standing(Standing { idle_secs: self.standing.idle_secs.saturating_add(down_secs), ..self.standing });
+        entry.set_popularity(Popularity {
+            idle_secs: self.popularity.idle_secs.saturating_add(down_secs),
+            ..self.popularity
+        });
     }
 }

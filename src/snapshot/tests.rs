@@ -5,12 +5,17 @@ use std::collections::BTreeMap;
 use super::*;
 use crate::clock::Deadline;
 use crate::store::collection::{self, ListMut, MapMut};
-use crate::store::{Kind, NewItem, Options, Standing, WhenFull};
+use crate::store::tests::{alone, with_key};
+use crate::store::{Key, Kind, NewItem, NoRoom, Options, Popularity, WhenFull};
 
 const START: Now = Now { ms: 1_000_000, skew_ms: 0 };
 
 fn store(mebibytes: usize, loops: usize, when_full: WhenFull) -> Store {
     Store::new(&Options { memory_limit: mebibytes << 20, item_limit: 1 << 19, when_full, loops, ..Options::default() })
+}
+
+fn at(now: Now) -> Arc<Clock> {
+    Clock::manual(now).into()
 }
 
 struct Place(tempfile::TempDir);
@@ -29,68 +34,79 @@ impl Place {
     }
 
     fn save(&self, store: &Store) {
-        self.snapshots(None).save_at_exit(store, START, 2).unwrap();
+        self.snapshots(None).save_at_exit(store, &at(START)).unwrap();
     }
 
     fn load(&self, store: Store, now: Now) -> Result<Store, String> {
-        self.snapshots(None).load(&store, now, 2).map(|()| store)
+        self.snapshots(None).load(&store, &at(now)).map(|()| store)
     }
 }
 
 /// Every item's record, by database and key, without the marks of use that a read changes.
 fn contents(store: &Store, now: Now) -> BTreeMap<(u8, Vec<u8>), Vec<u8>> {
-    let (mut access, mut all) = (Access::new(store, now), BTreeMap::new());
+    let (mut worker, mut all) = (Worker::new(store, &at(now)), BTreeMap::new());
     for db in 0..16 {
         let mut cursor = Some(0);
-        while let Some(at) = cursor {
-            let next = access.scan(db, at, |item| {
+        while let Some(from) = cursor {
+            let next = worker.scan(db, from, usize::MAX, |item| {
                 let mut bytes = Vec::new();
                 record::encode(item, now, &mut bytes);
                 bytes[0] &= 0x7f;
                 bytes[1..6].fill(0);
                 all.insert((db, item.key().into_owned()), bytes);
             });
-            cursor = (next != 0).then_some(next);
+            cursor = next.ok().filter(|&next| next != 0);
         }
     }
     all
 }
 
-fn change_at_random(access: &mut Access, random: &mut fastrand::Rng) {
+fn change_at_random(worker: &mut Worker, random: &mut fastrand::Rng) {
     let number = random.usize(..6000);
     let name = format!("key{number}").repeat(if number.is_multiple_of(500) { 300 } else { 1 });
-    let key = access.store().key(random.u8(..2) * 15, name.as_bytes());
+    let key = worker.store().key(random.u8(..2) * 15, name.as_bytes());
     let most = if random.u8(..100) == 0 { 20_000 } else { 200 };
     let value = vec![random.u8(..); random.usize(..most)];
-    let deadline = if random.bool() { Deadline::NEVER } else { access.now().after_ms(random.i64(1..100_000)) };
-    let shard = access.shard_for_write(&key, value.len() + name.len());
-    match (random.u8(..8), shard.entry(&key)) {
+    let deadline = if random.bool() { Deadline::NEVER } else { worker.now().after_ms(random.i64(1..100_000)) };
+    let seed = random.u64(..);
+    with_key(worker, &key, |worker| change(worker, &key, &value, deadline, &mut fastrand::Rng::with_seed(seed)))
+        .unwrap();
+}
+
+fn change(
+    worker: &mut Worker,
+    key: &Key,
+    value: &[u8],
+    deadline: Deadline,
+    random: &mut fastrand::Rng,
+) -> Result<(), NoRoom> {
+    match (random.u8(..8), worker.entry(key)) {
         (0, Some(entry)) => entry.remove(),
         (1, Some(mut entry)) => entry.set_deadline(deadline),
         (2, Some(mut entry)) => entry.set_stale(true),
         (3, Some(mut entry)) => assert_ne!(entry.cas(), 0),
         (4..7, Some(mut entry)) => match entry.kind() {
-            Kind::String => entry.append(&value).unwrap(),
+            Kind::String => entry.append(value)?,
             Kind::List => (0..random.u32(..30))
                 .for_each(|time| ListMut::new(&mut entry).insert(0, &value[..value.len() / 9], time)),
             Kind::Map => (0..random.u8(..30))
                 .for_each(|field| _ = MapMut::new(&mut entry).set(&[field], &value[..value.len() / 9])),
-            Kind::Counters => _ = MapMut::new(&mut entry).set(name.as_bytes(), b"-12"),
+            Kind::Counters => _ = MapMut::new(&mut entry).set(key.bytes, b"-12"),
         },
         _ => {
             let kind = [Kind::String, Kind::String, Kind::List, Kind::Map, Kind::Counters][random.usize(..5)];
-            let value = if kind == Kind::String { &value[..] } else { &collection::EMPTY };
-            shard.put(&key, NewItem { kind, value, flags: random.u32(..2), deadline }).unwrap();
+            let value = if kind == Kind::String { value } else { &collection::EMPTY };
+            worker.put(key, NewItem { flags: random.u32(..2), deadline, ..NewItem::new(kind, value) })?;
         }
     }
-    access.settle();
+    Ok(())
 }
 
 fn varied(mebibytes: usize, changes: usize) -> Store {
     let (store, mut random) = (store(mebibytes, 2, WhenFull::Evict), fastrand::Rng::with_seed(3));
-    let mut access = Access::new(&store, START);
-    (0..changes).for_each(|_| change_at_random(&mut access, &mut random));
-    drop(access);
+    let mut worker = Worker::new(&store, &at(START));
+    (0..changes).for_each(|_| change_at_random(&mut worker, &mut random));
+    drop(worker);
     store
 }
 
@@ -101,23 +117,22 @@ fn a_save_while_serving_shows_the_instant_it_began() {
         let (saved, mut random) = (varied(mebibytes, 40_000), fastrand::Rng::with_seed(4));
         for _ in 0..2 {
             let place = Place::new();
-            let (snapshots, mut access) = (place.snapshots(None), Access::new(&saved, START));
-            while access.upkeep_step(0, 1) {}
+            let (snapshots, mut worker) = (place.snapshots(None), Worker::new(&saved, &at(START)));
+            while worker.upkeep_step(0, 1) == Upkeep::Busy {}
             let expected = contents(&saved, START);
             snapshots.request();
-            assert!(snapshots.step(&mut access, 0, 1));
+            assert_eq!(snapshots.start_if_requested(&mut worker), Upkeep::Busy);
             for step in 0.. {
-                (0..200).for_each(|_| change_at_random(&mut access, &mut random));
+                (0..200).for_each(|_| change_at_random(&mut worker, &mut random));
                 if flushes && step == 5 {
-                    [0, 15].into_iter().for_each(|db| access.flush(db));
+                    alone(&mut worker, |worker| [0, 15].into_iter().for_each(|db| worker.flush(db)));
                 }
-                access.upkeep_step(0, 1);
-                snapshots.step(&mut access, 0, 1);
+                (0..20).for_each(|_| _ = worker.upkeep_step(0, 1));
                 if !snapshots.is_busy() {
                     break;
                 }
             }
-            access.check();
+            worker.check();
             let loaded = place.load(store(64, 1, WhenFull::Evict), START).unwrap();
             assert!(expected.len() > 500 && contents(&loaded, START) == expected, "{mebibytes} MiB, {flushes}");
         }
@@ -134,30 +149,32 @@ fn time_spent_down_counts_against_deadlines() {
     let all = contents(&saved, START).len();
     let expected = contents(&saved, Now::at(START.ms + 40_000));
     assert!(expected.len() < all && contents(&loaded, later) == expected);
-    assert_eq!(Access::new(&loaded, later).usage().items(), expected.len());
+    assert_eq!(loaded.usage(later).items(), expected.len());
 }
 
 #[test]
 fn a_delayed_flush_survives_a_restart() {
     let (place, saved) = (Place::new(), varied(64, 100));
-    Access::new(&saved, START).flush_at(START.after_ms(10));
+    alone(&mut Worker::new(&saved, &at(START)), |worker| worker.flush_at(START.after_ms(10)));
     place.save(&saved);
     let loaded = place.load(store(64, 1, WhenFull::Evict), START).unwrap();
-    let counts = |ms| [0, 15].map(|db| Access::new(&loaded, Now::at(ms)).key_count(db) > 0);
+    let counts =
+        |ms| [0, 15].map(|db| alone(&mut Worker::new(&loaded, &at(Now::at(ms))), |worker| worker.key_count(db)) > 0);
     assert_eq!([counts(START.ms + 9), counts(START.ms + 10)], [[true, true], [false, true]]);
 }
 
 #[test]
 fn a_smaller_cache_keeps_the_hotter_items_or_refuses() {
     let (place, saved) = (Place::new(), store(32, 1, WhenFull::Evict));
-    let mut access = Access::new(&saved, START);
+    let mut worker = Worker::new(&saved, &at(START));
     for number in 0..60_000_u32 {
         let name = number.to_le_bytes();
         let key = saved.key(0, &name);
-        let mut entry = access.shard(&key).put(&key, NewItem::new(Kind::String, &[0; 400])).unwrap();
-        entry.set_standing(Standing { hits: u8::from(number % 10 == 0), fetched: false, idle_secs: 0 });
+        let popularity = Popularity { hits: u8::from(number % 10 == 0), fetched: false, idle_secs: 0 };
+        let new = NewItem::new(Kind::String, &[0; 400]);
+        with_key(&mut worker, &key, |worker| worker.put(&key, new).unwrap().set_popularity(popularity));
     }
-    drop(access);
+    drop(worker);
     place.save(&saved);
     let before = fs::read(place.path()).unwrap();
     assert!(place.load(store(8, 1, WhenFull::Refuse), START).err().unwrap().contains("does not fit"));
@@ -165,7 +182,7 @@ fn a_smaller_cache_keeps_the_hotter_items_or_refuses() {
     let loaded = place.load(store(8, 2, WhenFull::Evict), START).unwrap();
     let kept = contents(&loaded, START);
     assert!((0..60_000_u32).step_by(10).all(|number| kept.contains_key(&(0, number.to_le_bytes().into()))));
-    assert!(kept.len() > 15_000 && Access::new(&loaded, START).usage().used_bytes < 8_500_000);
+    assert!(kept.len() > 15_000 && loaded.usage(START).used_bytes < 8_500_000);
 }
 
 #[test]
@@ -175,7 +192,7 @@ fn a_file_is_served_from_once_unless_saves_are_periodic() {
         place.save(&varied(64, 100));
         for is_loaded in loads {
             let loaded = store(64, 1, WhenFull::Evict);
-            place.snapshots(save_every).load(&loaded, START, 1).unwrap();
+            place.snapshots(save_every).load(&loaded, &at(START)).unwrap();
             assert_eq!(!contents(&loaded, START).is_empty(), is_loaded, "{save_every:?}");
         }
     }
@@ -190,7 +207,7 @@ fn starts_from_one_file_do_not_issue_the_same_cas_values() {
         place.save(&saved);
         let firsts = [(); 3].map(|()| {
             let loaded = store(64, 1, WhenFull::Evict);
-            place.snapshots(save_every).load(&loaded, START, 1).unwrap();
+            place.snapshots(save_every).load(&loaded, &at(START)).unwrap();
             loaded.next_cas()
         });
         assert!(firsts.iter().all(|&first| first >= 1 << 32), "{save_every:?}: {firsts:?}");
@@ -231,6 +248,6 @@ fn a_newer_format_is_refused_and_left_alone() {
 fn a_file_that_another_server_uses_is_refused() {
     let place = Place::new();
     let first = place.snapshots(None);
-    first.load(&store(64, 1, WhenFull::Evict), START, 1).unwrap();
+    first.load(&store(64, 1, WhenFull::Evict), &at(START)).unwrap();
     assert!(place.load(store(64, 1, WhenFull::Evict), START).err().unwrap().contains("another ostia"));
 }

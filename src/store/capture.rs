@@ -1,145 +1,180 @@
 //! Copies out every item as it was at one instant, while the store goes on changing.
 //!
-//! Each item has a parity bit. Starting a capture flips the shard's parity, which marks all its items as not yet
-//! copied. A walk over the pages copies them, and so does anything about to change, move or remove one first.
+//! Each item has a parity bit. Starting a capture flips the store's parity, which marks all items as not yet copied.
+//! Each loop walks its partition and copies them, and so does anything about to change or remove one first. The copies
+//! wait here for whoever writes them out. When too many bytes wait, so do those who would add more.
 
-use super::access::{Access, Scope};
-use super::entry::Entry;
-use super::header::{self, Header};
-use super::item::Item;
-use super::shard::Shard;
-use super::slots::Slot;
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::time::{Duration, Instant};
+
+use super::index::Contents;
+use super::item::header::PARITY;
+use super::item::{Header, Item};
 use crate::clock::{Deadline, Now};
+use crate::sys::sync::{Lock, wait};
 
-/// The most pages that one step of the walk looks into.
-const STEP_PAGES: usize = 4;
-/// A step stops early once this much is waiting to be taken.
-const CHUNK_BYTES: usize = 128 << 10;
+pub const CHUNK_BYTES: usize = 128 << 10;
+/// With this much waiting, the walk rests.
+const RESTING_BYTES: usize = 4 << 20;
+/// Old values that writes push out come on top. With this much waiting, those writes wait too.
+const MAX_WAITING_BYTES: usize = 8 << 20;
+/// A capture is abandoned when it has held a write up for this long.
+const LONGEST_WAIT: Duration = Duration::from_secs(10);
 
 /// Appends an item, as of the given time, to a buffer.
 pub type Encoder = fn(Item, Now, &mut Vec<u8>);
 
-pub(super) struct Capture {
+/// What the writer of a capture gets next.
+pub enum Captured {
+    Chunk(Vec<u8>),
+    NotYet,
+    End,
+    /// The chunks were taken too slowly, and some items are missing.
+    Abandoned,
+}
+
+/// The store's state at the instant of a capture, apart from its items.
+#[derive(Clone, Copy)]
+pub struct Moment {
+    pub now: Now,
+    /// When database 0 is due to be flushed.
+    pub flush_at: Deadline,
+    pub next_cas: u64,
+}
+
+pub struct Capture {
     encode: Encoder,
-    instant: Now,
-    /// Where the walk goes on.
-    page: usize,
-    index: usize,
-    copied: Vec<u8>,
+    moment: Moment,
+    parity: u64,
+    chunks: Lock<VecDeque<Vec<u8>>>,
+    waiting_bytes: AtomicUsize,
+    /// Shards that were flushed before the walk had passed them.
+    flushed: Lock<Vec<Contents>>,
+    /// The partitions and flushed shards that have yet to be walked to their end.
+    unfinished: AtomicUsize,
+    is_abandoned: AtomicBool,
 }
 
-/// What one shard has copied since it was last asked.
-pub struct Captured {
-    pub bytes: Vec<u8>,
-    pub is_last: bool,
-}
-
-/// What the store has learned about an item's use, for carrying over a restart.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Standing {
-    /// From 0 to 3.
-    pub hits: u8,
-    pub fetched: bool,
-    pub idle_secs: u32,
-}
-
-impl Item<'_> {
-    pub fn standing(&self) -> Standing {
-        let hits = self.header.get(header::HITS) as u8;
-        Standing { hits, fetched: self.was_fetched(), idle_secs: self.idle_secs() as u32 }
-    }
-}
-
-impl Entry<'_> {
-    pub fn set_standing(&mut self, standing: Standing) {
-        let accessed = self.shard.now_secs.wrapping_sub(standing.idle_secs.into());
-        let bytes = self.shard.slots.get_mut(self.slot);
-        let header = Header::read(bytes).with(header::HITS, standing.hits.into());
-        header.with(header::FETCHED, standing.fetched.into()).with(header::ACCESSED, accessed).write(bytes);
-    }
-}
-
-impl Shard {
-    /// Copies the item if a capture is under way and has yet to.
-    #[inline(always)]
-    pub(super) fn preserve(&mut self, slot: Slot) {
-        if self.capture.is_some() {
-            self.copy_once(slot);
-        }
+impl Capture {
+    pub(super) fn new(encode: Encoder, moment: Moment, parity: u64, partitions: usize) -> Self {
+        let (chunks, waiting_bytes, flushed, is_abandoned) = Default::default();
+        Self { encode, moment, parity, chunks, waiting_bytes, flushed, unfinished: partitions.into(), is_abandoned }
     }
 
-    fn copy_once(&mut self, slot: Slot) {
-        let header = self.item(slot).header;
-        if header.is_item()
-            && header.get(header::PARITY) != self.parity
-            && let Some(mut capture) = self.capture.take()
-        {
-            if !capture.instant.has_reached(self.item(slot).deadline()) {
-                (capture.encode)(self.item(slot), capture.instant, &mut capture.copied);
+    pub fn moment(&self) -> Moment {
+        self.moment
+    }
+
+    pub fn take(&self) -> Captured {
+        let is_finished = self.is_finished();
+        let mut chunks = self.chunks.lock();
+        let is_ready = is_finished || chunks.front().is_some_and(|chunk| chunk.len() >= CHUNK_BYTES);
+        match is_ready.then(|| chunks.pop_front()).flatten() {
+            Some(chunk) => {
+                self.waiting_bytes.fetch_sub(chunk.len(), Relaxed);
+                Captured::Chunk(chunk)
             }
-            header.with(header::PARITY, self.parity).write(self.slots.get_mut(slot));
-            self.capture = Some(capture);
+            None if !is_finished => Captured::NotYet,
+            None if self.is_abandoned.load(Relaxed) => Captured::Abandoned,
+            None => Captured::End,
         }
     }
 
-    fn walk(&mut self) {
-        let Some(capture) = &self.capture else { return };
-        let (mut page, mut index) = (capture.page, capture.index);
-        let end = self.slots.page_bound.min(page + STEP_PAGES);
-        while page < end && self.capture.as_ref().is_some_and(|capture| capture.copied.len() < CHUNK_BYTES) {
-            if self.slots.header_if_any(Slot::new(page, index)).is_some() {
-                self.copy_once(Slot::new(page, index));
-                index += 1;
-            } else {
-                (page, index) = (page + 1, 0);
+    /// Copies nothing more. The walk goes on, as every item must have the new parity before the next capture.
+    pub fn abandon(&self) {
+        self.is_abandoned.store(true, Relaxed);
+    }
+
+    pub(super) fn is_finished(&self) -> bool {
+        self.unfinished.load(Acquire) == 0
+    }
+
+    pub(super) fn finish_part(&self) {
+        self.unfinished.fetch_sub(1, AcqRel);
+    }
+
+    pub(super) fn is_resting(&self) -> bool {
+        self.waiting_bytes.load(Relaxed) >= RESTING_BYTES && !self.is_abandoned.load(Relaxed)
+    }
+
+    #[inline]
+    pub(super) fn lacks(&self, header: Header) -> bool {
+        header.get(PARITY) != self.parity
+    }
+
+    fn encode(&self, item: Item, bytes: &mut Vec<u8>) -> Header {
+        if !self.moment.now.has_reached(item.deadline()) && !self.is_abandoned.load(Relaxed) {
+            (self.encode)(item, self.moment.now, bytes);
+        }
+        item.header().with(PARITY, self.parity)
+    }
+
+    /// Copies one item that the capture [lacks](Self::lacks), and returns its new header.
+    #[cold]
+    pub(super) fn preserve(&self, item: Item) -> Header {
+        self.append(|chunk| self.encode(item, chunk))
+    }
+
+    /// Walks some items with `visit_items`, which is given the visitor, until a chunk is full.
+    /// Returns whether it reached their end.
+    pub(super) fn walk(&self, visit_items: impl FnOnce(&mut dyn FnMut(Item) -> Option<Header>) -> bool) -> bool {
+        let (mut bytes, mut has_copied_large) = (Vec::new(), false);
+        let reached_end = visit_items(&mut |item| match self.lacks(item.header()) {
+            false => Some(item.header()),
+            true if bytes.len() >= CHUNK_BYTES => None,
+            // Small items are encoded outside the lock. Large ones are not, so that one at a time can pass the bound.
+            true if item.stored_bytes() > CHUNK_BYTES => {
+                (!std::mem::replace(&mut has_copied_large, true)).then(|| self.preserve(item))
             }
+            true => Some(self.encode(item, &mut bytes)),
+        });
+        if !bytes.is_empty() {
+            self.append(|chunk| if chunk.is_empty() { *chunk = bytes } else { chunk.extend_from_slice(&bytes) });
         }
-        if let Some(capture) = &mut self.capture {
-            (capture.page, capture.index) = (page, index);
-        }
-    }
-}
-
-impl Access<'_> {
-    /// False while another capture runs or flushed items have yet to be swept away.
-    pub fn can_capture(&mut self) -> bool {
-        let is_ready = |shard: &Shard| shard.orphans == 0 && shard.capture.is_none();
-        let all_ready = (0..self.store().shard_count()).all(|number| is_ready(self.shard_at(number)));
-        self.release();
-        all_ready
+        reached_end
     }
 
-    /// Starts a capture of this instant, and returns when database 0 is due to be flushed. Gives `None`, to be
-    /// tried again later, unless [`Self::can_capture`].
-    pub fn begin_capture(&mut self, encode: Encoder) -> Option<Deadline> {
-        self.atomically(Scope::Everything, 0, |access| {
-            let (shards, instant) = (0..access.store().shard_count(), access.now());
-            if !access.can_capture() {
-                return None;
+    fn append<R>(&self, write: impl FnOnce(&mut Vec<u8>) -> R) -> R {
+        let (mut round, mut began) = (0, None);
+        let mut chunks = loop {
+            let chunks = self.chunks.lock();
+            if self.waiting_bytes.load(Relaxed) < MAX_WAITING_BYTES || self.is_abandoned.load(Relaxed) {
+                break chunks;
             }
-            for number in shards {
-                let shard = access.shard_at(number);
-                shard.parity ^= 1;
-                shard.capture = Some(Box::new(Capture { encode, instant, page: 0, index: 0, copied: Vec::new() }));
+            drop(chunks);
+            if began.get_or_insert_with(Instant::now).elapsed() > LONGEST_WAIT {
+                self.abandon();
             }
-            Some(access.shard_at(0).flush_at)
-        })
-    }
-
-    /// Takes what a shard has copied, if that is enough to be worth it, after a bounded walk if `walk` is set.
-    /// Gives `None` if the shard has no capture under way.
-    pub fn capture_step(&mut self, number: usize, walk: bool) -> Option<Captured> {
-        let shard = self.shard_at(number);
-        if walk {
-            shard.walk();
-        }
-        let capture = shard.capture.as_mut()?;
-        let is_last = capture.page >= shard.slots.page_bound;
-        let bytes = match capture.copied.len() {
-            _ if is_last => shard.capture.take()?.copied,
-            CHUNK_BYTES.. => std::mem::replace(&mut capture.copied, Vec::with_capacity(CHUNK_BYTES * 9 / 8)),
-            _ => Vec::new(),
+            wait(round);
+            round += 1;
         };
-        Some(Captured { bytes, is_last })
+        if chunks.back().is_none_or(|chunk| chunk.len() >= CHUNK_BYTES) {
+            chunks.push_back(Vec::new());
+        }
+        let chunk = chunks.back_mut().expect("there is an open chunk");
+        let before = chunk.len();
+        let result = write(chunk);
+        self.waiting_bytes.fetch_add(chunk.len() - before, Relaxed);
+        result
+    }
+
+    /// Takes over a flushed shard. Nobody else may be working in the store, and the capture is not finished.
+    pub(super) fn adopt(&self, contents: Contents) {
+        self.unfinished.fetch_add(1, AcqRel);
+        self.flushed.lock().push(contents);
+    }
+
+    /// Walks some of a flushed shard, if there is one, and passes it to `free` once that is done.
+    pub(super) fn walk_flushed(&self, free: impl FnOnce(Contents)) -> bool {
+        let Some(mut contents) = self.flushed.lock().pop() else { return false };
+        if self.walk(|visit| contents.visit_items(visit)) {
+            free(contents);
+            self.finish_part();
+        } else {
+            self.flushed.lock().push(contents);
+        }
+        true
     }
 }

@@ -1,13 +1,138 @@
-//! What the store holds and what it has done, for statistics.
+//! What the store holds and what it has done, for statistics. Each worker keeps its own counts, and a reader sums them.
 
-use super::access::Access;
+use std::sync::Arc;
+
+use super::count::Count;
 use super::key::DATABASES;
-use super::pool::PAGE_COST;
-use super::slots::{CLASSES, ClassUsage};
+use super::memory::{CLASS_BYTES, CLASSES, Heap, MemoryCounts, Purpose};
+use crate::clock::{Deadline, Now};
+
+#[derive(Clone, Copy)]
+pub enum Event {
+    Stored,
+    /// A write that was refused for lack of memory.
+    Refused,
+    Evicted,
+    EvictedUnfetched,
+    Expired,
+    ExpiredUnfetched,
+    /// An expired item that a command found before the sweep did.
+    ExpiredOnAccess,
+}
+
+const EVENTS: usize = Event::ExpiredOnAccess as usize + 1;
+
+/// What is counted for each database. The sum of the deadlines is kept as two, of their high and their low halves.
+#[derive(Clone, Copy)]
+enum Figure {
+    Keys,
+    OnProbation,
+    Expiring,
+    DeadlinesHigh,
+    DeadlinesLow,
+}
+
+const FIGURES: usize = Figure::DeadlinesLow as usize + 1;
+
+/// One database's figures, summed over the workers.
+#[derive(Clone, Copy)]
+pub struct Census([i64; FIGURES]);
+
+impl Census {
+    pub fn of(ledgers: &[Arc<Ledger>], db: u8) -> Self {
+        let figure = |figure: usize| {
+            let shares = ledgers.iter().map(|ledger| ledger.databases[usize::from(db)][figure].get());
+            shares.fold(0, i64::wrapping_add)
+        };
+        Self(std::array::from_fn(figure))
+    }
+
+    pub fn keys(self) -> usize {
+        self.0[Figure::Keys as usize].max(0) as usize
+    }
+
+    pub fn on_probation(self) -> usize {
+        self.0[Figure::OnProbation as usize].max(0) as usize
+    }
+
+    pub fn expiring(self) -> usize {
+        self.0[Figure::Expiring as usize].max(0) as usize
+    }
+
+    fn usage(self, now: Now) -> DatabaseUsage {
+        let half = |figure: Figure| u128::from(self.0[figure as usize] as u64);
+        let sum = (half(Figure::DeadlinesHigh) << 32) + half(Figure::DeadlinesLow);
+        let average = sum.checked_div(self.expiring() as u128).unwrap_or(0) as u64;
+        DatabaseUsage { keys: self.keys(), expiring: self.expiring(), average_ttl_ms: average.saturating_sub(now.ms) }
+    }
+}
+
+/// One worker's counts.
+#[repr(align(128))]
+pub struct Ledger {
+    events: [Count; EVENTS],
+    databases: [[Count; FIGURES]; DATABASES],
+    evicted_by_class: [Count; CLASSES],
+    evicted_idle_secs: [Count; CLASSES],
+    memory: Arc<MemoryCounts>,
+}
+
+impl Default for Ledger {
+    fn default() -> Self {
+        let zeros = || std::array::from_fn(|_| Count::default());
+        let (events, databases, memory) = Default::default();
+        Self { events, databases, evicted_by_class: zeros(), evicted_idle_secs: zeros(), memory }
+    }
+}
+
+impl Ledger {
+    pub fn memory(&self) -> &Arc<MemoryCounts> {
+        &self.memory
+    }
+
+    #[inline(always)]
+    pub fn count(&self, event: Event, amount: impl Into<i64>) {
+        self.events[event as usize].add(amount.into());
+    }
+
+    #[inline]
+    pub fn count_eviction(&self, class: usize, idle_secs: u64, was_fetched: bool) {
+        self.count(Event::Evicted, 1);
+        self.count(Event::EvictedUnfetched, !was_fetched);
+        self.evicted_by_class[class].add(1);
+        self.evicted_idle_secs[class].set(idle_secs as i64);
+    }
+
+    #[inline(always)]
+    fn add(&self, db: u8, figure: Figure, amount: i64) {
+        self.databases[usize::from(db) % DATABASES][figure as usize].add(amount);
+    }
+
+    #[inline(always)]
+    pub fn count_keys(&self, db: u8, keys: i64, on_probation: i64) {
+        self.add(db, Figure::Keys, keys);
+        self.add(db, Figure::OnProbation, on_probation);
+    }
+
+    /// `sign` is 1 for a deadline that comes, and -1 for one that goes.
+    #[inline(always)]
+    pub fn count_deadline(&self, db: u8, deadline: Deadline, sign: i64) {
+        if deadline != Deadline::NEVER {
+            self.add(db, Figure::Expiring, sign);
+            self.add(db, Figure::DeadlinesHigh, sign * (deadline.0 >> 32) as i64);
+            self.add(db, Figure::DeadlinesLow, sign * i64::from(deadline.0 as u32));
+        }
+    }
+
+    /// Adds a whole database's figures, or with a `sign` of -1 takes them away.
+    pub fn count_census(&self, db: u8, census: Census, sign: i64) {
+        let figures = self.databases[usize::from(db)].iter().zip(census.0);
+        figures.for_each(|(count, figure)| count.add(figure.wrapping_mul(sign)));
+    }
+}
 
 /// Counts of events since the start or the last reset.
 #[derive(Clone, Debug)]
-#[repr(C, align(64))]
 pub struct Tally {
     pub stored: u64,
     /// Writes refused for lack of memory.
@@ -23,42 +148,44 @@ pub struct Tally {
     pub evicted_idle_secs: [u64; CLASSES],
 }
 
-impl Default for Tally {
-    fn default() -> Self {
+impl Tally {
+    /// `baseline` holds the counts at the last reset. Another thread may reset, and must not write a worker's counts.
+    fn of(ledgers: &[Arc<Ledger>], baseline: &Ledger) -> Self {
+        let since_reset = |count: &dyn Fn(&Ledger) -> &Count| {
+            Count::sum(ledgers.iter().map(|ledger| count(ledger))).saturating_sub(Count::get(count(baseline)) as usize)
+                as u64
+        };
+        let event = |event: Event| since_reset(&|ledger| &ledger.events[event as usize]);
+        let evicted_by_class = std::array::from_fn(|class| since_reset(&|ledger| &ledger.evicted_by_class[class]));
+        let idle_secs = |class: usize| {
+            let longest = ledgers.iter().map(|ledger| ledger.evicted_idle_secs[class].get() as u64).max();
+            longest.filter(|_| evicted_by_class[class] > 0).unwrap_or(0)
+        };
         Self {
-            stored: 0,
-            refused: 0,
-            evicted: 0,
-            evicted_unfetched: 0,
-            expired: 0,
-            expired_unfetched: 0,
-            expired_on_access: 0,
-            evicted_by_class: [0; CLASSES],
-            evicted_idle_secs: [0; CLASSES],
+            stored: event(Event::Stored),
+            refused: event(Event::Refused),
+            evicted: event(Event::Evicted),
+            evicted_unfetched: event(Event::EvictedUnfetched),
+            expired: event(Event::Expired),
+            expired_unfetched: event(Event::ExpiredUnfetched),
+            expired_on_access: event(Event::ExpiredOnAccess),
+            evicted_idle_secs: std::array::from_fn(idle_secs),
+            evicted_by_class,
+        }
+    }
+
+    pub(super) fn reset(ledgers: &[Arc<Ledger>], baseline: &Ledger) {
+        let counts = |ledger| -> Vec<&Count> { Ledger::resettable(ledger).collect() };
+        let shares: Vec<_> = ledgers.iter().map(|ledger| counts(ledger)).collect();
+        for (at, count) in baseline.resettable().enumerate() {
+            count.set(shares.iter().map(|share| share[at].get()).sum());
         }
     }
 }
 
-impl Tally {
-    pub(super) fn count_eviction(&mut self, class: usize, idle_secs: u64, fetched: bool) {
-        self.evicted += 1;
-        self.evicted_unfetched += u64::from(!fetched);
-        self.evicted_by_class[class] += 1;
-        self.evicted_idle_secs[class] = idle_secs;
-    }
-
-    fn add(&mut self, other: &Self) {
-        self.stored += other.stored;
-        self.refused += other.refused;
-        self.evicted += other.evicted;
-        self.evicted_unfetched += other.evicted_unfetched;
-        self.expired += other.expired;
-        self.expired_unfetched += other.expired_unfetched;
-        self.expired_on_access += other.expired_on_access;
-        for class in 0..CLASSES {
-            self.evicted_by_class[class] += other.evicted_by_class[class];
-            self.evicted_idle_secs[class] = self.evicted_idle_secs[class].max(other.evicted_idle_secs[class]);
-        }
+impl Ledger {
+    fn resettable(&self) -> impl Iterator<Item = &Count> {
+        self.events.iter().chain(&self.evicted_by_class)
     }
 }
 
@@ -67,6 +194,24 @@ pub struct DatabaseUsage {
     pub keys: usize,
     pub expiring: usize,
     pub average_ttl_ms: u64,
+}
+
+/// How one size class is used.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ClassUsage {
+    pub slot_bytes: usize,
+    pub slots_per_page: usize,
+    pub pages: usize,
+    pub used_slots: usize,
+    /// Those of `used_slots` that hold a block of some item.
+    pub blocks: usize,
+}
+
+impl ClassUsage {
+    /// Includes expired and flushed items until upkeep reaches them.
+    pub fn items(&self) -> usize {
+        self.used_slots - self.blocks
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -86,60 +231,35 @@ pub struct Usage {
 }
 
 impl Usage {
-    pub fn items(&self) -> usize {
-        self.databases.iter().map(|database| database.keys).sum()
-    }
-}
-
-impl Access<'_> {
-    /// Visits the shards in turn, so the sums are not of one instant.
-    pub fn usage(&mut self) -> Usage {
-        let (used_bytes, peak_bytes) = self.store().pool.used_and_peak_bytes();
-        let mut usage = Usage {
-            tally: Tally::default(),
-            databases: Default::default(),
-            classes: [ClassUsage::default(); CLASSES],
-            limit_bytes: self.store().memory_limit(),
+    /// The sums are not of one instant.
+    pub(super) fn of(ledgers: &[Arc<Ledger>], baseline: &Ledger, heap: &Heap, now: Now) -> Self {
+        let sum =
+            |count: &dyn Fn(&MemoryCounts) -> &Count| Count::sum(ledgers.iter().map(|ledger| count(&ledger.memory)));
+        let bytes_for = |purpose: Purpose| {
+            sum(&|counts| &counts.pinned_bytes[purpose as usize]) + sum(&|counts| &counts.heap_bytes[purpose as usize])
+        };
+        let classes = std::array::from_fn(|class| {
+            let ((pages, slots_per_page), blocks) = (heap.pages(class), sum(&|counts| &counts.blocks[class]));
+            let used_slots = (sum(&|counts| &counts.items[class]) + blocks).min(pages * slots_per_page);
+            let (slot_bytes, blocks) = (CLASS_BYTES[class].into(), blocks.min(used_slots));
+            ClassUsage { slot_bytes, slots_per_page, pages, used_slots, blocks }
+        });
+        let (used_bytes, peak_bytes) = heap.pool().used_and_peak_bytes();
+        let slot_bytes: usize = classes.iter().map(|class: &ClassUsage| class.used_slots * class.slot_bytes).sum();
+        Self {
+            tally: Tally::of(ledgers, baseline),
+            databases: std::array::from_fn(|db| Census::of(ledgers, db as u8).usage(now)),
+            limit_bytes: heap.pool().limit_bytes(),
+            item_bytes: slot_bytes + bytes_for(Purpose::Extents),
+            index_bytes: bytes_for(Purpose::Index),
+            eviction_bytes: bytes_for(Purpose::Eviction),
+            classes,
             used_bytes,
             peak_bytes,
-            item_bytes: 0,
-            index_bytes: 0,
-            eviction_bytes: 0,
-        };
-        let mut deadline_sums = [0; DATABASES];
-        for number in 0..self.store().shard_count() {
-            let shard = self.shard_at(number);
-            usage.tally.add(&shard.tally);
-            for (db, database) in shard.databases.iter().enumerate() {
-                usage.databases[db].keys += database.index.len();
-                usage.databases[db].expiring += database.expiring;
-                deadline_sums[db] += database.deadline_sum;
-                usage.index_bytes += database.index.pages() * PAGE_COST;
-            }
-            for (sum, class) in usage.classes.iter_mut().zip(shard.slots.usage()) {
-                *sum = ClassUsage {
-                    pages: sum.pages + class.pages,
-                    used_slots: sum.used_slots + class.used_slots,
-                    blocks: sum.blocks + class.blocks,
-                    ..class
-                };
-                usage.item_bytes += class.used_slots * class.slot_bytes;
-            }
-            usage.item_bytes += shard.extents.charged_pages * PAGE_COST;
-            usage.eviction_bytes += shard.policy.pages() * PAGE_COST;
         }
-        for (database, sum) in usage.databases.iter_mut().zip(deadline_sums) {
-            let average = sum.checked_div(database.expiring as u128).unwrap_or(0) as u64;
-            database.average_ttl_ms = average.saturating_sub(self.now().ms);
-        }
-        usage
     }
 
-    pub fn key_count(&mut self, db: u8) -> usize {
-        (0..self.store().shard_count()).map(|number| self.shard_at(number).databases[usize::from(db)].index.len()).sum()
-    }
-
-    pub fn reset_tally(&mut self) {
-        (0..self.store().shard_count()).for_each(|number| self.shard_at(number).tally = Tally::default());
+    pub fn items(&self) -> usize {
+        self.databases.iter().map(|database| database.keys).sum()
     }
 }

@@ -1,185 +1,265 @@
-//! Takes memory from the kernel in huge-page regions and hands it out as owned pages.
+//! Takes memory from the kernel in huge-page regions, and hands it out as numbered pages.
 //!
-//! Invariant: each page number is either free in its [`Arena`] or owned by exactly one [`Page`].
+//! There is one arena in the process, so a number alone leads to its page.
+//! Invariants: a region is never unmapped, and each page is either free here or owned by exactly one [`Page`].
 
-use std::ops::{Deref, DerefMut};
-use std::ptr::{self, NonNull};
-use std::sync::Arc;
+use std::collections::BTreeSet;
+use std::ptr;
+use std::sync::atomic::{AtomicPtr, AtomicU16, AtomicU32, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard};
 
-/// Fits a hashbrown table of 4,096 entries, or five 4 KiB blocks with their headers.
-pub const PAGE_BYTES: usize = 20_544;
+/// Fits a hashbrown table of 4,096 slots, or six 4 KiB blocks with their headers.
+pub const PAGE_BYTES: usize = 24_704;
 const HUGE_PAGE_BYTES: usize = 2 << 20;
-const REGION_BYTES: usize = 64 << 20;
-const PAGES_PER_REGION: usize = REGION_BYTES / PAGE_BYTES;
-const MAPPED_BYTES: usize = REGION_BYTES + HUGE_PAGE_BYTES;
+const REGION_BYTES: usize = 32 << 20;
+const PAGES_PER_REGION: usize = (REGION_BYTES - size_of::<Labels>()) / PAGE_BYTES;
+/// A page's number is its region's, followed by this many bits.
+const PAGE_BITS: u32 = 11;
+const MAX_REGIONS: usize = 1 << 18;
 
-const _: () = assert!(PAGE_BYTES.is_multiple_of(64), "pages start on cache lines");
+const _: () = assert!(PAGE_BYTES.is_multiple_of(64) && size_of::<Labels>().is_multiple_of(4096));
+const _: () = assert!(PAGES_PER_REGION <= 1 << PAGE_BITS);
 
-struct Region {
-    mapping: *mut libc::c_void,
-    /// The first huge-page boundary in `mapping`; `REGION_BYTES` follow it.
-    start: NonNull<u8>,
-    first_page: usize,
+/// Starts each region, and holds what the owners of its pages have noted about them.
+#[repr(C)]
+struct Labels {
+    slot_bytes: [AtomicU16; 1 << PAGE_BITS],
+    tags: [AtomicU32; 1 << PAGE_BITS],
 }
 
-// SAFETY: a region only records addresses. Its bytes are reached through pages, each with one owner.
-unsafe impl Send for Region {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for Region {}
+/// By region number. Null until the region is mapped.
+static REGIONS: [AtomicPtr<Labels>; MAX_REGIONS] = [const { AtomicPtr::new(ptr::null_mut()) }; MAX_REGIONS];
+static ARENA: Mutex<Arena> =
+    Mutex::new(Arena { mapped: 0, reserved: 0, fresh: 0, discarded: BTreeSet::new(), holes: Vec::new() });
 
-impl Region {
-    fn map(first_page: usize) -> Self {
-        let protection = libc::PROT_READ | libc::PROT_WRITE;
-        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
-        // SAFETY: an anonymous mapping at an address of the kernel's choice overlaps nothing.
-        let mapping = unsafe { libc::mmap(ptr::null_mut(), MAPPED_BYTES, protection, flags, -1, 0) };
-        assert!(
-            mapping != libc::MAP_FAILED,
-            "the system has less memory than -m allows: {}",
-            std::io::Error::last_os_error()
-        );
-        let start = mapping.cast::<u8>().map_addr(|at| at.next_multiple_of(HUGE_PAGE_BYTES));
-        let start = NonNull::new(start).expect("mmap does not return address zero");
-        let region = Self { mapping, start, first_page };
-        region.use_huge_pages(true);
-        region
+/// Where a page is, and its labels. Its bytes are mapped, but not this type's to use.
+#[derive(Clone, Copy)]
+pub(super) struct Location {
+    region: *mut Labels,
+    index: usize,
+}
+
+impl Location {
+    /// Any number is safe. One that no page has gives `None`, or a location whose slot size is zero.
+    #[inline(always)]
+    pub fn find(number: u32) -> Option<Self> {
+        let location = Self::decode(number);
+        (!location.region.is_null()).then_some(location)
     }
 
-    /// Only a hint: kernels without transparent huge pages refuse it, and we run slower.
-    fn use_huge_pages(&self, wanted: bool) {
-        let advice = if wanted { libc::MADV_HUGEPAGE } else { libc::MADV_NOHUGEPAGE };
-        // SAFETY: the range lies in our mapping, and neither advice changes its contents.
-        unsafe { libc::madvise(self.start.as_ptr().cast(), REGION_BYTES, advice) };
+    /// # Safety
+    /// The number must be that of a [`Page`].
+    #[inline(always)]
+    pub unsafe fn of(number: u32) -> Self {
+        Self::decode(number)
+    }
+
+    #[inline(always)]
+    fn decode(number: u32) -> Self {
+        let region = REGIONS[(number >> PAGE_BITS) as usize % MAX_REGIONS].load(Relaxed);
+        Self { region, index: number as usize % (1 << PAGE_BITS) }
+    }
+
+    #[inline(always)]
+    fn labels(self) -> &'static Labels {
+        // SAFETY: both constructors give a mapped region, which stays mapped. It starts with its labels, for which
+        // any bytes are valid and which are only used as atomics.
+        unsafe { &*self.region }
+    }
+
+    #[inline(always)]
+    pub fn slot_bytes(self) -> &'static AtomicU16 {
+        &self.labels().slot_bytes[self.index]
+    }
+
+    #[inline(always)]
+    pub fn tag(self) -> &'static AtomicU32 {
+        &self.labels().tags[self.index]
+    }
+
+    #[inline(always)]
+    pub fn start(self) -> *mut u8 {
+        self.region.cast::<u8>().wrapping_add(size_of::<Labels>() + self.index * PAGE_BYTES)
     }
 }
 
-impl Drop for Region {
-    fn drop(&mut self) {
-        // SAFETY: every page holds an `Arc` of its region, so none is left that points here.
-        unsafe { libc::munmap(self.mapping, MAPPED_BYTES) };
-    }
-}
-
-/// `PAGE_BYTES` of memory, aligned to 64 bytes. A reused page holds its old contents.
-pub struct Page {
-    bytes: NonNull<[u8; PAGE_BYTES]>,
-    region: Arc<Region>,
-}
-
-// SAFETY: a page is the only way to its bytes, like a `Box`.
-unsafe impl Send for Page {}
+/// [`PAGE_BYTES`] of memory, aligned to 64 bytes. One that is dropped rather than discarded is never used again.
+pub struct Page(u32);
 
 impl Page {
-    /// The page's address, for a caller that keeps the page and stops using it as a slice.
-    pub(super) fn address(&self) -> NonNull<u8> {
-        self.bytes.cast()
+    /// Returns `None` if the system has no more address space to give.
+    pub fn take() -> Option<Self> {
+        arena().take().map(Self)
+    }
+
+    /// Returns the page's memory to the kernel.
+    pub fn discard(self) {
+        arena().discard(self.0);
+    }
+
+    pub fn number(&self) -> u32 {
+        self.0
+    }
+
+    pub(super) fn location(&self) -> Location {
+        // SAFETY: this is a page.
+        unsafe { Location::of(self.0) }
     }
 }
 
-impl Deref for Page {
-    type Target = [u8; PAGE_BYTES];
-
-    #[inline(always)]
-    fn deref(&self) -> &Self::Target {
-        // SAFETY: `region` keeps the bytes mapped, mapped bytes are initialised, and no other page has them.
-        unsafe { self.bytes.as_ref() }
-    }
-}
-
-impl DerefMut for Page {
-    #[inline(always)]
-    fn deref_mut(&mut self) -> &mut Self::Target {
-        // SAFETY: as in `deref`, and `&mut self` excludes every other borrow.
-        unsafe { self.bytes.as_mut() }
-    }
-}
-
+/// Address space that is mapped ahead of its use, so that taking that many pages cannot fail.
 #[derive(Default)]
-pub struct Arena {
-    regions: Vec<Arc<Region>>,
-    /// Free pages that are resident.
-    warm: Vec<u32>,
-    /// Free pages that the kernel has back, or never gave.
-    cold: Vec<u32>,
-    /// By page number: whether it is in `cold`.
-    is_cold: Vec<bool>,
+pub struct AddressSpace {
+    pages: usize,
+}
+
+impl AddressSpace {
+    /// Grows to `pages`, or as far as the system allows while `headroom_bytes` stay free for other uses.
+    /// Returns how many pages there now are.
+    pub fn grow_to(&mut self, pages: usize, headroom_bytes: usize) -> usize {
+        let (mut arena, added) = (arena(), pages.saturating_sub(self.pages));
+        let wanted = arena.reserved.saturating_add(added).div_ceil(PAGES_PER_REGION).min(MAX_REGIONS);
+        let mut step = wanted.saturating_sub(arena.mapped);
+        while step > 0 && arena.mapped < wanted {
+            let count = step.min(wanted - arena.mapped);
+            // A server needs some memory to be of any use, whatever the headroom.
+            let headroom_bytes = if arena.mapped == 0 && count == 1 { 0 } else { headroom_bytes };
+            if !arena.map(count, headroom_bytes) {
+                step /= 2;
+            }
+        }
+        let added = added.min(arena.mapped * PAGES_PER_REGION - arena.reserved);
+        arena.reserved += added;
+        self.pages += added;
+        self.pages
+    }
+}
+
+impl Drop for AddressSpace {
+    fn drop(&mut self) {
+        arena().reserved -= self.pages;
+    }
+}
+
+struct Arena {
+    /// How many regions there are, and how many of their pages are spoken for by an [`AddressSpace`].
+    mapped: usize,
+    reserved: usize,
+    /// How many pages have ever been taken. They are taken in order.
+    fresh: usize,
+    discarded: BTreeSet<u32>,
+    /// By region: how many of its pages are in `discarded`. A region with holes has no huge pages, or the kernel
+    /// would fill the holes again.
+    holes: Vec<usize>,
+}
+
+fn arena() -> MutexGuard<'static, Arena> {
+    ARENA.lock().expect("nothing panics while it holds the arena")
 }
 
 impl Arena {
-    pub fn take(&mut self) -> Page {
-        let number = self.warm.pop().unwrap_or_else(|| self.take_cold()) as usize;
-        let region = Arc::clone(&self.regions[number / PAGES_PER_REGION]);
-        // SAFETY: the offset is that of one of the `PAGES_PER_REGION` pages that fit in the region.
-        let bytes = unsafe { region.start.add(number % PAGES_PER_REGION * PAGE_BYTES) }.cast();
-        Page { bytes, region }
-    }
-
-    fn take_cold(&mut self) -> u32 {
-        if self.cold.is_empty() {
-            let first = self.is_cold.len();
-            self.regions.push(Arc::new(Region::map(first)));
-            self.is_cold.resize(first + PAGES_PER_REGION, true);
-            self.cold.extend((first as u32..self.is_cold.len() as u32).rev());
+    /// Adds regions, if the system would also allow `headroom_bytes` more.
+    fn map(&mut self, count: usize, headroom_bytes: usize) -> bool {
+        let (bytes, spare_bytes) = (count * REGION_BYTES, headroom_bytes.next_multiple_of(HUGE_PAGE_BYTES));
+        let (len, protection) = (HUGE_PAGE_BYTES + bytes + spare_bytes, libc::PROT_READ | libc::PROT_WRITE);
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+        // SAFETY: an anonymous mapping at an address of the kernel's choice overlaps nothing.
+        let mapping = unsafe { libc::mmap(ptr::null_mut(), len, protection, flags, -1, 0) };
+        if mapping == libc::MAP_FAILED {
+            return false;
         }
-        let number = self.cold.pop().expect("a region was just added");
-        self.is_cold[number as usize] = false;
-        number
+        let start = mapping.map_addr(|at| at.next_multiple_of(HUGE_PAGE_BYTES));
+        let end = start.wrapping_byte_add(bytes);
+        // SAFETY: this is the end of the new mapping, past its regions, and nothing points there.
+        unsafe { libc::munmap(end, len - (end.addr() - mapping.addr())) };
+        for (at, region) in REGIONS[self.mapped..][..count].iter().enumerate() {
+            region.store(start.wrapping_byte_add(at * REGION_BYTES).cast(), Relaxed);
+        }
+        self.mapped += count;
+        true
     }
 
-    pub fn give(&mut self, page: Page) {
-        let region = &self.regions[page.region.first_page / PAGES_PER_REGION];
-        assert!(Arc::ptr_eq(region, &page.region), "the page is from another arena");
-        let offset = page.bytes.addr().get() - region.start.addr().get();
-        self.warm.push((region.first_page + offset / PAGE_BYTES) as u32);
+    /// The lowest free page, so that regions fill one after another.
+    fn take(&mut self) -> Option<u32> {
+        if let Some(number) = self.discarded.pop_first() {
+            let region = (number >> PAGE_BITS) as usize;
+            self.holes[region] -= 1;
+            if self.holes[region] == 0 {
+                use_huge_pages(region, true);
+            }
+            return Some(number);
+        }
+        let (region, index) = (self.fresh / PAGES_PER_REGION, self.fresh % PAGES_PER_REGION);
+        if region == self.mapped && (region == MAX_REGIONS || !self.map(1, 0)) {
+            return None;
+        }
+        if index == 0 {
+            self.holes.push(0);
+            use_huge_pages(region, true);
+        }
+        self.fresh += 1;
+        Some((region << PAGE_BITS | index) as u32)
     }
 
-    /// How many free pages are still resident.
-    pub fn warm_pages(&self) -> usize {
-        self.warm.len()
-    }
-
-    /// Returns one free page's memory to the kernel.
-    pub fn discard_one(&mut self) {
-        let Some(number) = self.warm.pop() else { return };
-        self.cold.push(number);
-        self.is_cold[number as usize] = true;
-        let region = &self.regions[number as usize / PAGES_PER_REGION];
-        let is_cold = &self.is_cold[region.first_page..][..PAGES_PER_REGION];
-        // Our pages straddle the kernel's, so one at either edge goes only if all its sharers are cold.
-        let step = rustix::param::page_size();
-        let unused =
-            |at: usize| (at / PAGE_BYTES..=(at + step - 1) / PAGE_BYTES).all(|page| is_cold.get(page) != Some(&false));
-        let offset = number as usize % PAGES_PER_REGION * PAGE_BYTES;
-        let (first, last) = (offset / step * step, (offset + PAGE_BYTES - 1) / step * step);
-        let start = if unused(first) { first } else { first + step };
-        let end = if unused(last) { last + step } else { last };
+    fn discard(&mut self, number: u32) {
+        let (region, index) = ((number >> PAGE_BITS) as usize, number as usize % (1 << PAGE_BITS));
+        self.discarded.insert(number);
+        self.holes[region] += 1;
+        let taken = (self.fresh - region * PAGES_PER_REGION).min(PAGES_PER_REGION);
+        let (start, end) = if self.holes[region] == taken {
+            // With nothing left in it, the region can start again with huge pages.
+            use_huge_pages(region, true);
+            (0, REGION_BYTES)
+        } else {
+            use_huge_pages(region, false);
+            // Our pages straddle the kernel's, so one at either edge goes only if all its sharers are free.
+            let (step, offset) = (rustix::param::page_size(), size_of::<Labels>() + index * PAGE_BYTES);
+            let is_free =
+                |page: usize| page >= taken || self.discarded.contains(&((region << PAGE_BITS | page) as u32));
+            let is_unused = |at: usize| {
+                let at = at.checked_sub(size_of::<Labels>());
+                at.is_some_and(|at| (at / PAGE_BYTES..=(at + step - 1) / PAGE_BYTES).all(is_free))
+            };
+            let (first, last) = (offset / step * step, (offset + PAGE_BYTES - 1) / step * step);
+            (if is_unused(first) { first } else { first + step }, if is_unused(last) { last + step } else { last })
+        };
         if start < end {
-            // Otherwise the kernel would fill the holes again to make huge pages.
-            region.use_huge_pages(false);
-            // SAFETY: the range lies in the region and overlaps only free pages, which nothing borrows.
-            unsafe { libc::madvise(region.start.as_ptr().add(start).cast(), end - start, libc::MADV_DONTNEED) };
+            let start_address = REGIONS[region].load(Relaxed).wrapping_byte_add(start).cast();
+            // SAFETY: the range lies in the region, and overlaps only free pages and labels that no page has set.
+            unsafe { libc::madvise(start_address, end - start, libc::MADV_DONTNEED) };
         }
     }
+}
+
+/// Only a hint: kernels without transparent huge pages refuse it, and we run slower.
+fn use_huge_pages(region: usize, wanted: bool) {
+    let advice = if wanted { libc::MADV_HUGEPAGE } else { libc::MADV_NOHUGEPAGE };
+    // SAFETY: the range is a mapped region, and neither advice changes its contents.
+    unsafe { libc::madvise(REGIONS[region].load(Relaxed).cast(), REGION_BYTES, advice) };
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::sys::slot::SlotPage;
 
     #[test]
     fn discarding_free_pages_leaves_their_neighbours_whole() {
-        let mut arena = Arena::default();
+        let fill = |_| {
+            let mut page = SlotPage::new(Page::take().unwrap(), PAGE_BYTES, 0);
+            let mut slot = page.take().unwrap();
+            slot.fill(0xa5);
+            (page, slot)
+        };
         let mut kept = Vec::new();
-        let mut pages: Vec<Page> = (0..PAGES_PER_REGION + 9).map(|_| arena.take()).collect();
-        pages.iter_mut().for_each(|page| page.fill(0xa5));
-        for (number, page) in pages.into_iter().enumerate() {
-            if number % 7 < 2 { kept.push(page) } else { arena.give(page) }
+        for (number, (mut page, slot)) in Vec::from_iter((0..PAGES_PER_REGION + 9).map(fill)).into_iter().enumerate() {
+            if number % 7 < 2 {
+                kept.push(slot);
+            } else {
+                page.put(slot);
+                page.into_page().discard();
+            }
         }
-        while arena.warm_pages() > 0 {
-            arena.discard_one();
-        }
-        assert_eq!(arena.take()[PAGE_BYTES / 2], 0, "a discarded page comes back zeroed");
-        drop(arena);
-        assert!(kept.iter().all(|page| **page == [0xa5; PAGE_BYTES]));
+        assert!(kept.iter().all(|slot| **slot == [0xa5; PAGE_BYTES]));
     }
 }

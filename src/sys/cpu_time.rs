@@ -1,4 +1,4 @@
-//! The processor time that this process has used.
+//! The processor time that this process has used, and the processor's own counter of time.
 
 use std::time::Duration;
 
@@ -13,4 +13,17 @@ pub fn user_and_system() -> (Duration, Duration) {
     };
     let duration = |time: libc::timeval| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
     (duration(usage.ru_utime), duration(usage.ru_stime))
+}
+
+/// A count that rises by between a tenth and ten each nanosecond. Reading it costs less than half of reading a clock.
+#[inline(always)]
+pub fn ticks() -> u64 {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: reading the time-stamp counter changes nothing, and every x86-64 has one.
+    return unsafe { std::arch::x86_64::_rdtsc() };
+    #[cfg(not(target_arch = "x86_64"))]
+    {
+        let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+        time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+    }
 }

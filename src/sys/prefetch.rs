@@ -1,4 +1,4 @@
-//! Hints that ask the processor to load memory early. No address needs to be valid.
+//! Hints: loading memory early, and guessing at what it holds without owning it.
 
 const LINE_BYTES: usize = 64;
 
@@ -31,15 +31,50 @@ pub fn prefetch_for_write(address: *const u8) {
     prefetch(address);
 }
 
+/// Gives an arbitrary word, which in practice is what the eight bytes at `address` hold.
+///
+/// A Rust load that raced with another thread's plain write would be undefined. To the compiler this instruction is
+/// only a source of unknown values, and callers treat the result as such.
+///
+/// # Safety
+/// The eight bytes must be mapped.
+#[inline(always)]
+pub(super) unsafe fn peek(address: usize) -> u64 {
+    let word;
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: the caller's promise keeps the load from faulting, and it changes nothing.
+    unsafe {
+        std::arch::asm!("mov {}, [{}]", lateout(reg) word, in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: as above.
+    unsafe {
+        std::arch::asm!("ldr {}, [{}]", lateout(reg) word, in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    {
+        let byte = |at| std::ptr::with_exposed_provenance::<u8>(address + at);
+        // SAFETY: the bytes are mapped, and a volatile load is the nearest thing to the instructions above.
+        word = u64::from_ne_bytes(std::array::from_fn(|at| unsafe { byte(at).read_volatile() }));
+    }
+    word
+}
+
 /// Some bytes that will be read soon.
 #[derive(Clone, Copy)]
 pub struct Span {
     pub address: usize,
-    /// Not zero.
     pub len: usize,
 }
 
 impl Span {
+    /// Loads an item's header and the start of its key.
+    #[inline(always)]
+    pub fn prefetch_head(self) {
+        prefetch(std::ptr::without_provenance(self.address));
+        prefetch(std::ptr::without_provenance(self.address + 32));
+    }
+
     #[inline(always)]
     pub fn prefetch_ends(self) {
         prefetch(std::ptr::without_provenance(self.address));

@@ -4,18 +4,20 @@
 //! value limit and a full cache.
 
 use fastrand::Rng;
-use ostia::clock::{Deadline, Now};
-use ostia::command::collection::Aftermath;
+use ostia::clock::{Clock, Deadline, Now};
+use ostia::command::collection::AfterWrite;
 use ostia::command::counters::{self, Member};
-use ostia::command::list::{self, Added, End, Full, IfMissing, Place, Steps};
+use ostia::command::keys;
+use ostia::command::list::{self, Added, End, Full, IfMissing, Position, Steps};
 use ostia::command::map::{self, Types};
+use ostia::command::string::{self, Write};
 use ostia::command::{Context, Refusal};
 use ostia::config::Config;
 use ostia::instance::Instance;
 use ostia::store::collection::{List, Map, Stored};
-use ostia::store::{Key, Kind, NewItem, Options, Store, WhenFull};
+use ostia::store::{Key, Kind, Options, WhenFull};
 
-const KEEP: Aftermath = Aftermath::KEEP_EMPTY;
+const KEEP: AfterWrite = AfterWrite::KEEP_EMPTY;
 
 type Bytes = Vec<u8>;
 
@@ -42,7 +44,7 @@ impl Model {
     /// What the store holds under `key`.
     fn read(cx: &mut Context, key: &Key) -> Option<Model> {
         let owned = |stored: Stored| stored.contiguous().into_owned();
-        Some(match cx.access.shard(key).entry(key)?.kind() {
+        Some(match cx.peek(key, |item| item.map(|item| item.kind()))? {
             Kind::List => Model::List(list::read(cx, key).ok()?.iter().map(|e| (owned(e.value), e.time)).collect()),
             Kind::Map => {
                 let fields = map::read(cx, key, Types::Maps).ok()?;
@@ -103,9 +105,9 @@ fn add_step(rng: &mut Rng, cx: &mut Context, key: &Key, model: &mut Vec<(Bytes, 
     let (value, now, size) = (value(rng), cx.now().unix_secs() as u32, rng.usize(1..3000));
     let index = rng.i64(-(model.len() as i64) - 3..model.len() as i64 + 3);
     let (purge_age, swap) = ((rng.u8(..30) == 0).then(|| rng.u64(..4000)), rng.u8(..4) == 0);
-    let at = |end| Steps { purge_age, swap, ..Steps::at(Place::End(end)) };
+    let at = |end| Steps { purge_age, swap, ..Steps::at(Position::End(end)) };
     let steps = match rng.u8(..6) {
-        0 => Steps::at(Place::Index(index)),
+        0 => Steps::at(Position::Index(index)),
         1 => Steps { cut_to: Some(size), ..at(End::Head) },
         2 => Steps { full: Full::At(size), ..at(End::Tail) },
         3 => Steps { full: Full::AtUnlessSwapped(size), ..at(End::Tail) },
@@ -122,10 +124,10 @@ fn add_step(rng: &mut Rng, cx: &mut Context, key: &Key, model: &mut Vec<(Bytes, 
         (Full::AtUnlessSwapped(_), _) if model.len() >= size && swapped.is_none() => {
             return outcome(actual, Ok(Added::Full), false);
         }
-        (_, Place::Index(_)) if index < -len - 1 => return outcome(actual, Err(Refusal::NoSuchIndex), false),
-        (_, Place::Index(_)) if index < 0 => len + 1 + index,
-        (_, Place::Index(_)) => index.min(len),
-        (_, Place::End(End::Head)) => 0,
+        (_, Position::Index(_)) if index < -len - 1 => return outcome(actual, Err(Refusal::NoSuchIndex), false),
+        (_, Position::Index(_)) if index < 0 => len + 1 + index,
+        (_, Position::Index(_)) => index.min(len),
+        (_, Position::End(End::Head)) => 0,
         _ => len,
     };
     model.insert(index as usize, (value, now));
@@ -222,43 +224,51 @@ struct Seen {
     large: usize,
 }
 
+fn in_scope<R>(cx: &mut Context, key: &Key, mut work: impl FnMut(&mut Context) -> R) -> R {
+    cx.with_key(key, &mut Vec::new(), |cx, _| work(cx)).expect("these writes are small")
+}
+
 /// Works on six collections among strings, or on the one numbered `alone`.
-fn run(seed: u64, memory_limit: usize, when_full: WhenFull, alone: Option<usize>) -> Seen {
+fn run(seed: u64, (memory_limit, max_value_bytes): (usize, usize), when_full: WhenFull, alone: Option<usize>) -> Seen {
     let config = Config { memory_limit, item_limit: 1 << 10, when_full, loops: 2, ..Config::default() };
-    let mut instance = Instance::new(config);
-    instance.store = Store::new(&Options { seed, ..instance.config.store_options() });
+    let options = Options { seed, max_value_bytes, ..config.store_options() };
+    let instance = Instance::with(config, &options, Clock::manual(Now::at(1_800_000_000_000)));
     let (store, mut cx) = (&instance.store, Context::new(&instance, 0));
-    cx.access.set_now(Now::at(1_800_000_000_000));
     let (mut rng, mut seen) = (Rng::with_seed(seed), Seen::default());
     let mut models: Vec<Option<Model>> = vec![None; 6];
     for step in 0..12_000 {
-        cx.access.set_now(Now::at(cx.now().ms + rng.u64(..1000)));
+        instance.clock.advance(rng.u64(..1000));
         if alone.is_none() {
-            cx.access.upkeep_step(0, 1);
+            cx.upkeep_step();
         }
         // Strings crowd the collections in some stretches, and make way in the others.
         let filler = format!("filler{}", rng.usize(..200));
         let filler = store.key(0, filler.as_bytes());
         if step / 2000 % 2 == 1 && alone.is_none() {
-            _ = cx.access.shard_for_write(&filler, 16_000).put(&filler, NewItem::new(Kind::String, &[0; 16_000]));
+            _ = in_scope(&mut cx, &filler, |cx| string::store(cx, &filler, Write::plain(&[0; 16_000])));
         } else {
-            cx.access.shard(&filler).remove(&filler);
+            in_scope(&mut cx, &filler, |cx| keys::delete(cx, &filler));
         }
 
         // The keys take turns at being cold, so that an evicting cache has cause to drop them.
         let number = alone.unwrap_or((rng.usize(..4) + step / 1500) % models.len());
         let name = format!("collection{number}");
         let (key, model) = (store.key(0, name.as_bytes()), &mut models[number]);
-        if when_full == WhenFull::Evict && cx.access.shard(&key).entry(&key).is_none() {
+        if when_full == WhenFull::Evict && cx.peek(&key, |item| item.is_none()) {
             seen.evicted += usize::from(model.take().is_some());
         }
         let empty = [Model::List(Vec::new()), Model::Map(Vec::new()), Model::Counters(Vec::new())];
-        let mut changed = model.clone().unwrap_or_else(|| empty[number % 3].clone());
-        let outcome = match &mut changed {
-            Model::List(list) => list_step(&mut rng, &mut cx, &key, list),
-            Model::Map(map) => map_step(&mut rng, &mut cx, &key, map),
-            Model::Counters(counts) => counters_step(&mut rng, &mut cx, &key, counts),
-        };
+        let step_seed = rng.u64(..);
+        let (outcome, changed, held) = in_scope(&mut cx, &key, |cx| {
+            let (rng, mut changed) =
+                (&mut Rng::with_seed(step_seed), model.clone().unwrap_or_else(|| empty[number % 3].clone()));
+            let outcome = match &mut changed {
+                Model::List(list) => list_step(rng, cx, &key, list),
+                Model::Map(map) => map_step(rng, cx, &key, map),
+                Model::Counters(counts) => counters_step(rng, cx, &key, counts),
+            };
+            (outcome, changed, Model::read(cx, &key))
+        });
         let context = format!("seed {seed}, step {step}");
         let is_too_large = changed.weight() > store.value_limit();
         match outcome {
@@ -276,11 +286,11 @@ fn run(seed: u64, memory_limit: usize, when_full: WhenFull, alone: Option<usize>
                 seen.no_room += 1;
             }
         }
-        assert!(Model::read(&mut cx, &key) == *model, "{context}");
-        let item = cx.access.shard(&key).get(&key);
-        seen.large += usize::from(item.is_some_and(|item| item.stored_bytes() > item.payload().len()));
+        assert!(held == *model, "{context}");
+        seen.large +=
+            cx.peek(&key, |item| usize::from(item.is_some_and(|item| item.stored_bytes() > item.payload().len())));
         if step % 500 == 0 {
-            cx.access.check();
+            cx.check();
         }
     }
     seen
@@ -288,26 +298,26 @@ fn run(seed: u64, memory_limit: usize, when_full: WhenFull, alone: Option<usize>
 
 #[test]
 fn collections_match_their_models_with_room_to_spare() {
-    let seen = run(1, 64 << 20, WhenFull::Evict, None);
+    let seen = run(1, (64 << 20, usize::MAX), WhenFull::Evict, None);
     assert!(seen.evicted == 0 && seen.too_large == 0 && (1000..11_900).contains(&seen.large), "{seen:?}");
 }
 
 #[test]
 fn a_collection_is_evicted_whole_or_not_at_all() {
-    let seen = run(2, 2 << 20, WhenFull::Evict, None);
+    let seen = run(2, (2 << 20, usize::MAX), WhenFull::Evict, None);
     assert!(seen.evicted > 0, "{seen:?}");
 }
 
 #[test]
 fn a_refused_write_leaves_the_collection_as_it_was() {
-    let seen = run(3, 2 << 20, WhenFull::Refuse, None);
+    let seen = run(3, (2 << 20, usize::MAX), WhenFull::Refuse, None);
     assert!(seen.no_room > 0, "{seen:?}");
 }
 
 #[test]
 fn a_write_is_too_large_exactly_when_its_result_would_be() {
     for number in 0..3 {
-        let seen = run(4, [64, 64, 24][number] << 10, WhenFull::Evict, Some(number));
+        let seen = run(4, (64 << 20, [16, 16, 6][number] << 10), WhenFull::Evict, Some(number));
         assert!(seen.too_large > 0, "collection {number}: {seen:?}");
     }
 }

@@ -3,35 +3,60 @@
 use super::frame::{Fault, Request, Status};
 use super::opcode::Operation;
 use crate::clock::Deadline;
-use crate::command::keys::{self, deadline_of_exptime};
 use crate::command::memcached::{self, Count, Mode, NewCas, Put};
 use crate::command::string::Delta;
-use crate::command::{Context, Refusal};
+use crate::command::{Context, Refusal, keyspace};
 use crate::instance::Client;
-use crate::protocol::driver::Flow;
+use crate::protocol::driver::{Flow, with_key};
 use crate::protocol::stats;
 use crate::protocol::text::VERSION;
+use crate::store::{Item, Key};
 
 /// The expiry with which a counter is not to be created.
 const DO_NOT_CREATE: u32 = u32::MAX;
 
 #[inline(always)]
-pub(super) fn execute(request: &Request, cx: &mut Context, client: &Client, out: &mut Vec<u8>) -> Flow {
+pub(super) fn execute(
+    request: &Request,
+    key: Option<&Key>,
+    cx: &mut Context,
+    client: &Client,
+    out: &mut Vec<u8>,
+) -> Flow {
     if let Some(fault) = request.fault {
-        return refuse(request, fault, cx, out);
+        return refuse(request, key, fault, cx, out);
     }
+    let key = || key.expect("a request that needs a key and has none is malformed");
     match request.operation {
-        Operation::Get { with_key, with_value, touches } => {
-            let touch = touches.then(|| deadline(request, 0, cx));
-            get(request, if with_key { request.key } else { &[] }, with_value, touch, cx, out);
+        Operation::Get { with_key: shows_key, with_value, touches } => {
+            let shown = (if shows_key { request.key } else { &[] }, with_value);
+            if touches {
+                return with_key(cx, key(), out, |cx, out| {
+                    let show = |item: Item, cas| hit(request, shown, item, cas, out);
+                    if !memcached::get_and_touch(cx, key(), true, deadline(request, 0, cx), show) {
+                        miss(request, shown.0, out);
+                    }
+                });
+            }
+            if !memcached::get(cx, key(), true, |item, cas| hit(request, shown, item, cas, out)) {
+                miss(request, shown.0, out);
+            }
         }
-        Operation::Store(mode) => store(request, mode, cx, out),
-        Operation::Delete => conclude(request, memcached::delete(cx, &cx.key(request.key), request.if_cas()), out),
-        Operation::Increment => count(request, Delta::WrappingUp, cx, out),
-        Operation::Decrement => count(request, Delta::SaturatingDown, cx, out),
+        Operation::Store(mode) => return with_key(cx, key(), out, |cx, out| store(request, key(), mode, cx, out)),
+        Operation::Delete => {
+            return with_key(cx, key(), out, |cx, out| {
+                conclude(request, memcached::delete(cx, key(), request.if_cas()), out)
+            });
+        }
+        Operation::Increment => {
+            return with_key(cx, key(), out, |cx, out| count(request, key(), Delta::WrappingUp, cx, out));
+        }
+        Operation::Decrement => {
+            return with_key(cx, key(), out, |cx, out| count(request, key(), Delta::SaturatingDown, cx, out));
+        }
         Operation::Flush => {
             let exptime = if request.extras.is_empty() { 0 } else { request.extra_u32(0) };
-            conclude(request, keys::flush_after(cx, exptime.into()), out);
+            conclude(request, keyspace::flush_after(cx, exptime.into()), out);
         }
         Operation::Noop => request.succeed(out, 0, b""),
         Operation::Version => request.succeed(out, 0, VERSION.as_bytes()),
@@ -46,11 +71,11 @@ pub(super) fn execute(request: &Request, cx: &mut Context, client: &Client, out:
 }
 
 #[cold]
-fn refuse(request: &Request, fault: Fault, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
+fn refuse(request: &Request, key: Option<&Key>, fault: Fault, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
     let (status, flow) = match fault {
         Fault::TooLarge => {
-            if let Operation::Store(mode) = request.operation {
-                memcached::refuse_too_large(cx, &cx.key(request.key), mode, request.if_cas());
+            if let (Operation::Store(mode), Some(key)) = (request.operation, key) {
+                with_key(cx, key, out, |cx, _| memcached::refuse_too_large(cx, key, mode, request.if_cas()));
             }
             (Status::TooLarge, Flow::Next)
         }
@@ -65,7 +90,7 @@ fn refuse(request: &Request, fault: Fault, cx: &mut Context, out: &mut Vec<u8>) 
 /// Reads the expiry at this place in the extras.
 #[inline(always)]
 fn deadline(request: &Request, at: usize, cx: &Context) -> Deadline {
-    deadline_of_exptime(request.extra_u32(at).into(), cx.now())
+    cx.deadline_of_exptime(request.extra_u32(at).into())
 }
 
 #[inline(always)]
@@ -74,24 +99,18 @@ fn new_cas(request: &Request) -> NewCas {
 }
 
 #[inline(always)]
-fn get(
-    request: &Request,
-    shown_key: &[u8],
-    with_value: bool,
-    touch: Option<Deadline>,
-    cx: &mut Context,
-    out: &mut Vec<u8>,
-) {
-    let found = memcached::get(cx, &cx.key(request.key), true, touch, |item, cas| {
-        let value = if with_value { item.value() } else { b""[..].into() };
-        request.begin_response(out, Status::Ok, cas.unwrap_or(0), [4, shown_key.len(), value.len()]);
-        out.extend_from_slice(&item.flags().to_be_bytes());
-        if !shown_key.is_empty() {
-            out.extend_from_slice(shown_key);
-        }
-        value.append_to(out);
-    });
-    if found || request.quiet {
+fn hit(request: &Request, (shown_key, with_value): (&[u8], bool), item: Item, cas: Option<u64>, out: &mut Vec<u8>) {
+    let value = if with_value { item.value() } else { b""[..].into() };
+    request.begin_response(out, Status::Ok, cas.unwrap_or(0), [4, shown_key.len(), value.len()]);
+    out.extend_from_slice(&item.flags().to_be_bytes());
+    if !shown_key.is_empty() {
+        out.extend_from_slice(shown_key);
+    }
+    value.append_to(out);
+}
+
+fn miss(request: &Request, shown_key: &[u8], out: &mut Vec<u8>) {
+    if request.quiet {
         return;
     }
     if shown_key.is_empty() {
@@ -102,7 +121,7 @@ fn get(
 }
 
 #[inline(always)]
-fn store(request: &Request, mode: Mode, cx: &mut Context, out: &mut Vec<u8>) {
+fn store(request: &Request, key: &Key, mode: Mode, cx: &mut Context, out: &mut Vec<u8>) {
     let if_cas = request.if_cas();
     let put = match mode {
         Mode::Append | Mode::Prepend => Put::new(mode, request.value, 0, Deadline::NEVER),
@@ -110,14 +129,14 @@ fn store(request: &Request, mode: Mode, cx: &mut Context, out: &mut Vec<u8>) {
         _ if if_cas.is_some() => Put::new(Mode::Set, request.value, request.extra_u32(0), deadline(request, 4, cx)),
         _ => Put::new(mode, request.value, request.extra_u32(0), deadline(request, 4, cx)),
     };
-    match memcached::put(cx, &cx.key(request.key), &Put { if_cas, new_cas: new_cas(request), ..put }) {
+    match memcached::put(cx, key, &Put { if_cas, new_cas: new_cas(request), ..put }) {
         Ok(written) => request.succeed(out, written.cas, b""),
         Err(Refusal::Declined) if mode == Mode::Replace => request.fail(out, Status::NotFound),
         Err(refusal) => request.fail(out, status(refusal)),
     }
 }
 
-fn count(request: &Request, delta: fn(u64) -> Delta, cx: &mut Context, out: &mut Vec<u8>) {
+fn count(request: &Request, key: &Key, delta: fn(u64) -> Delta, cx: &mut Context, out: &mut Vec<u8>) {
     let count = Count {
         by: delta(request.extra_u64(0)),
         if_cas: request.if_cas(),
@@ -125,7 +144,7 @@ fn count(request: &Request, delta: fn(u64) -> Delta, cx: &mut Context, out: &mut
         touch: None,
         new_cas: new_cas(request),
     };
-    match memcached::count(cx, &cx.key(request.key), &count) {
+    match memcached::count(cx, key, &count) {
         Ok(counted) => request.succeed(out, counted.cas, &counted.number.to_be_bytes()),
         Err(refusal) => request.fail(out, status(refusal)),
     }

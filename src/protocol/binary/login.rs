@@ -3,7 +3,7 @@
 use super::Binary;
 use super::frame::{Request, Status};
 use super::opcode::Operation;
-use crate::command::{Context, access};
+use crate::command::{Context, login};
 use crate::instance::{Client, Counter};
 use crate::protocol::driver::Flow;
 use crate::protocol::login::Login;
@@ -23,7 +23,7 @@ pub(super) fn sasl(request: &Request, cx: &Context, client: &Client, out: &mut V
     // The first part names a user to act as, which means nothing where all have the same rights.
     let mut parts = request.value.splitn(3, |&byte| byte == 0).skip(1);
     let (user, password) = (parts.next().unwrap_or_default(), parts.next().unwrap_or_default());
-    if request.key == MECHANISM && access::log_in(cx, client, user, password) {
+    if request.key == MECHANISM && login::log_in(cx, client, user, password) {
         request.succeed(out, 0, b"Authenticated");
     } else {
         request.fail(out, Status::Forbidden);

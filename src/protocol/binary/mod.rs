@@ -10,7 +10,9 @@ use opcode::Operation;
 
 use super::driver::{Flow, Parsed, Protocol, Resume};
 use crate::command::Context;
+use crate::command::memcached::Mode;
 use crate::instance::{Client, Counter};
+use crate::store::Key;
 
 /// No request leaves anything to remember.
 pub struct Binary;
@@ -29,8 +31,21 @@ impl Protocol for Binary {
     }
 
     #[inline(always)]
-    fn execute(&mut self, request: &Request, cx: &mut Context, client: &Client, out: &mut Vec<u8>) -> Flow {
-        cx.counters.count(Counter::BinaryRequests);
-        execute::execute(request, cx, client, out)
+    fn is_quick(request: &Request) -> bool {
+        matches!(request.operation, Operation::Get { .. } | Operation::Store(Mode::Set) | Operation::Noop)
+    }
+
+    #[inline(always)]
+    fn execute(
+        &mut self,
+        request: &Request,
+        key: Option<&Key>,
+        cx: &mut Context,
+        client: &Client,
+        out: &mut Vec<u8>,
+    ) -> Flow {
+        let flow = execute::execute(request, key, cx, client, out);
+        cx.counters.add(Counter::BinaryRequests, u64::from(!flow.repeats()));
+        flow
     }
 }

@@ -4,33 +4,34 @@ use std::io::Write;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
-use super::flags::{Flags, LONG_OPAQUE};
+use super::flags::{Flags, LONG_OPAQUE, Letters};
 use super::reply::{self, Facts, Reply};
 use super::{Command, Request};
-use crate::clock::Deadline;
+use crate::clock::{Deadline, Now};
 use crate::command::memcached::{self, Count, Invalidate, Mode, Put};
-use crate::command::string::{self, Delta};
-use crate::command::{Context, Refusal, keys, number};
+use crate::command::refresh::{self, Fetch, Fetched};
+use crate::command::string::Delta;
+use crate::command::{Context, Refusal, number};
 use crate::instance::Counter;
-use crate::protocol::driver::Flow;
+use crate::protocol::driver::{Flow, with_key};
 use crate::protocol::stats::class_id;
 use crate::protocol::text::{self, MAX_KEY_BYTES};
-use crate::store::{Entry, Key};
+use crate::store::{Item, Key};
 
 impl Request<'_> {
     #[inline]
-    pub fn execute(&self, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
+    pub fn execute(&self, key: &Key, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
         let mut flags = Flags::default();
-        let flow = match flags.read(self.flags, cx.now()) {
-            Ok(()) if flags.has(b'b') => self.decode_key_and_run(&flags, cx, out),
-            Ok(()) => self.run(&cx.key(self.key), &flags, cx, out),
+        let flow = match flags.read(self.flags) {
+            Ok(()) if flags.has(b'b') => self.decode_key_and_run(&mut flags, cx, out),
+            Ok(()) => self.run(key, &mut flags, cx, out),
             Err(error) => self.refuse(error, out),
         };
         cx.counters.add(Counter::MetaRequests, u64::from(flow == Flow::Next));
         flow
     }
 
-    fn decode_key_and_run(&self, flags: &Flags, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
+    fn decode_key_and_run(&self, flags: &mut Flags, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
         let mut decoded = [0; MAX_KEY_BYTES];
         let Ok(len) = BASE64_STANDARD.decode_slice(self.key, &mut decoded) else {
             return self.refuse(b"CLIENT_ERROR error decoding key\r\n", out);
@@ -49,50 +50,55 @@ impl Request<'_> {
     }
 
     #[inline]
-    fn run(&self, key: &Key, flags: &Flags, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
-        let reply = Reply { request: self, flags, now: cx.now() };
-        match self.command {
-            Command::Get => get(cx, key, &reply, out),
-            Command::Set(data) => set(cx, key, data, &reply, out),
-            Command::Delete => delete(cx, key, &reply, out),
-            Command::Arithmetic => arithmetic(cx, key, &reply, out),
-            Command::Debug => debug(cx, key, &reply, out),
+    fn run(&self, key: &Key, flags: &mut Flags, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
+        /// The flags of a get that change the item, or ask how it was used before.
+        const NEED_SCOPE: Letters = Letters::of(b"TNRhlu");
+        const NEED_TIME: Letters = Letters::of(b"tl");
+        let needs_time = flags.given.meets(NEED_TIME) || self.command == Command::Debug;
+        let now = |cx: &Context| if needs_time { cx.now() } else { Now::default() };
+        if self.command == Command::Get && !flags.given.meets(NEED_SCOPE) {
+            let reply = Reply { request: self, flags, now: now(cx) };
+            if refresh::try_fetch(cx, key, flags.has(b'c'), |fetched| show(fetched, &reply, out)) {
+                return Flow::Next;
+            }
         }
-        Flow::Next
+        with_key(cx, key, out, |cx, out| {
+            flags.resolve(|| cx.now());
+            let reply = Reply { request: self, flags, now: now(cx) };
+            match self.command {
+                Command::Get => get(cx, key, &reply, out),
+                Command::Set(data) => set(cx, key, data, &reply, out),
+                Command::Delete => delete(cx, key, &reply, out),
+                Command::Arithmetic => arithmetic(cx, key, &reply, out),
+                Command::Debug => debug(cx, key, &reply, out),
+            }
+        })
     }
 }
 
-#[inline(always)]
 fn get(cx: &mut Context, key: &Key, reply: &Reply, out: &mut Vec<u8>) {
-    match memcached::look_up(cx, key, reply.flags.touch.is_some()) {
-        Ok(entry) => show(entry, false, reply, out),
-        Err(_) => miss(cx, key, reply, out),
-    }
-}
-
-fn miss(cx: &mut Context, key: &Key, reply: &Reply, out: &mut Vec<u8>) {
-    if reply.flags.create.is_some() {
-        if let Ok(entry) = memcached::claim_miss(cx, key, reply.flags.new_cas()) {
-            return show(entry, true, reply, out);
-        }
-        // Another client may have got there first.
-        if let Ok(entry) = string::string_entry(cx.access.shard(key).entry(key)) {
-            return show(entry, false, reply, out);
-        }
-    }
-    if !reply.flags.has(b'q') {
-        reply.bare(out, b"EN");
-    }
-}
-
-/// Replies with the item as it was found, and then records the read.
-#[inline(always)]
-fn show(mut entry: Entry, is_new: bool, reply: &Reply, out: &mut Vec<u8>) {
     let flags = reply.flags;
-    let cas = if flags.has(b'c') { Some(entry.cas()) } else { flags.if_cas.and_then(|_| entry.item().cas()) };
-    let item = entry.item();
+    let how = Fetch {
+        needs_cas: flags.has(b'c'),
+        counts_use: !flags.has(b'u'),
+        touch: flags.touch,
+        create: flags.deadline_if_created().map(|deadline| (deadline, flags.new_cas())),
+        refresh: flags.refresh,
+        refresh_follows_touch: flags.refresh_follows_touch,
+    };
+    refresh::fetch(cx, key, &how, |fetched| show(fetched, reply, out));
+}
+
+#[inline(always)]
+fn show(fetched: Option<Fetched>, reply: &Reply, out: &mut Vec<u8>) {
+    let flags = reply.flags;
+    let Some(Fetched { item, is_new, wins }) = fetched else {
+        return if !flags.has(b'q') {
+            reply.bare(out, b"EN")
+        };
+    };
     let value = item.value();
-    let sends_value = flags.has(b'v') && (flags.if_cas.is_none() || flags.if_cas != cas);
+    let sends_value = flags.has(b'v') && (flags.if_cas.is_none() || flags.if_cas != item.cas());
     if sends_value {
         out.extend_from_slice(b"VA ");
         number::append(out, value.len());
@@ -100,17 +106,13 @@ fn show(mut entry: Entry, is_new: bool, reply: &Reply, out: &mut Vec<u8>) {
         out.extend_from_slice(b"HD");
     }
     reply.returned_flags(out, reply::OF_GET, || Facts {
-        cas: cas.unwrap_or(0),
+        cas: item.cas().unwrap_or(0),
         client_flags: item.flags(),
         len: value.len(),
         was_fetched: item.was_fetched(),
-        idle_secs: item.idle_secs(),
+        idle_secs: item.idle_secs(reply.now),
         old_deadline: (!is_new).then(|| item.deadline()),
     });
-    let expires_soon = flags
-        .refresh
-        .is_some_and(|soon| flags.touch.filter(|_| flags.refresh_follows_touch).unwrap_or(item.deadline()) < soon);
-    let wins = !item.refresh_won() && (is_new || item.is_stale() || expires_soon);
     for (is_set, mark) in [(item.refresh_won(), b" Z"), (item.is_stale(), b" X"), (wins, b" W")] {
         if is_set {
             out.extend_from_slice(mark);
@@ -120,16 +122,6 @@ fn show(mut entry: Entry, is_new: bool, reply: &Reply, out: &mut Vec<u8>) {
     if sends_value {
         value.append_to(out);
         out.extend_from_slice(b"\r\n");
-    }
-
-    if wins {
-        entry.set_refresh_won(true);
-    }
-    if !flags.has(b'u') {
-        entry.hit();
-    }
-    if let Some(deadline) = if is_new { flags.deadline_if_created() } else { flags.touch } {
-        keys::expire(entry, deadline, reply.now);
     }
 }
 
@@ -212,15 +204,19 @@ fn arithmetic(cx: &mut Context, key: &Key, reply: &Reply, out: &mut Vec<u8>) {
 }
 
 fn debug(cx: &mut Context, key: &Key, reply: &Reply, out: &mut Vec<u8>) {
-    let Some(mut entry) = cx.access.shard(key).entry(key) else { return out.extend_from_slice(b"EN\r\n") };
-    let (cas, item) = (entry.cas(), entry.item());
+    if !memcached::inspect(cx, key, |item, cas| describe(item, cas, reply, out)) {
+        out.extend_from_slice(b"EN\r\n");
+    }
+}
+
+fn describe(item: Item, cas: u64, reply: &Reply, out: &mut Vec<u8>) {
     out.extend_from_slice(b"ME ");
     out.extend_from_slice(reply.request.key);
     write!(
         out,
         " exp={} la={} cas={cas} fetch={} cls={} size={}\r\n",
         reply::secs_left(item.deadline(), reply.now),
-        item.idle_secs(),
+        item.idle_secs(reply.now),
         if item.was_fetched() { "yes" } else { "no" },
         class_id(item.class()),
         item.memory_bytes(),

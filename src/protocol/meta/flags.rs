@@ -2,9 +2,8 @@
 //! nothing to it.
 
 use crate::clock::{Deadline, Now};
-use crate::command::keys::deadline_of_exptime;
 use crate::command::memcached::NewCas;
-use crate::command::number;
+use crate::command::{deadline_of_exptime, number};
 use crate::protocol::text::line::Words;
 use crate::protocol::text::reply::BAD_FORMAT;
 
@@ -49,6 +48,8 @@ impl Letters {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Flags {
     pub given: Letters,
+    /// `T`, `N` and `R` as they were sent. [`Self::resolve`] makes the deadlines of them.
+    exptimes: [Option<i64>; 3],
     /// `T`, and `N` for an item that is created.
     pub touch: Option<Deadline>,
     pub create: Option<Deadline>,
@@ -71,7 +72,7 @@ pub struct Flags {
 impl Flags {
     /// Fills in default flags. The error is the line to reply with.
     #[inline(always)]
-    pub fn read(&mut self, words: Words, now: Now) -> Result<(), &'static [u8]> {
+    pub fn read(&mut self, words: Words) -> Result<(), &'static [u8]> {
         const PLAIN: Letters = Letters::of(b"bcfhklqstuvxILP");
         for word in words {
             let letter = word[0];
@@ -83,22 +84,21 @@ impl Flags {
             }
             self.given.0 |= Letters::of(&[letter]).0;
             if !PLAIN.has(letter) {
-                self.read_token(letter, &word[1..], now)?;
+                self.read_token(letter, &word[1..])?;
             }
         }
         Ok(())
     }
 
-    fn read_token(&mut self, letter: u8, token: &[u8], now: Now) -> Result<(), &'static [u8]> {
-        let deadline = || number::signed(token).map(|exptime| deadline_of_exptime(exptime, now)).ok_or(BAD_TOKEN);
+    fn read_token(&mut self, letter: u8, token: &[u8]) -> Result<(), &'static [u8]> {
+        let (exptime, [touch, create, refresh]) = (|| number::signed(token).ok_or(BAD_TOKEN), &mut self.exptimes);
         let unsigned = |error| number::unsigned(token).ok_or(error);
         match letter {
-            b'T' => (self.touch, self.touch_follows_create) = (Some(deadline()?), self.create.is_some()),
-            b'N' => self.create = Some(deadline()?),
+            b'T' => (*touch, self.touch_follows_create) = (Some(exptime()?), create.is_some()),
+            b'N' => *create = Some(exptime()?),
+            // `R0` asks for no refresh, though an expiry of 0 is the furthest of all.
             b'R' => {
-                // `R0` asks for no refresh, though an expiry of 0 is the furthest of all.
-                self.refresh = Some(deadline()?).filter(|&deadline| deadline != Deadline::NEVER);
-                self.refresh_follows_touch = self.touch.is_some();
+                (*refresh, self.refresh_follows_touch) = (Some(exptime()?).filter(|&time| time != 0), touch.is_some())
             }
             b'C' => self.if_cas = Some(unsigned(BAD_TOKEN)?),
             b'E' => self.chosen_cas = Some(unsigned(BAD_TOKEN)?),
@@ -112,6 +112,14 @@ impl Flags {
             _ => return Err(INVALID),
         }
         Ok(())
+    }
+
+    /// Call it in the command's scope, so that times count from when the command runs.
+    #[inline(always)]
+    pub fn resolve(&mut self, now: impl Fn() -> Now) {
+        if self.given.meets(Letters::of(b"TNR")) {
+            [self.touch, self.create, self.refresh] = self.exptimes.map(|time| Some(deadline_of_exptime(time?, &now)));
+        }
     }
 
     #[inline(always)]
@@ -142,7 +150,9 @@ mod tests {
 
     fn read(words: &str) -> Result<Flags, &'static [u8]> {
         let mut flags = Flags::default();
-        flags.read(Words(words.as_bytes()), NOW).map(|()| flags)
+        flags.read(Words(words.as_bytes()))?;
+        flags.resolve(|| NOW);
+        Ok(flags)
     }
 
     #[test]

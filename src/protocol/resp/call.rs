@@ -6,13 +6,13 @@ use std::time::Instant;
 use smallvec::SmallVec;
 
 use super::Resp;
-use super::error::{self, Error, Outcome, quoted};
-use super::lookup::{self, Command, Role};
+use super::error::{self, Error, ErrorKind, Outcome, quoted};
+use super::lookup::{self, Command, KeySpec, Role};
 use super::reply::Reply;
 use crate::command::{Context, Keys, Refusal, number, string};
 use crate::instance::{Client, CommandCounter, Counter};
 use crate::protocol::driver::Flow;
-use crate::store::{Key, MAX_KEY_BYTES, Scope};
+use crate::store::{Halt, Key, MAX_KEY_BYTES, Scope};
 
 /// A request's words, the command's name first. Their number suits the command's arity.
 pub type Args<'a> = &'a [&'a [u8]];
@@ -27,8 +27,9 @@ pub struct Call<'c, 's> {
     pub out: Reply<'c>,
     pub client: &'c Client,
     pub state: &'c mut Resp,
-    /// The command being run.
+    /// The command being run, and its keys if it is run in their scope.
     pub command: &'static Command,
+    pub keys: &'c [Key<'c>],
     pub flow: Flow,
 }
 
@@ -36,18 +37,18 @@ impl<'c, 's> Call<'c, 's> {
     #[inline(always)]
     pub fn new(state: &'c mut Resp, cx: &'c mut Context<'s>, client: &'c Client, out: &'c mut Vec<u8>) -> Self {
         let out = Reply { bytes: out, resp3: state.resp3, budget: cx.reply_budget() };
-        Self { cx, out, client, state, command: lookup::GET, flow: Flow::Next }
+        Self { cx, out, client, state, command: lookup::GET, keys: &[], flow: Flow::Next }
     }
 
-    /// Answers a client's request, or queues it in the open transaction.
+    /// Answers a client's request, or queues it in the open transaction. `key` is its main key, if that is at hand.
     #[inline]
-    pub fn dispatch(&mut self, named: Option<&'static Command>, args: Args) {
+    pub fn dispatch(&mut self, named: Option<&'static Command>, args: Args, key: Option<&Key>) {
         match resolve(named, args) {
             Ok(command) if self.state.is_queueing() && command.role != Role::Control => self.queue(command, args),
-            Ok(command) if self.cx.thrifty && self.may_reply_at_length(command, args) => {
+            Ok(command) if self.cx.is_over_budget && self.may_reply_at_length(command, args) => {
                 self.flow = Flow::WaitForMemory
             }
-            Ok(command) => self.run(command, args),
+            Ok(command) => _ = self.answer(command, |call| call.run_handler(args, key)),
             // A web page can make a browser post commands to a loopback port.
             Err(_) if is(args[0], "post") || is(args[0], "host:") => self.flow = Flow::Close,
             Err(error) => self.reject(named, error),
@@ -58,47 +59,108 @@ impl<'c, 's> Call<'c, 's> {
     pub fn dispatch_inline(&mut self, args: Args) {
         let named = lookup::find(args[0]);
         let key = named.and_then(|command| self.main_key(command, args));
-        let probe = key.and_then(|key| self.cx.probe(Some(&key)));
-        self.dispatch(named, args);
-        if let (Some(probe), Some(key)) = (probe, key) {
-            self.cx.end_key(&probe, &key, None);
+        let replied = self.out.bytes.len();
+        self.dispatch(named, args, key.as_ref());
+        self.sample(key, args, replied);
+    }
+
+    fn sample(&mut self, key: Option<Key>, args: Args, replied: usize) {
+        if let Some(key) = key {
+            let bytes =
+                || args.iter().map(|word| word.len()).sum::<usize>() + self.out.bytes.len().saturating_sub(replied);
+            self.cx.sample_key(&key, bytes);
         }
     }
 
+    /// Runs a client's own command, and answers whatever comes of it.
+    #[inline(always)]
+    pub fn answer(&mut self, command: &'static Command, handler: impl FnOnce(&mut Self) -> Outcome) -> Flow {
+        if let Err(error) = self.attempt(command, handler) {
+            self.answer_error(error);
+        }
+        self.flow
+    }
+
+    #[cold]
+    fn answer_error(&mut self, error: Error) {
+        match error.kind {
+            ErrorKind::Halted(Halt::Postponed) => {
+                self.cx.await_room();
+                self.flow = Flow::Park;
+            }
+            ErrorKind::Budget if self.cx.is_over_budget => self.flow = Flow::WaitForMemory,
+            _ => self.fail_command(error),
+        }
+    }
+
+    /// Runs a command of a transaction or script. An error that is not the command's own must end that.
     #[inline]
-    pub fn run(&mut self, command: &'static Command, args: Args) {
-        self.run_with(command, |call| (command.run)(call, args));
+    pub fn run_nested(&mut self, command: &'static Command, args: Args, key: Option<Key>) -> Outcome {
+        let mut call = Call::new(self.state, self.cx, self.client, self.out.bytes);
+        match call.attempt(command, |call| call.run_handler(args, key.as_ref())) {
+            Err(error) if error.kind == ErrorKind::Command => call.fail_command(error),
+            outcome => outcome?,
+        }
+        Ok(())
     }
 
-    /// Runs a command of a transaction or script, which the driver does not see.
-    pub fn run_nested(&mut self, command: &'static Command, args: Args) {
-        let key = self.main_key(command, args);
-        let mut run = |cx: &mut Context| Call::new(self.state, cx, self.client, self.out.bytes).run(command, args);
-        match key {
-            Some(key) => self.cx.observed(&key, run),
-            None => run(self.cx),
-        }
+    /// As [`Self::run_nested`], and shows the command's key to the sampler, as the driver cannot.
+    pub fn run_nested_sampled(&mut self, command: &'static Command, args: Args) -> Outcome {
+        let (key, replied) = (self.main_key(command, args), self.out.bytes.len());
+        self.run_nested(command, args, key)?;
+        self.sample(key, args, replied);
+        Ok(())
     }
 
     #[inline(always)]
-    pub fn run_with(&mut self, command: &'static Command, handler: impl FnOnce(&mut Self) -> Outcome) {
+    fn attempt(&mut self, command: &'static Command, handler: impl FnOnce(&mut Self) -> Outcome) -> Outcome {
         let (counters, start) = (self.cx.counters, self.out.bytes.len());
         let calls = counters.of_command(command.id, CommandCounter::Calls);
         let timer = calls.is_multiple_of(CALLS_PER_TIMING).then(Instant::now);
         self.command = command;
-        if let Err(error) = handler(self) {
-            self.out.bytes.truncate(start);
-            counters.add_to_command(command.id, CommandCounter::Failed, 1);
-            self.fail(error);
-        }
+        let outcome = handler(self);
         if let Some(timer) = timer {
             counters.add_to_command(command.id, CommandCounter::Timed, 1);
             counters.add_to_command(command.id, CommandCounter::TimedNs, timer.elapsed().as_nanos() as u64);
         }
-        if !matches!(self.flow, Flow::Again | Flow::Later) {
-            counters.add_to_command(command.id, CommandCounter::Calls, 1);
-            counters.count(Counter::RespRequests);
+        match outcome {
+            Ok(()) if self.flow.repeats() => {}
+            Ok(()) => self.count_call(),
+            Err(_) => self.out.bytes.truncate(start),
         }
+        outcome
+    }
+
+    #[inline(always)]
+    fn count_call(&self) {
+        self.cx.counters.add_to_command(self.command.id, CommandCounter::Calls, 1);
+        self.cx.counters.count(Counter::RespRequests);
+    }
+
+    #[cold]
+    fn fail_command(&mut self, error: Error) {
+        self.count_call();
+        self.cx.counters.add_to_command(self.command.id, CommandCounter::Failed, 1);
+        self.fail(error);
+    }
+
+    /// Runs the command's handler, in the scope of its keys if it wants that.
+    #[inline]
+    fn run_handler(&mut self, args: Args, key: Option<&Key>) -> Outcome {
+        let (command, state, client) = (self.command, &mut *self.state, self.client);
+        if !command.is_scoped {
+            return (command.run)(self, args);
+        }
+        let mut run = |cx: &mut Context, out: &mut Vec<u8>, keys: &[Key]| {
+            (command.run)(&mut Call { command, keys, ..Call::new(state, cx, client, out) }, args)
+        };
+        let has_one_key =
+            matches!(command.keys, KeySpec::At { first, last, .. } if last == first as i8 || args.len() == 2);
+        if let Some(key) = key.filter(|_| has_one_key) {
+            return self.cx.with_key(key, self.out.bytes, |cx, out| run(cx, out, std::slice::from_ref(key)))?;
+        }
+        let keys: Keys = command.keys.among(args).map(|key| self.cx.key(key)).collect();
+        self.cx.atomically(Scope::keys(&keys), self.out.bytes, |cx, out| run(cx, out, &keys))?
     }
 
     /// Refuses a request without running it, which dooms an open transaction.
@@ -108,7 +170,7 @@ impl<'c, 's> Call<'c, 's> {
             self.cx.counters.add_to_command(command.id, CommandCounter::Rejected, 1);
             if command.name == "exec" {
                 self.state.end_transaction(self.cx);
-                error = format!("EXECABORT Transaction discarded because of: {}", &error.0["ERR ".len()..]).into();
+                error = format!("EXECABORT Transaction discarded because of: {}", &error.line["ERR ".len()..]).into();
             }
         }
         self.state.doom_transaction();
@@ -124,25 +186,41 @@ impl<'c, 's> Call<'c, 's> {
     #[cold]
     pub fn fail(&mut self, error: Error) {
         self.cx.counters.count(Counter::RespErrors);
-        self.out.error(error.0.as_bytes());
+        self.out.error(error.line.as_bytes());
     }
 
-    /// Runs `work` with the scope's shards locked, after making room for writes of about `bytes`.
-    #[inline]
-    pub fn atomically<R>(&mut self, scope: Scope, bytes: usize, work: impl FnOnce(&mut Self) -> R) -> R {
-        let section = self.cx.access.enter(scope, bytes);
-        let result = work(self);
-        self.cx.access.leave(section);
-        result
+    /// Runs several commands whole or not at all. `work` may be run more than once, and if it ends with an error that
+    /// is not a command's own, all that it did is undone. Inside another transaction it is a part of that one.
+    pub fn transaction(&mut self, scope: Scope, mut work: impl FnMut(&mut Call) -> Outcome) -> Outcome {
+        let (command, is_nested, db, resp3) = (self.command, self.cx.is_in_scope(), self.state.db, self.state.resp3);
+        let rewind = |state: &mut Resp, cx: &mut Context| {
+            state.select(db, cx, self.client);
+            state.resp3 = resp3;
+        };
+        let outcome = self.cx.atomically(scope.undoable(), self.out.bytes, |cx, out| {
+            rewind(self.state, cx);
+            let outcome = work(&mut Call { command, ..Call::new(self.state, cx, self.client, out) });
+            if !is_nested && outcome.as_ref().is_err_and(|error| error.kind != ErrorKind::Command) {
+                cx.abort();
+            }
+            outcome
+        });
+        outcome.unwrap_or_else(|halt| Err(halt.into())).inspect_err(|_| rewind(self.state, self.cx))
     }
 
-    fn main_key<'a>(&self, command: &Command, args: Args<'a>) -> Option<Key<'a>> {
+    /// The running command's only key, or its first.
+    #[inline(always)]
+    pub fn key(&self) -> Key<'c> {
+        self.keys[0]
+    }
+
+    pub fn main_key<'a>(&self, command: &Command, args: Args<'a>) -> Option<Key<'a>> {
         command.keys.main(args.len() - 1, args[1..].iter().copied()).map(|key| self.cx.key(key))
     }
 
-    /// The running command's keys.
+    /// The running command's keys, for a handler that opens its own scope.
     #[inline]
-    pub fn keys<'a>(&self, args: &[&'a [u8]]) -> Keys<'a> {
+    pub fn keys_among<'a>(&self, args: &[&'a [u8]]) -> Keys<'a> {
         let mut keys = Keys::new();
         self.command.keys.among(args).for_each(|key| keys.push(self.cx.key(key)));
         keys

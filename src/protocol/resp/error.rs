@@ -3,11 +3,26 @@
 use std::borrow::Cow;
 
 use crate::command::Refusal;
-use crate::store::NoRoom;
+use crate::store::Halt;
 
-/// The line without its leading `-`.
 #[derive(Debug)]
-pub struct Error(pub Cow<'static, str>);
+pub struct Error {
+    /// Without its leading `-`.
+    pub line: Cow<'static, str>,
+    pub kind: ErrorKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ErrorKind {
+    /// The command's own error, which Redis gives too. A transaction or script goes on after it.
+    Command,
+    /// One of our limits. A transaction or script that meets it is undone.
+    Limit,
+    /// As `Limit`, for the memory of connections, which waiting may cure.
+    Budget,
+    /// The command has no result. Nothing is sent for it, unless it found no room.
+    Halted(Halt),
+}
 
 pub type Outcome<T = ()> = Result<T, Error>;
 
@@ -15,13 +30,25 @@ pub const SYNTAX: Error = Error::fixed("ERR syntax error");
 pub const NOT_AN_INTEGER: Error = Error::fixed("ERR value is not an integer or out of range");
 pub const NOT_A_FLOAT: Error = Error::fixed("ERR value is not a valid float");
 pub const NOT_FINITE: Error = Error::fixed("ERR increment would produce NaN or Infinity");
-pub const TOO_LARGE: Error = Error::fixed("ERR string exceeds maximum allowed size (proto-max-bulk-len)");
-pub const KEY_TOO_LONG: Error = Error::fixed("ERR key exceeds maximum allowed size (64 KiB)");
-pub const REPLY_TOO_LARGE: Error = Error::fixed("ERR reply exceeds the memory budget for connections");
+pub const TOO_LARGE_FOR_REDIS: Error = Error::fixed(TOO_LARGE_LINE);
+pub const TOO_LARGE: Error = Error::limit(TOO_LARGE_LINE);
+pub const KEY_TOO_LONG: Error = Error::limit("ERR key exceeds maximum allowed size (64 KiB)");
+pub const REPLY_TOO_LARGE: Error = Error { line: Cow::Borrowed(REPLY_TOO_LARGE_LINE), kind: ErrorKind::Budget };
+pub const REPLY_TOO_LARGE_LINE: &str = "ERR reply exceeds the memory budget for connections";
+const TOO_LARGE_LINE: &str = "ERR string exceeds maximum allowed size (proto-max-bulk-len)";
+const NO_ROOM_LINE: &str = "OOM command not allowed when used memory > 'maxmemory'.";
 
 impl Error {
     pub const fn fixed(text: &'static str) -> Self {
-        Self(Cow::Borrowed(text))
+        Self { line: Cow::Borrowed(text), kind: ErrorKind::Command }
+    }
+
+    pub const fn limit(text: &'static str) -> Self {
+        Self { line: Cow::Borrowed(text), kind: ErrorKind::Limit }
+    }
+
+    pub fn into_limit(self) -> Self {
+        Self { kind: ErrorKind::Limit, ..self }
     }
 
     pub fn arity(command: &str) -> Self {
@@ -42,7 +69,7 @@ impl From<&'static str> for Error {
 
 impl From<String> for Error {
     fn from(text: String) -> Self {
-        Self(text.into())
+        Self { line: text.into(), kind: ErrorKind::Command }
     }
 }
 
@@ -57,14 +84,14 @@ impl From<Refusal> for Error {
             Refusal::NoSuchIndex => "ERR index out of range".into(),
             Refusal::Overflow => "ERR increment or decrement would overflow".into(),
             Refusal::TooLarge => TOO_LARGE,
-            Refusal::NoRoom => "OOM command not allowed when used memory > 'maxmemory'.".into(),
+            Refusal::NoRoom => NO_ROOM_LINE.into(),
             Refusal::Disabled => "ERR this command is turned off on this server".into(),
         }
     }
 }
 
-impl From<NoRoom> for Error {
-    fn from(no_room: NoRoom) -> Self {
-        Refusal::from(no_room).into()
+impl From<Halt> for Error {
+    fn from(halt: Halt) -> Self {
+        Self { line: NO_ROOM_LINE.into(), kind: ErrorKind::Halted(halt) }
     }
 }

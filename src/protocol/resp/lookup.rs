@@ -19,6 +19,8 @@ pub struct Command {
     pub group: &'static str,
     pub summary: &'static str,
     pub(super) run: Handler,
+    /// Whether the handler runs in a scope with the command's keys. If not, it opens what scopes it needs.
+    pub(super) is_scoped: bool,
     /// Its place in the table.
     pub(super) id: usize,
     pub(super) has_subcommands: bool,
@@ -52,7 +54,7 @@ pub enum KeySpec {
         last: i8,
         step: u8,
     },
-    /// The third word counts the keys that follow it. With none, it may reach any.
+    /// The third word counts the keys that follow it. It may reach any other too.
     Counted,
 }
 
@@ -77,10 +79,6 @@ impl KeySpec {
             Self::Counted => (3..(number::unsigned(args[2]).unwrap_or(0) as usize).saturating_add(3), 1),
         };
         args.get(range).unwrap_or_default().iter().copied().step_by(step.into())
-    }
-
-    pub(super) fn reach_everything(self, args: Args) -> bool {
-        self == Self::Store || self == Self::Counted && self.among(args).next().is_none()
     }
 }
 

@@ -21,18 +21,16 @@ pub use parse::{Request, parse};
 pub use reply::Reply;
 pub use table::COMMANDS;
 
-use std::num::NonZeroU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use call::Call;
-use commands::scan::Listing;
 use transaction::Transaction;
 
 use super::driver::{Flow, Parsed, Protocol, Resume};
 use super::login::Login;
 use crate::command::Context;
-use crate::command::prefix::PrefixWalk;
 use crate::instance::{Client, Counter};
+use crate::store::Key;
 
 /// What a request or a transaction may hold besides one value of the largest size.
 const REQUEST_MARGIN_BYTES: usize = 8 << 20;
@@ -47,19 +45,13 @@ pub struct Resp {
     resp3: bool,
     /// How many arguments of a refused request are still to be thrown away.
     to_skip: u32,
-    /// The number of the save that a `SAVE` waits for.
-    awaited_save: Option<NonZeroU64>,
     /// Present from `WATCH` or `MULTI` until the transaction ends.
     transaction: Option<Box<Transaction>>,
-    /// The `KEYS` under way.
-    listing: Option<Box<Listing>>,
-    prefix_walk: Option<Box<PrefixWalk>>,
 }
 
 impl Resp {
     pub(super) fn heap_bytes(&self) -> usize {
         self.transaction.as_ref().map_or(0, |transaction| transaction.heap_bytes())
-            + self.listing.as_ref().map_or(0, |listing| listing.heap_bytes())
     }
 
     pub(super) fn close(mut self, cx: &mut Context) {
@@ -72,15 +64,22 @@ impl Resp {
     }
 
     #[inline(never)]
-    fn execute_other(&mut self, request: &Request, cx: &mut Context, client: &Client, out: &mut Vec<u8>) -> Flow {
+    fn execute_other(
+        &mut self,
+        request: &Request,
+        key: Option<&Key>,
+        cx: &mut Context,
+        client: &Client,
+        out: &mut Vec<u8>,
+    ) -> Flow {
         let mut call = Call::new(self, cx, client, out);
         match *request {
-            Request::Get { key } => call.dispatch(Some(lookup::GET), &[b"GET", key]),
-            Request::Set { key, value } => call.dispatch(Some(lookup::SET), &[b"SET", key, value]),
+            Request::Get { key: name } => call.dispatch(Some(lookup::GET), &[b"GET", name], key),
+            Request::Set { key: name, value } => call.dispatch(Some(lookup::SET), &[b"SET", name, value], key),
             Request::Array { command, words, .. } => {
                 let mut args = call::Words::new();
                 words.for_each(|word| args.push(word));
-                call.dispatch(command, &args);
+                call.dispatch(command, &args, key);
             }
             Request::Inline(line) => match inline::split(line) {
                 Some(words) if words.is_empty() => {}
@@ -123,18 +122,27 @@ impl Protocol for Resp {
     }
 
     #[inline(always)]
-    fn execute(&mut self, request: &Request, cx: &mut Context, client: &Client, out: &mut Vec<u8>) -> Flow {
-        match *request {
-            Request::Get { key } if self.transaction.is_none() => {
-                Call::new(self, cx, client, out).run_with(lookup::GET, |call| commands::strings::get_key(call, key));
+    fn is_quick(request: &Request) -> bool {
+        matches!(request, Request::Get { .. } | Request::Set { .. })
+    }
+
+    #[inline(always)]
+    fn execute(
+        &mut self,
+        request: &Request,
+        key: Option<&Key>,
+        cx: &mut Context,
+        client: &Client,
+        out: &mut Vec<u8>,
+    ) -> Flow {
+        match (*request, key) {
+            (Request::Get { .. }, Some(key)) if self.transaction.is_none() => {
+                Call::new(self, cx, client, out).answer(lookup::GET, |call| commands::strings::get_key(call, key))
             }
-            Request::Set { key, value } if self.transaction.is_none() => {
-                let mut call = Call::new(self, cx, client, out);
-                call.run_with(lookup::SET, |call| commands::strings::set_plain(call, key, value));
-            }
-            _ => return self.execute_other(request, cx, client, out),
+            (Request::Set { value, .. }, Some(key)) if self.transaction.is_none() => Call::new(self, cx, client, out)
+                .answer(lookup::SET, |call| commands::strings::set_plain(call, key, value)),
+            _ => self.execute_other(request, key, cx, client, out),
         }
-        Flow::Next
     }
 
     #[inline(always)]
@@ -162,7 +170,7 @@ impl Login for Resp {
             _ => false,
         };
         if allowed {
-            return self.execute_other(request, cx, client, out);
+            return self.execute_other(request, None, cx, client, out);
         }
         cx.counters.count(Counter::Unauthenticated);
         Call::new(self, cx, client, out).reject(None, Error::fixed("NOAUTH Authentication required."));

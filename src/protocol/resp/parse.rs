@@ -11,7 +11,7 @@ use crate::protocol::driver::{Parsed, Resume};
 const MAX_ARGUMENTS: usize = 1 << 20;
 const MAX_INLINE_BYTES: usize = 64 << 10;
 /// No setting allows a longer argument, so announcing one is taken for a broken stream.
-const MAX_BULK_BYTES: usize = 512 << 20;
+pub(super) const MAX_BULK_BYTES: usize = 512 << 20;
 /// A marker, a 64-bit number and CRLF.
 const MAX_HEADER_BYTES: usize = 23;
 

@@ -26,7 +26,12 @@ const fn row(
     run: Handler,
     summary: &'static str,
 ) -> Command {
-    Command { name, arity, role, keys, group, summary, run, id: 0, has_subcommands: false }
+    let is_scoped = matches!(keys, KeySpec::At { .. });
+    Command { name, arity, role, keys, group, summary, run, is_scoped, id: 0, has_subcommands: false }
+}
+
+const fn unscoped(command: Command) -> Command {
+    Command { is_scoped: false, ..command }
 }
 
 /// `GET` and `SET` come first, and subcommands follow their parent.
@@ -41,7 +46,7 @@ pub static COMMANDS: &[Command] = &numbered([
     row("string", "getdel", 2, Write, ONE, strings::getdel, "Reads a string and deletes it."),
     row("string", "getex", -2, Write, ONE, strings::getex, "Reads a string and changes its expiry."),
     row("string", "delex", -2, Write, ONE, strings::delex, "Deletes a key. Takes IFEQ and IFNE."),
-    row("string", "mget", -2, Read, ALL, strings::mget, "Reads several strings at one instant."),
+    unscoped(row("string", "mget", -2, Read, ALL, strings::mget, "Reads several strings at one instant.")),
     row("string", "mset", -3, Write, PAIRS, strings::mset, "Stores several strings at one instant."),
     row("string", "msetnx", -3, Write, PAIRS, strings::msetnx, "Stores several strings if all the keys are missing."),
     row("string", "append", 3, Write, ONE, strings::append, "Adds to the end of a string."),
@@ -54,7 +59,7 @@ pub static COMMANDS: &[Command] = &numbered([
     row("string", "incrby", 3, Write, ONE, strings::incr, "Adds to an integer."),
     row("string", "decrby", 3, Write, ONE, strings::decr, "Takes from an integer."),
     row("string", "incrbyfloat", 3, Write, ONE, strings::incrbyfloat, "Adds to a number, in extended precision."),
-    row("string", "lcs", -3, Read, TWO, lcs::lcs, "Finds the longest common subsequence of two strings."),
+    unscoped(row("string", "lcs", -3, Read, TWO, lcs::lcs, "Finds the longest common subsequence of two strings.")),
 
     row("bitmap", "getbit", 3, Read, ONE, bits::getbit, "Reads a bit."),
     row("bitmap", "setbit", 4, Write, ONE, bits::setbit, "Writes a bit and returns the old one."),
@@ -126,7 +131,7 @@ pub static COMMANDS: &[Command] = &numbered([
     row("transactions", "multi", 1, Control, NONE, transaction::multi, "Starts queueing commands."),
     row("transactions", "exec", 1, Control, NONE, transaction::exec, "Runs the queued commands at one instant."),
     row("transactions", "discard", 1, Control, NONE, transaction::discard, "Drops the queued commands."),
-    row("transactions", "watch", -2, Control, ALL, transaction::watch, "Makes the next EXEC fail if these keys change."),
+    unscoped(row("transactions", "watch", -2, Control, ALL, transaction::watch, "Makes the next EXEC fail if these keys change.")),
     row("transactions", "unwatch", 1, Session, NONE, transaction::unwatch, "Forgets the watched keys."),
 
     row("scripting", "eval", -3, Session, COUNTED, scripts::eval, "Runs a Lua script at one instant."),
@@ -163,13 +168,13 @@ pub static COMMANDS: &[Command] = &numbered([
     row("server", "bgsave", -1, Session, NONE, saving::bgsave, "Starts a save. Takes SCHEDULE."),
     row("server", "lastsave", 1, Plain, NONE, saving::lastsave, "Gives the Unix time of the last good save, or of the start."),
     row("server", "time", 1, Plain, NONE, info::time, "Gives the Unix time."),
-    row("server", "info", -1, Plain, STORE, info::info, "Gives statistics."),
+    row("server", "info", -1, Plain, NONE, info::info, "Gives statistics."),
     row("server", "memory", -2, Plain, NONE, introspect::help, "Looks at memory."),
     row("server", "memory|usage", -3, Read, SECOND, keys::memory_usage, "Gives the bytes that a key takes."),
     row("server", "memory|help", 2, Plain, NONE, introspect::help, "Lists the subcommands."),
     row("server", "config", -2, Session, NONE, introspect::help, "Reads settings."),
     row("server", "config|get", -3, Session, NONE, info::config_get, "Gives the settings that match patterns."),
-    row("server", "config|resetstat", 2, Session, STORE, info::resetstat, "Sets the statistics back to zero."),
+    row("server", "config|resetstat", 2, Session, NONE, info::resetstat, "Sets the statistics back to zero."),
     row("server", "config|help", 2, Plain, NONE, introspect::help, "Lists the subcommands."),
     row("server", "command", -1, Plain, NONE, introspect::info, "Describes every command."),
     row("server", "command|count", 2, Plain, NONE, introspect::count, "Counts the commands."),

@@ -1,13 +1,14 @@
-//! `MULTI`, `EXEC` and `WATCH`. A transaction runs with the shards of all its keys locked.
+//! `MULTI`, `EXEC` and `WATCH`. A transaction runs with all its keys locked, and is undone if it meets a limit of ours.
 
 use super::call::{Args, Call, Words};
-use super::error::{Outcome, REPLY_TOO_LARGE};
+use super::commands::keys::database;
+use super::error::{ErrorKind, Outcome};
 use super::lookup::{Command, KeySpec, Role};
 use super::parse::Bulks;
 use super::reply::append_bulk;
 use super::{Resp, request_limit};
-use crate::command::{Context, Keys};
-use crate::store::{Scope, Watch};
+use crate::command::{Context, Keys, keys};
+use crate::store::{Halt, Scope, Watch};
 
 const MAX_QUEUED: usize = 1 << 20;
 const MAX_WATCHES: usize = 1 << 16;
@@ -16,8 +17,6 @@ const WATCH_BYTES: usize = 80;
 const BULK_FRAMING_BYTES: usize = "$536870912\r\n\r\n".len();
 /// Past this size the queue grows in small steps.
 const DOUBLING_BYTES: usize = 1 << 20;
-/// A reply of this size is hardly longer than the error that would replace it.
-const SHORT_REPLY_BYTES: usize = 128;
 
 #[derive(Default, PartialEq, Eq)]
 enum Stage {
@@ -42,23 +41,30 @@ impl Transaction {
         self.watches.capacity() * WATCH_BYTES + self.queue.capacity() * size_of::<[usize; 2]>() + self.words.capacity()
     }
 
-    fn for_each_queued<'a>(&'a self, mut visit: impl FnMut(&'static Command, &[&'a [u8]])) {
+    fn try_for_each_queued<'a>(&'a self, mut visit: impl FnMut(&'static Command, &[&'a [u8]]) -> Outcome) -> Outcome {
         let (mut args, mut start) = (Words::new(), 0);
-        for &(command, end) in &self.queue {
+        self.queue.iter().try_for_each(|&(command, end)| {
             args.clear();
             args.extend(Bulks(&self.words[std::mem::replace(&mut start, end)..end]));
-            visit(command, &args);
-        }
+            visit(command, &args)
+        })
     }
-}
 
-/// Ends the watches, and returns whether all their keys were left unchanged.
-fn release(watches: Vec<Watch>, cx: &mut Context) -> bool {
-    let mut unchanged = true;
-    for watch in watches {
-        unchanged &= cx.access.shard(&watch.locator()).unwatch(watch);
+    /// The keys of the queued commands, each in the database that is selected by then, and whether any command is
+    /// on the whole keyspace.
+    fn keys(&self, cx: &Context) -> (Keys<'_>, bool) {
+        let (mut keys, mut db, mut reaches_everything) = (Keys::new(), cx.db, false);
+        let listed = self.try_for_each_queued(|command, args| {
+            if command.name == "select" {
+                db = database(args[1]).unwrap_or(db);
+            }
+            reaches_everything |= command.keys == KeySpec::Store;
+            keys.extend(command.keys.among(args).map(|key| cx.instance.store.key(db, key)));
+            Ok(())
+        });
+        listed.expect("listing keys cannot fail");
+        (keys, reaches_everything)
     }
-    unchanged
 }
 
 impl Resp {
@@ -75,7 +81,7 @@ impl Resp {
 
     pub(super) fn end_transaction(&mut self, cx: &mut Context) {
         if let Some(transaction) = self.transaction.take() {
-            release(transaction.watches, cx);
+            keys::unwatch(cx, transaction.watches);
         }
     }
 }
@@ -84,16 +90,11 @@ impl Call<'_, '_> {
     /// Whether a command, or the transaction that it runs, had better wait until connections have memory to spare.
     #[cold]
     pub(super) fn may_reply_at_length(&mut self, command: &'static Command, args: Args) -> bool {
-        let (mut keys, mut runs_script) = (Keys::new(), false);
-        let transaction = self.state.transaction.as_ref().filter(|_| command.name == "exec");
-        keys.extend(command.keys.among(args).map(|key| self.cx.key(key)));
-        if let Some(transaction) = transaction {
-            transaction.for_each_queued(|command, args| {
-                runs_script |= command.keys == KeySpec::Counted;
-                keys.extend(command.keys.among(args).map(|key| self.cx.key(key)));
-            });
-        }
-        runs_script || command.keys == KeySpec::Counted || self.cx.hold_much(&keys)
+        let keys = match self.state.transaction.as_ref().filter(|_| command.name == "exec") {
+            Some(transaction) => transaction.keys(self.cx).0,
+            None => command.keys.among(args).map(|key| self.cx.key(key)).collect(),
+        };
+        self.cx.hold_much(&keys)
     }
 
     pub(super) fn queue(&mut self, command: &'static Command, args: Args) {
@@ -117,17 +118,6 @@ impl Call<'_, '_> {
         }
         self.out.status("QUEUED");
     }
-
-    /// Commands that return stored values mind the reply budget themselves, before they change anything. The replies
-    /// of the others are small one by one, but a transaction can hold a million of them.
-    fn run_queued(&mut self, command: &'static Command, args: Args) {
-        let (start, was_full) = (self.out.bytes.len(), self.out.make_room(0).is_err());
-        self.run_nested(command, args);
-        if was_full && self.out.bytes.len() - start > SHORT_REPLY_BYTES && self.out.make_room(0).is_err() {
-            self.out.bytes.truncate(start);
-            self.fail(REPLY_TOO_LARGE);
-        }
-    }
 }
 
 pub fn multi(call: &mut Call, _: Args) -> Outcome {
@@ -144,44 +134,50 @@ pub fn discard(call: &mut Call, args: Args) -> Outcome {
 }
 
 pub fn exec(call: &mut Call, _: Args) -> Outcome {
-    let Some(mut transaction) = call.state.transaction.take_if(|open| open.stage != Stage::Watching) else {
+    let Some(transaction) = call.state.transaction.take_if(|open| open.stage != Stage::Watching) else {
         return Err("ERR EXEC without MULTI".into());
     };
-    let watches = std::mem::take(&mut transaction.watches);
+    let outcome = run(call, &transaction);
+    let runs_again = outcome.as_ref().is_err_and(|error| {
+        error.kind == ErrorKind::Halted(Halt::Postponed) || error.kind == ErrorKind::Budget && call.cx.is_over_budget
+    });
+    call.state.transaction = Some(transaction);
+    if !runs_again {
+        call.state.end_transaction(call.cx);
+    }
+    outcome
+}
+
+fn run(call: &mut Call, transaction: &Transaction) -> Outcome {
     if transaction.stage == Stage::Doomed {
-        release(watches, call.cx);
         return Err("EXECABORT Transaction discarded because of previous errors.".into());
     }
-    let mut keys = Keys::new();
-    watches.iter().for_each(|watch| keys.push(watch.locator()));
-    let (mut everything, mut writes) = (false, false);
-    transaction.for_each_queued(|command, args| {
-        everything |= command.keys.reach_everything(args);
-        writes |= !matches!(command.role, Role::Read | Role::Plain);
-        keys.extend(command.keys.among(args).map(|key| call.cx.key(key)));
-    });
-    let scope = if everything { Scope::EverythingWith(&keys) } else { Scope::Keys(&keys) };
-    call.atomically(scope, if writes { transaction.words.len() } else { 0 }, |call| {
-        if release(watches, call.cx) {
-            call.out.array(transaction.queue.len());
-            transaction.for_each_queued(|command, args| call.run_queued(command, args));
-        } else {
+    let (mut keys, reaches_everything) = transaction.keys(call.cx);
+    transaction.watches.iter().for_each(|watch| keys.push(watch.key()));
+    call.transaction(Scope::keys(&keys).exclusive(reaches_everything), |call| {
+        if !keys::are_unchanged(call.cx, &transaction.watches) {
             call.out.null_array();
+            return Ok(());
         }
-    });
-    Ok(())
+        call.out.array(transaction.queue.len());
+        transaction.try_for_each_queued(|command, args| {
+            call.run_nested_sampled(command, args)?;
+            // Most replies are small one by one, but a transaction can hold a million of them.
+            call.out.make_room(0)
+        })
+    })
 }
 
 pub fn watch(call: &mut Call, args: Args) -> Outcome {
     if call.state.is_queueing() {
         return Err("ERR WATCH inside MULTI is not allowed".into());
     }
-    let keys = call.keys(args);
+    let keys = call.keys_among(args);
     let watches = &mut call.state.transaction.get_or_insert_default().watches;
     if watches.len() + keys.len() > MAX_WATCHES {
         return Err(format!("ERR a connection may watch at most {MAX_WATCHES} keys").into());
     }
-    watches.extend(keys.iter().map(|key| call.cx.access.shard(key).watch(key)));
+    watches.extend(keys.iter().map(|key| keys::watch(call.cx, key)));
     call.out.ok();
     Ok(())
 }

@@ -65,7 +65,7 @@ impl Command {
         reply: &mut Reply,
     ) -> Result<(), Fault> {
         let has_exptime = self.verb != Verb::Get && words.0.clone().next().is_some();
-        let deadline = if has_exptime { words.deadline(cx.now())? } else { Deadline::NEVER };
+        let deadline = if has_exptime { words.deadline(cx)? } else { Deadline::NEVER };
         match self.verb {
             Verb::CountUp => {
                 let Some(amounts) = amounts(data) else { return malformed(data, reply) };

@@ -29,9 +29,8 @@ impl Command {
     }
 
     pub(super) fn run(self, key: &Key, mut words: Arguments, cx: &mut Context, reply: &mut Reply) -> Result<(), Fault> {
-        let now = cx.now();
         match self {
-            Self::SetExpiry => reply.line(if keys::touch(cx, key, words.deadline(now)?) { STORED } else { NOT_STORED }),
+            Self::SetExpiry => reply.line(if keys::touch(cx, key, words.deadline(cx)?) { STORED } else { NOT_STORED }),
             Self::Out => reply.line(if keys::delete(cx, key) { DELETED } else { NOT_DELETED }),
             Self::GetExpiry => {
                 let as_number = match (words.0.next(), words.0.next()) {
@@ -40,8 +39,8 @@ impl Command {
                     (Some(_), None) => return Err(Fault::Line(b"CLIENT_ERROR Wrong format of arguments.\r\n")),
                     (Some(_), Some(_)) => return Err(Fault::Line(ARGUMENT_COUNT)),
                 };
-                if let Some(entry) = cx.access.shard(key).entry(key) {
-                    let seconds = now.unix_ms_of(entry.item().deadline()).map_or(NEVER, |unix_ms| unix_ms / 1000);
+                if let Some(deadline) = cx.peek(key, |item| item.map(|item| item.deadline())) {
+                    let seconds = cx.now().unix_ms_of(deadline).map_or(NEVER, |unix_ms| unix_ms / 1000);
                     match as_number {
                         true => number::append(reply.out, seconds),
                         false => reply.out.extend_from_slice(&date::of_expiry(seconds)),

@@ -4,15 +4,15 @@ use super::listing::Listing;
 use super::reply::{CLEARED, Fault, NOT_DELETED, Reply, end_if_missing};
 use super::{Arguments, magnitude};
 use crate::clock::Deadline;
-use crate::command::collection::Aftermath;
-use crate::command::list::{self, Added, End, Full, Place, Steps};
+use crate::command::collection::AfterWrite;
+use crate::command::list::{self, Added, End, Full, Position, Steps};
 use crate::command::{Context, Refusal};
 use crate::protocol::text::reply::{DELETED, NOT_FOUND, STORED};
 use crate::store::Key;
 use crate::store::collection::List;
 
 /// Every change to a list removes its expiry, as in ROMA.
-const AFTER: Aftermath = Aftermath::expire_at(Deadline::NEVER);
+const AFTER: AfterWrite = AfterWrite::expire_at(Deadline::NEVER);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Command {
@@ -50,7 +50,7 @@ impl Adding {
         let age = self.purges.then(|| words.word()).transpose()?;
         let size = self.sized.then(|| words.size()).transpose()?;
         let purge_age = age.map(seconds).transpose()?;
-        let steps = Steps { purge_age, swap: self.swaps, ..Steps::at(Place::End(self.end)) };
+        let steps = Steps { purge_age, swap: self.swaps, ..Steps::at(Position::End(self.end)) };
         Ok(match (self.end, size) {
             (_, None) | (End::Head, Some(0)) => steps,
             (End::Head, cut_to) => Steps { cut_to, ..steps },
@@ -124,7 +124,7 @@ impl Command {
     ) -> Result<(), Fault> {
         let deleted = |count| if count > 0 { DELETED } else { NOT_DELETED };
         match self {
-            Self::Insert => add(key, data, &Steps::at(Place::Index(words.integer()?)), cx, reply),
+            Self::Insert => add(key, data, &Steps::at(Position::Index(words.integer()?)), cx, reply),
             Self::Add(adding) => add(key, data, &adding.steps(words)?, cx, reply),
             Self::List(listing) => {
                 let selector = words.0.nth(usize::from(self.block_word().is_some()));

@@ -4,7 +4,7 @@ use super::Arguments;
 use super::quote::Syntax;
 use super::reply::{CLEARED, Fault, NOT_DELETED, Reply, end_if_missing};
 use crate::command::Context;
-use crate::command::collection::Aftermath;
+use crate::command::collection::AfterWrite;
 use crate::command::map::{self, Types};
 use crate::protocol::text::reply::{DELETED, STORED};
 use crate::store::Key;
@@ -66,7 +66,7 @@ impl Command {
         match self {
             Self::Set => {
                 let _flags = words.integer()?;
-                let after = Aftermath::expire_at(words.deadline(cx.now())?);
+                let after = AfterWrite::expire_at(words.deadline(cx)?);
                 map::set(cx, key, &[[field, data]], after)?;
                 reply.line(STORED)
             }
@@ -77,7 +77,7 @@ impl Command {
                 reply.end()
             }
             Self::Delete => {
-                let count = map::remove(cx, key, Types::Maps, &[field], Aftermath::KEEP_EMPTY)?;
+                let count = map::remove(cx, key, Types::Maps, &[field], AfterWrite::KEEP_EMPTY)?;
                 reply.line(if count > 0 { DELETED } else { NOT_DELETED })
             }
             Self::Clear => reply.line(map::clear(cx, key).map(|()| CLEARED)?),

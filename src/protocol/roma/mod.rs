@@ -14,14 +14,14 @@ mod reply;
 mod routing;
 
 use self::reply::{Fault, Reply};
-use super::driver::Parsed;
+use super::driver::{Flow, Parsed, with_key};
 use super::text::line::{Block, Words, block, block_len};
 use super::text::reply::{BAD_CHUNK, BAD_FORMAT};
 use super::text::{MAX_KEY_BYTES, Request as TextRequest};
-use crate::clock::{Deadline, Now};
-use crate::command::keys::deadline_of_exptime;
+use crate::clock::Deadline;
 use crate::command::{Context, Refusal, number};
 use crate::instance::{Client, Counter};
+use crate::store::Key;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Command {
@@ -119,22 +119,29 @@ impl<'a> Request<'a> {
         matches!(self.command, Command::Counters(_) | Command::Key(keys::Command::SetExpiry))
     }
 
-    pub fn execute(&self, cx: &mut Context, client: &Client, out: &mut Vec<u8>) {
+    pub fn execute(&self, key: Option<&Key>, cx: &mut Context, client: &Client, out: &mut Vec<u8>) -> Flow {
         let shown_key = if matches!(self.command, Command::List(_)) { self.key } else { hash_name::cut(self.key) };
-        let mut reply = Reply::new(out, shown_key, cx.reply_budget());
-        if let Err(fault) = self.run(cx, client, &mut reply) {
-            reply.fail(fault, self.command);
+        let answer = |cx: &mut Context, out: &mut Vec<u8>| {
+            let mut reply = Reply::new(out, shown_key, cx.reply_budget());
+            if let Err(fault) = self.run(key, cx, client, &mut reply) {
+                reply.fail(fault, self.command);
+            }
+        };
+        match key {
+            Some(key) => return with_key(cx, key, out, answer),
+            None => answer(cx, out),
         }
+        Flow::Next
     }
 
     #[inline]
-    fn run(&self, cx: &mut Context, client: &Client, reply: &mut Reply) -> Result<(), Fault> {
+    fn run(&self, key: Option<&Key>, cx: &mut Context, client: &Client, reply: &mut Reply) -> Result<(), Fault> {
         let Self { command, words, data, .. } = *self;
         let key = match (command, self.framing) {
             (Command::Routing(command), _) => return command.run(self.key, cx, client, reply),
             (Command::Key(keys::Command::GetExpiry), _) if self.key.is_empty() => Err(keys::ARGUMENT_COUNT),
             _ if self.key.is_empty() => Err(&b"CLIENT_ERROR does not find key\r\n"[..]),
-            (_, Framing::Sound) => self.key().ok_or(BAD_FORMAT),
+            (_, Framing::Sound) => key.ok_or(BAD_FORMAT),
             (_, Framing::BadLength) => Err(BAD_FORMAT),
             (_, Framing::BadChunk) => Err(BAD_CHUNK),
             (_, Framing::TooLarge) => {
@@ -142,7 +149,7 @@ impl<'a> Request<'a> {
                 return Err(Refusal::TooLarge.into());
             }
         };
-        let key = &cx.key(key.map_err(Fault::Line)?);
+        let key = key.map_err(Fault::Line)?;
         let arguments = Arguments(words);
         match command {
             Command::List(command) => command.run(key, arguments, data, cx, reply),
@@ -174,8 +181,8 @@ impl<'a> Arguments<'a> {
     }
 
     #[inline]
-    fn deadline(&mut self, now: Now) -> Result<Deadline, Fault> {
-        Ok(deadline_of_exptime(self.integer()?, now))
+    fn deadline(&mut self, cx: &Context) -> Result<Deadline, Fault> {
+        Ok(cx.deadline_of_exptime(self.integer()?))
     }
 }
 

@@ -18,22 +18,15 @@ pub enum Command {
     Shutdown,
 }
 
-/// `running` holds a listing between turns.
-pub(super) fn execute(
-    command: Command,
-    mut words: Words,
-    running: &mut Option<Box<Dump>>,
-    cx: &mut Context,
-    out: &mut Vec<u8>,
-) -> Flow {
-    if running.is_some() {
-        return dump::resume(running, cx, out);
+pub(super) fn execute(command: Command, mut words: Words, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
+    if let Some(dump) = cx.resume() {
+        return dump::go_on(dump, cx, out);
     }
     let noreply = command == Command::MemoryLimit && strip_noreply(&mut words);
     let line: &[u8] = match (command, words.next().unwrap_or_default()) {
-        (Command::Stats, b"cachedump") => return dump::start(Dump::of_class(words, cx), running, cx, out),
+        (Command::Stats, b"cachedump") => return dump::start(Dump::of_class(words, cx), cx, out),
         (Command::Stats, group) => statistics(group, cx, out),
-        (Command::Crawler, format) => return dump::start(Dump::crawl(format, words, cx), running, cx, out),
+        (Command::Crawler, format) => return dump::start(Dump::crawl(format, words, cx), cx, out),
         (Command::MemoryLimit, mebibytes) => set_memory_limit(mebibytes, cx),
         (Command::Shutdown, _) if !cx.instance.config.allow_shutdown => b"ERROR: shutdown not enabled\r\n",
         (Command::Shutdown, b"" | b"graceful") => return Flow::Shutdown,
@@ -67,10 +60,10 @@ fn set_memory_limit(mebibytes: &[u8], cx: &mut Context) -> &'static [u8] {
     } else if bytes < *range.start() {
         b"MEMLIMIT_TOO_SMALL cannot set maxbytes to less than twice the item limit\r\n"
     } else if bytes > *range.end() {
-        b"MEMLIMIT_ADJUST_FAILED input value is megabytes not bytes, and so large a limit needs a restart\r\n"
+        b"MEMLIMIT_ADJUST_FAILED input value is megabytes not bytes\r\n"
+    } else if !cx.instance.store.set_memory_limit(bytes) {
+        b"MEMLIMIT_ADJUST_FAILED the system cannot give that much memory\r\n"
     } else {
-        cx.access.release();
-        cx.instance.store.set_memory_limit(bytes);
         log::info!("the memory limit is now {mebibytes} MiB");
         reply::OK
     }

@@ -1,6 +1,6 @@
 //! Listings of keys: `lru_crawler metadump`, `lru_crawler mgdump` and `stats cachedump`.
 //!
-//! A listing is written one index table a turn, as the socket drains. It names each key that was present
+//! A listing is written a few shards a turn, as the socket drains. It names each key that was present
 //! throughout exactly once, and holds nothing in the store between turns.
 
 use std::io::{self, Write};
@@ -12,11 +12,13 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 use super::line::Words;
 use super::{MAX_KEY_BYTES, reply};
 use crate::clock::Now;
-use crate::command::{Context, number};
+use crate::command::{Context, keyspace, number};
 use crate::protocol::driver::Flow;
 use crate::protocol::stats::{MAX_CLASS_ID, class_id};
 use crate::store::Item;
 
+/// A turn ends with the shard in which it passes this many keys.
+const KEYS_PER_TURN: usize = 1024;
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -68,7 +70,7 @@ impl Dump {
         let (id, most) = number::unsigned(id).zip(number::unsigned(most)).ok_or(reply::BAD_FORMAT)?;
         let classes = class_bit(id).ok_or(&b"CLIENT_ERROR Illegal slab id\r\n"[..])?;
         // Clients ask for all 64 classes in turn, and most are not worth a walk.
-        let usage = cx.access.usage();
+        let usage = cx.usage();
         if !(0..).zip(usage.classes).any(|(class, slots)| class_id(class) as u64 == id && slots.items() > 0) {
             return Err(reply::END);
         }
@@ -80,36 +82,40 @@ fn class_bit(id: u64) -> Option<u64> {
     (id <= MAX_CLASS_ID as u64).then(|| 1 << id)
 }
 
-pub(super) fn start(asked: Asked, running: &mut Option<Box<Dump>>, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
+pub(super) fn start(asked: Asked, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
     match asked {
-        Ok(dump) if dump.format == Format::Items => *running = Some(Box::new(dump)),
         Ok(dump) => {
-            out.extend_from_slice(reply::OK);
-            *running = Some(Box::new(dump));
+            if dump.format != Format::Items {
+                out.extend_from_slice(reply::OK);
+            }
+            go_on(dump, cx, out)
         }
-        Err(line) => out.extend_from_slice(line),
+        Err(line) => {
+            out.extend_from_slice(line);
+            Flow::Next
+        }
     }
-    resume(running, cx, out)
 }
 
-pub(super) fn resume(running: &mut Option<Box<Dump>>, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
-    let Some(dump) = running else { return Flow::Next };
-    if cx.thrifty {
-        return Flow::WaitForMemory;
-    }
-    let now = cx.now();
-    dump.cursor = cx.access.scan(0, dump.cursor, |item| {
-        if dump.wanted > 0 && dump.classes >> class_id(item.class()) & 1 != 0 {
-            dump.wanted -= 1;
-            write_line(out, dump.format, item, now).expect("writing to memory succeeds");
+pub(super) fn go_on(mut dump: Dump, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
+    let (now, mut passed) = (cx.now(), 0);
+    while passed < KEYS_PER_TURN && !cx.is_over_budget {
+        passed += 1;
+        let scanned = keyspace::scan(cx, dump.cursor, usize::MAX, |item| {
+            passed += 1;
+            if dump.wanted > 0 && dump.classes >> class_id(item.class()) & 1 != 0 {
+                dump.wanted -= 1;
+                write_line(out, dump.format, item, now).expect("writing to memory succeeds");
+            }
+        });
+        dump.cursor = scanned.expect("it is in no transaction");
+        if dump.cursor == 0 || dump.wanted == 0 {
+            out.extend_from_slice(if dump.format == Format::MetaGets { b"EN\r\n" } else { reply::END });
+            return Flow::Next;
         }
-    });
-    if dump.cursor != 0 && dump.wanted > 0 {
-        return Flow::Again;
     }
-    out.extend_from_slice(if dump.format == Format::MetaGets { b"EN\r\n" } else { reply::END });
-    *running = None;
-    Flow::Next
+    cx.suspend(dump, 0);
+    if cx.is_over_budget { Flow::WaitForMemory } else { Flow::Again }
 }
 
 fn write_line(out: &mut Vec<u8>, format: Format, item: Item, now: Now) -> io::Result<()> {
@@ -123,7 +129,7 @@ fn write_line(out: &mut Vec<u8>, format: Format, item: Item, now: Now) -> io::Re
             "key={} exp={} la={} cas={} fetch={} cls={} size={} flags={}",
             percent_encode(&key, ESCAPED),
             expires.map_or(-1, |secs| secs as i64),
-            now.unix_secs() - item.idle_secs() as i64,
+            now.unix_secs() - item.idle_secs(now) as i64,
             item.cas().unwrap_or(0),
             if item.was_fetched() { "yes" } else { "no" },
             class_id(item.class()),

@@ -4,61 +4,65 @@ use arrayvec::ArrayVec;
 
 use super::line::Words;
 use super::parse::{Fetch, Request};
-use super::{Text, VERSION, admin, key_fits, reply};
-use crate::command::keys::{self, deadline_of_exptime};
+use super::{VERSION, admin, key_fits, reply};
 use crate::command::memcached::{self, Mode, Put};
-use crate::command::prefix::PrefixWalk;
 use crate::command::string::{self, OnMissing};
-use crate::command::{Context, Refusal, number};
+use crate::command::{Context, Refusal, keys, keyspace, number, prefix};
 use crate::instance::Client;
-use crate::protocol::driver::{Flow, OUTPUT_HIGH_WATER};
+use crate::protocol::driver::{Flow, OUTPUT_HIGH_WATER, with_key};
 use crate::protocol::roma::hash_name;
 use crate::protocol::stats::log_level;
-use crate::store::{Key, PREFETCH_KEYS};
+use crate::store::{Item, Key, PREFETCH_KEYS};
 
 /// The most keys of one get that are answered before other connections have a turn.
 const KEYS_PER_TURN: usize = 64 * PREFETCH_KEYS;
 
 #[inline(always)]
 pub(super) fn execute(
-    text: &mut Text,
     request: &Request,
+    key: Option<&Key>,
     cx: &mut Context,
     client: &Client,
     out: &mut Vec<u8>,
 ) -> Flow {
-    match *request {
-        Request::Get { key, fetch } => {
-            get(cx, &cx.key(hash_name::strip(key)), key, fetch, out);
+    match (request, key) {
+        (&Request::Get { key: sent, fetch }, Some(key)) => {
+            get(cx, key, sent, fetch, out);
             out.extend_from_slice(reply::END);
+            Flow::Next
         }
-        Request::Store { key, value, mode, if_cas, flags, exptime, noreply } => {
-            let put = Put { if_cas, ..Put::new(mode, value, flags, deadline_of_exptime(exptime, cx.now())) };
-            match store(cx, key, &put) {
-                _ if noreply => {}
-                Ok(()) => out.extend_from_slice(reply::STORED),
-                Err(refusal) => out.extend_from_slice(refusal_to_store(refusal)),
-            }
-        }
-        Request::Meta(ref request) => return request.execute(cx, out),
-        Request::Roma(ref request) => request.execute(cx, client, out),
-        _ => return execute_other(text, request, cx, out),
+        (&Request::Store { key: sent, value, mode, if_cas, flags, exptime, noreply }, Some(key)) => with_key(
+            cx,
+            key,
+            out,
+            #[inline(always)]
+            |cx, out| {
+                // memcached ignores the exptime of `append` and `prepend`, but ROMA's Java client relies on it.
+                let sets_deadline = matches!(mode, Mode::Append | Mode::Prepend) && hash_name::is_present(sent);
+                let deadline = cx.deadline_of_exptime(exptime);
+                match memcached::put(cx, key, &Put { if_cas, sets_deadline, ..Put::new(mode, value, flags, deadline) })
+                {
+                    _ if noreply => {}
+                    Ok(_) => out.extend_from_slice(reply::STORED),
+                    Err(refusal) => out.extend_from_slice(refusal_to_store(refusal)),
+                }
+            },
+        ),
+        (Request::Meta(request), Some(key)) => request.execute(key, cx, out),
+        (Request::Roma(request), key) => request.execute(key, cx, client, out),
+        (request, Some(key)) => with_key(cx, key, out, |cx, out| execute_keyed(request, key, cx, out)),
+        (request, None) => execute_other(request, cx, out),
     }
-    Flow::Next
 }
 
-fn execute_other(text: &mut Text, request: &Request, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
+fn execute_keyed(request: &Request, key: &Key, cx: &mut Context, out: &mut Vec<u8>) {
     let (line, noreply): (&[u8], bool) = match *request {
-        Request::Get { .. } | Request::Store { .. } | Request::Meta(_) | Request::Roma(_) => {
-            unreachable!("`execute` runs these")
-        }
-        Request::GetMany { keys, fetch } => return get_many(text, keys, fetch, cx, out),
-        Request::TooLarge { key, mode, if_cas, noreply } => {
-            memcached::refuse_too_large(cx, &cx.key(key), mode, if_cas);
+        Request::TooLarge { mode, if_cas, noreply, .. } => {
+            memcached::refuse_too_large(cx, key, mode, if_cas);
             (reply::TOO_LARGE, noreply)
         }
-        Request::Adjust { key, by, noreply } => match string::adjust(cx, &cx.key(key), by, OnMissing::Refuse) {
-            Ok((value, _)) if !noreply => {
+        Request::Adjust { by, noreply, .. } => match string::adjust(cx, key, by, OnMissing::Refuse) {
+            Ok(value) if !noreply => {
                 number::append(out, value as u64);
                 (b"\r\n", false)
             }
@@ -66,23 +70,41 @@ fn execute_other(text: &mut Text, request: &Request, cx: &mut Context, out: &mut
             Err(Refusal::NoRoom) => (reply::NO_ROOM_TO_COUNT, noreply),
             Err(_) => (reply::NOT_A_NUMBER, noreply),
         },
-        Request::Touch { key, exptime, noreply } => {
-            let touched = keys::touch(cx, &cx.key(key), deadline_of_exptime(exptime, cx.now()));
+        Request::Touch { exptime, noreply, .. } => {
+            let touched = keys::touch(cx, key, cx.deadline_of_exptime(exptime));
             (if touched { b"TOUCHED\r\n" } else { reply::NOT_FOUND }, noreply)
         }
-        Request::Delete { key, noreply } => {
-            (if keys::delete(cx, &cx.key(key)) { reply::DELETED } else { reply::NOT_FOUND }, noreply)
+        Request::Delete { noreply, .. } => {
+            (if keys::delete(cx, key) { reply::DELETED } else { reply::NOT_FOUND }, noreply)
         }
-        Request::Flush { exptime, noreply } => match keys::flush_after(cx, exptime) {
+        _ => unreachable!("no other request has a key"),
+    };
+    if !noreply {
+        out.extend_from_slice(line);
+    }
+}
+
+fn execute_other(request: &Request, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
+    let (line, noreply): (&[u8], bool) = match *request {
+        Request::Get { .. }
+        | Request::Store { .. }
+        | Request::Meta(_)
+        | Request::Roma(_)
+        | Request::TooLarge { .. }
+        | Request::Adjust { .. }
+        | Request::Touch { .. }
+        | Request::Delete { .. } => unreachable!("these have a key"),
+        Request::GetMany { keys, fetch } => return get_many(keys, fetch, cx, out),
+        Request::Flush { exptime, noreply } => match keyspace::flush_after(cx, exptime) {
             Ok(()) => (reply::OK, noreply),
             Err(_) => (b"CLIENT_ERROR flush_all not allowed\r\n", noreply),
         },
-        Request::DeletePrefix { prefix, noreply } => return delete_prefix(text, prefix, noreply, cx, out),
+        Request::DeletePrefix { prefix, noreply } => return delete_prefix(prefix, noreply, cx, out),
         Request::Verbosity { level, noreply } => {
             log::set_max_level(log_level(level));
             (reply::OK, noreply)
         }
-        Request::Admin(command, words) => return admin::execute(command, words, &mut text.dump, cx, out),
+        Request::Admin(command, words) => return admin::execute(command, words, cx, out),
         Request::MetaNoop => (b"MN\r\n", false),
         Request::Version => {
             out.extend_from_slice(b"VERSION ");
@@ -90,7 +112,6 @@ fn execute_other(text: &mut Text, request: &Request, cx: &mut Context, out: &mut
             (b"\r\n", false)
         }
         Request::RefreshCertificates => {
-            cx.access.release();
             match cx.instance.config.certificates.as_ref().map(|certificates| certificates.reload()) {
                 Some(true) => (reply::OK, false),
                 Some(false) => (b"SERVER_ERROR the old certificates stay in use; the log says why\r\n", false),
@@ -113,24 +134,32 @@ fn execute_other(text: &mut Text, request: &Request, cx: &mut Context, out: &mut
 
 #[inline(always)]
 fn get(cx: &mut Context, key: &Key, sent: &[u8], fetch: Fetch, out: &mut Vec<u8>) {
-    let touch = fetch.exptime.map(|exptime| deadline_of_exptime(exptime, cx.now()));
-    let shown_key = if fetch.with_cas && touch.is_none() { hash_name::cut(sent) } else { sent };
+    if let Some(exptime) = fetch.exptime {
+        return get_and_touch(cx, key, sent, (fetch.with_cas, exptime), out);
+    }
+    let shown_key = if fetch.with_cas { hash_name::cut(sent) } else { sent };
     memcached::get(
         cx,
         key,
         fetch.with_cas,
-        touch,
         #[inline(always)]
-        |item, cas| {
-            reply::value(out, shown_key, item.flags(), item.value(), cas);
-        },
+        |item, cas| reply::value(out, shown_key, item.flags(), item.value(), cas),
     );
 }
 
+#[inline(never)]
+fn get_and_touch(cx: &mut Context, key: &Key, sent: &[u8], (with_cas, exptime): (bool, i64), out: &mut Vec<u8>) {
+    let touch = |cx: &mut Context, out: &mut Vec<u8>| {
+        let show = |item: Item, cas| reply::value(out, sent, item.flags(), item.value(), cas);
+        memcached::get_and_touch(cx, key, with_cas, cx.deadline_of_exptime(exptime), show);
+    };
+    cx.with_key(key, out, touch).expect("a new deadline is never refused");
+}
+
 /// Answers as the socket drains, so naming a large value many times costs little memory.
-fn get_many(text: &mut Text, all: Words, fetch: Fetch, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
-    let is_first_turn = text.answered == 0;
-    let mut rest = Words(&all.0[std::mem::take(&mut text.answered) as usize..]);
+fn get_many(all: Words, fetch: Fetch, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
+    let answered: Option<usize> = cx.resume();
+    let (is_first_turn, mut rest) = (answered.is_none(), Words(&all.0[answered.unwrap_or(0)..]));
     let store = &cx.instance.store;
     for round in 0..KEYS_PER_TURN / PREFETCH_KEYS {
         let mut keys = ArrayVec::<Key, PREFETCH_KEYS>::new();
@@ -146,46 +175,29 @@ fn get_many(text: &mut Text, all: Words, fetch: Fetch, cx: &mut Context, out: &m
             out.extend_from_slice(reply::BAD_FORMAT);
             return Flow::Next;
         }
-        cx.access.prefetch(&mut keys);
+        cx.prefetch(&keys);
         for (key, sent) in keys.iter().zip(&sent_keys) {
             let is_full = out.len() >= OUTPUT_HIGH_WATER;
             if is_full || cx.must_wait_for(key) {
-                text.answered = (key.bytes.as_ptr().addr() - all.0.as_ptr().addr()) as u32;
+                cx.suspend(sent.as_ptr().addr() - all.0.as_ptr().addr(), 0);
                 return if is_full { Flow::Again } else { Flow::WaitForMemory };
             }
-            cx.access.prefetch_next_value();
-            cx.observed(
-                key,
-                #[inline(always)]
-                |cx| get(cx, key, sent, fetch, out),
-            );
+            cx.prefetch_next_value();
+            let replied = out.len();
+            get(cx, key, sent, fetch, out);
+            cx.sample_key(key, || sent.len() + out.len() - replied);
         }
         if !keys.is_full() {
             out.extend_from_slice(reply::END);
             return Flow::Next;
         }
-        cx.access.release();
     }
-    text.answered = (all.0.len() - rest.0.len()) as u32;
+    cx.suspend(all.0.len() - rest.0.len(), 0);
     Flow::Again
 }
 
-#[inline(always)]
-fn store(cx: &mut Context, sent: &[u8], put: &Put) -> Result<(), Refusal> {
-    let (key, now) = (&cx.key(hash_name::strip(sent)), cx.now());
-    memcached::put(cx, key, put)?;
-    // memcached ignores the exptime of these two, but ROMA's Java client relies on it.
-    if matches!(put.mode, Mode::Append | Mode::Prepend)
-        && hash_name::is_present(sent)
-        && let Some(entry) = cx.access.shard(key).entry(key)
-    {
-        keys::expire(entry, put.deadline, now);
-    }
-    Ok(())
-}
-
-fn delete_prefix(text: &mut Text, prefix: &[u8], noreply: bool, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
-    let line = match PrefixWalk::step(&mut text.prefix_walk, cx, prefix) {
+fn delete_prefix(prefix: &[u8], noreply: bool, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
+    let line = match prefix::delete_step(cx, prefix) {
         Ok(None) => return Flow::Again,
         Ok(Some(deleted)) => format!("DELETED {deleted}\r\n"),
         Err(_) => "CLIENT_ERROR delete_prefix not allowed\r\n".to_owned(),

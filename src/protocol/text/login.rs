@@ -3,7 +3,7 @@
 use super::parse::Request;
 use super::{Text, reply};
 use crate::command::memcached::Mode;
-use crate::command::{Context, access};
+use crate::command::{Context, login};
 use crate::instance::{Client, Counter};
 use crate::protocol::driver::Flow;
 use crate::protocol::login::Login;
@@ -18,7 +18,7 @@ impl Login for Text {
             // As in memcached, `noreply` does not silence the answer.
             Request::Store { mode: Mode::Set, if_cas: None, value, .. } => {
                 let space = memchr::memchr(b' ', value).unwrap_or(value.len());
-                match access::log_in(cx, client, &value[..space], value.get(space + 1..).unwrap_or_default()) {
+                match login::log_in(cx, client, &value[..space], value.get(space + 1..).unwrap_or_default()) {
                     true => reply::STORED,
                     false => b"CLIENT_ERROR authentication failure\r\n",
                 }

@@ -13,8 +13,9 @@ pub use parse::{Request, parse};
 use super::driver::{Flow, Parsed, Protocol, Resume};
 use super::roma::hash_name;
 use crate::command::Context;
-use crate::command::prefix::PrefixWalk;
+use crate::command::memcached::Mode;
 use crate::instance::{Client, Counter};
+use crate::store::Key;
 
 /// libmemcached wants a number first, and some clients break on a second word.
 pub const VERSION: &str = concat!("1.6.45-ostia-", env!("CARGO_PKG_VERSION"));
@@ -28,11 +29,6 @@ pub fn key_fits(sent: &[u8]) -> bool {
 
 #[derive(Default)]
 pub struct Text {
-    /// How much of the running multi-key get's list is already answered.
-    answered: u32,
-    prefix_walk: Option<Box<PrefixWalk>>,
-    /// The listing that is under way.
-    dump: Option<Box<dump::Dump>>,
     /// Whether the last request was one that ROMA's clients follow with an empty line.
     skips_empty_lines: bool,
 }
@@ -55,6 +51,7 @@ impl Protocol for Text {
         match *request {
             Request::Get { key, .. } | Request::Store { key, .. } => Some(hash_name::strip(key)),
             Request::Adjust { key, .. } | Request::Touch { key, .. } | Request::Delete { key, .. } => Some(key),
+            Request::TooLarge { key, .. } => Some(key),
             Request::Meta(ref request) => Some(request.key),
             Request::Roma(ref request) => request.key(),
             _ => None,
@@ -62,14 +59,29 @@ impl Protocol for Text {
     }
 
     #[inline(always)]
-    fn execute(&mut self, request: &Request, cx: &mut Context, client: &Client, out: &mut Vec<u8>) -> Flow {
+    fn is_quick(request: &Request) -> bool {
+        matches!(
+            request,
+            Request::Get { .. } | Request::Store { mode: Mode::Set, .. } | Request::Meta(_) | Request::Adjust { .. }
+        )
+    }
+
+    #[inline(always)]
+    fn execute(
+        &mut self,
+        request: &Request,
+        key: Option<&Key>,
+        cx: &mut Context,
+        client: &Client,
+        out: &mut Vec<u8>,
+    ) -> Flow {
         self.skips_empty_lines = match request {
             Request::EmptyLine if self.skips_empty_lines => return Flow::Next,
             Request::Roma(request) => request.excuses_empty_lines(),
             _ => false,
         };
-        let flow = execute::execute(self, request, cx, client, out);
-        cx.counters.add(Counter::TextRequests, u64::from(!matches!(flow, Flow::Again | Flow::WaitForMemory)));
+        let flow = execute::execute(request, key, cx, client, out);
+        cx.counters.add(Counter::TextRequests, u64::from(!flow.repeats()));
         flow
     }
 }

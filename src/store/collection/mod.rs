@@ -18,7 +18,8 @@ pub use self::list::{Element, Elements, List, ListMut};
 pub use self::map::{Map, MapMut, Pair, Pairs};
 use self::root::{HEADER_BYTES, Header, ROOT_MAX};
 pub use self::spill::Stored;
-use super::{BLOCK_BYTES, Entry, Item};
+use super::edit::Entry;
+use super::item::{BLOCK_BYTES, Item};
 
 /// The payload of an empty collection of any type.
 pub const EMPTY: [u8; root::EMPTY_BYTES] = [0; _];

@@ -13,7 +13,7 @@ pub const EMPTY_BYTES: usize = HEADER_BYTES + pack::EMPTY_BYTES;
 
 /// The most that the pack takes. An edit may move all of it, so this bounds the cost of one.
 pub const ROOT_MAX: usize = 3000;
-const _: () = assert!(HEADER_BYTES + ROOT_MAX <= crate::store::MAX_PAYLOAD_BYTES);
+const _: () = assert!(HEADER_BYTES + ROOT_MAX <= crate::store::item::MAX_PAYLOAD_BYTES);
 
 #[derive(Clone, Copy)]
 pub struct Header {

@@ -5,30 +5,38 @@ use std::collections::{HashSet, VecDeque};
 use fastrand::Rng;
 
 use super::*;
-use crate::clock::Now;
-use crate::store::{Access, Key, Kind, NewItem, Options, Store};
+use crate::store::edit::Local;
+use crate::store::index::Locked;
+use crate::store::{Key, Kind, NewItem, Options, Store};
 
 /// One collection in a store of its own.
 pub struct Fixture<'s> {
-    access: Access<'s>,
+    shard: Locked<'s>,
+    local: Local,
     key: Key<'static>,
 }
 
 impl<'s> Fixture<'s> {
     pub fn new(store: &'s Store) -> Self {
-        let (mut access, key) = (Access::new(store, Now::at(1)), store.key(0, b"collection"));
-        access.shard(&key).put(&key, NewItem::new(Kind::List, &EMPTY)).unwrap();
-        Self { access, key }
+        let (mut local, key) = (Local::new(store.shared.clone(), Default::default()), store.key(0, b"collection"));
+        let mut shard = store.index.lock(key.id.point());
+        local.put(&mut shard, None, &key, &NewItem::new(Kind::List, &EMPTY)).unwrap();
+        Self { shard, local, key }
+    }
+
+    fn entry(&mut self) -> Entry<'_> {
+        let bucket = self.shard.find(&self.key).unwrap();
+        Entry::new(&mut self.shard, bucket, self.key.id, &mut self.local)
     }
 
     fn view(&mut self) -> Item<'_> {
-        self.access.shard(&self.key).get(&self.key).unwrap()
+        self.entry().into_item()
     }
 
     /// Fails if the collection grows by more than `room`.
     pub fn edit<R>(&mut self, room: usize, change: impl FnOnce(&mut Entry) -> R) -> R {
         let before = self.view().stored_bytes();
-        let result = change(&mut self.access.shard(&self.key).entry(&self.key).unwrap());
+        let result = change(&mut self.entry());
         assert!(self.view().stored_bytes() <= before + room);
         result
     }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use crate::command::bitfield::{Field, Overflow};
+use crate::command::bitfield::{self, Action, Field, Overflow};
 use crate::command::bits::{self, Operator};
 use crate::command::{number, string};
 use crate::protocol::resp::call::{Args, Call, integer, is, keyword, optional};
@@ -20,16 +20,14 @@ fn bit_offset(word: &[u8], stride: Option<u32>) -> Outcome<usize> {
 
 pub fn getbit(call: &mut Call, args: Args) -> Outcome {
     let field = Field::bit(bit_offset(args[2], None)?);
-    call.out.int(field.read(string::value_or_empty(call.cx, &call.cx.key(args[1]))?));
+    call.out.int(field.read(string::value_or_empty(call.cx, &call.key())?));
     Ok(())
 }
 
 pub fn setbit(call: &mut Call, args: Args) -> Outcome {
     let field = Field::bit(bit_offset(args[2], None)?);
     let bit = keyword(args[3], &[("0", 0), ("1", 1)]).ok_or("ERR bit is not an integer or out of range")?;
-    let mut entry = string::padded_to(call.cx, &call.cx.key(args[1]), field.bytes().end)?;
-    call.out.int(field.write(&mut entry, bit));
-    Ok(())
+    run(call, &[(field, Action::Set(bit, Overflow::Wrap))])
 }
 
 /// The optional start, end and unit of `BITCOUNT` and `BITPOS`.
@@ -60,7 +58,7 @@ impl Span {
 
 pub fn bitcount(call: &mut Call, args: Args) -> Outcome {
     let span = Span::parse(&args[2..])?;
-    let value = string::value_or_empty(call.cx, &call.cx.key(args[1]))?;
+    let value = string::value_or_empty(call.cx, &call.key())?;
     let backwards = span.start < 0 && span.start > span.end;
     call.out.count(if backwards { 0 } else { bits::count(value, span.bits(value.len())) });
     Ok(())
@@ -76,10 +74,10 @@ pub fn bitpos(call: &mut Call, args: Args) -> Outcome {
         integer(args[3]).and(Span::unit_bits(&args[3..]))?;
     }
     let span = Span::parse(&args[3..])?;
-    let position = match optional(string::get(call.cx, &call.cx.key(args[1])))? {
+    let position = match optional(string::get(call.cx, &call.key()))? {
         None => (!wanted).then_some(0),
-        Some(entry) => {
-            let value = entry.item().value();
+        Some(item) => {
+            let value = item.value();
             let range = span.bits(value.len());
             // With no end given, zeros follow the string.
             let beyond = (!wanted && args.len() < 5 && !range.is_empty()).then_some(range.end);
@@ -102,22 +100,16 @@ pub fn bitop(call: &mut Call, args: Args) -> Outcome {
         ("andor", AndOr),
         ("one", One),
     ];
-    let (operator, keys) = (keyword(args[1], &names).ok_or(SYNTAX)?, call.keys(args));
+    let (operator, keys) = (keyword(args[1], &names).ok_or(SYNTAX)?, call.keys);
     match (operator, keys.len() - 1) {
         (Not, 2..) => return Err("ERR BITOP NOT must be called with a single source key.".into()),
         (Diff | Diff1 | AndOr, 1) => {
             let name = quoted(args[1]).to_uppercase();
             return Err(format!("ERR BITOP {name} must be called with at least two source keys.").into());
         }
-        _ => call.out.count(bits::combine(call.cx, operator, &keys)?),
+        _ => call.out.count(bits::combine(call.cx, operator, keys)?),
     }
     Ok(())
-}
-
-enum Action {
-    Get,
-    Set(i64, Overflow),
-    Add(i64, Overflow),
 }
 
 fn field(kind: &[u8], offset: &[u8]) -> Outcome<Field> {
@@ -159,28 +151,19 @@ fn actions(mut words: Args) -> Outcome<SmallVec<[(Field, Action); 8]>> {
 }
 
 pub fn bitfield(call: &mut Call, args: Args) -> Outcome {
-    let (key, actions) = (call.cx.key(args[1]), actions(&args[2..])?);
-    let written = actions.iter().filter(|(_, action)| !matches!(action, Action::Get));
-    call.out.array(actions.len());
-    let Some(len) = written.map(|(field, _)| field.bytes().end).max() else {
-        let value = string::value_or_empty(call.cx, &key)?;
-        actions.iter().for_each(|(field, _)| call.out.int(field.read(value)));
-        return Ok(());
-    };
-    if call.command.role == Role::Read {
+    let actions = actions(&args[2..])?;
+    if call.command.role == Role::Read && actions.iter().any(|(_, action)| !matches!(action, Action::Get)) {
         return Err("ERR BITFIELD_RO only supports the GET subcommand".into());
     }
-    let mut entry = string::padded_to(call.cx, &key, len)?;
-    for (field, action) in actions {
-        let result = match action {
-            Action::Get => Some(field.read(entry.item().value())),
-            Action::Set(number, overflow) => field.set(&mut entry, number, overflow),
-            Action::Add(number, overflow) => field.add(&mut entry, number, overflow),
-        };
-        match result {
-            Some(number) => call.out.int(number),
-            None => call.out.null(),
-        }
-    }
-    Ok(())
+    call.out.array(actions.len());
+    run(call, &actions)
+}
+
+#[inline]
+fn run(call: &mut Call, actions: &[(Field, Action)]) -> Outcome {
+    let key = call.key();
+    Ok(bitfield::run(call.cx, &key, actions, |result| match result {
+        Some(number) => call.out.int(number),
+        None => call.out.null(),
+    })?)
 }

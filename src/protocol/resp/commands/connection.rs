@@ -6,7 +6,7 @@ use std::sync::MutexGuard;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::keys::database;
-use crate::command::access::log_in;
+use crate::command::login::log_in;
 use crate::command::number;
 use crate::instance::{Client, Labels};
 use crate::protocol::driver::Flow;
@@ -196,7 +196,6 @@ pub fn info(call: &mut Call, _: Args) -> Outcome {
 }
 
 pub fn list(call: &mut Call, args: Args) -> Outcome {
-    call.cx.access.release();
     let mut clients: Vec<_> = call.cx.instance.loops.iter().flat_map(|state| state.clients.list()).collect();
     match args[2..] {
         [] => {}

@@ -1,8 +1,7 @@
 //! Setting and reading deadlines.
 
 use crate::clock::Deadline;
-use crate::command::keys;
-use crate::instance::Counter;
+use crate::command::keys::{self, DeadlineCondition};
 use crate::protocol::resp::call::{Args, Call, integer, keyword};
 use crate::protocol::resp::error::{Error, Outcome, quoted};
 
@@ -75,45 +74,38 @@ fn set_deadline(call: &mut Call, args: Args, unit: Unit) -> Outcome {
         return Err("ERR GT and LT options at the same time are not compatible".into());
     }
     let new = unit.deadline(call, integer(args[2])?)?;
-    replace_deadline(call, args[1], new, |old| {
-        let timed = old != Deadline::NEVER;
-        !(nx && timed || xx && !timed || gt && new <= old || lt && new >= old)
-    })
+    replace_deadline(call, new, DeadlineCondition { has_none: nx, has_one: xx, is_earlier: gt, is_later: lt })
 }
 
-pub fn persist(call: &mut Call, args: Args) -> Outcome {
-    replace_deadline(call, args[1], Deadline::NEVER, |old| old != Deadline::NEVER)
+pub fn persist(call: &mut Call, _: Args) -> Outcome {
+    replace_deadline(call, Deadline::NEVER, DeadlineCondition { has_one: true, ..DeadlineCondition::default() })
 }
 
-fn replace_deadline(call: &mut Call, key: &[u8], new: Deadline, allows: impl Fn(Deadline) -> bool) -> Outcome {
-    let (key, now) = (call.cx.key(key), call.cx.now());
-    let entry = call.cx.access.shard(&key).entry(&key);
-    call.cx.counters.count(if entry.is_some() { Counter::TouchHits } else { Counter::TouchMisses });
-    let entry = entry.filter(|entry| allows(entry.item().deadline()));
-    call.out.int(entry.map(|entry| keys::expire(entry, new, now)).is_some());
+fn replace_deadline(call: &mut Call, new: Deadline, when: DeadlineCondition) -> Outcome {
+    let is_replaced = keys::replace_deadline(call.cx, &call.key(), new, when);
+    call.out.int(is_replaced);
     Ok(())
 }
 
-pub fn ttl(call: &mut Call, args: Args) -> Outcome {
-    report(call, args, Unit::Secs)
+pub fn ttl(call: &mut Call, _: Args) -> Outcome {
+    report(call, Unit::Secs)
 }
 
-pub fn pttl(call: &mut Call, args: Args) -> Outcome {
-    report(call, args, Unit::Ms)
+pub fn pttl(call: &mut Call, _: Args) -> Outcome {
+    report(call, Unit::Ms)
 }
 
-pub fn expiretime(call: &mut Call, args: Args) -> Outcome {
-    report(call, args, Unit::UnixSecs)
+pub fn expiretime(call: &mut Call, _: Args) -> Outcome {
+    report(call, Unit::UnixSecs)
 }
 
-pub fn pexpiretime(call: &mut Call, args: Args) -> Outcome {
-    report(call, args, Unit::UnixMs)
+pub fn pexpiretime(call: &mut Call, _: Args) -> Outcome {
+    report(call, Unit::UnixMs)
 }
 
-fn report(call: &mut Call, args: Args, unit: Unit) -> Outcome {
-    let (key, now) = (call.cx.key(args[1]), call.cx.now());
-    let time = call.cx.access.shard(&key).entry(&key).map_or(-2, |entry| {
-        let deadline = entry.item().deadline();
+fn report(call: &mut Call, unit: Unit) -> Outcome {
+    let (key, now) = (call.key(), call.cx.now());
+    let time = call.cx.peek(&key, |item| item.map(|item| item.deadline())).map_or(-2, |deadline| {
         let ms = if unit.is_unix() { now.unix_ms_of(deadline) } else { now.ms_until(deadline).map(|ms| ms as i64) };
         ms.map_or(-1, |ms| ms / unit.ms() + i64::from(ms % unit.ms() >= 500))
     });

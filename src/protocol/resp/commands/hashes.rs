@@ -2,28 +2,29 @@
 
 use super::scan::{Found, ScanOptions};
 use super::strings::float_sum;
-use crate::command::collection::Aftermath;
+use crate::command::collection::AfterWrite;
 use crate::command::float::Float;
 use crate::command::map::{self, Fields, Types};
 use crate::command::{Context, Refusal, number};
 use crate::protocol::resp::call::{Args, Call, integer, is, optional};
 use crate::protocol::resp::error::{Error, NOT_A_FLOAT, Outcome};
+use crate::store::Key;
 use crate::store::collection::{Pair, Stored};
 
-const AFTER: Aftermath = Aftermath::DROP_EMPTY;
+const AFTER: AfterWrite = AfterWrite::DROP_EMPTY;
 
 /// One `HSCAN` stops after this many fields or bytes, whatever its `COUNT`, since it holds a lock throughout.
 const FIELDS_PER_SCAN: usize = 8192;
 const BYTES_PER_SCAN: usize = 1 << 20;
 
 #[inline]
-fn read<'c>(cx: &'c mut Context, key: &[u8]) -> Outcome<Option<Fields<'c>>> {
-    optional(map::read(cx, &cx.key(key), Types::MapsAndCounters))
+fn read<'c>(cx: &'c mut Context, keys: &[Key]) -> Outcome<Option<Fields<'c>>> {
+    optional(map::read(cx, &keys[0], Types::MapsAndCounters))
 }
 
 #[inline]
-fn read_field<'c>(cx: &'c mut Context, args: Args) -> Outcome<Option<Stored<'c>>> {
-    Ok(read(cx, args[1])?.and_then(|fields| fields.get(args[2])))
+fn read_field<'c>(cx: &'c mut Context, keys: &[Key], args: Args) -> Outcome<Option<Stored<'c>>> {
+    Ok(read(cx, keys)?.and_then(|fields| fields.get(args[2])))
 }
 
 pub fn hset(call: &mut Call, args: Args) -> Outcome {
@@ -40,12 +41,12 @@ pub fn hmset(call: &mut Call, args: Args) -> Outcome {
 
 fn set_pairs(call: &mut Call, args: Args) -> Outcome<usize> {
     let (pairs, []) = args[2..].as_chunks() else { return Err(call.arity_error()) };
-    Ok(map::set(call.cx, &call.cx.key(args[1]), pairs, AFTER)?)
+    Ok(map::set(call.cx, &call.key(), pairs, AFTER)?)
 }
 
 pub fn hsetnx(call: &mut Call, args: Args) -> Outcome {
     let if_absent = |old: Option<Stored>| Ok::<_, Refusal>(old.is_none().then_some(args[3]));
-    let stored = map::update(call.cx, &call.cx.key(args[1]), Types::Maps, args[2], if_absent)?;
+    let stored = map::update(call.cx, &call.key(), Types::Maps, args[2], if_absent)?;
     call.out.int(stored.is_some());
     Ok(())
 }
@@ -53,7 +54,7 @@ pub fn hsetnx(call: &mut Call, args: Args) -> Outcome {
 pub fn hincrby(call: &mut Call, args: Args) -> Outcome {
     let (by, mut digits, mut sum) = (integer(args[3])?, itoa::Buffer::new(), 0);
     let digits = &mut digits;
-    map::update(call.cx, &call.cx.key(args[1]), Types::MapsAndCounters, args[2], |old| {
+    map::update(call.cx, &call.key(), Types::MapsAndCounters, args[2], |old| {
         let old = old.map_or(Some(0), |old| number::canonical(&old.contiguous()));
         sum = old.ok_or("ERR hash value is not an integer")?.checked_add(by).ok_or(Refusal::Overflow)?;
         Ok::<_, Error>(Some(itoa::Buffer::format(digits, sum)))
@@ -67,7 +68,7 @@ pub fn hincrbyfloat(call: &mut Call, args: Args) -> Outcome {
     if !by.is_finite() {
         return Err("ERR value is NaN or Infinity".into());
     }
-    let sum = map::update(call.cx, &call.cx.key(args[1]), Types::Maps, args[2], |old| {
+    let sum = map::update(call.cx, &call.key(), Types::Maps, args[2], |old| {
         let old = old.map_or(Some(Float::ZERO), |old| Float::parse(&old.contiguous()));
         float_sum(old.ok_or("ERR hash value is not a float")?, by, &call.out).map(Some)
     })?;
@@ -76,38 +77,38 @@ pub fn hincrbyfloat(call: &mut Call, args: Args) -> Outcome {
 }
 
 pub fn hdel(call: &mut Call, args: Args) -> Outcome {
-    let removed = map::remove(call.cx, &call.cx.key(args[1]), Types::MapsAndCounters, &args[2..], AFTER);
+    let removed = map::remove(call.cx, &call.key(), Types::MapsAndCounters, &args[2..], AFTER);
     call.out.count(optional(removed)?.unwrap_or(0));
     Ok(())
 }
 
 pub fn hget(call: &mut Call, args: Args) -> Outcome {
-    call.out.stored_or_null(read_field(call.cx, args)?)
+    call.out.stored_or_null(read_field(call.cx, call.keys, args)?)
 }
 
 pub fn hmget(call: &mut Call, args: Args) -> Outcome {
-    let fields = read(call.cx, args[1])?;
+    let fields = read(call.cx, call.keys)?;
     call.out.array(args.len() - 2);
     args[2..].iter().try_for_each(|field| call.out.stored_or_null(fields.and_then(|fields| fields.get(field))))
 }
 
 pub fn hexists(call: &mut Call, args: Args) -> Outcome {
-    call.out.int(read_field(call.cx, args)?.is_some());
+    call.out.int(read_field(call.cx, call.keys, args)?.is_some());
     Ok(())
 }
 
 pub fn hstrlen(call: &mut Call, args: Args) -> Outcome {
-    call.out.count(read_field(call.cx, args)?.map_or(0, Stored::len));
+    call.out.count(read_field(call.cx, call.keys, args)?.map_or(0, Stored::len));
     Ok(())
 }
 
-pub fn hlen(call: &mut Call, args: Args) -> Outcome {
-    call.out.count(read(call.cx, args[1])?.map_or(0, Fields::len));
+pub fn hlen(call: &mut Call, _: Args) -> Outcome {
+    call.out.count(read(call.cx, call.keys)?.map_or(0, Fields::len));
     Ok(())
 }
 
-pub fn hgetall(call: &mut Call, args: Args) -> Outcome {
-    let fields = read(call.cx, args[1])?;
+pub fn hgetall(call: &mut Call, _: Args) -> Outcome {
+    let fields = read(call.cx, call.keys)?;
     call.out.map(fields.map_or(0, Fields::len));
     fields.into_iter().flat_map(Fields::iter).try_for_each(|pair| {
         call.out.stored(pair.field)?;
@@ -115,23 +116,23 @@ pub fn hgetall(call: &mut Call, args: Args) -> Outcome {
     })
 }
 
-pub fn hkeys(call: &mut Call, args: Args) -> Outcome {
-    list_halves(call, args, |pair| pair.field)
+pub fn hkeys(call: &mut Call, _: Args) -> Outcome {
+    list_halves(call, |pair| pair.field)
 }
 
-pub fn hvals(call: &mut Call, args: Args) -> Outcome {
-    list_halves(call, args, |pair| pair.value)
+pub fn hvals(call: &mut Call, _: Args) -> Outcome {
+    list_halves(call, |pair| pair.value)
 }
 
-fn list_halves(call: &mut Call, args: Args, half: impl Fn(Pair) -> Stored) -> Outcome {
-    let fields = read(call.cx, args[1])?;
+fn list_halves(call: &mut Call, half: impl Fn(Pair) -> Stored) -> Outcome {
+    let fields = read(call.cx, call.keys)?;
     call.out.stored_array(fields.map_or(0, Fields::len), fields.into_iter().flat_map(Fields::iter).map(half))
 }
 
 pub fn hscan(call: &mut Call, args: Args) -> Outcome {
     let (mut options, mut found) = (ScanOptions::new(args[2])?, Found::default());
     // Redis reads the options only if there is a hash.
-    let Some(fields) = read(call.cx, args[1])? else { return found.write_after_cursor(0, &mut call.out) };
+    let Some(fields) = read(call.cx, call.keys)? else { return found.write_after_cursor(0, &mut call.out) };
     let (mut words, mut with_values) = (args[3..].iter().copied(), true);
     while let Some(option) = words.next() {
         if is(option, "novalues") { with_values = false } else { options.take(option, words.next())? }

@@ -62,8 +62,7 @@ impl Report<'_> {
 }
 
 pub fn info(call: &mut Call, args: Args) -> Outcome {
-    let (instance, usage) = (call.cx.instance, call.cx.access.usage());
-    call.cx.access.release();
+    let (instance, usage) = (call.cx.instance, call.cx.usage());
     let (totals, resources) = (instance.totals(), Resources::read());
     let mut report = Report { instance, totals, usage, resources, text: String::new() };
     let asked = |name| args[1..].iter().any(|arg| is(arg, name));
@@ -233,8 +232,7 @@ pub fn config_get(call: &mut Call, args: Args) -> Outcome {
 }
 
 pub fn resetstat(call: &mut Call, _: Args) -> Outcome {
-    call.cx.instance.reset_counters();
-    call.cx.access.reset_tally();
+    call.cx.reset_statistics();
     call.out.ok();
     Ok(())
 }

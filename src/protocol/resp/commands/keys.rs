@@ -1,10 +1,10 @@
 //! Commands on keys of any type, and on whole databases.
 
 use crate::command::keys::{self, Transfer};
-use crate::command::{Context, Refusal};
+use crate::command::{Refusal, keyspace};
 use crate::protocol::resp::call::{Args, Call, integer, is};
 use crate::protocol::resp::error::{Error, Outcome, SYNTAX};
-use crate::store::{DATABASES, Item, Key, Kind, Scope};
+use crate::store::{DATABASES, Item, Key, Kind};
 
 const SAME_OBJECT: Error = Error::fixed("ERR source and destination objects are the same");
 
@@ -24,55 +24,38 @@ pub fn type_name(kind: Kind) -> &'static str {
     }
 }
 
-/// Replies with the number of keys for which `test` holds, at one instant.
-#[inline(always)]
-fn count_keys(call: &mut Call, args: Args, test: impl Fn(&mut Context, &Key) -> bool) -> Outcome {
-    let mut count = 0;
-    if let [_, key] = args {
-        count += usize::from(test(call.cx, &call.cx.key(key)));
-    } else {
-        let keys = call.keys(args);
-        call.cx.atomically(Scope::Keys(&keys), 0, |cx| {
-            cx.for_each_key(&keys, |cx, key| count += usize::from(test(cx, key)))
-        });
-    }
-    call.out.count(count);
+pub fn del(call: &mut Call, _: Args) -> Outcome {
+    call.out.count(keys::delete_all(call.cx, call.keys));
     Ok(())
 }
 
-pub fn del(call: &mut Call, args: Args) -> Outcome {
-    count_keys(call, args, keys::delete)
-}
-
-pub fn exists(call: &mut Call, args: Args) -> Outcome {
-    count_keys(call, args, |cx, key| cx.access.shard(key).entry(key).is_some())
-}
-
-pub fn touch(call: &mut Call, args: Args) -> Outcome {
-    count_keys(call, args, |cx, key| cx.access.shard(key).get(key).is_some())
-}
-
-/// Looks at an item without counting a use.
-fn peek<T>(cx: &mut Context, key: &[u8], look: impl FnOnce(Item) -> T) -> Option<T> {
-    let key = cx.key(key);
-    cx.access.shard(&key).entry(&key).map(|entry| look(entry.item()))
-}
-
-pub fn kind(call: &mut Call, args: Args) -> Outcome {
-    call.out.status(peek(call.cx, args[1], |item| type_name(item.kind())).unwrap_or("none"));
+pub fn exists(call: &mut Call, _: Args) -> Outcome {
+    call.out.count(keys::count_existing(call.cx, call.keys));
     Ok(())
 }
 
-fn measure(call: &mut Call, key: &[u8], figure: impl FnOnce(Item) -> usize) -> Outcome {
-    match peek(call.cx, key, figure) {
+pub fn touch(call: &mut Call, _: Args) -> Outcome {
+    call.out.count(keys::use_all(call.cx, call.keys));
+    Ok(())
+}
+
+pub fn kind(call: &mut Call, _: Args) -> Outcome {
+    let name = call.cx.peek(&call.key(), |item| item.map_or("none", |item| type_name(item.kind())));
+    call.out.status(name);
+    Ok(())
+}
+
+fn measure(call: &mut Call, figure: impl Fn(Item) -> usize) -> Outcome {
+    match call.cx.peek(&call.key(), |item| item.map(&figure)) {
         Some(figure) => call.out.count(figure),
         None => call.out.null(),
     }
     Ok(())
 }
 
-pub fn idletime(call: &mut Call, args: Args) -> Outcome {
-    measure(call, args[2], |item| item.idle_secs() as usize)
+pub fn idletime(call: &mut Call, _: Args) -> Outcome {
+    let now = call.cx.now();
+    measure(call, |item| item.idle_secs(now) as usize)
 }
 
 /// The size is exact, so `SAMPLES` changes nothing.
@@ -82,19 +65,19 @@ pub fn memory_usage(call: &mut Call, args: Args) -> Outcome {
             return Err(SYNTAX);
         }
     }
-    measure(call, args[2], |item| item.memory_bytes())
+    measure(call, |item| item.memory_bytes())
 }
 
-pub fn rename(call: &mut Call, args: Args) -> Outcome {
+pub fn rename(call: &mut Call, _: Args) -> Outcome {
     let how = Transfer { keep_source: false, replace: true };
-    keys::transfer(call.cx, call.cx.key(args[1]), call.cx.key(args[2]), how)?;
+    keys::transfer(call.cx, call.key(), call.keys[1], how)??;
     call.out.ok();
     Ok(())
 }
 
-pub fn renamenx(call: &mut Call, args: Args) -> Outcome {
+pub fn renamenx(call: &mut Call, _: Args) -> Outcome {
     let how = Transfer { keep_source: false, replace: false };
-    match keys::transfer(call.cx, call.cx.key(args[1]), call.cx.key(args[2]), how) {
+    match keys::transfer(call.cx, call.key(), call.keys[1], how)? {
         Ok(()) => call.out.int(1),
         Err(Refusal::Exists) => call.out.int(0),
         Err(refusal) => return Err(refusal.into()),
@@ -103,28 +86,29 @@ pub fn renamenx(call: &mut Call, args: Args) -> Outcome {
 }
 
 pub fn copy(call: &mut Call, args: Args) -> Outcome {
-    let (mut to, mut replace) = (call.cx.key(args[2]), false);
+    let (mut to, mut replace) = (call.keys[1], false);
     let mut options = args[3..].iter();
     while let Some(option) = options.next() {
         match option {
             _ if is(option, "replace") => replace = true,
-            _ if is(option, "db") => to.db = database(options.next().ok_or(SYNTAX)?)?,
+            _ if is(option, "db") => to = to.in_db(database(options.next().ok_or(SYNTAX)?)?),
             _ => return Err(SYNTAX),
         }
     }
-    transfer(call, args[1], to, Transfer { keep_source: true, replace })
+    transfer(call, to, Transfer { keep_source: true, replace })
 }
 
 pub fn move_to_db(call: &mut Call, args: Args) -> Outcome {
-    let to = Key { db: database(args[2])?, ..call.cx.key(args[1]) };
-    transfer(call, args[1], to, Transfer { keep_source: false, replace: false })
+    let to = call.key().in_db(database(args[2])?);
+    transfer(call, to, Transfer { keep_source: false, replace: false })
 }
 
-fn transfer(call: &mut Call, from: &[u8], to: Key, how: Transfer) -> Outcome {
-    if (call.cx.db, from) == (to.db, to.bytes) {
+fn transfer(call: &mut Call, to: Key, how: Transfer) -> Outcome {
+    let from = call.key();
+    if (from.db(), from.bytes) == (to.db(), to.bytes) {
         return Err(SAME_OBJECT);
     }
-    match keys::transfer(call.cx, call.cx.key(from), to, how) {
+    match keys::transfer(call.cx, from, to, how)? {
         Ok(()) => call.out.int(1),
         Err(Refusal::Exists | Refusal::Missing) => call.out.int(0),
         Err(refusal) => return Err(refusal.into()),
@@ -134,7 +118,7 @@ fn transfer(call: &mut Call, from: &[u8], to: Key, how: Transfer) -> Outcome {
 
 pub fn randomkey(call: &mut Call, _: Args) -> Outcome {
     super::scan::permit_listing(call)?;
-    match call.cx.access.random_key(call.cx.db, fastrand::u64(..)) {
+    match keyspace::random_key(call.cx)? {
         Some(key) => call.out.bulk(key),
         None => call.out.null(),
     }
@@ -142,8 +126,7 @@ pub fn randomkey(call: &mut Call, _: Args) -> Outcome {
 }
 
 pub fn dbsize(call: &mut Call, _: Args) -> Outcome {
-    let db = call.cx.db;
-    call.out.count(call.cx.access.atomically(Scope::Everything, 0, |access| access.key_count(db)));
+    call.out.count(keyspace::key_count(call.cx)?);
     Ok(())
 }
 
@@ -164,9 +147,8 @@ fn flush(call: &mut Call, args: Args, databases: std::ops::Range<u8>) -> Outcome
     if !is_flush_mode(&args[1..]) {
         return Err(SYNTAX);
     }
-    keys::permit_flush(call.cx)?;
-    call.cx.access.atomically(Scope::Everything, 0, |access| databases.clone().for_each(|db| access.flush(db)));
-    databases.for_each(|db| call.cx.instance.insight.flushed(db));
+    keyspace::permit_flush(call.cx)?;
+    keyspace::flush(call.cx, databases)?;
     call.out.ok();
     Ok(())
 }

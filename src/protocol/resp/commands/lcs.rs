@@ -1,10 +1,9 @@
 //! `LCS`.
 
-use crate::command::lcs::Comparison;
-use crate::command::{Context, Refusal, string};
+use crate::command::lcs::{Comparison, operands};
 use crate::protocol::resp::call::{Args, Call, integer, is};
-use crate::protocol::resp::error::{Outcome, SYNTAX};
-use crate::store::{Key, Scope};
+use crate::protocol::resp::error::{Error, Outcome, SYNTAX};
+use crate::store::Scope;
 
 #[derive(Default)]
 struct Options {
@@ -35,25 +34,12 @@ impl Options {
     }
 }
 
-/// Copies both strings, so that they are compared with no lock held. `None` if they are too long for that.
-fn operands(cx: &mut Context, a: &Key, b: &Key) -> Result<Option<[Vec<u8>; 2]>, Refusal> {
-    let b_len = match string::string_entry(cx.access.shard(b).entry(b)) {
-        Err(Refusal::Missing) => 0,
-        found => found?.item().value().len(),
-    };
-    let a = string::value_or_empty(cx, a)?;
-    if !Comparison::fits(a.len(), b_len) {
-        return Ok(None);
-    }
-    Ok(Some([a.to_cow().into_owned(), string::value_or_empty(cx, b)?.to_cow().into_owned()]))
-}
-
 pub fn lcs(call: &mut Call, args: Args) -> Outcome {
-    let keys = call.keys(args);
-    let operands = call.cx.atomically(Scope::Keys(&keys), 0, |cx| operands(cx, &keys[0], &keys[1]));
+    let keys = call.keys_among(args);
+    let operands = call.cx.atomically(Scope::keys(&keys), call.out.bytes, |cx, _| operands(cx, &keys[0], &keys[1]))?;
     let operands = operands.map_err(|_| "ERR The specified keys must contain string values")?;
     let Options { len_only, places, with_len, shortest } = Options::parse(&args[3..])?;
-    let [a, b] = operands.ok_or("ERR String too long for LCS")?;
+    let [a, b] = operands.ok_or(Error::limit("ERR String too long for LCS"))?;
     let mut runs = Comparison::new(&a, &b).runs();
     let (len, out) = (runs.iter().map(|run| run.len).sum(), &mut call.out);
     if places {

@@ -2,14 +2,14 @@
 
 use std::ops::Range;
 
-use crate::command::collection::Aftermath;
-use crate::command::list::{self, Added, End, IfMissing, Place, Steps};
+use crate::command::collection::AfterWrite;
+use crate::command::list::{self, Added, End, IfMissing, Position, Steps};
 use crate::command::number;
 use crate::protocol::resp::call::{Args, Call, integer, is, keyword, optional};
 use crate::protocol::resp::error::{Outcome, SYNTAX};
 use crate::store::collection::{Element, List};
 
-const AFTER: Aftermath = Aftermath::DROP_EMPTY;
+const AFTER: AfterWrite = AfterWrite::DROP_EMPTY;
 
 pub fn lpush(call: &mut Call, args: Args) -> Outcome {
     push(call, args, End::Head, IfMissing::Create)
@@ -28,7 +28,7 @@ pub fn rpushx(call: &mut Call, args: Args) -> Outcome {
 }
 
 fn push(call: &mut Call, args: Args, end: End, missing: IfMissing) -> Outcome {
-    let len = list::push(call.cx, &call.cx.key(args[1]), end, &args[2..], missing)?;
+    let len = list::push(call.cx, &call.key(), end, &args[2..], missing)?;
     call.out.count(len);
     Ok(())
 }
@@ -48,7 +48,7 @@ fn pop(call: &mut Call, args: Args, end: End) -> Outcome {
         _ => return Err(call.arity_error()),
     };
     // Stays `None` if there is nothing to pop. Elements that do not fit in the reply stay in the list.
-    let (out, mut sent) = (&mut call.out, None);
+    let (key, out, mut sent) = (call.key(), &mut call.out, None);
     let send = |list: List, range: Range<usize>| {
         let outcome = match (count, end) {
             _ if list.is_empty() => return false,
@@ -60,7 +60,7 @@ fn pop(call: &mut Call, args: Args, end: End) -> Outcome {
         };
         sent.insert(outcome).is_ok()
     };
-    optional(list::pop(call.cx, &call.cx.key(args[1]), (end, count.unwrap_or(1)), AFTER, send))?;
+    optional(list::pop(call.cx, &key, (end, count.unwrap_or(1)), AFTER, send))?;
     sent.unwrap_or_else(|| {
         if count.is_some() {
             call.out.null_array()
@@ -71,15 +71,15 @@ fn pop(call: &mut Call, args: Args, end: End) -> Outcome {
     })
 }
 
-pub fn llen(call: &mut Call, args: Args) -> Outcome {
-    let list = optional(list::read(call.cx, &call.cx.key(args[1])))?;
+pub fn llen(call: &mut Call, _: Args) -> Outcome {
+    let list = optional(list::read(call.cx, &call.key()))?;
     call.out.count(list.map_or(0, List::len));
     Ok(())
 }
 
 pub fn lindex(call: &mut Call, args: Args) -> Outcome {
     // Redis reads the index only if there is a list.
-    if let Some(list) = optional(list::read(call.cx, &call.cx.key(args[1])))?
+    if let Some(list) = optional(list::read(call.cx, &call.key()))?
         && let Some(element) = list::resolve(integer(args[2])?, list.len()).and_then(|index| list.get(index))
     {
         return call.out.stored(element.value);
@@ -90,7 +90,7 @@ pub fn lindex(call: &mut Call, args: Args) -> Outcome {
 
 pub fn lrange(call: &mut Call, args: Args) -> Outcome {
     let (first, last) = (integer(args[2])?, integer(args[3])?);
-    let Some(list) = optional(list::read(call.cx, &call.cx.key(args[1])))? else {
+    let Some(list) = optional(list::read(call.cx, &call.key()))? else {
         call.out.array(0);
         return Ok(());
     };
@@ -99,7 +99,7 @@ pub fn lrange(call: &mut Call, args: Args) -> Outcome {
 }
 
 pub fn lset(call: &mut Call, args: Args) -> Outcome {
-    let (key, index) = (call.cx.key(args[1]), integer(args[2]));
+    let (key, index) = (call.key(), integer(args[2]));
     // Redis complains of the key before the index.
     if index.is_err() {
         list::read(call.cx, &key)?;
@@ -111,7 +111,7 @@ pub fn lset(call: &mut Call, args: Args) -> Outcome {
 
 pub fn linsert(call: &mut Call, args: Args) -> Outcome {
     let side = keyword(args[2], &[("before", End::Head), ("after", End::Tail)]).ok_or(SYNTAX)?;
-    match list::add(call.cx, &call.cx.key(args[1]), args[4], &Steps::at(Place::Beside(side, args[3])), AFTER)? {
+    match list::add(call.cx, &call.key(), args[4], &Steps::at(Position::Beside(side, args[3])), AFTER)? {
         Added::Stored(len) => call.out.count(len),
         Added::NoNeighbour(0) => call.out.int(0),
         Added::NoNeighbour(_) | Added::Full => call.out.int(-1),
@@ -121,13 +121,13 @@ pub fn linsert(call: &mut Call, args: Args) -> Outcome {
 
 pub fn lrem(call: &mut Call, args: Args) -> Outcome {
     let (end, most) = count_from_an_end(args[2])?;
-    let removed = list::remove_value(call.cx, &call.cx.key(args[1]), args[3], (end, zero_is_all(most)), AFTER);
+    let removed = list::remove_value(call.cx, &call.key(), args[3], (end, zero_is_all(most)), AFTER);
     call.out.count(optional(removed)?.unwrap_or(0));
     Ok(())
 }
 
 pub fn ltrim(call: &mut Call, args: Args) -> Outcome {
-    optional(list::trim(call.cx, &call.cx.key(args[1]), integer(args[2])?, integer(args[3])?, AFTER))?;
+    optional(list::trim(call.cx, &call.key(), integer(args[2])?, integer(args[3])?, AFTER))?;
     call.out.ok();
     Ok(())
 }
@@ -152,7 +152,7 @@ pub fn lpos(call: &mut Call, args: Args) -> Outcome {
         let copies = elements.take(most_compared).filter(|(_, element)| element.value.equals(args[2]));
         copies.skip(rank - 1).take(count.map_or(1, zero_is_all)).map(|(index, _)| index).collect()
     };
-    let indices = match (optional(list::read(call.cx, &call.cx.key(args[1])))?, end) {
+    let indices = match (optional(list::read(call.cx, &call.key()))?, end) {
         (None, _) => Vec::new(),
         (Some(list), End::Head) => matches(&mut list.iter().enumerate()),
         (Some(list), End::Tail) => matches(&mut list.range_backwards(0..list.len())),
@@ -171,15 +171,15 @@ pub fn lpos(call: &mut Call, args: Args) -> Outcome {
 
 pub fn lmove(call: &mut Call, args: Args) -> Outcome {
     let end = |word| keyword(word, &[("left", End::Head), ("right", End::Tail)]).ok_or(SYNTAX);
-    transfer(call, args, [end(args[3])?, end(args[4])?])
+    transfer(call, [end(args[3])?, end(args[4])?])
 }
 
-pub fn rpoplpush(call: &mut Call, args: Args) -> Outcome {
-    transfer(call, args, [End::Tail, End::Head])
+pub fn rpoplpush(call: &mut Call, _: Args) -> Outcome {
+    transfer(call, [End::Tail, End::Head])
 }
 
-fn transfer(call: &mut Call, args: Args, ends: [End; 2]) -> Outcome {
-    let keys = [call.cx.key(args[1]), call.cx.key(args[2])];
+fn transfer(call: &mut Call, ends: [End; 2]) -> Outcome {
+    let keys = [call.keys[0], call.keys[1]];
     // An element that does not fit in the reply stays where it is.
     if !list::transfer(call.cx, keys, ends, |value| call.out.stored(value))? {
         call.out.null();

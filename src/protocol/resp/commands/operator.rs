@@ -1,7 +1,7 @@
 //! ostia's own commands: `DELPREFIX` and `HOTKEYS`.
 
 use super::scan::permit_listing;
-use crate::command::prefix::PrefixWalk;
+use crate::command::prefix;
 use crate::insight::Measure;
 use crate::protocol::driver::Flow;
 use crate::protocol::resp::call::{Args, Call};
@@ -12,7 +12,7 @@ pub fn delprefix(call: &mut Call, args: Args) -> Outcome {
     if args[1].is_empty() {
         return Err("ERR the prefix is empty; FLUSHDB deletes every key".into());
     }
-    match PrefixWalk::step(&mut call.state.prefix_walk, call.cx, args[1])? {
+    match prefix::delete_step(call.cx, args[1])? {
         Some(deleted) => call.out.count(deleted),
         None => call.flow = Flow::Again,
     }

@@ -1,8 +1,7 @@
 //! Saving on request.
 
-use std::num::NonZeroU64;
-
 use crate::instance::Instance;
+use crate::mailbox::Message;
 use crate::protocol::driver::Flow;
 use crate::protocol::resp::call::{Args, Call, is};
 use crate::protocol::resp::error::{Outcome, SYNTAX};
@@ -17,14 +16,22 @@ pub fn report(instance: &Instance) -> Report {
     snapshots(instance).map_or(Report { last_saved_unix_secs: started_secs, ..Report::default() }, Snapshots::report)
 }
 
+/// Returns the number that the save will have. The first loop starts it.
+fn request(instance: &Instance, snapshots: &Snapshots) -> u64 {
+    let number = snapshots.request();
+    instance.loops[0].mailbox.send(Message::Upkeep);
+    number
+}
+
 pub fn save(call: &mut Call, _: Args) -> Outcome {
     let snapshots = snapshots(call.cx.instance)?;
-    let awaited = call.state.awaited_save.take().map_or_else(|| snapshots.request(), NonZeroU64::get);
-    match snapshots.report() {
-        Report { finished, .. } if finished < awaited => {
-            (call.state.awaited_save, call.flow) = (NonZeroU64::new(awaited), Flow::Later);
+    let awaited = call.cx.resume().unwrap_or_else(|| request(call.cx.instance, snapshots));
+    match snapshots.report_or_wake(awaited, call.cx.wake_handle()) {
+        None => {
+            call.cx.suspend(awaited, 0);
+            call.flow = Flow::Park;
         }
-        Report { last_error: Some(message), .. } => return Err(format!("ERR {message}").into()),
+        Some(Report { last_error: Some(message), .. }) => return Err(format!("ERR {message}").into()),
         _ => call.out.ok(),
     }
     Ok(())
@@ -41,7 +48,7 @@ pub fn bgsave(call: &mut Call, args: Args) -> Outcome {
     if is_busy && !may_wait {
         return Err("ERR Background save already in progress".into());
     }
-    snapshots.request();
+    request(call.cx.instance, snapshots);
     call.out.status(if is_busy { "Background saving scheduled" } else { "Background saving started" });
     Ok(())
 }

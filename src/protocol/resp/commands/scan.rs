@@ -2,17 +2,18 @@
 
 use super::keys::type_name;
 use crate::command::glob::{Glob, MAX_PATTERN_BYTES};
-use crate::command::{Refusal, number};
+use crate::command::{Refusal, keyspace, number};
 use crate::protocol::driver::Flow;
 use crate::protocol::resp::call::{Args, Call, integer, is};
-use crate::protocol::resp::error::{Outcome, SYNTAX};
+use crate::protocol::resp::error::{Error, Outcome, SYNTAX};
 use crate::protocol::resp::reply::{Reply, append_bulk};
 
 /// The most keys that are looked at before other connections have a turn.
 const KEYS_PER_TURN: usize = 8192;
 
 pub fn pattern(word: &[u8]) -> Outcome<Glob> {
-    Ok(Glob::new(word).ok_or_else(|| format!("ERR pattern is longer than {MAX_PATTERN_BYTES} bytes"))?)
+    Glob::new(word)
+        .ok_or_else(|| Error::from(format!("ERR pattern is longer than {MAX_PATTERN_BYTES} bytes")).into_limit())
 }
 
 /// A pattern that is run over stored names, which happens under a lock and so must not take long.
@@ -37,7 +38,9 @@ impl Filter {
     }
 
     fn end_step(&mut self) -> Outcome {
-        self.allowance.replace(self.pattern.allowance()).ok_or("ERR pattern is too long for names of this length")?;
+        self.allowance
+            .replace(self.pattern.allowance())
+            .ok_or(Error::limit("ERR pattern is too long for names of this length"))?;
         Ok(())
     }
 }
@@ -117,13 +120,13 @@ pub fn scan(call: &mut Call, args: Args) -> Outcome {
     }
     let (mut found, mut cursor, mut left) = (Found::default(), options.cursor, options.count.min(KEYS_PER_TURN));
     loop {
-        cursor = call.cx.access.scan_some(call.cx.db, cursor, left, |item| {
+        cursor = keyspace::scan(call.cx, cursor, left, |item| {
             let key = item.key();
             left = left.saturating_sub(1);
             if wanted_type.is_none_or(|name| is(name, type_name(item.kind()))) && options.matches(&key) {
                 found.push(&key);
             }
-        });
+        })?;
         if cursor == 0 || left == 0 || call.out.make_room(2 * found.bulks.len()).is_err() {
             options.finish()?;
             return found.write_after_cursor(cursor, &mut call.out);
@@ -132,34 +135,28 @@ pub fn scan(call: &mut Call, args: Args) -> Outcome {
 }
 
 /// A `KEYS` between its turns.
-pub struct Listing {
+struct Listing {
     filter: Filter,
     cursor: u64,
     found: Found,
 }
 
-impl Listing {
-    pub fn heap_bytes(&self) -> usize {
-        self.found.bulks.capacity()
-    }
-}
-
 /// Gives way to other connections as it goes, unless it is part of a transaction or script.
 pub fn keys(call: &mut Call, args: Args) -> Outcome {
     permit_listing(call)?;
-    let mut listing = match call.state.listing.take() {
+    let mut listing = match call.cx.resume() {
         Some(listing) => listing,
-        None => Box::new(Listing { filter: Filter::new(args[1])?, cursor: 0, found: Found::default() }),
+        None => Listing { filter: Filter::new(args[1])?, cursor: 0, found: Found::default() },
     };
     let mut seen = 0;
-    while seen < KEYS_PER_TURN || call.cx.access.is_atomic() {
-        listing.cursor = call.cx.access.scan(call.cx.db, listing.cursor, |item| {
+    while seen < KEYS_PER_TURN || call.cx.is_in_scope() {
+        listing.cursor = keyspace::scan(call.cx, listing.cursor, usize::MAX, |item| {
             let key = item.key();
             seen += 1;
             if listing.filter.matches(&key) {
                 listing.found.push(&key);
             }
-        });
+        })?;
         call.out.make_room(listing.found.bulks.len())?;
         if listing.cursor == 0 {
             listing.filter.end_step()?;
@@ -167,6 +164,8 @@ pub fn keys(call: &mut Call, args: Args) -> Outcome {
         }
     }
     listing.filter.end_step()?;
-    (call.state.listing, call.flow) = (Some(listing), Flow::Again);
+    let heap_bytes = listing.found.bulks.capacity();
+    call.cx.suspend(listing, heap_bytes);
+    call.flow = Flow::Again;
     Ok(())
 }

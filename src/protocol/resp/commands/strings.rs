@@ -3,56 +3,62 @@
 use super::expiry::Unit;
 use crate::clock::Deadline;
 use crate::command::float::Float;
-use crate::command::string::{self, Condition, Delta, End, Expiry, Extend, OnMissing, Write};
-use crate::command::{Context, Refusal, keys};
+use crate::command::string::{self, Condition, Delta, End, Expiry, Extend, OnMissing, Then, Write};
+use crate::command::{Refusal, read};
+use crate::instance::Counter;
 use crate::protocol::resp::call::{Args, Call, integer, is, keyword, optional};
-use crate::protocol::resp::error::{NOT_A_FLOAT, NOT_FINITE, Outcome, REPLY_TOO_LARGE, SYNTAX};
+use crate::protocol::resp::error::{
+    NOT_A_FLOAT, NOT_FINITE, Outcome, REPLY_TOO_LARGE_LINE, SYNTAX, TOO_LARGE_FOR_REDIS,
+};
+use crate::protocol::resp::parse::MAX_BULK_BYTES;
 use crate::protocol::resp::reply::Reply;
-use crate::store::{Entry, Key, Scope};
+use crate::store::{Item, Key, Kind};
 
-/// About what an item takes besides its key and value.
-const ITEM_OVERHEAD_BYTES: usize = 32;
 /// An `MGET` that has written this much adds up the rest, so that one which cannot fit is refused before the copying.
 const UNSIZED_REPLY_BYTES: usize = 256 << 10;
 
 #[inline(always)]
-fn plain(value: &[u8]) -> Write<'_> {
-    Write { value, flags: 0, expiry: Expiry::At(Deadline::NEVER), when: Condition::Always }
-}
-
-/// Replies with a string or null. The entry is there for the caller to go on with.
-#[inline(always)]
-fn read<'c>(call: &'c mut Call, key: &Key) -> Outcome<Option<Entry<'c>>> {
-    let found = optional(string::get(call.cx, key))?;
-    match &found {
-        Some(entry) => call.out.value(entry.item().value())?,
-        None => call.out.null(),
+fn value_or_null(out: &mut Reply, item: Option<Item>) -> Outcome {
+    match item {
+        Some(item) => out.value(item.value())?,
+        None => out.null(),
     }
-    Ok(found)
+    Ok(())
 }
 
 #[inline(always)]
-pub fn get_key(call: &mut Call, key: &[u8]) -> Outcome {
-    read(call, &call.cx.key(key)).map(drop)
+pub fn get_key(call: &mut Call, key: &Key) -> Outcome {
+    read::string(
+        call.cx,
+        key,
+        false,
+        #[inline(always)]
+        |found| value_or_null(&mut call.out, optional(found)?),
+    )
 }
 
-/// For a value that is known to be within the limit.
+/// For a value that is known to be within the limit. It opens the key's scope.
 #[inline(always)]
-pub fn set_plain(call: &mut Call, key: &[u8], value: &[u8]) -> Outcome {
-    string::store(call.cx, &call.cx.key(key), plain(value))?;
+pub fn set_plain(call: &mut Call, key: &Key, value: &[u8]) -> Outcome {
+    call.cx.with_key(
+        key,
+        call.out.bytes,
+        #[inline(always)]
+        |cx, _| string::store(cx, key, Write::plain(value)),
+    )??;
     call.out.ok();
     Ok(())
 }
 
-pub fn get(call: &mut Call, args: Args) -> Outcome {
-    get_key(call, args[1])
+pub fn get(call: &mut Call, _: Args) -> Outcome {
+    get_key(call, &call.key())
 }
 
 /// Returns whether the write's condition held.
 fn store(call: &mut Call, key: &Key, write: Write) -> Outcome<bool> {
     call.check_len(write.value.len())?;
     match string::store(call.cx, key, write) {
-        Ok(_) => Ok(true),
+        Ok(()) => Ok(true),
         Err(Refusal::Exists | Refusal::Missing | Refusal::Changed) => Ok(false),
         Err(refusal) => Err(refusal.into()),
     }
@@ -61,10 +67,8 @@ fn store(call: &mut Call, key: &Key, write: Write) -> Outcome<bool> {
 /// Stores, and replies with the old value.
 fn swap(call: &mut Call, key: Key, write: Write) -> Outcome {
     call.check_len(write.value.len())?;
-    call.atomically(Scope::Keys(&[key]), key.bytes.len() + write.value.len(), |call| {
-        read(call, &key)?;
-        store(call, &key, write).map(drop)
-    })
+    get_key(call, &key)?;
+    store(call, &key, write).map(drop)
 }
 
 /// The options of `SET` and `GETEX` that concern expiry.
@@ -121,7 +125,7 @@ pub fn set(call: &mut Call, args: Args) -> Outcome {
         when = condition;
     }
     let expiry = if lifetime.untimed { Expiry::Keep } else { Expiry::At(lifetime.deadline(call)?) };
-    let (key, write) = (call.cx.key(args[1]), Write { expiry, when, ..plain(args[2]) });
+    let (key, write) = (call.key(), Write { expiry, when, ..Write::plain(args[2]) });
     if get {
         return swap(call, key, write);
     }
@@ -134,7 +138,7 @@ pub fn set(call: &mut Call, args: Args) -> Outcome {
 }
 
 pub fn setnx(call: &mut Call, args: Args) -> Outcome {
-    let stored = store(call, &call.cx.key(args[1]), Write { when: Condition::Absent, ..plain(args[2]) })?;
+    let stored = store(call, &call.key(), Write { when: Condition::Absent, ..Write::plain(args[2]) })?;
     call.out.int(stored);
     Ok(())
 }
@@ -149,21 +153,26 @@ pub fn psetex(call: &mut Call, args: Args) -> Outcome {
 
 fn set_for(call: &mut Call, args: Args, unit: Unit) -> Outcome {
     let expiry = Expiry::At(unit.positive_deadline(call, args[2])?);
-    store(call, &call.cx.key(args[1]), Write { expiry, ..plain(args[3]) })?;
+    store(call, &call.key(), Write { expiry, ..Write::plain(args[3]) })?;
     call.out.ok();
     Ok(())
 }
 
 pub fn getset(call: &mut Call, args: Args) -> Outcome {
-    swap(call, call.cx.key(args[1]), plain(args[2]))
+    swap(call, call.key(), Write::plain(args[2]))
 }
 
-pub fn getdel(call: &mut Call, args: Args) -> Outcome {
-    let key = call.cx.key(args[1]);
-    if read(call, &key)?.is_some() {
-        keys::delete(call.cx, &key);
+/// Replies with a string or null, and then does to the string what `then` says.
+fn get_and(call: &mut Call, then: Outcome<Then>) -> Outcome {
+    let key = call.key();
+    if !string::get_and(call.cx, &key, |value| call.out.value(value).and(then))? {
+        call.out.null();
     }
     Ok(())
+}
+
+pub fn getdel(call: &mut Call, _: Args) -> Outcome {
+    get_and(call, Ok(Then::Delete))
 }
 
 pub fn getex(call: &mut Call, args: Args) -> Outcome {
@@ -172,59 +181,39 @@ pub fn getex(call: &mut Call, args: Args) -> Outcome {
         lifetime.take(option, "persist", &mut options)?;
     }
     // A bad time is an error only if the key holds a string.
-    let (deadline, now) = (lifetime.deadline(call), call.cx.now());
-    if let Some(entry) = read(call, &call.cx.key(args[1]))? {
-        let deadline = deadline?;
-        if lifetime.time.is_some() || lifetime.untimed && entry.item().deadline() != Deadline::NEVER {
-            keys::expire(entry, deadline, now);
-        }
-    }
-    Ok(())
+    let then = match lifetime.time {
+        Some(_) => lifetime.deadline(call).map(Then::Expire),
+        None => Ok(if lifetime.untimed { Then::Persist } else { Then::Keep }),
+    };
+    get_and(call, then)
 }
 
 pub fn delex(call: &mut Call, args: Args) -> Outcome {
-    let key = call.cx.key(args[1]);
-    let goes = match args[2..] {
-        [] => true,
-        [test, value] => match string::string_entry(call.cx.access.shard(&key).entry(&key)) {
-            Err(Refusal::Missing) => false,
-            Err(_) => return Err("ERR Key should be of string type if conditions are specified".into()),
-            Ok(entry) => {
-                let wanted = keyword(test, &[("ifeq", true), ("ifne", false)]);
-                entry.item().value().equals(value) == wanted.ok_or("ERR Invalid condition. Use IFEQ or IFNE")?
-            }
+    const NOT_A_STRING: &str = "ERR Key should be of string type if conditions are specified";
+    let (key, when) = match args[2..] {
+        [] => (call.key(), Condition::Always),
+        [test, value] if is(test, "ifeq") => (call.key(), Condition::Equal(value)),
+        [test, value] if is(test, "ifne") => (call.key(), Condition::Unequal(value)),
+        // Redis looks at the key before the condition.
+        [_, _] => match call.cx.peek(&call.key(), |item| item.map(|item| item.kind() == Kind::String)) {
+            Some(true) => return Err("ERR Invalid condition. Use IFEQ or IFNE".into()),
+            Some(false) => return Err(NOT_A_STRING.into()),
+            None => (call.key(), Condition::Present),
         },
         _ => return Err(call.arity_error()),
     };
-    let deleted = goes && keys::delete(call.cx, &key);
+    let deleted = string::delete_if(call.cx, &key, when).map_err(|_| NOT_A_STRING)?;
     call.out.int(deleted);
     Ok(())
 }
 
 pub fn mget(call: &mut Call, args: Args) -> Outcome {
-    let keys = call.keys(args);
+    let (keys, resp3, budget) = (call.keys_among(args), call.out.resp3, call.out.budget);
     call.out.array(keys.len());
-    let (mut outcome, start, mut is_sized) = (Ok(()), call.out.bytes.len(), false);
-    let mut answer = |cx: &mut Context, key: &Key| {
-        let written = call.out.bytes.len() - start;
-        if written > UNSIZED_REPLY_BYTES && !std::mem::replace(&mut is_sized, true) && outcome.is_ok() {
-            outcome = call.out.make_room(total_len(cx, &keys).saturating_sub(written));
-        }
-        match string::get(cx, key) {
-            Ok(entry) if outcome.is_ok() => outcome = call.out.value(entry.item().value()),
-            _ => call.out.null(),
-        }
-    };
-    match &keys[..] {
-        [key] => answer(call.cx, key),
-        _ => call.cx.atomically(Scope::Keys(&keys), 0, |cx| cx.for_each_key(&keys, answer)),
-    }
-    outcome
-}
-
-fn total_len(cx: &mut Context, keys: &[Key]) -> usize {
-    let len = |key| string::string_entry(cx.access.shard(key).entry(key)).map_or(0, |entry| entry.item().value().len());
-    keys.iter().map(len).sum()
+    let may_grow = |bytes: &mut Vec<u8>, more| Reply { bytes, resp3, budget }.make_room(more);
+    read::strings(call.cx, &keys, call.out.bytes, (UNSIZED_REPLY_BYTES, may_grow), |bytes, item| {
+        value_or_null(&mut Reply { bytes, resp3, budget }, item)
+    })
 }
 
 pub fn mset(call: &mut Call, args: Args) -> Outcome {
@@ -242,40 +231,26 @@ pub fn msetnx(call: &mut Call, args: Args) -> Outcome {
 /// Stores every pair or none. Returns whether the condition held for all the keys.
 fn store_all(call: &mut Call, args: Args, when: Condition) -> Outcome<bool> {
     let (pairs, []) = args[1..].as_chunks() else { return Err(call.arity_error()) };
-    pairs.iter().try_for_each(|[_, value]| call.check_len(value.len()))?;
-    let bytes = pairs.iter().map(|[key, value]| key.len() + value.len() + ITEM_OVERHEAD_BYTES).sum();
-    let keys = call.keys(args);
-    call.cx.atomically(Scope::Keys(&keys), bytes, |cx| {
-        if when != Condition::Always && keys.iter().any(|key| when.check(cx, key).is_err()) {
-            return Ok(false);
-        }
-        cx.access.reserve(bytes)?;
-        let mut values = pairs.iter().map(|[_, value]| value);
-        cx.for_each_key(&keys, |cx, key| {
-            let value = values.next().expect("each key has a value");
-            string::store(cx, key, plain(value)).expect("the room is reserved");
-        });
-        Ok(true)
-    })
+    Ok(string::store_all(call.cx, call.keys, pairs.iter().map(|&[_, value]| value), when)?)
 }
 
 pub fn append(call: &mut Call, args: Args) -> Outcome {
     let (limit, missing) = (call.cx.instance.store.value_limit(), OnMissing::Create(0, Deadline::NEVER));
     let extend = Extend { bytes: args[2], end: End::Back, limit, when: Condition::Always, missing };
-    let entry = string::extend(call.cx, &call.cx.key(args[1]), extend)?;
-    call.out.count(entry.item().value().len());
+    let len = string::extend(call.cx, &call.key(), extend)?;
+    call.out.count(len);
     Ok(())
 }
 
-pub fn strlen(call: &mut Call, args: Args) -> Outcome {
-    let found = optional(string::get(call.cx, &call.cx.key(args[1])))?;
-    call.out.count(found.map_or(0, |entry| entry.item().value().len()));
+pub fn strlen(call: &mut Call, _: Args) -> Outcome {
+    let found = optional(string::get(call.cx, &call.key()))?;
+    call.out.count(found.map_or(0, |item| item.value().len()));
     Ok(())
 }
 
 pub fn getrange(call: &mut Call, args: Args) -> Outcome {
     let (start, end) = (integer(args[2])?, integer(args[3])?);
-    let value = string::value_or_empty(call.cx, &call.cx.key(args[1]))?;
+    let value = string::value_or_empty(call.cx, &call.key())?;
     let backwards = start < 0 && start > end;
     call.out.value_range(value, if backwards { 0..0 } else { string::clamp(start, end, value.len()) })
 }
@@ -285,24 +260,29 @@ pub fn setrange(call: &mut Call, args: Args) -> Outcome {
     if args[3].is_empty() {
         return strlen(call, args);
     }
-    let mut entry = string::padded_to(call.cx, &call.cx.key(args[1]), offset + args[3].len())?;
-    entry.write_at(offset, args[3]);
-    call.out.count(entry.item().value().len());
+    if offset + args[3].len() > MAX_BULK_BYTES {
+        // Redis looks at the type before the length.
+        string::value_or_empty(call.cx, &call.key())?;
+        call.cx.counters.count(Counter::StoresTooLarge);
+        return Err(TOO_LARGE_FOR_REDIS);
+    }
+    let len = string::write_at(call.cx, &call.key(), offset, args[3])?;
+    call.out.count(len);
     Ok(())
 }
 
 pub fn incr(call: &mut Call, args: Args) -> Outcome {
-    add(call, args[1], args.get(2).map_or(Ok(1), |by| integer(by))?)
+    add(call, args.get(2).map_or(Ok(1), |by| integer(by))?)
 }
 
 pub fn decr(call: &mut Call, args: Args) -> Outcome {
     let by = args.get(2).map_or(Ok(1), |by| integer(by))?;
-    add(call, args[1], by.checked_neg().ok_or("ERR decrement would overflow")?)
+    add(call, by.checked_neg().ok_or("ERR decrement would overflow")?)
 }
 
-fn add(call: &mut Call, key: &[u8], by: i64) -> Outcome {
+fn add(call: &mut Call, by: i64) -> Outcome {
     let missing = OnMissing::Create(by.into(), Deadline::NEVER);
-    let (number, _) = string::adjust(call.cx, &call.cx.key(key), Delta::Checked(by), missing)?;
+    let number = string::adjust(call.cx, &call.key(), Delta::Checked(by), missing)?;
     call.out.int(number as i64);
     Ok(())
 }
@@ -311,14 +291,14 @@ fn add(call: &mut Call, key: &[u8], by: i64) -> Outcome {
 pub fn float_sum(old: Float, by: Float, out: &Reply) -> Outcome<String> {
     let sum = old.checked_add(by).ok_or(NOT_FINITE)?.to_text();
     // Refusing a short one would save nothing.
-    if sum.len() > REPLY_TOO_LARGE.0.len() {
+    if sum.len() > REPLY_TOO_LARGE_LINE.len() {
         out.make_room(sum.len())?;
     }
     Ok(sum)
 }
 
 pub fn incrbyfloat(call: &mut Call, args: Args) -> Outcome {
-    let sum = string::update(call.cx, &call.cx.key(args[1]), |old| {
+    let sum = string::update(call.cx, &call.key(), |old| {
         let old = old.map_or(Some(Float::ZERO), |old| Float::parse(&old.to_cow()));
         let (old, by) = old.zip(Float::parse(args[2])).ok_or(NOT_A_FLOAT)?;
         float_sum(old, by, &call.out)

@@ -13,7 +13,8 @@ use arrayvec::ArrayVec;
 
 use crate::store::collection::pack::{END_BYTES, Pack, PackMut, Record};
 use crate::store::collection::{BLOCK_OVERHEAD, HEADER_BYTES, Header, ROOT_MAX, WORD, root, set_word, word};
-use crate::store::{Entry, Item};
+use crate::store::edit::Entry;
+use crate::store::item::Item;
 
 pub const NODE_BYTES: usize = 2048 - BLOCK_OVERHEAD;
 

@@ -1,7 +1,8 @@
 //! A growable array of `u32` in a radix tree of blocks. Growing copies one block at most.
 
 use crate::store::collection::{WORD, set_word, word};
-use crate::store::{BLOCK_BYTES, Entry, Item};
+use crate::store::edit::Entry;
+use crate::store::item::{BLOCK_BYTES, Item};
 
 const PAGE_BITS: u32 = (BLOCK_BYTES / WORD).ilog2();
 const PAGE_WORDS: usize = 1 << PAGE_BITS;

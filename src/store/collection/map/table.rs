@@ -18,7 +18,8 @@ use super::Pair;
 use super::array::Array;
 use crate::store::collection::spill::{self, Cell, Stored};
 use crate::store::collection::{HEADER_BYTES, NO_BLOCK, WORD, set_word, word};
-use crate::store::{BLOCK_BYTES, Entry, Item};
+use crate::store::edit::Entry;
+use crate::store::item::{BLOCK_BYTES, Item};
 
 const STATE_BYTES: usize = 4 * WORD;
 

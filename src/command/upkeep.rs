@@ -1,0 +1,37 @@
+//! What a loop does between requests, apart from its sockets.
+
+use super::Context;
+use crate::mailbox::Message;
+use crate::store::Upkeep;
+
+impl Context<'_> {
+    /// Call it about ten times a second, and then do the upkeep.
+    pub fn tick(&mut self) {
+        self.worker.tick();
+        self.sampler.tick();
+        self.report_samples();
+        if let Some(snapshots) = self.instance.snapshots.as_ref().filter(|_| self.loop_number == 0) {
+            snapshots.tick(self.now());
+        }
+    }
+
+    /// One bounded step on the loop's partition.
+    pub fn upkeep_step(&mut self) -> Upkeep {
+        let mut left = Upkeep::Done;
+        if let Some(snapshots) = self.instance.snapshots.as_ref().filter(|_| self.loop_number == 0) {
+            left = snapshots.start_if_requested(&mut self.worker);
+            if left == Upkeep::Busy {
+                self.instance.loops.iter().for_each(|state| state.mailbox.send(Message::Upkeep));
+            }
+        }
+        left = left.max(self.worker.upkeep_step(self.loop_number, self.instance.loops.len()));
+        self.sample_changes();
+        self.wake_if_room_is_made();
+        left
+    }
+
+    /// Walks the whole store and panics at the first broken invariant.
+    pub fn check(&mut self) {
+        self.worker.check();
+    }
+}

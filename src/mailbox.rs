@@ -1,0 +1,78 @@
+//! How other threads reach a loop: a typed message, and a wake-up.
+
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+
+use mio::Waker;
+use socket2::{SockAddr, Socket};
+
+/// A connection's place in its loop. The place is reused, and the generation tells its holders apart.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ConnectionId {
+    pub slot: usize,
+    pub generation: u64,
+}
+
+pub struct Accepted {
+    pub socket: Socket,
+    pub peer: SockAddr,
+    /// The listener's place in the configuration.
+    pub listener: usize,
+}
+
+pub enum Message {
+    /// A connection that another loop accepted on this one's behalf.
+    Accepted(Box<Accepted>),
+    /// What the connection's parked request waits for may have happened.
+    Wake(ConnectionId),
+    /// There is upkeep that should not wait for the next tick.
+    Upkeep,
+}
+
+#[derive(Default)]
+pub struct Mailbox {
+    messages: Mutex<Vec<Message>>,
+    /// Set once the loop has a poll to wake.
+    waker: OnceLock<Waker>,
+}
+
+impl Mailbox {
+    fn messages(&self) -> MutexGuard<'_, Vec<Message>> {
+        self.messages.lock().expect("nothing panics while it holds a mailbox")
+    }
+
+    pub fn set_waker(&self, waker: Waker) {
+        assert!(self.waker.set(waker).is_ok(), "a loop starts once");
+    }
+
+    pub fn send(&self, message: Message) {
+        self.leave(message);
+        self.wake();
+    }
+
+    /// For the loop itself, if it is about to look.
+    pub fn leave(&self, message: Message) {
+        self.messages().push(message);
+    }
+
+    pub fn wake(&self) {
+        if let Some(waker) = self.waker.get() {
+            waker.wake().expect("an eventfd can be written");
+        }
+    }
+
+    pub fn take(&self) -> Vec<Message> {
+        std::mem::take(&mut self.messages())
+    }
+}
+
+/// Wakes one parked request, from any thread. It does nothing if the connection has gone.
+pub struct WakeHandle {
+    pub mailbox: Arc<Mailbox>,
+    pub connection: ConnectionId,
+}
+
+impl WakeHandle {
+    pub fn wake(self) {
+        self.mailbox.send(Message::Wake(self.connection));
+    }
+}

@@ -1,0 +1,105 @@
+//! The one event that leaves the store, and the first of its listeners: `WATCH`.
+//!
+//! An event is made only for a key that somebody listens to, and is delivered when its command commits, while the key
+//! is still locked. A command that is undone has no events.
+
+use hashbrown::HashMap;
+
+use super::item::Item;
+use super::key::{Key, KeyId};
+use crate::clock::Deadline;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    /// The key was created, or its value, flags or deadline changed.
+    Written,
+    Deleted,
+    Expired,
+    Evicted,
+    Flushed,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Change {
+    /// It includes the database.
+    pub key: KeyId,
+    pub cause: Cause,
+    /// What the key holds once the command is over.
+    pub after: Option<Footprint>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Footprint {
+    pub memory_bytes: usize,
+    pub deadline: Deadline,
+}
+
+impl Footprint {
+    pub fn of(item: Item) -> Self {
+        Self { memory_bytes: item.memory_bytes(), deadline: item.deadline() }
+    }
+}
+
+/// Tells whether a key has changed since some moment, even if it came and went in between.
+/// Each must be handed back to [`Worker::unwatch`](super::Worker::unwatch).
+#[derive(Debug)]
+pub struct Watch {
+    key: KeyId,
+    changes: u64,
+}
+
+impl Watch {
+    /// It has no bytes, and is good only for a scope.
+    pub fn key(&self) -> Key<'static> {
+        Key { bytes: &[], id: self.key }
+    }
+}
+
+#[derive(Default)]
+struct Watched {
+    changes: u64,
+    watchers: usize,
+}
+
+/// The watched keys of one shard. Two keys with one id could only make a transaction retry.
+#[derive(Default)]
+pub struct Watches(HashMap<KeyId, Watched>);
+
+impl Watches {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = KeyId> {
+        self.0.keys().copied()
+    }
+
+    pub fn add(&mut self, key: KeyId) -> Watch {
+        let watched = self.0.entry(key).or_default();
+        watched.watchers += 1;
+        Watch { key, changes: watched.changes }
+    }
+
+    pub fn remove(&mut self, watch: Watch) {
+        let watched = self.0.get_mut(&watch.key).expect("a watch keeps its record");
+        watched.watchers -= 1;
+        if watched.watchers == 0 {
+            self.0.remove(&watch.key);
+        }
+    }
+
+    pub fn is_unchanged(&self, watch: &Watch) -> bool {
+        self.0[&watch.key].changes == watch.changes
+    }
+
+    pub fn on_change(&mut self, change: &Change) {
+        if let Some(watched) = self.0.get_mut(&change.key) {
+            watched.changes += 1;
+        }
+    }
+
+    /// Takes out the keys that `moves` picks.
+    pub fn split_off(&mut self, moves: impl Fn(KeyId) -> bool) -> Self {
+        Self(self.0.extract_if(|&key, _| moves(key)).collect())
+    }
+}

@@ -1,0 +1,404 @@
+//! Changing one item: its fields, its payload and its blocks.
+
+use super::local::Local;
+use super::undo_log::{ExtentRef, Step};
+use crate::clock::Deadline;
+use crate::store::change::Cause;
+use crate::store::index::{Found, Locked};
+use crate::store::item::header::{self, Bits, Field};
+use crate::store::item::{Extent, Header, Item, Kind, MAX_PAYLOAD_BYTES, Popularity};
+use crate::store::key::KeyId;
+use crate::store::memory::{Allocator, NoRoom, WhenFull};
+use crate::store::usage::Event;
+
+/// An item in a locked shard.
+pub struct Entry<'a> {
+    pub(super) slot: Found<'a>,
+    pub(super) local: &'a mut Local,
+    pub(super) key: KeyId,
+    /// Whether this entry has already announced a change of value.
+    pub(super) changed: bool,
+}
+
+/// The slot size for an item. A cache that does not evict leaves room for a deadline and a CAS value,
+/// so that `touch` and `gets` work when it is full.
+#[inline(always)]
+pub(super) fn slot_bytes_for(header: Header, allocator: &Allocator) -> usize {
+    const LATE_FIELDS: u64 = Field::Deadline as u64 | Field::Cas as u64;
+    match allocator.when_full() {
+        WhenFull::Evict => header.size(),
+        WhenFull::Refuse => header.with(header::FIELDS, header.get(header::FIELDS) | LATE_FIELDS).size(),
+    }
+}
+
+impl<'a> Entry<'a> {
+    #[inline(always)]
+    pub(in crate::store) fn new(shard: &'a mut Locked, bucket: usize, key: KeyId, local: &'a mut Local) -> Self {
+        Self { slot: shard.at(bucket), local, key, changed: false }
+    }
+
+    #[inline(always)]
+    pub fn item(&self) -> Item<'_> {
+        self.slot.item()
+    }
+
+    #[inline(always)]
+    pub fn into_item(self) -> Item<'a> {
+        self.slot.into_item()
+    }
+
+    #[inline(always)]
+    pub(super) fn header(&self) -> Header {
+        Header::read(&self.slot)
+    }
+
+    #[inline(always)]
+    pub fn kind(&self) -> Kind {
+        self.header().kind()
+    }
+
+    /// Counts a read, for eviction and the idle time.
+    #[inline(always)]
+    pub fn hit(&mut self) {
+        self.slot.hit(self.local.now_secs);
+    }
+
+    /// Reserves memory to grow by `bytes`.
+    #[inline]
+    pub fn reserve(&mut self, bytes: usize) -> Result<(), NoRoom> {
+        self.local.allocator.admit(bytes)
+    }
+
+    // Announcing a change.
+
+    /// Call it before anything that a client could see changes.
+    #[inline(always)]
+    fn will_change(&mut self) {
+        self.slot.advance_version();
+        if self.local.keeps_old_items {
+            self.keep_old_item();
+        }
+    }
+
+    /// As [`Self::will_change`], for the value, the flags or the deadline.
+    #[inline(always)]
+    pub(super) fn will_write(&mut self) {
+        self.will_change();
+        self.local.emit(self.key, Cause::Written, self.slot.is_watched());
+    }
+
+    #[inline(never)]
+    fn keep_old_item(&mut self) {
+        self.capture();
+        if self.is_unlogged() {
+            let mut copy = self.local.allocator.allocate(self.slot.len());
+            copy.copy_from_slice(&self.slot);
+            self.local.allocator.retain(copy.len());
+            self.local.log(|| Step::Changed(self.key, copy));
+            self.header().with(header::JOURNALED, 1).write(&mut self.slot);
+        }
+    }
+
+    fn is_unlogged(&self) -> bool {
+        self.local.is_undoable() && self.header().get(header::JOURNALED) == 0
+    }
+
+    #[inline]
+    fn capture(&mut self) {
+        if let Some(capture) = self.local.capture.as_ref().filter(|capture| capture.lacks(self.header())) {
+            capture.preserve(self.item()).write(&mut self.slot);
+        }
+    }
+
+    /// Withdraws the CAS value and announces the write, once.
+    #[inline(always)]
+    pub(super) fn change_value(&mut self) {
+        if !std::mem::replace(&mut self.changed, true) {
+            self.will_write();
+            let header = self.header().used_at(self.local.now_secs);
+            header.with(header::STALE, 0).with(header::REFRESH_WON, 0).write(&mut self.slot);
+            header.set_field(&mut self.slot, Field::Cas, 0);
+        }
+    }
+
+    // Removing.
+
+    #[inline]
+    pub fn remove(self) {
+        self.discard(Cause::Deleted);
+    }
+
+    pub(in crate::store) fn expire(self) {
+        self.local.ledger.count(Event::Expired, 1);
+        self.local.ledger.count(Event::ExpiredUnfetched, !self.item().was_fetched());
+        self.discard(Cause::Expired);
+    }
+
+    #[inline]
+    pub(in crate::store) fn evict(mut self, idle_secs: u64) {
+        let (item, from_main) = (self.item(), self.header().get(header::TICKET) == 0);
+        self.local.ledger.count_eviction(item.class(), idle_secs, item.was_fetched());
+        self.local.evictor.count_eviction(from_main);
+        self.slot.leave_ghost(self.key, from_main);
+        self.discard(Cause::Evicted);
+    }
+
+    #[inline]
+    fn discard(mut self, cause: Cause) {
+        self.slot.advance_version();
+        self.capture();
+        self.local.emit(self.key, cause, self.slot.is_watched());
+        let (item, is_unlogged) = (self.item(), self.is_unlogged());
+        let (header, deadline, extents) = (item.header(), item.deadline(), [item.extent(), item.key_extent()]);
+        extents.into_iter().flatten().for_each(|extent| self.destroy_extent(extent));
+        let Self { slot, local, key, .. } = self;
+        local.count_item(header, deadline, -1);
+        let slot = slot.remove(&local.shared.hasher, &mut local.allocator);
+        if is_unlogged {
+            local.allocator.retain(slot.len());
+            local.log(|| Step::Removed(key, slot));
+        } else {
+            local.allocator.free(slot);
+        }
+    }
+
+    /// Moves the item from probation to the main set. That spends a hit, or an item that was used in one short burst
+    /// would outlast an extra lap.
+    #[inline]
+    pub(in crate::store) fn promote(mut self) {
+        let header = self.header();
+        let hits = header.get(header::HITS).saturating_sub(1);
+        header.with(header::TICKET, 0).with(header::HITS, hits).write(&mut self.slot);
+        self.local.ledger.count_keys(header.db(), 0, -1);
+        self.local.evictor.count(0, -1);
+    }
+
+    // Fields.
+
+    /// A deadline that has passed leaves the item readable through this entry alone.
+    pub fn set_deadline(&mut self, deadline: Deadline) {
+        self.will_write();
+        self.swap_deadline(self.item().deadline(), deadline);
+        self.set_field(Field::Deadline, deadline.0, deadline != Deadline::NEVER);
+    }
+
+    /// Keeps the counts and the sweep's hint. The caller writes the field.
+    #[inline(always)]
+    pub(super) fn swap_deadline(&mut self, old: Deadline, new: Deadline) {
+        self.local.ledger.count_deadline(self.key.db(), old, -1);
+        self.local.ledger.count_deadline(self.key.db(), new, 1);
+        self.slot.note_deadline(new);
+    }
+
+    pub fn set_flags(&mut self, flags: u32) {
+        self.will_write();
+        self.set_field(Field::Flags, flags.into(), flags != 0);
+    }
+
+    /// The CAS value, issued now if no client has seen one. Most items are never asked, and save its room.
+    #[inline]
+    pub fn cas(&mut self) -> u64 {
+        self.item().cas().unwrap_or_else(|| {
+            let cas = self.slot.issue_cas(&self.local.shared.next_cas.0);
+            self.set_cas(cas);
+            cas
+        })
+    }
+
+    /// Sets a CAS value of the client's choosing; 0 withdraws the present one.
+    pub fn set_cas(&mut self, cas: u64) {
+        self.will_change();
+        self.set_field(Field::Cas, cas, cas != 0);
+        self.changed = false;
+    }
+
+    /// Makes the item count as not read since it was stored.
+    pub fn forget_fetch(&mut self) {
+        self.set_bits(header::FETCHED, 0);
+    }
+
+    pub fn set_stale(&mut self, stale: bool) {
+        self.set_bits(header::STALE, stale.into());
+    }
+
+    pub fn set_refresh_won(&mut self, won: bool) {
+        self.set_bits(header::REFRESH_WON, won.into());
+    }
+
+    pub fn set_popularity(&mut self, popularity: Popularity) {
+        let accessed = self.local.now_secs.wrapping_sub(popularity.idle_secs.into());
+        let header = self.header().with(header::HITS, popularity.hits.into());
+        header.with(header::FETCHED, popularity.fetched.into()).with(header::ACCESSED, accessed).write(&mut self.slot);
+    }
+
+    fn set_bits(&mut self, bits: Bits, value: u64) {
+        self.will_change();
+        self.header().with(bits, value).write(&mut self.slot);
+    }
+
+    pub(super) fn set_field(&mut self, field: Field, value: u64, needed: bool) {
+        if needed && !self.header().has(field) {
+            self.set_fields(self.header().get(header::FIELDS) | field as u64);
+        }
+        self.header().set_field(&mut self.slot, field, value);
+    }
+
+    /// Adds or removes optional fields. A new one holds zero.
+    fn set_fields(&mut self, fields: u64) {
+        let old = self.header();
+        let new = old.with(header::FIELDS, fields);
+        let values = Field::ALL.map(|field| old.field(&self.slot, field));
+        if new.size() > old.size() {
+            self.fit(new, old.size());
+        }
+        self.slot.copy_within(old.key_offset()..old.size(), new.key_offset());
+        new.write(&mut self.slot);
+        for (field, value) in Field::ALL.into_iter().zip(values) {
+            new.set_field(&mut self.slot, field, value.unwrap_or(0));
+        }
+    }
+
+    /// Moves the item's first `kept` bytes, if need be, to a slot that suits the size in `new`.
+    #[inline(always)]
+    pub(super) fn fit(&mut self, new: Header, kept: usize) {
+        let bytes = slot_bytes_for(new, &self.local.allocator);
+        if !Allocator::suits(self.slot.len(), bytes) {
+            self.reallocate(bytes, kept);
+        }
+    }
+
+    fn reallocate(&mut self, bytes: usize, kept: usize) {
+        let mut slot = self.local.allocator.allocate(bytes);
+        slot[..kept].copy_from_slice(&self.slot[..kept]);
+        self.local.allocator.free(self.slot.replace(slot));
+    }
+
+    // Extents. The caller has announced the change.
+
+    fn extent_ref(&self, number: u32) -> ExtentRef {
+        ExtentRef { owner: self.key, number }
+    }
+
+    pub(super) fn add_extent(&mut self, mut extent: Extent) -> u32 {
+        if self.local.is_undoable() {
+            extent.start_undo();
+        }
+        let number = self.slot.extents_mut().insert(extent, &mut self.local.allocator);
+        let created = self.extent_ref(number);
+        self.local.log(|| Step::ExtentCreated(created));
+        number
+    }
+
+    #[inline(always)]
+    pub(super) fn edit_extent(&mut self, number: u32) -> (&mut Extent, &mut Allocator) {
+        let edited = self.extent_ref(number);
+        let extent = &mut self.slot.extents_mut()[number];
+        if self.local.is_undoable() && extent.start_undo() {
+            self.local.log(|| Step::ExtentEdited(edited));
+        }
+        (extent, &mut self.local.allocator)
+    }
+
+    pub(super) fn destroy_extent(&mut self, number: u32) {
+        let (retired, extents, allocator) =
+            (self.extent_ref(number), self.slot.extents_mut(), &mut self.local.allocator);
+        if let Some(log) = &mut self.local.undo_log {
+            extents[number].free_added_blocks(allocator);
+            allocator.retain(extents[number].memory_bytes());
+            log.push(Step::ExtentRetired(retired));
+        } else {
+            self.local.shared.graveyard.free_extent(extents.remove(number, allocator), allocator);
+        }
+    }
+
+    /// Takes the item's blocks away, for [`Self::adopt_blocks`]. The item must be removed next.
+    pub(in crate::store) fn take_blocks(&mut self) -> Option<(Extent, ExtentRef)> {
+        let number = self.item().extent()?;
+        self.change_value();
+        Some((std::mem::replace(&mut self.slot.extents_mut()[number], Extent::new(self.key)), self.extent_ref(number)))
+    }
+
+    pub(in crate::store) fn copy_blocks(&mut self) -> Option<Extent> {
+        let number = self.item().extent()?;
+        Some(self.slot.extents_mut()[number].duplicate(&mut self.local.allocator))
+    }
+
+    /// Gives a new item the blocks that were copied, or taken `from` another.
+    pub(in crate::store) fn adopt_blocks(&mut self, mut extent: Extent, from: Option<ExtentRef>) {
+        extent.set_owner(self.key);
+        let number = match from {
+            None => self.add_extent(extent),
+            Some(from) => {
+                let number = self.slot.extents_mut().insert(extent, &mut self.local.allocator);
+                let to = self.extent_ref(number);
+                self.local.log(|| Step::ExtentMoved([from, to].into()));
+                number
+            }
+        };
+        self.set_field(Field::Extent, number.into(), true);
+    }
+
+    // Collections lay out the payload and the blocks as they like.
+
+    #[inline(always)]
+    pub(in crate::store) fn payload_mut(&mut self) -> &mut [u8] {
+        self.change_value();
+        let header = self.header();
+        &mut self.slot[header.payload_offset()..header.size()]
+    }
+
+    /// Keeps the payload's first bytes. Any new ones are rubbish, for the caller to overwrite.
+    #[inline]
+    pub(in crate::store) fn resize_payload(&mut self, len: usize) -> &mut [u8] {
+        assert!(len <= MAX_PAYLOAD_BYTES);
+        self.change_value();
+        let (old, new) = (self.header(), self.header().with(header::PAYLOAD_LEN, len as u64));
+        self.fit(new, old.size().min(new.size()));
+        new.write(&mut self.slot);
+        &mut self.slot[new.payload_offset()..new.size()]
+    }
+
+    #[inline]
+    pub(super) fn blocks(&mut self) -> (&mut Extent, &mut Allocator) {
+        self.change_value();
+        let number = self.item().extent().unwrap_or_else(|| {
+            let number = self.add_extent(Extent::new(self.key));
+            self.set_field(Field::Extent, number.into(), true);
+            number
+        });
+        self.edit_extent(number)
+    }
+
+    /// Adds a block of up to `BLOCK_BYTES` of rubbish and returns its number. An item's first blocks are
+    /// numbered from 0 in order; later ones reuse freed numbers.
+    pub(in crate::store) fn add_block(&mut self, len: usize) -> u32 {
+        let (extent, allocator) = self.blocks();
+        extent.add_block(len, 0, allocator)
+    }
+
+    #[inline]
+    pub(in crate::store) fn block_mut(&mut self, block: u32) -> &mut [u8] {
+        let (extent, allocator) = self.blocks();
+        extent.block_mut(block, allocator)
+    }
+
+    /// Keeps the block's first bytes. Any new ones are rubbish.
+    pub(in crate::store) fn resize_block(&mut self, block: u32, len: usize) -> &mut [u8] {
+        let (extent, allocator) = self.blocks();
+        extent.resize_block(block, len, allocator);
+        extent.block_mut(block, allocator)
+    }
+
+    pub(in crate::store) fn free_block(&mut self, block: u32) {
+        let (extent, allocator) = self.blocks();
+        extent.free_block(block, allocator);
+    }
+
+    pub(in crate::store) fn free_all_blocks(&mut self) {
+        if let Some(extent) = self.item().extent() {
+            self.change_value();
+            self.destroy_extent(extent);
+            self.set_fields(self.header().get(header::FIELDS) & !(Field::Extent as u64));
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! What a worker brings to every change.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use super::undo_log::Step;
+use crate::clock::Deadline;
+use crate::store::capture::Capture;
+use crate::store::change::{Cause, Change};
+use crate::store::count::Padded;
+use crate::store::eviction::{Evictor, Policy};
+use crate::store::graveyard::Graveyard;
+use crate::store::index::Locked;
+use crate::store::item::Header;
+use crate::store::item::header::TICKET;
+use crate::store::key::{Hasher, KeyId};
+use crate::store::memory::{Allocator, Heap};
+use crate::store::usage::Ledger;
+use crate::sys::slot::Slot;
+
+/// Followed keys have no more events than this in one command.
+const MAX_FOLLOWED_CHANGES: usize = 4096;
+
+/// The parts of the store that a change can reach.
+#[derive(Clone)]
+pub struct Shared {
+    pub heap: Arc<Heap>,
+    pub policy: Arc<Policy>,
+    pub graveyard: Arc<Graveyard>,
+    /// No CAS value from this on has been issued.
+    pub next_cas: Arc<Padded<AtomicU64>>,
+    pub hasher: Hasher,
+}
+
+pub struct Local {
+    pub allocator: Allocator,
+    pub evictor: Evictor,
+    pub ledger: Arc<Ledger>,
+    pub shared: Shared,
+    /// For items' times of last use.
+    pub now_secs: u64,
+    /// The parity of new items, and of those that the running capture has copied.
+    pub(super) parity: u64,
+    pub(super) capture: Option<Arc<Capture>>,
+    pub(super) undo_log: Option<Vec<Step>>,
+    /// Whether there is a capture or an undo log.
+    pub(super) keeps_old_items: bool,
+    /// The running command's events.
+    pub changes: Vec<Change>,
+    /// The worker's owner hears of every key whose id has none of these bits.
+    pub follow_mask: u64,
+    /// A bit for each database that wants another shard.
+    pub crowded: u16,
+}
+
+impl Local {
+    pub fn new(shared: Shared, ledger: Arc<Ledger>) -> Self {
+        Self {
+            allocator: Allocator::new(Arc::clone(&shared.heap), Arc::clone(ledger.memory())),
+            evictor: Evictor::new(Arc::clone(&shared.policy)),
+            ledger,
+            shared,
+            now_secs: 0,
+            parity: 0,
+            capture: None,
+            undo_log: None,
+            keeps_old_items: false,
+            changes: Vec::with_capacity(64),
+            follow_mask: u64::MAX,
+            crowded: 0,
+        }
+    }
+
+    pub fn capture(&self) -> Option<&Arc<Capture>> {
+        self.capture.as_ref()
+    }
+
+    pub fn set_capture(&mut self, capture: Option<Arc<Capture>>, parity: u64) {
+        (self.capture, self.parity) = (capture, parity);
+        self.keeps_old_items = self.capture.is_some() || self.undo_log.is_some();
+    }
+
+    #[inline(always)]
+    pub fn is_undoable(&self) -> bool {
+        self.undo_log.is_some()
+    }
+
+    /// Starts or ends an undo log, and returns the old one.
+    pub fn replace_undo_log(&mut self, log: Option<Vec<Step>>) -> Option<Vec<Step>> {
+        self.keeps_old_items = self.capture.is_some() || log.is_some();
+        std::mem::replace(&mut self.undo_log, log)
+    }
+
+    pub fn undo_log_bytes(&self) -> usize {
+        self.undo_log.as_ref().map_or(0, |log| size_of_val(&log[..]))
+    }
+
+    /// Does nothing outside a transaction.
+    #[inline]
+    pub fn log(&mut self, step: impl FnOnce() -> Step) {
+        if let Some(log) = &mut self.undo_log {
+            log.push(step());
+        }
+    }
+
+    /// Makes an event if anybody listens.
+    #[inline(always)]
+    pub fn emit(&mut self, key: KeyId, cause: Cause, is_watched: bool) {
+        if is_watched || key.bits() & self.follow_mask == 0 {
+            self.push_change(key, cause, is_watched);
+        }
+    }
+
+    #[cold]
+    fn push_change(&mut self, key: KeyId, cause: Cause, is_watched: bool) {
+        let is_repeat = self.changes.last().is_some_and(|last| (last.key, last.cause) == (key, cause));
+        if !is_repeat && (is_watched || self.changes.len() < MAX_FOLLOWED_CHANGES) {
+            self.changes.push(Change { key, cause, after: None });
+        }
+    }
+
+    /// Counts an item that comes, or with a `sign` of -1 one that goes.
+    #[inline(always)]
+    pub(super) fn count_item(&mut self, header: Header, deadline: Deadline, sign: i64) {
+        let on_probation = sign * i64::from(header.get(TICKET) != 0);
+        self.ledger.count_keys(header.db(), sign, on_probation);
+        self.ledger.count_deadline(header.db(), deadline, sign);
+        self.evictor.count(sign as isize, on_probation as isize);
+    }
+
+    /// Adds a whole item to its shard, and tells nobody. Returns its bucket.
+    #[inline(always)]
+    pub fn link(&mut self, shard: &mut Locked, key: KeyId, slot: Slot) -> usize {
+        let header = Header::read(&slot);
+        self.count_item(header, header.deadline(&slot), 1);
+        let bucket = shard.insert(key, slot, &self.shared.hasher, &mut self.allocator);
+        if shard.is_crowded() {
+            self.crowded |= 1 << key.db();
+        }
+        bucket
+    }
+
+    /// Removes an item but not its extents, and tells nobody.
+    pub fn unlink(&mut self, shard: &mut Locked, bucket: usize) {
+        let mut found = shard.at(bucket);
+        found.advance_version();
+        self.count_item(found.item().header(), found.item().deadline(), -1);
+        let slot = found.remove(&self.shared.hasher, &mut self.allocator);
+        self.allocator.free(slot);
+    }
+}

@@ -1,0 +1,220 @@
+//! Stores an item whole: over the old one where it fits, and otherwise in a new slot.
+
+use super::entry::{Entry, slot_bytes_for};
+use super::local::Local;
+use super::undo_log::Step;
+use crate::clock::Deadline;
+use crate::store::change::Cause;
+use crate::store::index::Locked;
+use crate::store::item::header::{self, Field, LONG_KEY, write_u32};
+use crate::store::item::{Extent, Header, Kind, MAX_PAYLOAD_BYTES};
+use crate::store::key::Key;
+use crate::store::memory::{Allocator, CLASS_BYTES, NoRoom, WhenFull, class_of};
+use crate::store::usage::Event;
+
+/// The most that an item costs in the index and the eviction state.
+const BOOKKEEPING_BYTES: usize = 32;
+
+/// What [`Worker::put`](crate::store::Worker::put) stores. A collection's `value` is its first payload.
+#[derive(Clone, Copy)]
+pub struct NewItem<'a> {
+    pub kind: Kind,
+    pub value: &'a [u8],
+    pub flags: u32,
+    pub deadline: Deadline,
+    /// It is about to be given a CAS value, and would have to move without room for that.
+    pub wants_cas: bool,
+}
+
+impl<'a> NewItem<'a> {
+    /// An item with no flags and no deadline.
+    #[inline(always)]
+    pub fn new(kind: Kind, value: &'a [u8]) -> Self {
+        Self { kind, value, flags: 0, deadline: Deadline::NEVER, wants_cas: false }
+    }
+
+    #[inline(always)]
+    fn header(&self, key: &Key, local: &Local) -> Header {
+        let is_chained = self.value.len() > MAX_PAYLOAD_BYTES;
+        let fields = (u64::from(self.deadline != Deadline::NEVER) * Field::Deadline as u64)
+            | (u64::from(self.flags != 0) * Field::Flags as u64)
+            | (u64::from(self.wants_cas) * Field::Cas as u64)
+            | (u64::from(is_chained) * Field::Extent as u64);
+        Header::default()
+            .with(header::KIND, self.kind as u64)
+            .with(header::KEY_LEN, key.bytes.len().min(LONG_KEY) as u64)
+            .with(header::PAYLOAD_LEN, if is_chained { 0 } else { self.value.len() as u64 })
+            .with(header::FIELDS, fields)
+            .with(header::DB, key.db().into())
+            .with(header::PARITY, local.parity)
+            .with(header::JOURNALED, local.is_undoable().into())
+            .with(header::ACCESSED, local.now_secs)
+    }
+
+    /// Writes all of the item but its key and its extents.
+    #[inline(always)]
+    fn write(&self, header: Header, slot: &mut [u8]) {
+        header.write(slot);
+        header.set_field(slot, Field::Deadline, self.deadline.0);
+        header.set_field(slot, Field::Flags, self.flags.into());
+        header.set_field(slot, Field::Cas, 0);
+        if !header.has(Field::Extent) {
+            slot[header.payload_offset()..][..self.value.len()].copy_from_slice(self.value);
+        }
+    }
+}
+
+impl Local {
+    /// The memory that an item takes under a key that has none.
+    pub fn cost_of(&self, key: &Key, new: &NewItem) -> usize {
+        let header = new.header(key, self);
+        let slot_bytes = usize::from(CLASS_BYTES[class_of(slot_bytes_for(header, &self.allocator))]);
+        // A chain's last block is rounded up to its class, as the slot is.
+        let chain = |len: usize, is_chained: bool| if is_chained { len + 512 } else { 0 };
+        let chains = chain(new.value.len(), header.has(Field::Extent)) + chain(key.bytes.len(), header.has_long_key());
+        slot_bytes + chains + BOOKKEEPING_BYTES
+    }
+
+    /// Stores an item in place of the one in bucket `old`, if any. A refusal leaves that as it was.
+    #[inline(always)]
+    pub fn put<'a>(
+        &'a mut self,
+        shard: &'a mut Locked,
+        old: Option<usize>,
+        key: &Key,
+        new: &NewItem,
+    ) -> Result<Entry<'a>, NoRoom> {
+        let header = new.header(key, self);
+        let entry = match old {
+            Some(bucket) => Entry::new(shard, bucket, key.id, self).overwrite(key, header, new)?,
+            None => self.create(shard, key, header, new)?,
+        };
+        entry.local.ledger.count(Event::Stored, 1);
+        Ok(entry)
+    }
+
+    /// Admits an item that needs a slot, `chained_bytes` in new blocks and `table_bytes` for the index.
+    #[inline(always)]
+    fn admit_item(&mut self, header: Header, chained_bytes: usize, table_bytes: usize) -> Result<(), NoRoom> {
+        let slot_bytes = slot_bytes_for(header, &self.allocator);
+        let takes_no_page = self.allocator.when_full() == WhenFull::Refuse
+            && chained_bytes + table_bytes == 0
+            // While the limit is passed, free slots are left to add up to pages.
+            && self.allocator.pool().surplus() >= 0
+            && self.allocator.has_free_slot(class_of(slot_bytes));
+        if takes_no_page { Ok(()) } else { self.allocator.admit(slot_bytes + chained_bytes + table_bytes) }
+    }
+
+    #[inline]
+    fn create<'a>(
+        &'a mut self,
+        shard: &'a mut Locked,
+        key: &Key,
+        mut header: Header,
+        new: &NewItem,
+    ) -> Result<Entry<'a>, NoRoom> {
+        let chained_bytes = usize::from(header.has(Field::Extent)) * new.value.len()
+            + usize::from(header.has_long_key()) * key.bytes.len();
+        self.admit_item(header, chained_bytes, shard.growth_bytes())?;
+        if self.evictor.has_queue() {
+            let ghost = shard.take_ghost(key.id, self.evictor.items(), &mut self.allocator);
+            header = header.with(header::TICKET, self.evictor.enrol(key.id, ghost, &mut self.allocator).into());
+        }
+        let mut slot = self.allocator.allocate(slot_bytes_for(header, &self.allocator));
+        let bytes = &mut *slot;
+        new.write(header, bytes);
+        write_key(bytes, header, key, 0);
+        let bucket = self.link(shard, key.id, slot);
+        self.log(|| Step::Created(key.id));
+        let mut entry = Entry { changed: true, ..Entry::new(shard, bucket, key.id, self) };
+        entry.local.emit(key.id, Cause::Written, entry.slot.is_watched());
+        entry.slot.note_deadline(new.deadline);
+        if chained_bytes > 0 {
+            entry.write_chains(key, new, None, None);
+        }
+        Ok(entry)
+    }
+}
+
+/// A long key is in `extent`.
+#[inline(always)]
+fn write_key(slot: &mut [u8], header: Header, key: &Key, extent: u32) {
+    let place = &mut slot[header.key_offset()..header.payload_offset()];
+    if header.has_long_key() {
+        place[..8].copy_from_slice(&key.id.bits().to_le_bytes());
+        write_u32(place, 8, extent);
+    } else {
+        place.copy_from_slice(key.bytes);
+    }
+}
+
+impl Entry<'_> {
+    #[inline(always)]
+    fn overwrite(mut self, key: &Key, header: Header, new: &NewItem) -> Result<Self, NoRoom> {
+        let old = self.header();
+        let is_plain = !(old.has(Field::Extent) | header.has(Field::Extent) | old.has_long_key());
+        if is_plain && Allocator::suits(self.slot.len(), slot_bytes_for(header, &self.local.allocator)) {
+            let header = self.succeed(header, new);
+            if header.key_offset() != old.key_offset() {
+                write_key(&mut self.slot, header, key, 0);
+            }
+            new.write(header, &mut self.slot);
+        } else {
+            self.overwrite_elsewhere(key, header, new)?;
+        }
+        Ok(self)
+    }
+
+    /// Announces the write, and returns its header. A new value takes over the old one's place in eviction.
+    #[inline(always)]
+    fn succeed(&mut self, header: Header, new: &NewItem) -> Header {
+        self.will_write();
+        self.changed = true;
+        let old = self.header();
+        self.swap_deadline(old.deadline(&self.slot), new.deadline);
+        let header = header.with(header::HITS, old.get(header::HITS)).with(header::TICKET, old.get(header::TICKET));
+        header.used_at(self.local.now_secs)
+    }
+
+    fn overwrite_elsewhere(&mut self, key: &Key, header: Header, new: &NewItem) -> Result<(), NoRoom> {
+        let (item, is_chained) = (self.item(), header.has(Field::Extent));
+        let (old_extent, key_extent) = (item.extent(), item.key_extent());
+        // Nothing can be reused that an undo log must keep.
+        let reusable_bytes = if self.local.is_undoable() { 0 } else { item.stored_bytes() };
+        let reused_chain = old_extent.filter(|_| is_chained && item.kind() == Kind::String && reusable_bytes > 0);
+        let old_bytes = if is_chained && reused_chain.is_none() { 0 } else { reusable_bytes };
+        // A value that takes the place of a longer one is welcome in a cache that is full.
+        if new.value.len() > old_bytes || old_extent.is_none() {
+            let chained_bytes = if is_chained { new.value.len().saturating_sub(old_bytes) } else { 0 };
+            self.local.admit_item(header, chained_bytes, 0)?;
+        }
+        let header = self.succeed(header, new);
+        old_extent.filter(|_| reused_chain.is_none()).into_iter().for_each(|extent| self.destroy_extent(extent));
+        self.fit(header, 0);
+        new.write(header, &mut self.slot);
+        write_key(&mut self.slot, header, key, key_extent.unwrap_or(0));
+        self.write_chains(key, new, reused_chain, key_extent);
+        Ok(())
+    }
+
+    /// Gives a new item the chains that its header calls for, apart from those that it is given.
+    fn write_chains(&mut self, key: &Key, new: &NewItem, chain: Option<u32>, key_chain: Option<u32>) {
+        let header = self.header();
+        if header.has(Field::Extent) {
+            let number = self.write_chain(chain, new.value);
+            header.set_field(&mut self.slot, Field::Extent, number.into());
+        }
+        if header.has_long_key() && key_chain.is_none() {
+            let number = self.write_chain(None, key.bytes);
+            write_key(&mut self.slot, header, key, number);
+        }
+    }
+
+    fn write_chain(&mut self, number: Option<u32>, bytes: &[u8]) -> u32 {
+        let number = number.unwrap_or_else(|| self.add_extent(Extent::new(self.key)));
+        let (chain, allocator) = self.edit_extent(number);
+        chain.resize_chain(bytes.len(), allocator);
+        chain.write_chain(0, bytes, allocator);
+        number
+    }
+}

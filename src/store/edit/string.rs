@@ -1,0 +1,84 @@
+//! Changing a string. It is in the payload while it fits, and otherwise in a chain of blocks.
+
+use std::ops::Range;
+
+use super::entry::{Entry, slot_bytes_for};
+use crate::store::item::MAX_PAYLOAD_BYTES;
+use crate::store::item::header::PAYLOAD_LEN;
+use crate::store::memory::NoRoom;
+
+impl Entry<'_> {
+    /// Replaces a string's value and keeps its flags and deadline.
+    #[inline]
+    pub fn set_value(&mut self, value: &[u8]) -> Result<(), NoRoom> {
+        self.reserve_string(value.len(), value.len())?;
+        if value.len() <= MAX_PAYLOAD_BYTES {
+            self.free_all_blocks();
+            self.resize_payload(value.len()).copy_from_slice(value);
+        } else {
+            self.resize_string(value.len());
+            self.write_at(0, value);
+        }
+        Ok(())
+    }
+
+    /// Pads a string with zeros until it is at least `len` bytes long. A long one is not copied.
+    pub fn grow_to(&mut self, len: usize) -> Result<(), NoRoom> {
+        let old_len = self.item().value().len();
+        if len > old_len {
+            self.reserve_string(len, len - old_len)?;
+            self.resize_string(len);
+            self.edit(old_len..len, |piece| piece.fill(0));
+        }
+        Ok(())
+    }
+
+    pub fn append(&mut self, bytes: &[u8]) -> Result<(), NoRoom> {
+        let old_len = self.item().value().len();
+        self.reserve_string(old_len + bytes.len(), bytes.len())?;
+        self.resize_string(old_len + bytes.len());
+        self.write_at(old_len, bytes);
+        Ok(())
+    }
+
+    /// Overwrites bytes within a string.
+    pub fn write_at(&mut self, offset: usize, mut bytes: &[u8]) {
+        self.edit(offset..offset + bytes.len(), |piece| {
+            piece.copy_from_slice(bytes.split_off(..piece.len()).expect("the pieces add up to the range"));
+        });
+    }
+
+    /// Calls `edit` on each piece of a range within a string, in order.
+    fn edit(&mut self, range: Range<usize>, mut edit: impl FnMut(&mut [u8])) {
+        if self.item().extent().is_none() {
+            return edit(&mut self.payload_mut()[range]);
+        }
+        let (chain, allocator) = self.blocks();
+        chain.edit_chain(range, allocator, edit);
+    }
+
+    /// For a string that is to be `len` bytes long, of which `written` are new.
+    #[inline]
+    fn reserve_string(&mut self, len: usize, written: usize) -> Result<(), NoRoom> {
+        // An undo log keeps the blocks that are overwritten.
+        let cost = if self.local.is_undoable() { written } else { len.saturating_sub(self.item().value().len()) };
+        let resized = || slot_bytes_for(self.header().with(PAYLOAD_LEN, len as u64), &self.local.allocator);
+        if cost == 0 || len <= MAX_PAYLOAD_BYTES && resized() <= self.slot.len() { Ok(()) } else { self.reserve(cost) }
+    }
+
+    /// A chain stays one, so only `set_value` shortens a string.
+    fn resize_string(&mut self, len: usize) {
+        let mut head = Vec::new();
+        if self.item().extent().is_none() {
+            if len <= MAX_PAYLOAD_BYTES {
+                self.resize_payload(len);
+                return;
+            }
+            head.extend_from_slice(self.item().payload());
+            self.resize_payload(0);
+        }
+        let (chain, allocator) = self.blocks();
+        chain.resize_chain(len, allocator);
+        chain.write_chain(0, &head, allocator);
+    }
+}

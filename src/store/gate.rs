@@ -1,0 +1,83 @@
+//! Lets one worker have the whole store, without taking thousands of locks.
+//!
+//! Each worker has a lane: a lock on a cache line of its own, which it holds whenever it works in the store. Whoever
+//! holds all the lanes is alone. Nobody waits for a lane while holding a shard.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use super::count::Padded;
+use crate::sys::sync::{Guard, Lock, wait};
+
+pub struct Gate {
+    lanes: Box<[Padded<Lock<()>>]>,
+    /// Held by whoever has, or is collecting, all the lanes.
+    closer: Padded<Lock<()>>,
+    /// Keeps busy workers from taking their lanes again before the closer can.
+    is_closing: Padded<AtomicBool>,
+}
+
+/// Allows work in the store beside others.
+pub struct Pass<'g> {
+    _lane: Guard<'g, ()>,
+}
+
+/// Allows work in the store while nobody else does any.
+pub struct Exclusive<'g> {
+    gate: &'g Gate,
+    lanes: Vec<Guard<'g, ()>>,
+    _closer: Guard<'g, ()>,
+}
+
+impl Gate {
+    pub fn new(lanes: usize) -> Self {
+        let (closer, is_closing) = Default::default();
+        Self { lanes: (0..lanes).map(|_| Padded::default()).collect(), closer, is_closing }
+    }
+
+    #[inline]
+    pub fn enter(&self, lane: usize) -> Pass<'_> {
+        self.try_enter(lane).unwrap_or_else(|| {
+            // Queueing with the closers gives this worker a turn between any two of them.
+            let _turn = self.closer.0.lock();
+            Pass { _lane: self.lanes[lane].0.lock() }
+        })
+    }
+
+    #[inline]
+    pub fn try_enter(&self, lane: usize) -> Option<Pass<'_>> {
+        if self.is_closing.0.load(Relaxed) { None } else { Some(Pass { _lane: self.lanes[lane].0.try_lock()? }) }
+    }
+
+    /// The caller holds no pass.
+    pub fn close(&self) -> Exclusive<'_> {
+        self.collect(self.closer.0.lock(), u32::MAX).expect("the wait has no end")
+    }
+
+    /// As [`Self::close`], but gives up after so many rounds of [`wait`].
+    pub fn try_close(&self, rounds: u32) -> Option<Exclusive<'_>> {
+        self.collect(self.closer.0.try_lock()?, rounds)
+    }
+
+    fn collect<'g>(&'g self, closer: Guard<'g, ()>, rounds: u32) -> Option<Exclusive<'g>> {
+        self.is_closing.0.store(true, Relaxed);
+        let mut exclusive = Exclusive { gate: self, lanes: Vec::with_capacity(self.lanes.len()), _closer: closer };
+        let mut round = 0;
+        while let Some(lane) = self.lanes.get(exclusive.lanes.len()) {
+            match lane.0.try_lock() {
+                Some(guard) => exclusive.lanes.push(guard),
+                None if round == rounds => return None,
+                None => {
+                    wait(round);
+                    round = (round + 1).min(u32::MAX - 1);
+                }
+            }
+        }
+        Some(exclusive)
+    }
+}
+
+impl Drop for Exclusive<'_> {
+    fn drop(&mut self) {
+        self.gate.is_closing.0.store(false, Relaxed);
+    }
+}

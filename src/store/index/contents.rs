@@ -1,0 +1,99 @@
+//! A table of items with their extents, and keeping that table the right size.
+
+use smallvec::SmallVec;
+
+use crate::store::item::{Extents, Header, Item};
+use crate::store::key::{Hasher, KeyId};
+use crate::store::memory::{Allocator, Purpose};
+use crate::sys::prefetch::Span;
+use crate::sys::slot::Slot;
+use crate::sys::table::{MIN_BUCKETS, Table};
+
+/// How many items are on their way from memory while one is looked at.
+const ITEMS_AHEAD: usize = 16;
+
+/// What a shard held when it was flushed.
+pub struct Contents {
+    table: Table,
+    extents: Extents,
+}
+
+impl Contents {
+    pub(super) fn new(table: Table, extents: Extents) -> Self {
+        Self { table, extents }
+    }
+
+    pub(super) fn into_parts(self) -> (Table, Extents) {
+        (self.table, self.extents)
+    }
+
+    /// See [`visit_items`].
+    pub fn visit_items(&mut self, visit: impl FnMut(Item) -> Option<Header>) -> bool {
+        visit_items(&mut self.table, &self.extents, |_| true, visit)
+    }
+
+    /// Frees the table and the items' own slots, and returns what is left.
+    pub fn free(mut self, allocator: &mut Allocator) -> Extents {
+        self.table.drain().for_each(|slot| allocator.free(slot));
+        free_table(self.table, allocator);
+        self.extents
+    }
+}
+
+/// Shows each item whose bucket is `wanted`, and gives it the header that `visit` returns. Stops if that is `None`.
+/// Returns whether it reached the end.
+pub(super) fn visit_items(
+    table: &mut Table,
+    extents: &Extents,
+    wanted: impl Fn(usize) -> bool,
+    mut visit: impl FnMut(Item) -> Option<Header>,
+) -> bool {
+    let buckets: SmallVec<[u32; 1024]> =
+        table.used_buckets().filter(|&bucket| wanted(bucket)).map(|bucket| bucket as u32).collect();
+    let prefetch = |table: &Table, bucket: u32| table.get(bucket as usize).map(|slot| slot.span().prefetch_head());
+    buckets.iter().take(ITEMS_AHEAD).for_each(|&bucket| _ = prefetch(table, bucket));
+    buckets.iter().enumerate().all(|(at, &bucket)| {
+        buckets.get(at + ITEMS_AHEAD).and_then(|&ahead| prefetch(table, ahead));
+        let mut slot = table.at(bucket as usize);
+        let old = Header::read(&slot);
+        visit(Item::new(&slot, extents)).map(|new| (new != old).then(|| new.write(&mut slot))).is_some()
+    })
+}
+
+/// The size of table that leaves `len` entries room to come and go.
+pub(super) fn buckets_for(len: usize) -> usize {
+    ((len + 1) * 10).div_ceil(7).next_power_of_two().max(MIN_BUCKETS)
+}
+
+/// A table beyond the size of a page, which only a shard that cannot split needs, is on the process's heap.
+pub(super) fn new_table(len: usize, allocator: &mut Allocator) -> Table {
+    let buckets = buckets_for(len);
+    let memory = allocator.allocate_pinned(Table::bytes_for(buckets), Purpose::Index);
+    if memory.is_none() {
+        allocator.charge(Table::bytes_for(buckets) as isize, Purpose::Index);
+    }
+    Table::new(buckets, memory)
+}
+
+/// The table must be empty.
+pub(super) fn free_table(table: Table, allocator: &mut Allocator) {
+    assert_eq!(table.len(), 0, "a table's slots are freed before it is");
+    match (table.buckets(), table.into_memory()) {
+        (_, Some(memory)) => allocator.free_pinned(memory, Purpose::Index),
+        (0, None) => {}
+        (buckets, None) => allocator.charge(-(Table::bytes_for(buckets) as isize), Purpose::Index),
+    }
+}
+
+/// Empties a table, and calls `place` with each slot and its key's id.
+pub(super) fn drain_with_ids(table: &mut Table, hasher: &Hasher, mut place: impl FnMut(KeyId, Slot)) {
+    let mut ahead = table.iter().map(Slot::span);
+    ahead.by_ref().take(ITEMS_AHEAD).for_each(Span::prefetch_head);
+    let id_of = |slot: &Slot| {
+        ahead.next().into_iter().for_each(Span::prefetch_head);
+        Header::read(slot).id(slot, hasher)
+    };
+    let ids: SmallVec<[KeyId; 1024]> = table.iter().map(id_of).collect();
+    drop(ahead);
+    ids.into_iter().zip(table.drain()).for_each(|(id, slot)| place(id, slot));
+}

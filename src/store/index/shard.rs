@@ -1,0 +1,489 @@
+//! One lock's worth of the keyspace.
+//!
+//! Invariants: each item is in the table of the shard that covers its key's position. The shard's version changes
+//! before anything that a client could see does, and while the lock is held.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use super::contents::{Contents, buckets_for, drain_with_ids, free_table, new_table, visit_items};
+use crate::clock::Deadline;
+use crate::store::change::Watches;
+use crate::store::eviction::Ghosts;
+use crate::store::item::header::{FETCHED, Field, write_u32};
+use crate::store::item::{Extents, Header, Item};
+use crate::store::key::{Hasher, Key, KeyId, POSITIONS, Point};
+use crate::store::memory::Allocator;
+use crate::sys::prefetch::prefetch_for_write;
+use crate::sys::slot::{Slot, SlotNumber};
+use crate::sys::sync::{Guard, Lock};
+use crate::sys::table::{MIN_BUCKETS, Occupied, Probe, Table, TableHint};
+
+/// A shard with more keys than this wants its database to have more shards. It is just short of filling a table.
+const CROWDED_KEYS: usize = 880;
+const CROWDED_BUCKETS: usize = 1024;
+/// How many CAS values a shard takes from the shared counter at a time. A key's values must rise, so they cannot be
+/// leased by loop.
+const CAS_LEASE: u8 = 64;
+/// The version's upper half counts only the keys that were added.
+const INSERTION: u64 = 1 << 32;
+
+/// What a lookup needs fills the first cache line.
+#[derive(Default)]
+#[repr(C, align(128))]
+pub(super) struct Cell {
+    version: AtomicU64,
+    lock: Lock<State>,
+}
+
+/// What is known of a shard without its lock. It seldom changes, so every loop keeps it in its cache.
+pub(super) struct Hints {
+    table: TableHint,
+    ghosts: AtomicU64,
+    /// No item here expires before this.
+    earliest: AtomicU64,
+}
+
+impl Default for Hints {
+    fn default() -> Self {
+        Self { table: TableHint::default(), ghosts: AtomicU64::new(0), earliest: Deadline::NEVER.0.into() }
+    }
+}
+
+#[derive(Default)]
+#[repr(C)]
+struct State {
+    /// It covers the `1 << span_bits` positions from `start`.
+    start: u32,
+    span_bits: u8,
+    db: u8,
+    is_watched: bool,
+    table: Table,
+    annex: Annex,
+}
+
+/// The parts that most requests do not need.
+#[derive(Default)]
+struct Annex {
+    extents: Extents,
+    watches: Option<Box<Watches>>,
+    next_cas: u64,
+    cas_left: u8,
+    ghosts: Ghosts,
+}
+
+const _: () = assert!(size_of::<Cell>() == 128);
+
+impl Cell {
+    pub fn new(start: Point, span_bits: u32) -> Self {
+        let (start, db, span_bits) = (start.position() as u32, start.db(), span_bits as u8);
+        Self { version: AtomicU64::new(0), lock: Lock::new(State { start, db, span_bits, ..State::default() }) }
+    }
+}
+
+/// A shard that is not locked. It may have split by the time that it is.
+#[derive(Clone, Copy)]
+pub struct Shard<'s> {
+    cell: &'s Cell,
+    hints: &'s Hints,
+}
+
+impl<'s> Shard<'s> {
+    #[inline(always)]
+    pub(super) fn new(cell: &'s Cell, hints: &'s Hints) -> Self {
+        Self { cell, hints }
+    }
+
+    #[inline(always)]
+    pub(super) fn lock(self) -> Locked<'s> {
+        Locked { state: self.cell.lock.lock(), shard: self }
+    }
+
+    #[inline(always)]
+    pub(super) fn try_lock(self) -> Option<Locked<'s>> {
+        Some(Locked { state: self.cell.lock.try_lock_briefly()?, shard: self })
+    }
+
+    /// True only if it has no items. It may have none without this.
+    #[inline]
+    pub fn is_surely_empty(self) -> bool {
+        self.hints.table.is_unallocated()
+    }
+
+    #[inline]
+    pub fn earliest(self) -> Deadline {
+        Deadline(self.hints.earliest.load(Relaxed))
+    }
+
+    /// Another core most likely had the lock last, so this takes its line away from that core.
+    #[inline(always)]
+    pub fn prefetch_lock(self) {
+        prefetch_for_write(self.lock_address());
+    }
+
+    #[inline(always)]
+    pub fn lock_address(self) -> *const u8 {
+        std::ptr::from_ref(self.cell).cast()
+    }
+
+    #[inline(always)]
+    pub fn prefetch_table(self, key: KeyId) -> Option<Probe> {
+        self.hints.table.prefetch(key.bits())
+    }
+
+    /// Loads what adding or evicting the key needs beyond what a lookup does.
+    #[inline(always)]
+    pub fn prefetch_ghost(self, key: KeyId) {
+        Ghosts::prefetch(self.hints.ghosts.load(Relaxed), key);
+    }
+
+    /// Other cores read this line, and would have to fetch it again after any write.
+    #[inline(always)]
+    fn note_deadline(self, deadline: Deadline) {
+        if deadline != Deadline::NEVER && deadline < self.earliest() {
+            self.hints.earliest.store(deadline.0, Relaxed);
+        }
+    }
+
+    /// Only the holder of the lock writes the version.
+    #[inline(always)]
+    fn advance_version(self, step: u64) {
+        self.cell.version.store(self.cell.version.load(Relaxed).wrapping_add(step), Release);
+    }
+}
+
+/// A shard's version at one moment. Checking it writes nothing.
+#[derive(Clone, Copy)]
+pub struct Stamp<'s> {
+    version: &'s AtomicU64,
+    seen: u64,
+}
+
+impl Stamp<'_> {
+    /// Whether nothing in the shard has changed since.
+    #[inline(always)]
+    pub fn is_current(self) -> bool {
+        self.version.load(Acquire) == self.seen
+    }
+
+    /// Whether this is a later stamp of the same shard, which has gained no key in between.
+    pub fn has_no_key_beyond(self, earlier: Self) -> bool {
+        std::ptr::eq(self.version, earlier.version) && self.seen / INSERTION == earlier.seen / INSERTION
+    }
+}
+
+pub struct Locked<'s> {
+    state: Guard<'s, State>,
+    shard: Shard<'s>,
+}
+
+impl<'s> Locked<'s> {
+    #[inline(always)]
+    pub fn start(&self) -> Point {
+        Point::new(self.state.db, self.state.start.into())
+    }
+
+    #[inline]
+    pub fn end(&self) -> Point {
+        Point(self.start().0 + (1 << self.state.span_bits))
+    }
+
+    #[inline(always)]
+    pub fn covers(&self, point: Point) -> bool {
+        (point.0 ^ self.start().0) >> self.state.span_bits == 0
+    }
+
+    #[inline(always)]
+    pub fn stamp(&self) -> Stamp<'s> {
+        Stamp { version: &self.shard.cell.version, seen: self.shard.cell.version.load(Relaxed) }
+    }
+
+    pub fn len(&self) -> usize {
+        self.state.table.len()
+    }
+
+    /// The bucket of the key's item, even if that has expired.
+    #[inline(always)]
+    pub fn find(&self, key: &Key) -> Option<usize> {
+        self.find_where(key.id, |item| item.has_key(key.bytes))
+    }
+
+    /// `is_it` is shown the item with this id, and now and then another.
+    #[inline(always)]
+    pub fn find_where(&self, key: KeyId, mut is_it: impl FnMut(Item) -> bool) -> Option<usize> {
+        self.state.table.find(key.bits(), |slot| is_it(Item::new(slot, &self.state.annex.extents)))
+    }
+
+    #[inline]
+    pub fn find_by_id(&self, key: KeyId, hasher: &Hasher) -> Option<usize> {
+        self.find_where(key, |item| item.header().id(item.slot(), hasher) == key)
+    }
+
+    pub fn find_slot(&self, key: KeyId, number: SlotNumber) -> Option<usize> {
+        self.state.table.find(key.bits(), |slot| slot.number() == number)
+    }
+
+    #[inline(always)]
+    pub fn item(&self, bucket: usize) -> Item<'_> {
+        Item::new(self.state.table.get(bucket).expect("the bucket is in use"), &self.state.annex.extents)
+    }
+
+    /// The items, from bucket `first` round to the one before it.
+    pub fn items_from(&self, first: usize) -> impl Iterator<Item = Item<'_>> {
+        let (table, extents) = (&self.state.table, &self.state.annex.extents);
+        let slots = (0..table.buckets()).filter_map(move |step| table.get((first + step) & (table.buckets() - 1)));
+        slots.map(|slot| Item::new(slot, extents))
+    }
+
+    /// Shows each item whose bucket is `wanted`, and gives it the header that `visit` returns. Stops if that is
+    /// `None`. Returns whether it reached the end.
+    pub fn visit_items(&mut self, wanted: impl Fn(usize) -> bool, visit: impl FnMut(Item) -> Option<Header>) -> bool {
+        let state = &mut *self.state;
+        visit_items(&mut state.table, &state.annex.extents, wanted, visit)
+    }
+
+    #[inline(always)]
+    pub fn at(&mut self, bucket: usize) -> Found<'_> {
+        let state = &mut *self.state;
+        Found { slot: state.table.at(bucket), annex: &mut state.annex, shard: self.shard, is_watched: state.is_watched }
+    }
+
+    /// The memory that adding a key would take for the table.
+    #[inline(always)]
+    pub fn growth_bytes(&self) -> usize {
+        let table = &self.state.table;
+        if table.is_exhausted() { Table::bytes_for(buckets_for(table.len())) } else { 0 }
+    }
+
+    /// Adds an item whose key the shard does not have.
+    #[inline(always)]
+    pub fn insert(&mut self, key: KeyId, slot: Slot, hasher: &Hasher, allocator: &mut Allocator) -> usize {
+        self.shard.advance_version(INSERTION + 1);
+        if self.state.table.is_exhausted() {
+            rebuild(&mut self.state.table, self.shard, hasher, allocator);
+        }
+        self.state.table.insert(key.bits(), slot)
+    }
+
+    #[inline(always)]
+    pub fn is_crowded(&self) -> bool {
+        self.state.table.len() > CROWDED_KEYS || self.state.table.buckets() > CROWDED_BUCKETS
+    }
+
+    /// Forgets the key's ghost, and returns its mark if it had one. The store has about `items` items.
+    #[inline]
+    pub fn take_ghost(&mut self, key: KeyId, items: usize, allocator: &mut Allocator) -> Option<bool> {
+        // The shard's own count wavers when it is small, and its share by span ignores how keys really fall.
+        let share = (items as u64).saturating_mul(1 << self.state.span_bits) / POSITIONS;
+        let keys = if self.len() < 64 { (share as usize).min(2 * self.len() + 16) } else { self.len() };
+        if self.state.annex.ghosts.fit(keys, allocator) {
+            self.shard.hints.ghosts.store(self.state.annex.ghosts.hint(), Relaxed);
+        }
+        self.state.annex.ghosts.take(key)
+    }
+
+    pub fn extents(&self) -> &Extents {
+        &self.state.annex.extents
+    }
+
+    pub fn extents_mut(&mut self) -> &mut Extents {
+        &mut self.state.annex.extents
+    }
+
+    pub fn earliest(&self) -> Deadline {
+        self.shard.earliest()
+    }
+
+    /// After a walk over all the items.
+    pub fn set_earliest(&mut self, deadline: Deadline) {
+        self.shard.hints.earliest.store(deadline.0, Relaxed);
+    }
+
+    pub fn issue_cas(&mut self, counter: &AtomicU64) -> u64 {
+        self.state.annex.issue_cas(counter)
+    }
+
+    #[inline(always)]
+    pub fn watches(&self) -> Option<&Watches> {
+        if self.state.is_watched { self.state.annex.watches.as_deref() } else { None }
+    }
+
+    pub fn edit_watches<R>(&mut self, edit: impl FnOnce(&mut Watches) -> R) -> R {
+        let watches = &mut self.state.annex.watches;
+        let result = edit(watches.get_or_insert_default());
+        watches.take_if(|watches| watches.is_empty());
+        self.state.is_watched = self.state.annex.watches.is_some();
+        result
+    }
+
+    /// Takes all the items out, and puts `contents` in their place.
+    pub fn replace_contents(&mut self, contents: Option<Contents>, allocator: &mut Allocator) -> Contents {
+        self.shard.advance_version(INSERTION + 1);
+        self.set_earliest(if contents.is_some() { Deadline::PAST } else { Deadline::NEVER });
+        let (table, extents) = contents.map(Contents::into_parts).unwrap_or_default();
+        self.shard.hints.table.publish(&table);
+        let state = &mut *self.state;
+        state.annex.clear_ghosts(self.shard, allocator);
+        Contents::new(std::mem::replace(&mut state.table, table), std::mem::replace(&mut state.annex.extents, extents))
+    }
+
+    /// Gives the upper half of the positions to a shard that is not yet in use.
+    pub(super) fn split_into(&mut self, upper: &mut Self, hasher: &Hasher, allocator: &mut Allocator) {
+        self.shard.advance_version(INSERTION + 1);
+        self.state.span_bits -= 1;
+        assert!(upper.start() == self.end() && upper.state.span_bits == self.state.span_bits);
+        let middle = upper.start();
+        if self.state.is_watched {
+            let moved = self.edit_watches(|watches| watches.split_off(|key| key.point() >= middle));
+            upper.edit_watches(|watches| *watches = moved);
+        }
+        if self.state.table.buckets() == 0 {
+            return;
+        }
+        let (mut old, mut halves) = (std::mem::take(&mut self.state.table), [Vec::new(), Vec::new()]);
+        drain_with_ids(&mut old, hasher, |key, slot| halves[usize::from(key.point() >= middle)].push((key, slot)));
+        free_table(old, allocator);
+        if self.extents().count() > 0 {
+            for (_, slot) in &mut halves[1] {
+                move_extents(slot, &mut self.state.annex.extents, &mut upper.state.annex.extents, allocator);
+            }
+        }
+        upper.set_earliest(self.earliest());
+        for (shard, slots) in [self, upper].into_iter().zip(halves) {
+            shard.state.table = new_table(slots.len(), allocator);
+            slots.into_iter().for_each(|(key, slot)| _ = shard.state.table.insert(key.bits(), slot));
+            shard.shard.hints.table.publish(&shard.state.table);
+        }
+    }
+}
+
+fn move_extents(slot: &mut [u8], from: &mut Extents, to: &mut Extents, allocator: &mut Allocator) {
+    let item = Item::new(slot, Extents::NONE);
+    let (header, numbers) = (item.header(), [item.extent(), item.key_extent()]);
+    let [extent, key_extent] = numbers.map(|number| Some(to.insert(from.remove(number?, allocator), allocator)));
+    extent.into_iter().for_each(|number| header.set_field(slot, Field::Extent, number.into()));
+    key_extent.into_iter().for_each(|number| write_u32(slot, header.key_offset() + 8, number));
+}
+
+/// Moves the entries to a table of the right size, which also clears the tombstones.
+#[cold]
+fn rebuild(table: &mut Table, shard: Shard, hasher: &Hasher, allocator: &mut Allocator) {
+    let mut old = std::mem::replace(table, new_table(table.len(), allocator));
+    drain_with_ids(&mut old, hasher, |key, slot| _ = table.insert(key.bits(), slot));
+    shard.hints.table.publish(table);
+    free_table(old, allocator);
+}
+
+impl Annex {
+    #[inline]
+    fn issue_cas(&mut self, counter: &AtomicU64) -> u64 {
+        if self.cas_left == 0 {
+            (self.next_cas, self.cas_left) = (counter.fetch_add(CAS_LEASE.into(), Relaxed), CAS_LEASE);
+        }
+        (self.next_cas, self.cas_left) = (self.next_cas + 1, self.cas_left - 1);
+        self.next_cas - 1
+    }
+
+    fn clear_ghosts(&mut self, shard: Shard, allocator: &mut Allocator) {
+        self.ghosts.clear(allocator);
+        shard.hints.ghosts.store(0, Relaxed);
+    }
+}
+
+/// One item's slot in a locked shard.
+pub struct Found<'a> {
+    slot: Occupied<'a>,
+    annex: &'a mut Annex,
+    shard: Shard<'a>,
+    is_watched: bool,
+}
+
+impl<'a> Found<'a> {
+    #[inline(always)]
+    pub fn item(&self) -> Item<'_> {
+        Item::new(&self.slot, &self.annex.extents)
+    }
+
+    #[inline(always)]
+    pub fn into_item(self) -> Item<'a> {
+        Item::new(self.slot.into_bytes(), &self.annex.extents)
+    }
+
+    /// Counts a read, for eviction and the idle time.
+    #[inline(always)]
+    pub fn hit(&mut self, now_secs: u64) {
+        let old = Header::read(self);
+        let new = old.used_at(now_secs).with(FETCHED, 1);
+        // A much used item's cache line stays shared between cores unless it is written.
+        if new != old {
+            new.write(self);
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_watched(&self) -> bool {
+        self.is_watched
+    }
+
+    /// Call it before any change that a client could see.
+    #[inline(always)]
+    pub fn advance_version(&mut self) {
+        self.shard.advance_version(1);
+    }
+
+    /// Tells the expiry sweep that the item has this deadline.
+    #[inline(always)]
+    pub fn note_deadline(&mut self, deadline: Deadline) {
+        self.shard.note_deadline(deadline);
+    }
+
+    #[inline(always)]
+    pub fn extents_mut(&mut self) -> &mut Extents {
+        &mut self.annex.extents
+    }
+
+    #[inline]
+    pub fn issue_cas(&mut self, counter: &AtomicU64) -> u64 {
+        self.annex.issue_cas(counter)
+    }
+
+    #[inline]
+    pub fn leave_ghost(&mut self, key: KeyId, mark: bool) {
+        self.annex.ghosts.insert(key, mark);
+    }
+
+    #[inline]
+    pub fn replace(&mut self, slot: Slot) -> Slot {
+        self.slot.replace(slot)
+    }
+
+    /// Takes the slot out of the table. The item's extents stay.
+    #[inline]
+    pub fn remove(self, hasher: &Hasher, allocator: &mut Allocator) -> Slot {
+        let (slot, table) = self.slot.remove();
+        if table.len() * 5 < table.buckets() && table.buckets() > MIN_BUCKETS {
+            rebuild(table, self.shard, hasher, allocator);
+            if table.len() >= 64 {
+                self.annex.clear_ghosts(self.shard, allocator);
+            }
+        }
+        slot
+    }
+}
+
+impl Deref for Found<'_> {
+    type Target = [u8];
+
+    #[inline(always)]
+    fn deref(&self) -> &[u8] {
+        &self.slot
+    }
+}
+
+impl DerefMut for Found<'_> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.slot
+    }
+}

@@ -1,0 +1,377 @@
+//! Extents: what an item keeps outside its own slot, as numbered blocks of up to 4 KiB.
+//!
+//! A long string or key is a chain: block `n` holds its bytes from `n * BLOCK_BYTES`. A large collection
+//! uses its blocks as it likes. Block numbers belong to the extent, so they survive moves and copies.
+//!
+//! ```text
+//! block slot: kind 0 and length 2 | low bits of the block number 2 | owner's id, with the number's next bits 8 | bytes
+//! ```
+//! The owner and the number let compaction find the way from a block to its extent.
+
+use std::ops::{Index, IndexMut, Range};
+
+use hashbrown::HashMap;
+use slab::Slab;
+use smallvec::SmallVec;
+
+use super::header::{read_u32, read_u64, write_u32};
+use crate::store::key::KeyId;
+use crate::store::memory::{Allocator, MAX_SLOT_BYTES, Purpose};
+use crate::sys::prefetch::Span;
+use crate::sys::slot::{Slot, SlotNumber};
+
+pub const BLOCK_BYTES: usize = 4096;
+pub const BLOCK_HEADER_BYTES: usize = 12;
+const LEN_SHIFT: u32 = 3;
+/// How many of a block number's bits its header has.
+const NUMBER_BITS: u32 = 25;
+/// The most blocks that are freed in one go.
+const FREE_STEP_BLOCKS: usize = 512;
+
+const _: () = assert!(BLOCK_HEADER_BYTES + BLOCK_BYTES <= MAX_SLOT_BYTES);
+
+pub struct Extent {
+    /// By block number.
+    blocks: SmallVec<[Option<Slot>; 3]>,
+    vacant: Vec<u32>,
+    /// The sum of the blocks' lengths.
+    bytes: usize,
+    owner: KeyId,
+    undo: Option<Box<Undo>>,
+}
+
+/// How an extent was before the running transaction changed it.
+struct Undo {
+    /// Each block as it was, from the first time that it was touched.
+    originals: HashMap<u32, Option<Slot>>,
+    block_count: usize,
+    bytes: usize,
+}
+
+#[inline]
+fn block_len(slot: &[u8]) -> usize {
+    usize::from(read_u32(slot, 0) as u16 >> LEN_SHIFT)
+}
+
+#[inline]
+fn label(slot: &mut [u8], owner: KeyId, block: u32, len: usize) {
+    write_u32(slot, 0, block << 16 | (len as u32) << LEN_SHIFT);
+    slot[4..BLOCK_HEADER_BYTES].copy_from_slice(&owner.with_spare((block >> 16).into()).to_le_bytes());
+}
+
+/// Reads a block's header: its owner, and the low bits of its number.
+pub fn owner_of_block(header: &[u8]) -> (KeyId, u32) {
+    let owner = read_u64(header, 4);
+    (KeyId::from_bits(owner), (KeyId::spare_of(owner) as u32) << 16 | read_u32(header, 0) >> 16)
+}
+
+impl Extent {
+    pub fn new(owner: KeyId) -> Self {
+        Self { blocks: SmallVec::new(), vacant: Vec::new(), bytes: 0, owner, undo: None }
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Its memory, short of the slack in its blocks.
+    pub fn memory_bytes(&self) -> usize {
+        self.bytes + self.blocks.len() * (BLOCK_HEADER_BYTES + size_of::<Slot>())
+    }
+
+    #[inline]
+    pub fn block(&self, block: u32) -> &[u8] {
+        let slot = &**self.blocks[block as usize].as_ref().expect("the block exists");
+        &slot[BLOCK_HEADER_BYTES..][..block_len(slot)]
+    }
+
+    #[inline]
+    pub fn span(&self, block: usize) -> Option<Span> {
+        self.blocks.get(block)?.as_ref().map(Slot::span)
+    }
+
+    pub fn slots(&self) -> impl Iterator<Item = &Slot> {
+        self.blocks.iter().flatten()
+    }
+
+    fn heap_bytes(&self) -> usize {
+        let spilled = if self.blocks.spilled() { self.blocks.capacity() } else { 0 };
+        spilled * size_of::<Slot>() + self.vacant.capacity() * size_of::<u32>()
+    }
+
+    /// Changes the lists and accounts for their heap memory.
+    #[inline]
+    fn edit_lists<R>(&mut self, allocator: &mut Allocator, change: impl FnOnce(&mut Self) -> R) -> R {
+        let before = self.heap_bytes();
+        let result = change(self);
+        if self.heap_bytes() != before {
+            allocator.charge(self.heap_bytes() as isize - before as isize, Purpose::Extents);
+        }
+        result
+    }
+
+    /// Takes a block's slot. It goes to the undo log if that needs it, and to the caller otherwise.
+    #[inline]
+    fn vacate(&mut self, block: u32, allocator: &mut Allocator) -> Option<Slot> {
+        let slot = self.blocks[block as usize].take();
+        match &mut self.undo {
+            Some(undo) if undo.lacks(block) => {
+                allocator.retain(slot.as_ref().map_or(0, |slot| slot.len()));
+                undo.originals.insert(block, slot);
+                None
+            }
+            _ => slot,
+        }
+    }
+
+    /// Moves a block to a new slot, with `len` bytes of which the first are its old ones.
+    #[cold]
+    fn reallocate(&mut self, block: u32, len: usize, allocator: &mut Allocator) {
+        let (mut slot, old) = (allocator.allocate_block(BLOCK_HEADER_BYTES + len, 0), self.block(block));
+        let kept = len.min(old.len());
+        slot[BLOCK_HEADER_BYTES..][..kept].copy_from_slice(&old[..kept]);
+        label(&mut slot, self.owner, block, len);
+        self.vacate(block, allocator).into_iter().for_each(|old| allocator.free_block(old));
+        self.blocks[block as usize] = Some(slot);
+    }
+
+    #[inline(always)]
+    fn must_copy(&self, block: u32) -> bool {
+        self.undo.as_ref().is_some_and(|undo| undo.lacks(block))
+    }
+
+    #[inline]
+    pub fn block_mut(&mut self, block: u32, allocator: &mut Allocator) -> &mut [u8] {
+        if self.must_copy(block) {
+            self.reallocate(block, self.block(block).len(), allocator);
+        }
+        let slot = &mut **self.blocks[block as usize].as_mut().expect("the block exists");
+        let len = block_len(slot);
+        &mut slot[BLOCK_HEADER_BYTES..][..len]
+    }
+
+    /// Adds a block whose bytes are rubbish, and returns its number. `more` full blocks will follow.
+    pub fn add_block(&mut self, len: usize, more: usize, allocator: &mut Allocator) -> u32 {
+        let mut slot = allocator.allocate_block(BLOCK_HEADER_BYTES + len, more);
+        let block = self.edit_lists(allocator, |extent| {
+            extent.vacant.pop().unwrap_or_else(|| {
+                extent.blocks.push(None);
+                extent.blocks.len() as u32 - 1
+            })
+        });
+        label(&mut slot, self.owner, block, len);
+        let old = self.vacate(block, allocator);
+        assert!(old.is_none(), "a new block's place is vacant");
+        (self.blocks[block as usize], self.bytes) = (Some(slot), self.bytes + len);
+        block
+    }
+
+    /// Keeps the block's first bytes. Any new ones are rubbish.
+    pub fn resize_block(&mut self, block: u32, len: usize, allocator: &mut Allocator) {
+        let must_copy = self.must_copy(block);
+        let slot = &mut **self.blocks[block as usize].as_mut().expect("the block exists");
+        self.bytes = self.bytes + len - block_len(slot);
+        if !must_copy && Allocator::suits(slot.len(), BLOCK_HEADER_BYTES + len) {
+            label(slot, self.owner, block, len);
+        } else {
+            self.reallocate(block, len, allocator);
+        }
+    }
+
+    pub fn free_block(&mut self, block: u32, allocator: &mut Allocator) {
+        self.bytes -= self.block(block).len();
+        self.vacate(block, allocator).into_iter().for_each(|slot| allocator.free_block(slot));
+        self.edit_lists(allocator, |extent| {
+            if block as usize + 1 == extent.blocks.len() {
+                drop(extent.blocks.pop())
+            } else {
+                extent.vacant.push(block)
+            }
+        });
+    }
+
+    /// For compaction: the block in this slot, if the extent has it. `number` is from [`owner_of_block`].
+    pub fn block_in_slot(&mut self, slot: SlotNumber, number: u32) -> Option<&mut Slot> {
+        let candidates = self.blocks.iter_mut().skip(number as usize).step_by(1 << NUMBER_BITS);
+        candidates.flatten().find(|candidate| candidate.number() == slot)
+    }
+
+    /// Makes a chain `len` bytes long. Any new bytes are rubbish.
+    pub fn resize_chain(&mut self, len: usize, allocator: &mut Allocator) {
+        let (old_count, count) = (self.blocks.len(), len.div_ceil(BLOCK_BYTES));
+        let len_of = |block: usize| (len - block * BLOCK_BYTES).min(BLOCK_BYTES);
+        for block in (count..old_count).rev() {
+            self.free_block(block as u32, allocator);
+        }
+        if let Some(last_kept) = count.min(old_count).checked_sub(1) {
+            self.resize_block(last_kept as u32, len_of(last_kept), allocator);
+        }
+        self.edit_lists(allocator, |extent| extent.blocks.reserve(count.saturating_sub(old_count)));
+        for block in old_count..count {
+            self.add_block(len_of(block), (len / BLOCK_BYTES).saturating_sub(block + 1), allocator);
+        }
+    }
+
+    /// Calls `edit` on each piece of a range of a chain, in order.
+    pub fn edit_chain(&mut self, range: Range<usize>, allocator: &mut Allocator, mut edit: impl FnMut(&mut [u8])) {
+        let mut at = range.start;
+        while at < range.end {
+            let block = &mut self.block_mut((at / BLOCK_BYTES) as u32, allocator)[at % BLOCK_BYTES..];
+            let len = block.len().min(range.end - at);
+            edit(&mut block[..len]);
+            at += len;
+        }
+    }
+
+    pub fn write_chain(&mut self, offset: usize, mut bytes: &[u8], allocator: &mut Allocator) {
+        self.edit_chain(offset..offset + bytes.len(), allocator, |piece| {
+            piece.copy_from_slice(bytes.split_off(..piece.len()).expect("the pieces add up to the range"));
+        });
+    }
+
+    /// A copy, whose blocks have the same numbers.
+    pub fn duplicate(&self, allocator: &mut Allocator) -> Self {
+        let mut copy_of = |slot: &Slot| {
+            let mut copy = allocator.allocate_block(slot.len(), 0);
+            copy.copy_from_slice(slot);
+            copy
+        };
+        let blocks = self.blocks.iter().map(|slot| slot.as_ref().map(&mut copy_of)).collect();
+        let copy = Self { blocks, vacant: self.vacant.clone(), bytes: self.bytes, ..Self::new(self.owner) };
+        allocator.charge(copy.heap_bytes() as isize, Purpose::Extents);
+        copy
+    }
+
+    pub fn set_owner(&mut self, owner: KeyId) {
+        self.owner = owner;
+        for (block, slot) in (0..).zip(&mut self.blocks) {
+            if let Some(slot) = slot {
+                let len = block_len(slot);
+                label(slot, owner, block, len);
+            }
+        }
+    }
+
+    /// Frees some of the blocks, and returns whether that was all. Nothing else may be done with it after this.
+    pub fn free_step(&mut self, allocator: &mut Allocator) -> bool {
+        self.commit(allocator);
+        let kept = self.blocks.len().saturating_sub(FREE_STEP_BLOCKS);
+        allocator.free_blocks(self.blocks.drain(kept..).flatten());
+        if kept == 0 {
+            self.edit_lists(allocator, |extent| *extent = Self::new(extent.owner));
+        }
+        kept == 0
+    }
+
+    /// Panics if an invariant is broken.
+    pub fn check(&self, owner: KeyId) {
+        assert!(self.owner == owner && self.undo.is_none());
+        assert_eq!(self.slots().map(|slot| block_len(slot)).sum::<usize>(), self.bytes);
+        assert_eq!(self.slots().count() + self.vacant.len(), self.blocks.len());
+        for (block, slot) in (0..).zip(&self.blocks).filter_map(|(block, slot)| Some((block, slot.as_ref()?))) {
+            assert_eq!(owner_of_block(slot), (owner, block % (1 << NUMBER_BITS)));
+        }
+    }
+
+    /// Keeps what is needed to undo the changes from now on. Returns false if it already does.
+    pub fn start_undo(&mut self) -> bool {
+        let starts = self.undo.is_none();
+        if starts {
+            let (block_count, bytes) = (self.blocks.len(), self.bytes);
+            self.undo = Some(Box::new(Undo { originals: HashMap::new(), block_count, bytes }));
+        }
+        starts
+    }
+
+    /// Frees the blocks that were added since [`Self::start_undo`]. Only committing or rolling back may follow.
+    pub fn free_added_blocks(&mut self, allocator: &mut Allocator) {
+        if let Some(undo) = self.undo.as_ref().filter(|undo| undo.block_count < self.blocks.len()) {
+            let added = self.blocks.drain(undo.block_count..).flatten();
+            allocator.free_blocks(added.inspect(|slot| self.bytes -= block_len(slot)));
+        }
+    }
+
+    pub fn commit(&mut self, allocator: &mut Allocator) {
+        if let Some(undo) = self.undo.take() {
+            allocator.free_blocks(undo.originals.into_values().flatten());
+        }
+    }
+
+    pub fn roll_back(&mut self, allocator: &mut Allocator) {
+        self.free_added_blocks(allocator);
+        let Some(undo) = self.undo.take() else { return };
+        self.edit_lists(allocator, |extent| extent.blocks.resize_with(undo.block_count, || None));
+        let restore = |(block, original)| std::mem::replace(&mut self.blocks[block as usize], original);
+        allocator.free_blocks(undo.originals.into_iter().filter_map(restore));
+        self.bytes = undo.bytes;
+        self.edit_lists(allocator, |extent| {
+            extent.vacant = (0..).zip(&extent.blocks).filter_map(|(at, slot)| slot.is_none().then_some(at)).collect();
+        });
+    }
+}
+
+impl Undo {
+    #[inline]
+    fn lacks(&self, block: u32) -> bool {
+        (block as usize) < self.block_count && !self.originals.contains_key(&block)
+    }
+}
+
+/// The extents of one shard's items, which know them by number. Most shards have none.
+#[derive(Default)]
+pub struct Extents(Option<Box<Slab<Extent>>>);
+
+impl Extents {
+    pub const NONE: &Self = &Self(None);
+
+    fn heap_bytes(&self) -> isize {
+        self.0.as_ref().map_or(0, |all| size_of::<Slab<Extent>>() + all.capacity() * size_of::<Extent>()) as isize
+    }
+
+    #[inline(always)]
+    pub fn count(&self) -> usize {
+        self.0.as_ref().map_or(0, |all| all.len())
+    }
+
+    pub fn insert(&mut self, extent: Extent, allocator: &mut Allocator) -> u32 {
+        let before = self.heap_bytes();
+        let number = self.0.get_or_insert_with(|| Slab::with_capacity(1).into()).insert(extent);
+        allocator.charge(self.heap_bytes() - before, Purpose::Extents);
+        number as u32
+    }
+
+    pub fn remove(&mut self, number: u32, allocator: &mut Allocator) -> Extent {
+        let all = self.0.as_mut().expect("the extent exists");
+        let extent = all.remove(number as usize);
+        if all.is_empty() {
+            allocator.charge(-std::mem::take(self).heap_bytes(), Purpose::Extents);
+        }
+        extent
+    }
+
+    pub fn get_mut(&mut self, number: u32) -> Option<&mut Extent> {
+        self.0.as_mut()?.get_mut(number as usize)
+    }
+
+    pub fn into_all(self, allocator: &mut Allocator) -> impl Iterator<Item = Extent> + use<> {
+        allocator.charge(-self.heap_bytes(), Purpose::Extents);
+        self.0.into_iter().flat_map(|all| all.into_iter()).map(|(_, extent)| extent)
+    }
+}
+
+impl Index<u32> for Extents {
+    type Output = Extent;
+
+    #[inline]
+    fn index(&self, number: u32) -> &Extent {
+        &self.0.as_ref().expect("the extent exists")[number as usize]
+    }
+}
+
+impl IndexMut<u32> for Extents {
+    #[inline]
+    fn index_mut(&mut self, number: u32) -> &mut Extent {
+        self.get_mut(number).expect("the extent exists")
+    }
+}

@@ -1,0 +1,9 @@
+//! What an item looks like in memory, and reading one. Changing one is `edit`'s job.
+
+mod extent;
+pub mod header;
+mod view;
+
+pub use extent::{BLOCK_BYTES, BLOCK_HEADER_BYTES, Extent, Extents, owner_of_block};
+pub use header::{Header, Kind, MAX_PAYLOAD_BYTES};
+pub use view::{Item, Popularity, Value};

@@ -1,0 +1,267 @@
+//! Reading an item.
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+use super::extent::{BLOCK_BYTES, Extent, Extents};
+use super::header::{self, Field, Header, Kind, LONG_KEY, read_u32};
+use crate::clock::{Deadline, Now};
+use crate::store::memory::class_of;
+
+#[derive(Clone, Copy)]
+pub struct Item<'a> {
+    extents: &'a Extents,
+    bytes: &'a [u8],
+    header: Header,
+}
+
+/// What the store has learned about an item's use, for carrying over a restart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Popularity {
+    /// From 0 to 3.
+    pub hits: u8,
+    pub fetched: bool,
+    pub idle_secs: u32,
+}
+
+impl<'a> Item<'a> {
+    #[inline(always)]
+    pub(in crate::store) fn new(bytes: &'a [u8], extents: &'a Extents) -> Self {
+        Self { extents, bytes, header: Header::read(bytes) }
+    }
+
+    #[inline(always)]
+    pub(in crate::store) fn header(&self) -> Header {
+        self.header
+    }
+
+    /// All of the item's own slot.
+    #[inline(always)]
+    pub(in crate::store) fn slot(&self) -> &'a [u8] {
+        self.bytes
+    }
+
+    #[inline(always)]
+    pub(in crate::store) fn has_key(&self, key: &[u8]) -> bool {
+        if key.len() >= LONG_KEY {
+            return self.key_extent().is_some_and(|extent| self.chain(extent).equals(key));
+        }
+        self.header.get(header::KEY_LEN) as usize == key.len()
+            && same_bytes(&self.bytes[self.header.key_offset()..][..key.len()], key)
+    }
+
+    #[inline(always)]
+    pub fn kind(&self) -> Kind {
+        self.header.kind()
+    }
+
+    pub fn db(&self) -> u8 {
+        self.header.db()
+    }
+
+    #[inline]
+    pub fn key(&self) -> Cow<'a, [u8]> {
+        match self.key_extent() {
+            None => Cow::Borrowed(&self.bytes[self.header.key_offset()..self.header.payload_offset()]),
+            Some(extent) => self.chain(extent).to_cow(),
+        }
+    }
+
+    #[inline(always)]
+    pub(in crate::store) fn key_extent(&self) -> Option<u32> {
+        self.header.has_long_key().then(|| read_u32(self.bytes, self.header.key_offset() + 8))
+    }
+
+    #[inline(always)]
+    pub(in crate::store) fn extent(&self) -> Option<u32> {
+        self.header.field(self.bytes, Field::Extent).map(|extent| extent as u32)
+    }
+
+    #[inline(always)]
+    fn chain(&self, extent: u32) -> Value<'a> {
+        Value(Stored::Chain(&self.extents[extent]))
+    }
+
+    #[inline(always)]
+    pub fn flags(&self) -> u32 {
+        self.header.field(self.bytes, Field::Flags).unwrap_or(0) as u32
+    }
+
+    #[inline(always)]
+    pub fn deadline(&self) -> Deadline {
+        self.header.deadline(self.bytes)
+    }
+
+    /// The CAS value, if one was issued since the value last changed.
+    #[inline]
+    pub fn cas(&self) -> Option<u64> {
+        self.header.field(self.bytes, Field::Cas).filter(|&cas| cas != 0)
+    }
+
+    /// Whether the item was read since it was stored.
+    pub fn was_fetched(&self) -> bool {
+        self.header.get(header::FETCHED) != 0
+    }
+
+    pub fn is_stale(&self) -> bool {
+        self.header.get(header::STALE) != 0
+    }
+
+    /// Whether a client was already told that it is the one to refresh the item.
+    pub fn refresh_won(&self) -> bool {
+        self.header.get(header::REFRESH_WON) != 0
+    }
+
+    /// Seconds since the last use, modulo 2^22 (48 days).
+    pub fn idle_secs(&self, now: Now) -> u64 {
+        // Another loop may have read the clock a moment later than `now`, and used the item since.
+        const LEAD_SECS: u64 = 60;
+        let secs = (now.ms / 1000 + LEAD_SECS).wrapping_sub(self.header.get(header::ACCESSED));
+        (secs & header::ACCESSED.max()).saturating_sub(LEAD_SECS)
+    }
+
+    pub fn popularity(&self, now: Now) -> Popularity {
+        let hits = self.header.get(header::HITS) as u8;
+        Popularity { hits, fetched: self.was_fetched(), idle_secs: self.idle_secs(now) as u32 }
+    }
+
+    /// A string's value.
+    #[inline(always)]
+    pub fn value(&self) -> Value<'a> {
+        match self.extent() {
+            None => Value(Stored::Inline(self.payload())),
+            Some(extent) => self.chain(extent),
+        }
+    }
+
+    /// The bytes in the item's own slot: a short string, or whatever a collection keeps there.
+    #[inline(always)]
+    pub fn payload(&self) -> &'a [u8] {
+        &self.bytes[self.header.payload_offset()..self.header.size()]
+    }
+
+    #[inline]
+    pub fn block(&self, block: u32) -> &'a [u8] {
+        self.extents[self.extent().expect("the item has blocks")].block(block)
+    }
+
+    /// The length of the payload and all blocks together.
+    #[inline]
+    pub fn stored_bytes(&self) -> usize {
+        self.payload().len() + self.extent().map_or(0, |extent| self.extents[extent].bytes())
+    }
+
+    /// The size class of the item's own slot.
+    pub fn class(&self) -> usize {
+        class_of(self.bytes.len())
+    }
+
+    /// The memory that the item takes, short of the slack in its blocks.
+    pub fn memory_bytes(&self) -> usize {
+        let outside = |extent| self.extents[extent].memory_bytes();
+        self.bytes.len() + self.extent().map_or(0, outside) + self.key_extent().map_or(0, outside)
+    }
+}
+
+/// Compares slices of one length. Most keys are short enough for two loads to beat a call.
+#[inline(always)]
+fn same_bytes(a: &[u8], b: &[u8]) -> bool {
+    fn same_ends<const N: usize>(a: &[u8], b: &[u8]) -> bool {
+        (a.first_chunk::<N>() == b.first_chunk()) & (a.last_chunk::<N>() == b.last_chunk())
+    }
+    match b.len() {
+        16..=32 => same_ends::<16>(a, b),
+        8..16 => same_ends::<8>(a, b),
+        _ => a == b,
+    }
+}
+
+/// A string, which is not in one piece if it is long.
+#[derive(Clone, Copy)]
+pub struct Value<'a>(Stored<'a>);
+
+#[derive(Clone, Copy)]
+enum Stored<'a> {
+    Inline(&'a [u8]),
+    Chain(&'a Extent),
+}
+
+impl<'a> From<&'a [u8]> for Value<'a> {
+    fn from(bytes: &'a [u8]) -> Self {
+        Self(Stored::Inline(bytes))
+    }
+}
+
+impl<'a> Value<'a> {
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        match self.0 {
+            Stored::Inline(bytes) => bytes.len(),
+            Stored::Chain(extent) => extent.bytes(),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The whole value, if it is in one piece. Every value of up to 3 kB is.
+    #[inline(always)]
+    pub fn as_slice(&self) -> Option<&'a [u8]> {
+        match self.0 {
+            Stored::Inline(bytes) => Some(bytes),
+            Stored::Chain(_) => None,
+        }
+    }
+
+    /// The pieces that make up `range`, which must lie within the value.
+    pub fn chunks(&self, mut range: Range<usize>) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+        let stored = self.0;
+        std::iter::from_fn(move || {
+            if range.is_empty() {
+                return None;
+            }
+            let rest = match stored {
+                Stored::Inline(bytes) => &bytes[range.clone()],
+                Stored::Chain(extent) => {
+                    let block = range.start / BLOCK_BYTES;
+                    if let Some(next) = extent.span(block + 1).filter(|_| range.end > (block + 1) * BLOCK_BYTES) {
+                        next.prefetch();
+                    }
+                    &extent.block(block as u32)[range.start % BLOCK_BYTES..]
+                }
+            };
+            let chunk = &rest[..rest.len().min(range.len())];
+            assert!(!chunk.is_empty(), "the range runs past the value");
+            range.start += chunk.len();
+            Some(chunk)
+        })
+    }
+
+    #[inline(always)]
+    pub fn append_to(&self, out: &mut Vec<u8>) {
+        match self.as_slice() {
+            Some(bytes) => out.extend_from_slice(bytes),
+            None => self.append_range_to(0..self.len(), out),
+        }
+    }
+
+    pub fn append_range_to(&self, range: Range<usize>, out: &mut Vec<u8>) {
+        // The spare bytes keep a reply's last line from doubling a large buffer.
+        out.reserve(range.len() + 64);
+        self.chunks(range).for_each(|chunk| out.extend_from_slice(chunk));
+    }
+
+    pub fn to_cow(&self) -> Cow<'a, [u8]> {
+        self.as_slice().map(Cow::Borrowed).unwrap_or_else(|| {
+            let mut bytes = Vec::new();
+            self.append_to(&mut bytes);
+            Cow::Owned(bytes)
+        })
+    }
+
+    pub fn equals(&self, mut other: &[u8]) -> bool {
+        self.len() == other.len()
+            && self.chunks(0..self.len()).all(|chunk| other.split_off(..chunk.len()) == Some(chunk))
+    }
+}

@@ -1,0 +1,395 @@
+//! One worker's memory: a few free slots of each class, and the reservation for its next write.
+//!
+//! Allocating never fails. A write first asks [`Allocator::admit`], which either reserves its cost or refuses it.
+
+use std::sync::Arc;
+
+use super::classes::{CLASS_BYTES, CLASSES, MAX_SLOT_BYTES, MIN_SLOT_BYTES, class_of, pinned_class_of};
+use super::heap::Heap;
+use super::pool::{PAGE_COST, Pool, WhenFull};
+use crate::store::count::Count;
+use crate::sys::slot::Slot;
+
+const MAX_CACHED_SLOTS: usize = 128;
+/// How many of a value's bytes a page is sure to hold, with the records that are kept about them.
+const USEFUL_PAGE_BYTES: usize = 6 * 4096 * 127 / 128;
+
+/// The write does not fit under the memory limit, and nothing was changed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NoRoom;
+
+/// What memory other than the items' slots is for.
+#[derive(Clone, Copy)]
+pub enum Purpose {
+    Index,
+    Eviction,
+    /// The lists of large items' blocks.
+    Extents,
+}
+
+/// One worker's share of what is in use.
+pub struct MemoryCounts {
+    /// Slots, by class.
+    pub items: [Count; CLASSES],
+    pub blocks: [Count; CLASSES],
+    /// Bytes in slots and on the process's heap, by [`Purpose`].
+    pub pinned_bytes: [Count; 3],
+    pub heap_bytes: [Count; 3],
+}
+
+impl Default for MemoryCounts {
+    fn default() -> Self {
+        let zeros = || std::array::from_fn(|_| Count::default());
+        Self { items: zeros(), blocks: zeros(), pinned_bytes: Default::default(), heap_bytes: Default::default() }
+    }
+}
+
+/// What the running command has reserved and taken.
+#[derive(Default)]
+struct Reservation {
+    /// Pages claimed from the pool and not yet taken.
+    claimed: usize,
+    taken: usize,
+    /// Those of `taken` for which there was no surplus.
+    overdrawn: usize,
+    /// Memory that an undo log holds, and that comes free when the transaction commits.
+    retained_bytes: usize,
+    /// The pages that a refused write wanted.
+    refused: usize,
+    has_used_claim: bool,
+}
+
+/// What a command did with memory, in pages.
+pub struct Spending {
+    pub taken: usize,
+    pub refused: usize,
+    /// Whether it had a write too large to go without a claim.
+    pub has_used_claim: bool,
+}
+
+impl Reservation {
+    fn take_page(&mut self, pool: &Pool) -> bool {
+        self.taken += 1;
+        if self.claimed > 0 {
+            self.claimed -= 1;
+        } else if !pool.claim(1) {
+            pool.overdraw(1);
+            self.overdrawn += 1;
+        }
+        true
+    }
+}
+
+pub struct Allocator {
+    heap: Arc<Heap>,
+    counts: Arc<MemoryCounts>,
+    caches: [Vec<Slot>; CLASSES],
+    cache_limits: [u8; CLASSES],
+    /// A bit for each class whose cache has run out.
+    exhausted: u64,
+    reservation: Reservation,
+    /// What a command may take without a claim.
+    allowance_bytes: usize,
+    /// Set inside a write whose whole cost is already reserved.
+    is_admitted: bool,
+    /// Whether the running command has done anything that [`Self::end_command`] must see to.
+    is_unsettled: bool,
+    /// Memory on the process's heap that the pool has yet to be charged for.
+    uncharged_bytes: isize,
+    when_full: WhenFull,
+}
+
+impl Allocator {
+    pub fn new(heap: Arc<Heap>, counts: Arc<MemoryCounts>) -> Self {
+        let mut allocator = Self {
+            when_full: heap.pool().when_full(),
+            heap,
+            counts,
+            caches: std::array::from_fn(|_| Vec::with_capacity(MAX_CACHED_SLOTS)),
+            cache_limits: [0; CLASSES],
+            exhausted: 0,
+            reservation: Reservation::default(),
+            allowance_bytes: 0,
+            is_admitted: false,
+            is_unsettled: false,
+            uncharged_bytes: 0,
+        };
+        allocator.follow_limit();
+        allocator
+    }
+
+    /// Fits the caches and the allowance to the memory limit.
+    pub fn follow_limit(&mut self) {
+        let bytes = self.pool().cache_bytes();
+        let limit = |class| (bytes / usize::from(CLASS_BYTES[class])).clamp(2, MAX_CACHED_SLOTS) as u8;
+        self.cache_limits = std::array::from_fn(limit);
+        self.allowance_bytes = self.pool().allowance_pages() * PAGE_COST;
+    }
+
+    #[inline]
+    pub fn pool(&self) -> &Pool {
+        self.heap.pool()
+    }
+
+    #[inline(always)]
+    pub fn when_full(&self) -> WhenFull {
+        self.when_full
+    }
+
+    // Admission.
+
+    /// Reserves memory for a write of `bytes`, or refuses it.
+    #[inline(always)]
+    pub fn admit(&mut self, bytes: usize) -> Result<(), NoRoom> {
+        let is_small = bytes + self.reservation.overdrawn * PAGE_COST < self.allowance_bytes;
+        if is_small || self.is_admitted { Ok(()) } else { self.claim_for(bytes) }
+    }
+
+    fn claim_for(&mut self, bytes: usize) -> Result<(), NoRoom> {
+        let pages = bytes / USEFUL_PAGE_BYTES + 1;
+        self.reservation.has_used_claim = true;
+        self.is_unsettled |= pages > 1 || self.when_full == WhenFull::Evict;
+        let missing = pages.saturating_sub(self.reservation.claimed);
+        if missing > 0 && self.pool().claim(missing) {
+            (self.reservation.claimed, self.is_unsettled) = (pages, true);
+        } else if missing > 0 && self.reservation.overdrawn + missing > self.credit_pages() {
+            (self.reservation.refused, self.is_unsettled) = (pages, true);
+            return Err(NoRoom);
+        }
+        Ok(())
+    }
+
+    /// A cache that cannot evict lets a transaction reuse the memory of what it has replaced, up to a point.
+    fn credit_pages(&self) -> usize {
+        match self.when_full {
+            WhenFull::Evict => 0,
+            WhenFull::Refuse => (self.reservation.retained_bytes / PAGE_COST).min(self.pool().limit_pages() / 4 + 1),
+        }
+    }
+
+    /// Between the commands of a transaction, refuses to go on if it has taken more than it may. Undo logs and small
+    /// changes ask for no room.
+    #[inline]
+    pub fn admit_next_command(&mut self) -> Result<(), NoRoom> {
+        let overdrawn = self.reservation.overdrawn;
+        if overdrawn > 0 && overdrawn > self.allowance_bytes / PAGE_COST + self.credit_pages() + 4 {
+            self.reservation.refused = 1;
+            return Err(NoRoom);
+        }
+        Ok(())
+    }
+
+    /// Admits every write until it is set back. Returns the old setting.
+    pub fn set_admitted(&mut self, is_admitted: bool) -> bool {
+        std::mem::replace(&mut self.is_admitted, is_admitted)
+    }
+
+    pub fn retain(&mut self, bytes: usize) {
+        self.reservation.retained_bytes = self.reservation.retained_bytes.saturating_add(bytes);
+        self.is_unsettled = true;
+    }
+
+    #[inline(always)]
+    pub fn has_refused(&self) -> bool {
+        self.reservation.refused != 0
+    }
+
+    #[inline(always)]
+    pub fn is_unsettled(&self) -> bool {
+        self.is_unsettled
+    }
+
+    pub fn end_command(&mut self) -> Spending {
+        let Reservation { claimed, taken, refused, has_used_claim, .. } = self.reservation;
+        (self.reservation, self.is_unsettled) = (Reservation { claimed, ..Reservation::default() }, false);
+        Spending { taken, refused, has_used_claim }
+    }
+
+    pub fn claimed_pages(&self) -> usize {
+        self.reservation.claimed
+    }
+
+    /// Adds whatever surplus there is to the claim, until that is `pages`. Returns whether it is.
+    pub fn gather(&mut self, pages: usize) -> bool {
+        self.reservation.claimed += self.pool().claim_some(pages.saturating_sub(self.reservation.claimed));
+        self.reservation.claimed >= pages
+    }
+
+    /// Makes the claim `pages`, even beyond the limit.
+    pub fn force_claim(&mut self, pages: usize) {
+        self.pool().overdraw(pages.saturating_sub(self.reservation.claimed));
+        self.reservation.claimed = self.reservation.claimed.max(pages);
+    }
+
+    /// Gives back all of the claim but `kept` pages.
+    pub fn release_claim(&mut self, kept: usize) {
+        if self.reservation.claimed > kept {
+            self.pool().unclaim(self.reservation.claimed - kept);
+            self.reservation.claimed = kept;
+        }
+    }
+
+    // Items and blocks.
+
+    /// Whether `bytes` may stay in a slot of `slot_bytes`. The slack spares a value that wavers in size a move each time.
+    #[inline(always)]
+    pub fn suits(slot_bytes: usize, bytes: usize) -> bool {
+        bytes <= slot_bytes && bytes.max(MIN_SLOT_BYTES) + slot_bytes / 4 + 8 >= slot_bytes
+    }
+
+    #[inline(always)]
+    pub fn allocate(&mut self, bytes: usize) -> Slot {
+        let class = class_of(bytes);
+        self.counts.items[class].add(1);
+        self.pop(class, 0)
+    }
+
+    #[inline(always)]
+    pub fn free(&mut self, slot: Slot) {
+        let class = class_of(slot.len());
+        self.counts.items[class].add(-1);
+        self.push(class, slot);
+    }
+
+    /// `more` is how many full blocks the caller is about to ask for as well.
+    #[inline]
+    pub fn allocate_block(&mut self, bytes: usize, more: usize) -> Slot {
+        let class = class_of(bytes);
+        self.counts.blocks[class].add(1);
+        self.pop(class, more)
+    }
+
+    #[inline]
+    pub fn free_block(&mut self, slot: Slot) {
+        let class = class_of(slot.len());
+        self.counts.blocks[class].add(-1);
+        self.push(class, slot);
+    }
+
+    /// As [`Self::free_block`] for each, with one visit to the heap for a run of full blocks.
+    pub fn free_blocks(&mut self, slots: impl Iterator<Item = Slot>) {
+        const LAST: usize = CLASSES - 1;
+        for slot in slots {
+            if slot.len() == MAX_SLOT_BYTES && self.caches[LAST].len() < MAX_CACHED_SLOTS - 1 {
+                self.counts.blocks[LAST].add(-1);
+                self.caches[LAST].push(slot);
+            } else {
+                self.free_block(slot);
+            }
+        }
+        if self.caches[LAST].len() >= self.cache_limits[LAST].into() {
+            self.spill(LAST);
+        }
+    }
+
+    #[inline(always)]
+    fn pop(&mut self, class: usize, more: usize) -> Slot {
+        if self.caches[class].is_empty() {
+            self.refill(class, more, true);
+        }
+        if self.caches[class].len() == 1 {
+            (self.exhausted, self.is_unsettled) = (self.exhausted | 1 << class, true);
+        }
+        self.caches[class].pop().expect("the cache was just refilled")
+    }
+
+    #[inline(always)]
+    fn push(&mut self, class: usize, slot: Slot) {
+        self.caches[class].push(slot);
+        if self.caches[class].len() >= self.cache_limits[class].into() {
+            self.spill(class);
+        }
+    }
+
+    #[cold]
+    fn refill(&mut self, class: usize, more: usize, may_take_page: bool) {
+        let most = (usize::from(self.cache_limits[class]) / 2).max(more + 1).min(MAX_CACHED_SLOTS - 1);
+        let (cache, reservation) = (&mut self.caches[class], &mut self.reservation);
+        let claim_page = || may_take_page && reservation.take_page(self.heap.pool());
+        self.heap.take(class, most, claim_page, |slot| cache.push(slot));
+        // A chain's blocks then lie in the order in which they are read.
+        cache.reverse();
+        self.is_unsettled |= may_take_page;
+    }
+
+    #[cold]
+    fn spill(&mut self, class: usize) {
+        let excess = self.caches[class].len() - usize::from(self.cache_limits[class]) / 2;
+        self.heap.put(class, self.caches[class].drain(..excess));
+    }
+
+    /// Whether a slot of this class can be had without a new page.
+    #[inline]
+    pub fn has_free_slot(&mut self, class: usize) -> bool {
+        if self.caches[class].is_empty() {
+            self.refill(class, 0, false);
+        }
+        !self.caches[class].is_empty()
+    }
+
+    /// Whether the next write like the last ones would need a new page.
+    pub fn is_out_of_slots(&mut self) -> bool {
+        while self.exhausted != 0 && self.has_free_slot(self.exhausted.trailing_zeros() as usize) {
+            self.exhausted &= self.exhausted - 1;
+        }
+        self.exhausted != 0
+    }
+
+    pub fn forget_exhausted(&mut self) {
+        self.exhausted = 0;
+    }
+
+    /// A copy of a slot in another page that is already in use. The original goes straight back to the heap.
+    pub fn copy_elsewhere(&mut self, slot: &[u8]) -> Option<Slot> {
+        let class = class_of(slot.len());
+        let mut copy = self.has_free_slot(class).then(|| self.caches[class].pop())??;
+        copy.copy_from_slice(slot);
+        Some(copy)
+    }
+
+    pub fn empty_cache(&mut self, class: usize) {
+        if !self.caches[class].is_empty() {
+            self.heap.put(class, self.caches[class].drain(..));
+        }
+    }
+
+    pub fn empty_caches(&mut self) {
+        (0..CLASSES).for_each(|class| self.empty_cache(class));
+    }
+
+    // The index and the eviction state.
+
+    /// `None` for more than a page holds.
+    pub fn allocate_pinned(&mut self, bytes: usize, purpose: Purpose) -> Option<Slot> {
+        let (class, mut taken) = (pinned_class_of(bytes)?, None);
+        self.heap.take(class, 1, || self.reservation.take_page(self.heap.pool()), |slot| taken = Some(slot));
+        self.counts.pinned_bytes[purpose as usize].add(CLASS_BYTES[class].into());
+        self.is_unsettled = true;
+        taken
+    }
+
+    pub fn free_pinned(&mut self, slot: Slot, purpose: Purpose) {
+        self.counts.pinned_bytes[purpose as usize].add(-(slot.len() as i64));
+        self.heap.put(pinned_class_of(slot.len()).expect("it came from a pinned class"), [slot]);
+    }
+
+    /// Counts memory on the process's heap against the limit, or with a negative number stops counting it.
+    #[inline]
+    pub fn charge(&mut self, bytes: isize, purpose: Purpose) {
+        self.counts.heap_bytes[purpose as usize].add(bytes as i64);
+        self.uncharged_bytes += bytes;
+        let pages = self.uncharged_bytes / PAGE_COST as isize;
+        if pages != 0 {
+            self.pool().charge(pages);
+            self.uncharged_bytes -= pages * PAGE_COST as isize;
+            self.is_unsettled = true;
+        }
+    }
+}
+
+impl Drop for Allocator {
+    fn drop(&mut self) {
+        self.empty_caches();
+        self.release_claim(0);
+    }
+}

@@ -1,0 +1,232 @@
+//! The one pool of pages, and the memory limit that it keeps.
+//!
+//! A write claims its pages here before it changes anything, in one atomic step, so no two writers count the same
+//! page. Taking a page then never fails, and no operation stops halfway.
+//!
+//! A cache that evicts keeps a few pages free, its *margin*. Small writes draw on the margin without a claim, and
+//! evict afterwards to restore it.
+
+use std::sync::atomic::{AtomicIsize, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard};
+
+use crate::sys::arena::{AddressSpace, PAGE_BYTES, Page};
+
+/// What a page costs against the limit: itself and the records kept about it.
+pub const PAGE_COST: usize = PAGE_BYTES + 176;
+/// The most pages by which one step of upkeep lowers the limit or the resident size.
+const SHRINK_STEP_PAGES: usize = 8;
+/// Free pages up to this many stay resident however long they go unused.
+const KEPT_FREE_PAGES: usize = (4 << 20) / PAGE_COST;
+const IDLE_MS: u64 = 1000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WhenFull {
+    Evict,
+    Refuse,
+}
+
+#[repr(align(128))]
+pub struct Pool {
+    /// Pages under the limit that are neither taken nor claimed; negative while in debt.
+    available: AtomicIsize,
+    /// The pages that large writes are evicting for.
+    pledged: AtomicUsize,
+    margin: AtomicIsize,
+    limit_bytes: AtomicUsize,
+    when_full: WhenFull,
+    loops: usize,
+    inner: Mutex<Inner>,
+}
+
+#[derive(Default)]
+struct Inner {
+    space: AddressSpace,
+    /// Free pages that are resident.
+    free: Vec<Page>,
+    /// Pages in use, and memory held elsewhere that counts as pages.
+    used: isize,
+    peak: isize,
+    /// Comes down to the limit in steps, so that no writer inherits a large debt.
+    granted: usize,
+    /// The fewest free pages that there were since `idle_since_ms`, and how many of those are still to be discarded.
+    fewest_free: usize,
+    idle_since_ms: u64,
+    idle: usize,
+}
+
+impl Pool {
+    /// It has no memory until [`Self::set_limit`].
+    pub fn new(when_full: WhenFull, loops: usize) -> Self {
+        let (available, pledged, margin, limit_bytes, inner) = Default::default();
+        Self { available, pledged, margin, limit_bytes, when_full, loops, inner }
+    }
+
+    fn inner(&self) -> MutexGuard<'_, Inner> {
+        self.inner.lock().expect("no loop panics while it holds the pool")
+    }
+
+    pub fn when_full(&self) -> WhenFull {
+        self.when_full
+    }
+
+    pub fn limit_bytes(&self) -> usize {
+        self.limit_bytes.load(Relaxed)
+    }
+
+    pub fn limit_pages(&self) -> usize {
+        self.limit_bytes() / PAGE_COST
+    }
+
+    /// How much one command may take without a claim.
+    pub fn allowance_pages(&self) -> usize {
+        if self.when_full == WhenFull::Evict { (self.limit_pages() / 512 / self.loops).clamp(1, 32) } else { 0 }
+    }
+
+    /// The most bytes of one size class that a worker keeps to itself.
+    pub fn cache_bytes(&self) -> usize {
+        (self.limit_bytes() / self.loops / 4096).min(64 << 10)
+    }
+
+    /// Free pages beyond the margin. A full cache has none, and one that has drawn on the margin has fewer.
+    #[inline]
+    pub fn surplus(&self) -> isize {
+        self.available.load(Relaxed) - self.margin.load(Relaxed)
+    }
+
+    /// Whether more is taken or claimed than the limit allows, by more than a step towards a lower limit explains.
+    pub fn is_in_debt(&self) -> bool {
+        self.available.load(Relaxed) < -(SHRINK_STEP_PAGES as isize)
+    }
+
+    /// Claims all of `pages` from the surplus, or none.
+    pub fn claim(&self, pages: usize) -> bool {
+        let floor = self.margin.load(Relaxed) + pages as isize;
+        self.available.fetch_update(Relaxed, Relaxed, |left| (left >= floor).then(|| left - pages as isize)).is_ok()
+    }
+
+    /// Claims what surplus there is, up to `pages`.
+    pub fn claim_some(&self, pages: usize) -> usize {
+        let some = (self.surplus().max(0) as usize).min(pages);
+        if some > 0 && self.claim(some) { some } else { 0 }
+    }
+
+    /// Claims pages whether or not they are there.
+    pub fn overdraw(&self, pages: usize) {
+        self.available.fetch_sub(pages as isize, Relaxed);
+    }
+
+    pub fn unclaim(&self, pages: usize) {
+        self.available.fetch_add(pages as isize, Relaxed);
+    }
+
+    /// Asks to gather a claim of `pages` bit by bit. Those who do so together get at most half of the cache,
+    /// or each could wait for ever on what the others have gathered.
+    pub fn pledge(&self, pages: usize) -> bool {
+        let allows = |pledged| (pledged == 0 || pledged + pages <= self.limit_pages() / 2).then_some(pledged + pages);
+        self.pledged.fetch_update(Relaxed, Relaxed, allows).is_ok()
+    }
+
+    pub fn unpledge(&self, pages: usize) {
+        self.pledged.fetch_sub(pages, Relaxed);
+    }
+
+    pub fn pledged(&self) -> usize {
+        self.pledged.load(Relaxed)
+    }
+
+    /// Turns one claimed page into memory.
+    pub fn take(&self) -> Page {
+        let mut inner = self.inner();
+        inner.add_used(1);
+        let page = inner.free.pop();
+        inner.fewest_free = inner.fewest_free.min(inner.free.len());
+        page.or_else(Page::take).expect("the address space for the limit was set aside")
+    }
+
+    pub fn give(&self, page: Page) {
+        let mut inner = self.inner();
+        inner.add_used(-1);
+        inner.free.push(page);
+        self.unclaim(1);
+    }
+
+    /// Counts memory held elsewhere against the limit, or with a negative number stops counting it.
+    pub fn charge(&self, pages: isize) {
+        self.inner().add_used(pages);
+        self.available.fetch_sub(pages, Relaxed);
+    }
+
+    /// The bytes in use now, and the most that ever were.
+    pub fn used_and_peak_bytes(&self) -> (usize, usize) {
+        let inner = self.inner();
+        (inner.used.max(0) as usize * PAGE_COST, inner.peak as usize * PAGE_COST)
+    }
+
+    /// The pages that are claimed and not yet taken.
+    pub fn claimed(&self) -> isize {
+        let inner = self.inner();
+        inner.granted as isize - inner.used - self.available.load(Relaxed)
+    }
+
+    /// The highest limit, up to `bytes`, that the system has address space for with `headroom_bytes` to spare.
+    pub fn attainable(&self, bytes: usize, headroom_bytes: usize) -> usize {
+        // Sparse pages and an undo log can briefly take the pool past its limit.
+        let wanted = bytes / PAGE_COST + bytes / PAGE_COST / 4 + 64;
+        let pages = self.inner().space.grow_to(wanted, headroom_bytes);
+        if pages >= wanted { bytes } else { (pages.saturating_sub(64) / 5 * 4 * PAGE_COST) >> 20 << 20 }
+    }
+
+    /// A higher limit holds at once, and [`Self::shrink_step`] comes down to a lower one.
+    pub fn set_limit(&self, bytes: usize) {
+        let mut inner = self.inner();
+        self.limit_bytes.store(bytes, Relaxed);
+        let margin = (self.allowance_pages() * self.loops).min(self.limit_pages() / 128);
+        self.margin.store(margin as isize, Relaxed);
+        self.lower_grant(&mut inner, 0);
+    }
+
+    /// Grants the limit, or if more than that is in use, `step` pages less than what is.
+    fn lower_grant(&self, inner: &mut Inner, step: usize) {
+        let needed = (inner.granted as isize - self.surplus()).max(0) as usize;
+        let pages = needed.saturating_sub(step).min(inner.granted).max(self.limit_pages());
+        self.available.fetch_add(pages as isize - inner.granted as isize, Relaxed);
+        inner.granted = pages;
+    }
+
+    /// Takes one bounded step towards a lowered limit, and gives back free pages that are beyond the limit or have
+    /// gone unused for a while. Returns whether it did anything.
+    pub fn shrink_step(&self, now_ms: u64) -> bool {
+        let mut inner = self.inner();
+        let lowers = inner.granted > self.limit_pages() && self.surplus() >= 0;
+        if lowers {
+            self.lower_grant(&mut inner, SHRINK_STEP_PAGES);
+        }
+        if now_ms >= inner.idle_since_ms + IDLE_MS {
+            inner.idle = inner.fewest_free.saturating_sub(KEPT_FREE_PAGES);
+            (inner.idle_since_ms, inner.fewest_free) = (now_ms, inner.free.len());
+        }
+        // Discarding breaks up huge pages, so a little excess is left alone.
+        let allowed = (inner.granted as isize - inner.used).max(0) as usize + inner.granted / 256 + 16;
+        let excess = inner.free.len().saturating_sub(allowed).max(inner.idle.min(inner.fewest_free));
+        let count = excess.min(SHRINK_STEP_PAGES);
+        (inner.idle, inner.fewest_free) = (inner.idle.saturating_sub(count), inner.fewest_free.saturating_sub(count));
+        let kept = inner.free.len() - count;
+        let discarded = inner.free.split_off(kept);
+        drop(inner);
+        discarded.into_iter().for_each(Page::discard);
+        lowers || count > 0
+    }
+}
+
+impl Inner {
+    fn add_used(&mut self, pages: isize) {
+        self.used += pages;
+        self.peak = self.peak.max(self.used);
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        self.free.drain(..).for_each(Page::discard);
+    }
+}

@@ -1,0 +1,254 @@
+//! What all workers share.
+
+use std::hash::{BuildHasher, RandomState};
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+use super::capture::Capture;
+use super::count::Padded;
+use super::edit::{Local, Shared};
+use super::eviction::Policy;
+use super::gate::Gate;
+use super::graveyard::Remains;
+use super::index::{Index, Partition};
+use super::key::{DATABASES, Hasher, Key, POSITIONS, Point};
+use super::memory::{Heap, PAGE_COST, Pool, WhenFull};
+use super::usage::{Census, Ledger, Tally, Usage};
+use crate::clock::{Deadline, Now};
+use crate::sys::sync::Lock;
+
+const MAX_MEMORY_BYTES: usize = 4 << 40;
+/// With this many locks for each loop, a loop seldom finds that another has taken one from under its prefetch.
+const SHARDS_PER_LOOP: usize = 1024;
+/// A small cache has fewer, as each takes about 150 bytes.
+const MIN_SHARD_BYTES: usize = 32 << 10;
+/// Workers beyond one for each loop, for tests and tools.
+const SPARE_WORKERS: usize = 2;
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub memory_limit: usize,
+    pub item_limit: usize,
+    /// The value limit of however large a cache.
+    pub max_value_bytes: usize,
+    pub when_full: WhenFull,
+    /// How many threads will use the store at once.
+    pub loops: usize,
+    /// The address space that the rest of the process needs. The store takes less than its limit rather than this.
+    pub headroom_bytes: usize,
+    /// Seeds the hash. Clients that knew it could choose colliding keys.
+    pub seed: u64,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        let (seed, when_full) = (RandomState::new().hash_one(0), WhenFull::Evict);
+        Self {
+            memory_limit: 64 << 20,
+            item_limit: 1 << 20,
+            max_value_bytes: 512 << 20,
+            when_full,
+            loops: 1,
+            headroom_bytes: 0,
+            seed,
+        }
+    }
+}
+
+/// What changes only while one worker has the whole store. The others look at it as they pass the gate.
+#[derive(Clone)]
+pub(super) struct Settings {
+    pub parity: u64,
+    pub capture: Option<Arc<Capture>>,
+    /// When database 0 is to be flushed.
+    pub flush_at: Deadline,
+}
+
+pub struct Store {
+    pub(super) shared: Shared,
+    pub(super) index: Index,
+    pub(super) gate: Gate,
+    pub(super) partitions: Box<[Padded<Partition>]>,
+    pub(super) settings: Lock<Settings>,
+    /// Rises when the settings or the limit have changed.
+    pub(super) epoch: Padded<AtomicU64>,
+    /// By lane: a worker's counts, and whether a worker has the lane.
+    pub(super) ledgers: Box<[Arc<Ledger>]>,
+    pub(super) lanes_in_use: Box<[AtomicBool]>,
+    baseline: Ledger,
+    /// Read by parsers, so it is not on the pool's line, which writers change.
+    value_limit: AtomicU64,
+    item_limit: usize,
+    max_value_bytes: usize,
+    headroom_bytes: usize,
+}
+
+/// Some clients, meta-memcache among them, drop a CAS value of more than 32 bits and then write unconditionally,
+/// so a run starts low. It starts by the clock, so that a value kept from an earlier run matches by chance alone,
+/// about once in 2^31 tries. A warm restart goes on from the saved run's last value.
+fn first_cas() -> u64 {
+    crate::clock::unix_us() / 8 % (1 << 31) + 1
+}
+
+impl Store {
+    /// Its limit is lower than asked if the system cannot give that much.
+    pub fn new(options: &Options) -> Self {
+        let &Options { loops, item_limit, max_value_bytes, headroom_bytes, .. } = options;
+        let pool = Pool::new(options.when_full, loops);
+        let limit = pool.attainable(options.memory_limit.min(MAX_MEMORY_BYTES), headroom_bytes);
+        let wanted_shards =
+            if loops == 1 { SHARDS_PER_LOOP / 4 } else { (loops * SHARDS_PER_LOOP).next_power_of_two() };
+        let index = Index::new(wanted_shards.min(1 << (limit / MIN_SHARD_BYTES).max(16).ilog2()));
+        let partition = |number| Padded(Partition::new(&index, number, loops));
+        let store = Self {
+            shared: Shared {
+                heap: Heap::new(pool).into(),
+                policy: Policy::new(loops).into(),
+                graveyard: Arc::default(),
+                next_cas: Padded(first_cas().into()).into(),
+                hasher: Hasher::new(options.seed),
+            },
+            gate: Gate::new(loops + SPARE_WORKERS),
+            partitions: (0..loops).map(partition).collect(),
+            index,
+            settings: Lock::new(Settings { parity: 0, capture: None, flush_at: Deadline::NEVER }),
+            epoch: Padded::default(),
+            ledgers: (0..loops + SPARE_WORKERS).map(|_| Arc::default()).collect(),
+            lanes_in_use: (0..loops + SPARE_WORKERS).map(|_| AtomicBool::new(false)).collect(),
+            baseline: Ledger::default(),
+            value_limit: AtomicU64::new(0),
+            item_limit,
+            max_value_bytes,
+            headroom_bytes,
+        };
+        store.apply_limit(limit);
+        store
+    }
+
+    /// Callers refuse keys of more than [`MAX_KEY_BYTES`](super::MAX_KEY_BYTES) and databases from [`DATABASES`] on.
+    #[inline(always)]
+    pub fn key<'a>(&self, db: u8, bytes: &'a [u8]) -> Key<'a> {
+        Key { bytes, id: self.shared.hasher.id(db, bytes) }
+    }
+
+    #[inline]
+    pub(super) fn pool(&self) -> &Pool {
+        self.shared.heap.pool()
+    }
+
+    pub fn loops(&self) -> usize {
+        self.partitions.len()
+    }
+
+    /// No CAS value from this on has been issued.
+    pub fn next_cas(&self) -> u64 {
+        self.shared.next_cas.0.load(Relaxed)
+    }
+
+    /// Before any is issued, rules out the CAS values of an earlier run, in case the clock has gone back since.
+    pub fn skip_cas_below(&self, cas: u64) {
+        self.shared.next_cas.0.fetch_max(cas, Relaxed);
+    }
+
+    pub fn when_full(&self) -> WhenFull {
+        self.pool().when_full()
+    }
+
+    /// The most that one value or data block may be on memcached's protocols.
+    #[inline]
+    pub fn item_limit(&self) -> usize {
+        self.item_limit
+    }
+
+    /// The most that a RESP string or a whole collection may be.
+    #[inline]
+    pub fn value_limit(&self) -> usize {
+        self.value_limit.load(Relaxed) as usize
+    }
+
+    pub fn memory_limit(&self) -> usize {
+        self.pool().limit_bytes()
+    }
+
+    /// The memory that is free under the limit. It is negative while more is in use.
+    #[inline]
+    pub fn surplus_bytes(&self) -> isize {
+        self.pool().surplus() * PAGE_COST as isize
+    }
+
+    /// The limits that [`Self::set_memory_limit`] accepts.
+    pub fn memory_limit_range(&self) -> RangeInclusive<usize> {
+        2 * self.item_limit..=MAX_MEMORY_BYTES
+    }
+
+    /// A higher limit holds at once. Upkeep brings the store down to a lower one, by evicting if it may.
+    /// Returns false, and changes nothing, if the system cannot give that much.
+    pub fn set_memory_limit(&self, bytes: usize) -> bool {
+        assert!(self.memory_limit_range().contains(&bytes));
+        let is_attainable = self.pool().attainable(bytes, self.headroom_bytes) == bytes;
+        if is_attainable {
+            self.apply_limit(bytes);
+        }
+        is_attainable
+    }
+
+    fn apply_limit(&self, bytes: usize) {
+        // The lock keeps two changes from leaving the limit of one and the value limit of the other.
+        self.change_settings(|_| {
+            self.pool().set_limit(bytes);
+            self.value_limit.store((bytes / 4).min(self.max_value_bytes).max(self.item_limit) as u64, Relaxed);
+        });
+    }
+
+    pub(super) fn change_settings<R>(&self, change: impl FnOnce(&mut Settings) -> R) -> R {
+        let mut settings = self.settings.lock();
+        self.epoch.0.fetch_add(1, Relaxed);
+        change(&mut settings)
+    }
+
+    /// Takes no shard's lock, so the sums are not of one instant.
+    pub fn usage(&self, now: Now) -> Usage {
+        Usage::of(&self.ledgers, &self.baseline, &self.shared.heap, now)
+    }
+
+    pub(super) fn census(&self, db: u8) -> Census {
+        Census::of(&self.ledgers, db)
+    }
+
+    pub(super) fn databases_in_use(&self) -> impl Iterator<Item = u8> + use<> {
+        let in_use = self.index.databases_in_use();
+        (0..DATABASES as u8).filter(move |db| in_use >> db & 1 != 0)
+    }
+
+    pub fn reset_tally(&self) {
+        Tally::reset(&self.ledgers, &self.baseline);
+    }
+}
+
+/// Slots are not freed by being dropped, and the pages belong to the process.
+impl Drop for Store {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            return;
+        }
+        let (Local { mut allocator, mut evictor, .. }, graveyard) =
+            (Local::new(self.shared.clone(), Arc::default()), &self.shared.graveyard);
+        for db in self.databases_in_use() {
+            let mut next = Point::new(db, 0);
+            while next < Point::new(db, POSITIONS) {
+                let mut shard = self.index.lock(next);
+                graveyard.bury(Remains::Shard(shard.replace_contents(None, &mut allocator)));
+                next = shard.end();
+            }
+        }
+        if let Some(capture) = self.settings.get_mut().capture.take() {
+            capture.abandon();
+            while capture.walk_flushed(|contents| graveyard.bury(Remains::Shard(contents))) {}
+        }
+        while graveyard.free_step(&mut allocator) {}
+        while evictor.take_from_queue(&mut allocator) {
+            while evictor.next_candidate().is_some() {}
+        }
+    }
+}

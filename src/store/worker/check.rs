@@ -1,0 +1,62 @@
+//! Verifies the store's invariants, for tests and fuzzing.
+
+use super::{Scope, Worker};
+use crate::clock::Deadline;
+use crate::store::count::Count;
+use crate::store::item::header::{JOURNALED, TICKET};
+use crate::store::key::{POSITIONS, Point};
+use crate::store::memory::{CLASS_BYTES, CLASSES, MemoryCounts, class_of};
+
+impl Worker<'_> {
+    /// Walks everything and panics at the first broken invariant.
+    pub fn check(&mut self) {
+        Self::atomically(self, Scope::everything(), Self::check_alone).expect("checking writes nothing");
+    }
+
+    fn check_alone(&mut self) {
+        let (store, hasher) = (self.store, &self.store.shared.hasher);
+        while store.shared.graveyard.free_step(&mut self.local.allocator) {}
+        let (mut items, mut blocks) = ([0; CLASSES], [0; CLASSES]);
+        for db in store.databases_in_use() {
+            let (mut next, mut counted) = (Point::new(db, 0), [0; 3]);
+            while next < Point::new(db, POSITIONS) {
+                let shard = self.held.shard(&store.index, next);
+                assert!(shard.start() == next && store.index.shard_and_range(next).1.end == shard.end());
+                assert!(shard.len() == 0 || !store.index.shard(next).is_surely_empty());
+                let mut extents = 0;
+                for item in shard.items_from(0) {
+                    let (header, key) = (item.header(), item.key());
+                    let key = store.key(db, &key);
+                    assert!(key.id == header.id(item.slot(), hasher) && shard.covers(key.id.point()));
+                    let found = shard.find(&key).map(|bucket| shard.item(bucket).slot());
+                    assert!(found.is_some_and(|found| std::ptr::eq(found, item.slot())), "a key has one item");
+                    assert!(header.size() <= item.slot().len() && header.get(JOURNALED) == 0);
+                    assert!(shard.earliest() <= item.deadline(), "a shard knows its earliest deadline");
+                    let facts = [true, header.get(TICKET) != 0, item.deadline() != Deadline::NEVER];
+                    counted.iter_mut().zip(facts).for_each(|(count, fact)| *count += usize::from(fact));
+                    items[item.class()] += 1;
+                    for extent in [item.extent(), item.key_extent()].into_iter().flatten() {
+                        shard.extents()[extent].check(key.id);
+                        shard.extents()[extent].slots().for_each(|slot| blocks[class_of(slot.len())] += 1);
+                        extents += 1;
+                    }
+                }
+                assert_eq!(extents, shard.extents().count(), "every extent has an owner");
+                next = shard.end();
+            }
+            let census = store.census(db);
+            assert_eq!(counted, [census.keys(), census.on_probation(), census.expiring()], "database {db}");
+        }
+        // A capture may be keeping flushed items.
+        if self.local.capture().is_none_or(|capture| capture.is_finished()) {
+            let sum = |count: &dyn Fn(&MemoryCounts) -> &Count| {
+                Count::sum(store.ledgers.iter().map(|ledger| count(ledger.memory())))
+            };
+            assert_eq!(items, std::array::from_fn(|class| sum(&|counts| &counts.items[class])), "no item is lost");
+            assert_eq!(blocks, std::array::from_fn(|class| sum(&|counts| &counts.blocks[class])), "no block is lost");
+            let bytes = (0..CLASSES).map(|class| (items[class] + blocks[class]) * usize::from(CLASS_BYTES[class]));
+            assert!(bytes.sum::<usize>() <= store.shared.heap.bytes_handed_out());
+        }
+        assert!(store.pool().claimed() >= 0, "every page that is taken was claimed");
+    }
+}

@@ -1,0 +1,80 @@
+//! Removes expired items that nobody asks for. Each shard knows its earliest deadline, so most are passed over.
+
+use std::cell::Cell;
+use std::sync::atomic::Ordering::Relaxed;
+
+use smallvec::SmallVec;
+
+use super::Worker;
+use crate::clock::{Deadline, Now};
+use crate::store::edit::Entry;
+use crate::store::index::{Locked, Shard};
+use crate::store::item::Item;
+use crate::store::key::KeyId;
+
+/// After a lap the sweep rests a millisecond for every so many items that it read in vain. This keeps
+/// scattered deadlines from costing more than a few percent of a core.
+const WASTED_PER_MS_OF_REST: isize = 2000;
+/// An expired item pays for reading this many others, so the sweep does not rest while a tenth have expired.
+const LOOKS_PER_FIND: isize = 10;
+/// A step ends once it has freed this much, or passed this many shards that are not due.
+const STEP_BYTES: usize = 2 << 20;
+const STEP_SHARDS: usize = 4096;
+
+impl Worker<'_> {
+    /// Sweeps one shard of a partition, if a lap is under way or due. Returns whether it is.
+    pub(super) fn expire_step(&mut self, partition: usize) -> bool {
+        let (partition, now) = (&self.store.partitions[partition].0, self.clock.now());
+        if partition.rests_until_ms.load(Relaxed) > now.ms {
+            return false;
+        }
+        let Some(mut walk) = partition.expiry.try_lock() else { return false };
+        let passed = Cell::new(0);
+        let ends_step =
+            |shard: Shard| now.has_reached(shard.earliest()) || passed.replace(passed.get() + 1) == STEP_SHARDS;
+        let point = partition.next_point(walk.next, &self.store.index, ends_step);
+        walk.wasted += passed.get() as isize / 2;
+        let Some(point) = point else {
+            let rest_ms = (std::mem::take(&mut *walk).wasted / WASTED_PER_MS_OF_REST).max(0) as u64;
+            partition.rests_until_ms.store(now.ms + rest_ms.max(1), Relaxed);
+            return false;
+        };
+        walk.next = match self.store.index.try_lock(point) {
+            Some(mut shard) if now.has_reached(shard.earliest()) => {
+                let (before, is_finished) = (shard.len() as isize, self.sweep(&mut shard, now));
+                walk.wasted += shard.len() as isize - LOOKS_PER_FIND * (before - shard.len() as isize);
+                if is_finished { shard.end() } else { point }
+            }
+            _ => self.store.index.shard_and_range(point).1.end,
+        };
+        true
+    }
+
+    /// Returns whether it has removed all that were due.
+    fn sweep(&mut self, shard: &mut Locked, now: Now) -> bool {
+        let (mut due, mut bytes, mut earliest) = (SmallVec::<[KeyId; 1024]>::new(), 0, Deadline::NEVER);
+        let hasher = &self.store.shared.hasher;
+        let is_finished = shard.visit_items(
+            |_| true,
+            |item| {
+                if now.has_reached(item.deadline()) {
+                    due.push(item.header().id(item.slot(), hasher));
+                    bytes += item.memory_bytes();
+                } else {
+                    earliest = earliest.min(item.deadline());
+                }
+                (bytes < STEP_BYTES).then(|| item.header())
+            },
+        );
+        for key in due {
+            let is_it = |item: Item| now.has_reached(item.deadline()) && item.header().id(item.slot(), hasher) == key;
+            let bucket = shard.find_where(key, is_it).expect("the item was just seen");
+            Entry::new(shard, bucket, key, &mut self.local).expire();
+        }
+        if is_finished {
+            shard.set_earliest(earliest);
+        }
+        self.publish_changes_in(shard);
+        is_finished
+    }
+}

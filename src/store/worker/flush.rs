@@ -1,0 +1,101 @@
+//! Empties a database. Its shards' tables are taken out whole, and freed later in steps.
+
+use super::Worker;
+use crate::clock::Deadline;
+use crate::store::change::Cause;
+use crate::store::edit::{Flushed, Step};
+use crate::store::gate::Exclusive;
+use crate::store::graveyard::Remains;
+use crate::store::key::{KeyId, POSITIONS, Point};
+
+impl Worker<'_> {
+    /// The scope is exclusive.
+    pub fn flush(&mut self, db: u8) {
+        assert!(self.held.is_exclusive());
+        let (index, end) = (&self.store.index, Point::new(db, POSITIONS));
+        let mut flush = Flushed { db, census: self.store.census(db), shards: Vec::new() };
+        let mut next = Point::new(db, 0);
+        loop {
+            next = index.skip_to(next..end, |shard| !shard.is_surely_empty());
+            if next == end {
+                break;
+            }
+            let shard = self.held.shard(index, next);
+            let watched: Vec<KeyId> = shard.watches().into_iter().flat_map(|watches| watches.keys()).collect();
+            for key in watched {
+                if shard.find_by_id(key, &self.local.shared.hasher).is_some() {
+                    self.local.emit(key, Cause::Flushed, true);
+                }
+            }
+            flush.shards.push((next, shard.replace_contents(None, &mut self.local.allocator)));
+            next = shard.end();
+        }
+        self.count_flush(&flush, -1);
+        if self.local.is_undoable() {
+            self.local.allocator.retain(self.store.memory_limit());
+            self.local.log(|| Step::Flushed(flush.into()));
+        } else {
+            self.dispose_of(flush);
+        }
+    }
+
+    fn count_flush(&mut self, flush: &Flushed, sign: isize) {
+        self.local.ledger.count_census(flush.db, flush.census, sign as i64);
+        self.local.evictor.count(sign * flush.census.keys() as isize, sign * flush.census.on_probation() as isize);
+        self.local.evictor.hand_in(&mut self.local.allocator);
+    }
+
+    pub(super) fn dispose_of(&mut self, flush: Flushed) {
+        let capture = self.local.capture().filter(|capture| !capture.is_finished());
+        for (_, contents) in flush.shards {
+            match capture {
+                Some(capture) => capture.adopt(contents),
+                None => self.local.shared.graveyard.bury(Remains::Shard(contents)),
+            }
+        }
+    }
+
+    pub(super) fn unflush(&mut self, flush: Flushed) {
+        self.count_flush(&flush, 1);
+        for (point, contents) in flush.shards {
+            let shard = self.held.shard(&self.store.index, point);
+            let emptied = shard.replace_contents(Some(contents), &mut self.local.allocator);
+            self.local.shared.graveyard.bury(Remains::Shard(emptied));
+        }
+    }
+
+    /// Empties database 0 at `deadline`, in place of any flush still to come. The scope is exclusive.
+    pub fn flush_at(&mut self, deadline: Deadline) {
+        assert!(self.held.is_exclusive() && !self.local.is_undoable());
+        let is_due = self.now().has_reached(deadline);
+        if is_due {
+            self.flush(0);
+        }
+        self.store.change_settings(|settings| settings.flush_at = if is_due { Deadline::NEVER } else { deadline });
+        self.follow_settings();
+    }
+
+    /// Carries out a delayed flush whose time has come. The worker holds no lock.
+    #[cold]
+    pub(super) fn flush_if_due(&mut self) {
+        self.pass = None;
+        let exclusive = self.store.gate.close();
+        self.flush_if_due_while(exclusive);
+    }
+
+    pub(super) fn flush_if_due_while(&mut self, _alone: Exclusive) {
+        self.follow_settings();
+        if self.clock.now().has_reached(self.flush_at) {
+            self.held.set_exclusive();
+            self.flush_at(Deadline::PAST);
+            self.publish_changes();
+            self.held.release_all();
+        }
+    }
+
+    /// The number of keys in a database. The scope is exclusive.
+    pub fn key_count(&self, db: u8) -> usize {
+        assert!(self.held.is_exclusive());
+        self.store.census(db).keys()
+    }
+}

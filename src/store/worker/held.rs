@@ -1,0 +1,97 @@
+//! The locks of the running scope.
+//!
+//! A worker waits for shards only in the order of their points. One that is wanted out of order is only tried, so
+//! workers cannot deadlock. A worker that has the whole store needs no order, and holds one shard at a time.
+
+use crate::store::index::{Index, Locked};
+use crate::store::key::Point;
+
+#[derive(Default)]
+pub struct Held<'s> {
+    /// The only shard of most scopes.
+    first: Option<Locked<'s>>,
+    /// In order.
+    others: Vec<Locked<'s>>,
+    /// The worker has the whole store.
+    is_exclusive: bool,
+    points: Vec<Point>,
+}
+
+/// A larger list of locks is not kept for the next scope.
+const KEPT_LOCKS: usize = 1024;
+
+impl<'s> Held<'s> {
+    #[inline(always)]
+    pub fn lock_one(&mut self, index: &'s Index, point: Point) {
+        self.first = Some(index.lock(point));
+    }
+
+    pub fn lock_all(&mut self, index: &'s Index, points: impl Iterator<Item = Point>) {
+        self.points.extend(points);
+        self.points.iter().take(KEPT_LOCKS).for_each(|&point| index.shard(point).prefetch_lock());
+        self.points.sort_unstable();
+        for point in self.points.drain(..) {
+            if self.others.last().is_none_or(|last| !last.covers(point)) {
+                self.others.push(index.lock(point));
+            }
+        }
+    }
+
+    pub fn set_exclusive(&mut self) {
+        self.is_exclusive = true;
+    }
+
+    pub fn is_exclusive(&self) -> bool {
+        self.is_exclusive
+    }
+
+    #[inline]
+    fn search(&self, point: Point) -> Result<usize, usize> {
+        let after = self.others.partition_point(|shard| shard.start() <= point);
+        after.checked_sub(1).filter(|&at| self.others[at].covers(point)).ok_or(after)
+    }
+
+    #[inline]
+    pub fn covers(&self, point: Point) -> bool {
+        self.is_exclusive || self.first.as_ref().is_some_and(|first| first.covers(point)) || self.search(point).is_ok()
+    }
+
+    /// Adds a shard that is not held, if it is free.
+    pub fn try_add(&mut self, index: &'s Index, point: Point) -> bool {
+        let at = self.search(point).expect_err("the shard is not held");
+        index.try_lock(point).map(|shard| self.others.insert(at, shard)).is_some()
+    }
+
+    /// Panics unless the scope [covers](Self::covers) the point.
+    #[inline(always)]
+    pub fn shard(&mut self, index: &'s Index, point: Point) -> &mut Locked<'s> {
+        if self.first.as_ref().is_some_and(|first| first.covers(point)) {
+            return self.first.as_mut().expect("it was just looked at");
+        }
+        self.other_shard(index, point)
+    }
+
+    fn other_shard(&mut self, index: &'s Index, point: Point) -> &mut Locked<'s> {
+        if self.is_exclusive {
+            self.first = None;
+            return self.first.insert(index.lock(point));
+        }
+        let at = self.search(point).expect("a command uses only the keys of its scope");
+        &mut self.others[at]
+    }
+
+    #[inline(always)]
+    pub fn release_one(&mut self) {
+        self.first = None;
+        if !self.others.is_empty() {
+            self.release_all();
+        }
+    }
+
+    pub fn release_all(&mut self) {
+        (self.first, self.is_exclusive) = (None, false);
+        self.others.clear();
+        self.others.shrink_to(KEPT_LOCKS);
+        self.points.shrink_to(KEPT_LOCKS);
+    }
+}

@@ -1,0 +1,151 @@
+//! What a command does with the keys of its scope.
+
+use super::Worker;
+use crate::clock::Deadline;
+use crate::store::change::Watch;
+use crate::store::edit::{Entry, NewItem};
+use crate::store::item::Item;
+use crate::store::key::{Key, KeyId};
+use crate::store::memory::NoRoom;
+use crate::store::usage::Event;
+
+impl Worker<'_> {
+    /// The bucket of the key's item. One that has expired is removed.
+    #[inline(always)]
+    fn find(&mut self, key: &Key) -> Option<usize> {
+        let shard = self.held.shard(&self.store.index, key.id.point());
+        let mut deadline = Deadline::NEVER;
+        let bucket = shard.find_where(key.id, |item| {
+            deadline = item.deadline();
+            item.has_key(key.bytes)
+        })?;
+        if deadline != Deadline::NEVER && self.now().has_reached(deadline) {
+            self.remove_expired(key.id, bucket);
+            return None;
+        }
+        Some(bucket)
+    }
+
+    #[cold]
+    fn remove_expired(&mut self, key: KeyId, bucket: usize) {
+        self.local.ledger.count(Event::ExpiredOnAccess, 1);
+        self.entry_at(key, bucket).expire();
+    }
+
+    #[inline(always)]
+    fn entry_at(&mut self, key: KeyId, bucket: usize) -> Entry<'_> {
+        Entry::new(self.held.shard(&self.store.index, key.point()), bucket, key, &mut self.local)
+    }
+
+    /// The key's item, of any kind. Looking does not count as a use.
+    #[inline(always)]
+    pub fn entry(&mut self, key: &Key) -> Option<Entry<'_>> {
+        let bucket = self.find(key)?;
+        Some(self.entry_at(key.id, bucket))
+    }
+
+    /// As [`Self::entry`], to read.
+    #[inline]
+    pub fn item(&mut self, key: &Key) -> Option<Item<'_>> {
+        self.entry(key).map(Entry::into_item)
+    }
+
+    #[inline]
+    pub fn remove(&mut self, key: &Key) -> bool {
+        self.entry(key).map(Entry::remove).is_some()
+    }
+
+    /// Stores an item in place of whatever the key held. A refusal leaves that as it was.
+    #[inline(always)]
+    pub fn put(&mut self, key: &Key, new: NewItem) -> Result<Entry<'_>, NoRoom> {
+        let old = self.find(key);
+        self.local.put(self.held.shard(&self.store.index, key.id.point()), old, key, &new)
+    }
+
+    /// The memory that an item takes under a key that has none.
+    pub fn cost_of(&self, key: &Key, new: &NewItem) -> usize {
+        self.local.cost_of(key, new)
+    }
+
+    /// Reserves `bytes` for several writes together, and runs them. None of them is refused.
+    #[inline]
+    pub fn reserved<C: AsMut<Self>, R>(
+        owner: &mut C,
+        bytes: usize,
+        writes: impl FnOnce(&mut C) -> R,
+    ) -> Result<R, NoRoom> {
+        owner.as_mut().local.allocator.admit(bytes)?;
+        Ok(Self::admitted(owner, writes))
+    }
+
+    /// Runs writes that are never refused. The caller answers for the memory limit.
+    #[inline]
+    pub fn admitted<C: AsMut<Self>, R>(owner: &mut C, writes: impl FnOnce(&mut C) -> R) -> R {
+        let was_admitted = owner.as_mut().local.allocator.set_admitted(true);
+        let result = writes(owner);
+        owner.as_mut().local.allocator.set_admitted(was_admitted);
+        result
+    }
+
+    /// Stores an item that is to be given `growth` more bytes, with room for those reserved.
+    #[inline]
+    pub fn put_to_grow(&mut self, key: &Key, new: NewItem, growth: usize) -> Result<Entry<'_>, NoRoom> {
+        self.local.allocator.admit(self.cost_of(key, &new) + growth)?;
+        Self::admitted(self, |worker| worker.put(key, new).map(drop))?;
+        Ok(self.entry(key).expect("the item was just stored, with no deadline"))
+    }
+
+    /// Gives `to` the item of `from`, with its flags and deadline, in place of its own. The keys differ, and `from`
+    /// has an item. A large item's blocks move with it and are not copied, unless the source `is_kept`.
+    pub fn transfer(&mut self, from: &Key, to: &Key, is_kept: bool) -> Result<(), NoRoom> {
+        let item = self.item(from).expect("the source exists");
+        let (payload, copied_bytes) = (item.payload().to_vec(), item.memory_bytes());
+        let new = NewItem { flags: item.flags(), deadline: item.deadline(), ..NewItem::new(item.kind(), &payload) };
+        let longer = to.bytes.len().saturating_sub(from.bytes.len());
+        // An item that moves takes over its own memory, so only a longer key needs room.
+        if is_kept || longer > 0 {
+            self.local.allocator.admit(longer + if is_kept { copied_bytes } else { 0 })?;
+        }
+        let mut source = self.entry(from).expect("the source exists");
+        let blocks = if is_kept {
+            source.copy_blocks().map(|blocks| (blocks, None))
+        } else {
+            let blocks = source.take_blocks();
+            source.remove();
+            blocks.map(|(blocks, place)| (blocks, Some(place)))
+        };
+        Self::admitted(self, |worker| {
+            let mut entry = worker.put(to, new)?;
+            blocks.into_iter().for_each(|(blocks, place)| entry.adopt_blocks(blocks, place));
+            Ok(())
+        })
+    }
+
+    /// Starts a watch. Call it outside any scope.
+    pub fn watch(&mut self, key: &Key) -> Watch {
+        assert!(!self.is_in_scope());
+        let watch = |worker: &mut Self| {
+            // An item that has already expired goes now, so that its removal is not taken for a change.
+            worker.find(key);
+            worker.publish_changes();
+            worker.held.shard(&worker.store.index, key.id.point()).edit_watches(|watches| watches.add(key.id))
+        };
+        Self::with_key(self, key, watch).expect("watching writes nothing")
+    }
+
+    /// Whether the key has been left unchanged since the watch began. The scope has the watch's key.
+    pub fn is_unchanged(&mut self, watch: &Watch) -> bool {
+        let (now, shard) = (self.now(), self.held.shard(&self.store.index, watch.key().id.point()));
+        let item = shard.find_by_id(watch.key().id, &self.local.shared.hasher).map(|bucket| shard.item(bucket));
+        shard.watches().is_some_and(|watches| watches.is_unchanged(watch))
+            && item.is_none_or(|item| !now.has_reached(item.deadline()))
+    }
+
+    /// Ends a watch. Call it outside any scope.
+    pub fn unwatch(&mut self, watch: Watch) {
+        assert!(!self.is_in_scope());
+        self.enter_gate();
+        self.store.index.lock(watch.key().id.point()).edit_watches(|watches| watches.remove(watch));
+        self.leave_gate_unless_in_batch();
+    }
+}

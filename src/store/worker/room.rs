@@ -1,0 +1,233 @@
+//! Makes room: after small writes, for the next ones, and before a large write that was refused for lack of it.
+//!
+//! Memory that loses nothing comes first: what is flushed or expired, and free slots that add up to a page.
+
+use super::Worker;
+use super::evict::{Search, Stuck};
+use crate::store::key::KeyId;
+use crate::store::memory::{PAGE_COST, Spending, WhenFull};
+
+/// The most steps that a request waits for before it gives way to others. That is under a millisecond.
+const STEPS_PER_TURN: usize = 256;
+/// After a small write, eviction gives up after this many steps unless the limit is passed. The next writer goes on.
+const STEPS_PER_SMALL_WRITE: usize = 32;
+/// Room that was made for a request is kept this many ticks for it.
+const KEPT_TICKS: u32 = 2;
+/// A request that has waited this many ticks for room takes it beyond the limit.
+const LONGEST_WAIT_TICKS: u32 = 100;
+
+pub enum Progress {
+    Ready,
+    UnderWay,
+    /// It waits for other workers.
+    Blocked,
+    Impossible,
+}
+
+/// The claim that a refused command needs.
+struct Goal {
+    pages: usize,
+    is_pledged: bool,
+    is_reached: bool,
+    ticks: u32,
+}
+
+#[derive(Default)]
+pub struct State {
+    goal: Option<Goal>,
+    pub search: Search,
+    /// The size class that compaction tries first, and the partition that is next looked at for expired items.
+    pub next_class: usize,
+    next_partition: usize,
+    never_evicts: bool,
+}
+
+impl Worker<'_> {
+    /// Returns the pages that the command took, and those that it was refused.
+    pub(super) fn end_command(&mut self) -> (usize, usize) {
+        let Spending { taken, refused, has_used_claim } = self.local.allocator.end_command();
+        // Small writes may run between the making of room and the request that it was made for.
+        let is_spent = has_used_claim || taken > 1;
+        if is_spent && self.room.goal.as_ref().is_some_and(|goal| goal.is_reached) {
+            self.drop_goal();
+        }
+        (taken, refused)
+    }
+
+    pub(super) fn drop_goal(&mut self) {
+        if let Some(goal) = self.room.goal.take().filter(|goal| goal.is_pledged) {
+            self.store.pool().unpledge(goal.pages);
+        }
+        self.room.search = Search::default();
+    }
+
+    /// For filling the store at the start, when the caller chooses what to leave out.
+    pub fn stop_evicting(&mut self) {
+        self.room.never_evicts = true;
+    }
+
+    /// Whether a postponed command has yet to get its room.
+    pub fn is_making_room(&self) -> bool {
+        self.room.goal.as_ref().is_some_and(|goal| !goal.is_reached)
+    }
+
+    pub(super) fn age_goal(&mut self) {
+        match &mut self.room.goal {
+            Some(goal) if !goal.is_reached || goal.ticks < KEPT_TICKS => goal.ticks += 1,
+            _ => {
+                self.drop_goal();
+                self.local.allocator.release_claim(0);
+            }
+        }
+    }
+
+    /// Frees some memory that no live item needs. Returns whether it did, or is at least getting somewhere.
+    fn reclaim_step(&mut self) -> bool {
+        self.local.shared.graveyard.free_step(&mut self.local.allocator)
+            || self.walk_flushed_step()
+            || self.expire_some()
+            || self.compact_step(1)
+    }
+
+    fn expire_some(&mut self) -> bool {
+        // Owners look after their partitions a few times a second, so a writer that can evict need not visit them all.
+        let partitions = self.store.partitions.len();
+        let looks = if self.store.when_full() == WhenFull::Evict { partitions.min(2) } else { partitions };
+        (0..looks).any(|_| {
+            let worked = self.expire_step(self.room.next_partition);
+            self.room.next_partition = (self.room.next_partition + usize::from(!worked)) % partitions;
+            worked
+        })
+    }
+
+    /// After a command: splits crowded shards, gives back the unused claim, and evicts until the next small write
+    /// will find a slot and the margin is whole.
+    pub(super) fn restore_margin(&mut self) {
+        let (pool, when_full) = (self.store.pool(), self.store.when_full());
+        if self.room.goal.is_none() {
+            // With a page in hand, a cache that cannot evict admits small writes without a visit to the pool.
+            self.local.allocator.release_claim(usize::from(when_full == WhenFull::Refuse));
+        }
+        self.store.index.charge_new_levels(&mut self.local.allocator);
+        self.if_gate_is_open(|worker| {
+            worker.split_crowded();
+            if when_full == WhenFull::Refuse || worker.room.never_evicts {
+                return;
+            }
+            if pool.surplus() < pool.limit_pages() as isize / 3 {
+                worker.local.shared.policy.set_has_queue(true);
+            }
+            for step in 0.. {
+                let is_short = pool.surplus() < 0 || pool.surplus() == 0 && worker.local.allocator.is_out_of_slots();
+                let is_urgent = pool.is_in_debt();
+                let gives_up = step >= STEPS_PER_SMALL_WRITE && !is_urgent || step >= 64 * STEPS_PER_TURN;
+                if !is_short || gives_up || !(worker.reclaim_step() || worker.evict_step(is_urgent)) {
+                    break;
+                }
+            }
+            if worker.local.evictor.is_cluttered() {
+                worker.weed_queue_step();
+            }
+        });
+        self.local.allocator.forget_exhausted();
+        self.local.allocator.end_command();
+    }
+
+    fn split_crowded(&mut self) {
+        while self.local.crowded != 0 {
+            let db = self.local.crowded.trailing_zeros() as u8;
+            self.local.crowded &= self.local.crowded - 1;
+            self.store.index.split_next(db, &self.local.shared.hasher, &mut self.local.allocator);
+        }
+    }
+
+    /// One step towards the margin, for upkeep. Returns whether there was anything to do.
+    pub(super) fn pay_debt_step(&mut self) -> bool {
+        let is_short = self.store.pool().surplus() < 0;
+        is_short && (self.reclaim_step() || self.store.when_full() == WhenFull::Evict && self.evict_step(false))
+    }
+
+    /// For a command that took `taken` pages and was refused `refused` more. Its `operands` are not evicted.
+    pub(super) fn make_room(
+        &mut self,
+        taken: usize,
+        refused: usize,
+        is_transaction: bool,
+        operands: impl Iterator<Item = KeyId>,
+    ) -> Progress {
+        let (limit, needed) = (self.store.pool().limit_pages(), taken + refused);
+        self.enter_gate();
+        if self.store.when_full() == WhenFull::Refuse {
+            return self.reclaim_for(needed);
+        }
+        // A transaction does not say how much more it will want, so it is given twice what it has shown.
+        let most = if is_transaction { limit / 2 + limit / 16 } else { limit / 8 * 7 };
+        if needed > most {
+            return Progress::Impossible;
+        }
+        self.local.shared.policy.set_has_queue(true);
+        let waiting = self.room.goal.as_ref().map_or(0, |goal| if goal.is_reached { 0 } else { goal.pages });
+        let pages = (needed + if is_transaction { taken } else { 0 }).min(most);
+        if pages > waiting {
+            self.drop_goal();
+            self.room.goal = Some(Goal { pages, is_pledged: false, is_reached: false, ticks: 0 });
+        }
+        self.room.search.spare(operands);
+        self.pursue_goal(STEPS_PER_TURN)
+    }
+
+    /// In a cache that cannot evict. Whatever is freed may be just the slot that the command needs.
+    fn reclaim_for(&mut self, pages: usize) -> Progress {
+        let mut has_freed = false;
+        if pages * PAGE_COST <= self.store.memory_limit() {
+            while !self.local.allocator.gather(pages) && self.reclaim_step() {
+                has_freed = true;
+            }
+        }
+        self.local.allocator.end_command();
+        if self.local.allocator.claimed_pages() >= pages || has_freed && pages == 1 {
+            return Progress::Ready;
+        }
+        self.local.allocator.release_claim(0);
+        Progress::Impossible
+    }
+
+    pub(super) fn pursue_goal(&mut self, steps: usize) -> Progress {
+        let pool = self.store.pool();
+        let Some(goal) = self.room.goal.as_mut().filter(|goal| !goal.is_reached) else { return Progress::Ready };
+        let (pages, is_overdue) = (goal.pages, goal.ticks > LONGEST_WAIT_TICKS);
+        goal.is_pledged = goal.is_pledged || pool.pledge(pages);
+        if !goal.is_pledged && !is_overdue {
+            // What it has gathered so far could be what the others are waiting for.
+            self.local.allocator.release_claim(0);
+            return Progress::Blocked;
+        }
+        for _ in 0..steps {
+            if self.local.allocator.gather(pages) {
+                return self.reach_goal();
+            }
+            if self.reclaim_step() || self.evict_step(true) {
+                continue;
+            }
+            self.local.allocator.empty_caches();
+            let is_alone = pool.pledged() <= pages && self.local.shared.graveyard.is_empty();
+            match self.room.search.start_again() {
+                Stuck::OnLocks if !is_overdue => return Progress::Blocked,
+                Stuck::OnOperands => {}
+                _ if !is_alone && !is_overdue => return Progress::Blocked,
+                // All that is left is the store's own state. A cache that evicts does not refuse.
+                _ => {
+                    self.local.allocator.force_claim(pages);
+                    return self.reach_goal();
+                }
+            }
+        }
+        Progress::UnderWay
+    }
+
+    fn reach_goal(&mut self) -> Progress {
+        self.room.goal.iter_mut().for_each(|goal| (goal.is_reached, goal.ticks) = (true, 0));
+        self.local.allocator.end_command();
+        Progress::Ready
+    }
+}

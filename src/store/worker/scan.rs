@@ -1,0 +1,111 @@
+//! Walks a database a shard at a time.
+//!
+//! A cursor is a position. Keys never change position, so a walk meets every key that was present throughout exactly
+//! once, whatever splits or moves meanwhile.
+
+use super::{Halt, Scope, Worker};
+use crate::store::index::{Locked, Stamp};
+use crate::store::item::Item;
+use crate::store::key::{Hasher, Key, KeyId, POSITIONS, Point};
+
+/// The ids of the last shard that was walked in part, in the order of their positions. Sorting them again for every
+/// few keys would take far longer than the walk.
+#[derive(Default)]
+pub struct Cache<'s> {
+    ids: Vec<KeyId>,
+    stamp: Option<Stamp<'s>>,
+}
+
+impl<'s> Worker<'s> {
+    /// Runs `work` on the shard that covers a point, as a part of the running scope or else in one of its own.
+    fn with_shard<R>(&mut self, point: Point, mut work: impl FnMut(&mut Self, Point) -> R) -> Result<R, Halt> {
+        if self.is_in_scope() {
+            return Self::atomically(self, Scope::everything(), |worker| work(worker, point));
+        }
+        Self::with_key(self, &Key { bytes: &[], id: KeyId::at(point) }, |worker| work(worker, point))
+    }
+
+    fn next_occupied(&self, from: Point, end: Point) -> Option<Point> {
+        Some(self.store.index.skip_to(from..end, |shard| !shard.is_surely_empty())).filter(|&point| point < end)
+    }
+
+    /// Visits unexpired items from `cursor` on: about `most` of them, and at most one shard's. Returns the next cursor.
+    /// A walk starts at 0 and is over when 0 comes back. Any number is a safe cursor.
+    pub fn scan(&mut self, db: u8, cursor: u64, most: usize, mut visit: impl FnMut(Item)) -> Result<u64, Halt> {
+        self.need_everything_if_in_scope()?;
+        let end = Point::new(db, POSITIONS);
+        let Some(from) = self.next_occupied(Point::new(db, cursor.min(POSITIONS)), end) else { return Ok(0) };
+        let next = self.with_shard(from, |worker, from| {
+            let now = worker.now();
+            let shard = worker.held.shard(&worker.store.index, from);
+            let mut visit = |item: Item| {
+                if !now.has_reached(item.deadline()) {
+                    visit(item);
+                }
+                Some(item.header())
+            };
+            if from == shard.start() && shard.len() <= most {
+                shard.visit_items(|_| true, visit);
+                return shard.end();
+            }
+            let hasher = &worker.store.shared.hasher;
+            let ids = worker.scanned.ids_of(shard, hasher);
+            let ids = &ids[ids.partition_point(|id| id.point() < from)..];
+            // Keys at one position stay together.
+            let last = ids.get(most.max(1) - 1).map(|id| id.point());
+            let (wanted, rest) = ids.split_at(ids.partition_point(|id| last.is_none_or(|last| id.point() <= last)));
+            for &id in wanted {
+                // Two keys may have one id, so the search goes on to its end.
+                shard.find_where(id, |item| item.header().id(item.slot(), hasher) == id && visit(item).is_none());
+            }
+            rest.first().map_or(shard.end(), |id| id.point())
+        })?;
+        Ok(if next < end { next.position() } else { 0 })
+    }
+
+    /// Shards are passed over without their locks, which inside a scope must not be done beside other writers.
+    fn need_everything_if_in_scope(&mut self) -> Result<(), Halt> {
+        if self.is_in_scope() { Self::atomically(self, Scope::everything(), |_| ()) } else { Ok(()) }
+    }
+
+    /// Some key of the database, chosen by `random`.
+    pub fn random_key(&mut self, db: u8, random: u64) -> Result<Option<Vec<u8>>, Halt> {
+        self.need_everything_if_in_scope()?;
+        let (start, middle) = (Point::new(db, 0), Point::new(db, random % POSITIONS));
+        for (mut from, end) in [(middle, Point::new(db, POSITIONS)), (start, middle)] {
+            while let Some(point) = self.next_occupied(from, end) {
+                let key;
+                (key, from) = self.with_shard(point, |worker, point| {
+                    let now = worker.now();
+                    let shard = worker.held.shard(&worker.store.index, point);
+                    let item = shard.items_from((random >> 40) as usize).find(|item| !now.has_reached(item.deadline()));
+                    (item.map(|item| item.key().into_owned()), shard.end())
+                })?;
+                if key.is_some() {
+                    return Ok(key);
+                }
+            }
+        }
+        Ok(None)
+    }
+}
+
+impl<'s> Cache<'s> {
+    /// Some of them may have gone since.
+    fn ids_of(&mut self, shard: &mut Locked<'s>, hasher: &Hasher) -> &[KeyId] {
+        if !self.stamp.is_some_and(|earlier| shard.stamp().has_no_key_beyond(earlier)) {
+            self.ids.clear();
+            shard.visit_items(
+                |_| true,
+                |item| {
+                    self.ids.push(item.header().id(item.slot(), hasher));
+                    Some(item.header())
+                },
+            );
+            self.ids.sort_unstable_by_key(|id| (id.point(), *id));
+            self.ids.dedup();
+            self.stamp = Some(shard.stamp());
+        }
+        &self.ids
+    }
+}

@@ -1,0 +1,86 @@
+//! What a loop does for the store between requests. No step takes long or waits for another loop.
+
+use super::Worker;
+use super::room::Progress;
+use crate::store::gate::Exclusive;
+
+/// A class is compacted unasked once it has this many pages' worth of free slots.
+const SPARE_PAGES: usize = 4;
+/// The rounds of waiting that upkeep first allows others to leave the gate: about a millisecond.
+const FIRST_PATIENCE: u32 = 160;
+
+/// What is left to do, from the least to the most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Upkeep {
+    Done,
+    /// There is more, which waits for another thread. Come back in a millisecond or so.
+    Stalled,
+    Busy,
+}
+
+#[derive(Default)]
+pub struct State {
+    /// How often closing the gate has failed since it last worked, and whether it has since the last tick.
+    failed_closings: u32,
+    has_failed_closing: bool,
+}
+
+impl<'s> Worker<'s> {
+    /// Call it about ten times a second. It gives back what an idle worker would otherwise sit on.
+    pub fn tick(&mut self) {
+        self.upkeep.has_failed_closing = false;
+        self.age_goal();
+        self.local.evictor.give_back_if_idle(&mut self.local.allocator);
+        self.local.allocator.empty_caches();
+        self.store.index.charge_new_levels(&mut self.local.allocator);
+        if self.store.pool().surplus() > self.store.pool().limit_pages() as isize / 3 * 2 {
+            self.local.shared.policy.set_has_queue(false);
+        }
+    }
+
+    /// Closing the gate holds up the other loops while it waits. So after a failure it is not tried until the next
+    /// tick, and then for a little longer, since loops that outnumber the cores are slow to leave.
+    pub(super) fn try_close_gate(&mut self) -> Option<Exclusive<'s>> {
+        if self.upkeep.has_failed_closing {
+            return None;
+        }
+        self.pass = None;
+        let exclusive = self.store.gate.try_close(FIRST_PATIENCE + 16 * self.upkeep.failed_closings);
+        self.upkeep.has_failed_closing = exclusive.is_none();
+        self.upkeep.failed_closings = if exclusive.is_none() { self.upkeep.failed_closings + 1 } else { 0 };
+        exclusive
+    }
+
+    /// One bounded step of each kind of upkeep, for worker `owner` of `owners`, which share out the partitions.
+    pub fn upkeep_step(&mut self, owner: usize, owners: usize) -> Upkeep {
+        let left = self.if_gate_is_open(|worker| worker.upkeep_inside_gate(owner, owners));
+        if owner == 0
+            && self.clock.now().has_reached(self.flush_at)
+            && let Some(exclusive) = self.try_close_gate()
+        {
+            self.flush_if_due_while(exclusive);
+            return Upkeep::Busy;
+        }
+        left.unwrap_or(Upkeep::Stalled)
+    }
+
+    fn upkeep_inside_gate(&mut self, owner: usize, owners: usize) -> Upkeep {
+        let mut left = match self.pursue_goal(8) {
+            Progress::Ready | Progress::Impossible => Upkeep::Done,
+            Progress::Blocked => Upkeep::Stalled,
+            Progress::UnderWay => Upkeep::Busy,
+        };
+        let mut is_busy = self.local.shared.graveyard.free_step(&mut self.local.allocator);
+        for partition in (owner..self.store.partitions.len()).step_by(owners) {
+            is_busy |= self.expire_step(partition);
+            left = left.max(self.capture_step(partition));
+        }
+        if owner == 0 {
+            is_busy |= self.store.pool().shrink_step(self.clock.now().ms) | self.pay_debt_step();
+            // What the graveyard holds cannot be moved.
+            is_busy = is_busy || self.compact_step(SPARE_PAGES) || self.weed_queue_step();
+        }
+        self.local.allocator.end_command();
+        if is_busy { Upkeep::Busy } else { left }
+    }
+}

@@ -1,0 +1,295 @@
+//! A hashbrown table of slots that lives in a slot itself, so that the index shares the items' memory limit and
+//! huge pages.
+
+use std::alloc::Layout;
+use std::cell::Cell;
+use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use allocator_api2::alloc::{AllocError, Allocator, Global};
+use hashbrown::HashTable;
+
+use super::prefetch::{peek, prefetch};
+use super::slot::{Slot, SlotNumber};
+
+const ENTRY_BYTES: usize = size_of::<Slot>();
+/// How many control bytes hashbrown reads at a time, at most.
+const GROUP_BYTES: usize = 16;
+pub const MIN_BUCKETS: usize = 16;
+
+/// Lends the table's slot, once, or else the heap's memory. A table that tried to grow would get an error.
+struct Lender(Cell<Source>);
+
+/// The address of a slot, or one of these constants.
+type Source = *mut u8;
+const HEAP: Source = std::ptr::null_mut();
+const SPENT: Source = std::ptr::without_provenance_mut(1);
+
+// SAFETY: the address is that of a `Slot`, which is `Send` and moves with this allocator.
+unsafe impl Send for Lender {}
+
+// SAFETY: a block from the heap goes back to the heap. The block in a slot is handed out once. It fits, as
+// `Table::new` checks the slot against the size and alignment that are checked here, and it stays valid while the
+// allocator lives, because `Table` keeps the slot until the table and its allocator are dropped.
+unsafe impl Allocator for Lender {
+    fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
+        match self.0.get() {
+            HEAP => Global.allocate(layout),
+            SPENT => Err(AllocError),
+            address => {
+                self.0.set(SPENT);
+                // SAFETY: `Table::new` has just written the slot's length at its start, which is aligned.
+                let len = unsafe { address.cast::<usize>().read() };
+                let fits = layout.size() <= len && layout.align() <= GROUP_BYTES;
+                let start = NonNull::new(address).filter(|_| fits).ok_or(AllocError)?;
+                Ok(NonNull::slice_from_raw_parts(start, layout.size()))
+            }
+        }
+    }
+
+    unsafe fn deallocate(&self, address: NonNull<u8>, layout: Layout) {
+        if self.0.get() == HEAP {
+            // SAFETY: the caller passes a block of ours, and ours all came from the heap.
+            unsafe { Global.deallocate(address, layout) }
+        }
+    }
+}
+
+/// It never grows by itself. Dropping it loses its slots, so callers drain it and take its memory back.
+#[repr(C)]
+pub struct Table {
+    entries: HashTable<Slot, Lender>,
+    memory: Option<Slot>,
+}
+
+impl Default for Table {
+    fn default() -> Self {
+        Self { entries: HashTable::new_in(Lender(Cell::new(SPENT))), memory: None }
+    }
+}
+
+impl Table {
+    /// The memory that a table of this many buckets takes.
+    pub const fn bytes_for(buckets: usize) -> usize {
+        buckets * (ENTRY_BYTES + 1) + GROUP_BYTES
+    }
+
+    pub const fn capacity_of(buckets: usize) -> usize {
+        buckets / 8 * 7
+    }
+
+    /// `buckets` is a power of two from [`MIN_BUCKETS`] on. Without `memory`, the table is on the heap.
+    pub fn new(buckets: usize, mut memory: Option<Slot>) -> Self {
+        let source = memory.as_mut().map_or(HEAP, |slot| {
+            let len = slot.len();
+            slot[..size_of::<usize>()].copy_from_slice(&len.to_ne_bytes());
+            assert!(slot.as_ptr().addr().is_multiple_of(GROUP_BYTES) && len >= Self::bytes_for(buckets));
+            slot.bytes().as_ptr().cast()
+        });
+        let entries = HashTable::with_capacity_in(Self::capacity_of(buckets), Lender(Cell::new(source)));
+        assert_eq!(entries.num_buckets(), buckets);
+        Self { entries, memory }
+    }
+
+    pub fn into_memory(self) -> Option<Slot> {
+        drop(self.entries);
+        self.memory
+    }
+
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    /// Zero for a table with no memory.
+    #[inline]
+    pub fn buckets(&self) -> usize {
+        self.entries.num_buckets() & !1
+    }
+
+    /// Whether entries and tombstones have used up the room, so that `insert` may not be called.
+    #[inline(always)]
+    pub fn is_exhausted(&self) -> bool {
+        self.entries.len() == self.entries.capacity()
+    }
+
+    /// The bucket of the first slot for `hash` that `is_it`.
+    #[inline(always)]
+    pub fn find(&self, hash: u64, mut is_it: impl FnMut(&Slot) -> bool) -> Option<usize> {
+        self.entries.find_bucket_index(hash, |slot| is_it(slot))
+    }
+
+    #[inline(always)]
+    pub fn get(&self, bucket: usize) -> Option<&Slot> {
+        self.entries.get_bucket(bucket)
+    }
+
+    /// Panics if the bucket is empty.
+    #[inline(always)]
+    pub fn at(&mut self, bucket: usize) -> Occupied<'_> {
+        let bytes = self.entries.get_bucket(bucket).expect("the bucket is in use").bytes();
+        Occupied { table: self, bucket, bytes }
+    }
+
+    /// Returns the slot's bucket.
+    #[inline(always)]
+    pub fn insert(&mut self, hash: u64, slot: Slot) -> usize {
+        self.entries.insert_unique(hash, slot, |_| unreachable!("an exhausted table is rebuilt first")).bucket_index()
+    }
+
+    /// The buckets that are in use.
+    pub fn used_buckets(&self) -> impl Iterator<Item = usize> {
+        self.entries.iter_buckets()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Slot> + Clone {
+        self.entries.iter()
+    }
+
+    pub fn drain(&mut self) -> impl Iterator<Item = Slot> {
+        self.entries.drain()
+    }
+}
+
+/// A slot in a table, whose address is already worked out.
+pub struct Occupied<'t> {
+    table: &'t mut Table,
+    bucket: usize,
+    /// Those of the slot in `bucket`.
+    bytes: NonNull<[u8]>,
+}
+
+impl<'t> Occupied<'t> {
+    #[inline(always)]
+    pub fn into_bytes(self) -> &'t [u8] {
+        // SAFETY: as in `deref`; the table stays borrowed for as long as the result lives.
+        unsafe { self.bytes.as_ref() }
+    }
+
+    #[inline]
+    pub fn replace(&mut self, slot: Slot) -> Slot {
+        self.bytes = slot.bytes();
+        std::mem::replace(self.table.entries.get_bucket_mut(self.bucket).expect("the bucket is in use"), slot)
+    }
+
+    /// Also gives the table back.
+    #[inline]
+    pub fn remove(self) -> (Slot, &'t mut Table) {
+        let slot = self.table.entries.get_bucket_entry(self.bucket).ok().expect("the bucket is in use").remove().0;
+        (slot, self.table)
+    }
+}
+
+impl Deref for Occupied<'_> {
+    type Target = [u8];
+
+    #[inline(always)]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the slot that owns these bytes is in the table, which nobody else can reach while we borrow it.
+        unsafe { self.bytes.as_ref() }
+    }
+}
+
+impl DerefMut for Occupied<'_> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`, and `&mut self` excludes every other borrow.
+        unsafe { self.bytes.as_mut() }
+    }
+}
+
+/// Tells threads that do not hold a table's lock where it is, so that they can prefetch what a lookup will read.
+///
+/// They rely on hashbrown's layout: the entries in reverse, then a control byte for each. Were that to change, or the
+/// table to move meanwhile, they would only fetch the wrong lines.
+#[derive(Default)]
+pub struct TableHint(AtomicUsize);
+
+/// The bits of a hint above the address of the control bytes hold the logarithm of the number of buckets.
+const ADDRESS_BITS: u32 = 56;
+
+impl TableHint {
+    pub fn publish(&self, table: &Table) {
+        let control = table.memory.as_ref().map(|slot| slot.bytes().as_ptr().expose_provenance());
+        let control = control.map_or(0, |start| start + table.buckets() * ENTRY_BYTES);
+        self.0.store(control | (table.entries.num_buckets().ilog2() as usize) << ADDRESS_BITS, Relaxed);
+    }
+
+    /// Whether the table has no memory, and so no entries.
+    #[inline]
+    pub fn is_unallocated(&self) -> bool {
+        self.0.load(Relaxed) == 0
+    }
+
+    /// Starts loading the first group that a probe for `hash` reads.
+    #[inline(always)]
+    pub fn prefetch(&self, hash: u64) -> Option<Probe> {
+        let word = self.0.load(Relaxed);
+        let (control, mask) = (word % (1 << ADDRESS_BITS), (1 << (word >> ADDRESS_BITS)) - 1);
+        if control == 0 {
+            return None;
+        }
+        let bucket = hash as usize & mask;
+        let entry = control - (bucket + 1) * ENTRY_BYTES;
+        for address in [control + bucket, control + bucket + GROUP_BYTES - 1, entry + 4, entry - 7 * ENTRY_BYTES] {
+            prefetch(std::ptr::without_provenance(address));
+        }
+        Some(Probe { control, mask: mask as u16, bucket: bucket as u16, tag: (hash >> 57) as u8 })
+    }
+}
+
+/// A lookup whose first group is on its way.
+#[derive(Clone, Copy)]
+pub struct Probe {
+    control: usize,
+    mask: u16,
+    bucket: u16,
+    tag: u8,
+}
+
+impl Probe {
+    /// The slot that the lookup will probably find. It may be any number at all.
+    #[inline(always)]
+    pub fn guess(self) -> Option<SlotNumber> {
+        const ONES: u64 = u64::MAX / 255;
+        let group = self.control + usize::from(self.bucket);
+        let matches = |offset: usize| {
+            // SAFETY: the group lies within what was once a table in a slot, and regions stay mapped.
+            let differences = u64::from_le(unsafe { peek(group + offset) }) ^ (ONES * u64::from(self.tag));
+            differences.wrapping_sub(ONES) & !differences & ONES << 7
+        };
+        let matches = u128::from(matches(0)) | u128::from(matches(8)) << 64;
+        if matches == 0 {
+            return None;
+        }
+        let bucket = (usize::from(self.bucket) + matches.trailing_zeros() as usize / 8) & usize::from(self.mask);
+        // SAFETY: as above, for one of the table's entries and the three bytes after it.
+        Some(SlotNumber::from_word(unsafe { peek(self.control - (bucket + 1) * ENTRY_BYTES) }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sys::arena::Page;
+    use crate::sys::slot::SlotPage;
+
+    #[test]
+    fn a_hint_leads_to_what_hashbrown_finds() {
+        let page = |slot_bytes| SlotPage::new(Page::take().unwrap(), slot_bytes, 0);
+        let (mut items, mut random) = (page(24), fastrand::Rng::with_seed(1));
+        let (mut table, hint) = (Table::new(1024, page(Table::bytes_for(1024)).take()), TableHint::default());
+        assert!(hint.is_unallocated());
+        hint.publish(&table);
+        let insert = |_| {
+            let (hash, slot) = (random.u64(..), items.take().unwrap());
+            let number = slot.number();
+            table.insert(hash, slot);
+            (hash, number)
+        };
+        let entries: Vec<_> = (0..600).map(insert).collect();
+        let right = entries.iter().filter(|&&(hash, number)| hint.prefetch(hash).unwrap().guess() == Some(number));
+        assert!(right.count() > 580);
+    }
+}
