@@ -8,7 +8,7 @@ use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 use socket2::Socket;
 
-use super::{Transport, closed};
+use super::{Transport, closed, uninterrupted};
 
 #[derive(Default)]
 struct Outbox {
@@ -49,7 +49,7 @@ impl Outbox {
     /// Sends until nothing is left or the socket is full. Says whether it is full.
     fn flush(&mut self, socket: &Socket) -> io::Result<bool> {
         while self.sent < self.bytes.len() {
-            match socket.send(&self.bytes[self.sent..]) {
+            match uninterrupted(|| socket.send(&self.bytes[self.sent..])) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(true),
                 sent => self.sent += sent?,
             }
@@ -100,7 +100,7 @@ impl Transport for Epoll<'_> {
     fn receive(&mut self) -> io::Result<Option<(usize, &[u8])>> {
         while let Some((connection, hung_up)) = self.readable.pop() {
             let mut socket = self.sockets[connection];
-            let len = match socket.read(&mut self.buffer) {
+            let len = match uninterrupted(|| socket.read(&mut self.buffer)) {
                 Ok(0) => return Err(closed()),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => continue,
                 read => read?,

@@ -37,6 +37,17 @@ pub fn closed() -> io::Error {
     io::Error::new(io::ErrorKind::UnexpectedEof, "the server closed a connection")
 }
 
+/// Repeats a call for as long as it is interrupted. That needs no signal handler: a socket with a
+/// timeout also reports it after a stop and continue, or when io_uring has work for the thread.
+pub fn uninterrupted<T>(mut call: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    loop {
+        match call() {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            result => return result,
+        }
+    }
+}
+
 /// An open connection that is logged in and ready for load.
 pub struct Connection {
     pub socket: Socket,
@@ -56,7 +67,7 @@ pub fn connect(
     let ping = request::ping(protocol);
     let greeting = [login.as_deref(), Some(&ping), setup];
     let open = |_| {
-        let mut socket = open_socket(endpoint, timeout)?;
+        let mut socket = uninterrupted(|| open_socket(endpoint, timeout))?;
         let mut tls = tls.as_ref().map(tls::Connector::start).transpose()?;
         for request in greeting.into_iter().flatten() {
             match &mut tls {
@@ -97,7 +108,7 @@ fn ask(stream: &mut (impl Read + Write), protocol: Protocol, request: &[u8]) -> 
     let mut input = [0; 1024];
     let mut filled = 0;
     loop {
-        filled += match stream.read(&mut input[filled..]) {
+        filled += match uninterrupted(|| stream.read(&mut input[filled..])) {
             Ok(0) => return Err(closed().into()),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                 bail!("the server does not answer")
@@ -124,4 +135,55 @@ fn ask(stream: &mut (impl Read + Write), protocol: Protocol, request: &[u8]) -> 
 /// The start of a server's bytes, safe to print.
 pub fn quote(bytes: &[u8]) -> String {
     format!("\"{}\"", bytes[..bytes.len().min(120)].trim_ascii_end().escape_ascii())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Moves one byte at a time, and is interrupted before each.
+    struct Interrupting {
+        reply: &'static [u8],
+        request: Vec<u8>,
+        was_interrupted: bool,
+    }
+
+    impl Interrupting {
+        fn interrupt(&mut self) -> io::Result<()> {
+            self.was_interrupted = !self.was_interrupted;
+            if self.was_interrupted { Err(io::Error::from_raw_os_error(libc::EINTR)) } else { Ok(()) }
+        }
+    }
+
+    impl Read for Interrupting {
+        fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+            self.interrupt()?;
+            self.reply.read(&mut buffer[..1])
+        }
+    }
+
+    impl Write for Interrupting {
+        fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+            self.interrupt()?;
+            self.request.write(&bytes[..1])
+        }
+
+        fn flush(&mut self) -> io::Result<()> {
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn an_interrupted_greeting_goes_on() {
+        let cases = [("VERSION 1\r\n", None), ("VERS", Some("closed")), ("ERROR\r\n", Some("answered \"ERROR\""))];
+        for (reply, failure) in cases {
+            let mut stream = Interrupting { reply: reply.as_bytes(), request: Vec::new(), was_interrupted: false };
+            let result = ask(&mut stream, Protocol::Text, b"version\r\n");
+            assert_eq!(stream.request, b"version\r\n", "{reply:?}");
+            match failure {
+                None => result.unwrap(),
+                Some(reason) => assert!(result.unwrap_err().to_string().contains(reason), "{reply:?}"),
+            }
+        }
+    }
 }

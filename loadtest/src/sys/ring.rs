@@ -15,7 +15,7 @@ use io_uring::types::{BufRingEntry, CancelBuilder, Fixed, SubmitArgs, Timespec};
 use io_uring::{IoUring, cqueue, opcode, squeue};
 use socket2::Socket;
 
-use crate::net::{Transport, closed};
+use crate::net::{Transport, closed, uninterrupted};
 
 const BUFFERS: u16 = 128;
 /// Not a power of two, so that the buffers' first lines do not compete for one cache set.
@@ -60,7 +60,7 @@ impl Ring {
             .setup_submit_all()
             .build(entries)?;
         let descriptors: Vec<_> = sockets.iter().map(|socket| socket.as_raw_fd()).collect();
-        ring.submitter().register_files(&descriptors)?;
+        uninterrupted(|| ring.submitter().register_files(&descriptors))?;
         // SAFETY: an entry is plain integers, for which zero is a value.
         let offers: Box<Offers> = Box::new(unsafe { mem::zeroed() });
         let mut this = Self {
@@ -103,7 +103,7 @@ impl Ring {
     fn push(&mut self, operation: &squeue::Entry) -> io::Result<()> {
         // SAFETY: both callers pass such an operation, so its memory outlives it.
         while unsafe { self.ring.submission().push(operation) }.is_err() {
-            self.ring.submit()?;
+            uninterrupted(|| self.ring.submit())?;
         }
         Ok(())
     }
@@ -203,7 +203,7 @@ impl Drop for Ring {
             Ok(()) => true,
             Err(error) => error.kind() == io::ErrorKind::NotFound,
         };
-        let cancelled = is_gone(submitter.register_sync_cancel(None, CancelBuilder::any()));
+        let cancelled = is_gone(uninterrupted(|| submitter.register_sync_cancel(None, CancelBuilder::any())));
         // If the kernel may still use the memory, leaking it is the only safe course.
         if cancelled && is_gone(submitter.unregister_buf_ring(GROUP)) {
             // SAFETY: no operation is left and the list is withdrawn, so the kernel is done with all
