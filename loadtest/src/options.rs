@@ -101,6 +101,9 @@ pub struct Load {
     /// Sizes spread evenly over a range
     #[arg(long, value_name = "LOW-HIGH", value_parser = range::<LARGEST_VALUE>, conflicts_with = "data_size")]
     pub data_size_range: Option<(u32, u32)>,
+    /// Spread them on a logarithmic scale, so that each doubling is as common as the next
+    #[arg(long, requires = "data_size_range")]
+    pub data_size_log: bool,
     /// Sizes with weights
     #[arg(long, value_name = "BYTES:WEIGHT,...", value_parser = size_list, conflicts_with_all = ["data_size", "data_size_range"])]
     pub data_size_list: Option<Weights<u32>>,

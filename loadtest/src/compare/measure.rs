@@ -4,11 +4,11 @@ use std::path::Path;
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use clap::ValueEnum;
 
 use super::results::{Figure, Reading, Row, Series, Target, median};
-use super::scenarios::{Method, Scenario, TRACE};
+use super::scenarios::{Against, Method, Scenario, TRACE};
 use super::servers::{Installed, Program, Server, Setup};
 use super::{Entrant, Options, entrants};
 use crate::engine::stats::Tally;
@@ -59,8 +59,8 @@ impl Bench<'_> {
                 (vec![scenario.timed_load()?], figures.to_vec())
             }
         };
-        let peers: Vec<_> = self.installed.iter().map(|installed| installed.program).collect();
-        let entrants = entrants(scenario, &loads[0], &self.options.protocols, &peers)?;
+        let programs: Vec<_> = self.installed.iter().map(|installed| installed.program).collect();
+        let entrants = entrants(scenario, &loads[0], &self.options.protocols, &programs)?;
         if entrants.iter().all(|entrant| entrant.is_rival) {
             return Ok(Vec::new());
         }
@@ -88,7 +88,10 @@ impl Bench<'_> {
                     Series::new(*entrant, &rounds.iter().map(|round| round[index]).collect::<Vec<_>>())
                 })
             };
-            rows.extend(side(false).map(|ostia| Row::new(scenario, figure, target, ostia, side(true).collect())));
+            let (baselines, ours): (Vec<_>, Vec<_>) =
+                side(false).partition(|series| series.program == Program::Baseline);
+            let row = |ostia| Row::new(scenario, figure, target, ostia, side(true).collect()).with_baseline(&baselines);
+            rows.extend(ours.into_iter().map(row));
         }
         for row in &rows {
             if let Some((rival, hits)) = row.rival_with_other_hits() {
@@ -228,7 +231,9 @@ impl Bench<'_> {
         stages: &[Load],
         figures: &[(Figure, Target)],
     ) -> Result<Vec<Reading>> {
-        let server = self.start(entrant.program, scenario.setup)?;
+        let has_one_loop = entrant.is_rival && matches!(scenario.against, Against::OneLoop);
+        let loops = if has_one_loop { 1 } else { scenario.setup.loops };
+        let server = self.start(entrant.program, Setup { loops, ..scenario.setup })?;
         let memory = |field| memory_bytes(server.pid(), field);
         let resident_at_start = memory("VmRSS")?;
         let (mut errors, mut last) = (0, Tally::default());
@@ -248,6 +253,7 @@ impl Bench<'_> {
                 Figure::Resident => memory("VmRSS")? / MIB,
                 Figure::PeakOverLimit => memory("VmHWM")? / MIB / f64::from(scenario.setup.memory_mib),
                 Figure::Refused => errors as f64,
+                Figure::Held => last.hits as f64,
                 Figure::HitShare => hit_percent()?,
                 Figure::MissShare => 100.0 - hit_percent()?,
                 Figure::IdleCpu => idle_percent(&server)?,
@@ -260,7 +266,6 @@ impl Bench<'_> {
 
     fn start(&self, program: Program, setup: Setup) -> Result<Server> {
         let installed = self.installed.iter().find(|installed| installed.program == program);
-        ensure!(setup.loops <= self.cpus.len(), "there are too few processors");
         let installed = installed.context("it is not installed")?;
         let cpus = &self.cpus[..setup.loops.min(self.cpus.len() - usize::from(setup.apart))];
         Server::start(installed, setup, cpus, self.is_crowded(setup), self.scratch)

@@ -48,7 +48,10 @@ pub struct Options {
     /// [default: beside this program]
     #[arg(long, value_name = "PATH")]
     ostia: Option<PathBuf>,
-    /// More flags for ostia
+    /// Another build of ostia, which gets the same turns and gives the new/old ratios
+    #[arg(long, value_name = "PATH")]
+    baseline: Option<PathBuf>,
+    /// More flags for ostia and the baseline
     #[arg(long, value_name = "FLAGS", allow_hyphen_values = true)]
     ostia_flags: Option<String>,
     /// [default: memcached on PATH]
@@ -60,6 +63,9 @@ pub struct Options {
     /// [default: redis-server on PATH]
     #[arg(long, value_name = "PATH")]
     redis: Option<PathBuf>,
+    /// [default: pogocache on PATH]
+    #[arg(long, value_name = "PATH")]
+    pogocache: Option<PathBuf>,
 
     /// How the generator serves its sockets
     #[arg(long, value_enum, default_value_t = Io::Auto)]
@@ -132,6 +138,9 @@ pub fn run(options: &Options) -> Result<()> {
         for row in bench.measure(scenario)? {
             let ratio = render::ratio(&row).unwrap_or_default();
             eprint!("   {} {} {ratio}", row.ostia.protocol.name(), quantity(row.ostia.median.value));
+            if let Some(ratio) = row.to_baseline {
+                eprint!(" new/old {:.3}", ratio.median);
+            }
             rows.push(row);
         }
         eprintln!();
@@ -147,11 +156,15 @@ pub fn run(options: &Options) -> Result<()> {
     Ok(())
 }
 
-/// Finds ostia, then the peers. One that the user named must be there; another may be missing.
+/// Finds ostia, the baseline and the peers. One that the user named must be there; another may be missing.
 fn find_programs(options: &Options, notes: &mut Vec<String>) -> Result<Vec<Installed>> {
     let flags = options.ostia_flags.as_deref().unwrap_or_default();
     let mut installed = vec![Installed::find(Program::Ostia, options.ostia.as_deref(), flags)?];
-    for (peer, path) in Program::PEERS.into_iter().zip([&options.memcached, &options.valkey, &options.redis]) {
+    if let Some(path) = &options.baseline {
+        installed.push(Installed::find(Program::Baseline, Some(path), flags)?);
+    }
+    let paths = [&options.memcached, &options.valkey, &options.redis, &options.pogocache];
+    for (peer, path) in Program::PEERS.into_iter().zip(paths) {
         if options.peers.as_ref().is_some_and(|peers| !peers.contains(&peer)) {
             continue;
         }
@@ -171,24 +184,24 @@ fn describe_machine(cpus: &[usize]) -> Result<String> {
     Ok(format!("{model}, {} processors, Linux {}", cpus.len(), kernel.trim()))
 }
 
-/// Who takes part: ostia on each wanted protocol, then its rivals, if they have the commands.
-fn entrants(scenario: &Scenario, load: &Load, protocols: &[Protocol], peers: &[Program]) -> Result<Vec<Entrant>> {
-    let ours = scenario.protocols.iter().filter(|protocol| protocols.contains(protocol));
-    let mut entrants: Vec<_> =
-        ours.map(|&protocol| Entrant { program: Program::Ostia, protocol, is_rival: false }).collect();
+/// Who takes part: ostia and the baseline on each wanted protocol, then the rivals, if they have the commands.
+fn entrants(scenario: &Scenario, load: &Load, protocols: &[Protocol], installed: &[Program]) -> Result<Vec<Entrant>> {
+    let mut entrants = Vec::new();
+    for &protocol in scenario.protocols.iter().filter(|protocol| protocols.contains(protocol)) {
+        let builds = installed.iter().filter(|program| program.is_ostia());
+        entrants.extend(builds.map(|&program| Entrant { program, protocol, is_rival: false }));
+    }
     let rivals = match scenario.against {
-        Against::Peers(named) => named.iter().copied().filter(|peer| peers.contains(peer)).collect(),
-        Against::OwnText => vec![Program::Ostia],
+        Against::Peers(named) => named.iter().copied().filter(|peer| installed.contains(peer)).collect(),
+        Against::OwnText | Against::OneLoop => vec![Program::Ostia],
     };
-    entrants.extend(rivals.into_iter().map(|program| {
-        let is_redis = matches!(program, Program::Valkey | Program::Redis);
-        Entrant { program, protocol: if is_redis { Protocol::Resp } else { Protocol::Text }, is_rival: true }
+    entrants.extend(rivals.into_iter().map(|program| Entrant {
+        program,
+        protocol: program.protocols()[0],
+        is_rival: true,
     }));
     let commands = named_commands(load)?;
-    entrants.retain(|entrant| {
-        commands.iter().all(|(command, _)| {
-            command.form(entrant.protocol).is_some() && !(command.is_roma() && entrant.program == Program::Memcached)
-        })
-    });
+    entrants
+        .retain(|entrant| commands.iter().all(|(command, _)| entrant.program.has_command(command, entrant.protocol)));
     Ok(entrants)
 }

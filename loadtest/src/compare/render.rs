@@ -5,7 +5,7 @@ use std::fmt;
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
-use super::results::{Figure, Row, Series, Target};
+use super::results::{Figure, Ratio, Row, Series, Target};
 use super::servers::{Installed, Program};
 use crate::report::chart::{Bars, Group};
 use crate::report::html::escape;
@@ -26,13 +26,20 @@ impl Comparison<'_> {
     /// One suite's rows. A peer that took no part in it gets no column.
     fn table(&self, rows: &[Row]) -> Table {
         let took_part = |peer: &Program| rows.iter().flat_map(|row| &row.rivals).any(|rival| rival.program == *peer);
-        let peers: Vec<_> = Program::PEERS.into_iter().filter(took_part).collect();
+        let own_rival = rows[0].own_rival.filter(|_| rows.iter().all(|row| row.own_rival.is_some()));
+        let rivals = own_rival.map(|_| Program::Ostia).into_iter().chain(Program::PEERS);
+        let peers: Vec<_> = rivals.filter(took_part).collect();
+        let has_baseline = rows.iter().any(|row| row.baseline.is_some());
         let is_speed = rows[0].figure == Figure::Throughput;
         let mut heading = vec!["scenario", if is_speed { "protocol" } else { "figure" }, "ostia"];
-        heading.extend(peers.iter().map(|peer| peer.name()));
+        heading.extend(peers.iter().map(|peer| own_rival.filter(|_| peer.is_ostia()).unwrap_or(peer.name())));
         heading.extend(["ratio", "target", "met"]);
         if is_speed {
             heading.extend(["range", "ostia ns", "rival ns", "generator ns", "hits"]);
+        }
+        if has_baseline {
+            heading.extend(["baseline", "new/old"]);
+            heading.extend(is_speed.then_some(["new/old range", "baseline ns"]).into_iter().flatten());
         }
         let mut table = Table::new(2, heading);
         for row in rows {
@@ -40,15 +47,23 @@ impl Comparison<'_> {
             let kind = if is_speed { row.ostia.protocol.name() } else { row.figure.label() };
             let mut cells = vec![Some(row.scenario.to_owned()), Some(kind.to_owned()), Some(value(&row.ostia))];
             cells.extend(peers.iter().map(|&peer| row.rivals.iter().find(|rival| rival.program == peer).map(value)));
-            cells.extend([ratio(row), target(row.target), row.met.map(|met| if met { "yes" } else { "NO" }.into())]);
+            cells.extend([ratio(row), target(row.target), row.met.map(verdict)]);
             if is_speed {
                 cells.extend([
-                    row.ratio.map(|ratio| format!("{:.2}-{:.2}", ratio.lowest, ratio.highest)),
+                    row.ratio.map(range),
                     row.ostia.median.server_ns.map(quantity),
                     row.rivals.first().and_then(|best| best.median.server_ns).map(quantity),
                     row.ostia.median.generator_ns.map(quantity),
                     row.ostia.median.hit_percent.map(|percent| format!("{percent:.0}%")),
                 ]);
+            }
+            if has_baseline {
+                let baseline = row.baseline.as_ref();
+                cells.extend([baseline.map(value), row.to_baseline.map(fine_ratio)]);
+                if is_speed {
+                    let server_ns = baseline.and_then(|baseline| baseline.median.server_ns);
+                    cells.extend([row.to_baseline.map(range), server_ns.map(quantity)]);
+                }
             }
             table.push(cells.into_iter().map(Option::unwrap_or_default));
         }
@@ -70,7 +85,9 @@ impl Comparison<'_> {
                 Program::Ostia => bar(rival, rival.protocol.name().into()),
                 peer => bar(rival, peer.name().into()),
             });
-            Group { name: rows[0].scenario.into(), bars: ours.chain(rivals).collect() }
+            let baselines = rows.iter().flat_map(|row| &row.baseline);
+            let baselines = baselines.map(|baseline| bar(baseline, format!("baseline {}", baseline.protocol.name())));
+            Group { name: rows[0].scenario.into(), bars: ours.chain(baselines).chain(rivals).collect() }
         };
         let scenarios = self.rows.chunk_by(|a, b| a.scenario == b.scenario);
         let groups: Vec<_> = scenarios.filter(|rows| rows[0].figure == Figure::Throughput).map(group).collect();
@@ -81,8 +98,23 @@ impl Comparison<'_> {
 }
 
 pub fn ratio(row: &Row) -> Option<String> {
-    let own = row.rivals.first()?.program == Program::Ostia;
-    Some(format!("{:.2}x{}", row.ratio?.median, if own { " text" } else { "" }))
+    Some(match row.own_rival {
+        Some(label) => format!("{}x {label}", fine_ratio(row.ratio?)),
+        None => format!("{:.2}x", row.ratio?.median),
+    })
+}
+
+/// For two runs of ostia, where a few percent matter.
+pub fn fine_ratio(ratio: Ratio) -> String {
+    format!("{:.3}", ratio.median)
+}
+
+pub fn range(ratio: Ratio) -> String {
+    format!("{:.2}-{:.2}", ratio.lowest, ratio.highest)
+}
+
+pub fn verdict(met: bool) -> String {
+    if met { "yes" } else { "NO" }.into()
 }
 
 fn target(target: Target) -> Option<String> {

@@ -20,6 +20,8 @@ pub enum Figure {
     Resident,
     PeakOverLimit,
     Refused,
+    /// The keys that the last stage found.
+    Held,
     HitShare,
     MissShare,
     IdleCpu,
@@ -36,6 +38,7 @@ impl Figure {
             Self::Resident => "resident MiB",
             Self::PeakOverLimit => "peak resident / limit",
             Self::Refused => "requests refused",
+            Self::Held => "items held",
             Self::HitShare => "hits, %",
             Self::MissShare => "misses, %",
             Self::IdleCpu => "idle CPU, %",
@@ -43,7 +46,7 @@ impl Figure {
     }
 
     fn more_is_better(self) -> bool {
-        matches!(self, Self::Throughput | Self::HitShare)
+        matches!(self, Self::Throughput | Self::Held | Self::HitShare)
     }
 }
 
@@ -105,14 +108,30 @@ pub struct Row {
     pub ratio: Option<Ratio>,
     pub target: Target,
     pub met: Option<bool>,
+    /// How ostia is run when it is its own rival.
+    pub own_rival: Option<&'static str>,
+    /// The other build, on the same protocol. It has no part in the verdict.
+    pub baseline: Option<Series>,
+    pub to_baseline: Option<Ratio>,
 }
 
-/// ostia over the best rival, taken round by round so that the machine's drift cancels.
+/// One series over another, taken round by round so that the machine's drift cancels.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Ratio {
     pub median: f64,
     pub lowest: f64,
     pub highest: f64,
+}
+
+impl Ratio {
+    pub fn of(over: &[f64], under: &[f64]) -> Option<Self> {
+        let ratios = over.iter().zip(under).map(|(over, under)| over / under).filter(|ratio| !ratio.is_nan());
+        Some(Self {
+            median: median(ratios.clone())?,
+            lowest: ratios.clone().reduce(f64::min)?,
+            highest: ratios.reduce(f64::max)?,
+        })
+    }
 }
 
 impl Row {
@@ -121,15 +140,7 @@ impl Row {
         if figure.more_is_better() {
             rivals.reverse();
         }
-        let ratio = rivals.first().and_then(|best| {
-            let ratios = ostia.rounds.iter().zip(&best.rounds).map(|(ours, theirs)| ours / theirs);
-            let ratios = ratios.filter(|ratio| !ratio.is_nan());
-            Some(Ratio {
-                median: median(ratios.clone())?,
-                lowest: ratios.clone().reduce(f64::min)?,
-                highest: ratios.reduce(f64::max)?,
-            })
-        });
+        let ratio = rivals.first().and_then(|best| Ratio::of(&ostia.rounds, &best.rounds));
         let met = match target {
             Target::RatioAtLeast(least) => ratio.map(|ratio| ratio.median >= least),
             Target::RatioAtMost(most) => ratio.map(|ratio| ratio.median <= most),
@@ -138,7 +149,28 @@ impl Row {
             Target::Open => None,
         };
         let (suite, load) = (scenario.suite, scenario.description());
-        Self { suite, scenario: scenario.name, load, figure, ostia, rivals, ratio, target, met }
+        let own_rival = scenario.against.own_label();
+        Self {
+            suite,
+            scenario: scenario.name,
+            load,
+            figure,
+            ostia,
+            rivals,
+            ratio,
+            target,
+            met,
+            own_rival,
+            baseline: None,
+            to_baseline: None,
+        }
+    }
+
+    /// Sets ostia beside the one of `baselines` that has its protocol.
+    pub fn with_baseline(self, baselines: &[Series]) -> Self {
+        let baseline = baselines.iter().find(|baseline| baseline.protocol == self.ostia.protocol).cloned();
+        let to_baseline = baseline.as_ref().and_then(|baseline| Ratio::of(&self.ostia.rounds, &baseline.rounds));
+        Self { baseline, to_baseline, ..self }
     }
 
     /// The best rival and its share of hits, if that is far from ostia's. A miss is the cheaper job.
@@ -181,6 +213,15 @@ mod tests {
             let actual = (row.rivals[0].program, row.ratio.unwrap().median, row.met);
             assert_eq!(actual, (best, ratio, met), "{figure:?} {target:?}");
         }
+    }
+
+    #[test]
+    fn the_baseline_is_taken_on_the_same_protocol_and_leaves_the_verdict_alone() {
+        let on_resp = Series { protocol: Protocol::Resp, ..series(Program::Baseline, [1.0; 3]) };
+        let (ostia, rivals) = (series(Program::Ostia, [4.0; 3]), vec![series(Program::Valkey, [2.0; 3])]);
+        let row = Row::new(&SCENARIOS[0], Figure::Throughput, Target::RatioAtLeast(2.0), ostia, rivals)
+            .with_baseline(&[on_resp, series(Program::Baseline, [8.0, 5.0, 4.0])]);
+        assert_eq!((row.to_baseline, row.met), (Some(Ratio { median: 0.8, lowest: 0.5, highest: 1.0 }), Some(true)));
     }
 
     #[test]

@@ -43,6 +43,18 @@ pub enum Against {
     Peers(&'static [Program]),
     /// ostia's own text protocol.
     OwnText,
+    /// ostia with one loop.
+    OneLoop,
+}
+
+impl Against {
+    pub fn own_label(self) -> Option<&'static str> {
+        match self {
+            Self::Peers(_) => None,
+            Self::OwnText => Some("text"),
+            Self::OneLoop => Some("-t 1"),
+        }
+    }
 }
 
 /// 1M keys of 20 B with 32 B values.
@@ -99,6 +111,28 @@ const fn stages(
     // and TCP halves its pace.
     let setup = Setup { link: Link::Unix, ..setup };
     Scenario { setup, method: Method::Stages(loads, figures), protocols: &[Text], ..speed(suite, name, "", "", 1.0) }
+}
+
+/// Three times the limit in values of 8 B to 5 kB, over connections on every loop; then every key is read.
+const MIXED_FILL: &[&str] = &[
+    "-w set -n allkeys --key-pattern sequential -c 128 --pipeline 16 --key-maximum 1000000 --data-size-range 8-5000 --data-size-log",
+    "-w get -n allkeys --key-pattern sequential -c 4 --pipeline 64 --key-maximum 1000000",
+];
+
+/// The first stage fills the cache; the second is counted.
+const MIXED_ZIPF: &[&str] = &[
+    "--set-on-miss -c 128 --pipeline 16 --key-pattern zipf --key-maximum 4000000 -n 32000 --data-size-range 8-5000 --data-size-log",
+    "--set-on-miss -c 128 --pipeline 16 --key-pattern zipf --key-maximum 4000000 -n 16000 --data-size-range 8-5000 --data-size-log --seed 2",
+];
+
+const fn capacity(
+    name: &'static str,
+    loops: usize,
+    loads: &'static [&'static str],
+    figures: &'static [(Figure, Target)],
+) -> Scenario {
+    let setup = Setup { memory_mib: 256, loops, ..ROOMY };
+    Scenario { against: Against::OneLoop, ..stages("capacity", name, setup, loads, figures) }
 }
 
 const fn only(protocol: &'static [Protocol], scenario: Scenario) -> Scenario {
@@ -175,6 +209,11 @@ pub const SCENARIOS: &[Scenario] = &[
         "--set-on-miss -c 1 --pipeline 64 -d 200 --key-pattern sequential --key-minimum 1000001 --key-maximum 1500000 -n allkeys",
         "-w get -c 1 --pipeline 64 --key-pattern sequential --key-maximum 30000 -n allkeys",
     ], &[(HitShare, AtLeast(90.0))]) },
+
+    capacity("items-8-loops", 8, MIXED_FILL, &[(Held, RatioAtLeast(0.95))]),
+    capacity("items-64-loops", 64, MIXED_FILL, &[(Held, RatioAtLeast(0.95))]),
+    capacity("misses-8-loops", 8, MIXED_ZIPF, &[(MissShare, RatioAtMost(1.02))]),
+    capacity("misses-64-loops", 64, MIXED_ZIPF, &[(MissShare, RatioAtMost(1.02))]),
 
     wide("all-misses", STANDARD, "--pipeline 16 --ratio 0:1 --key-minimum 2000001 --key-maximum 3000000"),
     wide("hot-key", STANDARD, "--pipeline 16 --key-maximum 1"),
@@ -278,7 +317,8 @@ mod tests {
             };
             for load in loads {
                 let load = load.unwrap_or_else(|error| panic!("{name}: {error}"));
-                let entrants = entrants(scenario, &load, ALL, &Program::PEERS).unwrap();
+                let programs = [&[Program::Ostia][..], &Program::PEERS].concat();
+                let entrants = entrants(scenario, &load, ALL, &programs).unwrap();
                 assert!(entrants.iter().any(|entrant| entrant.is_rival), "{name}");
                 assert!(entrants.iter().any(|entrant| !entrant.is_rival), "{name}");
             }

@@ -17,23 +17,32 @@ use tempfile::TempDir;
 
 use crate::net::quote;
 use crate::options::Endpoint;
+use crate::protocol::Protocol;
 use crate::sys::process;
+use crate::workload::catalog;
 
 const LOOPBACK: &str = "127.0.0.1";
 const START_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_CONNECTIONS: &str = "6000";
+const POGOCACHE_COMMANDS: &[&str] =
+    &["set", "get", "mget", "touch", "add", "replace", "delete", "fill-number", "incr", "fill-blob", "append"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Program {
     #[value(skip)]
     Ostia,
+    /// Another build of ostia.
+    #[value(skip)]
+    Baseline,
     Memcached,
     Valkey,
     Redis,
+    Pogocache,
 }
 
 impl Program {
-    pub const PEERS: [Self; 3] = [Self::Memcached, Self::Valkey, Self::Redis];
+    pub const PEERS: [Self; 4] = [Self::Memcached, Self::Valkey, Self::Redis, Self::Pogocache];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -41,18 +50,43 @@ impl Program {
             Self::Memcached => "memcached",
             Self::Valkey => "valkey",
             Self::Redis => "redis",
+            Self::Pogocache => "pogocache",
+            Self::Baseline => "baseline",
         }
     }
 
+    pub fn is_ostia(self) -> bool {
+        matches!(self, Self::Ostia | Self::Baseline)
+    }
+
+    /// The protocols that it can be driven over, with the usual one first.
+    pub fn protocols(self) -> &'static [Protocol] {
+        match self {
+            Self::Ostia | Self::Baseline => Protocol::value_variants(),
+            Self::Memcached => &[Protocol::Text],
+            Self::Valkey | Self::Redis => &[Protocol::Resp],
+            Self::Pogocache => &[Protocol::Resp, Protocol::Text],
+        }
+    }
+
+    pub fn has_command(self, command: &catalog::Command, protocol: Protocol) -> bool {
+        let is_known = match self {
+            Self::Memcached => !command.is_roma(),
+            Self::Pogocache => POGOCACHE_COMMANDS.contains(&command.name),
+            _ => true,
+        };
+        is_known && command.form(protocol).is_some()
+    }
+
     fn has_memcached_flags(self) -> bool {
-        matches!(self, Self::Ostia | Self::Memcached)
+        self.is_ostia() || self == Self::Memcached
     }
 
     /// ostia is beside this program; the peers are on `PATH`.
     fn usual_paths(self) -> Result<Vec<PathBuf>> {
         let file = match self {
-            Self::Ostia => return Ok(vec![env::current_exe()?.with_file_name("ostia")]),
-            Self::Memcached => "memcached".into(),
+            Self::Ostia | Self::Baseline => return Ok(vec![env::current_exe()?.with_file_name("ostia")]),
+            Self::Memcached | Self::Pogocache => self.name().into(),
             Self::Valkey | Self::Redis => format!("{}-server", self.name()),
         };
         let folders = env::var_os("PATH").unwrap_or_default();
@@ -64,7 +98,7 @@ impl Program {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Setup {
     pub memory_mib: u32,
-    /// Valkey's and Redis's policy at the limit. Without one they get no limit, which is fastest.
+    /// Valkey's and Redis's policy at the limit. Without one they and Pogocache get no limit, which is fastest.
     pub evicts: Option<&'static str>,
     pub loops: usize,
     /// Keeps the loops off the generator's processor, even if they must then share one.
@@ -102,8 +136,9 @@ impl Installed {
         let flag = if program.has_memcached_flags() { "-V" } else { "--version" };
         let output = Command::new(&path).arg(flag).output().with_context(|| format!("cannot run {path:?}"))?;
         let banner = String::from_utf8_lossy(&output.stdout);
+        let name = if program.is_ostia() { Program::Ostia.name() } else { program.name() };
         // Valkey installs itself under Redis's name too.
-        ensure!(banner.to_lowercase().starts_with(program.name()), "{path:?} is not {}", program.name());
+        ensure!(banner.to_lowercase().starts_with(name), "{path:?} is not {name}");
         let mut words = banner.split_whitespace().map(|word| word.trim_start_matches("v="));
         let version = words.find(|word| word.starts_with(|letter: char| letter.is_ascii_digit()));
         let version = version.with_context(|| format!("{path:?} does not tell its version"))?;
@@ -129,6 +164,8 @@ impl Server {
         let mut command = Command::new(&installed.path);
         if installed.program.has_memcached_flags() {
             add_memcached_flags(&mut command, setup, &endpoint, folder.path());
+        } else if installed.program == Program::Pogocache {
+            add_pogocache_flags(&mut command, setup, &endpoint, folder.path());
         } else {
             add_redis_flags(&mut command, setup, &endpoint, folder.path());
             // Their I/O threads spin, which only harms them without a processor each.
@@ -206,7 +243,7 @@ fn prepare_endpoint(folder: &Path, link: Link) -> Result<Endpoint> {
 }
 
 fn add_memcached_flags(command: &mut Command, setup: Setup, endpoint: &Endpoint, folder: &Path) {
-    command.args(["-t", &setup.loops.to_string(), "-m", &setup.memory_mib.to_string(), "-c", "6000"]);
+    command.args(["-t", &setup.loops.to_string(), "-m", &setup.memory_mib.to_string(), "-c", MAX_CONNECTIONS]);
     match &endpoint.unix_socket {
         Some(path) => command.arg("-s").arg(path),
         None => command.args(["-l", LOOPBACK, "-p", &endpoint.port.to_string()]),
@@ -214,6 +251,22 @@ fn add_memcached_flags(command: &mut Command, setup: Setup, endpoint: &Endpoint,
     if endpoint.tls {
         let folder = folder.display();
         command.args(["-Z", "-o", &format!("ssl_chain_cert={folder}/cert.pem,ssl_key={folder}/key.pem")]);
+    }
+}
+
+fn add_pogocache_flags(command: &mut Command, setup: Setup, endpoint: &Endpoint, folder: &Path) {
+    let limit = setup.evicts.map_or("unlimited".into(), |_| format!("{}mb", setup.memory_mib));
+    command.args(["-h", LOOPBACK, "--threads", &setup.loops.to_string()]);
+    command.args(["--maxmemory", &limit, "--maxconns", MAX_CONNECTIONS]);
+    let port = endpoint.port.to_string();
+    if let Some(path) = &endpoint.unix_socket {
+        command.args(["-p", "0", "-s"]).arg(path);
+    } else if endpoint.tls {
+        command.args(["-p", "0", "--tlsport", &port]);
+        command.arg("--tlscert").arg(folder.join("cert.pem"));
+        command.arg("--tlskey").arg(folder.join("key.pem"));
+    } else {
+        command.args(["-p", &port]);
     }
 }
 

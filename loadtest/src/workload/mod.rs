@@ -242,6 +242,7 @@ fn key_len(load: &Load) -> usize {
 fn value_sizes(load: &Load) -> Vec<(u32, u32)> {
     match (&load.data_size_list, load.data_size_range) {
         (Some(Weights(sizes)), _) => sizes.clone(),
+        (None, Some(range)) if load.data_size_log => log_steps(range, SIZE_STEPS).map(|size| (size, 1)).collect(),
         (None, Some(range)) => steps(range, SIZE_STEPS).into_iter().map(|size| (size, 1)).collect(),
         (None, None) => vec![(load.data_size, 1)],
     }
@@ -251,6 +252,12 @@ fn value_sizes(load: &Load) -> Vec<(u32, u32)> {
 fn steps((low, high): (u32, u32), most: u32) -> Vec<u32> {
     let gaps = u64::from((high - low).min(most - 1));
     (0..=gaps).map(|step| low + (u64::from(high - low) * step / gaps.max(1)) as u32).collect()
+}
+
+/// `count` numbers with a constant factor between them, both ends included.
+fn log_steps((low, high): (u32, u32), count: u32) -> impl Iterator<Item = u32> {
+    let (low, high) = (f64::from(low), f64::from(high));
+    (0..count).map(move |step| (low * (high / low).powf(f64::from(step) / f64::from(count - 1))).round() as u32)
 }
 
 fn key_source(load: &Load) -> Result<Keys> {
@@ -299,6 +306,13 @@ mod tests {
             request.len() > 5000
         };
         assert!((95..=105).contains(&(0..1000).filter(is_large).count()));
+    }
+
+    #[test]
+    fn logarithmic_sizes_span_their_range() {
+        let sizes = value_sizes(&Load::from_words("--data-size-range 8-5000 --data-size-log").unwrap());
+        let below_the_geometric_mean = sizes.iter().filter(|&&(size, _)| size < 200).count();
+        assert_eq!((sizes[0].0, sizes[63].0, below_the_geometric_mean), (8, 5000, 32));
     }
 
     #[test]
