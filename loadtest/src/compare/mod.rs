@@ -4,6 +4,7 @@
 mod measure;
 mod render;
 mod results;
+mod scaling;
 pub mod scenarios;
 mod servers;
 
@@ -44,6 +45,12 @@ pub struct Options {
     /// The file for the `trace` scenario
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
+    /// N for the `scaling` suite [default: the processors that this program may use]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(2..=1024))]
+    loops: Option<u16>,
+    /// The memory limits for the `scaling` suite
+    #[arg(short, long, value_name = "MIB", value_delimiter = ',', default_value = "64,2048", value_parser = value_parser!(u32).range(1..))]
+    memory: Vec<u32>,
 
     /// [default: beside this program]
     #[arg(long, value_name = "PATH")]
@@ -97,7 +104,7 @@ impl fmt::Display for Entrant {
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    let mut chosen = scenarios::select(&options.scenarios)?;
+    let (mut chosen, streamed) = scenarios::select(&options.scenarios)?;
     report::check_writable([&options.json_out_file, &options.svg])?;
     if let Some(path) = &options.trace {
         // Otherwise a bad file would show late, and as a fault of each server.
@@ -147,13 +154,38 @@ pub fn run(options: &Options) -> Result<()> {
     }
     rows.sort_by_key(|row| SCENARIOS.iter().position(|scenario| scenario.name == row.scenario));
 
+    bench.servers.clear();
+
+    let mut suite = scaling::Suite::new(options, &installed, scratch.path(), &bench.cpus);
+    let scaling = measure_scaling(&mut suite, &streamed, &options.memory)?;
+    let notes = [bench.notes, suite.notes].concat();
+
     let (rounds, round_seconds) = (options.rounds, options.round_seconds.as_secs_f64());
-    let comparison = Comparison { machine, programs: &installed, rounds, round_seconds, rows, notes: bench.notes };
+    let comparison = Comparison { machine, programs: &installed, rounds, round_seconds, rows, scaling, notes };
     report::print(&comparison.to_string())?;
     report::save(&options.json_out_file, || Ok(serde_json::to_string_pretty(&comparison)? + "\n"))?;
     report::save(&options.svg, || comparison.chart())?;
-    ensure!(!bench.ostia_failed, "ostia failed a scenario; see the notes under the tables");
+    ensure!(!bench.ostia_failed && !suite.ostia_failed, "ostia failed a scenario; see the notes under the tables");
     Ok(())
+}
+
+fn measure_scaling(
+    suite: &mut scaling::Suite,
+    chosen: &[&scaling::scenarios::Scenario],
+    memory_limits: &[u32],
+) -> Result<Vec<scaling::results::Row>> {
+    let trials = memory_limits.iter().flat_map(|&limit| chosen.iter().map(move |scenario| (scenario, limit)));
+    let mut rows = Vec::new();
+    for (index, (scenario, limit)) in trials.enumerate() {
+        eprint!("[{}/{}] {} -m {limit}", index + 1, chosen.len() * memory_limits.len(), scenario.name);
+        for row in suite.measure(scenario, limit)? {
+            eprint!("   {} {:.2}", row.protocol.name(), row.share.map_or(f64::NAN, |share| share.median));
+            rows.push(row);
+        }
+        eprintln!();
+    }
+    rows.sort_by_key(|row| chosen.iter().position(|scenario| scenario.name == row.scenario));
+    Ok(rows)
 }
 
 /// Finds ostia, the baseline and the peers. One that the user named must be there; another may be missing.

@@ -1,9 +1,10 @@
-//! Every scenario of `compare`, as data. Loads are written in this program's own options.
+//! The scenarios of `compare`, as data. Loads are written in this program's own options.
 
 use anyhow::{Result, ensure};
 
 use super::results::Figure::{self, *};
 use super::results::Target::{self, *};
+use super::scaling::scenarios as scaling;
 use super::servers::{Link, Program, Setup};
 use crate::options::Load;
 use crate::protocol::Protocol::{self, Binary, Meta, Resp, Text};
@@ -283,22 +284,31 @@ impl Scenario {
     }
 }
 
-/// The scenarios with these names or in these suites, in the table's order.
-pub fn select(names: &[String]) -> Result<Vec<&'static Scenario>> {
-    let is_named = |scenario: &Scenario, name: &str| [scenario.name, scenario.suite, "all"].contains(&name);
-    for name in names {
+/// The suite, name and load of every scenario, those of `scaling` included.
+fn directory() -> impl Iterator<Item = (&'static str, &'static str, String)> {
+    let streamed = scaling::SCENARIOS.iter().map(|scenario| (scaling::SUITE, scenario.name, scenario.description()));
+    SCENARIOS.iter().map(|scenario| (scenario.suite, scenario.name, scenario.description())).chain(streamed)
+}
+
+/// The scenarios with these names or in these suites, in the order of their tables.
+pub fn select(names: &[String]) -> Result<(Vec<&'static Scenario>, Vec<&'static scaling::Scenario>)> {
+    let names_it = |word: &str, suite, name| [suite, name, "all"].contains(&word);
+    for word in names {
         ensure!(
-            SCENARIOS.iter().any(|scenario| is_named(scenario, name)),
-            "no scenario or suite is called {name:?}; `ostia-loadtest list` shows them"
+            directory().any(|(suite, name, _)| names_it(word, suite, name)),
+            "no scenario or suite is called {word:?}; `ostia-loadtest list` shows them"
         );
     }
-    Ok(SCENARIOS.iter().filter(|scenario| names.iter().any(|name| is_named(scenario, name))).collect())
+    let is_chosen = |suite, name| names.iter().any(|word| names_it(word, suite, name));
+    Ok((
+        SCENARIOS.iter().filter(|scenario| is_chosen(scenario.suite, scenario.name)).collect(),
+        scaling::SCENARIOS.iter().filter(|scenario| is_chosen(scaling::SUITE, scenario.name)).collect(),
+    ))
 }
 
 pub fn listing() -> String {
-    let line =
-        |scenario: &Scenario| format!("{:<10} {:<19} {}\n", scenario.suite, scenario.name, scenario.description());
-    format!("{:<10} {:<19} load\n", "suite", "scenario") + &SCENARIOS.iter().map(line).collect::<String>()
+    let lines = [("suite", "scenario", "load".to_owned())].into_iter().chain(directory());
+    lines.map(|(suite, name, load)| format!("{suite:<10} {name:<19} {load}\n")).collect()
 }
 
 #[cfg(test)]
@@ -307,10 +317,17 @@ mod tests {
     use crate::compare::entrants;
 
     #[test]
-    fn every_scenario_has_its_own_name_valid_loads_and_a_rival() {
+    fn every_scenario_has_its_own_name() {
+        for (_, name, _) in directory() {
+            let (plain, streamed) = select(&[name.to_owned()]).unwrap();
+            assert_eq!(plain.len() + streamed.len(), 1, "{name}");
+        }
+    }
+
+    #[test]
+    fn every_scenario_has_valid_loads_and_a_rival() {
         for scenario in SCENARIOS {
             let name = scenario.name;
-            assert_eq!(select(&[name.to_owned()]).unwrap().len(), 1, "{name}");
             let loads = match scenario.method {
                 Method::Stages(stages, _) => stages.iter().map(|stage| Load::from_words(stage)).collect(),
                 _ => vec![Load::from_words(scenario.data), scenario.timed_load()],

@@ -188,11 +188,18 @@ impl Server {
     /// Lets the server run during `work` and freezes it after, so that its background work never
     /// takes the processor from another's round.
     pub fn awake<T>(&self, work: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
-        let pid = Pid::from_raw(self.pid() as i32);
-        kill(pid, Signal::SIGCONT)?;
+        self.thaw()?;
         let result = work(self);
-        kill(pid, Signal::SIGSTOP)?;
+        self.freeze()?;
         result
+    }
+
+    pub fn thaw(&self) -> Result<()> {
+        Ok(kill(Pid::from_raw(self.pid() as i32), Signal::SIGCONT)?)
+    }
+
+    pub fn freeze(&self) -> Result<()> {
+        Ok(kill(Pid::from_raw(self.pid() as i32), Signal::SIGSTOP)?)
     }
 
     fn await_listening(&mut self) -> Result<()> {

@@ -77,7 +77,16 @@ pub fn cpu_time(pid: u32) -> Result<Duration> {
 
 /// A memory figure of a process, such as `VmRSS` or its peak `VmHWM`.
 pub fn memory_bytes(pid: u32, field: &str) -> Result<f64> {
-    let kibibytes = proc_field(&format!("/proc/{pid}/status"), field)?;
+    bytes_field(&format!("/proc/{pid}/status"), field)
+}
+
+/// What the machine can give without swapping.
+pub fn available_memory_bytes() -> Result<f64> {
+    bytes_field("/proc/meminfo", "MemAvailable")
+}
+
+fn bytes_field(path: &str, field: &str) -> Result<f64> {
+    let kibibytes = proc_field(path, field)?;
     Ok(kibibytes.trim_end_matches(" kB").parse::<f64>()? * 1024.0)
 }
 

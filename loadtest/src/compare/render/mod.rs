@@ -1,5 +1,7 @@
 //! A comparison as Markdown and as a chart. Its JSON is the same structure.
 
+mod scaling;
+
 use std::fmt;
 
 use anyhow::{Result, ensure};
@@ -19,6 +21,7 @@ pub struct Comparison<'a> {
     pub rounds: u32,
     pub round_seconds: f64,
     pub rows: Vec<Row>,
+    pub scaling: Vec<super::scaling::results::Row>,
     pub notes: Vec<String>,
 }
 
@@ -91,7 +94,7 @@ impl Comparison<'_> {
         };
         let scenarios = self.rows.chunk_by(|a, b| a.scenario == b.scenario);
         let groups: Vec<_> = scenarios.filter(|rows| rows[0].figure == Figure::Throughput).map(group).collect();
-        ensure!(!groups.is_empty(), "no speed was measured, so there is nothing to chart");
+        ensure!(!groups.is_empty(), "no speed was measured outside `scaling`, so there is nothing to chart");
         let title = "Keys a second, and the ratio to the fastest rival. Each load has its own scale.";
         Bars { title, legend, groups }.to_svg()
     }
@@ -105,15 +108,15 @@ pub fn ratio(row: &Row) -> Option<String> {
 }
 
 /// For two runs of ostia, where a few percent matter.
-pub fn fine_ratio(ratio: Ratio) -> String {
+fn fine_ratio(ratio: Ratio) -> String {
     format!("{:.3}", ratio.median)
 }
 
-pub fn range(ratio: Ratio) -> String {
+fn range(ratio: Ratio) -> String {
     format!("{:.2}-{:.2}", ratio.lowest, ratio.highest)
 }
 
-pub fn verdict(met: bool) -> String {
+fn verdict(met: bool) -> String {
     if met { "yes" } else { "NO" }.into()
 }
 
@@ -144,6 +147,7 @@ impl fmt::Display for Comparison<'_> {
         for rows in self.rows.chunk_by(|a, b| a.suite == b.suite) {
             write!(out, "\n### {}\n\n{}", rows[0].suite, self.table(rows))?;
         }
+        scaling::write(out, &self.scaling)?;
         if !self.notes.is_empty() {
             writeln!(out)?;
         }
