@@ -271,6 +271,8 @@ fn add_pogocache_flags(command: &mut Command, setup: Setup, endpoint: &Endpoint,
     } else if endpoint.tls {
         command.args(["-p", "0", "--tlsport", &port]);
         command.arg("--tlscert").arg(folder.join("cert.pem"));
+        // It does not start without an authority, though clients need no certificate.
+        command.arg("--tlscacert").arg(folder.join("cert.pem"));
         command.arg("--tlskey").arg(folder.join("key.pem"));
     } else {
         command.args(["-p", &port]);
