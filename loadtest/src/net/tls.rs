@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use rustls::client::Resumption;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms};
 use rustls::pki_types::pem::PemObject;
@@ -36,7 +37,7 @@ impl Connector {
             }
             None => bail!("--tls needs --cacert FILE or --tls-skip-verify"),
         };
-        let config = match endpoint.cert.as_ref().zip(endpoint.key.as_ref()) {
+        let mut config = match endpoint.cert.as_ref().zip(endpoint.key.as_ref()) {
             Some((chain, key)) => {
                 let key =
                     PrivateKeyDer::from_pem_file(key).with_context(|| format!("cannot read a key from {key:?}"))?;
@@ -44,6 +45,8 @@ impl Connector {
             }
             None => builder.with_no_client_auth(),
         };
+        // Handshakes are not timed, and Pogocache fails one that resumes a session.
+        config.resumption = Resumption::disabled();
         let name = endpoint.sni.as_ref().unwrap_or(&endpoint.server).clone().try_into()?;
         Ok(Self { config: config.into(), name })
     }
