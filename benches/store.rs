@@ -51,6 +51,7 @@ fn run(store: &Store, load: &Load, batches: u64) {
                 worker.prefetch(&keys);
             }
             for key in &keys {
+                worker.next_prefetched();
                 if random.u8(..10) < load.sets_in_ten {
                     put(worker, key, load.deadline);
                 } else {

@@ -128,35 +128,33 @@ impl Clock {
     }
 }
 
-/// One thread's view of a clock, which is cheap enough to consult for every command.
+/// One thread's view of a clock, which is cheap enough to consult for every command. It reads the clock again only
+/// when the processor's counter shows that the millisecond may have changed.
 pub struct Reader {
     clock: Arc<Clock>,
     last: Cell<Now>,
     last_us: Cell<u64>,
     last_ticks: Cell<u64>,
-    /// How long a reading is good for.
-    lifetime_ticks: u64,
+    /// How long the last reading is good for.
+    lifetime_ticks: Cell<u64>,
+    is_manual: bool,
 }
 
 impl Reader {
-    /// Some microseconds, which is nothing beside the milliseconds that deadlines are kept in.
-    const LIFETIME_TICKS: u64 = 1 << 14;
+    /// The slowest counter's rate.
+    const TICKS_PER_US: u64 = 500;
+    /// Time slices go by the readings too.
+    const LONGEST_LIFETIME_US: u64 = 100;
 
     pub fn new(clock: &Arc<Clock>) -> Self {
-        let lifetime_ticks = if clock.manual_ms.is_some() { 0 } else { Self::LIFETIME_TICKS };
-        Self {
-            clock: Arc::clone(clock),
-            last: clock.now().into(),
-            last_us: clock.line_us().into(),
-            last_ticks: ticks().into(),
-            lifetime_ticks,
-        }
+        let ((last_us, last_ticks, lifetime_ticks), is_manual) = (Default::default(), clock.manual_ms.is_some());
+        Self { clock: Arc::clone(clock), last: clock.now().into(), last_us, last_ticks, lifetime_ticks, is_manual }
     }
 
     #[inline(always)]
     pub fn now(&self) -> Now {
         let ticks = ticks();
-        if ticks.wrapping_sub(self.last_ticks.get()) >= self.lifetime_ticks {
+        if ticks.wrapping_sub(self.last_ticks.get()) >= self.lifetime_ticks.get() {
             self.read(ticks);
         }
         self.last.get()
@@ -170,17 +168,20 @@ impl Reader {
 
     #[inline(never)]
     fn read(&self, ticks: u64) {
+        let us = self.clock.line_us();
+        let lifetime_us = if self.is_manual { 0 } else { (999 - us % 1000).min(Self::LONGEST_LIFETIME_US) };
         self.last_ticks.set(ticks);
-        self.last_us.set(self.clock.line_us());
-        if self.last_us.get() / 1000 != self.last.get().ms {
-            self.last.set(self.clock.now_at(self.last_us.get() / 1000));
+        self.lifetime_ticks.set(lifetime_us * Self::TICKS_PER_US);
+        self.last_us.set(us);
+        if us / 1000 != self.last.get().ms {
+            self.last.set(self.clock.now_at(us / 1000));
         }
     }
 
     /// The latest reading, which may be as old as the thread's last call of [`Self::now`].
     #[inline(always)]
     pub fn recent(&self) -> Now {
-        if self.lifetime_ticks == 0 { self.now() } else { self.last.get() }
+        if self.is_manual { self.now() } else { self.last.get() }
     }
 }
 

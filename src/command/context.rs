@@ -112,8 +112,8 @@ impl<'s> Context<'s> {
 
     /// Call it before each prefetched key is used.
     #[inline(always)]
-    pub fn prefetch_next_value(&mut self) {
-        self.worker.prefetch_next_value();
+    pub fn next_prefetched(&mut self) {
+        self.worker.next_prefetched();
     }
 
     /// Runs a batch of requests, and then publishes what they counted.
@@ -134,7 +134,8 @@ impl<'s> Context<'s> {
         out: &mut Vec<u8>,
         mut work: impl FnMut(&mut Self, &mut Vec<u8>) -> R,
     ) -> Result<R, Halt> {
-        let mut mark = Mark::new(self, out);
+        self.counts.begin_command();
+        let mut mark = Mark::new(out, KeyCounts::forget_command);
         let result = Worker::with_key(
             &mut Owner(self),
             key,
@@ -159,7 +160,8 @@ impl<'s> Context<'s> {
         if !self.worker.is_in_scope() {
             self.counters.publish(&mut self.counts);
         }
-        let mut mark = Mark::new(self, out);
+        let before = self.counts;
+        let mut mark = Mark::new(out, |counts: &mut KeyCounts| *counts = before);
         let result = Worker::atomically(&mut Owner(self), scope, |Owner(cx)| {
             mark.begin_run(cx, out);
             work(cx, out)
@@ -188,7 +190,7 @@ impl<'s> Context<'s> {
         for chunk in keys.chunks(PREFETCH_KEYS) {
             self.prefetch(chunk);
             for key in chunk {
-                self.prefetch_next_value();
+                self.next_prefetched();
                 visit(self, key);
             }
         }
@@ -238,16 +240,16 @@ impl<'s> Context<'s> {
 }
 
 /// How things stood before a command, which each run of it starts from.
-struct Mark {
-    counts: KeyCounts,
+struct Mark<F> {
+    rewind_counts: F,
     out_len: usize,
     has_run: bool,
 }
 
-impl Mark {
+impl<F: Fn(&mut KeyCounts)> Mark<F> {
     #[inline(always)]
-    fn new(cx: &Context, out: &[u8]) -> Self {
-        Self { counts: cx.counts, out_len: out.len(), has_run: false }
+    fn new(out: &[u8], rewind_counts: F) -> Self {
+        Self { rewind_counts, out_len: out.len(), has_run: false }
     }
 
     #[inline(always)]
@@ -259,7 +261,7 @@ impl Mark {
 
     #[cold]
     fn rewind(&self, cx: &mut Context, out: &mut Vec<u8>) {
-        cx.counts = self.counts;
+        (self.rewind_counts)(&mut cx.counts);
         out.truncate(self.out_len);
     }
 

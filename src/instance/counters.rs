@@ -51,12 +51,28 @@ pub enum Counter {
 
 /// The first counters, which tell what commands did to keys, before they are published.
 #[derive(Clone, Copy, Default)]
-pub struct KeyCounts([u32; Counter::Flushes as usize + 1]);
+pub struct KeyCounts {
+    counts: [u32; Counter::Flushes as usize + 1],
+    /// A bit for each counter that the running command has counted.
+    recent: u32,
+}
 
 impl KeyCounts {
     #[inline(always)]
     pub fn count(&mut self, counter: Counter) {
-        self.0[counter as usize] += 1;
+        self.counts[counter as usize] += 1;
+        self.recent |= 1 << counter as u32;
+    }
+
+    /// For a command on one key, which counts nothing twice. Copying all the counts would cost more than it does.
+    #[inline(always)]
+    pub fn begin_command(&mut self) {
+        self.recent = 0;
+    }
+
+    pub fn forget_command(&mut self) {
+        let recent = std::mem::take(&mut self.recent);
+        (0..).zip(&mut self.counts).for_each(|(bit, count)| *count -= recent >> bit & 1);
     }
 }
 
@@ -115,7 +131,7 @@ impl Counters {
     /// Adds the counts, and clears them.
     #[inline]
     pub fn publish(&self, counts: &mut KeyCounts) {
-        let counts = std::mem::take(counts).0.into_iter().enumerate();
+        let counts = std::mem::take(counts).counts.into_iter().enumerate();
         counts.filter(|&(_, count)| count > 0).for_each(|(place, count)| self.add_at(place, count.into()));
     }
 

@@ -280,12 +280,12 @@ impl Stream {
                 if cx.db != db {
                     *key = key.in_db(cx.db);
                 }
+                cx.next_prefetched();
                 &*key
             });
             if key.is_some_and(|key| cx.must_wait_for(key)) {
                 return Flow::WaitForMemory;
             }
-            cx.prefetch_next_value();
             let flow = if cx.wants_sample() {
                 execute_sampled(protocol, request, (key, *len), cx, client, out)
             } else {

@@ -55,10 +55,10 @@ pub fn load(file: &File, header: &Header, store: &Store, clock: &Arc<Clock>) -> 
         });
         outcome.inspect_err(|_| empty(store, clock))
     };
-    // What fitted before is all loaded, although the pages may fill a little differently this time. The saved limit
-    // alone does not prove that: it may have been lowered a moment before.
+    // What fitted before is all loaded, although the pages may fill a little differently this time. Some files
+    // give a limit that was lowered a moment before, so there is a bound on that.
     let fitted = header.memory_limit <= store.memory_limit() as u64 && (header.refusing || !refusing);
-    let spare_bytes = if fitted { store.memory_limit() / 25 + (1 << 20) } else { 0 };
+    let spare_bytes = if fitted { store.memory_limit() / 4 + (1 << 20) } else { 0 };
     let outcome = match (fitted || refusing).then(|| load_in(&[None], spare_bytes)) {
         None | Some(Err(Failure::DoesNotFit)) if !refusing => load_in(&Vec::from_iter((0..HEATS).rev().map(Some)), 0),
         outcome => outcome.expect("a store that refuses is loaded in one pass"),

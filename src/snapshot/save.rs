@@ -29,7 +29,7 @@ impl Save {
             refusing: store.when_full() == WhenFull::Refuse,
             saved_unix_ms: moment.now.unix_ms(),
             file_bytes: 0,
-            memory_limit: store.memory_limit() as u64,
+            memory_limit: moment.memory_limit as u64,
             next_cas: moment.next_cas,
             flush_unix_ms: moment.now.unix_ms_of(moment.flush_at).unwrap_or(i64::MAX),
         };

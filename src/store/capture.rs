@@ -42,6 +42,8 @@ pub struct Moment {
     /// When database 0 is due to be flushed.
     pub flush_at: Deadline,
     pub next_cas: u64,
+    /// The limit that the items fit in, which may be an earlier and higher one.
+    pub memory_limit: usize,
 }
 
 pub struct Capture {

@@ -43,21 +43,26 @@ impl Location {
     /// Any number is safe. One that no page has gives `None`, or a location whose slot size is zero.
     #[inline(always)]
     pub fn find(number: u32) -> Option<Self> {
-        let location = Self::decode(number);
-        (!location.region.is_null()).then_some(location)
+        let region = Self::entry(number).load(Relaxed);
+        (!region.is_null()).then_some(Self { region, index: number as usize % (1 << PAGE_BITS) })
     }
 
+    /// Also gives the page's slot size. Plain loads, unlike atomic ones, can be merged by the compiler.
+    ///
     /// # Safety
-    /// The number must be that of a [`Page`].
+    /// The number must be that of a [`Page`], and nobody may set its slot size meanwhile.
     #[inline(always)]
-    pub unsafe fn of(number: u32) -> Self {
-        Self::decode(number)
+    pub unsafe fn of(number: u32) -> (Self, usize) {
+        // SAFETY: a region's entry is written once, before any of its pages is taken.
+        let region = unsafe { *Self::entry(number).as_ptr() };
+        let location = Self { region, index: number as usize % (1 << PAGE_BITS) };
+        // SAFETY: by the caller's promise, no write races with this read.
+        (location, unsafe { *location.slot_bytes().as_ptr() }.into())
     }
 
     #[inline(always)]
-    fn decode(number: u32) -> Self {
-        let region = REGIONS[(number >> PAGE_BITS) as usize % MAX_REGIONS].load(Relaxed);
-        Self { region, index: number as usize % (1 << PAGE_BITS) }
+    fn entry(number: u32) -> &'static AtomicPtr<Labels> {
+        &REGIONS[(number >> PAGE_BITS) as usize % MAX_REGIONS]
     }
 
     #[inline(always)]
@@ -102,8 +107,7 @@ impl Page {
     }
 
     pub(super) fn location(&self) -> Location {
-        // SAFETY: this is a page.
-        unsafe { Location::of(self.0) }
+        Location::find(self.0).expect("a page's region is mapped")
     }
 }
 
@@ -169,6 +173,8 @@ impl Arena {
             return false;
         }
         let start = mapping.map_addr(|at| at.next_multiple_of(HUGE_PAGE_BYTES));
+        // Addresses in regions are also passed around as plain numbers.
+        start.expose_provenance();
         let end = start.wrapping_byte_add(bytes);
         // SAFETY: this is the end of the new mapping, past its regions, and nothing points there.
         unsafe { libc::munmap(end, len - (end.addr() - mapping.addr())) };

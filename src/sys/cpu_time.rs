@@ -15,7 +15,7 @@ pub fn user_and_system() -> (Duration, Duration) {
     (duration(usage.ru_utime), duration(usage.ru_stime))
 }
 
-/// A count that rises by between a tenth and ten each nanosecond. Reading it costs less than half of reading a clock.
+/// A count that rises by at least one in two nanoseconds. Reading it costs less than half of reading a clock.
 #[inline(always)]
 pub fn ticks() -> u64 {
     #[cfg(target_arch = "x86_64")]

@@ -60,8 +60,19 @@ pub(super) unsafe fn peek(address: usize) -> u64 {
     word
 }
 
+/// The same number, which the compiler cannot then replace with an equal one that takes longer to work out.
+#[inline(always)]
+pub(super) fn opaque(mut number: usize) -> usize {
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    // SAFETY: there is no instruction.
+    unsafe {
+        std::arch::asm!("/* {} */", inout(reg) number, options(pure, nomem, nostack, preserves_flags));
+    }
+    number
+}
+
 /// Some bytes that will be read soon.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct Span {
     pub address: usize,
     pub len: usize,

@@ -41,16 +41,20 @@ impl SlotNumber {
     }
 
     #[inline(always)]
-    fn bytes_in(self, page: Location) -> (*mut u8, usize) {
-        let len = usize::from(page.slot_bytes().load(Relaxed));
-        (page.start().wrapping_add(self.0 as usize % MAX_SLOTS * len), len)
+    fn start_in(self, page: Location, slot_bytes: usize) -> *mut u8 {
+        page.start().wrapping_add(self.0 as usize % MAX_SLOTS * slot_bytes)
+    }
+
+    #[inline(always)]
+    fn span_in(self, page: Location) -> Span {
+        let len = page.slot_bytes().load(Relaxed).into();
+        Span { address: self.start_in(page, len).addr(), len }
     }
 
     /// Where the slot is, if it still exists, for prefetching alone.
     #[inline(always)]
     pub fn span(self) -> Option<Span> {
-        let (start, len) = self.bytes_in(Location::find(self.page())?);
-        Some(Span { address: start.addr(), len })
+        Some(self.span_in(Location::find(self.page())?))
     }
 }
 
@@ -61,15 +65,16 @@ impl Slot {
     }
 
     #[inline(always)]
-    fn page(&self) -> Location {
-        // SAFETY: only `SlotPage::take` makes a slot, from its page's number.
+    fn page(&self) -> (Location, usize) {
+        // SAFETY: only `SlotPage::take` makes a slot, from its page's number, and the page keeps its slot size
+        // until this slot is back.
         unsafe { Location::of(self.number().page()) }
     }
 
     /// What its page was given in [`SlotPage::new`].
     #[inline]
     pub fn page_tag(&self) -> u32 {
-        self.page().tag().load(Relaxed)
+        self.page().0.tag().load(Relaxed)
     }
 
     #[inline(always)]
@@ -80,7 +85,8 @@ impl Slot {
 
     #[inline(always)]
     pub(super) fn bytes(&self) -> NonNull<[u8]> {
-        let (start, len) = self.number().bytes_in(self.page());
+        let (page, len) = self.page();
+        let start = self.number().start_in(page, len);
         // SAFETY: the slot lies in a mapped region, which is not at address zero.
         NonNull::slice_from_raw_parts(unsafe { NonNull::new_unchecked(start) }, len)
     }
@@ -174,8 +180,7 @@ impl SlotPage {
         let is_used = |&index: &usize| self.free[index / 64] >> (index % 64) & 1 == 0;
         (0..self.slots.into()).filter(is_used).map(|index| {
             let number = self.number_of(index);
-            let (start, len) = number.bytes_in(self.page.location());
-            Occupant { number, span: Span { address: start.expose_provenance(), len } }
+            Occupant { number, span: number.span_in(self.page.location()) }
         })
     }
 }

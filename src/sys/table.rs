@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use allocator_api2::alloc::{AllocError, Allocator, Global};
 use hashbrown::HashTable;
 
-use super::prefetch::{peek, prefetch};
+use super::prefetch::{Span, opaque, peek, prefetch};
 use super::slot::{Slot, SlotNumber};
 
 const ENTRY_BYTES: usize = size_of::<Slot>();
@@ -114,28 +114,57 @@ impl Table {
         self.entries.len() == self.entries.capacity()
     }
 
-    /// The bucket of the first slot for `hash` that `is_it`.
+    /// The first slot for `hash` that `is_it`.
     #[inline(always)]
-    pub fn find(&self, hash: u64, mut is_it: impl FnMut(&Slot) -> bool) -> Option<usize> {
-        self.entries.find_bucket_index(hash, |slot| is_it(slot))
+    pub fn find(&self, hash: u64, mut is_it: impl FnMut(&Slot) -> bool) -> Option<Bucket> {
+        // hashbrown's own `find` takes a closure that is not inlined.
+        for index in self.entries.iter_hash_buckets(hash) {
+            // SAFETY: the iterator gives only buckets that are in use.
+            let slot = unsafe { self.entries.get_bucket_unchecked(index) };
+            if is_it(slot) {
+                return Some(Bucket { index, span: slot.span() });
+            }
+        }
+        None
+    }
+
+    /// `None` if that bucket is empty.
+    #[inline(always)]
+    pub fn bucket(&self, index: usize) -> Option<Bucket> {
+        self.entries.get_bucket(index).map(|slot| Bucket { index, span: slot.span() })
+    }
+
+    /// The bytes of the slot in a bucket, if it is still there.
+    ///
+    /// The way from a table to a slot's bytes is a long chain of loads. Here that only decides a branch, and the
+    /// address comes from the bucket, so the processor can go on without waiting for it.
+    #[inline(always)]
+    fn verify(&self, bucket: Bucket) -> Option<NonNull<[u8]>> {
+        let Span { address, len } = bucket.span;
+        let start = NonNull::new(std::ptr::with_exposed_provenance_mut(opaque(address)))?;
+        let len_as_given = opaque(len);
+        (self.entries.get_bucket(bucket.index)?.span() == bucket.span)
+            .then(|| NonNull::slice_from_raw_parts(start, len_as_given))
     }
 
     #[inline(always)]
-    pub fn get(&self, bucket: usize) -> Option<&Slot> {
-        self.entries.get_bucket(bucket)
+    pub fn get(&self, bucket: Bucket) -> Option<&[u8]> {
+        // SAFETY: these are the bytes of a slot in this table, which is borrowed for as long as they are.
+        self.verify(bucket).map(|bytes| unsafe { bytes.as_ref() })
     }
 
-    /// Panics if the bucket is empty.
+    /// Panics if the table has changed since the bucket was found.
     #[inline(always)]
-    pub fn at(&mut self, bucket: usize) -> Occupied<'_> {
-        let bytes = self.entries.get_bucket(bucket).expect("the bucket is in use").bytes();
-        Occupied { table: self, bucket, bytes }
+    pub fn at(&mut self, bucket: Bucket) -> Occupied<'_> {
+        let bytes = self.verify(bucket).expect("the bucket is as it was found");
+        Occupied { table: self, bucket: bucket.index, bytes }
     }
 
-    /// Returns the slot's bucket.
     #[inline(always)]
-    pub fn insert(&mut self, hash: u64, slot: Slot) -> usize {
-        self.entries.insert_unique(hash, slot, |_| unreachable!("an exhausted table is rebuilt first")).bucket_index()
+    pub fn insert(&mut self, hash: u64, slot: Slot) -> Bucket {
+        let span = slot.span();
+        let entry = self.entries.insert_unique(hash, slot, |_| unreachable!("an exhausted table is rebuilt first"));
+        Bucket { index: entry.bucket_index(), span }
     }
 
     /// The buckets that are in use.
@@ -149,6 +178,25 @@ impl Table {
 
     pub fn drain(&mut self) -> impl Iterator<Item = Slot> {
         self.entries.drain()
+    }
+}
+
+/// A place in a table, and where its slot's bytes are. It is checked whenever it is used.
+#[derive(Clone, Copy, Default)]
+pub struct Bucket {
+    index: usize,
+    span: Span,
+}
+
+impl Bucket {
+    #[inline(always)]
+    pub fn index(self) -> usize {
+        self.index
+    }
+
+    #[inline(always)]
+    pub fn span(self) -> Span {
+        self.span
     }
 }
 
@@ -249,9 +297,9 @@ pub struct Probe {
 }
 
 impl Probe {
-    /// The slot that the lookup will probably find. It may be any number at all.
+    /// What the lookup will probably find.
     #[inline(always)]
-    pub fn guess(self) -> Option<SlotNumber> {
+    pub fn guess(self) -> Option<Bucket> {
         const ONES: u64 = u64::MAX / 255;
         let group = self.control + usize::from(self.bucket);
         let matches = |offset: usize| {
@@ -265,7 +313,8 @@ impl Probe {
         }
         let bucket = (usize::from(self.bucket) + matches.trailing_zeros() as usize / 8) & usize::from(self.mask);
         // SAFETY: as above, for one of the table's entries and the three bytes after it.
-        Some(SlotNumber::from_word(unsafe { peek(self.control - (bucket + 1) * ENTRY_BYTES) }))
+        let entry = unsafe { peek(self.control - (bucket + 1) * ENTRY_BYTES) };
+        Some(Bucket { index: bucket, span: SlotNumber::from_word(entry).span()? })
     }
 }
 
@@ -284,12 +333,13 @@ mod tests {
         hint.publish(&table);
         let insert = |_| {
             let (hash, slot) = (random.u64(..), items.take().unwrap());
-            let number = slot.number();
-            table.insert(hash, slot);
-            (hash, number)
+            (hash, table.insert(hash, slot).span)
         };
         let entries: Vec<_> = (0..600).map(insert).collect();
-        let right = entries.iter().filter(|&&(hash, number)| hint.prefetch(hash).unwrap().guess() == Some(number));
+        let right = entries.iter().filter(|&&(hash, span)| {
+            let guess = hint.prefetch(hash).unwrap().guess();
+            guess.is_some_and(|guess| guess.span == span && table.get(guess).is_some())
+        });
         assert!(right.count() > 580);
     }
 }

@@ -182,7 +182,7 @@ fn get_many(all: Words, fetch: Fetch, cx: &mut Context, out: &mut Vec<u8>) -> Fl
                 cx.suspend(sent.as_ptr().addr() - all.0.as_ptr().addr(), 0);
                 return if is_full { Flow::Again } else { Flow::WaitForMemory };
             }
-            cx.prefetch_next_value();
+            cx.next_prefetched();
             let replied = out.len();
             get(cx, key, sent, fetch, out);
             cx.sample_key(key, || sent.len() + out.len() - replied);

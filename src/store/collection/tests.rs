@@ -25,7 +25,7 @@ impl<'s> Fixture<'s> {
     }
 
     fn entry(&mut self) -> Entry<'_> {
-        let bucket = self.shard.find(&self.key).unwrap();
+        let bucket = self.shard.find(&self.key, Default::default()).unwrap();
         Entry::new(&mut self.shard, bucket, self.key.id, &mut self.local)
     }
 

@@ -10,14 +10,23 @@ use crate::store::item::{Extent, Header, Item, Kind, MAX_PAYLOAD_BYTES, Populari
 use crate::store::key::KeyId;
 use crate::store::memory::{Allocator, NoRoom, WhenFull};
 use crate::store::usage::Event;
+use crate::sys::table::Bucket;
 
 /// An item in a locked shard.
 pub struct Entry<'a> {
     pub(super) slot: Found<'a>,
     pub(super) local: &'a mut Local,
     pub(super) key: KeyId,
-    /// Whether this entry has already announced a change of value.
-    pub(super) changed: bool,
+    pub(super) announcement: Announcement,
+}
+
+/// Whether an entry has already announced a change of value. A whole word: as one byte it made entries be copied in
+/// pieces that did not match how they were written, which stalled every write.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u64)]
+pub(super) enum Announcement {
+    Due,
+    Made,
 }
 
 /// The slot size for an item. A cache that does not evict leaves room for a deadline and a CAS value,
@@ -33,8 +42,8 @@ pub(super) fn slot_bytes_for(header: Header, allocator: &Allocator) -> usize {
 
 impl<'a> Entry<'a> {
     #[inline(always)]
-    pub(in crate::store) fn new(shard: &'a mut Locked, bucket: usize, key: KeyId, local: &'a mut Local) -> Self {
-        Self { slot: shard.at(bucket), local, key, changed: false }
+    pub(in crate::store) fn new(shard: &'a mut Locked, bucket: Bucket, key: KeyId, local: &'a mut Local) -> Self {
+        Self { slot: shard.at(bucket), local, key, announcement: Announcement::Due }
     }
 
     #[inline(always)]
@@ -76,7 +85,8 @@ impl<'a> Entry<'a> {
     fn will_change(&mut self) {
         self.slot.advance_version();
         if self.local.keeps_old_items {
-            self.keep_old_item();
+            let (slot, extents) = self.slot.parts();
+            self.local.keep_old_item(self.key, slot, extents);
         }
     }
 
@@ -87,33 +97,10 @@ impl<'a> Entry<'a> {
         self.local.emit(self.key, Cause::Written, self.slot.is_watched());
     }
 
-    #[inline(never)]
-    fn keep_old_item(&mut self) {
-        self.capture();
-        if self.is_unlogged() {
-            let mut copy = self.local.allocator.allocate(self.slot.len());
-            copy.copy_from_slice(&self.slot);
-            self.local.allocator.retain(copy.len());
-            self.local.log(|| Step::Changed(self.key, copy));
-            self.header().with(header::JOURNALED, 1).write(&mut self.slot);
-        }
-    }
-
-    fn is_unlogged(&self) -> bool {
-        self.local.is_undoable() && self.header().get(header::JOURNALED) == 0
-    }
-
-    #[inline]
-    fn capture(&mut self) {
-        if let Some(capture) = self.local.capture.as_ref().filter(|capture| capture.lacks(self.header())) {
-            capture.preserve(self.item()).write(&mut self.slot);
-        }
-    }
-
     /// Withdraws the CAS value and announces the write, once.
     #[inline(always)]
     pub(super) fn change_value(&mut self) {
-        if !std::mem::replace(&mut self.changed, true) {
+        if std::mem::replace(&mut self.announcement, Announcement::Made) == Announcement::Due {
             self.will_write();
             let header = self.header().used_at(self.local.now_secs);
             header.with(header::STALE, 0).with(header::REFRESH_WON, 0).write(&mut self.slot);
@@ -146,9 +133,10 @@ impl<'a> Entry<'a> {
     #[inline]
     fn discard(mut self, cause: Cause) {
         self.slot.advance_version();
-        self.capture();
+        let (slot, extents) = self.slot.parts();
+        self.local.capture_item(slot, extents);
         self.local.emit(self.key, cause, self.slot.is_watched());
-        let (item, is_unlogged) = (self.item(), self.is_unlogged());
+        let (item, is_unlogged) = (self.item(), self.local.is_unlogged(self.header()));
         let (header, deadline, extents) = (item.header(), item.deadline(), [item.extent(), item.key_extent()]);
         extents.into_iter().flatten().for_each(|extent| self.destroy_extent(extent));
         let Self { slot, local, key, .. } = self;
@@ -209,7 +197,7 @@ impl<'a> Entry<'a> {
     pub fn set_cas(&mut self, cas: u64) {
         self.will_change();
         self.set_field(Field::Cas, cas, cas != 0);
-        self.changed = false;
+        self.announcement = Announcement::Due;
     }
 
     /// Makes the item count as not read since it was stored.

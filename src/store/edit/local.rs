@@ -11,12 +11,13 @@ use crate::store::count::Padded;
 use crate::store::eviction::{Evictor, Policy};
 use crate::store::graveyard::Graveyard;
 use crate::store::index::Locked;
-use crate::store::item::Header;
-use crate::store::item::header::TICKET;
+use crate::store::item::header::{JOURNALED, TICKET};
+use crate::store::item::{Extents, Header, Item};
 use crate::store::key::{Hasher, KeyId};
 use crate::store::memory::{Allocator, Heap};
 use crate::store::usage::Ledger;
 use crate::sys::slot::Slot;
+use crate::sys::table::Bucket;
 
 /// Followed keys have no more events than this in one command.
 const MAX_FOLLOWED_CHANGES: usize = 4096;
@@ -103,6 +104,31 @@ impl Local {
         }
     }
 
+    /// Gives an item that is about to change to the capture and the undo log, if they have yet to get it.
+    #[inline(never)]
+    pub(super) fn keep_old_item(&mut self, key: KeyId, slot: &mut [u8], extents: &Extents) {
+        self.capture_item(slot, extents);
+        if self.is_unlogged(Header::read(slot)) {
+            let mut copy = self.allocator.allocate(slot.len());
+            copy.copy_from_slice(slot);
+            self.allocator.retain(slot.len());
+            self.log(|| Step::Changed(key, copy));
+            Header::read(slot).with(JOURNALED, 1).write(slot);
+        }
+    }
+
+    #[inline]
+    pub(super) fn is_unlogged(&self, header: Header) -> bool {
+        self.is_undoable() && header.get(JOURNALED) == 0
+    }
+
+    #[inline]
+    pub(super) fn capture_item(&self, slot: &mut [u8], extents: &Extents) {
+        if let Some(capture) = self.capture.as_ref().filter(|capture| capture.lacks(Header::read(slot))) {
+            capture.preserve(Item::new(slot, extents)).write(slot);
+        }
+    }
+
     /// Makes an event if anybody listens.
     #[inline(always)]
     pub fn emit(&mut self, key: KeyId, cause: Cause, is_watched: bool) {
@@ -130,7 +156,7 @@ impl Local {
 
     /// Adds a whole item to its shard, and tells nobody. Returns its bucket.
     #[inline(always)]
-    pub fn link(&mut self, shard: &mut Locked, key: KeyId, slot: Slot) -> usize {
+    pub fn link(&mut self, shard: &mut Locked, key: KeyId, slot: Slot) -> Bucket {
         let header = Header::read(&slot);
         self.count_item(header, header.deadline(&slot), 1);
         let bucket = shard.insert(key, slot, &self.shared.hasher, &mut self.allocator);
@@ -141,7 +167,7 @@ impl Local {
     }
 
     /// Removes an item but not its extents, and tells nobody.
-    pub fn unlink(&mut self, shard: &mut Locked, bucket: usize) {
+    pub fn unlink(&mut self, shard: &mut Locked, bucket: Bucket) {
         let mut found = shard.at(bucket);
         found.advance_version();
         self.count_item(found.item().header(), found.item().deadline(), -1);

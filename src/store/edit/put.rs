@@ -1,16 +1,17 @@
 //! Stores an item whole: over the old one where it fits, and otherwise in a new slot.
 
-use super::entry::{Entry, slot_bytes_for};
+use super::entry::{Announcement, Entry, slot_bytes_for};
 use super::local::Local;
 use super::undo_log::Step;
 use crate::clock::Deadline;
 use crate::store::change::Cause;
 use crate::store::index::Locked;
 use crate::store::item::header::{self, Field, LONG_KEY, write_u32};
-use crate::store::item::{Extent, Header, Kind, MAX_PAYLOAD_BYTES};
+use crate::store::item::{Extent, Header, Item, Kind, MAX_PAYLOAD_BYTES};
 use crate::store::key::Key;
 use crate::store::memory::{Allocator, CLASS_BYTES, NoRoom, WhenFull, class_of};
 use crate::store::usage::Event;
+use crate::sys::table::Bucket;
 
 /// The most that an item costs in the index and the eviction state.
 const BOOKKEEPING_BYTES: usize = 32;
@@ -80,17 +81,43 @@ impl Local {
     pub fn put<'a>(
         &'a mut self,
         shard: &'a mut Locked,
-        old: Option<usize>,
+        old: Option<Bucket>,
         key: &Key,
         new: &NewItem,
     ) -> Result<Entry<'a>, NoRoom> {
         let header = new.header(key, self);
-        let entry = match old {
-            Some(bucket) => Entry::new(shard, bucket, key.id, self).overwrite(key, header, new)?,
-            None => self.create(shard, key, header, new)?,
+        let bucket = match old {
+            Some(bucket) if self.can_overwrite(shard.item(bucket), header) => {
+                Entry::new(shard, bucket, key.id, self).overwrite(key, header, new);
+                bucket
+            }
+            _ => {
+                let index = self.put_elsewhere(shard, old.map(Bucket::index), key, new)?;
+                shard.bucket(index)
+            }
         };
-        entry.local.ledger.count(Event::Stored, 1);
-        Ok(entry)
+        self.ledger.count(Event::Stored, 1);
+        Ok(Entry { announcement: Announcement::Made, ..Entry::new(shard, bucket, key.id, self) })
+    }
+
+    #[inline(always)]
+    fn can_overwrite(&self, old: Item, new: Header) -> bool {
+        let is_plain = !(old.header().has(Field::Extent) | new.has(Field::Extent) | new.has_long_key());
+        is_plain && Allocator::suits(old.slot().len(), slot_bytes_for(new, &self.allocator))
+    }
+
+    /// Takes and gives bare bucket numbers, so that the usual case need keep nothing in memory for it.
+    #[inline(never)]
+    fn put_elsewhere(
+        &mut self,
+        shard: &mut Locked,
+        old: Option<usize>,
+        key: &Key,
+        new: &NewItem,
+    ) -> Result<usize, NoRoom> {
+        let header = new.header(key, self);
+        let Some(index) = old else { return self.create(shard, key, header, new) };
+        Entry::new(shard, shard.bucket(index), key.id, self).overwrite_elsewhere(key, header, new).map(|()| index)
     }
 
     /// Admits an item that needs a slot, `chained_bytes` in new blocks and `table_bytes` for the index.
@@ -105,14 +132,8 @@ impl Local {
         if takes_no_page { Ok(()) } else { self.allocator.admit(slot_bytes + chained_bytes + table_bytes) }
     }
 
-    #[inline]
-    fn create<'a>(
-        &'a mut self,
-        shard: &'a mut Locked,
-        key: &Key,
-        mut header: Header,
-        new: &NewItem,
-    ) -> Result<Entry<'a>, NoRoom> {
+    #[inline(always)]
+    fn create(&mut self, shard: &mut Locked, key: &Key, mut header: Header, new: &NewItem) -> Result<usize, NoRoom> {
         let chained_bytes = usize::from(header.has(Field::Extent)) * new.value.len()
             + usize::from(header.has_long_key()) * key.bytes.len();
         self.admit_item(header, chained_bytes, shard.growth_bytes())?;
@@ -126,13 +147,12 @@ impl Local {
         write_key(bytes, header, key, 0);
         let bucket = self.link(shard, key.id, slot);
         self.log(|| Step::Created(key.id));
-        let mut entry = Entry { changed: true, ..Entry::new(shard, bucket, key.id, self) };
-        entry.local.emit(key.id, Cause::Written, entry.slot.is_watched());
-        entry.slot.note_deadline(new.deadline);
+        self.emit(key.id, Cause::Written, shard.watches().is_some());
+        shard.note_deadline(new.deadline);
         if chained_bytes > 0 {
-            entry.write_chains(key, new, None, None);
+            Entry::new(shard, bucket, key.id, self).write_chains(key, new, None, None);
         }
-        Ok(entry)
+        Ok(bucket.index())
     }
 }
 
@@ -150,26 +170,18 @@ fn write_key(slot: &mut [u8], header: Header, key: &Key, extent: u32) {
 
 impl Entry<'_> {
     #[inline(always)]
-    fn overwrite(mut self, key: &Key, header: Header, new: &NewItem) -> Result<Self, NoRoom> {
-        let old = self.header();
-        let is_plain = !(old.has(Field::Extent) | header.has(Field::Extent) | old.has_long_key());
-        if is_plain && Allocator::suits(self.slot.len(), slot_bytes_for(header, &self.local.allocator)) {
-            let header = self.succeed(header, new);
-            if header.key_offset() != old.key_offset() {
-                write_key(&mut self.slot, header, key, 0);
-            }
-            new.write(header, &mut self.slot);
-        } else {
-            self.overwrite_elsewhere(key, header, new)?;
+    fn overwrite(mut self, key: &Key, header: Header, new: &NewItem) {
+        let (old, header) = (self.header(), self.succeed(header, new));
+        if header.key_offset() != old.key_offset() {
+            write_key(&mut self.slot, header, key, 0);
         }
-        Ok(self)
+        new.write(header, &mut self.slot);
     }
 
     /// Announces the write, and returns its header. A new value takes over the old one's place in eviction.
     #[inline(always)]
     fn succeed(&mut self, header: Header, new: &NewItem) -> Header {
         self.will_write();
-        self.changed = true;
         let old = self.header();
         self.swap_deadline(old.deadline(&self.slot), new.deadline);
         let header = header.with(header::HITS, old.get(header::HITS)).with(header::TICKET, old.get(header::TICKET));

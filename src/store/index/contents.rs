@@ -7,7 +7,7 @@ use crate::store::key::{Hasher, KeyId};
 use crate::store::memory::{Allocator, Purpose};
 use crate::sys::prefetch::Span;
 use crate::sys::slot::Slot;
-use crate::sys::table::{MIN_BUCKETS, Table};
+use crate::sys::table::{Bucket, MIN_BUCKETS, Table};
 
 /// How many items are on their way from memory while one is looked at.
 const ITEMS_AHEAD: usize = 16;
@@ -48,13 +48,12 @@ pub(super) fn visit_items(
     wanted: impl Fn(usize) -> bool,
     mut visit: impl FnMut(Item) -> Option<Header>,
 ) -> bool {
-    let buckets: SmallVec<[u32; 1024]> =
-        table.used_buckets().filter(|&bucket| wanted(bucket)).map(|bucket| bucket as u32).collect();
-    let prefetch = |table: &Table, bucket: u32| table.get(bucket as usize).map(|slot| slot.span().prefetch_head());
-    buckets.iter().take(ITEMS_AHEAD).for_each(|&bucket| _ = prefetch(table, bucket));
+    let mut buckets = SmallVec::<[Bucket; 1024]>::new();
+    buckets.extend(table.used_buckets().filter(|&index| wanted(index)).filter_map(|index| table.bucket(index)));
+    buckets.iter().take(ITEMS_AHEAD).for_each(|bucket| bucket.span().prefetch_head());
     buckets.iter().enumerate().all(|(at, &bucket)| {
-        buckets.get(at + ITEMS_AHEAD).and_then(|&ahead| prefetch(table, ahead));
-        let mut slot = table.at(bucket as usize);
+        buckets.get(at + ITEMS_AHEAD).into_iter().for_each(|ahead| ahead.span().prefetch_head());
+        let mut slot = table.at(bucket);
         let old = Header::read(&slot);
         visit(Item::new(&slot, extents)).map(|new| (new != old).then(|| new.write(&mut slot))).is_some()
     })
@@ -63,6 +62,12 @@ pub(super) fn visit_items(
 /// The size of table that leaves `len` entries room to come and go.
 pub(super) fn buckets_for(len: usize) -> usize {
     ((len + 1) * 10).div_ceil(7).next_power_of_two().max(MIN_BUCKETS)
+}
+
+/// Whether the table should shrink. A small one's count wavers more, so it is given more leeway.
+#[inline(always)]
+pub(super) fn is_sparse(table: &Table) -> bool {
+    (table.len() + 2) * 10 < table.buckets() * 3 && table.buckets() > MIN_BUCKETS
 }
 
 /// A table beyond the size of a page, which only a shard that cannot split needs, is on the process's heap.

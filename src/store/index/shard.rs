@@ -7,7 +7,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::contents::{Contents, buckets_for, drain_with_ids, free_table, new_table, visit_items};
+use super::contents::{Contents, buckets_for, drain_with_ids, free_table, is_sparse, new_table, visit_items};
 use crate::clock::Deadline;
 use crate::store::change::Watches;
 use crate::store::eviction::Ghosts;
@@ -18,7 +18,7 @@ use crate::store::memory::Allocator;
 use crate::sys::prefetch::prefetch_for_write;
 use crate::sys::slot::{Slot, SlotNumber};
 use crate::sys::sync::{Guard, Lock};
-use crate::sys::table::{MIN_BUCKETS, Occupied, Probe, Table, TableHint};
+use crate::sys::table::{Bucket, Occupied, Probe, Table, TableHint};
 
 /// A shard with more keys than this wants its database to have more shards. It is just short of filling a table.
 const CROWDED_KEYS: usize = 880;
@@ -96,12 +96,12 @@ impl<'s> Shard<'s> {
     }
 
     #[inline(always)]
-    pub(super) fn lock(self) -> Locked<'s> {
+    pub fn lock(self) -> Locked<'s> {
         Locked { state: self.cell.lock.lock(), shard: self }
     }
 
     #[inline(always)]
-    pub(super) fn try_lock(self) -> Option<Locked<'s>> {
+    pub fn try_lock(self) -> Option<Locked<'s>> {
         Some(Locked { state: self.cell.lock.try_lock_briefly()?, shard: self })
     }
 
@@ -135,6 +135,7 @@ impl<'s> Shard<'s> {
     /// Loads what adding or evicting the key needs beyond what a lookup does.
     #[inline(always)]
     pub fn prefetch_ghost(self, key: KeyId) {
+        prefetch_for_write(self.lock_address().wrapping_add(64));
         Ghosts::prefetch(self.hints.ghosts.load(Relaxed), key);
     }
 
@@ -205,34 +206,60 @@ impl<'s> Locked<'s> {
 
     /// The bucket of the key's item, even if that has expired.
     #[inline(always)]
-    pub fn find(&self, key: &Key) -> Option<usize> {
-        self.find_where(key.id, |item| item.has_key(key.bytes))
+    pub fn find(&self, key: &Key, guess: Bucket) -> Option<Bucket> {
+        if self.guessed(guess).is_some_and(|item| item.has_key(key.bytes)) {
+            return Some(guess);
+        }
+        self.state.table.bucket(self.search(key)?)
+    }
+
+    /// A whole bucket would come back through memory, and be copied in a way that stalls the usual case too.
+    #[inline(never)]
+    fn search(&self, key: &Key) -> Option<usize> {
+        self.find_where(key.id, |item| item.has_key(key.bytes)).map(Bucket::index)
+    }
+
+    /// The item in a bucket that was guessed without the lock, if the guess is at least that of some item here.
+    #[inline(always)]
+    pub fn guessed(&self, guess: Bucket) -> Option<Item<'_>> {
+        self.state.table.get(guess).map(|slot| Item::new(slot, &self.state.annex.extents))
     }
 
     /// `is_it` is shown the item with this id, and now and then another.
     #[inline(always)]
-    pub fn find_where(&self, key: KeyId, mut is_it: impl FnMut(Item) -> bool) -> Option<usize> {
-        self.state.table.find(key.bits(), |slot| is_it(Item::new(slot, &self.state.annex.extents)))
+    pub fn find_where(&self, key: KeyId, mut is_it: impl FnMut(Item) -> bool) -> Option<Bucket> {
+        self.state.table.find(
+            key.bits(),
+            #[inline(always)]
+            |slot| is_it(Item::new(slot, &self.state.annex.extents)),
+        )
     }
 
     #[inline]
-    pub fn find_by_id(&self, key: KeyId, hasher: &Hasher) -> Option<usize> {
+    pub fn find_by_id(&self, key: KeyId, hasher: &Hasher) -> Option<Bucket> {
         self.find_where(key, |item| item.header().id(item.slot(), hasher) == key)
     }
 
-    pub fn find_slot(&self, key: KeyId, number: SlotNumber) -> Option<usize> {
+    pub fn find_slot(&self, key: KeyId, number: SlotNumber) -> Option<Bucket> {
         self.state.table.find(key.bits(), |slot| slot.number() == number)
     }
 
     #[inline(always)]
-    pub fn item(&self, bucket: usize) -> Item<'_> {
-        Item::new(self.state.table.get(bucket).expect("the bucket is in use"), &self.state.annex.extents)
+    pub fn item(&self, bucket: Bucket) -> Item<'_> {
+        self.guessed(bucket).expect("the bucket is as it was found")
+    }
+
+    /// Panics if it is empty.
+    #[inline(always)]
+    pub fn bucket(&self, index: usize) -> Bucket {
+        self.state.table.bucket(index).expect("the bucket is in use")
     }
 
     /// The items, from bucket `first` round to the one before it.
     pub fn items_from(&self, first: usize) -> impl Iterator<Item = Item<'_>> {
         let (table, extents) = (&self.state.table, &self.state.annex.extents);
-        let slots = (0..table.buckets()).filter_map(move |step| table.get((first + step) & (table.buckets() - 1)));
+        let slots = (0..table.buckets())
+            .filter_map(move |step| table.get(table.bucket((first + step) & (table.buckets() - 1))?));
         slots.map(|slot| Item::new(slot, extents))
     }
 
@@ -244,9 +271,14 @@ impl<'s> Locked<'s> {
     }
 
     #[inline(always)]
-    pub fn at(&mut self, bucket: usize) -> Found<'_> {
+    pub fn at(&mut self, bucket: Bucket) -> Found<'_> {
         let state = &mut *self.state;
-        Found { slot: state.table.at(bucket), annex: &mut state.annex, shard: self.shard, is_watched: state.is_watched }
+        Found {
+            slot: state.table.at(bucket),
+            annex: &mut state.annex,
+            shard: self.shard,
+            is_watched: &state.is_watched,
+        }
     }
 
     /// The memory that adding a key would take for the table.
@@ -258,7 +290,7 @@ impl<'s> Locked<'s> {
 
     /// Adds an item whose key the shard does not have.
     #[inline(always)]
-    pub fn insert(&mut self, key: KeyId, slot: Slot, hasher: &Hasher, allocator: &mut Allocator) -> usize {
+    pub fn insert(&mut self, key: KeyId, slot: Slot, hasher: &Hasher, allocator: &mut Allocator) -> Bucket {
         self.shard.advance_version(INSERTION + 1);
         if self.state.table.is_exhausted() {
             rebuild(&mut self.state.table, self.shard, hasher, allocator);
@@ -293,6 +325,12 @@ impl<'s> Locked<'s> {
 
     pub fn earliest(&self) -> Deadline {
         self.shard.earliest()
+    }
+
+    /// Tells the expiry sweep that an item has this deadline.
+    #[inline(always)]
+    pub fn note_deadline(&mut self, deadline: Deadline) {
+        self.shard.note_deadline(deadline);
     }
 
     /// After a walk over all the items.
@@ -396,7 +434,7 @@ pub struct Found<'a> {
     slot: Occupied<'a>,
     annex: &'a mut Annex,
     shard: Shard<'a>,
-    is_watched: bool,
+    is_watched: &'a bool,
 }
 
 impl<'a> Found<'a> {
@@ -408,6 +446,11 @@ impl<'a> Found<'a> {
     #[inline(always)]
     pub fn into_item(self) -> Item<'a> {
         Item::new(self.slot.into_bytes(), &self.annex.extents)
+    }
+
+    #[inline(always)]
+    pub fn parts(&mut self) -> (&mut [u8], &Extents) {
+        (&mut self.slot, &self.annex.extents)
     }
 
     /// Counts a read, for eviction and the idle time.
@@ -423,7 +466,7 @@ impl<'a> Found<'a> {
 
     #[inline(always)]
     pub fn is_watched(&self) -> bool {
-        self.is_watched
+        *self.is_watched
     }
 
     /// Call it before any change that a client could see.
@@ -462,7 +505,7 @@ impl<'a> Found<'a> {
     #[inline]
     pub fn remove(self, hasher: &Hasher, allocator: &mut Allocator) -> Slot {
         let (slot, table) = self.slot.remove();
-        if table.len() * 5 < table.buckets() && table.buckets() > MIN_BUCKETS {
+        if is_sparse(table) {
             rebuild(table, self.shard, hasher, allocator);
             if table.len() >= 64 {
                 self.annex.clear_ghosts(self.shard, allocator);

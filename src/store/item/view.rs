@@ -44,10 +44,16 @@ impl<'a> Item<'a> {
     #[inline(always)]
     pub(in crate::store) fn has_key(&self, key: &[u8]) -> bool {
         if key.len() >= LONG_KEY {
-            return self.key_extent().is_some_and(|extent| self.chain(extent).equals(key));
+            return Self::has_long_key(self.bytes, self.extents, key);
         }
         self.header.get(header::KEY_LEN) as usize == key.len()
             && same_bytes(&self.bytes[self.header.key_offset()..][..key.len()], key)
+    }
+
+    #[cold]
+    fn has_long_key(bytes: &[u8], extents: &Extents, key: &[u8]) -> bool {
+        let item = Item::new(bytes, extents);
+        item.key_extent().is_some_and(|extent| item.chain(extent).equals(key))
     }
 
     #[inline(always)]

@@ -73,6 +73,11 @@ impl Pool {
         self.limit_bytes.load(Relaxed)
     }
 
+    /// The limit, or more while the pool has yet to come down to a lower one.
+    pub fn granted_bytes(&self) -> usize {
+        (self.inner().granted * PAGE_COST).max(self.limit_bytes())
+    }
+
     pub fn limit_pages(&self) -> usize {
         self.limit_bytes() / PAGE_COST
     }

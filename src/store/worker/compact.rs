@@ -6,6 +6,7 @@
 use arrayvec::ArrayVec;
 
 use super::Worker;
+use super::prefetch::{Leads, prefetch_heads};
 use crate::store::item::header::{HEADER_BYTES, MAX_PAYLOAD_OFFSET};
 use crate::store::item::{BLOCK_HEADER_BYTES, Header, owner_of_block};
 use crate::store::key::KeyId;
@@ -29,7 +30,7 @@ impl Worker<'_> {
             let in_use = self.store.index.databases_in_use();
             let guesses = group.iter().map(|&occupant| (occupant.number(), self.guess_owner(occupant)));
             let guesses: ArrayVec<_, GROUP> = guesses.filter(|(_, (key, _))| in_use >> key.db() & 1 != 0).collect();
-            self.prefetch_ids(guesses.iter().map(|&(_, (key, _))| key), true);
+            prefetch_heads(&self.store.index, guesses.iter().map(|&(_, (key, _))| key), &mut Leads::new());
             vacated.extend(guesses.into_iter().filter_map(|(slot, (key, block))| self.relocate(slot, key, block)));
         }
         heap.put(page.class(), vacated);

@@ -2,14 +2,14 @@
 
 use std::ops::Range;
 
-use arrayvec::ArrayVec;
-
 use super::Worker;
+use super::prefetch::{Lead, Leads, prefetch_heads};
 use crate::store::edit::Entry;
 use crate::store::eviction::{Candidate, PASSES, Task};
 use crate::store::index::Locked;
 use crate::store::item::header::{HITS, TICKET};
 use crate::store::key::{KeyId, Point};
+use crate::sys::table::Bucket;
 
 /// How many candidates are prefetched together.
 const GROUP: usize = 32;
@@ -56,7 +56,7 @@ impl Search {
     }
 }
 
-impl Worker<'_> {
+impl<'s> Worker<'s> {
     /// Does a bounded part of the search. Returns false once it has looked everywhere several times in vain.
     /// If it `is_urgent`, it takes recently used items rather than go on looking for long.
     pub(super) fn evict_step(&mut self, is_urgent: bool) -> bool {
@@ -79,24 +79,29 @@ impl Worker<'_> {
         true
     }
 
-    fn prefetch_candidates(&mut self, count: usize) -> usize {
-        let keys: ArrayVec<KeyId, GROUP> = self.local.evictor.candidates().take(count).map(Candidate::key).collect();
-        self.prefetch_ids(keys.iter().copied(), true);
-        keys.len()
+    fn prefetch_candidates(&mut self, leads: &mut Leads<'s>) {
+        prefetch_heads(&self.store.index, self.local.evictor.candidates().take(GROUP).map(Candidate::key), leads);
     }
 
     /// Runs `work` on the candidate's item, if it still is that and its shard is free.
     #[inline(always)]
-    fn with_candidate<R>(&mut self, work: impl FnOnce(&mut Self, &mut Locked, usize, Candidate) -> R) -> Option<R> {
+    fn with_candidate<R>(
+        &mut self,
+        lead: &Lead,
+        work: impl FnOnce(&mut Self, &mut Locked, Bucket, Candidate) -> R,
+    ) -> Option<R> {
         let candidate = self.local.evictor.next_candidate()?;
-        let Some(mut shard) = self.store.index.try_lock(candidate.key().point()) else {
+        let Some(mut shard) = lead.shard.try_lock().filter(|shard| shard.covers(lead.key.point())) else {
             self.room.search.has_met_lock = true;
             if candidate.ticket() != 0 {
                 self.local.evictor.queue(candidate, &mut self.local.allocator);
             }
             return None;
         };
-        let bucket = shard.find_by_id(candidate.key(), &self.local.shared.hasher)?;
+        let hasher = &self.local.shared.hasher;
+        let is_guessed =
+            shard.guessed(lead.guess).is_some_and(|item| item.header().id(item.slot(), hasher) == lead.key);
+        let bucket = if is_guessed { lead.guess } else { shard.find_by_id(lead.key, hasher)? };
         let is_current = shard.item(bucket).header().get(TICKET) == u64::from(candidate.ticket());
         let result = is_current.then(|| work(self, &mut shard, bucket, candidate));
         self.publish_changes_in(&mut shard);
@@ -105,9 +110,11 @@ impl Worker<'_> {
 
     fn try_candidates(&mut self, tolerance: u64) {
         let (now, mut freed) = (self.clock.now(), 0);
-        for _ in 0..self.prefetch_candidates(GROUP) {
+        let mut leads = Leads::new();
+        self.prefetch_candidates(&mut leads);
+        for lead in &leads {
             self.room.search.looks += 1;
-            self.with_candidate(|worker, shard, bucket, candidate| {
+            self.with_candidate(lead, |worker, shard, bucket, candidate| {
                 let entry = Entry::new(shard, bucket, candidate.key(), &mut worker.local);
                 let (item, search) = (entry.item(), &mut worker.room.search);
                 let (is_on_probation, bytes) = (candidate.ticket() != 0, item.memory_bytes());
@@ -174,9 +181,11 @@ impl Worker<'_> {
         if is_wanted && !evictor.is_cluttered() || !evictor.take_from_queue(&mut self.local.allocator) {
             return false;
         }
-        while let count @ 1.. = self.prefetch_candidates(GROUP) {
-            for _ in 0..count {
-                self.with_candidate(|worker, shard, bucket, candidate| match candidate.ticket() {
+        let mut leads = Leads::new();
+        while self.local.evictor.candidates().next().is_some() {
+            self.prefetch_candidates(&mut leads);
+            for lead in &leads {
+                self.with_candidate(lead, |worker, shard, bucket, candidate| match candidate.ticket() {
                     0 => {}
                     _ if is_wanted => worker.local.evictor.queue(candidate, &mut worker.local.allocator),
                     _ => Entry::new(shard, bucket, candidate.key(), &mut worker.local).promote(),

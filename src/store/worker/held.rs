@@ -22,8 +22,8 @@ const KEPT_LOCKS: usize = 1024;
 
 impl<'s> Held<'s> {
     #[inline(always)]
-    pub fn lock_one(&mut self, index: &'s Index, point: Point) {
-        self.first = Some(index.lock(point));
+    pub fn hold_one(&mut self, shard: Locked<'s>) {
+        self.first = Some(shard);
     }
 
     pub fn lock_all(&mut self, index: &'s Index, points: impl Iterator<Item = Point>) {

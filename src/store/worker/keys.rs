@@ -8,32 +8,31 @@ use crate::store::item::Item;
 use crate::store::key::{Key, KeyId};
 use crate::store::memory::NoRoom;
 use crate::store::usage::Event;
+use crate::sys::table::Bucket;
 
 impl Worker<'_> {
     /// The bucket of the key's item. One that has expired is removed.
     #[inline(always)]
-    fn find(&mut self, key: &Key) -> Option<usize> {
+    fn find(&mut self, key: &Key) -> Option<Bucket> {
         let shard = self.held.shard(&self.store.index, key.id.point());
-        let mut deadline = Deadline::NEVER;
-        let bucket = shard.find_where(key.id, |item| {
-            deadline = item.deadline();
-            item.has_key(key.bytes)
-        })?;
+        let bucket = shard.find(key, self.prefetched.guess())?;
+        let deadline = shard.item(bucket).deadline();
         if deadline != Deadline::NEVER && self.now().has_reached(deadline) {
-            self.remove_expired(key.id, bucket);
+            self.remove_expired(key.id, bucket.index());
             return None;
         }
         Some(bucket)
     }
 
     #[cold]
-    fn remove_expired(&mut self, key: KeyId, bucket: usize) {
+    fn remove_expired(&mut self, key: KeyId, index: usize) {
+        let bucket = self.held.shard(&self.store.index, key.point()).bucket(index);
         self.local.ledger.count(Event::ExpiredOnAccess, 1);
         self.entry_at(key, bucket).expire();
     }
 
     #[inline(always)]
-    fn entry_at(&mut self, key: KeyId, bucket: usize) -> Entry<'_> {
+    fn entry_at(&mut self, key: KeyId, bucket: Bucket) -> Entry<'_> {
         Entry::new(self.held.shard(&self.store.index, key.point()), bucket, key, &mut self.local)
     }
 

@@ -54,7 +54,7 @@ pub struct Worker<'s> {
     changes: Vec<Change>,
     hot: hot::HotCopies<'s>,
     reads: read::State<'s>,
-    large_values: prefetch::LargeValues,
+    prefetched: prefetch::Prefetched<'s>,
     room: room::State,
     scanned: scan::Cache<'s>,
     /// Kept between transactions for its capacity.
@@ -89,7 +89,7 @@ impl<'s> Worker<'s> {
             changes: Vec::with_capacity(64),
             hot: hot::HotCopies::default(),
             reads: read::State::default(),
-            large_values: prefetch::LargeValues::default(),
+            prefetched: prefetch::Prefetched::default(),
             room: room::State::default(),
             scanned: scan::Cache::default(),
             spare_undo_log: Vec::new(),

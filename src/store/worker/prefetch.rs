@@ -3,15 +3,17 @@
 //! It takes two stages, because an item's address is in its index entry: first the entry, then the item.
 //! A long string takes a third, for its first block. Large values are then loaded a few requests ahead of their
 //! turn, since all of them at once would leave the processor nothing to do but wait.
+//!
+//! What it finds out on the way, each key's shard and probable bucket, is kept for the lookup. That checks both.
 
 use arrayvec::ArrayVec;
 
 use super::Worker;
-use crate::store::index::Shard;
+use crate::store::index::{Index, Locked, Shard};
 use crate::store::item::{Item, Kind};
 use crate::store::key::{Key, KeyId};
 use crate::sys::prefetch::{Span, prefetch_for_write};
-use crate::sys::table::Probe;
+use crate::sys::table::{Bucket, Probe};
 
 /// How many keys are prefetched together. More would push the first ones out of the cache.
 pub const PREFETCH_KEYS: usize = 64;
@@ -20,22 +22,54 @@ const SMALL_SLOT_BYTES: usize = 256;
 /// How many large values are on their way while a request runs.
 const VALUES_AHEAD: usize = 3;
 
-/// The large values of the latest batch, in its order.
+/// Where a key probably is.
+#[derive(Clone, Copy)]
+pub struct Lead<'s> {
+    pub key: KeyId,
+    pub shard: Shard<'s>,
+    pub guess: Bucket,
+}
+
+pub type Leads<'s> = ArrayVec<Lead<'s>, PREFETCH_KEYS>;
+
+/// The latest batch's keys and large values, in its order.
 #[derive(Default)]
-pub struct LargeValues {
-    spans: ArrayVec<Span, PREFETCH_KEYS>,
+pub struct Prefetched<'s> {
+    leads: Leads<'s>,
+    /// How many keys have had their turn.
+    used: usize,
+    large_values: ArrayVec<Span, PREFETCH_KEYS>,
     started: usize,
-    /// How many long strings were read since the last batch was prefetched.
+    /// How many long strings were read since the batch was prefetched.
     chains_read: usize,
 }
 
-impl LargeValues {
+impl<'s> Prefetched<'s> {
     #[inline(always)]
-    fn add(&mut self, span: Span) {
+    fn current(&self) -> Option<&Lead<'s>> {
+        self.leads.get(self.used.wrapping_sub(1))
+    }
+
+    /// For the key whose turn it is, which may not be the one that is looked up.
+    #[inline(always)]
+    pub fn guess(&self) -> Bucket {
+        self.current().map_or_else(Bucket::default, |lead| lead.guess)
+    }
+
+    #[inline(always)]
+    fn add_large_value(&mut self, span: Span) {
         // This has their addresses translated early, which takes as long as loading the bytes.
         span.prefetch_ends();
-        if !self.spans.is_full() {
-            self.spans.push(span);
+        if !self.large_values.is_full() {
+            self.large_values.push(span);
+        }
+    }
+
+    #[inline(always)]
+    fn load_next_value(&mut self) {
+        if let Some(span) = self.large_values.get(self.started) {
+            span.prefetch();
+            self.started += 1;
         }
     }
 
@@ -47,58 +81,85 @@ impl LargeValues {
     }
 }
 
+/// Finds the keys' leads. A key that `is_hot` is not going to be locked. Keys that are `to_remove` need their ghosts.
+///
+/// Each stage prefetches in a tight loop of its own. A prefetch that misses the TLB holds up the instructions behind
+/// it, so prefetches spread through other work overlap far less.
+#[inline(always)]
+fn find_leads<'s>(
+    index: &'s Index,
+    keys: impl Iterator<Item = KeyId>,
+    (is_hot, to_remove): (impl Fn(KeyId) -> bool, bool),
+    leads: &mut Leads<'s>,
+) {
+    let mut probes = ArrayVec::<Option<Probe>, PREFETCH_KEYS>::new();
+    leads.clear();
+    for key in keys.take(PREFETCH_KEYS) {
+        let shard = index.shard(key.point());
+        // Choosing an address costs less than a branch that cannot be foreseen.
+        prefetch_for_write(std::hint::select_unpredictable(is_hot(key), probes.as_ptr().cast(), shard.lock_address()));
+        probes.push(shard.prefetch_table(key));
+        leads.push(Lead { key, shard, guess: Bucket::default() });
+    }
+    for (lead, probe) in leads.iter_mut().zip(&probes) {
+        let guess = probe.and_then(Probe::guess);
+        if guess.is_none() || to_remove {
+            lead.shard.prefetch_ghost(lead.key);
+        }
+        lead.guess = guess.unwrap_or_default();
+    }
+}
+
+/// For items that are to be moved or removed, whose values are not wanted.
+#[inline(always)]
+pub fn prefetch_heads<'s>(index: &'s Index, keys: impl Iterator<Item = KeyId>, leads: &mut Leads<'s>) {
+    find_leads(index, keys, (|_| false, true), leads);
+    leads.iter().map(|lead| lead.guess.span()).filter(|item| item.len > 0).for_each(Span::prefetch_head);
+}
+
 impl<'s> Worker<'s> {
     /// Only the first [`PREFETCH_KEYS`] count.
     #[inline]
     pub fn prefetch(&mut self, keys: &[Key]) {
-        self.large_values.spans.clear();
-        self.large_values.started = 0;
-        self.prefetch_ids(keys.iter().map(|key| key.id), false);
+        let (batch, is_hot) = (&mut self.prefetched, |key| self.hot.has(key));
+        batch.large_values.clear();
+        (batch.used, batch.started) = (0, 0);
+        find_leads(&self.store.index, keys.iter().map(|key| key.id), (is_hot, false), &mut batch.leads);
+        for at in 0..batch.leads.len() {
+            match batch.leads[at].guess.span() {
+                Span { len: 0, .. } => {}
+                item @ Span { len: ..=SMALL_SLOT_BYTES, .. } => item.prefetch(),
+                item => batch.add_large_value(item),
+            }
+        }
         // The third stage takes the locks, which pays only where long strings are common.
-        if std::mem::take(&mut self.large_values.chains_read) * 8 > keys.len() && keys.len() > 1 {
+        if std::mem::take(&mut batch.chains_read) * 8 > keys.len() && keys.len() > 1 {
             self.prefetch_first_blocks(&keys[..keys.len().min(PREFETCH_KEYS)]);
         }
-        (0..VALUES_AHEAD).for_each(|_| self.prefetch_next_value());
+        (0..VALUES_AHEAD).for_each(|_| self.prefetched.load_next_value());
     }
 
     /// Call it before each key of a batch is used.
     #[inline(always)]
-    pub fn prefetch_next_value(&mut self) {
-        if let Some(span) = self.large_values.spans.get(self.large_values.started) {
-            span.prefetch();
-            self.large_values.started += 1;
+    pub fn next_prefetched(&mut self) {
+        self.prefetched.used += 1;
+        self.prefetched.load_next_value();
+    }
+
+    #[inline(always)]
+    pub(super) fn lock(&self, key: KeyId) -> Locked<'s> {
+        let mut foreseen = self.prefetched.current().filter(|lead| lead.key == key).map(|lead| lead.shard);
+        loop {
+            let shard = foreseen.take().unwrap_or_else(|| self.find_shard(key)).lock();
+            if shard.covers(key.point()) {
+                return shard;
+            }
         }
     }
 
-    /// For keys that are `to_remove`, the values are not wanted.
-    ///
-    /// Each stage prefetches in a tight loop of its own. A prefetch that misses the TLB holds up the instructions
-    /// behind it, so prefetches spread through other work overlap far less.
-    #[inline(always)]
-    pub(super) fn prefetch_ids(&mut self, keys: impl Iterator<Item = KeyId>, to_remove: bool) {
-        let mut probes = ArrayVec::<(KeyId, Shard<'s>, Option<Probe>), PREFETCH_KEYS>::new();
-        for key in keys.take(PREFETCH_KEYS) {
-            let shard = self.store.index.shard(key.point());
-            // A hot key's lock stays where it is. Choosing an address costs less than a branch that cannot be foreseen.
-            let elsewhere = std::ptr::from_ref(&self.large_values).cast();
-            prefetch_for_write(std::hint::select_unpredictable(self.hot.has(key), elsewhere, shard.lock_address()));
-            probes.push((key, shard, shard.prefetch_table(key)));
-        }
-        let mut items = ArrayVec::<Span, PREFETCH_KEYS>::new();
-        for &(key, shard, probe) in &probes {
-            let item = probe.and_then(|probe| probe.guess()?.span());
-            if item.is_none() || to_remove {
-                shard.prefetch_ghost(key);
-            }
-            items.extend(item);
-        }
-        for &item in &items {
-            match item.len {
-                _ if to_remove => item.prefetch_head(),
-                ..=SMALL_SLOT_BYTES => item.prefetch(),
-                _ => self.large_values.add(item),
-            }
-        }
+    #[inline(never)]
+    fn find_shard(&self, key: KeyId) -> Shard<'s> {
+        self.store.index.shard(key.point())
     }
 
     #[cold]
@@ -109,9 +170,12 @@ impl<'s> Worker<'s> {
         self.if_gate_is_open(|worker| {
             for key in keys {
                 let Some(shard) = worker.store.index.try_lock(key.id.point()) else { continue };
-                let item = shard.find(key).map(|bucket| shard.item(bucket)).filter(|item| item.kind() == Kind::String);
+                let item = shard
+                    .find(key, Bucket::default())
+                    .map(|bucket| shard.item(bucket))
+                    .filter(|item| item.kind() == Kind::String);
                 if let Some(span) = item.and_then(|item| shard.extents()[item.extent()?].span(0)) {
-                    worker.large_values.add(span);
+                    worker.prefetched.add_large_value(span);
                 }
             }
         });

@@ -59,9 +59,9 @@ impl<'s> Worker<'s> {
                 None => self.hot.forget(key.id),
             }
         }
-        let mut shard = self.store.index.lock(key.id.point());
+        let mut shard = self.lock(key.id);
         let stamp = shard.stamp();
-        let Some(bucket) = shard.find(key) else {
+        let Some(bucket) = shard.find(key, self.prefetched.guess()) else {
             return Some((show(None), Basis { stamp, deadline: Deadline::NEVER }));
         };
         let mut found = shard.at(bucket);
@@ -73,7 +73,7 @@ impl<'s> Worker<'s> {
             self.hot.offer(key.id, found.item(), stamp);
         }
         let item = found.into_item();
-        self.large_values.note(item);
+        self.prefetched.note(item);
         Some((show(Some(item)), Basis { stamp, deadline: item.deadline() }))
     }
 
@@ -109,7 +109,7 @@ impl<'s> Worker<'s> {
         for chunk in keys.chunks(super::PREFETCH_KEYS) {
             self.prefetch(chunk);
             for key in chunk {
-                self.prefetch_next_value();
+                self.next_prefetched();
                 let Some((true, basis)) = self.read_quickly(key, false, &mut |item| show(key, item)) else {
                     return false;
                 };

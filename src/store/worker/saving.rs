@@ -21,7 +21,8 @@ impl Worker<'_> {
             if settings.capture.as_ref().is_some_and(|capture| !capture.is_finished()) {
                 return None;
             }
-            let moment = Moment { now: self.clock.now(), flush_at: settings.flush_at, next_cas: store.next_cas() };
+            let (now, memory_limit) = (self.clock.now(), store.pool().granted_bytes());
+            let moment = Moment { now, flush_at: settings.flush_at, next_cas: store.next_cas(), memory_limit };
             settings.parity ^= 1;
             let capture = Capture::new(encode, moment, settings.parity, store.partitions.len());
             Some(Arc::clone(settings.capture.insert(capture.into())))

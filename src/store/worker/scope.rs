@@ -94,7 +94,7 @@ impl<'s> Worker<'s> {
         if worker.scope.is_open || worker.pass.is_none() || worker.flush_at != Deadline::NEVER {
             return Self::run_slowly(owner, scope, None, work);
         }
-        worker.held.lock_one(&worker.store.index, key.id.point());
+        worker.held.hold_one(worker.lock(key.id));
         worker.scope.is_open = true;
         let result = work(owner);
         let worker = owner.as_mut();
@@ -182,7 +182,7 @@ impl<'s> Worker<'s> {
             } else {
                 self.enter_gate();
                 match scope.keys {
-                    [key] => self.held.lock_one(&self.store.index, key.id.point()),
+                    [key] => self.held.hold_one(self.lock(key.id)),
                     keys => self.held.lock_all(&self.store.index, keys.iter().map(|key| key.id.point())),
                 }
             }

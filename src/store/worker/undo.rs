@@ -7,6 +7,7 @@ use crate::store::item::{Extent, Header};
 use crate::store::key::KeyId;
 use crate::store::memory::NoRoom;
 use crate::sys::slot::Slot;
+use crate::sys::table::Bucket;
 
 /// A larger log is not kept for the next transaction.
 const KEPT_STEPS: usize = 1024;
@@ -84,7 +85,7 @@ impl Worker<'_> {
     }
 
     /// The bucket of a journaled item with this id.
-    fn find_journaled(&mut self, key: KeyId) -> Option<usize> {
+    fn find_journaled(&mut self, key: KeyId) -> Option<Bucket> {
         let (shard, hasher) = (self.held.shard(&self.store.index, key.point()), &self.local.shared.hasher);
         shard.find_where(key, |item| item.header().get(JOURNALED) != 0 && item.header().id(item.slot(), hasher) == key)
     }
@@ -105,8 +106,8 @@ impl Worker<'_> {
 
     fn restore(&mut self, key: KeyId, old: Slot) {
         let (shard, deadline) = (self.held.shard(&self.store.index, key.point()), Header::read(&old).deadline(&old));
-        let bucket = self.local.link(shard, key, old);
-        shard.at(bucket).note_deadline(deadline);
+        self.local.link(shard, key, old);
+        shard.note_deadline(deadline);
     }
 
     /// A later step may already have freed it.
