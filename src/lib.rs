@@ -22,6 +22,8 @@ pub mod protocol;
 pub mod routing;
 pub mod script;
 pub mod server;
+#[cfg(test)]
+mod simulator;
 pub mod snapshot;
 pub mod store;
 mod sys;

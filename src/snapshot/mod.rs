@@ -26,6 +26,7 @@ use write::{Draft, beside};
 use crate::clock::{Clock, Now};
 use crate::mailbox::WakeHandle;
 use crate::store::{Store, Upkeep, Worker};
+use crate::sys::sync;
 
 /// A run that crashed went on issuing CAS values after its file was saved, and clients may still hold those. So each
 /// start skips a random number of values below this, and an old one matches by chance alone. A wider gap would soon
@@ -145,7 +146,7 @@ impl Snapshots {
             let began = Instant::now();
             snapshots.finish(number, now, save.write(&snapshots.settings.path), began.elapsed());
         };
-        if let Err(error) = std::thread::Builder::new().name("ostia-save".into()).spawn(write) {
+        if let Err(error) = sync::spawn("ostia-save", write) {
             self.finish(number, now, Err(io::Error::other(format!("no thread for it: {error}"))), Duration::ZERO);
         }
         Upkeep::Busy

@@ -10,6 +10,7 @@ use super::record;
 use super::write::Draft;
 use crate::clock::Now;
 use crate::store::{Capture, Captured, WhenFull, Worker};
+use crate::sys::sync;
 
 /// How long the writer sleeps when the loops have nothing for it.
 const NAP: Duration = Duration::from_micros(200);
@@ -46,7 +47,7 @@ impl Save {
         loop {
             match self.capture.take() {
                 Captured::Chunk(records) => draft.append(&records)?,
-                Captured::NotYet => std::thread::sleep(NAP),
+                Captured::NotYet => sync::sleep(NAP),
                 Captured::End => return draft.finish(path),
                 Captured::Abandoned => return Err(io::Error::other("the disk held writes up for too long")),
             }

@@ -3,10 +3,10 @@
 //! Each worker has a lane: a lock on a cache line of its own, which it holds whenever it works in the store. Whoever
 //! holds all the lanes is alone. Nobody waits for a lane while holding a shard.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::count::Padded;
-use crate::sys::sync::{Guard, Lock, wait};
+use crate::sys::sync::{AtomicBool, Guard, Lock, wait};
 
 pub struct Gate {
     lanes: Box<[Padded<Lock<()>>]>,

@@ -39,6 +39,8 @@ pub struct Options {
     pub headroom_bytes: usize,
     /// Seeds the hash. Clients that knew it could choose colliding keys.
     pub seed: u64,
+    /// How many shards a database starts with: a power of two. Tests ask for few, so that few keys make them split.
+    pub first_shards: Option<usize>,
 }
 
 impl Default for Options {
@@ -52,6 +54,7 @@ impl Default for Options {
             loops: 1,
             headroom_bytes: 0,
             seed,
+            first_shards: None,
         }
     }
 }
@@ -99,7 +102,8 @@ impl Store {
         let limit = pool.attainable(options.memory_limit.min(MAX_MEMORY_BYTES), headroom_bytes);
         let wanted_shards =
             if loops == 1 { SHARDS_PER_LOOP / 4 } else { (loops * SHARDS_PER_LOOP).next_power_of_two() };
-        let index = Index::new(wanted_shards.min(1 << (limit / MIN_SHARD_BYTES).max(16).ilog2()));
+        let most_shards = 1 << (limit / MIN_SHARD_BYTES).max(16).ilog2();
+        let index = Index::new(options.first_shards.unwrap_or(wanted_shards.min(most_shards)));
         let partition = |number| Padded(Partition::new(&index, number, loops));
         let store = Self {
             shared: Shared {
@@ -175,6 +179,11 @@ impl Store {
     #[inline]
     pub fn surplus_bytes(&self) -> isize {
         self.pool().surplus() * PAGE_COST as isize
+    }
+
+    #[cfg(test)]
+    pub fn used_bytes(&self) -> usize {
+        self.pool().used_and_peak_bytes().0
     }
 
     /// The limits that [`Self::set_memory_limit`] accepts.

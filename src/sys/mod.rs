@@ -5,6 +5,7 @@ pub mod arena;
 pub mod cpu_time;
 pub mod fork;
 pub mod heap;
+mod lock;
 pub mod lua;
 pub mod prefetch;
 pub mod ring;

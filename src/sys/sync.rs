@@ -1,28 +1,35 @@
-//! The store's lock, and the two places where a thread lets others go first.
+//! Everything by which the store's threads meet: its lock, and the places where one thread lets others go first.
 //!
-//! A shard is held for tens of nanoseconds, so what counts is the cost of taking a free lock. This one takes a single
-//! atomic exchange and is released by a plain store, which is half the cost of a lock that can wake sleepers. In
-//! return its waiters poll.
+//! Tests take over here. The simulator schedules its threads at these calls, and the lock checks compile the lock and
+//! the gate against a module of their own with these names.
 
-use std::cell::UnsafeCell;
-use std::marker::PhantomData;
-use std::ops::{Deref, DerefMut};
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::io;
+pub use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-const SPINS: u32 = 128;
+pub use super::lock::{Guard, Lock};
+#[cfg(test)]
+use crate::simulator::scheduler;
+
+pub(super) const SPINS: u32 = 128;
 const YIELDS: u32 = SPINS + 16;
 const SLEEP: Duration = Duration::from_micros(50);
 /// A waiter that has slept this often makes newcomers stand back.
-const STARVING: u32 = YIELDS + 16;
+pub(super) const STARVING: u32 = YIELDS + 16;
 
 /// Marks a step at which another thread may well run.
 #[inline(always)]
-pub fn pause() {}
+pub fn pause() {
+    #[cfg(test)]
+    scheduler::pause();
+}
 
 /// One round of waiting for another thread. Later rounds give up the processor for longer.
 pub fn wait(round: u32) {
+    #[cfg(test)]
+    if scheduler::is_simulated() {
+        return scheduler::wait();
+    }
     match round {
         ..SPINS => std::hint::spin_loop(),
         SPINS..YIELDS => std::thread::yield_now(),
@@ -30,106 +37,21 @@ pub fn wait(round: u32) {
     }
 }
 
-#[derive(Default)]
-#[repr(C)]
-pub struct Lock<T> {
-    locked: AtomicBool,
-    has_starving_waiter: AtomicBool,
-    value: UnsafeCell<T>,
+/// For a thread that has nothing to do until others have worked for a while.
+pub fn sleep(duration: Duration) {
+    #[cfg(test)]
+    if scheduler::is_simulated() {
+        return scheduler::rest();
+    }
+    std::thread::sleep(duration);
 }
 
-// SAFETY: the value is only reached through a guard, and there is one guard at a time.
-unsafe impl<T: Send> Sync for Lock<T> {}
-
-impl<T> Lock<T> {
-    pub fn new(value: T) -> Self {
-        Self { locked: AtomicBool::new(false), has_starving_waiter: AtomicBool::new(false), value: value.into() }
+/// Starts a thread that works beside the loops, and that nobody joins.
+pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    #[cfg(test)]
+    if scheduler::is_simulated() {
+        scheduler::spawn(work);
+        return Ok(());
     }
-
-    #[inline(always)]
-    pub fn lock(&self) -> Guard<'_, T> {
-        self.try_lock().unwrap_or_else(|| self.lock_after_waiting())
-    }
-
-    #[inline(always)]
-    pub fn try_lock(&self) -> Option<Guard<'_, T>> {
-        pause();
-        if self.has_starving_waiter.load(Relaxed) { None } else { self.acquire() }
-    }
-
-    /// Waits only as long as an ordinary command holds a lock.
-    #[inline]
-    pub fn try_lock_briefly(&self) -> Option<Guard<'_, T>> {
-        self.try_lock().or_else(|| (0..SPINS).find_map(|round| self.retry(round)))
-    }
-
-    #[cold]
-    fn lock_after_waiting(&self) -> Guard<'_, T> {
-        let mut round = 0_u32;
-        loop {
-            if let Some(guard) = self.retry(round) {
-                return guard;
-            }
-            round = round.saturating_add(1);
-        }
-    }
-
-    #[cold]
-    fn retry(&self, round: u32) -> Option<Guard<'_, T>> {
-        let is_starving = round >= STARVING;
-        if is_starving {
-            self.has_starving_waiter.store(true, Relaxed);
-        }
-        wait(round);
-        if self.locked.load(Relaxed) || !is_starving && self.has_starving_waiter.load(Relaxed) {
-            return None;
-        }
-        let guard = self.acquire()?;
-        if is_starving {
-            self.has_starving_waiter.store(false, Relaxed);
-        }
-        Some(guard)
-    }
-
-    #[inline(always)]
-    fn acquire(&self) -> Option<Guard<'_, T>> {
-        // A guard must not exist, even for a moment, unless the exchange has won the lock.
-        if self.locked.swap(true, Acquire) { None } else { Some(Guard { lock: self, value: PhantomData }) }
-    }
-
-    pub fn get_mut(&mut self) -> &mut T {
-        self.value.get_mut()
-    }
-}
-
-pub struct Guard<'l, T> {
-    lock: &'l Lock<T>,
-    /// A guard may be shared only if the value may.
-    value: PhantomData<&'l mut T>,
-}
-
-impl<T> Deref for Guard<'_, T> {
-    type Target = T;
-
-    #[inline(always)]
-    fn deref(&self) -> &T {
-        // SAFETY: this guard's exchange set `locked`, and nothing clears it before the guard is dropped. Its
-        // acquiring order shows us all that the last holder wrote before its releasing store.
-        unsafe { &*self.lock.value.get() }
-    }
-}
-
-impl<T> DerefMut for Guard<'_, T> {
-    #[inline(always)]
-    fn deref_mut(&mut self) -> &mut T {
-        // SAFETY: as in `deref`, and `&mut self` excludes every other borrow.
-        unsafe { &mut *self.lock.value.get() }
-    }
-}
-
-impl<T> Drop for Guard<'_, T> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        self.lock.locked.store(false, Release);
-    }
+    std::thread::Builder::new().name(name.into()).spawn(work).map(drop)
 }

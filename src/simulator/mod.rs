@@ -1,0 +1,86 @@
+//! Runs the server's loops under a seeded schedule and a fake clock, and checks what their clients see.
+//!
+//! A seed picks a `scenario` and a `workload`. Each loop is a thread, of which the `scheduler` runs one at a time, and
+//! its `client`s talk to real sessions through `server`, the only file that knows the server's code. The `checker`
+//! then looks for an order of the `history` that the `model` agrees with.
+
+mod checker;
+mod client;
+mod history;
+mod model;
+mod reply;
+mod request;
+mod run;
+mod scenario;
+pub mod scheduler;
+mod server;
+mod shared;
+mod workload;
+
+use std::time::{Duration, Instant};
+
+use history::Operation;
+use reply::Reply;
+use run::Run;
+
+/// How many seeds run by default.
+const SEEDS: u64 = 60;
+
+/// How much the runs have exercised.
+#[derive(Debug, Default)]
+struct Coverage {
+    seeds: usize,
+    switches: u64,
+    operations: usize,
+    evictions: usize,
+    refusals: usize,
+    saves: usize,
+}
+
+impl Coverage {
+    fn add(&mut self, run: &Run) {
+        let count =
+            |counts: fn(&Operation) -> bool| run.history.connections.iter().flatten().filter(|op| counts(op)).count();
+        self.seeds += 1;
+        self.switches += run.switches;
+        self.operations += count(|_| true);
+        self.evictions += run.evictions;
+        self.refusals += count(|operation| operation.reply.is_refusal());
+        self.saves += count(|operation| matches!(operation.reply, Reply::Saved { .. }));
+    }
+}
+
+fn setting(name: &str) -> Option<u64> {
+    std::env::var(name).ok().map(|value| value.parse().unwrap_or_else(|_| panic!("{name} must be a number")))
+}
+
+fn run_or_panic(seed: u64) -> Run {
+    run::run(seed).unwrap_or_else(|fault| panic!("{fault}\nReplay it with OSTIA_SIMULATOR_SEED={seed}"))
+}
+
+#[test]
+fn every_schedule_gives_a_history_that_the_model_allows() {
+    let (seed, seconds) = (setting("OSTIA_SIMULATOR_SEED"), setting("OSTIA_SIMULATOR_SECONDS"));
+    let seeds = match (seed, seconds) {
+        (None, None) => 0..SEEDS,
+        (Some(seed), None) => seed..seed + 1,
+        (first, Some(_)) => first.unwrap_or(0)..u64::MAX,
+    };
+    let (started, mut coverage) = (Instant::now(), Coverage::default());
+    for seed in seeds.take_while(|_| seconds.is_none_or(|seconds| started.elapsed() < Duration::from_secs(seconds))) {
+        coverage.add(&run_or_panic(seed));
+    }
+    println!("{coverage:?} in {:.1?}", started.elapsed());
+    if (seed, seconds) == (None, None) {
+        let Coverage { evictions, refusals, saves, .. } = coverage;
+        assert!(evictions.min(refusals).min(saves) >= 10, "the workload no longer reaches every case: {coverage:?}");
+    }
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    for seed in 0..6 {
+        let [first, second] = [seed; 2].map(run_or_panic).map(|run| (run.switches, shared::digest(&run.history)));
+        assert_eq!(first, second, "seed {seed}");
+    }
+}

@@ -1,0 +1,160 @@
+//! One run: the loops that a seed calls for, their clients, and what is checked while they run and afterwards.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use fastrand::Rng;
+
+use super::checker;
+use super::client::Client;
+use super::history::History;
+use super::scenario::Scenario;
+use super::scheduler::{self, Scheduler};
+use super::server::{Loop, Server};
+use super::workload::{self, Protocol, Workload};
+
+/// Each loop's connections, by protocol and database.
+const CONNECTIONS: [(Protocol, u8); 4] =
+    [(Protocol::Resp, 0), (Protocol::Resp, 1), (Protocol::Resp, 0), (Protocol::Text, 0)];
+/// Which of them a turn goes to. Database 0 has most of the traffic, so that requests meet.
+const TURNS: [usize; 9] = [0, 0, 0, 1, 2, 2, 3, 3, 3];
+
+/// A run that passed.
+pub struct Run {
+    pub history: History,
+    pub switches: u64,
+    /// Of keys that the model keeps.
+    pub evictions: usize,
+}
+
+/// What the loops share. Only the thread with the baton touches it.
+struct World {
+    scenario: Scenario,
+    server: Arc<Server>,
+    scheduler: Arc<Scheduler>,
+    workload: Mutex<Workload>,
+    history: Mutex<History>,
+    /// How many loops still have requests to send.
+    busy_loops: AtomicUsize,
+}
+
+pub fn run(seed: u64) -> Result<Run, String> {
+    let mut rng = Rng::with_seed(seed);
+    let scenario = Scenario::new(seed, &mut rng);
+    simulate(scenario, rng).map_err(|fault| format!("{scenario:?}: {fault}"))
+}
+
+fn simulate(scenario: Scenario, mut rng: Rng) -> Result<Run, String> {
+    let server = Arc::new(Server::new(scenario));
+    let connections = vec![Vec::new(); scenario.loops * CONNECTIONS.len()];
+    let world = Arc::new(World {
+        scenario,
+        scheduler: Scheduler::new(scenario, rng.fork(), Arc::clone(&server)),
+        server,
+        workload: Mutex::new(Workload::new(scenario, rng.fork())),
+        history: Mutex::new(History { connections, instants_ms: Vec::new() }),
+        busy_loops: AtomicUsize::new(scenario.loops),
+    });
+    for number in 0..scenario.loops {
+        let (shared, rng) = (Arc::clone(&world), rng.fork());
+        world.scheduler.spawn(move || Driver::new(&shared, number, rng).run());
+    }
+    world.scheduler.run()?;
+    let mut history = std::mem::take(&mut *world.history.lock().unwrap());
+    history.instants_ms = world.scheduler.instants_ms();
+    let evictions = checker::check(&history, scenario.rules())?;
+    Ok(Run { history, switches: world.scheduler.switches(), evictions })
+}
+
+/// Stands in for an event loop.
+struct Driver<'w> {
+    world: &'w World,
+    number: usize,
+    rng: Rng,
+    event_loop: Loop<'w>,
+    clients: Vec<Client>,
+}
+
+impl<'w> Driver<'w> {
+    fn new(world: &'w World, number: usize, rng: Rng) -> Self {
+        let mut event_loop = world.server.event_loop(number);
+        let connections = CONNECTIONS.into_iter().zip(number * CONNECTIONS.len()..);
+        let clients = connections.map(|((protocol, db), at)| Client::new(at, protocol, db, &mut event_loop)).collect();
+        Self { world, number, rng, event_loop, clients }
+    }
+
+    fn run(mut self) {
+        let world = self.world;
+        if self.number == 0 {
+            self.clients[0].send(world.workload.lock().unwrap().first_ballast());
+        }
+        for _ in 0..world.scenario.batches {
+            let client = &mut self.clients[TURNS[self.rng.usize(..TURNS.len())]];
+            if client.is_idle() {
+                let batch = world.workload.lock().unwrap().batch(client.sender(world.scheduler.moment().ms));
+                client.send(batch);
+            }
+            self.turn();
+        }
+        self.answer_everything();
+        if world.busy_loops.load(Relaxed) == 1 {
+            self.audit();
+        }
+        world.busy_loops.fetch_sub(1, Relaxed);
+        // The others may need this loop's upkeep.
+        while world.busy_loops.load(Relaxed) > 0 {
+            self.turn();
+            scheduler::rest();
+        }
+        for (client, at) in self.clients.into_iter().zip(self.number * CONNECTIONS.len()..) {
+            let operations = client.close(&mut self.event_loop);
+            world.history.lock().unwrap().connections[at] = operations;
+        }
+    }
+
+    fn answer_everything(&mut self) {
+        while !self.clients.iter().all(Client::is_idle) {
+            self.turn();
+        }
+    }
+
+    fn turn(&mut self) {
+        scheduler::pause();
+        let mut is_stuck = false;
+        for at in 0..self.clients.len() {
+            if !self.clients[at].is_idle() {
+                match self.clients[at].take_turn(&mut self.event_loop, &self.world.scheduler) {
+                    0 => is_stuck = true,
+                    _ => self.world.scheduler.note_progress(),
+                }
+            }
+        }
+        if self.rng.u32(..8) == 0 {
+            self.event_loop.tick();
+        }
+        // Upkeep falls behind at times, as it does under load.
+        for _ in 0..[0, 0, 1, 1, 1, 6][self.rng.usize(..6)] {
+            scheduler::striding(self.rng.bool(), || self.event_loop.upkeep_step());
+        }
+        if self.rng.u32(..300) == 0 {
+            scheduler::striding(true, || self.event_loop.check());
+        }
+        if is_stuck {
+            scheduler::give_way();
+        }
+    }
+
+    /// Reads everything, and then sees that upkeep brings an evicting store down to a limit that was lowered.
+    fn audit(&mut self) {
+        for (db, request) in workload::audit() {
+            self.clients[usize::from(db)].send(vec![request]);
+            scheduler::striding(true, || self.answer_everything());
+        }
+        let is_over = |(used, limit)| used > limit;
+        while !self.world.scenario.refuses && is_over(self.world.server.used_bytes_and_limit()) {
+            self.turn();
+            scheduler::give_way();
+        }
+        scheduler::striding(true, || self.event_loop.check());
+    }
+}

@@ -1,0 +1,130 @@
+//! The simulator's whole view of the server: an instance, its loops without their sockets, and their sessions.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tempfile::TempDir;
+
+use super::scenario::{ITEM_LIMIT, START_MS, Scenario};
+use crate::clock::{Clock, Now};
+use crate::command::Context;
+use crate::config::{Config, Speaks};
+use crate::instance::{Client, Instance};
+use crate::mailbox::Message;
+use crate::protocol::Session;
+use crate::protocol::driver::Status;
+use crate::snapshot::Settings;
+use crate::store::{Options, WhenFull};
+
+/// Above any value that a store starts from, since that depends on the real time.
+const FIRST_CAS: u64 = 1 << 32;
+
+pub struct Server {
+    instance: Instance,
+    scenario: Scenario,
+    directory: Arc<TempDir>,
+}
+
+pub struct Loop<'s> {
+    server: &'s Server,
+    number: usize,
+    cx: Context<'s>,
+    /// By connection: whether its request waits to be woken.
+    is_parked: Vec<bool>,
+}
+
+pub struct Connection(Session);
+
+impl Server {
+    pub fn new(scenario: Scenario) -> Self {
+        Self::start(scenario, Arc::new(tempfile::tempdir().unwrap()), START_MS)
+    }
+
+    /// Another server, with room for everything, that has loaded this one's file.
+    pub fn restarted_at(&self, ms: u64) -> Self {
+        let scenario = Scenario { loops: 1, is_tight: false, ..self.scenario };
+        let server = Self::start(scenario, Arc::clone(&self.directory), ms);
+        server.instance.load().unwrap();
+        server
+    }
+
+    fn start(scenario: Scenario, directory: Arc<TempDir>, ms: u64) -> Self {
+        let config = Config {
+            loops: scenario.loops,
+            memory_limit: scenario.memory_limit(),
+            item_limit: ITEM_LIMIT,
+            when_full: if scenario.refuses { WhenFull::Refuse } else { WhenFull::Evict },
+            // The model has no limit on replies.
+            connection_memory: Some(1 << 30),
+            snapshot: Some(Settings { path: directory.path().join("saved"), save_every: Some(Duration::MAX) }),
+            ..Config::default()
+        };
+        let options =
+            Options { seed: scenario.hash_seed, first_shards: scenario.first_shards, ..config.store_options() };
+        let instance = Instance::with(config, &options, Clock::manual(Now::at(ms)));
+        instance.store.skip_cas_below(FIRST_CAS);
+        Self { instance, scenario, directory }
+    }
+
+    pub fn advance_clock(&self, ms: u64) {
+        self.instance.clock.advance(ms);
+    }
+
+    /// It takes none of the store's locks, so it can be asked at any step.
+    pub fn used_bytes_and_limit(&self) -> (usize, usize) {
+        (self.instance.store.used_bytes(), self.instance.store.memory_limit())
+    }
+
+    pub fn event_loop(&self, number: usize) -> Loop<'_> {
+        Loop { server: self, number, cx: Context::new(&self.instance, number), is_parked: Vec::new() }
+    }
+}
+
+impl<'s> Loop<'s> {
+    pub fn server(&self) -> &'s Server {
+        self.server
+    }
+
+    pub fn connect(&mut self) -> Connection {
+        let client = Client { slot: self.is_parked.len() as u32, ..Client::default() };
+        self.is_parked.push(false);
+        Connection(Session::new(Speaks::Any, Arc::new(client)))
+    }
+
+    pub fn close(&mut self, connection: Connection) {
+        connection.0.close(&mut self.cx);
+    }
+
+    /// A parked request is run again only once it is woken, so a wake-up that is lost stops the run.
+    pub fn serve(&mut self, Connection(session): &mut Connection, input: &mut Vec<u8>, output: &mut Vec<u8>) {
+        for message in self.server.instance.loops[self.number].mailbox.take() {
+            if let Message::Wake(connection) = message {
+                self.is_parked[connection.slot] = false;
+            }
+        }
+        let slot = session.client.connection().slot;
+        if self.is_parked[slot] {
+            return;
+        }
+        // As if the socket had taken everything so far.
+        let mut unsent = Vec::new();
+        let progress = session.serve(input, &mut self.cx, &mut unsent);
+        assert!(matches!(progress.status, Status::NeedsInput | Status::Busy | Status::Parked), "{progress:?}");
+        self.is_parked[slot] = progress.status == Status::Parked;
+        input.drain(..progress.consumed);
+        output.append(&mut unsent);
+    }
+
+    pub fn tick(&mut self) {
+        self.cx.tick();
+    }
+
+    pub fn upkeep_step(&mut self) {
+        self.cx.upkeep_step();
+    }
+
+    /// Panics if one of the store's invariants is broken.
+    pub fn check(&mut self) {
+        self.cx.check();
+    }
+}
