@@ -51,13 +51,13 @@ impl Request<'_> {
 
     #[inline]
     fn run(&self, key: &Key, flags: &mut Flags, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
-        /// The flags of a get that change the item, or ask how it was used before.
-        const NEED_SCOPE: Letters = Letters::of(b"TNRhlu");
+        /// The flags of a get that change the item, ask how it was used before, or need the instant of the read.
+        const NEED_SCOPE: Letters = Letters::of(b"TNRhltu");
         const NEED_TIME: Letters = Letters::of(b"tl");
         let needs_time = flags.given.meets(NEED_TIME) || self.command == Command::Debug;
         let now = |cx: &Context| if needs_time { cx.now() } else { Now::default() };
         if self.command == Command::Get && !flags.given.meets(NEED_SCOPE) {
-            let reply = Reply { request: self, flags, now: now(cx) };
+            let reply = Reply { request: self, flags, now: Now::default() };
             if refresh::try_fetch(cx, key, flags.has(b'c'), |fetched| show(fetched, &reply, out)) {
                 return Flow::Next;
             }
