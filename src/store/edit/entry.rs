@@ -258,7 +258,7 @@ impl<'a> Entry<'a> {
     fn reallocate(&mut self, bytes: usize, kept: usize) {
         let mut slot = self.local.allocator.allocate(bytes);
         slot[..kept].copy_from_slice(&self.slot[..kept]);
-        self.local.allocator.free(self.slot.replace(slot));
+        self.local.allocator.free_outgrown(self.slot.replace(slot));
     }
 
     // Extents. The caller has announced the change.

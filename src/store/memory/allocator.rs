@@ -251,6 +251,16 @@ impl Allocator {
         self.push(class, slot);
     }
 
+    /// As [`Self::free`], for an item that has moved to another size. One command can take a collection through
+    /// dozens of sizes, and has reserved no room to keep a page of each.
+    pub fn free_outgrown(&mut self, slot: Slot) {
+        let class = class_of(slot.len());
+        self.free(slot);
+        if self.reservation.taken > 1 {
+            self.empty_cache(class);
+        }
+    }
+
     /// `more` is how many full blocks the caller is about to ask for as well.
     #[inline]
     pub fn allocate_block(&mut self, bytes: usize, more: usize) -> Slot {
