@@ -150,20 +150,27 @@ impl Allocator {
         self.reservation.has_used_claim = true;
         self.is_unsettled |= pages > 1 || self.when_full == WhenFull::Evict;
         let missing = pages.saturating_sub(self.reservation.claimed);
-        if missing > 0 && self.pool().claim(missing) {
+        if missing > 0 && (self.pool().claim(missing) || self.borrow(missing)) {
             (self.reservation.claimed, self.is_unsettled) = (pages, true);
-        } else if missing > 0 && self.reservation.overdrawn + missing > self.credit_pages() {
+        } else if missing > 0 {
             (self.reservation.refused, self.is_unsettled) = (pages, true);
             return Err(NoRoom);
         }
         Ok(())
     }
 
+    /// Claims pages on credit.
+    fn borrow(&mut self, pages: usize) -> bool {
+        let is_lent = self.reservation.overdrawn + pages <= self.credit_pages() && self.pool().lend(pages);
+        self.reservation.overdrawn += if is_lent { pages } else { 0 };
+        is_lent
+    }
+
     /// A cache that cannot evict lets a transaction reuse the memory of what it has replaced, up to a point.
     fn credit_pages(&self) -> usize {
         match self.when_full {
             WhenFull::Evict => 0,
-            WhenFull::Refuse => (self.reservation.retained_bytes / PAGE_COST).min(self.pool().limit_pages() / 4 + 1),
+            WhenFull::Refuse => (self.reservation.retained_bytes / PAGE_COST).min(self.pool().most_lent_pages()),
         }
     }
 

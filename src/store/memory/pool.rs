@@ -105,8 +105,21 @@ impl Pool {
 
     /// Claims all of `pages` from the surplus, or none.
     pub fn claim(&self, pages: usize) -> bool {
-        let floor = self.margin.load(Relaxed) + pages as isize;
-        self.available.fetch_update(Relaxed, Relaxed, |left| (left >= floor).then(|| left - pages as isize)).is_ok()
+        self.claim_leaving(pages, self.margin.load(Relaxed))
+    }
+
+    /// As [`Self::claim`], but all workers together may go [`Self::most_lent_pages`] beyond the limit.
+    pub fn lend(&self, pages: usize) -> bool {
+        self.claim_leaving(pages, -(self.most_lent_pages() as isize))
+    }
+
+    pub fn most_lent_pages(&self) -> usize {
+        self.limit_pages() / 32
+    }
+
+    fn claim_leaving(&self, pages: usize, least_left: isize) -> bool {
+        let take = |left| Some(left - pages as isize).filter(|&left| left >= least_left);
+        self.available.fetch_update(Relaxed, Relaxed, take).is_ok()
     }
 
     /// Claims what surplus there is, up to `pages`.
