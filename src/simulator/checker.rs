@@ -4,28 +4,19 @@
 //! replies that the clients got. An operation comes after every one that ended before it began, its instant is one
 //! that the clock showed while it ran, and instants never go back.
 //!
-//! The search is Wing and Gong's, depth first, and as in Lowe's version it visits no state twice.
+//! The search is Wing and Gong's: it extends an order by one operation at a time, and goes back when it is stuck.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::fmt::Write;
 
+use super::frontier::{Frontier, Prefix};
 use super::history::{History, Operation};
 use super::model::{Effect, Key, Model, Rules};
-use super::shared::digest;
 
 /// A search that gets this far has almost surely met a fault, and is ruling out every other order of what came before.
 const MOST_STATES: usize = 400_000;
 /// How many operations a report shows from before the one that cannot be explained.
 const CONTEXT_OPERATIONS: usize = 40;
-
-/// The start of an order.
-#[derive(Clone)]
-struct Prefix {
-    /// How many of each connection's operations it holds.
-    taken: Vec<usize>,
-    model: Model,
-    evictions: usize,
-}
 
 struct Search<'a> {
     history: &'a History,
@@ -37,20 +28,18 @@ pub fn check(history: &History, rules: Rules) -> Result<usize, String> {
     check_cas_values(history)?;
     let search = Search { history, rules };
     let mut longest = Prefix { taken: vec![0; history.connections.len()], model: Model::default(), evictions: 0 };
-    let (mut stack, mut visited) = (vec![longest.clone()], HashSet::new());
-    while let Some(prefix) = stack.pop() {
-        if !visited.insert(digest(&(&prefix.taken, &prefix.model))) {
-            continue;
-        }
+    let mut frontier = Frontier::new(longest.clone());
+    while let Some((prefix, origin)) = frontier.pop() {
         let next = search.next_operations(&prefix);
         if next.is_empty() {
             return Ok(prefix.evictions);
         }
-        if visited.len() > MOST_STATES {
+        if frontier.states() > MOST_STATES {
             return Err(format!("no order was found in {MOST_STATES} states. {}", search.report(&longest)));
         }
-        stack.extend(search.extensions(&prefix, &next).into_iter().rev());
-        if prefix.taken.iter().sum::<usize>() > longest.taken.iter().sum() {
+        let is_longest = prefix.len() > longest.len();
+        frontier.extend(origin, is_longest, search.extensions(&prefix, &next));
+        if is_longest {
             longest = prefix;
         }
     }

@@ -6,6 +6,7 @@
 
 mod checker;
 mod client;
+mod frontier;
 mod history;
 mod model;
 mod reply;

@@ -63,11 +63,13 @@ pub enum Request {
     Fill(Group, Blob),
     /// Reads every key of a group. The reply lists the different answers, with a miss last.
     Survey(Group),
-    /// Sets new keys one by one, to take up memory. The model does not keep them.
+    /// Sets new keys one by one, to take up memory. The model does not keep them. Those that are `touched` count as used,
+    /// so that they push out even hot keys.
     Ballast {
         keys: Group,
         bytes: usize,
         ttl_ms: Option<u64>,
+        touched: bool,
     },
     Save,
 }
@@ -161,12 +163,15 @@ impl Request {
                 let keys = group.members();
                 encode_resp(&[&b"MGET"[..]].into_iter().chain(keys.iter().map(Vec::as_slice)).collect::<Vec<_>>(), out);
             }
-            Self::Ballast { keys, bytes, ttl_ms } => {
+            Self::Ballast { keys, bytes, ttl_ms, touched } => {
                 let (value, ttl) = (vec![b'.'; *bytes], ttl_ms.map(Blob::of));
                 for key in keys.members() {
                     match &ttl {
                         Some(ttl) => encode_resp(&[b"SET", &key, &value, b"PX", ttl], out),
                         None => encode_resp(&[b"SET", &key, &value], out),
+                    }
+                    if *touched {
+                        encode_resp(&[b"TOUCH", &key, &key, &key], out);
                     }
                 }
             }
@@ -192,9 +197,13 @@ impl Request {
                 }
                 other => Reply::Error(format!("not one answer for each key: {other:?}")),
             }),
-            Self::Ballast { keys, .. } => {
-                let replies = (0..keys.keys).map(|_| output.resp()).collect::<Option<Vec<_>>>()?;
-                replies.into_iter().max_by_key(|reply| (matches!(reply, Reply::Error(_)), !reply.is_refusal()))
+            Self::Ballast { keys, touched, .. } => {
+                let each = 1 + usize::from(*touched);
+                let replies = (0..keys.keys * each).map(|_| output.resp()).collect::<Option<Vec<_>>>()?;
+                replies
+                    .into_iter()
+                    .step_by(each)
+                    .max_by_key(|reply| (matches!(reply, Reply::Error(_)), !reply.is_refusal()))
             }
             Self::Redis(_) | Self::Script { .. } | Self::Fill(..) | Self::Save => output.resp(),
         }

@@ -44,7 +44,7 @@ impl Scenario {
             is_tight: seed % 6 >= 2,
             batches: 360 / loops,
             quantum: [3, 8, 24][rng.usize(..3)],
-            switches_per_tick: [4, 12, 40][rng.usize(..3)],
+            switches_per_tick: [3, 6, 16, 100][rng.usize(..4)],
         }
     }
 

@@ -47,7 +47,7 @@ macro_rules! words {
 }
 
 /// The kinds of batch, with their usual weights.
-const KINDS: [(Protocol, u32, Draw); 21] = [
+const KINDS: [(Protocol, u32, Draw); 25] = [
     (Protocol::Resp, 40, |w, to| w.several(|w| Request::Redis(w.string_command(to)))),
     (Protocol::Resp, 20, |w, to| w.several(|w| Request::Redis(w.key_command(to)))),
     (Protocol::Resp, 20, |w, _| w.several(|w| Request::Redis(w.collection_command()))),
@@ -56,6 +56,10 @@ const KINDS: [(Protocol, u32, Draw); 21] = [
     (Protocol::Resp, 20, |w, to| vec![w.write_twins(to)]),
     (Protocol::Resp, 20, |w, to| vec![Request::Transaction(w.commands(to))]),
     (Protocol::Resp, 20, |w, to| vec![w.script(to)]),
+    (Protocol::Resp, 10, |w, to| vec![w.timed_script(to)]),
+    (Protocol::Resp, 8, Workload::disturb_copy),
+    (Protocol::Resp, 10, |w, _| w.several(|w| Request::redis(&format!("GET {}", w.pick(&TWINS))))),
+    (Protocol::Resp, 1, |w, _| vec![w.flood()]),
     (Protocol::Resp, 10, |w, _| vec![Request::redis(&format!("WATCH {}", w.string_key()))]),
     (Protocol::Resp, 2, |w, _| vec![Request::Redis(w.flush())]),
     (Protocol::Resp, 2, |w, to| vec![w.oversized(to)]),
@@ -100,7 +104,7 @@ fn group(number: usize) -> Group {
 
 impl Workload {
     pub fn new(scenario: Scenario, mut rng: Rng) -> Self {
-        let weights = KINDS.map(|(_, weight, _)| weight * [0, 1, 2, 2, 2, 6][rng.usize(..6)]);
+        let weights = KINDS.map(|(_, weight, _)| weight * [0, 0, 1, 1, 2, 8][rng.usize(..6)]);
         Self { scenario, rng, weights, serial: 0 }
     }
 
@@ -196,6 +200,31 @@ impl Workload {
 
     fn hot_reads(&mut self, read: fn(&str) -> Request) -> Vec<Request> {
         vec![read(self.pick(&HOT)); self.pick(&[1, 2, 6, 40, 150])]
+    }
+
+    /// Has the loop copy a key, does something that may change the key, and reads it by both paths.
+    fn disturb_copy(&mut self, to: Sender) -> Vec<Request> {
+        let (key, ms) = (self.pick(&HOT), self.pick(&[3, 8, 5000]));
+        let get = Request::Redis(words!("GET {key}"));
+        let mut batch = vec![Request::Redis(words!("SET {key}").with([self.value_of(0)]).with(words!("PX {ms}").0))];
+        batch.extend(vec![get.clone(); 60]);
+        batch.push(match self.rng.u32(..10) {
+            0 => self.flood(),
+            1 => self.filler(),
+            2..5 => self.script(to),
+            5..7 => Request::Redis(self.key_command(to)),
+            _ => Request::Redis(self.string_command(to)),
+        });
+        batch.extend([Request::Redis(words!("PTTL {key}")), get]);
+        batch
+    }
+
+    /// A script that shows its instant, and only then comes to a key that others use.
+    fn timed_script(&mut self, to: Sender) -> Request {
+        let (first, second) = (self.pick(&STRINGS), self.pick(&TWINS));
+        let set = words!("SET {first}").with([self.value_of(0)]).with(words!("PX {}", self.ttl_ms()).0);
+        let commands = vec![set, words!("PEXPIRETIME {first}"), words!("GET {second}"), self.string_command(to)];
+        self.script_of(commands, Ending::Returns)
     }
 
     fn string_command(&mut self, to: Sender) -> Words {
@@ -343,9 +372,20 @@ impl Workload {
 
     fn ballast_of(&mut self, total_bytes: usize, ttl_ms: Option<u64>) -> Request {
         let bytes = self.pick(&[1000, 2500, 9000, 60_000, 60_000]);
+        let keys = self.new_keys(total_bytes / bytes);
+        Request::Ballast { keys, bytes, ttl_ms, touched: self.one_in(3) }
+    }
+
+    /// Replaces all that a tight store holds, with values so large that this takes few requests.
+    fn flood(&mut self) -> Request {
+        let (bytes, floods) = (self.pick(&[MIB / 4, MIB * 7 / 8]), if self.scenario.is_tight { 2 } else { 0 });
+        let keys = self.new_keys(1 + floods * TIGHT_LIMIT / bytes);
+        Request::Ballast { keys, bytes, ttl_ms: None, touched: true }
+    }
+
+    fn new_keys(&mut self, keys: usize) -> Group {
         self.serial += 1;
-        let keys = Group { name: Blob::of(format!("ballast{}", self.serial)), keys: total_bytes / bytes };
-        Request::Ballast { keys, bytes, ttl_ms }
+        Group { name: Blob::of(format!("ballast{}", self.serial)), keys }
     }
 
     fn limit_change(&mut self) -> Request {
