@@ -113,8 +113,9 @@ impl Pool {
         self.claim_leaving(pages, -(self.most_lent_pages() as isize))
     }
 
+    /// A transaction that replaces a value needs room for the old and the new until it commits, as any write does.
     pub fn most_lent_pages(&self) -> usize {
-        self.limit_pages() / 32
+        self.limit_pages() / 4 + 1
     }
 
     fn claim_leaving(&self, pages: usize, least_left: isize) -> bool {
