@@ -36,9 +36,9 @@ enum Place {
     Ghost,
 }
 
-/// A key's standing in one model.
+/// A key's residency in one model.
 #[derive(Clone, Copy, Default)]
-struct Standing {
+struct Residency {
     place: Place,
     reads: u8,
     /// For a ghost, the model's count of ghosts when it became one.
@@ -50,7 +50,7 @@ struct Key {
     /// Tells this key's queue entries from those of a deleted key with the same hash.
     birth: u32,
     shape: Shape,
-    standing: [Standing; HALVES.len()],
+    residency: [Residency; HALVES.len()],
 }
 
 /// A place in a queue. Deleting a key leaves its tickets behind, to be skipped.
@@ -78,9 +78,9 @@ struct Model {
 
 impl Model {
     /// A model remembers as many ghosts as it holds items.
-    fn remembers(&self, standing: Standing) -> bool {
-        let age = self.ghosts_made.wrapping_sub(standing.ghost_number);
-        match standing.place {
+    fn remembers(&self, residency: Residency) -> bool {
+        let age = self.ghosts_made.wrapping_sub(residency.ghost_number);
+        match residency.place {
             Place::Absent => false,
             Place::Ghost => usize::from(age) <= self.items,
             Place::Probation | Place::Main => true,
@@ -103,7 +103,7 @@ impl Model {
         }
     }
 
-    /// Evicts until the model, which is number `index` in each key's standing, fits `limit`.
+    /// Evicts until the model, which is number `index` in each key's residency, fits `limit`.
     fn shrink(&mut self, index: usize, limit: u64, keys: &mut HashTable<Key>) {
         while self.bytes > limit {
             let from_probation = self.probation_bytes * 100 >= limit * PROBATION_PERCENT || self.main.is_empty();
@@ -117,20 +117,20 @@ impl Model {
             let Some(key) = ticket.holder(keys) else {
                 continue;
             };
-            let standing = &mut key.standing[index];
-            self.refund(standing.place, key.shape.bytes);
-            if standing.reads > 0 {
-                standing.reads -= 1;
-                standing.place = Place::Main;
+            let residency = &mut key.residency[index];
+            self.refund(residency.place, key.shape.bytes);
+            if residency.reads > 0 {
+                residency.reads -= 1;
+                residency.place = Place::Main;
                 self.main.push_back(ticket);
             } else if from_probation {
                 self.ghosts_made = self.ghosts_made.wrapping_add(1);
-                standing.ghost_number = self.ghosts_made;
-                standing.place = Place::Ghost;
+                residency.ghost_number = self.ghosts_made;
+                residency.place = Place::Ghost;
             } else {
-                standing.place = Place::Absent;
+                residency.place = Place::Absent;
             }
-            self.charge(standing.place, key.shape.bytes);
+            self.charge(residency.place, key.shape.bytes);
         }
     }
 }
@@ -182,9 +182,9 @@ impl Miniatures {
             if let Some(shape) = found {
                 key.shape.deadline_ms = shape.deadline_ms;
             }
-            for (standing, missed) in key.standing.iter_mut().zip(&mut missed) {
-                if matches!(standing.place, Place::Probation | Place::Main) {
-                    standing.reads = MAX_READS.min(standing.reads + 1);
+            for (residency, missed) in key.residency.iter_mut().zip(&mut missed) {
+                if matches!(residency.place, Place::Probation | Place::Main) {
+                    residency.reads = MAX_READS.min(residency.reads + 1);
                     *missed = false;
                 }
             }
@@ -199,23 +199,23 @@ impl Miniatures {
         let entry = self.keys.entry(hash, |key| key.hash == hash, |key| key.hash);
         let key = entry.or_insert_with(|| {
             self.births = self.births.wrapping_add(1);
-            Key { hash, birth: self.births, shape, standing: Default::default() }
+            Key { hash, birth: self.births, shape, residency: Default::default() }
         });
         let key = key.into_mut();
         let birth = key.birth;
-        for (model, standing) in self.models.iter_mut().zip(&mut key.standing) {
-            match standing.place {
-                Place::Probation | Place::Main => model.refund(standing.place, key.shape.bytes),
-                Place::Ghost if model.remembers(*standing) => {
-                    standing.place = Place::Main;
+        for (model, residency) in self.models.iter_mut().zip(&mut key.residency) {
+            match residency.place {
+                Place::Probation | Place::Main => model.refund(residency.place, key.shape.bytes),
+                Place::Ghost if model.remembers(*residency) => {
+                    residency.place = Place::Main;
                     model.main.push_back(Ticket { hash, birth });
                 }
                 Place::Ghost | Place::Absent => {
-                    standing.place = Place::Probation;
+                    residency.place = Place::Probation;
                     model.probation.push_back(Ticket { hash, birth });
                 }
             }
-            model.charge(standing.place, shape.bytes);
+            model.charge(residency.place, shape.bytes);
         }
         key.shape = shape;
         self.shrink();
@@ -230,10 +230,10 @@ impl Miniatures {
     /// Forgets the keys that are not `wanted`, have expired or that no model remembers.
     pub fn retain(&mut self, now_ms: u64, wanted: impl Fn(u64) -> bool) {
         self.keys.retain(|key| {
-            let mut standings = self.models.iter().zip(key.standing);
+            let mut standings = self.models.iter().zip(key.residency);
             let keep = wanted(key.hash)
                 && key.shape.deadline_ms > now_ms
-                && standings.any(|(model, standing)| model.remembers(standing));
+                && standings.any(|(model, residency)| model.remembers(residency));
             if !keep {
                 refund_everywhere(&mut self.models, key);
             }
@@ -256,7 +256,7 @@ impl Miniatures {
 }
 
 fn refund_everywhere(models: &mut [Model], key: &Key) {
-    for (model, standing) in models.iter_mut().zip(key.standing) {
-        model.refund(standing.place, key.shape.bytes);
+    for (model, residency) in models.iter_mut().zip(key.residency) {
+        model.refund(residency.place, key.shape.bytes);
     }
 }

@@ -20,13 +20,13 @@ const PUBLISH_STEP_BYTES: usize = 256 << 10;
 const PROGRESS_BYTES: u16 = 16 << 10;
 const GRACE_MS: u64 = 250;
 /// A connection that holds less than this is not closed while the budget is only a little exceeded.
-const TRIFLE_BYTES: usize = 4 << 10;
+const EXEMPT_BYTES: usize = 4 << 10;
 /// Buffers grow past this only for a request that would have had to wait, had memory been short.
 const ADMITTED_BYTES: usize = 512 << 10;
 /// How often a loop that is over budget looks for connections to close.
 pub const REVIEW_MS: u64 = 10;
 
-/// One connection's standing.
+/// What one connection holds, and how it has behaved.
 #[derive(Default)]
 pub struct Account {
     held: usize,
@@ -37,12 +37,12 @@ pub struct Account {
     moved: u16,
     /// The size of request that it was last let through for.
     granted: u32,
-    standing: Standing,
+    admission: Admission,
     was_served: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Standing {
+enum Admission {
     #[default]
     Ordinary,
     Waiting,
@@ -58,7 +58,7 @@ impl Account {
 
     #[inline]
     pub fn served(&mut self) {
-        (self.standing, self.was_served) = (Standing::Ordinary, true);
+        (self.admission, self.was_served) = (Admission::Ordinary, true);
     }
 
     pub fn progress_ms(&self) -> u64 {
@@ -66,7 +66,7 @@ impl Account {
     }
 
     pub fn is_waiting(&self) -> bool {
-        self.standing == Standing::Waiting
+        self.admission == Admission::Waiting
     }
 }
 
@@ -98,32 +98,32 @@ impl<'s> Budget<'s> {
         }
     }
 
-    /// Whether all connections together hold more than `quarters` quarters of the budget.
+    /// Whether all connections together hold more than `percent` of the budget.
     #[inline]
-    fn exceeds(&self, quarters: usize) -> bool {
+    fn exceeds_percent(&self, percent: usize) -> bool {
         let total = self.instance.connection_bytes.load(Relaxed) + self.held - self.published;
-        total > PUBLISH_STEP_BYTES && total > self.instance.connection_budget() / 4 * quarters
+        total > PUBLISH_STEP_BYTES && total > self.instance.connection_budget() / 100 * percent
     }
 
     #[inline]
     pub fn is_tight(&self) -> bool {
-        self.exceeds(1)
+        self.exceeds_percent(25)
     }
 
     /// Whether there is memory for requests that cannot be answered yet.
     #[inline]
     pub fn has_spare(&self) -> bool {
-        !self.exceeds(3)
+        !self.exceeds_percent(75)
     }
 
     #[inline]
     pub fn is_over(&self) -> bool {
-        self.exceeds(4)
+        self.exceeds_percent(100)
     }
 
     /// Whether waiting has failed to hold the budget, so that closing cannot be put off.
     fn is_far_over(&self) -> bool {
-        self.exceeds(5)
+        self.exceeds_percent(125)
     }
 
     pub fn has_waiting(&self) -> bool {
@@ -133,7 +133,7 @@ impl<'s> Budget<'s> {
     /// Whether the connection has to wait before it takes much more.
     #[inline]
     pub fn restrains(&self, account: &Account) -> bool {
-        self.is_over() && account.standing != Standing::LetThrough
+        self.is_over() && account.admission != Admission::LetThrough
     }
 
     /// Records what a connection holds after its turn.
@@ -142,7 +142,7 @@ impl<'s> Budget<'s> {
         let mut held = connection.heap_bytes();
         let account = &mut connection.account;
         let mut admitted = held > ADMITTED_BYTES || connection.status == Status::NeedsMemory;
-        if account.standing == Standing::LetThrough {
+        if account.admission == Admission::LetThrough {
             held = held.max(account.granted as usize).max(connection.session.needed());
             admitted = connection.session.needed() <= account.granted as usize + BUFFER_BYTES;
         }
@@ -164,7 +164,7 @@ impl<'s> Budget<'s> {
     }
 
     pub fn wait(&mut self, number: usize, account: &mut Account) {
-        account.standing = Standing::Waiting;
+        account.admission = Admission::Waiting;
         self.held_by_waiting += account.held;
         self.instance.waiting_bytes.fetch_add(account.held, Relaxed);
         self.waiting.push(number);
@@ -200,7 +200,7 @@ impl<'s> Budget<'s> {
         let is_long = connection.input.len() > LARGEST_KEPT_BYTES;
         let granted = connection.session.needed().max(if is_long { self.instance.store.value_limit() } else { 0 });
         connection.account.granted = granted.try_into().unwrap_or(u32::MAX);
-        (connection.account.standing, connection.account.progress_ms) = (Standing::LetThrough, now_ms);
+        (connection.account.admission, connection.account.progress_ms) = (Admission::LetThrough, now_ms);
         self.update(connection, now_ms);
         Some(number)
     }
@@ -232,7 +232,7 @@ impl<'s> Budget<'s> {
         let is_stalled = stalled_ms(account, now_ms) >= GRACE_MS;
         let fair_share = self.instance.connection_budget() / 2 / self.instance.loops.len();
         let is_unchecked = !account.admitted && self.held - self.admitted >= fair_share;
-        self.is_over() && is_stalled && account.held >= TRIFLE_BYTES || self.is_far_over() && is_unchecked
+        self.is_over() && is_stalled && account.held >= EXEMPT_BYTES || self.is_far_over() && is_unchecked
     }
 }
 

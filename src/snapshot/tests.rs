@@ -18,9 +18,9 @@ fn at(now: Now) -> Arc<Clock> {
     Clock::manual(now).into()
 }
 
-struct Place(tempfile::TempDir);
+struct Folder(tempfile::TempDir);
 
-impl Place {
+impl Folder {
     fn new() -> Self {
         Self(tempfile::tempdir().unwrap())
     }
@@ -116,7 +116,7 @@ fn a_save_while_serving_shows_the_instant_it_began() {
     for (mebibytes, flushes) in [(64, false), (64, true), (3, false)] {
         let (saved, mut random) = (varied(mebibytes, 40_000), fastrand::Rng::with_seed(4));
         for _ in 0..2 {
-            let place = Place::new();
+            let place = Folder::new();
             let (snapshots, mut worker) = (place.snapshots(None), Worker::new(&saved, &at(START)));
             while worker.upkeep_step(0, 1) == Upkeep::Busy {}
             let expected = contents(&saved, START);
@@ -141,7 +141,7 @@ fn a_save_while_serving_shows_the_instant_it_began() {
 
 #[test]
 fn time_spent_down_counts_against_deadlines() {
-    let (place, saved) = (Place::new(), varied(64, 20_000));
+    let (place, saved) = (Folder::new(), varied(64, 20_000));
     place.save(&saved);
     // The next run's clock starts from a different line, 40 seconds later by the wall.
     let later = Now { ms: 77, skew_ms: START.ms as i64 + 40_000 - 77 };
@@ -154,7 +154,7 @@ fn time_spent_down_counts_against_deadlines() {
 
 #[test]
 fn a_delayed_flush_survives_a_restart() {
-    let (place, saved) = (Place::new(), varied(64, 100));
+    let (place, saved) = (Folder::new(), varied(64, 100));
     alone(&mut Worker::new(&saved, &at(START)), |worker| worker.flush_at(START.after_ms(10)));
     place.save(&saved);
     let loaded = place.load(store(64, 1, WhenFull::Evict), START).unwrap();
@@ -165,7 +165,7 @@ fn a_delayed_flush_survives_a_restart() {
 
 #[test]
 fn a_smaller_cache_keeps_the_hotter_items_or_refuses() {
-    let (place, saved) = (Place::new(), store(32, 1, WhenFull::Evict));
+    let (place, saved) = (Folder::new(), store(32, 1, WhenFull::Evict));
     let mut worker = Worker::new(&saved, &at(START));
     for number in 0..60_000_u32 {
         let name = number.to_le_bytes();
@@ -188,7 +188,7 @@ fn a_smaller_cache_keeps_the_hotter_items_or_refuses() {
 #[test]
 fn a_file_is_served_from_once_unless_saves_are_periodic() {
     for (save_every, loads) in [(None, [true, false]), (Some(Duration::from_secs(9)), [true, true])] {
-        let place = Place::new();
+        let place = Folder::new();
         place.save(&varied(64, 100));
         for is_loaded in loads {
             let loaded = store(64, 1, WhenFull::Evict);
@@ -201,7 +201,7 @@ fn a_file_is_served_from_once_unless_saves_are_periodic() {
 #[test]
 fn starts_from_one_file_do_not_issue_the_same_cas_values() {
     for save_every in [None, Some(Duration::from_secs(9))] {
-        let (place, saved) = (Place::new(), store(64, 1, WhenFull::Evict));
+        let (place, saved) = (Folder::new(), store(64, 1, WhenFull::Evict));
         // Beyond where a cold start begins, so that the file decides.
         saved.skip_cas_below(1 << 32);
         place.save(&saved);
@@ -217,7 +217,7 @@ fn starts_from_one_file_do_not_issue_the_same_cas_values() {
 
 #[test]
 fn a_damaged_file_is_set_aside_and_none_of_it_is_served() {
-    let (place, mut random) = (Place::new(), fastrand::Rng::with_seed(5));
+    let (place, mut random) = (Folder::new(), fastrand::Rng::with_seed(5));
     place.save(&varied(64, 3000));
     let whole = fs::read(place.path()).unwrap();
     for round in 1..=120 {
@@ -238,7 +238,7 @@ fn a_damaged_file_is_set_aside_and_none_of_it_is_served() {
 
 #[test]
 fn a_newer_format_is_refused_and_left_alone() {
-    let (place, bytes) = (Place::new(), b"ostia\0\r\n\x02\0\0\0whatever comes next");
+    let (place, bytes) = (Folder::new(), b"ostia\0\r\n\x02\0\0\0whatever comes next");
     fs::write(place.path(), bytes).unwrap();
     assert!(place.load(store(64, 1, WhenFull::Evict), START).err().unwrap().contains("newer ostia"));
     assert_eq!(fs::read(place.path()).unwrap(), bytes);
@@ -246,7 +246,7 @@ fn a_newer_format_is_refused_and_left_alone() {
 
 #[test]
 fn a_file_that_another_server_uses_is_refused() {
-    let place = Place::new();
+    let place = Folder::new();
     let first = place.snapshots(None);
     first.load(&store(64, 1, WhenFull::Evict), &at(START)).unwrap();
     assert!(place.load(store(64, 1, WhenFull::Evict), START).err().unwrap().contains("another ostia"));

@@ -37,7 +37,7 @@ fn packed_pair(record: Record<'_>) -> Pair<'_> {
 
 /// Where a field lies. It is good until a field is added or removed, or the form changes.
 #[derive(Clone, Copy)]
-enum Place {
+enum Location {
     Record(usize),
     Block(u32),
 }
@@ -118,14 +118,14 @@ impl<'a> Map<'a> {
     }
 
     #[inline]
-    fn find(self, field: &[u8]) -> Option<(Place, Stored<'a>)> {
+    fn find(self, field: &[u8]) -> Option<(Location, Stored<'a>)> {
         if let Some(table) = self.table() {
             let id = table.find(self.0, field)?;
-            return Some((Place::Block(id), table::pair(self.0, id).value));
+            return Some((Location::Block(id), table::pair(self.0, id).value));
         }
         let mut records = root::pack(self.0).iter().map(split_record).enumerate();
         let (index, (_, value)) = records.find(|(_, (name, _))| same_bytes(name, field))?;
-        Some((Place::Record(index), value.into()))
+        Some((Location::Record(index), value.into()))
     }
 }
 
@@ -173,12 +173,12 @@ impl<'e, 's> MapMut<'e, 's> {
         };
         let old_length = old.len();
         match place {
-            Place::Block(id) => table::replace_value(self.0, id, value),
-            Place::Record(index) if value.len() == old_length => {
+            Location::Block(id) => table::replace_value(self.0, id, value),
+            Location::Record(index) if value.len() == old_length => {
                 root::pack_mut(self.0).get_mut(index)[1 + field.len()..].copy_from_slice(value);
                 return false;
             }
-            Place::Record(index) => {
+            Location::Record(index) => {
                 if !root::widen(self.0, value.len().saturating_sub(old_length)) {
                     self.unpack();
                     return self.set(field, value);
@@ -203,8 +203,8 @@ impl<'e, 's> MapMut<'e, 's> {
         });
         match place {
             _ if len == 0 => self.clear(),
-            Place::Record(index) => _ = root::pack_mut(self.0).remove(index..index + 1),
-            Place::Block(id) => Table::read(self.0.item()).remove(self.0, id, len),
+            Location::Record(index) => _ = root::pack_mut(self.0).remove(index..index + 1),
+            Location::Block(id) => Table::read(self.0.item()).remove(self.0, id, len),
         }
         true
     }
