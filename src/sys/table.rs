@@ -297,6 +297,17 @@ pub struct Probe {
 }
 
 impl Probe {
+    /// Loads what adding or removing an entry touches beyond what a lookup does. Taking the next lock has to wait for
+    /// any write that misses the cache.
+    #[inline(always)]
+    pub fn prefetch_to_edit(self) {
+        let group = self.control + usize::from(self.bucket);
+        let entry = self.control - (usize::from(self.bucket) + 1) * ENTRY_BYTES;
+        for address in [group - GROUP_BYTES, group + 2 * GROUP_BYTES - 1, entry - 15 * ENTRY_BYTES] {
+            prefetch(std::ptr::without_provenance(address));
+        }
+    }
+
     /// What the lookup will probably find.
     #[inline(always)]
     pub fn guess(self) -> Option<Bucket> {

@@ -105,6 +105,7 @@ fn find_leads<'s>(
         let guess = probe.and_then(Probe::guess);
         if guess.is_none() || to_remove {
             lead.shard.prefetch_ghost(lead.key);
+            probe.iter().for_each(|probe| probe.prefetch_to_edit());
         }
         lead.guess = guess.unwrap_or_default();
     }
