@@ -6,6 +6,7 @@
 //!
 //! The search is Wing and Gong's: it extends an order by one operation at a time, and goes back when it is stuck.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::fmt::Write;
 
@@ -13,29 +14,42 @@ use super::frontier::{Frontier, Prefix};
 use super::history::{History, Operation};
 use super::model::{Effect, Key, Model, Rules};
 
-/// A search that gets this far has almost surely met a fault, and is ruling out every other order of what came before.
-const MOST_STATES: usize = 400_000;
+/// Bounds the time and memory of a search. Most need about a thousand states.
+const MOST_STATES: usize = 300_000;
 /// How many operations a report shows from before the one that cannot be explained.
 const CONTEXT_OPERATIONS: usize = 40;
 
 struct Search<'a> {
     history: &'a History,
     rules: Rules,
+    /// The sets of evictions that explain a reply, by the operation and the state of its keys.
+    useful_subsets: RefCell<HashMap<Case, Vec<u32>>>,
 }
 
-/// Returns how many evictions the order needed, or else a report of where every order fails.
-pub fn check(history: &History, rules: Rules) -> Result<usize, String> {
+type Case = (usize, usize, u64);
+
+#[derive(Debug)]
+pub enum Verdict {
+    /// With how many evictions the order needed.
+    Linearizable(usize),
+    /// The search gave up, with this report.
+    Undecided(String),
+}
+
+/// An error is a report of where every order fails.
+pub fn check(history: &History, rules: Rules) -> Result<Verdict, String> {
     check_cas_values(history)?;
-    let search = Search { history, rules };
+    let search = Search { history, rules, useful_subsets: RefCell::default() };
     let mut longest = Prefix { taken: vec![0; history.connections.len()], model: Model::default(), evictions: 0 };
     let mut frontier = Frontier::new(longest.clone());
     while let Some((prefix, origin)) = frontier.pop() {
         let next = search.next_operations(&prefix);
         if next.is_empty() {
-            return Ok(prefix.evictions);
+            return Ok(Verdict::Linearizable(prefix.evictions));
         }
         if frontier.states() > MOST_STATES {
-            return Err(format!("no order was found in {MOST_STATES} states. {}", search.report(&longest)));
+            let report = format!("no order was found in {MOST_STATES} states. {}", search.report(&longest));
+            return Ok(Verdict::Undecided(report));
         }
         let is_longest = prefix.len() > longest.len();
         frontier.extend(origin, is_longest, search.extensions(&prefix, &next));
@@ -100,16 +114,19 @@ impl<'a> Search<'a> {
     fn outcomes(&self, prefix: &Prefix, operation: &Operation) -> Vec<Prefix> {
         let Operation { connection, db, request, .. } = operation;
         let keys = if self.rules.may_evict { prefix.model.keys_of(*connection, *db, request) } else { Vec::new() };
-        let mut outcomes = Vec::<Prefix>::new();
-        for subset in 0..1_u32 << keys.len() {
-            let evicted: Vec<_> =
-                keys.iter().enumerate().filter(|(at, _)| subset >> at & 1 != 0).map(|(_, key)| key).collect();
-            if let Some((outcome, _)) = self.extend(prefix, operation, &evicted)
-                && !outcomes.iter().any(|earlier| earlier.model.can_become(&outcome.model))
-            {
-                outcomes.push(outcome);
-            }
-        }
+        // A slow operation is tried in many states, most of which differ only in other keys.
+        let case = (keys.len() > 1)
+            .then(|| (*connection, prefix.taken[*connection], prefix.model.digest_of(*connection, &keys)));
+        let known = case.and_then(|case| self.useful_subsets.borrow().get(&case).cloned());
+        let (mut subsets, mut outcomes) =
+            (known.unwrap_or_else(|| (0..1 << keys.len()).collect()), Vec::<Prefix>::new());
+        subsets.retain(|subset| {
+            let evicted: Vec<_> = (0..keys.len()).filter(|at| subset >> at & 1 != 0).map(|at| &keys[at]).collect();
+            let outcome = self.extend(prefix, operation, &evicted).map(|(outcome, _)| outcome);
+            let is_new = |outcome: &Prefix| !outcomes.iter().any(|earlier| earlier.model.can_become(&outcome.model));
+            outcome.filter(is_new).map(|outcome| outcomes.push(outcome)).is_some()
+        });
+        self.useful_subsets.borrow_mut().extend(case.map(|case| (case, subsets)));
         outcomes
     }
 

@@ -63,17 +63,18 @@ impl Client {
         let (turn_start, before) = (scheduler.moment(), self.unanswered.len());
         let is_bulk = before > 16 || self.unanswered.front().is_some_and(Request::is_bulk);
         scheduler::striding(is_bulk, || event_loop.serve(&mut self.connection, &mut self.input, &mut self.output));
-        let (end, mut start) = (scheduler.moment(), self.earliest_start.unwrap_or(turn_start));
+        let (end, mut earliest_start) = (scheduler.moment(), self.earliest_start.unwrap_or(turn_start));
         let output = std::mem::take(&mut self.output);
         let mut unread = &output[..];
         while let Some((request, mut reply)) = self.next_answer(&mut unread) {
             if request == Request::Save && reply == Reply::line("OK") {
                 reply = read_saved_file(event_loop.server(), end.ms);
             }
+            let start = if request.spans_turns() { earliest_start } else { turn_start };
             self.record(Operation { connection: self.number, db: self.db, start, end, request, reply });
-            start = turn_start;
+            earliest_start = turn_start;
         }
-        self.earliest_start = (!self.is_idle()).then_some(start);
+        self.earliest_start = (!self.is_idle()).then_some(earliest_start);
         self.output = unread.to_vec();
         assert!(!self.is_idle() || unread.is_empty(), "a reply to no request: {}", unread.escape_ascii());
         before - self.unanswered.len()
@@ -90,7 +91,7 @@ impl Client {
         if let Request::Text(Words(words), None) = &operation.request {
             if let Some((cas, _)) = operation.reply.cas() {
                 self.last_cas = Some((words[1].clone(), cas));
-            } else if words.len() > 2 && **words[0] == *b"get" {
+            } else if operation.request.is_multi_get() {
                 return words[1..].iter().for_each(|key| self.record(get_of_one(key, &operation)));
             }
         }

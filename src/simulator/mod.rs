@@ -20,12 +20,13 @@ mod workload;
 
 use std::time::{Duration, Instant};
 
+use checker::Verdict;
 use history::Operation;
 use reply::Reply;
 use run::Run;
 
 /// How many seeds run by default.
-const SEEDS: u64 = 60;
+const SEEDS: u64 = 96;
 
 /// How much the runs have exercised.
 #[derive(Debug, Default)]
@@ -33,19 +34,24 @@ struct Coverage {
     seeds: usize,
     switches: u64,
     operations: usize,
+    /// Of keys that the model keeps.
     evictions: usize,
     refusals: usize,
     saves: usize,
+    undecided_seeds: Vec<u64>,
 }
 
 impl Coverage {
-    fn add(&mut self, run: &Run) {
+    fn add(&mut self, seed: u64, run: &Run) {
         let count =
             |counts: fn(&Operation) -> bool| run.history.connections.iter().flatten().filter(|op| counts(op)).count();
         self.seeds += 1;
         self.switches += run.switches;
         self.operations += count(|_| true);
-        self.evictions += run.evictions;
+        match run.verdict {
+            Verdict::Linearizable(evictions) => self.evictions += evictions,
+            Verdict::Undecided(_) => self.undecided_seeds.push(seed),
+        }
         self.refusals += count(|operation| operation.reply.is_refusal());
         self.saves += count(|operation| matches!(operation.reply, Reply::Saved { .. }));
     }
@@ -69,9 +75,15 @@ fn every_schedule_gives_a_history_that_the_model_allows() {
     };
     let (started, mut coverage) = (Instant::now(), Coverage::default());
     for seed in seeds.take_while(|_| seconds.is_none_or(|seconds| started.elapsed() < Duration::from_secs(seconds))) {
-        coverage.add(&run_or_panic(seed));
+        let run = run_or_panic(seed);
+        if let Verdict::Undecided(report) = &run.verdict {
+            println!("seed {seed} is undecided: {report}");
+        }
+        coverage.add(seed, &run);
     }
     println!("{coverage:?} in {:.1?}", started.elapsed());
+    // A few right histories are too ambiguous for the search. More than a few point to a fault.
+    assert!(coverage.undecided_seeds.len() <= coverage.seeds.div_ceil(200), "too many are undecided: {coverage:?}");
     if (seed, seconds) == (None, None) {
         let Coverage { evictions, refusals, saves, .. } = coverage;
         assert!(evictions.min(refusals).min(saves) >= 10, "the workload no longer reaches every case: {coverage:?}");

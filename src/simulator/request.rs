@@ -122,6 +122,15 @@ impl Request {
         matches!(self, Self::Fill(..) | Self::Survey(_) | Self::Ballast { .. })
     }
 
+    pub fn is_multi_get(&self) -> bool {
+        matches!(self, Self::Text(Words(words), _) if words.len() > 2 && **words[0] == *b"get")
+    }
+
+    /// Any other request takes effect in the turn in which it is answered, however often it was put off.
+    pub fn spans_turns(&self) -> bool {
+        self.is_multi_get() || matches!(self, Self::Ballast { .. } | Self::Save)
+    }
+
     pub fn is_plain_read(&self) -> bool {
         matches!(self, Self::Redis(words) | Self::Text(words, _) if matches!(&words.0[0][..], b"GET" | b"get" | b"mg"))
     }

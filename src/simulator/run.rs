@@ -5,12 +5,12 @@ use std::sync::{Arc, Mutex};
 
 use fastrand::Rng;
 
-use super::checker;
+use super::checker::{self, Verdict};
 use super::client::Client;
 use super::history::History;
 use super::scenario::Scenario;
 use super::scheduler::{self, Scheduler};
-use super::server::{Loop, Server};
+use super::server::{Loop, Memory, Server};
 use super::workload::{self, Protocol, Workload};
 
 /// Each loop's connections, by protocol and database.
@@ -19,12 +19,11 @@ const CONNECTIONS: [(Protocol, u8); 4] =
 /// Which of them a turn goes to. Database 0 has most of the traffic, so that requests meet.
 const TURNS: [usize; 9] = [0, 0, 0, 1, 2, 2, 3, 3, 3];
 
-/// A run that passed.
+/// A run in which no fault was proven.
 pub struct Run {
     pub history: History,
     pub switches: u64,
-    /// Of keys that the model keeps.
-    pub evictions: usize,
+    pub verdict: Verdict,
 }
 
 /// What the loops share. Only the thread with the baton touches it.
@@ -62,8 +61,8 @@ fn simulate(scenario: Scenario, mut rng: Rng) -> Result<Run, String> {
     world.scheduler.run()?;
     let mut history = std::mem::take(&mut *world.history.lock().unwrap());
     history.instants_ms = world.scheduler.instants_ms();
-    let evictions = checker::check(&history, scenario.rules())?;
-    Ok(Run { history, switches: world.scheduler.switches(), evictions })
+    let verdict = checker::check(&history, scenario.rules())?;
+    Ok(Run { history, switches: world.scheduler.switches(), verdict })
 }
 
 /// Stands in for an event loop.
@@ -150,8 +149,8 @@ impl<'w> Driver<'w> {
             self.clients[usize::from(db)].send(vec![request]);
             scheduler::striding(true, || self.answer_everything());
         }
-        let is_over = |(used, limit)| used > limit;
-        while !self.world.scenario.refuses && is_over(self.world.server.used_bytes_and_limit()) {
+        let is_over = |memory: Memory| memory.used > memory.limit || memory.is_shrinking;
+        while !self.world.scenario.refuses && is_over(self.world.server.memory()) {
             self.turn();
             scheduler::give_way();
         }

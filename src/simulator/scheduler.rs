@@ -18,7 +18,7 @@ use fastrand::Rng;
 
 use super::history::Moment;
 use super::scenario::{START_MS, Scenario};
-use super::server::Server;
+use super::server::{Memory, Server};
 
 /// With no request answered in this many changes of thread, the threads wait for each other.
 const MOST_IDLE_SWITCHES: u64 = 100_000;
@@ -59,7 +59,7 @@ pub struct Scheduler {
     /// The runner that has the baton.
     holder: AtomicUsize,
     server: Arc<Server>,
-    /// The highest limit since the store was last within the limit in force.
+    /// The highest limit since the store last came down to the limit in force.
     ceiling_bytes: AtomicUsize,
     outcome: Sender<Result<(), String>>,
     awaited_outcome: Mutex<Receiver<Result<(), String>>>,
@@ -186,8 +186,8 @@ impl Scheduler {
 
     /// At every step, since a store may pass its limit for the length of one request.
     fn check_limit(&self, number: usize) {
-        let (used, limit) = self.server.used_bytes_and_limit();
-        let ceiling = if used <= limit { limit } else { self.ceiling_bytes.load(Relaxed).max(limit) };
+        let Memory { used, limit, is_shrinking } = self.server.memory();
+        let ceiling = if used <= limit && !is_shrinking { limit } else { self.ceiling_bytes.load(Relaxed).max(limit) };
         self.ceiling_bytes.store(ceiling, Relaxed);
         if used > ceiling + ceiling / 20 {
             self.fail_here(&format!("the store holds {used} bytes under a limit of {ceiling}"), number);

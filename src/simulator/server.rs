@@ -35,6 +35,14 @@ pub struct Loop<'s> {
 
 pub struct Connection(Session);
 
+/// In bytes.
+pub struct Memory {
+    pub used: usize,
+    pub limit: usize,
+    /// The limit was lowered, and upkeep has yet to come down to it.
+    pub is_shrinking: bool,
+}
+
 impl Server {
     pub fn new(scenario: Scenario) -> Self {
         Self::start(scenario, Arc::new(tempfile::tempdir().unwrap()), START_MS)
@@ -71,8 +79,10 @@ impl Server {
     }
 
     /// It takes none of the store's locks, so it can be asked at any step.
-    pub fn used_bytes_and_limit(&self) -> (usize, usize) {
-        (self.instance.store.used_bytes(), self.instance.store.memory_limit())
+    pub fn memory(&self) -> Memory {
+        let (used, granted) = self.instance.store.used_and_granted_bytes();
+        let limit = self.instance.store.memory_limit();
+        Memory { used, limit, is_shrinking: granted > limit }
     }
 
     pub fn event_loop(&self, number: usize) -> Loop<'_> {

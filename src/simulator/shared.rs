@@ -1,11 +1,14 @@
 //! Immutable values that are cheap to clone and to hash, since the checker does both at every step.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::fmt;
 use std::hash::{BuildHasher, Hash, Hasher};
 use std::ops::Deref;
 use std::sync::Arc;
 
-#[derive(Clone, PartialEq, Eq)]
+/// Two are equal if their 64-bit digests are.
+#[derive(Clone)]
 pub struct Shared<T> {
     digest: u64,
     value: Arc<T>,
@@ -28,6 +31,27 @@ impl Blob {
     pub fn of(text: impl fmt::Display) -> Self {
         Self::new(text.to_string().into_bytes())
     }
+
+    /// With `part` at `offset`, and zeros in any gap.
+    pub fn overwritten(&self, offset: usize, part: &Self) -> Self {
+        const MOST_KEPT: usize = 64;
+        thread_local! {
+            /// The checker tries one request thousands of times, and the result may have megabytes.
+            static KEPT: RefCell<HashMap<(Blob, usize, Blob), Blob>> = RefCell::default();
+        }
+        let overwrite = || {
+            let mut bytes = self.to_vec();
+            bytes.resize(self.len().max(offset + part.len()), 0);
+            bytes[offset..][..part.len()].copy_from_slice(part);
+            Self::new(bytes)
+        };
+        KEPT.with_borrow_mut(|kept| {
+            if kept.len() == MOST_KEPT {
+                kept.clear();
+            }
+            kept.entry((self.clone(), offset, part.clone())).or_insert_with(overwrite).clone()
+        })
+    }
 }
 
 impl<T> Deref for Shared<T> {
@@ -37,6 +61,14 @@ impl<T> Deref for Shared<T> {
         &self.value
     }
 }
+
+impl<T> PartialEq for Shared<T> {
+    fn eq(&self, other: &Self) -> bool {
+        self.digest == other.digest
+    }
+}
+
+impl<T> Eq for Shared<T> {}
 
 impl<T> Hash for Shared<T> {
     fn hash<H: Hasher>(&self, state: &mut H) {

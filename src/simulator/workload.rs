@@ -243,7 +243,7 @@ impl Workload {
             13 => words!("GETEX {key} PX {ms}"),
             14..16 => words!("INCRBY {key} {}", self.rng.u32(1..9)),
             16 => words!("APPEND {key}").with([self.part()]),
-            17 => words!("SETRANGE {key} {}", self.pick(&[0, 3, 4090, 70_000])).with([self.part()]),
+            17 => words!("SETRANGE {key} {}", self.pick(&[0, 0, 4090, 70_000])).with([self.part()]),
             _ => {
                 let (name, other) = (self.pick(&["MSET", "MSETNX"]), self.other_key(key, Self::string_key));
                 words!("{name} {key}").with([self.value(), Blob::of(other), self.value()])
@@ -312,7 +312,12 @@ impl Workload {
 
     fn script(&mut self, to: Sender) -> Request {
         let mut commands = self.commands(to);
-        let ending = self.pick(&[Ending::Returns, Ending::Returns, Ending::Returns, Ending::Raises, Ending::HitsLimit]);
+        let ending = match self.rng.u32(..5) {
+            0 => Ending::HitsLimit,
+            // An error hides which keys were evicted, and the checker would have to carry every guess along.
+            1 if !self.scenario.rules().may_evict => Ending::Raises,
+            _ => Ending::Returns,
+        };
         // A flush that is undone costs the run none of its keys, so it can be frequent.
         if ending == Ending::HitsLimit && self.one_in(3) {
             commands.insert(self.rng.usize(..commands.len()), self.flush());

@@ -181,9 +181,10 @@ impl Store {
         self.pool().surplus() * PAGE_COST as isize
     }
 
+    /// The second is the limit, or more while the store is coming down to one that was lowered.
     #[cfg(test)]
-    pub fn used_bytes(&self) -> usize {
-        self.pool().used_and_peak_bytes().0
+    pub fn used_and_granted_bytes(&self) -> (usize, usize) {
+        (self.pool().used_and_peak_bytes().0, self.pool().granted_bytes())
     }
 
     /// The limits that [`Self::set_memory_limit`] accepts.

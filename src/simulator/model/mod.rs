@@ -13,7 +13,7 @@ use arrayvec::ArrayVec;
 use super::history::Operation;
 use super::reply::Reply;
 use super::request::{Ending, Request, Words};
-use super::shared::{Abridged, Blob, Shared, number};
+use super::shared::{Abridged, Blob, Shared, digest, number};
 
 /// The ways in which a run's store may fall short of a plain map.
 #[derive(Clone, Copy, Debug)]
@@ -158,6 +158,12 @@ impl Model {
         keys.sort();
         keys.dedup();
         keys
+    }
+
+    /// Stands for all that the reply to a request on these keys depends on, unless that is a save.
+    pub fn digest_of(&self, connection: usize, keys: &[Key]) -> u64 {
+        let items: Vec<_> = keys.iter().map(|key| (key, &self.items[key])).collect();
+        digest(&(self.now_ms, self.watches.get(&connection), items))
     }
 
     /// Runs the operation now. `None` if it cannot have given its reply, which leaves the model in no useful state.

@@ -141,14 +141,12 @@ impl Step<'_> {
                 self.update(name, Value::String(Blob::of(new)));
                 Reply::Int(new)
             }
-            [b"APPEND", _, part] | [b"SETRANGE", _, _, part] => {
-                let mut bytes = self.string(name)?.map_or(Vec::new(), |bytes| bytes.to_vec());
-                let offset = if words[0] == b"APPEND" { bytes.len() } else { argument(words[2]) };
-                let len = bytes.len().max(offset + part.len());
-                bytes.resize(len, 0);
-                bytes[offset..][..part.len()].copy_from_slice(part);
-                self.update(name, Value::String(Blob::new(bytes)));
-                Reply::count(len)
+            [b"APPEND", _, _] | [b"SETRANGE", _, _, _] => {
+                let old = self.string(name)?.unwrap_or_else(|| Blob::of(""));
+                let offset = if words[0] == b"APPEND" { old.len() } else { argument(words[2]) };
+                let new = old.overwritten(offset, &blobs[blobs.len() - 1]);
+                self.update(name, Value::String(new.clone()));
+                Reply::count(new.len())
             }
             _ => panic!("the model does not know {blobs:?}"),
         })
