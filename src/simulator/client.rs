@@ -62,7 +62,9 @@ impl Client {
     pub fn take_turn(&mut self, event_loop: &mut Loop, scheduler: &Scheduler) -> usize {
         let (turn_start, before) = (scheduler.moment(), self.unanswered.len());
         let is_bulk = before > 16 || self.unanswered.front().is_some_and(Request::is_bulk);
-        scheduler::striding(is_bulk, || event_loop.serve(&mut self.connection, &mut self.input, &mut self.output));
+        scheduler.borrowing(self.unanswered.iter().any(Request::is_section), || {
+            scheduler::striding(is_bulk, || event_loop.serve(&mut self.connection, &mut self.input, &mut self.output));
+        });
         let (end, mut earliest_start) = (scheduler.moment(), self.earliest_start.unwrap_or(turn_start));
         let output = std::mem::take(&mut self.output);
         let mut unread = &output[..];

@@ -8,6 +8,7 @@ mod checker;
 mod client;
 mod frontier;
 mod history;
+mod limit;
 mod model;
 mod reply;
 mod request;

@@ -122,6 +122,10 @@ impl Request {
         matches!(self, Self::Fill(..) | Self::Survey(_) | Self::Ballast { .. })
     }
 
+    pub fn is_section(&self) -> bool {
+        matches!(self, Self::Transaction(_) | Self::Script { .. })
+    }
+
     pub fn is_multi_get(&self) -> bool {
         matches!(self, Self::Text(Words(words), _) if words.len() > 2 && **words[0] == *b"get")
     }

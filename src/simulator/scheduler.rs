@@ -8,7 +8,7 @@ use std::backtrace::Backtrace;
 use std::cell::{Cell, OnceCell};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::{self, Thread};
@@ -17,8 +17,9 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use super::history::Moment;
+use super::limit::LimitWatch;
 use super::scenario::{START_MS, Scenario};
-use super::server::{Memory, Server};
+use super::server::Server;
 
 /// With no request answered in this many changes of thread, the threads wait for each other.
 const MOST_IDLE_SWITCHES: u64 = 100_000;
@@ -59,8 +60,7 @@ pub struct Scheduler {
     /// The runner that has the baton.
     holder: AtomicUsize,
     server: Arc<Server>,
-    /// The highest limit since the store last came down to the limit in force.
-    ceiling_bytes: AtomicUsize,
+    limit: Mutex<LimitWatch>,
     outcome: Sender<Result<(), String>>,
     awaited_outcome: Mutex<Receiver<Result<(), String>>>,
 }
@@ -125,7 +125,7 @@ impl Scheduler {
             state: Mutex::new(State { rng, runners: Vec::new(), switches: 0, last_progress: 0, order: 0, instants_ms }),
             holder: AtomicUsize::new(NOBODY),
             server,
-            ceiling_bytes: AtomicUsize::new(scenario.memory_limit()),
+            limit: Mutex::default(),
             outcome,
             awaited_outcome: Mutex::new(awaited_outcome),
         })
@@ -186,12 +186,20 @@ impl Scheduler {
 
     /// At every step, since a store may pass its limit for the length of one request.
     fn check_limit(&self, number: usize) {
-        let Memory { used, limit, is_shrinking } = self.server.memory();
-        let ceiling = if used <= limit && !is_shrinking { limit } else { self.ceiling_bytes.load(Relaxed).max(limit) };
-        self.ceiling_bytes.store(ceiling, Relaxed);
-        if used > ceiling + ceiling / 20 {
-            self.fail_here(&format!("the store holds {used} bytes under a limit of {ceiling}"), number);
-        }
+        let verdict = self.limit().check(self.server.memory());
+        verdict.unwrap_or_else(|fault| self.fail_here(&fault, number));
+    }
+
+    fn limit(&self) -> MutexGuard<'_, LimitWatch> {
+        self.limit.lock().expect("the scheduler does not panic")
+    }
+
+    /// Runs a turn, which under `-M` may borrow memory if it `has_section`: a transaction or a script.
+    pub fn borrowing(&self, has_section: bool, turn: impl FnOnce()) {
+        let borrowers = usize::from(has_section && self.scenario.refuses);
+        self.limit().borrowers += borrowers;
+        turn();
+        self.limit().borrowers -= borrowers;
     }
 
     /// A panic would run the server's destructors in the middle of a step, so the thread stops where it is.
@@ -215,7 +223,8 @@ impl Scheduler {
     fn switch(&self, number: usize, stall_odds: u32) {
         let mut state = self.state();
         state.switches += 1;
-        if state.switches - state.last_progress > MOST_IDLE_SWITCHES {
+        let idle_switches = state.switches - state.last_progress;
+        if idle_switches > MOST_IDLE_SWITCHES {
             drop(state);
             self.fail_here("no request is answered any more", number);
         }
@@ -227,7 +236,9 @@ impl Scheduler {
         }
         // Mostly a few steps, and now and then enough for whole requests.
         let most_steps = self.scenario.quantum * if state.rng.u32(..6) == 0 { 12 } else { 1 };
-        STEPS_LEFT.set(state.rng.u32(..most_steps * BULK_STRIDE));
+        // A request that makes room for megabytes takes more steps than are worth interrupting one by one.
+        let haste = 1 + (idle_switches / 200).min(50) as u32;
+        STEPS_LEFT.set(state.rng.u32(..most_steps * haste * BULK_STRIDE));
         // A long wait costs no switches, and takes a waiter to the point at which it backs off or starves.
         ROUNDS_LEFT.set([0, 0, 20, 200][state.rng.usize(..4)]);
         if let Some(next) = state.successor(number) {

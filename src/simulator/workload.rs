@@ -204,18 +204,19 @@ impl Workload {
 
     /// Has the loop copy a key, does something that may change the key, and reads it by both paths.
     fn disturb_copy(&mut self, to: Sender) -> Vec<Request> {
-        let (key, ms) = (self.pick(&HOT), self.pick(&[3, 8, 5000]));
+        let (key, kind) = (self.pick(&HOT), self.rng.u32(..10));
+        let ms = if kind < 2 { 60_000 } else { self.pick(&[2, 5, 5000]) };
         let get = Request::Redis(words!("GET {key}"));
         let mut batch = vec![Request::Redis(words!("SET {key}").with([self.value_of(0)]).with(words!("PX {ms}").0))];
         batch.extend(vec![get.clone(); 60]);
-        batch.push(match self.rng.u32(..10) {
-            0 => self.flood(),
-            1 => self.filler(),
-            2..5 => self.script(to),
+        batch.push(match kind {
+            0..2 => self.flood(),
+            2 => self.filler(),
+            3..5 => self.script(to),
             5..7 => Request::Redis(self.key_command(to)),
             _ => Request::Redis(self.string_command(to)),
         });
-        batch.extend([Request::Redis(words!("PTTL {key}")), get]);
+        batch.extend([get.clone(), Request::Redis(words!("PTTL {key}")), get]);
         batch
     }
 

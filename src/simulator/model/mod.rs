@@ -192,8 +192,7 @@ impl Model {
         let mut step =
             Step { model: &mut self.clone(), connection: *connection, db: *db, effect: Effect::None, bytes: 0 };
         step.attempt(request, reply);
-        let is_section = matches!(request, Request::Transaction(_) | Request::Script { .. });
-        let is_excused = rules.may_refuse || is_section && step.bytes > rules.section_bytes;
+        let is_excused = rules.may_refuse || request.is_section() && step.bytes > rules.section_bytes;
         let ends_watch = matches!(request, Request::Transaction(_)) && self.watches.remove(connection).is_some();
         (step.effect == Effect::Stored && is_excused).then_some(if ends_watch { Effect::Changed } else { Effect::None })
     }

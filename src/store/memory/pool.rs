@@ -181,11 +181,6 @@ impl Pool {
         (inner.used.max(0) as usize * PAGE_COST, inner.peak as usize * PAGE_COST)
     }
 
-    #[cfg(test)]
-    pub fn granted_bytes(&self) -> usize {
-        self.inner().granted * PAGE_COST
-    }
-
     /// The pages that are claimed and not yet taken.
     pub fn claimed(&self) -> isize {
         let inner = self.inner();
