@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use super::parking::Parking;
 use crate::clock::{Deadline, Now};
 use crate::insight::Sampler;
-use crate::instance::{Counters, Instance, KeyCounts, LoopState, ReplyBudget};
+use crate::instance::{Client, Counters, Instance, KeyCounts, LoopState, ReplyBudget};
 use crate::store::{Halt, Item, Key, PREFETCH_KEYS, Scope, Usage, Worker};
 
 /// While connections are over their memory budget, a request for a larger item than this waits.
@@ -20,12 +20,16 @@ const MAX_RELATIVE_SECS: i64 = 2_592_000;
 
 pub type Keys<'a> = SmallVec<[Key<'a>; PREFETCH_KEYS]>;
 
+type Compensation = Box<dyn FnOnce(&Instance, &Client) + Send>;
+
 pub struct Context<'s> {
     pub(super) worker: Worker<'s>,
     /// Counted here and published after the batch, so that a command which runs twice counts once.
     pub(super) counts: KeyCounts,
     pub(super) sampler: Sampler<'s>,
     pub(super) parking: Parking,
+    /// What takes back the running transaction's effects outside the store.
+    compensations: Vec<Compensation>,
     pub(super) state: &'s LoopState,
     pub(super) loop_number: usize,
     pub instance: &'s Instance,
@@ -67,6 +71,7 @@ impl<'s> Context<'s> {
             counts: KeyCounts::default(),
             sampler,
             parking: Parking::new(Arc::clone(&state.mailbox)),
+            compensations: Vec::new(),
             state,
             loop_number,
             instance,
@@ -172,6 +177,27 @@ impl<'s> Context<'s> {
     #[inline(always)]
     pub fn is_in_scope(&self) -> bool {
         self.worker.is_in_scope()
+    }
+
+    /// Whether the running scope has the whole store.
+    pub fn is_alone(&self) -> bool {
+        self.worker.is_alone()
+    }
+
+    /// For an effect outside the store: `undo` is called if the running transaction is undone or run again.
+    pub fn on_rollback(&mut self, undo: impl FnOnce(&Instance, &Client) + Send + 'static) {
+        if self.is_in_scope() {
+            self.compensations.push(Box::new(undo));
+        }
+    }
+
+    /// Call it when a transaction's run has ended. Unless that `is_kept`, its effects outside the store are taken back.
+    #[inline]
+    pub fn end_run(&mut self, is_kept: bool, client: &Client) {
+        if !self.compensations.is_empty() {
+            let compensations = std::mem::take(&mut self.compensations).into_iter().rev();
+            compensations.filter(|_| !is_kept).for_each(|undo| undo(self.instance, client));
+        }
     }
 
     /// Has the running transaction undone when it ends, unless it is to be run again anyway.

@@ -301,7 +301,9 @@ pub(super) fn padded_to<'c>(cx: &'c mut Context, key: &Key, len: usize) -> Resul
 
 /// Overwrites part of a string, padding it with zeros to reach that. Returns its new length. `bytes` are not empty.
 pub fn write_at(cx: &mut Context, key: &Key, offset: usize, bytes: &[u8]) -> Result<usize, Refusal> {
+    let overwritten = len_or_zero(cx, key)?.saturating_sub(offset).min(bytes.len());
     let mut entry = padded_to(cx, key, offset + bytes.len())?;
+    entry.reserve_overwrite(overwritten)?;
     entry.write_at(offset, bytes);
     Ok(entry.item().value().len())
 }

@@ -5,14 +5,15 @@ use crate::mailbox::Message;
 use crate::store::Upkeep;
 
 impl Context<'_> {
-    /// Call it about ten times a second, and then do the upkeep.
-    pub fn tick(&mut self) {
+    /// Call it about ten times a second, and then do the upkeep. Returns whether the process's heap is worth trimming.
+    pub fn tick(&mut self) -> bool {
         self.worker.tick();
         self.sampler.tick();
         self.report_samples();
         if let Some(snapshots) = self.instance.snapshots.as_ref().filter(|_| self.loop_number == 0) {
             snapshots.tick(self.now());
         }
+        self.worker.release_heap()
     }
 
     /// One bounded step on the loop's partition.

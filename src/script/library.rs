@@ -85,8 +85,10 @@ impl Library {
         self.cache().scripts.get(&sha).map(|stored| Arc::clone(&stored.source))
     }
 
-    pub fn clear(&self) {
-        *self.cache() = Cache::default();
+    /// Returns the scripts that it had.
+    pub fn clear(&self) -> Vec<(Sha, Arc<[u8]>)> {
+        let scripts = std::mem::take(&mut *self.cache()).scripts;
+        scripts.iter().map(|(&sha, stored)| (sha, Arc::clone(&stored.source))).collect()
     }
 
     /// How many scripts there are, and their length together.

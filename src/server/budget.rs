@@ -39,6 +39,8 @@ pub struct Account {
     granted: u32,
     admission: Admission,
     was_served: bool,
+    /// From when its request parks until it has run again.
+    is_parked: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -146,7 +148,9 @@ impl<'s> Budget<'s> {
             held = held.max(account.granted as usize).max(connection.session.needed());
             admitted = connection.session.needed() <= account.granted as usize + BUFFER_BYTES;
         }
-        if account.held == 0 || account.moved >= PROGRESS_BYTES {
+        let was_parked = std::mem::replace(&mut account.is_parked, connection.status == Status::Parked);
+        admitted |= account.is_parked;
+        if was_parked || account.held == 0 || account.moved >= PROGRESS_BYTES {
             (account.progress_ms, account.moved) = (now_ms, 0);
         }
         self.set_held(account, held, admitted && connection.session.heap_bytes() <= held / 2);
@@ -238,5 +242,5 @@ impl<'s> Budget<'s> {
 
 /// A connection that we keep waiting is not to blame for it.
 fn stalled_ms(account: &Account, now_ms: u64) -> u64 {
-    if account.is_waiting() { 0 } else { now_ms.saturating_sub(account.progress_ms) }
+    if account.is_waiting() || account.is_parked { 0 } else { now_ms.saturating_sub(account.progress_ms) }
 }

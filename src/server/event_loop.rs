@@ -142,10 +142,6 @@ impl<'s> EventLoop<'s> {
                     connection.hung_up |= failed || event.is_read_closed();
                     connection.readable |= event.is_readable() || connection.hung_up;
                     connection.blocked &= !(failed || event.is_writable());
-                    // Nobody is left to hear how a parked request ends.
-                    if failed && connection.status == Status::Parked {
-                        connection.status = Status::Close;
-                    }
                     if !connection.account.is_waiting() {
                         self.make_ready(number);
                     }
@@ -382,8 +378,7 @@ impl<'s> EventLoop<'s> {
         let is_new_second = now_ms / 1000 != self.next_tick_ms.saturating_sub(TICK_MS) / 1000;
         self.next_tick_ms = now_ms + TICK_MS;
         self.upkeep = Upkeep::Busy;
-        self.cx.tick();
-        if self.buffers.release_unused() | crate::script::release_if_idle() {
+        if self.cx.tick() | self.buffers.release_unused() | crate::script::release_if_idle() {
             crate::sys::heap::trim();
         }
         if self.acceptor.backlog == Backlog::Stuck {
@@ -397,6 +392,7 @@ impl<'s> EventLoop<'s> {
                 let active_ms =
                     connection.session.client.last_active_ms.load(Relaxed).max(connection.account.progress_ms());
                 u128::from(now_ms.saturating_sub(active_ms)) > timeout.as_millis()
+                    && connection.status != Status::Parked
             };
             let idle = self.numbers_of(is_idle);
             self.cx.counters.add(Counter::IdleKicks, idle.len() as u64);

@@ -21,6 +21,8 @@ use crate::sys::sync::Lock;
 const MAX_MEMORY_BYTES: usize = 4 << 40;
 /// With this many locks for each loop, a loop seldom finds that another has taken one from under its prefetch.
 const SHARDS_PER_LOOP: usize = 1024;
+/// The other databases are seldom busy, and a mere read makes their shards.
+const OTHER_SHARDS_PER_LOOP: usize = 32;
 /// A small cache has fewer, as each takes about 150 bytes.
 const MIN_SHARD_BYTES: usize = 32 << 10;
 /// Workers beyond one for each loop, for tests and tools.
@@ -103,7 +105,8 @@ impl Store {
         let wanted_shards =
             if loops == 1 { SHARDS_PER_LOOP / 4 } else { (loops * SHARDS_PER_LOOP).next_power_of_two() };
         let most_shards = 1 << (limit / MIN_SHARD_BYTES).max(16).ilog2();
-        let index = Index::new(options.first_shards.unwrap_or(wanted_shards.min(most_shards)));
+        let other_shards = (loops * OTHER_SHARDS_PER_LOOP).next_power_of_two();
+        let index = Index::new(options.first_shards.unwrap_or(wanted_shards.min(most_shards)), other_shards);
         let partition = |number| Padded(Partition::new(&index, number, loops));
         let store = Self {
             shared: Shared {

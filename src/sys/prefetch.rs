@@ -31,7 +31,7 @@ pub fn prefetch_for_write(address: *const u8) {
     prefetch(address);
 }
 
-/// Gives an arbitrary word, which in practice is what the eight bytes at `address` hold.
+/// Gives an arbitrary word, which on x86-64 and AArch64 is in practice what the eight bytes at `address` hold.
 ///
 /// A Rust load that raced with another thread's plain write would be undefined. To the compiler this instruction is
 /// only a source of unknown values, and callers treat the result as such.
@@ -53,9 +53,7 @@ pub(super) unsafe fn peek(address: usize) -> u64 {
     }
     #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     {
-        let byte = |at| std::ptr::with_exposed_provenance::<u8>(address + at);
-        // SAFETY: the bytes are mapped, and a volatile load is the nearest thing to the instructions above.
-        word = u64::from_ne_bytes(std::array::from_fn(|at| unsafe { byte(at).read_volatile() }));
+        word = address as u64;
     }
     word
 }

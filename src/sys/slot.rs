@@ -135,6 +135,10 @@ impl SlotPage {
         Self { page, used: 0, slots: slots as u16, words_with_free: ((1_u32 << slots.div_ceil(64)) - 1) as u16, free }
     }
 
+    pub fn set_tag(&mut self, tag: u32) {
+        self.page.location().tag().store(tag, Relaxed);
+    }
+
     /// Panics unless every slot is back.
     pub fn into_page(self) -> Page {
         assert_eq!(self.used, 0, "a page with slots in use cannot be reused");

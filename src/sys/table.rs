@@ -215,6 +215,10 @@ impl<'t> Occupied<'t> {
         unsafe { self.bytes.as_ref() }
     }
 
+    pub fn table(&self) -> &Table {
+        self.table
+    }
+
     #[inline]
     pub fn replace(&mut self, slot: Slot) -> Slot {
         self.bytes = slot.bytes();

@@ -255,3 +255,28 @@ fn scripts_that_take_undeclared_keys_in_any_order_each_run_once_and_whole() {
     thread::scope(|scope| (0..).zip(&mut clients).for_each(|work| _ = scope.spawn(|| transfer(work))));
     assert_eq!(clients[0].run("GET runs"), Resp::bulk((LOOPS * ROUNDS).to_string()));
 }
+
+#[test]
+fn a_transaction_that_is_run_again_for_room_gives_the_replies_of_one_run() {
+    let server = Program::start(&mut ostia(&["-m", "16"]));
+    let mut client = server.connect();
+    client.fill_until_evicting(1000);
+    let evalsha = format!("EVALSHA {} 0", client.call(&["SCRIPT", "LOAD", "return 1"]).text());
+    let lines = [&evalsha, "SCRIPT FLUSH", "CLIENT GETNAME", "CLIENT SETNAME n", "SETRANGE big 3000000 x"];
+    let replies = client.transaction(&lines).into_array();
+    assert_eq!(replies, [Resp::Int(1), Resp::ok(), Resp::Nil, Resp::ok(), Resp::Int(3_000_001)]);
+    assert_eq!(client.run("CLIENT GETNAME"), Resp::bulk("n"));
+}
+
+#[test]
+fn an_undone_script_puts_deadlines_back() {
+    let server = Program::start(&mut ostia(&["--script-time-limit", "50"]));
+    let mut client = server.connect();
+    client.run("SET lasting v");
+    client.run("SET passing v PXAT 9000000000000");
+    let before = client.run("PEXPIRETIME passing");
+    let script = "redis.call('expire', 'lasting', 99) redis.call('append', 'lasting', 'x') \
+                  redis.call('persist', 'passing') redis.call('del', 'passing') while true do end";
+    assert!(matches!(client.eval(script, &[]), Resp::Error(_)));
+    assert_eq!([client.run("TTL lasting"), client.run("PEXPIRETIME passing")], [Resp::Int(-1), before]);
+}

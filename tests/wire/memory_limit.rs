@@ -226,3 +226,87 @@ fn the_memory_of_removed_items_is_given_back() {
         }
     });
 }
+
+#[test]
+fn a_transaction_evicts_only_for_what_it_holds_at_once() {
+    let churn = ["SETRANGE tmp 1000000 x", "DEL tmp"].repeat(60).join(",");
+    let every_deadline = "for _, key in ipairs(redis.call('keys', '*')) do redis.call('expire', key, 1000) end";
+    let overwrites = "local value = string.rep('x', 5000) for i = 1, 30000 do redis.call('set', 'tmp', value) end";
+    let server = Program::start(&mut ostia(&[]));
+    let mut client = server.connect();
+    client.fill("k", 45_000, 1000);
+    for script in [every_deadline, overwrites] {
+        assert_eq!(client.eval(&format!("{script} return 1"), &[]), Resp::Int(1), "{script}");
+    }
+    let lines: Vec<&str> = churn.split(',').chain(["SETRANGE big 10000000 x"]).collect();
+    assert_eq!(client.transaction(&lines).into_array().pop(), Some(Resp::Int(10_000_001)));
+    assert_eq!(client.info("evicted_keys"), 0);
+}
+
+#[test]
+fn a_full_cache_that_does_not_evict_lets_a_transaction_overwrite_but_not_grow() {
+    let server = Program::start(&mut ostia(&["-M"]));
+    let mut client = server.connect();
+    let sets = [100, 5000, 8_000_000].map(|len| format!("SET k{len} {}", "v".repeat(len)));
+    sets.iter().for_each(|set| assert_eq!(client.run(set), Resp::ok()));
+    let value = "v".repeat(10_000);
+    (0..).take_while(|n| client.run(&format!("SET fill{n} {value}")) == Resp::ok()).count();
+    for set in &sets {
+        assert_eq!(client.transaction(&[set]).into_array(), [Resp::ok()], "{} bytes", set.len());
+    }
+    for n in 0..500 {
+        client.transaction(&[&sets[1], &format!("SET more{n} {value}")]);
+    }
+    assert!(client.info("used_memory") < 65 * MIB);
+}
+
+#[test]
+fn an_endless_script_keeps_little_beside_the_store() {
+    let loops = ["redis.call('incr', 'a') redis.call('incr', 'b')", "redis.call('flushall')"];
+    for body in loops {
+        let server = Program::start(&mut ostia(&["--script-time-limit", "700"]));
+        let (mut watcher, mut client) = (server.connect(), server.connect());
+        assert_eq!(watcher.run("WATCH a b"), Resp::ok());
+        let before = server.memory_bytes("VmHWM");
+        assert!(matches!(client.eval(&format!("while true do {body} end"), &[]), Resp::Error(_)));
+        assert!(server.memory_bytes("VmHWM") < before + 12 * MIB, "{body}");
+    }
+}
+
+#[test]
+fn clients_that_wait_for_room_are_served_and_not_closed() {
+    let server = Program::start(&mut ostia(&[]));
+    server.connect().fill("k", 1_200_000, 20);
+    let value = "v".repeat(6_000_000);
+    thread::scope(|scope| {
+        for n in 0..6 {
+            let (mut client, value) = (server.connect(), &value);
+            scope.spawn(move || assert_eq!(client.call(&["SET", &format!("big{n}"), value]), Resp::ok()));
+        }
+    });
+}
+
+#[test]
+fn a_key_that_is_read_from_its_hot_copy_is_not_evicted() {
+    let server = Program::start(&mut ostia(&["-m", "16"]));
+    let mut client = server.connect();
+    client.run("SET hot v");
+    for n in 0..600 {
+        let reads = format!("GETRANGE k{n} 0 0\r\n{}", "GET hot\r\n".repeat(40));
+        client.send(format!("SETRANGE k{n} 1000000 x\r\n{reads}"));
+        let replies: Vec<Resp> = (0..42).map(|_| client.resp()).collect();
+        assert_eq!(replies[41], Resp::bulk("v"), "after {n} writes");
+    }
+}
+
+#[test]
+fn unused_databases_cost_little_and_do_not_hold_up_a_refusal() {
+    let server = Program::start(&mut ostia(&["-m", "256", "-t", "64", "-M"]));
+    let mut client = server.connect();
+    for db in 0..16 {
+        client.run(&format!("SELECT {db}"));
+        client.run("GET x");
+    }
+    let stored = (0..).take_while(|n| client.run(&format!("SETRANGE k{n} 1000000 x")) == Resp::Int(1_000_001)).count();
+    assert!(stored > 255, "{stored} values were stored");
+}

@@ -100,3 +100,18 @@ fn eight_loops_hold_as_many_items_of_mixed_sizes_as_one() {
     let (one, eight) = (items_held("1"), items_held("8"));
     assert!(one.abs_diff(eight) <= one / 20, "one loop holds {one} items, and eight hold {eight}");
 }
+
+#[test]
+fn a_walk_of_the_keys_does_not_see_a_flush_that_is_not_committed() {
+    for request in ["KEYS *", "SCAN 0 COUNT 100000", "RANDOMKEY"] {
+        let mut server = Program::start(&mut ostia(&["-v"]));
+        let mut clients = server.connect_in_turn(2);
+        clients[0].run("SET old v");
+        let (before, after) = ("redis.call('flushdb')", "redis.call('set', 'new', 'v')");
+        server.hold(&mut clients[0], HeldScript { before, after, ..HeldScript::default() });
+        clients[1].send(format!("{request}\r\n")).expect_silence();
+        server.release();
+        let key = Resp::bulk("new");
+        assert!(format!("{:?}", clients[1].resp()).contains(&format!("{key:?}")), "{request}");
+    }
+}

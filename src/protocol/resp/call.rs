@@ -196,6 +196,9 @@ impl<'c, 's> Call<'c, 's> {
         let rewind = |state: &mut Resp, cx: &mut Context| {
             state.select(db, cx, self.client);
             state.resp3 = resp3;
+            if !is_nested {
+                cx.end_run(false, self.client);
+            }
         };
         let outcome = self.cx.atomically(scope.undoable(), self.out.bytes, |cx, out| {
             rewind(self.state, cx);
@@ -205,7 +208,11 @@ impl<'c, 's> Call<'c, 's> {
             }
             outcome
         });
-        outcome.unwrap_or_else(|halt| Err(halt.into())).inspect_err(|_| rewind(self.state, self.cx))
+        let outcome = outcome.unwrap_or_else(|halt| Err(halt.into())).inspect_err(|_| rewind(self.state, self.cx));
+        if !is_nested {
+            self.cx.end_run(true, self.client);
+        }
+        outcome
     }
 
     /// The running command's only key, or its first.

@@ -132,10 +132,7 @@ impl<'a> Entry<'a> {
 
     #[inline]
     fn discard(mut self, cause: Cause) {
-        self.slot.advance_version();
-        let (slot, extents) = self.slot.parts();
-        self.local.capture_item(slot, extents);
-        self.local.emit(self.key, cause, self.slot.is_watched());
+        self.announce_without_log(cause);
         let (item, is_unlogged) = (self.item(), self.local.is_unlogged(self.header()));
         let (header, deadline, extents) = (item.header(), item.deadline(), [item.extent(), item.key_extent()]);
         extents.into_iter().flatten().for_each(|extent| self.destroy_extent(extent));
@@ -165,9 +162,30 @@ impl<'a> Entry<'a> {
 
     /// A deadline that has passed leaves the item readable through this entry alone.
     pub fn set_deadline(&mut self, deadline: Deadline) {
-        self.will_write();
+        if self.local.is_unlogged(self.header()) && self.slot.is_alone_with_id(self.key, &self.local.shared.hasher) {
+            self.will_retime();
+        } else {
+            self.will_write();
+        }
         self.swap_deadline(self.item().deadline(), deadline);
         self.set_field(Field::Deadline, deadline.0, deadline != Deadline::NEVER);
+    }
+
+    /// As [`Self::will_write`], but logs the old deadline alone. Copies of whole items would have a transaction that
+    /// only sets deadlines evict as much as it touches.
+    #[cold]
+    fn will_retime(&mut self) {
+        self.announce_without_log(Cause::Written);
+        let step = Step::Retimed(self.key, self.item().deadline());
+        self.local.log(|| step);
+    }
+
+    #[inline(always)]
+    fn announce_without_log(&mut self, cause: Cause) {
+        self.slot.advance_version();
+        let (slot, extents) = self.slot.parts();
+        self.local.capture_item(slot, extents);
+        self.local.emit(self.key, cause, self.slot.is_watched());
     }
 
     /// Keeps the counts and the sweep's hint. The caller writes the field.
@@ -206,6 +224,7 @@ impl<'a> Entry<'a> {
     }
 
     pub fn set_stale(&mut self, stale: bool) {
+        self.will_write();
         self.set_bits(header::STALE, stale.into());
     }
 
@@ -288,12 +307,12 @@ impl<'a> Entry<'a> {
     }
 
     pub(super) fn destroy_extent(&mut self, number: u32) {
-        let (retired, extents, allocator) =
-            (self.extent_ref(number), self.slot.extents_mut(), &mut self.local.allocator);
-        if let Some(log) = &mut self.local.undo_log {
+        let (retired, is_undoable) = (self.extent_ref(number), self.local.is_undoable());
+        let (extents, allocator) = (self.slot.extents_mut(), &mut self.local.allocator);
+        if is_undoable {
             extents[number].free_added_blocks(allocator);
             allocator.retain(extents[number].memory_bytes());
-            log.push(Step::ExtentRetired(retired));
+            self.local.log(|| Step::ExtentRetired(retired));
         } else {
             self.local.shared.graveyard.free_extent(extents.remove(number, allocator), allocator);
         }

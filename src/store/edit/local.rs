@@ -13,7 +13,7 @@ use crate::store::graveyard::Graveyard;
 use crate::store::index::Locked;
 use crate::store::item::header::{JOURNALED, TICKET};
 use crate::store::item::{Extents, Header, Item};
-use crate::store::key::{Hasher, KeyId};
+use crate::store::key::{DATABASES, Hasher, KeyId};
 use crate::store::memory::{Allocator, Heap};
 use crate::store::usage::Ledger;
 use crate::sys::slot::Slot;
@@ -43,15 +43,17 @@ pub struct Local {
     /// The parity of new items, and of those that the running capture has copied.
     pub(super) parity: u64,
     pub(super) capture: Option<Arc<Capture>>,
-    pub(super) undo_log: Option<Vec<Step>>,
+    undo_log: Option<Vec<Step>>,
+    undo_log_bytes: usize,
     /// Whether there is a capture or an undo log.
     pub(super) keeps_old_items: bool,
     /// The running command's events.
     pub changes: Vec<Change>,
     /// The worker's owner hears of every key whose id has none of these bits.
     pub follow_mask: u64,
-    /// A bit for each database that wants another shard.
+    /// A bit for each database that wants more shards, and by database how many keys were added to crowded ones.
     pub crowded: u16,
+    pub crowding: [u32; DATABASES],
 }
 
 impl Local {
@@ -65,10 +67,12 @@ impl Local {
             parity: 0,
             capture: None,
             undo_log: None,
+            undo_log_bytes: 0,
             keeps_old_items: false,
             changes: Vec::with_capacity(64),
             follow_mask: u64::MAX,
             crowded: 0,
+            crowding: [0; DATABASES],
         }
     }
 
@@ -89,18 +93,21 @@ impl Local {
     /// Starts or ends an undo log, and returns the old one.
     pub fn replace_undo_log(&mut self, log: Option<Vec<Step>>) -> Option<Vec<Step>> {
         self.keeps_old_items = self.capture.is_some() || log.is_some();
+        self.undo_log_bytes = 0;
         std::mem::replace(&mut self.undo_log, log)
     }
 
     pub fn undo_log_bytes(&self) -> usize {
-        self.undo_log.as_ref().map_or(0, |log| size_of_val(&log[..]))
+        self.undo_log_bytes
     }
 
     /// Does nothing outside a transaction.
     #[inline]
     pub fn log(&mut self, step: impl FnOnce() -> Step) {
         if let Some(log) = &mut self.undo_log {
-            log.push(step());
+            let step = step();
+            self.undo_log_bytes += step.heap_bytes();
+            log.push(step);
         }
     }
 
@@ -141,6 +148,12 @@ impl Local {
     fn push_change(&mut self, key: KeyId, cause: Cause, is_watched: bool) {
         let is_repeat = self.changes.last().is_some_and(|last| (last.key, last.cause) == (key, cause));
         if !is_repeat && (is_watched || self.changes.len() < MAX_FOLLOWED_CHANGES) {
+            if self.changes.len() == self.changes.capacity() && self.changes.len() >= MAX_FOLLOWED_CHANGES {
+                // A script can go round the same watched keys for ever.
+                self.changes.sort_by_key(|change| (change.key, change.cause as u8));
+                self.changes.dedup_by_key(|change| (change.key, change.cause));
+                self.changes.reserve(self.changes.len());
+            }
             self.changes.push(Change { key, cause, after: None });
         }
     }
@@ -162,6 +175,7 @@ impl Local {
         let bucket = shard.insert(key, slot, &self.shared.hasher, &mut self.allocator);
         if shard.is_crowded() {
             self.crowded |= 1 << key.db();
+            self.crowding[usize::from(key.db())] += 1;
         }
         bucket
     }

@@ -120,23 +120,23 @@ impl Local {
         Entry::new(shard, shard.bucket(index), key.id, self).overwrite_elsewhere(key, header, new).map(|()| index)
     }
 
-    /// Admits an item that needs a slot, `chained_bytes` in new blocks and `table_bytes` for the index.
+    /// Admits an item that needs a slot and `more_bytes`, in place of `kept_bytes` that go to the undo log.
     #[inline(always)]
-    fn admit_item(&mut self, header: Header, chained_bytes: usize, table_bytes: usize) -> Result<(), NoRoom> {
+    fn admit_item(&mut self, header: Header, more_bytes: usize, kept_bytes: usize) -> Result<(), NoRoom> {
         let slot_bytes = slot_bytes_for(header, &self.allocator);
         let takes_no_page = self.allocator.when_full() == WhenFull::Refuse
-            && chained_bytes + table_bytes == 0
+            && more_bytes == 0
             // While the limit is passed, free slots are left to add up to pages.
             && self.allocator.pool().surplus() >= 0
             && self.allocator.has_free_slot(class_of(slot_bytes));
-        if takes_no_page { Ok(()) } else { self.allocator.admit(slot_bytes + chained_bytes + table_bytes) }
+        if takes_no_page { Ok(()) } else { self.allocator.admit_replacing(slot_bytes + more_bytes, kept_bytes) }
     }
 
     #[inline(always)]
     fn create(&mut self, shard: &mut Locked, key: &Key, mut header: Header, new: &NewItem) -> Result<usize, NoRoom> {
         let chained_bytes = usize::from(header.has(Field::Extent)) * new.value.len()
             + usize::from(header.has_long_key()) * key.bytes.len();
-        self.admit_item(header, chained_bytes, shard.growth_bytes())?;
+        self.admit_item(header, chained_bytes + shard.growth_bytes(), 0)?;
         if self.evictor.has_queue() {
             let ghost = shard.take_ghost(key.id, self.evictor.items(), &mut self.allocator);
             header = header.with(header::TICKET, self.evictor.enrol(key.id, ghost, &mut self.allocator).into());
@@ -192,13 +192,14 @@ impl Entry<'_> {
         let (item, is_chained) = (self.item(), header.has(Field::Extent));
         let (old_extent, key_extent) = (item.extent(), item.key_extent());
         // Nothing can be reused that an undo log must keep.
-        let reusable_bytes = if self.local.is_undoable() { 0 } else { item.stored_bytes() };
+        let is_kept = self.local.is_undoable() && !old_extent.is_some_and(|old| self.slot.extents()[old].is_new());
+        let (reusable_bytes, kept_bytes) = if is_kept { (0, item.memory_bytes()) } else { (item.stored_bytes(), 0) };
         let reused_chain = old_extent.filter(|_| is_chained && item.kind() == Kind::String && reusable_bytes > 0);
         let old_bytes = if is_chained && reused_chain.is_none() { 0 } else { reusable_bytes };
         // A value that takes the place of a longer one is welcome in a cache that is full.
         if new.value.len() > old_bytes || old_extent.is_none() {
             let chained_bytes = if is_chained { new.value.len().saturating_sub(old_bytes) } else { 0 };
-            self.local.admit_item(header, chained_bytes, 0)?;
+            self.local.admit_item(header, chained_bytes, kept_bytes)?;
         }
         let header = self.succeed(header, new);
         old_extent.filter(|_| reused_chain.is_none()).into_iter().for_each(|extent| self.destroy_extent(extent));

@@ -41,6 +41,11 @@ impl Entry<'_> {
         Ok(())
     }
 
+    /// Reserves what overwriting so many bytes costs, which outside a transaction is nothing.
+    pub fn reserve_overwrite(&mut self, bytes: usize) -> Result<(), NoRoom> {
+        self.reserve_string(self.item().value().len(), bytes)
+    }
+
     /// Overwrites bytes within a string.
     pub fn write_at(&mut self, offset: usize, mut bytes: &[u8]) {
         self.edit(offset..offset + bytes.len(), |piece| {
@@ -61,9 +66,13 @@ impl Entry<'_> {
     #[inline]
     fn reserve_string(&mut self, len: usize, written: usize) -> Result<(), NoRoom> {
         // An undo log keeps the blocks that are overwritten.
-        let cost = if self.local.is_undoable() { written } else { len.saturating_sub(self.item().value().len()) };
+        let growth = len.saturating_sub(self.item().value().len());
+        let cost = if self.local.is_undoable() { written } else { growth };
         let resized = || slot_bytes_for(self.header().with(PAYLOAD_LEN, len as u64), &self.local.allocator);
-        if cost == 0 || len <= MAX_PAYLOAD_BYTES && resized() <= self.slot.len() { Ok(()) } else { self.reserve(cost) }
+        if cost == 0 || len <= MAX_PAYLOAD_BYTES && resized() <= self.slot.len() {
+            return Ok(());
+        }
+        self.local.allocator.admit_replacing(cost, cost - growth)
     }
 
     /// A chain stays one, so only `set_value` shortens a string.

@@ -23,16 +23,17 @@ struct Level {
     hints: Box<[Hints]>,
 }
 
+#[repr(C)]
 struct Database {
     /// `span_bits << 32 | boundary`: the shards from the boundary on span that many bits, and those before it one fewer.
     shape: AtomicU64,
+    /// What the first shards span.
+    base_span_bits: u32,
     levels: [OnceLock<Level>; LEVELS],
 }
 
 pub struct Index {
     databases: [Database; DATABASES],
-    /// What the first shards span.
-    base_span_bits: u32,
     /// A bit for each database that has shards.
     in_use: AtomicU16,
     /// The memory of new levels, until a worker has charged it to the pool.
@@ -40,12 +41,14 @@ pub struct Index {
 }
 
 impl Index {
-    /// `shards` is a power of two.
-    pub fn new(shards: usize) -> Self {
-        let base_span_bits = (POSITIONS / shards as u64).ilog2();
-        let database = |_| Database { shape: (u64::from(base_span_bits) << 32).into(), levels: Default::default() };
+    /// Database 0 starts with `shards`, and the others with `fewer`. Both are powers of two.
+    pub fn new(shards: usize, fewer: usize) -> Self {
+        let database = |db| {
+            let base_span_bits = (POSITIONS / if db == 0 { shards } else { fewer.min(shards) } as u64).ilog2();
+            Database { shape: (u64::from(base_span_bits) << 32).into(), base_span_bits, levels: Default::default() }
+        };
         let (in_use, uncharged_bytes) = Default::default();
-        Self { databases: std::array::from_fn(database), base_span_bits, in_use, uncharged_bytes }
+        Self { databases: std::array::from_fn(database), in_use, uncharged_bytes }
     }
 
     /// A bit for each database that has ever been used.
@@ -55,7 +58,8 @@ impl Index {
 
     /// The positions that fall to one of `count` partitions. No shard crosses their ends.
     pub fn partition(&self, number: usize, count: usize) -> Range<u64> {
-        let edge = |number| ((POSITIONS >> self.base_span_bits) * number as u64 / count as u64) << self.base_span_bits;
+        let bits = self.databases[DATABASES - 1].base_span_bits;
+        let edge = |number| ((POSITIONS >> bits) * number as u64 / count as u64) << bits;
         edge(number)..edge(number + 1)
     }
 
@@ -80,9 +84,10 @@ impl Index {
     /// A shard's start tells the round that made it: the lowest bit that is set is the span that it was born with.
     #[inline(always)]
     fn shard_starting_at(&self, db: u8, start: u64) -> Shard<'_> {
-        let born_bits = (start | 1 << self.base_span_bits).trailing_zeros();
-        let number = (self.base_span_bits - born_bits) as usize;
-        let level = match self.databases[usize::from(db) % DATABASES].levels[number % LEVELS].get() {
+        let database = &self.databases[usize::from(db) % DATABASES];
+        let born_bits = (start | 1 << database.base_span_bits).trailing_zeros();
+        let number = (database.base_span_bits - born_bits) as usize;
+        let level = match database.levels[number % LEVELS].get() {
             Some(level) => level,
             None => self.add_level(db, number),
         };
@@ -93,7 +98,7 @@ impl Index {
     #[cold]
     fn add_level(&self, db: u8, number: usize) -> &Level {
         self.databases[usize::from(db)].levels[number].get_or_init(|| {
-            let span_bits = self.base_span_bits - number as u32;
+            let span_bits = self.databases[usize::from(db)].base_span_bits - number as u32;
             let (first, stride) = if number == 0 { (0, 1 << span_bits) } else { (1 << span_bits, 2 << span_bits) };
             let starts = (first..POSITIONS).step_by(stride);
             let cells: Box<[Cell]> = starts.map(|start| Cell::new(Point::new(db, start), span_bits)).collect();

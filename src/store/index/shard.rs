@@ -200,6 +200,11 @@ impl<'s> Locked<'s> {
         Stamp { version: &self.shard.cell.version, seen: self.shard.cell.version.load(Relaxed) }
     }
 
+    /// Makes the next read of each key that has a hot copy come here, where it is counted.
+    pub fn outdate_copies(&mut self) {
+        self.shard.advance_version(1);
+    }
+
     pub fn len(&self) -> usize {
         self.state.table.len()
     }
@@ -479,6 +484,16 @@ impl<'a> Found<'a> {
     #[inline(always)]
     pub fn note_deadline(&mut self, deadline: Deadline) {
         self.shard.note_deadline(deadline);
+    }
+
+    /// Whether no other item has its id, which is all but certain.
+    pub fn is_alone_with_id(&self, key: KeyId, hasher: &Hasher) -> bool {
+        let is_twin = |slot: &Slot| !std::ptr::eq(&**slot, &*self.slot) && Header::read(slot).id(slot, hasher) == key;
+        self.slot.table().find(key.bits(), is_twin).is_none()
+    }
+
+    pub fn extents(&self) -> &Extents {
+        &self.annex.extents
     }
 
     #[inline(always)]

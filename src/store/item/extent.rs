@@ -184,7 +184,7 @@ impl Extent {
         self.vacate(block, allocator).into_iter().for_each(|slot| allocator.free_block(slot));
         self.edit_lists(allocator, |extent| {
             if block as usize + 1 == extent.blocks.len() {
-                drop(extent.blocks.pop())
+                extent.blocks.truncate(block as usize)
             } else {
                 extent.vacant.push(block)
             }
@@ -284,11 +284,17 @@ impl Extent {
         starts
     }
 
+    /// Whether the running transaction made it, so that none of it need be kept.
+    pub fn is_new(&self) -> bool {
+        self.undo.as_ref().is_some_and(|undo| undo.block_count == 0)
+    }
+
     /// Frees the blocks that were added since [`Self::start_undo`]. Only committing or rolling back may follow.
     pub fn free_added_blocks(&mut self, allocator: &mut Allocator) {
         if let Some(undo) = self.undo.as_ref().filter(|undo| undo.block_count < self.blocks.len()) {
             let added = self.blocks.drain(undo.block_count..).flatten();
             allocator.free_blocks(added.inspect(|slot| self.bytes -= block_len(slot)));
+            self.edit_lists(allocator, |extent| extent.blocks.shrink_to_fit());
         }
     }
 

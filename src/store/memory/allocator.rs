@@ -49,12 +49,16 @@ impl Default for MemoryCounts {
 struct Reservation {
     /// Pages claimed from the pool and not yet taken.
     claimed: usize,
+    /// As `claimed`, beyond the limit, and only for a value that replaces another.
+    lent: usize,
+    /// The pages that it has taken less those that it has freed, and the most that this has been.
     taken: usize,
-    /// Those of `taken` for which there was no surplus.
+    most_taken: usize,
+    /// Pages for which there was no surplus.
     overdrawn: usize,
     /// Memory that an undo log holds, and that comes free when the transaction commits.
     retained_bytes: usize,
-    /// The pages that a refused write wanted.
+    /// The pages that a refused write wanted beyond `most_taken`.
     refused: usize,
     has_used_claim: bool,
 }
@@ -70,14 +74,36 @@ pub struct Spending {
 impl Reservation {
     fn take_page(&mut self, pool: &Pool) -> bool {
         self.taken += 1;
+        self.most_taken = self.most_taken.max(self.taken);
         if self.claimed > 0 {
             self.claimed -= 1;
+        } else if self.lent > 0 {
+            self.lent -= 1;
         } else if !pool.claim(1) {
             pool.overdraw(1);
             self.overdrawn += 1;
         }
         true
     }
+
+    /// A command that frees what it took may take that again, so its claim need cover only its peak.
+    fn take_back(&mut self, pages: usize, pool: &Pool) {
+        let pages = pages.min(self.taken);
+        let repaid = pages.min(self.overdrawn);
+        (self.taken, self.overdrawn) = (self.taken - pages, self.overdrawn - repaid);
+        if self.has_used_claim && pages > repaid {
+            self.claimed += pool.claim_some(pages - repaid);
+        }
+    }
+
+    fn refuse(&mut self, pages: usize) -> Result<(), NoRoom> {
+        self.refused = (self.taken + pages).saturating_sub(self.most_taken).max(1);
+        Err(NoRoom)
+    }
+}
+
+fn pages_for(bytes: usize) -> usize {
+    bytes / USEFUL_PAGE_BYTES + 1
 }
 
 pub struct Allocator {
@@ -145,16 +171,40 @@ impl Allocator {
         if is_small || self.is_admitted { Ok(()) } else { self.claim_for(bytes) }
     }
 
+    /// As [`Self::admit`], in a transaction whose undo log will keep the `replaced_bytes` that the write does away with.
+    #[inline(always)]
+    pub fn admit_replacing(&mut self, bytes: usize, replaced_bytes: usize) -> Result<(), NoRoom> {
+        let may_borrow = replaced_bytes > 0 && self.when_full == WhenFull::Refuse && !self.is_admitted;
+        if may_borrow { self.borrow_to_replace(bytes, replaced_bytes) } else { self.admit(bytes) }
+    }
+
+    fn borrow_to_replace(&mut self, bytes: usize, replaced_bytes: usize) -> Result<(), NoRoom> {
+        if bytes > replaced_bytes {
+            self.admit(bytes - replaced_bytes)?;
+        }
+        let missing = pages_for(bytes).saturating_sub(self.reservation.claimed + self.reservation.lent);
+        self.is_unsettled = true;
+        if missing == 0 || self.pool().claim(missing) {
+            self.reservation.claimed += missing;
+        } else if self.pool().lend(missing) {
+            self.reservation.lent += missing;
+            self.reservation.overdrawn += missing;
+        } else {
+            return self.reservation.refuse(pages_for(bytes));
+        }
+        Ok(())
+    }
+
     fn claim_for(&mut self, bytes: usize) -> Result<(), NoRoom> {
-        let pages = bytes / USEFUL_PAGE_BYTES + 1;
+        let pages = pages_for(bytes);
         self.reservation.has_used_claim = true;
         self.is_unsettled |= pages > 1 || self.when_full == WhenFull::Evict;
         let missing = pages.saturating_sub(self.reservation.claimed);
         if missing > 0 && (self.pool().claim(missing) || self.borrow(missing)) {
             (self.reservation.claimed, self.is_unsettled) = (pages, true);
         } else if missing > 0 {
-            (self.reservation.refused, self.is_unsettled) = (pages, true);
-            return Err(NoRoom);
+            self.is_unsettled = true;
+            return self.reservation.refuse(pages);
         }
         Ok(())
     }
@@ -179,9 +229,10 @@ impl Allocator {
     #[inline]
     pub fn admit_next_command(&mut self) -> Result<(), NoRoom> {
         let overdrawn = self.reservation.overdrawn;
-        if overdrawn > 0 && overdrawn > self.allowance_bytes / PAGE_COST + self.credit_pages() + 4 {
-            self.reservation.refused = 1;
-            return Err(NoRoom);
+        // Slots do not fill their pages to the last byte.
+        let credit = || (self.credit_pages() / 8 + self.credit_pages()).min(self.pool().most_lent_pages());
+        if overdrawn > 0 && overdrawn > self.allowance_bytes / PAGE_COST + credit() + 4 {
+            return self.reservation.refuse(1);
         }
         Ok(())
     }
@@ -207,7 +258,10 @@ impl Allocator {
     }
 
     pub fn end_command(&mut self) -> Spending {
-        let Reservation { claimed, taken, refused, has_used_claim, .. } = self.reservation;
+        let Reservation { claimed, lent, most_taken: taken, refused, has_used_claim, .. } = self.reservation;
+        if lent > 0 {
+            self.pool().unclaim(lent);
+        }
         (self.reservation, self.is_unsettled) = (Reservation { claimed, ..Reservation::default() }, false);
         Spending { taken, refused, has_used_claim }
     }
@@ -263,7 +317,7 @@ impl Allocator {
     pub fn free_outgrown(&mut self, slot: Slot) {
         let class = class_of(slot.len());
         self.free(slot);
-        if self.reservation.taken > 1 {
+        if self.reservation.most_taken > 1 {
             self.empty_cache(class);
         }
     }
@@ -332,7 +386,12 @@ impl Allocator {
     #[cold]
     fn spill(&mut self, class: usize) {
         let excess = self.caches[class].len() - usize::from(self.cache_limits[class]) / 2;
-        self.heap.put(class, self.caches[class].drain(..excess));
+        self.give_back(class, excess);
+    }
+
+    fn give_back(&mut self, class: usize, slots: usize) {
+        let freed_pages = self.heap.put(class, self.caches[class].drain(..slots));
+        self.reservation.take_back(freed_pages, self.heap.pool());
     }
 
     /// Whether a slot of this class can be had without a new page.
@@ -366,7 +425,7 @@ impl Allocator {
 
     pub fn empty_cache(&mut self, class: usize) {
         if !self.caches[class].is_empty() {
-            self.heap.put(class, self.caches[class].drain(..));
+            self.give_back(class, self.caches[class].len());
         }
     }
 

@@ -91,9 +91,25 @@ impl Class {
 
     fn release(&mut self, tag: usize, pool: &Pool) {
         pool.give(self.pages.remove(tag).page.into_page());
-        if self.pages.is_empty() && self.pages.capacity() > 64 {
-            *self = Self::default();
+        if self.pages.capacity() > 64 + 8 * self.pages.len() {
+            self.shrink();
         }
+    }
+
+    /// The records are not counted once their pages have gone, so they must go too.
+    #[cold]
+    fn shrink(&mut self) {
+        self.pages.compact(|record, _, tag| {
+            match record.partial_at {
+                // Whoever has withdrawn it knows it by its tag.
+                WITHDRAWN => return false,
+                FULL => {}
+                at => self.partial[at as usize] = tag as u32,
+            }
+            record.page.set_tag(tag as u32);
+            true
+        });
+        self.partial.shrink_to_fit();
     }
 }
 
@@ -138,8 +154,13 @@ impl Heap {
         });
     }
 
-    pub fn put(&self, number: usize, slots: impl IntoIterator<Item = Slot>) {
-        self.with_class(number, |class| slots.into_iter().for_each(|slot| class.put(slot, &self.pool)));
+    /// Returns how many pages that has freed.
+    pub fn put(&self, number: usize, slots: impl IntoIterator<Item = Slot>) -> usize {
+        self.with_class(number, |class| {
+            let before = class.pages.len();
+            slots.into_iter().for_each(|slot| class.put(slot, &self.pool));
+            before - class.pages.len()
+        })
     }
 
     /// Withdraws a sparse page from a class with `spare_pages` pages' worth of free slots or more, so that the

@@ -231,6 +231,9 @@ impl Pool {
         (inner.idle, inner.fewest_free) = (inner.idle.saturating_sub(count), inner.fewest_free.saturating_sub(count));
         let kept = inner.free.len() - count;
         let discarded = inner.free.split_off(kept);
+        if inner.free.capacity() > 1024 + 4 * kept {
+            inner.free.shrink_to_fit();
+        }
         drop(inner);
         discarded.into_iter().for_each(Page::discard);
         lowers || count > 0

@@ -16,10 +16,11 @@ use crate::sys::slot::{Occupant, Slot, SlotNumber};
 const GROUP: usize = 32;
 
 impl Worker<'_> {
-    /// Compacts a class with `spare_pages` pages' worth of free slots. Returns whether that freed a page.
-    pub(super) fn compact_step(&mut self, spare_pages: usize) -> bool {
+    /// Compacts a class with `spare_pages` pages' worth of free slots. Returns whether that freed a page, if there
+    /// is such a class.
+    pub(super) fn compact_step(&mut self, spare_pages: usize) -> Option<bool> {
         let heap = &*self.store.shared.heap;
-        let Some(page) = heap.withdraw_sparse(spare_pages, self.room.next_class) else { return false };
+        let page = heap.withdraw_sparse(spare_pages, self.room.next_class)?;
         self.room.next_class = (page.class() + 1) % CLASSES;
         self.local.allocator.empty_cache(page.class());
         let (mut occupants, mut vacated) = (Vec::new(), Vec::new());
@@ -34,7 +35,7 @@ impl Worker<'_> {
             vacated.extend(guesses.into_iter().filter_map(|(slot, (key, block))| self.relocate(slot, key, block)));
         }
         heap.put(page.class(), vacated);
-        heap.restore(page)
+        Some(heap.restore(page))
     }
 
     /// The key, and for a block its number.

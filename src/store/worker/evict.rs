@@ -125,10 +125,10 @@ impl<'s> Worker<'s> {
                     let idle_secs = item.idle_secs(now);
                     entry.evict(idle_secs);
                 } else {
-                    return if is_on_probation {
-                        entry.promote()
-                    } else {
-                    };
+                    if is_on_probation {
+                        entry.promote();
+                    }
+                    return;
                 }
                 (freed, search.looks, search.has_met_lock) = (freed + bytes, 0, false);
             });
@@ -151,6 +151,7 @@ impl<'s> Worker<'s> {
             // A shard that began before the stretch was its last owner's.
             if range.start == start && !shard.is_surely_empty() {
                 let visited = index.try_lock(start).map(|mut shard| {
+                    shard.outdate_copies();
                     shard.visit_items(
                         |bucket| bucket % PASSES == pass,
                         |item| {

@@ -21,14 +21,23 @@ const LOOKS_PER_FIND: isize = 10;
 const STEP_BYTES: usize = 2 << 20;
 const STEP_SHARDS: usize = 4096;
 
+/// What a step of a lap did.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Swept {
+    /// No lap is under way or due.
+    Nothing,
+    InVain,
+    Items,
+}
+
 impl Worker<'_> {
-    /// Sweeps one shard of a partition, if a lap is under way or due. Returns whether it is.
-    pub(super) fn expire_step(&mut self, partition: usize) -> bool {
+    /// Sweeps one shard of a partition.
+    pub(super) fn expire_step(&mut self, partition: usize) -> Swept {
         let (partition, now) = (&self.store.partitions[partition].0, self.clock.now());
         if partition.rests_until_ms.load(Relaxed) > now.ms {
-            return false;
+            return Swept::Nothing;
         }
-        let Some(mut walk) = partition.expiry.try_lock() else { return false };
+        let Some(mut walk) = partition.expiry.try_lock() else { return Swept::Nothing };
         let passed = Cell::new(0);
         let ends_step =
             |shard: Shard| now.has_reached(shard.earliest()) || passed.replace(passed.get() + 1) == STEP_SHARDS;
@@ -37,17 +46,21 @@ impl Worker<'_> {
         let Some(point) = point else {
             let rest_ms = (std::mem::take(&mut *walk).wasted / WASTED_PER_MS_OF_REST).max(0) as u64;
             partition.rests_until_ms.store(now.ms + rest_ms.max(1), Relaxed);
-            return false;
+            return Swept::Nothing;
         };
+        let mut swept = Swept::InVain;
         walk.next = match self.store.index.try_lock(point) {
             Some(mut shard) if now.has_reached(shard.earliest()) => {
                 let (before, is_finished) = (shard.len() as isize, self.sweep(&mut shard, now));
                 walk.wasted += shard.len() as isize - LOOKS_PER_FIND * (before - shard.len() as isize);
+                if before > shard.len() as isize {
+                    swept = Swept::Items;
+                }
                 if is_finished { shard.end() } else { point }
             }
             _ => self.store.index.shard_and_range(point).1.end,
         };
-        true
+        swept
     }
 
     /// Returns whether it has removed all that were due.

@@ -30,6 +30,9 @@ impl Worker<'_> {
             flush.shards.push((next, shard.replace_contents(None, &mut self.local.allocator)));
             next = shard.end();
         }
+        if flush.shards.is_empty() {
+            return;
+        }
         self.count_flush(&flush, -1);
         if self.local.is_undoable() {
             self.local.allocator.retain(self.store.memory_limit());

@@ -4,6 +4,7 @@
 
 use super::Worker;
 use super::evict::{Search, Stuck};
+use super::expire::Swept;
 use crate::store::key::KeyId;
 use crate::store::memory::{PAGE_COST, Spending, WhenFull};
 
@@ -15,6 +16,11 @@ const STEPS_PER_SMALL_WRITE: usize = 32;
 const KEPT_TICKS: u32 = 2;
 /// A request that has waited this many ticks for room takes it beyond the limit.
 const LONGEST_WAIT_TICKS: u32 = 100;
+
+/// After a page could not be emptied, eviction takes this many steps before another is tried.
+const STEPS_WITHOUT_COMPACTION: u32 = 64;
+/// A command's new keys in crowded shards earn one split, and another for every so many.
+const KEYS_PER_SPLIT: u32 = 256;
 
 pub enum Progress {
     Ready,
@@ -40,6 +46,9 @@ pub struct State {
     pub next_class: usize,
     next_partition: usize,
     never_evicts: bool,
+    steps_until_compaction: u32,
+    /// How often the running transaction has been short of room.
+    shortages: u32,
 }
 
 impl Worker<'_> {
@@ -50,6 +59,9 @@ impl Worker<'_> {
         let is_spent = has_used_claim || taken > 1;
         if is_spent && self.room.goal.as_ref().is_some_and(|goal| goal.is_reached) {
             self.drop_goal();
+        }
+        if is_spent && refused == 0 {
+            self.room.shortages = 0;
         }
         (taken, refused)
     }
@@ -86,17 +98,32 @@ impl Worker<'_> {
         self.local.shared.graveyard.free_step(&mut self.local.allocator)
             || self.walk_flushed_step()
             || self.expire_some()
-            || self.compact_step(1)
+            || self.compact_some()
+    }
+
+    fn compact_some(&mut self) -> bool {
+        if self.room.steps_until_compaction > 0 {
+            self.room.steps_until_compaction -= 1;
+            return false;
+        }
+        let has_freed = self.compact_step(1);
+        if has_freed == Some(false) && self.store.when_full() == WhenFull::Evict {
+            self.room.steps_until_compaction = STEPS_WITHOUT_COMPACTION;
+        }
+        has_freed == Some(true)
     }
 
     fn expire_some(&mut self) -> bool {
         // Owners look after their partitions a few times a second, so a writer that can evict need not visit them all.
         let partitions = self.store.partitions.len();
-        let looks = if self.store.when_full() == WhenFull::Evict { partitions.min(2) } else { partitions };
-        (0..looks).any(|_| {
-            let worked = self.expire_step(self.room.next_partition);
-            self.room.next_partition = (self.room.next_partition + usize::from(!worked)) % partitions;
-            worked
+        let evicts = self.store.when_full() == WhenFull::Evict;
+        (0..if evicts { partitions.min(2) } else { partitions }).any(|_| {
+            let mut swept = self.expire_step(self.room.next_partition);
+            while swept == Swept::InVain && !evicts {
+                swept = self.expire_step(self.room.next_partition);
+            }
+            self.room.next_partition = (self.room.next_partition + usize::from(swept == Swept::Nothing)) % partitions;
+            swept == Swept::Items
         })
     }
 
@@ -137,14 +164,21 @@ impl Worker<'_> {
         while self.local.crowded != 0 {
             let db = self.local.crowded.trailing_zeros() as u8;
             self.local.crowded &= self.local.crowded - 1;
-            self.store.index.split_next(db, &self.local.shared.hasher, &mut self.local.allocator);
+            for _ in 0..std::mem::take(&mut self.local.crowding[usize::from(db)]).div_ceil(KEYS_PER_SPLIT) {
+                self.store.index.split_next(db, &self.local.shared.hasher, &mut self.local.allocator);
+                if self.store.pool().is_in_debt() {
+                    break;
+                }
+            }
         }
     }
 
     /// One step towards the margin, for upkeep. Returns whether there was anything to do.
     pub(super) fn pay_debt_step(&mut self) -> bool {
         let is_short = self.store.pool().surplus() < 0;
-        is_short && (self.reclaim_step() || self.store.when_full() == WhenFull::Evict && self.evict_step(false))
+        let has_victims = || self.store.databases_in_use().any(|db| self.store.census(db).keys() > 0);
+        let evicts = is_short && self.store.when_full() == WhenFull::Evict && has_victims();
+        is_short && self.reclaim_step() || evicts && self.evict_step(false)
     }
 
     /// For a command that took `taken` pages and was refused `refused` more. Its `operands` are not evicted.
@@ -160,14 +194,21 @@ impl Worker<'_> {
         if self.store.when_full() == WhenFull::Refuse {
             return self.reclaim_for(needed);
         }
-        // A transaction does not say how much more it will want, so it is given twice what it has shown.
         let most = if is_transaction { limit / 2 + limit / 16 } else { limit / 8 * 7 };
         if needed > most {
+            self.room.shortages = 0;
+            if self.room.goal.is_none() {
+                self.local.allocator.release_claim(0);
+            }
             return Progress::Impossible;
         }
         self.local.shared.policy.set_has_queue(true);
         let waiting = self.room.goal.as_ref().map_or(0, |goal| if goal.is_reached { 0 } else { goal.pages });
-        let pages = (needed + if is_transaction { taken } else { 0 }).min(most);
+        // A transaction does not say how much more it will want. It gets a sixteenth more than it has taken, and a
+        // larger share each time that it falls short, up to a half.
+        let extra = if is_transaction { taken >> 4_u32.saturating_sub(self.room.shortages).max(1) } else { 0 };
+        self.room.shortages += 1;
+        let pages = (needed + extra).min(most);
         if pages > waiting {
             self.drop_goal();
             self.room.goal = Some(Goal { pages, is_pledged: false, is_reached: false, ticks: 0 });

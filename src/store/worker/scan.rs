@@ -25,8 +25,15 @@ impl<'s> Worker<'s> {
         Self::with_key(self, &Key { bytes: &[], id: KeyId::at(point) }, |worker| work(worker, point))
     }
 
-    fn next_occupied(&self, from: Point, end: Point) -> Option<Point> {
-        Some(self.store.index.skip_to(from..end, |shard| !shard.is_surely_empty())).filter(|&point| point < end)
+    /// It looks from inside the gate, or it could see a flush that is yet to be committed or undone.
+    fn next_occupied(&mut self, from: Point, end: Point) -> Option<Point> {
+        let skip = |worker: &mut Self| worker.store.index.skip_to(from..end, |shard| !shard.is_surely_empty());
+        let enter_and_skip = |worker: &mut Self| {
+            worker.enter_gate();
+            skip(worker)
+        };
+        Some(if self.is_in_scope() { skip(self) } else { Self::batch(self, enter_and_skip) })
+            .filter(|&point| point < end)
     }
 
     /// Visits unexpired items from `cursor` on: about `most` of them, and at most one shard's. Returns the next cursor.

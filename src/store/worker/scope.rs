@@ -19,6 +19,9 @@ use crate::sys::sync::pause;
 /// The most events that wait for an owner who does not take them.
 const MAX_UNTAKEN_CHANGES: usize = 8192;
 
+/// A scope with more keys or events than this leaves lists behind that are worth freeing.
+const LARGE_SCOPE_ENTRIES: usize = 64;
+
 /// What a command needs.
 #[derive(Clone, Copy)]
 pub struct Scope<'a> {
@@ -237,6 +240,10 @@ impl<'s> Worker<'s> {
         self.scope.is_aborted
     }
 
+    pub fn is_alone(&self) -> bool {
+        self.held.is_exclusive()
+    }
+
     #[inline(always)]
     pub fn is_in_scope(&self) -> bool {
         self.scope.is_open
@@ -252,6 +259,9 @@ impl<'s> Worker<'s> {
     /// Commits or rolls back, and unlocks.
     fn end(&mut self, scope: Scope) -> Outcome {
         pause();
+        if scope.keys.len().max(self.local.changes.len()) > LARGE_SCOPE_ENTRIES || self.local.undo_log_bytes() > 4096 {
+            self.upkeep.ticks_since_large_scope = 0;
+        }
         let is_kept = !(scope.is_undoable && self.has_setback());
         if let Some(log) = self.local.replace_undo_log(None) {
             self.spare_undo_log = if is_kept { self.commit(log) } else { self.roll_back(log) };

@@ -1,7 +1,7 @@
 //! Ends a transaction by replaying its undo log, last step first. The scope's locks are still held.
 
 use super::Worker;
-use crate::store::edit::{ExtentRef, Step};
+use crate::store::edit::{Entry, ExtentRef, Step};
 use crate::store::item::header::JOURNALED;
 use crate::store::item::{Extent, Header};
 use crate::store::key::KeyId;
@@ -64,6 +64,11 @@ impl Worker<'_> {
                     self.restore(key, old);
                 }
                 Step::Removed(key, old) => self.restore(key, old),
+                Step::Retimed(key, deadline) => {
+                    let shard = self.held.shard(&self.store.index, key.point());
+                    let bucket = shard.find_by_id(key, &self.local.shared.hasher).expect("later steps are undone");
+                    Entry::new(shard, bucket, key, &mut self.local).set_deadline(deadline);
+                }
                 Step::ExtentCreated(place) => self.free_extent(place),
                 Step::ExtentEdited(place) => {
                     let extents = self.held.shard(&self.store.index, place.owner.point()).extents_mut();

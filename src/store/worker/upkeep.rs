@@ -1,13 +1,21 @@
 //! What a loop does for the store between requests. No step takes long or waits for another loop.
 
 use super::Worker;
+use super::expire::Swept;
 use super::room::Progress;
 use crate::store::gate::Exclusive;
 
 /// A class is compacted unasked once it has this many pages' worth of free slots.
 const SPARE_PAGES: usize = 4;
 /// The rounds of waiting that upkeep first allows others to leave the gate: about a millisecond.
-const FIRST_PATIENCE: u32 = 160;
+const FIRST_CLOSING_ROUNDS: u32 = 160;
+/// After this many ticks of failure, longer than one script takes, the wait grows until closing works.
+const TICKS_OF_SHORT_WAITS: u32 = 60;
+/// After a transaction, the lists that it grew are kept for this many ticks.
+const TICKS_BEFORE_SHRINKING: u32 = 10;
+const KEPT_CHANGES: usize = 64;
+/// The process's heap is worth trimming once the store has shrunk by this much.
+const TRIM_STEP_BYTES: usize = 16 << 20;
 
 /// What is left to do, from the least to the most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -18,11 +26,27 @@ pub enum Upkeep {
     Busy,
 }
 
-#[derive(Default)]
 pub struct State {
     /// How often closing the gate has failed since it last worked, and whether it has since the last tick.
     failed_closings: u32,
     has_failed_closing: bool,
+    pub ticks_since_large_scope: u32,
+    /// The most that the store has held since the heap was last trimmed for it, and what it held at the last tick.
+    high_water_bytes: usize,
+    last_used_bytes: usize,
+}
+
+impl Default for State {
+    fn default() -> Self {
+        let (failed_closings, has_failed_closing, high_water_bytes, last_used_bytes) = Default::default();
+        Self {
+            failed_closings,
+            has_failed_closing,
+            ticks_since_large_scope: u32::MAX,
+            high_water_bytes,
+            last_used_bytes,
+        }
+    }
 }
 
 impl<'s> Worker<'s> {
@@ -38,6 +62,23 @@ impl<'s> Worker<'s> {
         }
     }
 
+    /// Call it at each tick. Frees the lists of large commands that have ended, and returns whether this or the store's
+    /// shrinking has left much free on the process's heap.
+    pub fn release_heap(&mut self) -> bool {
+        let (state, used) = (&mut self.upkeep, self.store.pool().used_and_peak_bytes().0);
+        let is_steady = std::mem::replace(&mut state.last_used_bytes, used) <= used;
+        let has_shrunk = is_steady && used + TRIM_STEP_BYTES < state.high_water_bytes;
+        state.high_water_bytes = if has_shrunk { used } else { state.high_water_bytes.max(used) };
+        state.ticks_since_large_scope = state.ticks_since_large_scope.saturating_add(1);
+        let is_idle = state.ticks_since_large_scope == TICKS_BEFORE_SHRINKING;
+        if is_idle {
+            self.changes.shrink_to(KEPT_CHANGES);
+            self.local.changes.shrink_to(KEPT_CHANGES);
+            (self.spare_undo_log, self.held) = Default::default();
+        }
+        has_shrunk || is_idle
+    }
+
     /// Closing the gate holds up the other loops while it waits. So after a failure it is not tried until the next
     /// tick, and then for a little longer, since loops that outnumber the cores are slow to leave.
     pub(super) fn try_close_gate(&mut self) -> Option<Exclusive<'s>> {
@@ -45,7 +86,9 @@ impl<'s> Worker<'s> {
             return None;
         }
         self.pass = None;
-        let exclusive = self.store.gate.try_close(FIRST_PATIENCE + 16 * self.upkeep.failed_closings);
+        let failures = self.upkeep.failed_closings;
+        let longer = failures.min(2) + failures.saturating_sub(TICKS_OF_SHORT_WAITS);
+        let exclusive = self.store.gate.try_close(FIRST_CLOSING_ROUNDS + 16 * longer);
         self.upkeep.has_failed_closing = exclusive.is_none();
         self.upkeep.failed_closings = if exclusive.is_none() { self.upkeep.failed_closings + 1 } else { 0 };
         exclusive
@@ -72,13 +115,13 @@ impl<'s> Worker<'s> {
         };
         let mut is_busy = self.local.shared.graveyard.free_step(&mut self.local.allocator);
         for partition in (owner..self.store.partitions.len()).step_by(owners) {
-            is_busy |= self.expire_step(partition);
+            is_busy |= self.expire_step(partition) != Swept::Nothing;
             left = left.max(self.capture_step(partition));
         }
         if owner == 0 {
             is_busy |= self.store.pool().shrink_step(self.clock.now().ms) | self.pay_debt_step();
             // What the graveyard holds cannot be moved.
-            is_busy = is_busy || self.compact_step(SPARE_PAGES) || self.weed_queue_step();
+            is_busy = is_busy || self.compact_step(SPARE_PAGES) == Some(true) || self.weed_queue_step();
         }
         self.local.allocator.end_command();
         if is_busy { Upkeep::Busy } else { left }

@@ -107,7 +107,7 @@ pub fn hello(call: &mut Call, args: Args) -> Outcome {
             .into());
     }
     if let Some(name) = name {
-        labels(call.client).get_or_insert_default().name = name;
+        edit_labels(call).get_or_insert_default().name = name;
     }
     (call.state.resp3, call.out.resp3) = (resp3, resp3);
     let out = &mut call.out;
@@ -123,6 +123,12 @@ pub fn hello(call: &mut Call, args: Args) -> Outcome {
 
 fn labels(client: &Client) -> MutexGuard<'_, Option<Box<Labels>>> {
     client.labels.lock().expect("no loop panics while it holds a client's labels")
+}
+
+fn edit_labels<'c>(call: &mut Call<'c, '_>) -> MutexGuard<'c, Option<Box<Labels>>> {
+    let old = labels(call.client).clone();
+    call.cx.on_rollback(|_, client| *labels(client) = old);
+    labels(call.client)
 }
 
 /// Labels appear in `CLIENT LIST`, so they are single printable words.
@@ -142,7 +148,7 @@ pub fn id(call: &mut Call, _: Args) -> Outcome {
 }
 
 pub fn setname(call: &mut Call, args: Args) -> Outcome {
-    labels(call.client).get_or_insert_default().name = label("Client names", args[2])?;
+    edit_labels(call).get_or_insert_default().name = label("Client names", args[2])?;
     call.out.ok();
     Ok(())
 }
@@ -156,7 +162,7 @@ pub fn getname(call: &mut Call, _: Args) -> Outcome {
 }
 
 pub fn setinfo(call: &mut Call, args: Args) -> Outcome {
-    let (attribute, mut labels) = (quoted(args[2]), labels(call.client));
+    let (attribute, mut labels) = (quoted(args[2]), edit_labels(call));
     let labels = labels.get_or_insert_default();
     let place = match args[2] {
         word if is(word, "lib-name") => &mut labels.library,

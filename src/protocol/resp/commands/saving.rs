@@ -44,12 +44,13 @@ pub fn bgsave(call: &mut Call, args: Args) -> Outcome {
         _ => return Err(SYNTAX),
     };
     let snapshots = snapshots(call.cx.instance)?;
-    let is_busy = snapshots.is_busy();
-    if is_busy && !may_wait {
+    // As in Redis. A transaction may be run twice, and must not meet its own save.
+    let (is_busy, is_nested) = (snapshots.is_busy(), call.cx.is_in_scope());
+    if is_busy && !may_wait && !is_nested {
         return Err("ERR Background save already in progress".into());
     }
     request(call.cx.instance, snapshots);
-    call.out.status(if is_busy { "Background saving scheduled" } else { "Background saving started" });
+    call.out.status(if is_busy || is_nested { "Background saving scheduled" } else { "Background saving started" });
     Ok(())
 }
 

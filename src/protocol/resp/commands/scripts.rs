@@ -15,7 +15,7 @@ use crate::protocol::resp::lookup::{Command, KeySpec, Role, find};
 use crate::script::{Failure, Host, Invocation, Library, Script, Sha};
 use crate::store::{ClassUsage, Key, Scope};
 
-/// Added to the time limit for each stored key, so that a script can visit them all however many there are.
+/// Added to the time limit for each stored key, so that a script which scans them can visit them all.
 const TIME_PER_KEY: Duration = Duration::from_micros(5);
 
 fn library<'s>(cx: &Context<'s>) -> Outcome<&'s Library> {
@@ -98,6 +98,9 @@ impl Host for ScriptHost<'_, '_> {
     }
 
     fn extra_time(&mut self) -> Duration {
+        if !self.cx.is_alone() {
+            return Duration::ZERO;
+        }
         // The keys that it has deleted so far keep their slots until it commits, so they still count.
         let keys: usize = self.cx.usage().classes.iter().map(ClassUsage::items).sum();
         TIME_PER_KEY * u32::try_from(keys).unwrap_or(u32::MAX)
@@ -134,7 +137,10 @@ pub fn flush(call: &mut Call, args: Args) -> Outcome {
     if !is_flush_mode(&args[2..]) {
         return Err("ERR SCRIPT FLUSH only support SYNC|ASYNC option".into());
     }
-    library(call.cx)?.clear();
+    let scripts = library(call.cx)?.clear();
+    call.cx.on_rollback(move |instance, _| {
+        scripts.iter().for_each(|(sha, source)| _ = instance.scripts.add(*sha, source))
+    });
     call.out.ok();
     Ok(())
 }
