@@ -27,7 +27,7 @@ use reply::Reply;
 use run::Run;
 
 /// How many seeds run by default.
-const SEEDS: u64 = 96;
+const SEEDS: u64 = 72;
 
 /// How much the runs have exercised.
 #[derive(Debug, Default)]

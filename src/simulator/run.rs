@@ -94,6 +94,9 @@ impl<'w> Driver<'w> {
                 client.send(batch);
             }
             self.turn();
+            if self.rng.u32(..60) == 0 {
+                self.outlive_copy();
+            }
         }
         self.answer_everything();
         if world.busy_loops.load(Relaxed) == 1 {
@@ -109,6 +112,17 @@ impl<'w> Driver<'w> {
             let operations = client.close(&mut self.event_loop);
             world.history.lock().unwrap().connections[at] = operations;
         }
+    }
+
+    /// Left to chance, something else nearly always removes an expired key before a copy of it is read.
+    fn outlive_copy(&mut self) {
+        let wait_ms = self.rng.u64(5..30);
+        let [before, after] = self.world.workload.lock().unwrap().outlive_copy(wait_ms);
+        self.clients[2].send(before);
+        self.answer_everything();
+        self.world.scheduler.pass_time(wait_ms);
+        self.clients[2].send(after);
+        self.turn();
     }
 
     fn answer_everything(&mut self) {

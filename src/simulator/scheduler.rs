@@ -167,6 +167,15 @@ impl Scheduler {
         Moment { order: state.order, ms: state.now_ms() }
     }
 
+    pub fn pass_time(&self, ms: u64) {
+        self.advance_clock(&mut self.state(), ms);
+    }
+
+    fn advance_clock(&self, state: &mut State, ms: u64) {
+        state.instants_ms.push(state.now_ms() + ms);
+        self.server.advance_clock(ms);
+    }
+
     pub fn note_progress(&self) {
         let mut state = self.state();
         state.last_progress = state.switches;
@@ -229,7 +238,9 @@ impl Scheduler {
             self.fail_here("no request is answered any more", number);
         }
         if state.rng.u32(..self.scenario.switches_per_tick) == 0 {
-            self.server.advance_clock(state.tick());
+            // Memcached's protocols count in seconds, so the clock sometimes leaps.
+            let ms = if state.rng.u32(..25) == 0 { state.rng.u64(100..1200) } else { state.rng.u64(1..4) };
+            self.advance_clock(&mut state, ms);
         }
         if state.rng.u32(..stall_odds) == 0 {
             state.runners[number].stalled_until = state.switches + state.rng.u64(4..40);
@@ -264,13 +275,6 @@ impl Scheduler {
 impl State {
     fn now_ms(&self) -> u64 {
         *self.instants_ms.last().expect("the clock has a start")
-    }
-
-    /// Returns how far the clock moves. Memcached's protocols count in seconds, so it sometimes leaps.
-    fn tick(&mut self) -> u64 {
-        let ms = if self.rng.u32(..25) == 0 { self.rng.u64(100..1200) } else { self.rng.u64(1..4) };
-        self.instants_ms.push(self.now_ms() + ms);
-        ms
     }
 
     /// `None` if the current runner is the only one that is left, or is to go on while the others are stalled.

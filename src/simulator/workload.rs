@@ -116,6 +116,17 @@ impl Workload {
         drawn.map_or(Vec::new(), |((_, _, draw), _)| draw(self, to))
     }
 
+    /// Two batches for database 0, with a wait between them in which a key that the loop has copied expires.
+    pub fn outlive_copy(&mut self, wait_ms: u64) -> [Vec<Request>; 2] {
+        let key = self.pick(&HOT);
+        let get = Request::Redis(words!("GET {key}"));
+        let mut first =
+            vec![Request::Redis(words!("SET {key}").with([self.value_of(0)]).with(words!("PX {wait_ms}").0))];
+        // A loop's first copies may be dropped at once, so there are enough reads to make another.
+        first.extend(vec![get.clone(); 150]);
+        [first, vec![if self.one_in(2) { get } else { Request::Redis(words!("MGET {key} {}", TWINS[0])) }]]
+    }
+
     /// What a tight run starts with, so that it is full or nearly so.
     pub fn first_ballast(&mut self) -> Vec<Request> {
         let megabytes = if self.scenario.is_tight { self.rng.usize(6..11) } else { 0 };
