@@ -93,7 +93,7 @@ fn every_schedule_gives_a_history_that_the_model_allows() {
 
 #[test]
 fn a_seed_replays_exactly() {
-    for seed in 0..6 {
+    for seed in 18..24 {
         let [first, second] = [seed; 2].map(run_or_panic).map(|run| (run.switches, shared::digest(&run.history)));
         assert_eq!(first, second, "seed {seed}");
     }

@@ -3,6 +3,7 @@
 //! An event is made only for a key that somebody listens to, and is delivered when its command commits, while the key
 //! is still locked. A command that is undone has no events.
 
+use foldhash::fast::FixedState;
 use hashbrown::HashMap;
 
 use super::item::Item;
@@ -61,9 +62,10 @@ struct Watched {
     watchers: usize,
 }
 
-/// The watched keys of one shard. Two keys with one id could only make a transaction retry.
+/// The watched keys of one shard. Two keys with one id could only make a transaction retry. Ids are seeded hashes
+/// already, so the map needs no seed of its own.
 #[derive(Default)]
-pub struct Watches(HashMap<KeyId, Watched>);
+pub struct Watches(HashMap<KeyId, Watched, FixedState>);
 
 impl Watches {
     pub fn is_empty(&self) -> bool {

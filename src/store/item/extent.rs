@@ -10,6 +10,7 @@
 
 use std::ops::{Index, IndexMut, Range};
 
+use foldhash::fast::FixedState;
 use hashbrown::HashMap;
 use slab::Slab;
 use smallvec::SmallVec;
@@ -43,7 +44,8 @@ pub struct Extent {
 /// How an extent was before the running transaction changed it.
 struct Undo {
     /// Each block as it was, from the first time that it was touched.
-    originals: HashMap<u32, Option<Slot>>,
+    /// The hash is fixed, so that they are freed in the same order in every run.
+    originals: HashMap<u32, Option<Slot>, FixedState>,
     block_count: usize,
     bytes: usize,
 }
@@ -279,7 +281,7 @@ impl Extent {
         let starts = self.undo.is_none();
         if starts {
             let (block_count, bytes) = (self.blocks.len(), self.bytes);
-            self.undo = Some(Box::new(Undo { originals: HashMap::new(), block_count, bytes }));
+            self.undo = Some(Box::new(Undo { originals: HashMap::default(), block_count, bytes }));
         }
         starts
     }
