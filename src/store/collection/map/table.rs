@@ -12,8 +12,6 @@ use std::hash::BuildHasher;
 use std::iter;
 use std::sync::LazyLock;
 
-use hashbrown::DefaultHashBuilder;
-
 use super::Pair;
 use super::array::Array;
 use crate::store::collection::spill::{self, Cell, Stored};
@@ -40,7 +38,13 @@ const VALUE_INLINE_MAX: usize = BLOCK_BYTES - CELLS_AT - FIELD_INLINE_MAX;
 const SPARSE: usize = 4;
 
 /// Seeded at random, so that clients cannot choose fields that share a bucket.
-static HASHER: LazyLock<DefaultHashBuilder> = LazyLock::new(DefaultHashBuilder::default);
+#[cfg(not(test))]
+type FieldHasher = hashbrown::DefaultHashBuilder;
+/// A test's seed must give the same run in another process.
+#[cfg(test)]
+type FieldHasher = foldhash::fast::FixedState;
+
+static HASHER: LazyLock<FieldHasher> = LazyLock::new(FieldHasher::default);
 
 #[inline]
 fn hash_of(field: &[u8]) -> u32 {
