@@ -44,6 +44,20 @@ impl<T> Lock<T> {
         self.try_lock().or_else(|| (0..SPINS).find_map(|round| self.retry(round)))
     }
 
+    /// Whether the lock is free, or comes free within the time of an ordinary command. It writes nothing.
+    #[inline(always)]
+    pub fn is_free_soon(&self) -> bool {
+        !self.locked.load(Acquire) || self.comes_free()
+    }
+
+    #[cold]
+    fn comes_free(&self) -> bool {
+        (0..SPINS).any(|round| {
+            wait(round);
+            !self.locked.load(Acquire)
+        })
+    }
+
     #[cold]
     fn lock_after_waiting(&self) -> Guard<'_, T> {
         let mut round = 0_u32;

@@ -157,20 +157,21 @@ impl<'s> Shard<'s> {
 /// A shard's version at one moment. Checking it writes nothing.
 #[derive(Clone, Copy)]
 pub struct Stamp<'s> {
-    version: &'s AtomicU64,
+    cell: &'s Cell,
     seen: u64,
 }
 
 impl Stamp<'_> {
-    /// Whether nothing in the shard has changed since.
+    /// Whether nothing in the shard has changed since. Whoever holds the lock may have fixed an instant that is
+    /// already past, and have yet to write, so the version counts only once the lock is free.
     #[inline(always)]
     pub fn is_current(self) -> bool {
-        self.version.load(Acquire) == self.seen
+        self.cell.lock.is_free_soon() && self.cell.version.load(Acquire) == self.seen
     }
 
     /// Whether this is a later stamp of the same shard, which has gained no key in between.
     pub fn has_no_key_beyond(self, earlier: Self) -> bool {
-        std::ptr::eq(self.version, earlier.version) && self.seen / INSERTION == earlier.seen / INSERTION
+        std::ptr::eq(self.cell, earlier.cell) && self.seen / INSERTION == earlier.seen / INSERTION
     }
 }
 
@@ -197,7 +198,7 @@ impl<'s> Locked<'s> {
 
     #[inline(always)]
     pub fn stamp(&self) -> Stamp<'s> {
-        Stamp { version: &self.shard.cell.version, seen: self.shard.cell.version.load(Relaxed) }
+        Stamp { cell: self.shard.cell, seen: self.shard.cell.version.load(Relaxed) }
     }
 
     /// Makes the next read of each key that has a hot copy come here, where it is counted.
