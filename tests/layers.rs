@@ -13,7 +13,7 @@ fn modules(folder: &str) -> BTreeMap<String, String> {
         let name = path.file_stem().unwrap().to_str().unwrap().to_owned();
         (name, source(&path))
     });
-    named.filter(|(name, _)| !["lib", "main", "mod"].contains(&name.as_str())).collect()
+    named.filter(|(name, _)| !["lib", "main", "mod", "simulator"].contains(&name.as_str())).collect()
 }
 
 fn source(path: &Path) -> String {

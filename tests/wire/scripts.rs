@@ -78,15 +78,17 @@ fn a_script_that_scans_and_deletes_in_pages_of_ten_finishes() {
 }
 
 #[test]
-fn the_time_limit_grows_with_the_number_of_keys() {
+fn the_time_limit_grows_with_the_number_of_keys_for_a_script_that_scans() {
     const KEYS: u32 = 30_000;
     let limit = Duration::from_millis(10);
     let server = TestServer::with(|config| config.script_time_limit = limit);
     let mut client = server.connect();
     client.fill("k", KEYS as usize, 1);
     let began = Instant::now();
-    assert_refused(client.eval("while true do end", &[]), TIME);
+    assert_refused(client.eval("redis.call('scan', 0) while true do end", &[]), TIME);
     assert!(began.elapsed() >= limit + KEYS * Duration::from_micros(5), "stopped after {:?}", began.elapsed());
+    let refusal = client.eval("while true do end", &[]);
+    assert!(matches!(&refusal, Resp::Error(line) if line.contains(" 10 ms")), "{refusal:?}");
 }
 
 #[test]
