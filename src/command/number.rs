@@ -1,5 +1,7 @@
 //! Decimal integers as the protocols write them.
 
+use crate::sys::append::Append;
+
 /// Digits alone, within 64 bits.
 #[inline]
 pub fn unsigned(digits: &[u8]) -> Option<u64> {
@@ -42,7 +44,7 @@ pub fn append(out: &mut Vec<u8>, number: impl itoa::Integer + TryInto<u8> + Copy
     // Flags and lengths are mostly this short, and a copy of unknown length is a call.
     match number.try_into() {
         Ok(small @ 0..=9) => out.push(b'0' + small),
-        Ok(small @ 10..=99) => out.extend_from_slice(&[b'0' + small / 10, b'0' + small % 10]),
+        Ok(small @ 10..=99) => out.append_all([&[b'0' + small / 10, b'0' + small % 10]]),
         _ => out.extend_from_slice(itoa::Buffer::new().format(number).as_bytes()),
     }
 }

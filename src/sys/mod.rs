@@ -1,6 +1,7 @@
 //! The only place with `unsafe`: small safe wrappers over memory and the kernel.
 #![allow(unsafe_code)]
 
+pub mod append;
 pub mod arena;
 pub mod cpu_time;
 pub mod fork;

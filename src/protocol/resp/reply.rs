@@ -7,6 +7,7 @@ use crate::command::number;
 use crate::instance::ReplyBudget;
 use crate::store::Value;
 use crate::store::collection::Stored;
+use crate::sys::append::Append;
 
 pub struct Reply<'a> {
     pub bytes: &'a mut Vec<u8>,
@@ -17,12 +18,12 @@ pub struct Reply<'a> {
 #[inline(always)]
 pub fn append_header(out: &mut Vec<u8>, marker: u8, number: i64) {
     match number {
-        0..=9 => out.extend_from_slice(&[marker, b'0' + number as u8, b'\r', b'\n']),
-        10..=99 => out.extend_from_slice(&[marker, b'0' + number as u8 / 10, b'0' + number as u8 % 10, b'\r', b'\n']),
+        0..=9 => out.append_all([&[marker, b'0' + number as u8, b'\r', b'\n']]),
+        10..=99 => out.append_all([&[marker, b'0' + number as u8 / 10, b'0' + number as u8 % 10, b'\r', b'\n']]),
         _ => {
             out.push(marker);
             number::append(out, number);
-            out.extend_from_slice(b"\r\n");
+            out.append_all([b"\r\n"]);
         }
     }
 }
@@ -30,14 +31,13 @@ pub fn append_header(out: &mut Vec<u8>, marker: u8, number: i64) {
 #[inline(always)]
 pub fn append_bulk(out: &mut Vec<u8>, bytes: &[u8]) {
     append_header(out, b'$', bytes.len() as i64);
-    out.extend_from_slice(bytes);
-    out.extend_from_slice(b"\r\n");
+    out.append_all([bytes, b"\r\n"]);
 }
 
 impl Reply<'_> {
     #[inline(always)]
     pub fn ok(&mut self) {
-        self.bytes.extend_from_slice(b"+OK\r\n");
+        self.bytes.append_all([b"+OK\r\n"]);
     }
 
     pub fn status(&mut self, text: impl AsRef<[u8]>) {
@@ -52,7 +52,7 @@ impl Reply<'_> {
     fn line(&mut self, marker: u8, text: &[u8]) {
         self.bytes.push(marker);
         self.bytes.extend(text.iter().map(|&byte| if byte.is_ascii_control() { b' ' } else { byte }));
-        self.bytes.extend_from_slice(b"\r\n");
+        self.bytes.append_all([b"\r\n"]);
     }
 
     #[inline]
@@ -67,7 +67,7 @@ impl Reply<'_> {
 
     #[inline(always)]
     pub fn null(&mut self) {
-        if self.resp3 { self.bytes.extend_from_slice(b"_\r\n") } else { self.bytes.extend_from_slice(b"$-1\r\n") }
+        if self.resp3 { self.bytes.append_all([b"_\r\n"]) } else { self.bytes.append_all([b"$-1\r\n"]) }
     }
 
     pub fn null_array(&mut self) {
@@ -98,7 +98,7 @@ impl Reply<'_> {
         self.make_room(range.len())?;
         append_header(self.bytes, b'$', range.len() as i64);
         value.append_range_to(range, self.bytes);
-        self.bytes.extend_from_slice(b"\r\n");
+        self.bytes.append_all([b"\r\n"]);
         Ok(())
     }
 
@@ -108,7 +108,7 @@ impl Reply<'_> {
         self.make_room(stored.len())?;
         append_header(self.bytes, b'$', stored.len() as i64);
         stored.append_to(self.bytes);
-        self.bytes.extend_from_slice(b"\r\n");
+        self.bytes.append_all([b"\r\n"]);
         Ok(())
     }
 

@@ -13,6 +13,7 @@ use crate::protocol::driver::{Flow, OUTPUT_HIGH_WATER, with_key};
 use crate::protocol::roma::hash_name;
 use crate::protocol::stats::log_level;
 use crate::store::{Item, Key, PREFETCH_KEYS};
+use crate::sys::append::Append;
 
 /// The most keys of one get that are answered before other connections have a turn.
 const KEYS_PER_TURN: usize = 64 * PREFETCH_KEYS;
@@ -28,7 +29,7 @@ pub(super) fn execute(
     match (request, key) {
         (&Request::Get { key: sent, fetch }, Some(key)) => {
             get(cx, key, sent, fetch, out);
-            out.extend_from_slice(reply::END);
+            out.append_all([reply::END]);
             Flow::Next
         }
         (&Request::Store { key: sent, value, mode, if_cas, flags, exptime, noreply }, Some(key)) => with_key(
@@ -43,7 +44,7 @@ pub(super) fn execute(
                 match memcached::put(cx, key, &Put { if_cas, sets_deadline, ..Put::new(mode, value, flags, deadline) })
                 {
                     _ if noreply => {}
-                    Ok(_) => out.extend_from_slice(reply::STORED),
+                    Ok(_) => out.append_all([reply::STORED]),
                     Err(refusal) => out.extend_from_slice(refusal_to_store(refusal)),
                 }
             },
@@ -107,7 +108,7 @@ fn execute_other(request: &Request, cx: &mut Context, out: &mut Vec<u8>) -> Flow
         Request::Admin(command, words) => return admin::execute(command, words, cx, out),
         Request::MetaNoop => (b"MN\r\n", false),
         Request::Version => {
-            out.extend_from_slice(b"VERSION ");
+            out.append_all([b"VERSION "]);
             out.extend_from_slice(VERSION.as_bytes());
             (b"\r\n", false)
         }
@@ -188,7 +189,7 @@ fn get_many(all: Words, fetch: Fetch, cx: &mut Context, out: &mut Vec<u8>) -> Fl
             cx.sample_key(key, || sent.len() + out.len() - replied);
         }
         if !keys.is_full() {
-            out.extend_from_slice(reply::END);
+            out.append_all([reply::END]);
             return Flow::Next;
         }
     }

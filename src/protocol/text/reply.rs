@@ -2,6 +2,7 @@
 
 use crate::command::number;
 use crate::store::Value;
+use crate::sys::append::Append;
 
 pub const ERROR: &[u8] = b"ERROR\r\n";
 pub const BAD_FORMAT: &[u8] = b"CLIENT_ERROR bad command line format\r\n";
@@ -23,12 +24,10 @@ pub const DELETED: &[u8] = b"DELETED\r\n";
 /// A `VALUE` line and its data block.
 #[inline(always)]
 pub fn value(out: &mut Vec<u8>, key: &[u8], flags: u32, value: Value, cas: Option<u64>) {
-    out.extend_from_slice(b"VALUE ");
-    out.extend_from_slice(key);
     if flags == 0 {
-        out.extend_from_slice(b" 0 ");
+        out.append_all([b"VALUE ", key, b" 0 "]);
     } else {
-        out.push(b' ');
+        out.append_all([b"VALUE ", key, b" "]);
         number::append(out, flags);
         out.push(b' ');
     }
@@ -37,7 +36,10 @@ pub fn value(out: &mut Vec<u8>, key: &[u8], flags: u32, value: Value, cas: Optio
         out.push(b' ');
         number::append(out, cas);
     }
-    out.extend_from_slice(b"\r\n");
+    if let Some(bytes) = value.as_slice() {
+        return out.append_all([b"\r\n", bytes, b"\r\n"]);
+    }
+    out.append_all([b"\r\n"]);
     value.append_to(out);
-    out.extend_from_slice(b"\r\n");
+    out.append_all([b"\r\n"]);
 }

@@ -7,6 +7,7 @@ use super::extent::{BLOCK_BYTES, Extent, Extents};
 use super::header::{self, Field, Header, Kind, LONG_KEY, read_u32};
 use crate::clock::{Deadline, Now};
 use crate::store::memory::class_of;
+use crate::sys::append::Append;
 
 #[derive(Clone, Copy)]
 pub struct Item<'a> {
@@ -247,7 +248,7 @@ impl<'a> Value<'a> {
     #[inline(always)]
     pub fn append_to(&self, out: &mut Vec<u8>) {
         match self.as_slice() {
-            Some(bytes) => out.extend_from_slice(bytes),
+            Some(bytes) => out.append_all([bytes]),
             None => self.append_range_to(0..self.len(), out),
         }
     }
