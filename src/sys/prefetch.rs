@@ -77,9 +77,16 @@ pub struct Span {
 }
 
 impl Span {
-    /// Loads an item's header and the start of its key, and all of a small one, ready to be overwritten.
+    /// Loads an item's header and the start of its key.
     #[inline(always)]
     pub fn prefetch_head(self) {
+        prefetch(std::ptr::without_provenance(self.address));
+        prefetch(std::ptr::without_provenance(self.address + 32));
+    }
+
+    /// Loads the start of a slot, which is all of a small one, ready to be overwritten.
+    #[inline(always)]
+    pub fn prefetch_to_reuse(self) {
         for offset in [0, LINE_BYTES, 2 * LINE_BYTES] {
             prefetch_for_write(std::ptr::without_provenance(self.address + offset.min(self.len - 1)));
         }

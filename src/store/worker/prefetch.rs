@@ -115,7 +115,7 @@ fn find_leads<'s>(
 #[inline(always)]
 pub fn prefetch_heads<'s>(index: &'s Index, keys: impl Iterator<Item = KeyId>, leads: &mut Leads<'s>) {
     find_leads(index, keys, (|_| false, true), leads);
-    leads.iter().map(|lead| lead.guess.span()).filter(|item| item.len > 0).for_each(Span::prefetch_head);
+    leads.iter().map(|lead| lead.guess.span()).filter(|item| item.len > 0).for_each(Span::prefetch_to_reuse);
 }
 
 impl<'s> Worker<'s> {
