@@ -54,9 +54,13 @@ fn plain_gets_and_sets_do_not_allocate() {
         };
         // The first rounds give the loop its buffers and the store its first pages.
         exchange(20);
-        let region = Region::new(ALLOCATOR);
-        exchange(200);
-        let change = region.change();
-        assert_eq!((change.allocations, change.reallocations), (0, 0), "{}", requests[..20].escape_ascii());
+        // Upkeep runs by the clock and allocates now and then. What requests allocate shows in every stretch.
+        let is_clean = (0..5).any(|_| {
+            let region = Region::new(ALLOCATOR);
+            exchange(200);
+            let change = region.change();
+            (change.allocations, change.reallocations) == (0, 0)
+        });
+        assert!(is_clean, "{}", requests[..20].escape_ascii());
     }
 }

@@ -56,19 +56,20 @@ impl Acceptor {
         self.backlog = Backlog::Empty;
         for listener in &self.listeners {
             for attempt in 1..=ACCEPTS_PER_TURN {
-                let accepted = {
-                    let _shared = control.spare_descriptor.read().expect("no loop panics while it accepts");
-                    listener.accept()
+                let accepted = match &*control.spare_descriptor.read().expect("no loop panics while it accepts") {
+                    Some(_) => listener.accept().map(Some),
+                    None => Ok(None),
                 };
                 let outcome = match accepted {
-                    Ok((socket, _)) if instance.connections() >= instance.config.max_connections => {
+                    Ok(Some((socket, _))) if instance.connections() >= instance.config.max_connections => {
                         refuse(socket, counters);
                         Ok(())
                     }
-                    Ok((socket, peer)) => {
+                    Ok(Some((socket, peer))) => {
                         deal(Accepted { socket, peer, listener: listener.number }, own, instance);
                         Ok(())
                     }
+                    Ok(None) => restore_spare(control),
                     Err(Errno::MFILE | Errno::NFILE) => refuse_with_spare(listener, control, counters),
                     Err(error) => Err(error),
                 };
@@ -95,6 +96,14 @@ fn refuse_with_spare(listener: &Listener, control: &Control, counters: &Counters
     let outcome = listener.accept().map(|(socket, _)| refuse(socket, counters));
     *spare = spare_descriptor();
     outcome
+}
+
+/// Another thread may open a file just as the spare is given up. No client may then have that descriptor, or nobody
+/// could be refused again.
+fn restore_spare(control: &Control) -> Result<(), Errno> {
+    let mut spare = control.spare_descriptor.write().expect("no loop panics while it accepts");
+    *spare = spare.take().or_else(spare_descriptor);
+    if spare.is_some() { Ok(()) } else { Err(Errno::MFILE) }
 }
 
 fn deal(accepted: Accepted, own: usize, instance: &Instance) {
