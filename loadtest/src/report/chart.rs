@@ -10,8 +10,14 @@ const WIDTH: u32 = 860;
 const FONT: (&str, u32) = ("sans-serif", 16);
 const GRID: RGBColor = RGBColor(0xe4, 0xe4, 0xe4);
 /// From Okabe and Ito's palette, which colour-blind readers can tell apart.
-const COLORS: [RGBColor; 4] =
-    [RGBColor(0x00, 0x72, 0xb2), RGBColor(0xe6, 0x9f, 0x00), RGBColor(0x00, 0x9e, 0x73), RGBColor(0xcc, 0x79, 0xa7)];
+const COLORS: [RGBColor; 6] = [
+    RGBColor(0x00, 0x72, 0xb2),
+    RGBColor(0xe6, 0x9f, 0x00),
+    RGBColor(0x00, 0x9e, 0x73),
+    RGBColor(0xcc, 0x79, 0xa7),
+    RGBColor(0x8e, 0x6b, 0xbf),
+    RGBColor(0x7f, 0x7f, 0x7f),
+];
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Scale {
@@ -150,7 +156,7 @@ fn text(side: HPos) -> TextStyle<'static> {
 }
 
 fn legend<'a>(area: &Area, names: impl Iterator<Item = &'a str>, (left, y): (i32, i32)) -> Result<()> {
-    for ((name, color), x) in names.zip(COLORS).zip((left..).step_by(120)) {
+    for ((name, color), x) in names.zip(COLORS).zip((left..).step_by(95)) {
         area.draw(&Rectangle::new([(x, y - 6), (x + 12, y + 6)], color.filled()))?;
         area.draw_text(name, &text(HPos::Left), (x + 18, y))?;
     }
