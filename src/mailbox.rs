@@ -24,6 +24,8 @@ pub enum Message {
     Accepted(Box<Accepted>),
     /// What the connection's parked request waits for may have happened.
     Wake(ConnectionId),
+    /// Closes the connection at once, whatever it is doing. Replies that its socket has not taken are lost.
+    Close(ConnectionId),
     /// There is upkeep that should not wait for the next tick.
     Upkeep,
 }

@@ -6,7 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use rustix::io::Errno;
 
 use super::budget::Account;
-use super::buffers::{BUFFER_BYTES, Buffers, LARGEST_KEPT_BYTES};
+use super::buffers::{BUFFER_BYTES, Buffers};
+use super::output::Output;
 use super::tls::{RECORD_BYTES, TlsFilter};
 use crate::command::Context;
 use crate::instance::{Counter, Counters};
@@ -17,13 +18,11 @@ pub struct Connection {
     pub socket: OwnedFd,
     pub session: Session,
     tls: Option<Box<TlsFilter>>,
-    /// It has no capacity while it is empty between turns, and nor has `output`.
+    /// It has no capacity while it is empty between turns.
     pub input: Vec<u8>,
     /// How much of `input` is answered. It is dropped once that is cheap, so a long backlog costs linear time.
     consumed: usize,
-    pub output: Vec<u8>,
-    /// How much of `output` is sent.
-    pub sent: usize,
+    pub output: Output,
     /// What the session last asked for.
     pub status: Status,
     pub account: Account,
@@ -33,6 +32,8 @@ pub struct Connection {
     pub blocked: bool,
     /// The peer has closed its side, so a short read may have left the end of the stream unread.
     pub hung_up: bool,
+    /// The peer has sent an urgent byte. A read stops at such a byte, though there may be more behind it.
+    pub sent_urgent: bool,
     /// There will be no more input.
     ended: bool,
     /// It is on the loop's ready list.
@@ -56,13 +57,13 @@ impl Connection {
             tls,
             input: Vec::new(),
             consumed: 0,
-            output: Vec::new(),
-            sent: 0,
+            output: Output::default(),
             status: Status::NeedsInput,
             account: Account::default(),
             readable: false,
             blocked: false,
             hung_up: false,
+            sent_urgent: false,
             ended: false,
             queued: false,
         }
@@ -103,7 +104,7 @@ impl Connection {
             Ok(bytes) => {
                 counters.add(Counter::BytesRead, bytes as u64);
                 self.account.moved(bytes);
-                self.readable = self.hung_up || self.input.len() == self.input.capacity();
+                self.readable = self.hung_up || self.sent_urgent || self.input.len() == self.input.capacity();
                 self.status = Status::Busy;
                 if self.tls.as_mut().is_some_and(|tls| !tls.decrypt(&mut self.input, bytes, counters)) {
                     (self.readable, self.ended) = (false, true);
@@ -129,14 +130,20 @@ impl Connection {
             return;
         }
         self.session.client.last_active_ms.store(now_ms, Relaxed);
-        buffers.outputs.exchange(&mut self.output, BUFFER_BYTES);
-        let progress = self.session.serve(&self.input[self.consumed..], cx, &mut self.output);
+        let mut output = std::mem::take(&mut self.output);
+        output.fill(&mut buffers.outputs, |out| self.serve(cx, out));
+        self.output = output;
+    }
+
+    #[inline]
+    fn serve(&mut self, cx: &mut Context, out: &mut Vec<u8>) {
+        let progress = self.session.serve(&self.input[self.consumed..], cx, out);
         self.consumed += progress.consumed;
         if progress.status == Status::NeedsInput || self.consumed >= self.input.len() / 2 {
             self.input.drain(..std::mem::take(&mut self.consumed));
         }
         self.status = progress.status;
-        if progress.consumed > 0 || !self.output.is_empty() {
+        if progress.consumed > 0 || !out.is_empty() {
             self.account.served();
         }
         if let Some(tls) = &mut self.tls {
@@ -144,18 +151,13 @@ impl Connection {
             if tls.has_failed() || finished {
                 self.status = Status::Close;
             }
-            tls.encrypt(&mut self.output, matches!(self.status, Status::Close | Status::Shutdown));
-        }
-        // Growing doubled it, and the budget counts capacity.
-        if self.output.capacity() > LARGEST_KEPT_BYTES {
-            self.output.shrink_to_fit();
+            tls.encrypt(out, matches!(self.status, Status::Close | Status::Shutdown));
         }
     }
 
-    /// What can be sent now.
     #[inline]
-    pub fn unsent(&self) -> &[u8] {
-        if self.blocked { &[] } else { &self.output[self.sent..] }
+    pub fn wants_write(&self) -> bool {
+        !self.blocked && !self.output.is_empty()
     }
 
     #[inline]
@@ -164,8 +166,8 @@ impl Connection {
             Ok(bytes) => {
                 counters.add(Counter::BytesWritten, bytes as u64);
                 self.account.moved(bytes);
-                self.sent += bytes;
-                self.blocked = self.sent < self.output.len();
+                self.output.mark_sent(bytes);
+                self.blocked = !self.output.is_empty();
             }
             Err(error) => self.on_error(error, |connection| connection.blocked = true),
         }
@@ -177,7 +179,8 @@ impl Connection {
             Errno::INTR => {}
             _ => {
                 log::debug!("connection {} failed: {error}", self.session.client.id);
-                (self.status, self.sent, self.blocked) = (Status::Close, self.output.len(), false);
+                self.output.discard();
+                (self.status, self.blocked) = (Status::Close, false);
             }
         }
     }
@@ -185,13 +188,7 @@ impl Connection {
     /// Gives back the buffers that are empty. If memory is tight, the others are cut down to their contents.
     #[inline]
     pub fn end_turn(&mut self, buffers: &mut Buffers, tight: bool) -> Next {
-        if self.sent == self.output.len() {
-            self.sent = 0;
-            buffers.outputs.put_back(std::mem::take(&mut self.output));
-        } else if tight && self.output.len() - self.sent < self.output.capacity() / 2 {
-            let unsent = self.output[std::mem::take(&mut self.sent)..].to_vec();
-            buffers.outputs.put_back(std::mem::replace(&mut self.output, unsent));
-        }
+        self.output.release(&mut buffers.outputs, tight);
         let oversized = tight || self.input.capacity() > BUFFER_BYTES && self.session.needed() < BUFFER_BYTES;
         if self.input.is_empty() || oversized && self.input.len() < self.input.capacity() / 4 {
             let unread = self.input.to_vec();
@@ -211,6 +208,6 @@ impl Connection {
 
     #[inline]
     pub fn heap_bytes(&self) -> usize {
-        self.input.capacity() + self.output.capacity() + self.session.heap_bytes()
+        self.input.capacity() + self.output.heap_bytes() + self.session.heap_bytes()
     }
 }

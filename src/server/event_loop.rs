@@ -140,6 +140,7 @@ impl<'s> EventLoop<'s> {
                     let connection = &mut self.connections[number];
                     let failed = event.is_error() || event.is_write_closed();
                     connection.hung_up |= failed || event.is_read_closed();
+                    connection.sent_urgent |= event.is_priority();
                     connection.readable |= event.is_readable() || connection.hung_up;
                     connection.blocked &= !(failed || event.is_writable());
                     if !connection.account.is_waiting() {
@@ -170,17 +171,20 @@ impl<'s> EventLoop<'s> {
             match message {
                 Message::Accepted(accepted) => self.open(*accepted),
                 Message::Wake(connection) => self.wake(connection),
+                Message::Close(connection) if self.is_open(connection) => self.close(connection.slot),
+                Message::Close(_) => {}
                 Message::Upkeep => self.upkeep = Upkeep::Busy,
             }
         }
     }
 
+    fn is_open(&self, id: ConnectionId) -> bool {
+        self.connections.get(id.slot).is_some_and(|connection| connection.session.client.connection() == id)
+    }
+
     fn wake(&mut self, id: ConnectionId) {
-        let is_parked = |connection: &&mut Connection| {
-            connection.session.client.connection() == id && connection.status == Status::Parked
-        };
-        if let Some(connection) = self.connections.get_mut(id.slot).filter(is_parked) {
-            connection.status = Status::Busy;
+        if self.is_open(id) && self.connections[id.slot].status == Status::Parked {
+            self.connections[id.slot].status = Status::Busy;
             self.make_ready(id.slot);
         }
     }
@@ -266,9 +270,9 @@ impl<'s> EventLoop<'s> {
             self.cx.is_over_budget = self.budget.restrains(&connection.account);
             bytes += connection.input.len();
             connection.execute(&mut self.cx, &mut self.buffers, self.now_ms);
-            bytes += connection.output.len();
+            bytes += connection.output.unsent_bytes();
             // The next connection must find a large reply already counted.
-            if connection.output.capacity() > LARGE_OUTPUT_BYTES {
+            if connection.output.heap_bytes() > LARGE_OUTPUT_BYTES {
                 self.budget.update(connection, self.now_ms);
             }
             self.state.reply_bytes.store(0, Relaxed);
@@ -281,7 +285,7 @@ impl<'s> EventLoop<'s> {
 
     fn write(&mut self, group: &[usize]) {
         self.taking_part.clear();
-        self.taking_part.extend(group.iter().filter(|&&number| !self.connections[number].unsent().is_empty()));
+        self.taking_part.extend(group.iter().filter(|&&number| self.connections[number].wants_write()));
         self.io.write(&self.taking_part, &mut self.connections, self.cx.counters);
     }
 
@@ -306,7 +310,7 @@ impl<'s> EventLoop<'s> {
     fn open(&mut self, Accepted { socket, peer, listener }: Accepted) {
         let (instance, now_ms) = (self.cx.instance, self.now_ms);
         let entry = self.connections.vacant_entry();
-        let interest = Interest::READABLE | Interest::WRITABLE;
+        let interest = Interest::READABLE | Interest::WRITABLE | Interest::PRIORITY;
         if let Err(error) =
             self.waiter.registry().register(&mut SourceFd(&socket.as_raw_fd()), Token(entry.key()), interest)
         {

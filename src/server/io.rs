@@ -100,17 +100,19 @@ impl Io {
         let Some(ring) = self.ring.as_mut().filter(|_| numbers.len() > 1) else {
             for &number in numbers {
                 let connection = &mut connections[number];
-                connection.on_write(send(&connection.socket, connection.unsent(), SendFlags::NOSIGNAL), counters);
+                let result = send(&connection.socket, connection.output.unsent(), SendFlags::NOSIGNAL);
+                connection.on_write(result, counters);
             }
             return;
         };
         self.transfers.extend(numbers.iter().map(|&number| {
             let connection = &mut connections[number];
-            Transfer::new(&connection.socket, std::mem::take(&mut connection.output), connection.sent)
+            let (bytes, sent) = connection.output.lend();
+            Transfer::new(&connection.socket, bytes, sent)
         }));
         ring.send(&mut self.transfers);
         for (&number, transfer) in numbers.iter().zip(self.transfers.drain(..)) {
-            connections[number].output = transfer.buffer;
+            connections[number].output.take_back(transfer.buffer);
             connections[number].on_write(transfer.result, counters);
         }
     }

@@ -7,6 +7,7 @@ mod connection;
 mod event_loop;
 mod io;
 mod listen;
+mod output;
 mod tls;
 mod wait;
 

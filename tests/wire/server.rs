@@ -9,6 +9,7 @@ use std::thread;
 use std::time::Duration;
 
 use ostia::config::{Config, Endpoint, Listen, Speaks};
+use ostia::mailbox::Message;
 use ostia::server::Server;
 use ostia::store::WhenFull;
 
@@ -136,6 +137,40 @@ fn replies_are_sent_after_a_half_close() {
         client.expect("VALUE k 0 900000\r\n").expect([b'v'; 900_000]).expect("\r\nEND\r\n");
     }
     client.expect_closed();
+}
+
+#[test]
+fn an_urgent_byte_is_left_out_and_holds_up_nothing() {
+    let server = TestServer::start();
+    let mut client = server.connect();
+    let socket = socket2::Socket::from(client.stream().try_clone().unwrap());
+    for _ in 0..20 {
+        // Corked, so that all three arrive together.
+        socket.set_tcp_cork(true).unwrap();
+        client.send("mn\r\n");
+        socket.send_out_of_band(b"!").unwrap();
+        client.send("get k\r\n");
+        socket.set_tcp_cork(false).unwrap();
+        client.expect("MN\r\nEND\r\n");
+    }
+}
+
+#[test]
+fn a_message_closes_the_connection_that_it_names_and_no_later_one() {
+    let server = TestServer::with(|config| config.loops = 1);
+    let state = &server.running.instance().loops[0];
+    let mut blocked = server.connect();
+    assert_eq!(set(&mut blocked, "k", &[b'v'; 900_000]), "STORED");
+    blocked.send("get k\r\n".repeat(100)).expect("VALUE");
+    let id = state.clients.list()[0].connection();
+    state.mailbox.send(Message::Close(id));
+    eventually(|| server.running.instance().connections() == 0);
+
+    let mut successor = server.connect();
+    assert_eq!(successor.ask("mn"), "MN");
+    assert_eq!(state.clients.list()[0].connection().slot, id.slot);
+    state.mailbox.send(Message::Close(id));
+    (0..2).for_each(|_| assert_eq!(successor.ask("mn"), "MN"));
 }
 
 #[test]
