@@ -1,9 +1,9 @@
 //! Feeds the sampler: reads as commands make them, writes from the store's events, and now and then a whole request.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::Context;
-use crate::insight::{Event, Name, Sampler, Shape};
+use crate::insight::{Delay, Event, Name, ProtocolName, Sampler, Shape};
 use crate::instance::{Counter, KeyCounts};
 use crate::store::{Cause, Footprint, Item, Key};
 
@@ -61,6 +61,35 @@ impl Context<'_> {
     #[inline(always)]
     pub fn sample_key(&mut self, key: &Key, bytes: impl FnOnce() -> usize) {
         sample_key(&mut self.sampler, key, bytes, self.worker.recent().ms);
+    }
+
+    /// Counts an error by the first word of its line, such as `WRONGTYPE` or `CLIENT_ERROR`.
+    #[cold]
+    pub fn count_error(&self, protocol: ProtocolName, line: &[u8]) {
+        self.sampler.count_error(protocol, line);
+    }
+
+    /// `words` are the command's name, and its subcommand's if that is what we lack. Never pass an argument.
+    #[cold]
+    pub fn count_unsupported(&self, protocol: ProtocolName, words: &[&[u8]]) {
+        self.sampler.count_unsupported(protocol, words);
+    }
+
+    #[cold]
+    pub fn count_unsupported_opcode(&self, opcode: u8) {
+        self.sampler.count_unsupported_opcode(opcode);
+    }
+
+    /// `command` is a place in Redis's table. This takes a lock, so it is for a sample of the calls.
+    #[cold]
+    pub fn add_command_time(&self, command: usize, time: Duration) {
+        self.sampler.add_command_time(command, time);
+    }
+
+    /// Records a latency spike, if this is long enough for one.
+    #[inline]
+    pub fn observe_delay(&self, delay: Delay, us: u64) {
+        self.instance.insight.latency.observe(delay, us, || self.now().unix_secs());
     }
 
     /// A larger cache might hold a key that this one was asked to delete and did not have.

@@ -1,12 +1,31 @@
-//! What a sample of the requests tells: hot keys, service times, and the hit ratio with other amounts of memory.
+//! What the server can tell an operator about its requests, in bounded memory. All of it is in `instance.insight`.
 //!
-//! Each loop has a [`Sampler`], whose verdict on most requests is a decrement and a test of the key's hash.
+//! **Samples** give hot keys, service times, and the hit ratio with other amounts of memory. Each loop has a
+//! [`Sampler`], whose verdict on most requests is a decrement and a test of the key's hash.
+//!
+//! **The slow log** and **latency spikes** are filled by the protocols' driver, so a command does nothing to be in
+//! them. Read and set them through [`Insight::slow_log`] and [`Insight::latency`], from any thread. An entry's key and
+//! client name are a client's own bytes: escape them for any line. Under `-X` entries have no keys.
+//!
+//! **Counts** are the protocols' to make, through their `Context`:
+//!
+//! | when | call | read with |
+//! | --- | --- | --- |
+//! | an error is sent, or `noreply` withholds one | `count_error(protocol, line)` | [`Insight::errors`] |
+//! | a client that may run commands, or its script, names one that we lack | `count_unsupported(protocol, &[name])`, or `&[name, subcommand]`; `count_unsupported_opcode(byte)` | [`Insight::unsupported`] |
+//! | a call of a Redis command has been timed | `add_command_time(id, time)` | [`Insight::command_times`] |
+//!
+//! An unsupported command's error is counted by a call of its own. Pass a client's bytes as they are: the names that
+//! come back hold only ASCII letters, digits and `_.|-`. Each unsupported name is logged once.
 
 mod estimate;
 mod hot_keys;
+mod latency;
 mod miniature;
 mod sampler;
 mod service_times;
+mod slow_log;
+mod tally;
 
 #[cfg(test)]
 mod tests;
@@ -14,29 +33,67 @@ mod tests;
 use std::sync::{Mutex, MutexGuard};
 
 pub use estimate::{Estimate, Event};
-pub use hot_keys::{HotKey, Measure, Name};
+pub use hot_keys::{HotKey, KEPT_KEY_BYTES, Measure, Name};
+pub use latency::{CommandTimes, Delay, History, Latency, Spike};
 pub use miniature::Shape;
 pub use sampler::Sampler;
 pub use service_times::ServiceTimes;
+pub use slow_log::{SlowLog, SlowRequest, Summary};
+pub use tally::{Count, OTHER};
 
 use estimate::Estimator;
 use hot_keys::{HotKeys, Ranking};
+use tally::{Names, Tally};
 
 use crate::store::KeyId;
 
 /// How many hot keys are reported.
 const HOT_KEYS: usize = 10;
 
+/// Meta and ROMA's commands count as text.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum ProtocolName {
+    Text,
+    Binary,
+    Resp,
+}
+
+impl ProtocolName {
+    pub const ALL: [Self; 3] = [Self::Text, Self::Binary, Self::Resp];
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Text => "text",
+            Self::Binary => "binary",
+            Self::Resp => "resp",
+        }
+    }
+}
+
 /// Written by one loop, and read when someone asks.
 struct LoopView {
     hot_keys: HotKeys,
     service_times: ServiceTimes,
+    /// By the command's place in Redis's table, as far as any has been timed.
+    command_times: Vec<CommandTimes>,
 }
 
-/// Whoever holds one of these locks takes no other, so they may be taken while a shard is held.
+impl LoopView {
+    fn new(now_ms: u64) -> Self {
+        Self { hot_keys: HotKeys::new(now_ms), service_times: ServiceTimes::default(), command_times: Vec::new() }
+    }
+}
+
+/// Whoever holds one of these locks takes none outside this module, so they may be taken while a shard is held.
 pub struct Insight {
     loops: Box<[Mutex<LoopView>]>,
     estimator: Mutex<Estimator>,
+    pub slow_log: SlowLog,
+    pub latency: Latency,
+    errors: Tally,
+    unsupported: Tally,
+    /// The unsupported commands that the log has named. A reset does not clear it.
+    logged: Mutex<Names>,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -45,8 +102,33 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl Insight {
     pub fn new(loops: usize, now_ms: u64) -> Self {
-        let view = |_| Mutex::new(LoopView { hot_keys: HotKeys::new(now_ms), service_times: ServiceTimes::default() });
-        Self { loops: (0..loops).map(view).collect(), estimator: Mutex::default() }
+        Self {
+            loops: (0..loops).map(|_| LoopView::new(now_ms).into()).collect(),
+            estimator: Mutex::default(),
+            slow_log: SlowLog::default(),
+            latency: Latency::default(),
+            errors: Tally::new(loops),
+            unsupported: Tally::new(loops),
+            logged: Mutex::default(),
+        }
+    }
+
+    /// Error replies by their first word, in order of protocol and name.
+    pub fn errors(&self) -> Vec<Count> {
+        self.errors.counts()
+    }
+
+    /// In order of protocol and name. A subcommand's name is `parent|child`, and an opcode's is like `0x2a`.
+    pub fn unsupported(&self) -> Vec<Count> {
+        self.unsupported.counts()
+    }
+
+    pub fn command_times(&self, command: usize) -> CommandTimes {
+        let mut all = CommandTimes::default();
+        for view in &self.loops {
+            lock(view).command_times.get(command).into_iter().for_each(|times| all.merge(times));
+        }
+        all
     }
 
     /// The hottest first.
@@ -72,11 +154,15 @@ impl Insight {
         lock(&self.estimator).forget(|id| KeyId::from_bits(id).db() == db);
     }
 
-    /// Forgets what was counted. The models keep their contents, as the cache does.
+    /// Forgets what was counted. The models keep their contents, as the cache does. The slow log and the latency
+    /// spikes stay too, as in Redis.
     pub fn reset(&self, now_ms: u64) {
         for view in &self.loops {
-            *lock(view) = LoopView { hot_keys: HotKeys::new(now_ms), service_times: ServiceTimes::default() };
+            *lock(view) = LoopView::new(now_ms);
         }
+        self.slow_log.reset_total();
+        self.errors.reset();
+        self.unsupported.reset();
         lock(&self.estimator).reset_counts();
     }
 }

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use super::estimate::{Event, sample_mask};
-use super::{Insight, Name, lock};
+use super::{Insight, Name, OTHER, ProtocolName, lock, tally};
 use crate::store::KeyId;
 
 /// The random sample aims at this many requests between two ticks, so a quiet server looks at every one.
@@ -92,6 +92,37 @@ impl<'s> Sampler<'s> {
 
     pub fn add_time(&self, time: Duration) {
         lock(&self.insight.loops[self.loop_number]).service_times.add(time);
+    }
+
+    pub fn add_command_time(&self, command: usize, time: Duration) {
+        let times = &mut lock(&self.insight.loops[self.loop_number]).command_times;
+        if times.len() <= command {
+            times.resize(command + 1, Default::default());
+        }
+        times[command].add(time.as_nanos() as u64);
+    }
+
+    pub fn count_error(&self, protocol: ProtocolName, line: &[u8]) {
+        self.insight.errors.count(self.loop_number, (protocol, tally::error_kind(line)));
+    }
+
+    pub fn count_unsupported(&self, protocol: ProtocolName, words: &[&[u8]]) {
+        self.count_and_log((protocol, tally::command_name(words)));
+    }
+
+    pub fn count_unsupported_opcode(&self, opcode: u8) {
+        self.count_and_log((ProtocolName::Binary, tally::opcode_name(opcode)));
+    }
+
+    fn count_and_log(&self, name: tally::Name) {
+        let new = self.insight.unsupported.count(self.loop_number, name);
+        if let Some((protocol, name)) = new.filter(|&name| &name.1 != OTHER && lock(&self.insight.logged).insert(name))
+        {
+            log::warn!(
+                "a client sent the unsupported {} command '{name}'; repeats are only counted",
+                protocol.as_str()
+            );
+        }
     }
 
     pub fn add_key(&self, name: Name, weight: u32, bytes: usize, now_ms: u64) {

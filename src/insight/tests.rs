@@ -88,3 +88,85 @@ fn the_sample_shrinks_as_keys_multiply_and_not_as_they_churn() {
         assert!(expected_shifts.contains(&estimator.shift()), "deletes {deletes}: {}", estimator.shift());
     }
 }
+
+fn named(counts: Vec<Count>) -> Vec<(String, u64)> {
+    counts.into_iter().map(|count| (count.name, count.count)).collect()
+}
+
+#[test]
+fn an_error_is_counted_by_its_first_word_if_that_is_plain() {
+    let cases = [
+        ("WRONGTYPE Operation against a key", "WRONGTYPE"),
+        ("-OOM no room\r\n", "OOM"),
+        ("ERROR\r\n", "ERROR"),
+        ("CLIENT_ERROR bad data chunk", "CLIENT_ERROR"),
+        ("a\"}:b,c d", "ERR"),
+        (&"X".repeat(33), "ERR"),
+        ("", "ERR"),
+    ];
+    for (line, kind) in cases {
+        let insight = Insight::new(2, 0);
+        (0..2).for_each(|number| Sampler::new(&insight, number).count_error(ProtocolName::Resp, line.as_bytes()));
+        assert_eq!(named(insight.errors()), [(kind.into(), 2)], "{line:?}");
+    }
+}
+
+#[test]
+fn an_unsupported_command_is_named_only_if_it_looks_like_one() {
+    let cases: [(&[&[u8]], &str); _] = [
+        (&[b"ZADD"], "zadd"),
+        (&[b"JSON.SET"], "json.set"),
+        (&[b"CLIENT", b"no-touch"], "client|no-touch"),
+        (&[b"hunter2"], OTHER),
+        (&[b"a\r\nEND"], OTHER),
+        (&[b"config", b"\xff"], OTHER),
+        (&[&[b'a'; 49]], OTHER),
+        (&[&[b'a'; 24], &[b'a'; 24]], OTHER),
+        (&[b""], OTHER),
+        (&[], OTHER),
+    ];
+    for (words, name) in cases {
+        let insight = Insight::new(1, 0);
+        Sampler::new(&insight, 0).count_unsupported(ProtocolName::Resp, words);
+        assert_eq!(named(insight.unsupported()), [(name.into(), 1)], "{words:?}");
+    }
+}
+
+#[test]
+fn names_stop_growing_and_nothing_goes_uncounted() {
+    let insight = Insight::new(2, 0);
+    let samplers = [Sampler::new(&insight, 0), Sampler::new(&insight, 1)];
+    (0..1000).for_each(|n| samplers[n % 2].count_error(ProtocolName::Resp, format!("E{}", n % 499).as_bytes()));
+    let errors = insight.errors();
+    assert_eq!((errors.len(), errors.iter().map(|error| error.count).sum()), (129, 1000_u64));
+    insight.reset(0);
+    samplers[0].count_error(ProtocolName::Resp, b"OOM");
+    assert_eq!(named(insight.errors()), [("OOM".into(), 1)]);
+}
+
+#[test]
+fn latency_keeps_the_longest_spike_of_each_recent_second() {
+    let latency = Latency::default();
+    for (us, unix_secs) in [(99_999, 1), (500_000, 2), (100_000, 2), (100_000, 3)] {
+        latency.observe(Delay::Command, us, || unix_secs);
+    }
+    let spikes = latency.history(Delay::Command).unwrap().spikes;
+    assert_eq!(spikes, [Spike { unix_secs: 2, ms: 500 }, Spike { unix_secs: 3, ms: 100 }]);
+    (4..400).for_each(|unix_secs| latency.observe(Delay::Command, 100_000, || unix_secs));
+    let history = latency.history(Delay::Command).unwrap();
+    assert_eq!((history.spikes.len(), history.longest_ms), (160, 500));
+    assert!(latency.forget(Delay::Command) && !latency.forget(Delay::Command));
+    latency.set_threshold_ms(0);
+    latency.observe(Delay::Command, u64::MAX, || 0);
+    assert_eq!(latency.history(Delay::Command), None);
+}
+
+#[test]
+fn command_times_fall_in_buckets_that_double() {
+    let insight = Insight::new(1, 0);
+    for ns in [0, 1000, 1001, 7000, 60_000_000_000] {
+        Sampler::new(&insight, 0).add_command_time(5, std::time::Duration::from_nanos(ns));
+    }
+    assert_eq!(insight.command_times(5).cumulative().collect::<Vec<_>>(), [(1, 2), (2, 3), (8, 4), (1 << 24, 5)]);
+    assert_eq!(insight.command_times(6).count(), 0);
+}

@@ -5,14 +5,15 @@
 
 use arrayvec::ArrayVec;
 
+use super::stopwatch::{Parties, Spent, Stopwatch};
+use super::summary::Summarize;
 use crate::command::Context;
+use crate::insight::Summary;
 use crate::instance::{Client, Counter};
 use crate::store::{Halt, Key, PREFETCH_KEYS};
 
 /// No request is started while this much waits to be sent.
 pub const OUTPUT_HIGH_WATER: usize = 128 << 10;
-/// After this long a connection with more requests gives way to the others.
-const TIME_SLICE_US: u64 = 250;
 /// A batch with more keys gains less from scouting than it pays for being parsed twice.
 const MOST_SCOUTED_KEYS: usize = 24;
 
@@ -83,7 +84,7 @@ pub fn with_key<'s>(
 pub type Scouted<'a> = ArrayVec<Key<'a>, PREFETCH_KEYS>;
 
 pub trait Protocol {
-    type Request<'a>;
+    type Request<'a>: Summarize;
 
     /// `input` is not empty.
     fn parse<'a>(&self, input: &'a [u8], resume: &mut Resume, cx: &Context) -> Parsed<Self::Request<'a>>;
@@ -149,6 +150,7 @@ pub struct Stream {
     last_keys: u8,
     /// The next batch's keys are already prefetched.
     is_scouted: bool,
+    spent: Spent,
 }
 
 impl Stream {
@@ -195,15 +197,16 @@ impl Stream {
         out: &mut Vec<u8>,
     ) -> Progress {
         let mut consumed = self.to_discard;
-        let mut slice = Slice::default();
+        let mut watch = Stopwatch::start(cx, consumed, self.spent);
         let status = loop {
             if input.len().saturating_sub(consumed) < self.needed.max(1) {
                 break Status::NeedsInput;
             }
-            let flow = cx.batch(|cx| self.serve_batch(protocol, (input, &mut consumed), &mut slice, cx, client, out));
+            let flow = cx.batch(|cx| self.serve_batch(protocol, (input, &mut consumed), &mut watch, cx, client, out));
+            end_run(&mut watch, protocol, (input, consumed), (cx, client));
             match flow {
                 Flow::Next if consumed >= input.len() || self.needed > 0 => break Status::NeedsInput,
-                Flow::Next if !slice.is_over(cx) => {}
+                Flow::Next if !watch.is_slice_over => {}
                 Flow::Next | Flow::Again => {
                     cx.counters.count(Counter::Yields);
                     break Status::Busy;
@@ -214,6 +217,7 @@ impl Stream {
                 Flow::Shutdown => break Status::Shutdown,
             }
         };
+        self.spent = watch.spent;
         self.to_discard = consumed.saturating_sub(input.len());
         Progress { consumed: consumed.min(input.len()), status }
     }
@@ -223,7 +227,7 @@ impl Stream {
         &mut self,
         protocol: &mut P,
         (input, consumed): (&[u8], &mut usize),
-        slice: &mut Slice,
+        watch: &mut Stopwatch,
         cx: &mut Context,
         client: &Client,
         out: &mut Vec<u8>,
@@ -270,8 +274,11 @@ impl Stream {
         let mut keys = keys.iter_mut();
         for (at, parsed) in batch.iter().enumerate() {
             let Parsed::Complete { request, consumed: len } = parsed else { break };
-            let is_timed = std::mem::replace(&mut slice.follows_slow_request, !P::is_quick(request));
-            if out.len() >= OUTPUT_HIGH_WATER || (is_timed || slice.follows_slow_request) && slice.is_over(cx) {
+            let is_timed = !P::is_quick(request) | watch.times_next;
+            if is_timed {
+                end_run(watch, protocol, (input, *consumed), (cx, client));
+            }
+            if (out.len() >= OUTPUT_HIGH_WATER) | watch.is_slice_over {
                 return Flow::Again;
             }
             cx.db = protocol.db();
@@ -291,10 +298,18 @@ impl Stream {
             } else {
                 protocol.execute(request, key, cx, client, out)
             };
-            match flow {
-                Flow::Next => *consumed += len,
-                flow => return flow,
+            let is_large = (len | out.len()) >= OUTPUT_HIGH_WATER;
+            if (flow != Flow::Next) | is_timed | is_large | watch.has_waited() {
+                if flow.repeats() {
+                    watch.suspend_request(*consumed, cx);
+                } else {
+                    watch.end_request(request, &input[*consumed..], *consumed + len, (cx, client));
+                }
+                if flow != Flow::Next {
+                    return flow;
+                }
             }
+            *consumed += len;
         }
         *self = tail;
         Flow::Next
@@ -318,18 +333,23 @@ fn execute_sampled<P: Protocol>(
     })
 }
 
-/// A connection's time in one turn. The clock is read only after a whole batch, and around a request that may be slow.
-#[derive(Default)]
-struct Slice {
-    started_us: Option<u64>,
-    follows_slow_request: bool,
+/// Ends the run of quick requests that `input[..offset]` ends with.
+#[inline(always)]
+fn end_run<P: Protocol>(watch: &mut Stopwatch, protocol: &P, (input, offset): (&[u8], usize), parties: Parties) {
+    watch
+        .end_run(offset, parties, |from| summarize_run(protocol, input.get(from..offset.min(input.len()))?, parties.0));
 }
 
-impl Slice {
-    /// The slice starts with the first call, so every turn answers at least one request.
-    #[inline]
-    fn is_over(&mut self, cx: &Context) -> bool {
-        let now_us = cx.elapsed_us();
-        now_us - *self.started_us.get_or_insert(now_us) >= TIME_SLICE_US
+/// Parsing a slow run again spares the others from keeping count.
+#[cold]
+fn summarize_run<P: Protocol>(protocol: &P, mut run: &[u8], cx: &Context) -> Option<(Summary, usize)> {
+    let (mut first, mut count) = (None, 0);
+    while !run.is_empty()
+        && let Parsed::Complete { request, consumed } = protocol.parse(run, &mut Resume::default(), cx)
+    {
+        first.get_or_insert_with(|| request.summary(run));
+        run = run.get(consumed..).unwrap_or_default();
+        count += 1;
     }
+    Some((first?, count))
 }

@@ -8,6 +8,8 @@ pub mod meta;
 pub mod resp;
 pub mod roma;
 pub mod stats;
+mod stopwatch;
+pub mod summary;
 pub mod text;
 
 use std::sync::Arc;

@@ -18,6 +18,7 @@ use super::io::Io;
 use super::tls::TlsFilter;
 use super::wait::Waiter;
 use crate::command::Context;
+use crate::insight::Delay;
 use crate::instance::{Client, Counter, Instance, LoopState, Peak};
 use crate::mailbox::{Accepted, ConnectionId, Message};
 use crate::protocol::Session;
@@ -109,6 +110,7 @@ impl<'s> EventLoop<'s> {
             let busy_us = started.elapsed().as_micros() as u64;
             self.cx.counters.add(Counter::BusyUs, busy_us);
             self.cx.counters.observe(Peak::TurnUs, busy_us);
+            self.cx.observe_delay(Delay::Turn, busy_us);
         }
     }
 
@@ -414,6 +416,8 @@ impl<'s> EventLoop<'s> {
         while self.upkeep == Upkeep::Busy && started.elapsed() < UPKEEP_SLICE {
             self.upkeep = self.cx.upkeep_step();
         }
-        self.cx.counters.observe(Peak::UpkeepUs, started.elapsed().as_micros() as u64);
+        let upkeep_us = started.elapsed().as_micros() as u64;
+        self.cx.counters.observe(Peak::UpkeepUs, upkeep_us);
+        self.cx.observe_delay(Delay::Upkeep, upkeep_us);
     }
 }

@@ -24,6 +24,7 @@ mod saves;
 mod scripts;
 mod server;
 mod several_loops;
+mod slow_log;
 mod soak;
 mod text;
 mod time;

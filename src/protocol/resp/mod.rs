@@ -16,7 +16,7 @@ mod transaction;
 
 pub use crate::REDIS_VERSION;
 pub use error::{Error, Outcome};
-pub use lookup::{Command, find};
+pub use lookup::{Command, KeySpec, find};
 pub use parse::{Request, parse};
 pub use reply::Reply;
 pub use table::COMMANDS;
