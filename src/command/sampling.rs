@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::Context;
-use crate::insight::{Delay, Event, Name, ProtocolName, Sampler, Shape};
+use crate::insight::{Delay, Event, ProtocolName, Sampler, Shape};
 use crate::instance::{Counter, KeyCounts};
 use crate::store::{Cause, Footprint, Item, Key};
 
@@ -18,14 +18,14 @@ fn shape(Footprint { memory_bytes, deadline }: Footprint) -> Shape {
 #[inline(always)]
 pub(super) fn count_read(counts: &mut KeyCounts, sampler: &mut Sampler, key: &Key, item: Option<Item>) {
     counts.count(if item.is_some() { Counter::GetHits } else { Counter::GetMisses });
-    if sampler.follows(key.id) {
+    if sampler.wants_read(key.id) {
         sample_read(sampler, key, item);
     }
 }
 
 #[cold]
 fn sample_read(sampler: &mut Sampler, key: &Key, item: Option<Item>) {
-    sampler.add_event(key.id, item.map_or(Event::Miss, |item| Event::Hit(shape(Footprint::of(item)))));
+    sampler.add_read(key, item.map_or(Event::Miss, |item| Event::Hit(shape(Footprint::of(item)))));
 }
 
 /// Shows the random sample one key of a request with several, for which `bytes` were moved.
@@ -33,7 +33,7 @@ fn sample_read(sampler: &mut Sampler, key: &Key, item: Option<Item>) {
 pub(super) fn sample_key(sampler: &mut Sampler, key: &Key, bytes: impl FnOnce() -> usize, now_ms: u64) {
     if sampler.wants() {
         let weight = sampler.draw();
-        sampler.add_key(Name { hash: key.id.bits(), database: key.db(), key: key.bytes }, weight, bytes(), now_ms);
+        sampler.add_use(key, weight, bytes(), now_ms);
     }
 }
 
@@ -48,11 +48,12 @@ impl Context<'_> {
     #[cold]
     pub fn sampled<R>(&mut self, key: Option<&Key>, work: impl FnOnce(&mut Self) -> (R, usize)) -> R {
         let (weight, started) = (self.sampler.draw(), Instant::now());
+        self.sampler.weigh_reads(weight);
         let (result, bytes) = work(self);
+        self.sampler.weigh_reads(0);
         self.sampler.add_time(started.elapsed());
         if let Some(key) = key {
-            let name = Name { hash: key.id.bits(), database: key.db(), key: key.bytes };
-            self.sampler.add_key(name, weight, bytes, self.now().ms);
+            self.sampler.add_use(key, weight, bytes, self.now().ms);
         }
         result
     }
@@ -117,10 +118,34 @@ impl Context<'_> {
         if self.sampler.has_batch() {
             self.report_samples();
         }
+        if self.sampler.has_burst() {
+            self.report_prefixes();
+        }
+    }
+
+    /// Call it about ten times a second.
+    pub(super) fn tick_samples(&mut self) {
+        self.sampler.tick();
+        self.report_samples();
+        self.report_prefixes();
+        if self.loop_number == 0 && self.instance.config.allow_dumps {
+            let now_ms = self.now().ms;
+            self.instance.insight.take_census(&mut self.worker, now_ms);
+        }
     }
 
     #[cold]
-    pub(super) fn report_samples(&mut self) {
+    fn report_prefixes(&mut self) {
+        if self.instance.config.allow_dumps {
+            let now_ms = self.now().ms;
+            self.sampler.report_prefixes(|| self.worker.take_victims(), now_ms);
+        } else {
+            self.sampler.discard_prefixes();
+        }
+    }
+
+    #[cold]
+    fn report_samples(&mut self) {
         let reads = (self.counters.since_start(Counter::GetHits), self.counters.since_start(Counter::GetMisses));
         self.sampler.report(reads, self.instance.store.memory_limit(), self.now().ms);
         self.worker.follow(self.sampler.mask());

@@ -8,8 +8,7 @@ impl Context<'_> {
     /// Call it about ten times a second, and then do the upkeep. Returns whether the process's heap is worth trimming.
     pub fn tick(&mut self) -> bool {
         self.worker.tick();
-        self.sampler.tick();
-        self.report_samples();
+        self.tick_samples();
         if let Some(snapshots) = self.instance.snapshots.as_ref().filter(|_| self.loop_number == 0) {
             snapshots.tick(self.now());
         }

@@ -1,6 +1,6 @@
 //! What the server can tell an operator about its requests, in bounded memory. All of it is in `instance.insight`.
 //!
-//! **Samples** give hot keys, service times, and the hit ratio with other amounts of memory. Each loop has a
+//! **Samples** give hot keys, figures by key prefix, service times, and the hit ratio with other amounts of memory. Each loop has a
 //! [`Sampler`], whose verdict on most requests is a decrement and a test of the key's hash.
 //!
 //! **The slow log** and **latency spikes** are filled by the protocols' driver, so a command does nothing to be in
@@ -22,6 +22,7 @@ mod estimate;
 mod hot_keys;
 mod latency;
 mod miniature;
+mod prefixes;
 mod sampler;
 mod service_times;
 mod slow_log;
@@ -36,6 +37,7 @@ pub use estimate::{Estimate, Event};
 pub use hot_keys::{HotKey, KEPT_KEY_BYTES, Measure, Name};
 pub use latency::{CommandTimes, Delay, History, Latency, Spike};
 pub use miniature::Shape;
+pub use prefixes::Prefix;
 pub use sampler::Sampler;
 pub use service_times::ServiceTimes;
 pub use slow_log::{SlowLog, SlowRequest, Summary};
@@ -43,9 +45,10 @@ pub use tally::{Count, OTHER};
 
 use estimate::Estimator;
 use hot_keys::{HotKeys, Ranking};
+use prefixes::{Census, Prefixes};
 use tally::{Names, Tally};
 
-use crate::store::KeyId;
+use crate::store::{KeyId, Worker};
 
 /// How many hot keys are reported.
 const HOT_KEYS: usize = 10;
@@ -88,6 +91,9 @@ impl LoopView {
 pub struct Insight {
     loops: Box<[Mutex<LoopView>]>,
     estimator: Mutex<Estimator>,
+    prefixes: Mutex<Prefixes>,
+    /// The exception: its holder tries the store's locks. Nobody else takes it.
+    census: Mutex<Census>,
     pub slow_log: SlowLog,
     pub latency: Latency,
     errors: Tally,
@@ -102,7 +108,11 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl Insight {
     pub fn new(loops: usize, now_ms: u64) -> Self {
+        let mut prefixes = Prefixes::default();
+        prefixes.reset_traffic(now_ms);
         Self {
+            prefixes: prefixes.into(),
+            census: Mutex::default(),
             loops: (0..loops).map(|_| LoopView::new(now_ms).into()).collect(),
             estimator: Mutex::default(),
             slow_log: SlowLog::default(),
@@ -138,6 +148,20 @@ impl Insight {
         ranking.top(HOT_KEYS)
     }
 
+    /// Those with the most memory first. Under `-X` nothing is gathered, so there are none.
+    pub fn prefixes(&self, now_ms: u64) -> Vec<Prefix> {
+        let prefixes = lock(&self.prefixes).clone();
+        prefixes.into_rows(now_ms)
+    }
+
+    /// One step of counting what the store holds by prefix. One loop calls it at each tick.
+    pub fn take_census(&self, worker: &mut Worker, now_ms: u64) {
+        let held = lock(&self.census).step(worker, now_ms);
+        if let Some(held) = held {
+            lock(&self.prefixes).held = held;
+        }
+    }
+
     pub fn service_times(&self) -> ServiceTimes {
         let mut all = ServiceTimes::default();
         self.loops.iter().for_each(|view| all.merge(&lock(view).service_times));
@@ -160,6 +184,7 @@ impl Insight {
         for view in &self.loops {
             *lock(view) = LoopView::new(now_ms);
         }
+        lock(&self.prefixes).reset_traffic(now_ms);
         self.slow_log.reset_total();
         self.errors.reset();
         self.unsupported.reset();

@@ -1,13 +1,14 @@
 //! One loop's choice of the requests to look at.
 //!
-//! There are two samples. Hot keys and service times take a request now and then, at random. The estimate takes
-//! every request for a few keys, and hands them to the shared models in batches.
+//! There are two samples. Hot keys, prefixes and service times take a request now and then, at random. The estimate
+//! takes every request for a few keys, and hands them to the shared models in batches.
 
 use std::time::Duration;
 
 use super::estimate::{Event, sample_mask};
+use super::prefixes::{Figure, Sample};
 use super::{Insight, Name, OTHER, ProtocolName, lock, tally};
-use crate::store::KeyId;
+use crate::store::{Key, KeyId, KeyStart};
 
 /// The random sample aims at this many requests between two ticks, so a quiet server looks at every one.
 const SAMPLES_PER_TICK: u32 = 256;
@@ -15,6 +16,11 @@ const LONGEST_INTERVAL: u32 = 8192;
 const BATCH_EVENTS: usize = 32;
 /// Events beyond this, which only one huge request can bring, are dropped.
 const MAX_EVENTS: usize = 4096;
+/// Samples for the prefixes wait for the tick, so that no request allocates for them, unless a burst brings this many.
+const BURST_SAMPLES: usize = 1024;
+const MAX_SAMPLES: usize = 2048;
+/// One request of many keys can fill that with its reads, and must leave room for the others.
+const MAX_SAMPLES_WITH_READS: usize = 1536;
 
 pub struct Sampler<'s> {
     insight: &'s Insight,
@@ -29,6 +35,10 @@ pub struct Sampler<'s> {
     /// A key is in the estimate's sample if its hash has none of these bits.
     mask: u64,
     events: Vec<(u64, Event)>,
+    /// As `mask`, or 0 while a request of the random sample runs, which stands for `read_weight` requests.
+    read_mask: u64,
+    read_weight: u32,
+    prefix_samples: Vec<Sample>,
     /// The loop's hits and misses that the estimator has been told of.
     reported: (u64, u64),
 }
@@ -45,6 +55,9 @@ impl<'s> Sampler<'s> {
             requests: 0,
             mask: 0,
             events: Vec::with_capacity(MAX_EVENTS),
+            read_mask: 0,
+            read_weight: 0,
+            prefix_samples: Vec::with_capacity(MAX_SAMPLES),
             reported: (0, 0),
         }
     }
@@ -60,6 +73,52 @@ impl<'s> Sampler<'s> {
     #[inline(always)]
     pub fn follows(&self, key: KeyId) -> bool {
         key.bits() & self.mask == 0
+    }
+
+    /// Whether either sample wants a read of the key. After `true`, call [`Self::add_read`].
+    #[inline(always)]
+    pub fn wants_read(&self, key: KeyId) -> bool {
+        key.bits() & self.read_mask == 0
+    }
+
+    /// Until it is called with 0, each read stands for `weight` in the random sample.
+    pub fn weigh_reads(&mut self, weight: u32) {
+        (self.read_weight, self.read_mask) = (weight, if weight == 0 { self.mask } else { 0 });
+    }
+
+    pub fn add_read(&mut self, key: &Key, event: Event) {
+        if self.follows(key.id) {
+            self.add_event(key.id, event);
+        }
+        if self.read_weight > 0 && self.prefix_samples.len() < MAX_SAMPLES_WITH_READS {
+            let figure = if matches!(event, Event::Miss) { Figure::Misses } else { Figure::Hits };
+            self.prefix_samples.push((KeyStart::of(*key), figure, self.read_weight.into()));
+        }
+    }
+
+    /// A use of the key, which stands for `weight` of them.
+    pub fn add_use(&mut self, key: &Key, weight: u32, bytes: usize, now_ms: u64) {
+        self.add_key(Name { hash: key.id.bits(), database: key.db(), key: key.bytes }, weight, bytes, now_ms);
+        if self.prefix_samples.len() < MAX_SAMPLES {
+            self.prefix_samples.push((KeyStart::of(*key), Figure::Requests, weight.into()));
+        }
+    }
+
+    #[inline(always)]
+    pub fn has_burst(&self) -> bool {
+        self.prefix_samples.len() >= BURST_SAMPLES
+    }
+
+    /// Hands in the samples for the prefixes, unless another loop is at them. Only then are the `victims` taken.
+    pub fn report_prefixes<V: Iterator<Item = (KeyStart, f64)>>(&mut self, victims: impl FnOnce() -> V, now_ms: u64) {
+        if let Ok(mut prefixes) = self.insight.prefixes.try_lock() {
+            let victims = victims().map(|(key, weight)| (key, Figure::Evictions, weight));
+            prefixes.add(self.prefix_samples.drain(..).chain(victims), now_ms);
+        }
+    }
+
+    pub fn discard_prefixes(&mut self) {
+        self.prefix_samples.clear();
     }
 
     pub fn mask(&self) -> u64 {
@@ -125,7 +184,7 @@ impl<'s> Sampler<'s> {
         }
     }
 
-    pub fn add_key(&self, name: Name, weight: u32, bytes: usize, now_ms: u64) {
+    pub(super) fn add_key(&self, name: Name, weight: u32, bytes: usize, now_ms: u64) {
         lock(&self.insight.loops[self.loop_number]).hot_keys.add(name, weight.into(), bytes as u64, now_ms);
     }
 
@@ -155,5 +214,6 @@ impl<'s> Sampler<'s> {
         }
         self.events.clear();
         self.mask = sample_mask(estimator.shift());
+        self.weigh_reads(self.read_weight);
     }
 }

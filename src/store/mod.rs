@@ -10,7 +10,7 @@
 //! | `key`, `count`, `gate` | ids; per-worker numbers; having the whole store to oneself |
 //! | `memory` | pages, slots, the limit and reservations |
 //! | `item` | the layout of items and of their blocks |
-//! | `change`, `eviction`, `usage` | events and watches; the choice of victims; statistics |
+//! | `change`, `eviction`, `usage`, `sample` | events and watches; the choice of victims; statistics; samples of keys |
 //! | `index` | shards: the locks and the tables |
 //! | `graveyard`, `capture` | freeing in steps; copying out one instant |
 //! | `edit` | changing an item, and the undo log |
@@ -30,6 +30,7 @@ mod index;
 mod item;
 mod key;
 mod memory;
+mod sample;
 mod shared;
 mod usage;
 mod worker;
@@ -43,6 +44,7 @@ pub use edit::{Entry, NewItem};
 pub use item::{BLOCK_BYTES, Item, Kind, MAX_PAYLOAD_BYTES, Popularity, Value};
 pub use key::{DATABASES, Key, KeyId, MAX_KEY_BYTES};
 pub use memory::{CLASSES, NoRoom, WhenFull};
+pub use sample::KeyStart;
 pub use shared::{Options, Store};
 pub use usage::{ClassUsage, DatabaseUsage, Tally, Usage};
-pub use worker::{Halt, PREFETCH_KEYS, Scope, Upkeep, Worker};
+pub use worker::{Halt, PREFETCH_KEYS, Scope, Survey, Upkeep, Worker};

@@ -16,6 +16,7 @@ mod memory_limit;
 mod meta;
 mod metrics;
 mod misbehaving;
+mod prefixes;
 mod resp;
 mod resp_collections;
 mod restart;

@@ -7,8 +7,9 @@ use crate::store::change::Cause;
 use crate::store::index::{Found, Locked};
 use crate::store::item::header::{self, Bits, Field};
 use crate::store::item::{Extent, Header, Item, Kind, MAX_PAYLOAD_BYTES, Popularity};
-use crate::store::key::KeyId;
+use crate::store::key::{Key, KeyId};
 use crate::store::memory::{Allocator, NoRoom, WhenFull};
+use crate::store::sample::KeyStart;
 use crate::store::usage::Event;
 use crate::sys::table::Bucket;
 
@@ -126,6 +127,10 @@ impl<'a> Entry<'a> {
         let (item, from_main) = (self.item(), self.header().get(header::TICKET) == 0);
         self.local.ledger.count_eviction(item.class(), idle_secs, item.was_fetched());
         self.local.evictor.count_eviction(from_main);
+        if self.local.victims.wants(self.key) {
+            let start = KeyStart::of(Key { bytes: &self.item().key(), id: self.key });
+            self.local.victims.keep(start);
+        }
         self.slot.leave_ghost(self.key, from_main);
         self.discard(Cause::Evicted);
     }

@@ -15,6 +15,7 @@ use crate::store::item::header::{JOURNALED, TICKET};
 use crate::store::item::{Extents, Header, Item};
 use crate::store::key::{DATABASES, Hasher, KeyId};
 use crate::store::memory::{Allocator, Heap};
+use crate::store::sample::Victims;
 use crate::store::usage::Ledger;
 use crate::sys::slot::Slot;
 use crate::sys::table::Bucket;
@@ -37,6 +38,7 @@ pub struct Local {
     pub allocator: Allocator,
     pub evictor: Evictor,
     pub ledger: Arc<Ledger>,
+    pub victims: Victims,
     pub shared: Shared,
     /// For items' times of last use.
     pub now_secs: u64,
@@ -62,6 +64,7 @@ impl Local {
             allocator: Allocator::new(Arc::clone(&shared.heap), Arc::clone(ledger.memory())),
             evictor: Evictor::new(Arc::clone(&shared.policy)),
             ledger,
+            victims: Victims::default(),
             shared,
             now_secs: 0,
             parity: 0,

@@ -18,6 +18,7 @@ mod room;
 mod saving;
 mod scan;
 mod scope;
+mod survey;
 mod undo;
 mod upkeep;
 
@@ -27,6 +28,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 pub use prefetch::PREFETCH_KEYS;
 pub use scope::{Halt, Scope};
+pub use survey::Survey;
 pub use upkeep::Upkeep;
 
 use super::change::Change;

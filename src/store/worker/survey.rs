@@ -1,0 +1,67 @@
+//! Shows a worker's owner a sample of the keys. Like upkeep, it waits for no lock and counts as no use.
+
+use super::Worker;
+use crate::store::key::{Key, POSITIONS, Point};
+use crate::store::sample::KeyStart;
+
+/// A step ends with the shard in which it has seen this many items, or after this many shards.
+const STEP_ITEMS: usize = 384;
+const STEP_SHARDS: usize = 256;
+
+/// A place in an endless walk round one database. Positions come from a hash, so any stretch is a fair sample.
+#[derive(Clone, Copy, Default)]
+pub struct Survey {
+    position: u64,
+    /// The positions left before the walk is back where its lap began.
+    left: u64,
+}
+
+impl Survey {
+    /// From here on, the walk meets each key once at most.
+    pub fn begin_lap(&mut self) {
+        self.left = POSITIONS;
+    }
+
+    pub fn has_lapped(&self) -> bool {
+        self.left == 0
+    }
+
+    fn pass_to(&mut self, db: u8, point: Point) {
+        let position = point.0 - Point::new(db, 0).0;
+        self.left = self.left.saturating_sub(position - self.position);
+        self.position = position % POSITIONS;
+    }
+}
+
+impl Worker<'_> {
+    /// Shows the next few keys, each with its item's memory. A shard that is in use is passed over.
+    pub fn survey_step(&mut self, db: u8, survey: &mut Survey, mut visit: impl FnMut(KeyStart, usize)) {
+        self.if_gate_is_open(|worker| {
+            let (index, hasher, mut seen) = (&worker.store.index, &worker.store.shared.hasher, 0);
+            for _ in 0..STEP_SHARDS {
+                if survey.has_lapped() || seen >= STEP_ITEMS {
+                    break;
+                }
+                let point = Point::new(db, survey.position);
+                let (shard, range) = index.shard_and_range(point);
+                if let Some(mut shard) = (!shard.is_surely_empty()).then(|| index.try_lock(point)).flatten() {
+                    seen += shard.len();
+                    shard.visit_items(
+                        |_| true,
+                        |item| {
+                            let key = Key { bytes: &item.key(), id: item.header().id(item.slot(), hasher) };
+                            visit(KeyStart::of(key), item.memory_bytes());
+                            Some(item.header())
+                        },
+                    );
+                }
+                survey.pass_to(db, range.end);
+            }
+        });
+    }
+
+    /// A sample of the keys that this worker has evicted since the last call, each with the number that it stands for.
+    pub fn take_victims(&mut self) -> impl Iterator<Item = (KeyStart, f64)> {
+        self.local.victims.take()
+    }
+}
