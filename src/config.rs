@@ -1,4 +1,4 @@
-//! Everything that is settled at start-up.
+//! How a server starts. For what can change afterwards, ask the instance: see its `settings`.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use crate::auth::Passwords;
 use crate::certificates::Certificates;
+use crate::insight::{Latency, SlowLog};
 use crate::routing::RoutingTable;
 use crate::store::{self, WhenFull};
 
@@ -81,6 +82,11 @@ pub struct Config {
     /// The processor time that one run of a script may take, before any that its host adds.
     pub script_time_limit: Duration,
     pub allow_shutdown: bool,
+    /// With `None`, no request is logged as slow.
+    pub slow_log_threshold_us: Option<u64>,
+    pub slow_log_len: usize,
+    /// With 0, no latency spike is recorded.
+    pub latency_threshold_ms: u64,
     /// If set, every connection has to log in.
     pub passwords: Option<Passwords>,
     pub certificates: Option<Arc<Certificates>>,
@@ -109,6 +115,9 @@ impl Default for Config {
             allow_scripts: true,
             script_time_limit: Duration::from_secs(5),
             allow_shutdown: false,
+            slow_log_threshold_us: Some(SlowLog::DEFAULT_THRESHOLD_US),
+            slow_log_len: SlowLog::DEFAULT_LEN,
+            latency_threshold_ms: Latency::DEFAULT_THRESHOLD_MS,
             passwords: None,
             certificates: None,
             nodes: None,

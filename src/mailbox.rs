@@ -26,6 +26,8 @@ pub enum Message {
     Wake(ConnectionId),
     /// Closes the connection at once, whatever it is doing. Replies that its socket has not taken are lost.
     Close(ConnectionId),
+    /// The loop has only to drop it.
+    Barrier(Arc<Barrier>),
     /// There is upkeep that should not wait for the next tick.
     Upkeep,
 }
@@ -76,5 +78,14 @@ pub struct WakeHandle {
 impl WakeHandle {
     pub fn wake(self) {
         self.mailbox.send(Message::Wake(self.connection));
+    }
+}
+
+/// Wakes a parked request once all who were sent it have dropped it.
+pub struct Barrier(pub WakeHandle);
+
+impl Drop for Barrier {
+    fn drop(&mut self) {
+        self.0.mailbox.send(Message::Wake(self.0.connection));
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ostia::clock::{Clock, Now};
 use ostia::command::Context;
 use ostia::config::{Config, Speaks};
-use ostia::instance::Instance;
+use ostia::instance::{Instance, Interruption};
 use ostia::protocol::Session;
 use ostia::protocol::driver::{Parsed, Protocol, Resume, Status};
 use ostia::store::{Options, Upkeep, WhenFull};
@@ -43,7 +43,13 @@ impl Connection {
             self.unread.drain(..progress.consumed);
             match progress.status {
                 Status::Busy => {}
-                Status::Parked => upkeep(cx),
+                // Nobody else is here to end a pause or a wait, or to read the loop's mail.
+                Status::Parked => {
+                    cx.instance.pause.end();
+                    self.session.client.interrupt(Interruption::Timeout);
+                    drop(cx.instance.loops[0].mailbox.take());
+                    upkeep(cx);
+                }
                 Status::NeedsInput => return,
                 Status::NeedsMemory => panic!("nothing here limits connection memory"),
                 Status::Close | Status::Shutdown => return std::mem::replace(self, Self::new(self.speaks)).close(cx),

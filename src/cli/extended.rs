@@ -2,9 +2,9 @@
 //! promise something that ostia does not do.
 
 use std::path::PathBuf;
-use std::time::Duration;
 
-use super::values;
+use super::{changeable, values};
+use crate::instance::settings::{IDLE_TIMEOUT, Setting};
 
 /// Options about memcached's hash table, slabs, LRU and buffers. Each may carry a `no_` prefix.
 const TUNING: &[&str] = &[
@@ -54,9 +54,9 @@ const REFUSED: &[(&str, &str)] = &[
     ("ssl_ciphers", "ostia offers only forward-secret AEAD ciphers, and the list cannot be changed"),
 ];
 
-#[derive(Debug, Default, PartialEq)]
+#[derive(Default)]
 pub struct Extended {
-    pub idle_timeout: Option<Duration>,
+    pub settings: Vec<(&'static Setting, i64)>,
     pub ssl_chain_cert: Option<PathBuf>,
     pub ssl_key: Option<PathBuf>,
     pub ssl_ca_cert: Option<PathBuf>,
@@ -79,8 +79,8 @@ impl Extended {
     fn set(&mut self, name: &str, value: &str) -> Result<(), String> {
         match name {
             "idle_timeout" => {
-                let seconds = values::between(0, u32::MAX)(value)?;
-                self.idle_timeout = (seconds > 0).then(|| Duration::from_secs(seconds.into()));
+                let setting = Setting::named(IDLE_TIMEOUT.as_bytes()).expect("it is in the table");
+                self.settings.push((setting, changeable::parse(setting, value)?));
             }
             "ssl_chain_cert" => self.ssl_chain_cert = Some(values::path(value)?),
             "ssl_key" => self.ssl_key = Some(values::path(value)?),

@@ -1,12 +1,13 @@
-//! The one definition of the command line. Help, completions and the man page are made from it.
+//! The definition of the command line, with [`Changeable`]. Help, completions and the man page are made from it.
 //!
 //! Short and long names are memcached's. Where a flag with one value repeats, the last counts.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use clap::{ArgAction, Args, Parser, Subcommand, ValueHint};
+use clap::{Arg, ArgAction, Args, Parser, Subcommand, ValueHint};
 
+use super::changeable::Changeable;
 use super::values;
 use crate::config::{Speaks, Syscalls};
 use crate::routing::RoutingTable;
@@ -18,7 +19,8 @@ use crate::routing::RoutingTable;
     version,
     args_override_self = true,
     args_conflicts_with_subcommands = true,
-    disable_help_subcommand = true
+    disable_help_subcommand = true,
+    mut_args = without_service_link
 )]
 pub struct CommandLine {
     #[command(subcommand)]
@@ -40,13 +42,13 @@ pub enum Tool {
 #[derive(Args)]
 pub struct Flags {
     /// Addresses, with or without ports (default: 127.0.0.1)
-    #[arg(short, long, help_heading = "Network", value_name = "ADDRESS", value_delimiter = ',')]
+    #[arg(short, long, help_heading = "Network", value_name = "ADDRESS")]
     #[arg(env = "OSTIA_LISTEN", value_parser = values::text)]
     pub listen: Vec<String>,
 
     /// TCP port; 0 picks a free one
     #[arg(short, long, help_heading = "Network", default_value = "11211")]
-    #[arg(env = "OSTIA_PORT", value_parser = values::main_port)]
+    #[arg(env = "OSTIA_PORT", value_parser = values::port)]
     pub port: u16,
 
     /// Also listen on this port, for Redis's protocol alone
@@ -64,11 +66,6 @@ pub struct Flags {
     #[arg(default_value = "700", value_parser = values::file_mode)]
     pub unix_mask: u32,
 
-    /// Most connections at once
-    #[arg(short, long, help_heading = "Network", value_name = "N", default_value = "1024")]
-    #[arg(env = "OSTIA_CONN_LIMIT", value_parser = values::between(1, 1usize << 24))]
-    pub conn_limit: usize,
-
     /// Connections waiting to be accepted
     #[arg(short = 'b', long, help_heading = "Network", value_name = "N")]
     #[arg(default_value = "1024", value_parser = values::between(1, i32::MAX))]
@@ -83,32 +80,25 @@ pub struct Flags {
     #[arg(long, help_heading = "Network", value_name = "HOST:PORT,...", env = "OSTIA_NODES")]
     pub nodes: Option<RoutingTable>,
 
-    /// Memory for items and index
-    #[arg(short, long, help_heading = "Memory", value_name = "MIB", default_value = "64")]
-    #[arg(env = "OSTIA_MEMORY_LIMIT", value_parser = values::memory_limit)]
-    pub memory_limit: usize,
+    #[command(flatten)]
+    pub changeable: Changeable,
 
     /// Largest memcached value
     #[arg(short = 'I', long, help_heading = "Memory", value_name = "SIZE", default_value = "1m")]
     #[arg(env = "OSTIA_MAX_ITEM_SIZE", value_parser = values::item_limit)]
     pub max_item_size: usize,
 
-    /// Memory for all connections' buffers (default: fits -m)
-    #[arg(long, help_heading = "Memory", value_name = "MIB")]
-    #[arg(env = "OSTIA_CONNECTION_MEMORY", value_parser = values::memory_limit)]
-    pub connection_memory: Option<usize>,
-
     /// When full, refuse writes instead of evicting
     #[arg(short = 'M', long, help_heading = "Memory")]
     pub disable_evictions: bool,
 
     /// Save here when stopping, and load at start
-    #[arg(short = 'e', long, help_heading = "Warm restart", value_name = "FILE")]
+    #[arg(short = 'e', long, help_heading = "Memory", value_name = "FILE")]
     #[arg(env = "OSTIA_MEMORY_FILE", value_parser = values::path, value_hint = ValueHint::FilePath)]
     pub memory_file: Option<PathBuf>,
 
     /// Also save while serving, and recover after a crash
-    #[arg(long, help_heading = "Warm restart", value_name = "SECONDS", requires = "memory_file")]
+    #[arg(long, help_heading = "Memory", value_name = "SECONDS", requires = "memory_file")]
     #[arg(env = "OSTIA_SAVE_EVERY", value_parser = values::between(1, u64::from(u32::MAX)))]
     pub save_every: Option<u64>,
 
@@ -117,8 +107,8 @@ pub struct Flags {
     #[arg(env = "OSTIA_AUTH_FILE", value_parser = values::path, value_hint = ValueHint::FilePath)]
     pub auth_file: Option<PathBuf>,
 
-    /// SASL logins; needs -Y, which turns them on too
-    #[arg(short = 'S', long, help_heading = "Access")]
+    // -Y turns SASL on by itself, and this needs it.
+    #[arg(short = 'S', long, hide = true)]
     pub enable_sasl: bool,
 
     /// TLS; needs -o ssl_chain_cert=FILE,ssl_key=FILE
@@ -137,11 +127,6 @@ pub struct Flags {
     #[arg(long, help_heading = "Access")]
     pub no_scripts: bool,
 
-    /// Processor time that a script may take
-    #[arg(long, help_heading = "Access", value_name = "MILLISECONDS", default_value = "5000")]
-    #[arg(env = "OSTIA_SCRIPT_TIME_LIMIT", value_parser = values::between(1, u64::from(u32::MAX)))]
-    pub script_time_limit: u64,
-
     /// Forbid flushes and deleting by prefix
     #[arg(short = 'F', long, help_heading = "Access")]
     pub disable_flush_all: bool,
@@ -155,11 +140,6 @@ pub struct Flags {
     #[arg(long, help_heading = "Process", value_name = "KIND", default_value = "auto")]
     #[arg(env = "OSTIA_IO", value_parser = syscalls)]
     pub io: Syscalls,
-
-    /// Microseconds that a busy loop may poll before sleeping
-    #[arg(long, help_heading = "Process", value_name = "N", default_value = "30")]
-    #[arg(env = "OSTIA_SPIN", value_parser = values::between(0_u64, 1000))]
-    pub spin: u64,
 
     /// If started as root, run as this user
     #[arg(short, long, help_heading = "Process", value_parser = values::text)]
@@ -242,6 +222,14 @@ impl Tuning {
         ];
         flags.into_iter().filter_map(|(name, given)| given.then_some(name))
     }
+}
+
+/// Beside a service named `ostia` or `ostia-resp`, Kubernetes sets `OSTIA_PORT` or `OSTIA_RESP_PORT` to the service's
+/// URL in every pod. Nobody chose that as a setting, so the variable counts as unset.
+fn without_service_link(flag: Arg) -> Arg {
+    let value = flag.get_env().filter(|name| name.as_encoded_bytes().ends_with(b"_PORT")).and_then(std::env::var_os);
+    let is_link = |value: &str| ["tcp://", "udp://", "sctp://"].iter().any(|scheme| value.starts_with(scheme));
+    if value.is_some_and(|value| is_link(&value.to_string_lossy())) { flag.env(None) } else { flag }
 }
 
 fn protocol(value: &str) -> Result<Speaks, &'static str> {

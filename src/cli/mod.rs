@@ -1,7 +1,9 @@
 //! The `ostia` command: reads the arguments, then serves or runs a tool.
 
+mod changeable;
 mod extended;
 mod flags;
+mod listen;
 mod settings;
 mod top;
 mod values;

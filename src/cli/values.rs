@@ -37,15 +37,6 @@ pub fn port(value: &str) -> Result<u16, String> {
     between(0, u16::MAX)(value)
 }
 
-/// Kubernetes sets `OSTIA_PORT=tcp://...` in every pod beside a service named ostia. Nobody chose
-/// that as a setting, so it counts as unset.
-pub fn main_port(value: &str) -> Result<u16, String> {
-    match value.starts_with("tcp://") {
-        true => Ok(DEFAULT_PORT),
-        false => port(value),
-    }
-}
-
 pub fn file_mode(value: &str) -> Result<u32, String> {
     let mode = u32::from_str_radix(value.trim(), 8).ok();
     mode.filter(|&mode| mode <= 0o777).ok_or_else(|| "expected permissions in octal, such as 660".to_owned())

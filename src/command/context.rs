@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::deferred::Deferred;
 use super::parking::Parking;
 use crate::clock::{Deadline, Now};
 use crate::insight::Sampler;
@@ -30,6 +31,7 @@ pub struct Context<'s> {
     pub(super) parking: Parking,
     /// What takes back the running transaction's effects outside the store.
     compensations: Vec<Compensation>,
+    pub(super) deferred: Deferred,
     pub(super) state: &'s LoopState,
     pub(super) loop_number: usize,
     pub instance: &'s Instance,
@@ -72,6 +74,7 @@ impl<'s> Context<'s> {
             sampler,
             parking: Parking::new(Arc::clone(&state.mailbox)),
             compensations: Vec::new(),
+            deferred: Deferred::default(),
             state,
             loop_number,
             instance,

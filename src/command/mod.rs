@@ -7,6 +7,8 @@ pub mod bits;
 pub mod collection;
 mod context;
 pub mod counters;
+mod deferred;
+pub mod digest;
 pub mod float;
 pub mod glob;
 pub mod keys;

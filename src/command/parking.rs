@@ -5,10 +5,12 @@
 //! so it checks again for what it waits for.
 
 use std::any::Any;
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
 
 use super::Context;
-use crate::mailbox::{ConnectionId, Mailbox, WakeHandle};
+use crate::clock::Deadline;
+use crate::mailbox::{Barrier, ConnectionId, Mailbox, Message, WakeHandle};
 
 /// What an unfinished request keeps between its runs. It goes with its connection.
 pub struct Continuation {
@@ -29,11 +31,14 @@ pub struct Parking {
     continuation: Option<Box<Continuation>>,
     /// The requests for which this loop is making room.
     awaiting_room: Vec<ConnectionId>,
+    /// By the connection's slot, so that those which have gone cannot pile up.
+    alarms: BTreeMap<usize, (ConnectionId, Deadline)>,
 }
 
 impl Parking {
     pub fn new(mailbox: Arc<Mailbox>) -> Self {
-        Self { mailbox, connection: ConnectionId::default(), continuation: None, awaiting_room: Vec::new() }
+        let (connection, awaiting_room, alarms) = Default::default();
+        Self { mailbox, connection, continuation: None, awaiting_room, alarms }
     }
 
     fn handle(&self, connection: ConnectionId) -> WakeHandle {
@@ -72,6 +77,41 @@ impl Context<'_> {
     /// For whoever will know when the running request can go on.
     pub fn wake_handle(&self) -> WakeHandle {
         self.parking.handle(self.parking.connection)
+    }
+
+    /// Has a connection of this loop woken on the first tick after the deadline.
+    pub fn wake_at(&mut self, connection: ConnectionId, deadline: Deadline) {
+        self.parking.alarms.insert(connection.slot, (connection, deadline));
+    }
+
+    pub(super) fn wake_if_due(&mut self) {
+        let (now, Parking { alarms, mailbox, .. }) = (self.now(), &mut self.parking);
+        let before = alarms.len();
+        alarms.retain(|_, &mut (connection, deadline)| {
+            let is_due = now.has_reached(deadline);
+            if is_due {
+                mailbox.leave(Message::Wake(connection));
+            }
+            !is_due
+        });
+        if alarms.len() < before {
+            mailbox.wake();
+        }
+    }
+
+    /// Calls `start` on the request's first run. Gives its result once every loop has since ended a turn and read its
+    /// mail; until then the request must park.
+    pub fn after_all_loops<T: Any + Send>(&mut self, start: impl FnOnce(&mut Self) -> T) -> Option<T> {
+        let (result, barrier): (T, Weak<Barrier>) = self.resume().unwrap_or_else(|| {
+            let (result, barrier) = (start(self), Arc::new(Barrier(self.wake_handle())));
+            self.instance.loops.iter().for_each(|state| state.mailbox.send(Message::Barrier(Arc::clone(&barrier))));
+            (result, Arc::downgrade(&barrier))
+        });
+        if barrier.strong_count() == 0 {
+            return Some(result);
+        }
+        self.suspend((result, barrier), 0);
+        None
     }
 
     /// Has the running request woken once the room for which it was postponed is made.

@@ -81,10 +81,10 @@ impl Context<'_> {
         self.sampler.count_unsupported_opcode(opcode);
     }
 
-    /// `command` is a place in Redis's table. This takes a lock, so it is for a sample of the calls.
+    /// `command` is a place in Redis's table. This takes a lock, so one timing stands for many `calls`.
     #[cold]
-    pub fn add_command_time(&self, command: usize, time: Duration) {
-        self.sampler.add_command_time(command, time);
+    pub fn add_command_time(&self, command: usize, time: Duration, calls: u64) {
+        self.sampler.add_command_time(command, time, calls);
     }
 
     /// Records a latency spike, if this is long enough for one.

@@ -210,6 +210,7 @@ pub fn store_all<'v>(
     cx: &mut Context,
     keys: &[Key],
     mut values: impl Iterator<Item = &'v [u8]> + Clone,
+    expiry: Expiry,
     when: Condition,
 ) -> Result<bool, Refusal> {
     let limit = cx.instance.store.value_limit();
@@ -217,12 +218,14 @@ pub fn store_all<'v>(
     if when != Condition::Always && keys.iter().any(|key| when.check(cx, key).is_err()) {
         return Ok(false);
     }
-    let cost = |(key, value)| cx.worker.cost_of(key, &NewItem::new(Kind::String, value));
+    // A deadline that is kept takes as much room as any other.
+    let deadline = if let Expiry::At(deadline) = expiry { deadline } else { Deadline::PAST };
+    let cost = |(key, value)| cx.worker.cost_of(key, &NewItem { deadline, ..NewItem::new(Kind::String, value) });
     let bytes = keys.iter().zip(values.clone()).map(cost).sum();
     Worker::reserved(&mut Owner(cx), bytes, |Owner(cx)| {
         cx.for_each_key(keys, |cx, key| {
             let value = values.next().expect("each key has a value");
-            store(cx, key, Write::plain(value)).expect("the room is reserved");
+            store(cx, key, Write { expiry, ..Write::plain(value) }).expect("the room is reserved");
             cx.sample_key(key, || key.bytes.len() + value.len());
         });
     })?;

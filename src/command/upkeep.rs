@@ -9,6 +9,7 @@ impl Context<'_> {
     pub fn tick(&mut self) -> bool {
         self.worker.tick();
         self.tick_samples();
+        self.wake_if_due();
         if let Some(snapshots) = self.instance.snapshots.as_ref().filter(|_| self.loop_number == 0) {
             snapshots.tick(self.now());
         }

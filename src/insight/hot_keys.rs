@@ -123,6 +123,18 @@ impl HotKeys {
         }
     }
 
+    pub fn requests_per_second(&mut self, hash: u64, now_ms: u64) -> f64 {
+        let seconds = self.seconds(now_ms);
+        let bucket = &self.requests.buckets[hash as usize % BUCKETS];
+        (0..WAYS).find(|&way| bucket.hashes[way] == hash).map_or(0.0, |way| bucket.earned[way] as f64 / seconds)
+    }
+
+    /// Ages the weights, and gives the time that they stand for.
+    fn seconds(&mut self, now_ms: u64) -> f64 {
+        self.age(now_ms);
+        (self.span_ms + now_ms.saturating_sub(self.halved_at_ms)).max(1000) as f64 / 1000.0
+    }
+
     fn age(&mut self, now_ms: u64) {
         let periods = now_ms.saturating_sub(self.halved_at_ms) / HALF_LIFE_MS;
         if periods > 0 {
@@ -141,9 +153,7 @@ pub struct Ranking(HashMap<u64, HotKey>);
 
 impl Ranking {
     pub fn add(&mut self, view: &mut HotKeys, measure: Measure, now_ms: u64) {
-        view.age(now_ms);
-        let span_ms = view.span_ms + now_ms.saturating_sub(view.halved_at_ms);
-        let seconds = span_ms.max(1000) as f64 / 1000.0;
+        let seconds = view.seconds(now_ms);
         let sketch = match measure {
             Measure::Requests => &view.requests,
             Measure::Bytes => &view.bytes,

@@ -115,9 +115,9 @@ impl Latency {
 pub struct CommandTimes([u64; 25]);
 
 impl CommandTimes {
-    pub(super) fn add(&mut self, ns: u64) {
+    pub(super) fn add(&mut self, ns: u64, calls: u64) {
         let bucket = ns.div_ceil(1000).next_power_of_two().ilog2() as usize;
-        self.0[bucket.min(self.0.len() - 1)] += 1;
+        self.0[bucket.min(self.0.len() - 1)] += calls;
     }
 
     pub(super) fn merge(&mut self, other: &Self) {

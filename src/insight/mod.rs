@@ -13,7 +13,7 @@
 //! | --- | --- | --- |
 //! | an error is sent, or `noreply` withholds one | `count_error(protocol, line)` | [`Insight::errors`] |
 //! | a client that may run commands, or its script, names one that we lack | `count_unsupported(protocol, &[name])`, or `&[name, subcommand]`; `count_unsupported_opcode(byte)` | [`Insight::unsupported`] |
-//! | a call of a Redis command has been timed | `add_command_time(id, time)` | [`Insight::command_times`] |
+//! | a call of a Redis command has been timed | `add_command_time(id, time, calls)` | [`Insight::command_times`] |
 //!
 //! An unsupported command's error is counted by a call of its own. Pass a client's bytes as they are: the names that
 //! come back hold only ASCII letters, digits and `_.|-`. Each unsupported name is logged once.
@@ -160,6 +160,11 @@ impl Insight {
         if let Some(held) = held {
             lock(&self.prefixes).held = held;
         }
+    }
+
+    /// 0 for a key that the sample has not met lately.
+    pub fn requests_per_second(&self, key: KeyId, now_ms: u64) -> f64 {
+        self.loops.iter().map(|view| lock(view).hot_keys.requests_per_second(key.bits(), now_ms)).sum()
     }
 
     pub fn service_times(&self) -> ServiceTimes {

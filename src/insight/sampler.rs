@@ -153,12 +153,12 @@ impl<'s> Sampler<'s> {
         lock(&self.insight.loops[self.loop_number]).service_times.add(time);
     }
 
-    pub fn add_command_time(&self, command: usize, time: Duration) {
+    pub fn add_command_time(&self, command: usize, time: Duration, calls: u64) {
         let times = &mut lock(&self.insight.loops[self.loop_number]).command_times;
         if times.len() <= command {
             times.resize(command + 1, Default::default());
         }
-        times[command].add(time.as_nanos() as u64);
+        times[command].add(time.as_nanos() as u64, calls);
     }
 
     pub fn count_error(&self, protocol: ProtocolName, line: &[u8]) {

@@ -165,7 +165,7 @@ fn latency_keeps_the_longest_spike_of_each_recent_second() {
 fn command_times_fall_in_buckets_that_double() {
     let insight = Insight::new(1, 0);
     for ns in [0, 1000, 1001, 7000, 60_000_000_000] {
-        Sampler::new(&insight, 0).add_command_time(5, std::time::Duration::from_nanos(ns));
+        Sampler::new(&insight, 0).add_command_time(5, std::time::Duration::from_nanos(ns), 1);
     }
     assert_eq!(insight.command_times(5).cumulative().collect::<Vec<_>>(), [(1, 2), (2, 3), (8, 4), (1 << 24, 5)]);
     assert_eq!(insight.command_times(6).count(), 0);

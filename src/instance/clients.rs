@@ -1,7 +1,7 @@
-//! Who is connected, for the commands that list connections.
+//! Who is connected, for the commands that list and steer connections.
 
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use slab::Slab;
@@ -14,7 +14,31 @@ pub struct Labels {
     pub name: Box<[u8]>,
     pub library: Box<[u8]>,
     pub library_version: Box<[u8]>,
+    /// Whom it last logged in as.
+    pub user: Box<[u8]>,
 }
+
+/// The bytes that a connection held at the end of its last turn.
+#[derive(Clone, Copy)]
+pub struct Buffered {
+    /// Received and not yet answered.
+    pub input: usize,
+    pub input_room: usize,
+    /// Not yet sent.
+    pub output: usize,
+    /// All that counts against the budget.
+    pub total: usize,
+}
+
+/// How a blocked request is to end early.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Interruption {
+    Timeout = 2,
+    Error,
+}
+
+const NOT_BLOCKED: u8 = 0;
+const BLOCKED: u8 = 1;
 
 /// Idle connections are many, so this stays small.
 #[derive(Default)]
@@ -32,6 +56,18 @@ pub struct Client {
     pub db: AtomicU8,
     pub labels: Mutex<Option<Box<Labels>>>,
     pub locked_out: AtomicBool,
+    /// 0 unless it speaks RESP.
+    pub resp_version: AtomicU8,
+    /// It is never closed for the sake of the connection budget.
+    pub is_spared: AtomicBool,
+    /// Its next request waits for a pause to end.
+    pub is_paused: AtomicBool,
+    /// [`BLOCKED`] while a request waits at the client's own wish, and then perhaps an [`Interruption`].
+    pub block: AtomicU8,
+    /// One more than the number of commands that its transaction has queued; 0 outside one.
+    pub queued: AtomicU32,
+    pub watched: AtomicU32,
+    pub buffered: [AtomicU32; 4],
 }
 
 impl Client {
@@ -47,6 +83,59 @@ impl Client {
 
     pub fn set_must_log_in(&self, must: bool) {
         self.locked_out.store(must, Relaxed);
+    }
+
+    pub fn labels(&self) -> MutexGuard<'_, Option<Box<Labels>>> {
+        self.labels.lock().expect("no loop panics while it holds a client's labels")
+    }
+
+    pub fn is_blocked(&self) -> bool {
+        self.is_paused.load(Relaxed) || self.block.load(Relaxed) != NOT_BLOCKED
+    }
+
+    pub fn begin_block(&self) {
+        self.block.store(BLOCKED, Relaxed);
+    }
+
+    /// Returns whether there was a blocked request to interrupt. The caller then wakes it.
+    pub fn interrupt(&self, how: Interruption) -> bool {
+        self.block.compare_exchange(BLOCKED, how as u8, Relaxed, Relaxed).is_ok()
+    }
+
+    pub fn is_interrupted(&self) -> bool {
+        self.block.load(Relaxed) > BLOCKED
+    }
+
+    pub fn end_block(&self) -> Option<Interruption> {
+        let state = self.block.swap(NOT_BLOCKED, Relaxed);
+        [Interruption::Timeout, Interruption::Error].into_iter().find(|&how| how as u8 == state)
+    }
+
+    /// The commands queued, if it is in a transaction, and the keys watched.
+    pub fn transaction(&self) -> (Option<u32>, u32) {
+        (self.queued.load(Relaxed).checked_sub(1), self.watched.load(Relaxed))
+    }
+
+    pub fn set_transaction(&self, (queued, watched): (Option<usize>, usize)) {
+        self.queued.store(queued.map_or(0, |queued| queued as u32 + 1), Relaxed);
+        self.watched.store(watched as u32, Relaxed);
+    }
+
+    pub fn buffered(&self) -> Buffered {
+        let [input, input_room, output, total] = self.buffered.each_ref().map(|bytes| bytes.load(Relaxed) as usize);
+        Buffered { input, input_room, output, total }
+    }
+
+    /// [`Buffered::total`] alone.
+    #[inline]
+    pub fn buffered_bytes(&self) -> u32 {
+        self.buffered[3].load(Relaxed)
+    }
+
+    pub fn set_buffered(&self, Buffered { input, input_room, output, total }: Buffered) {
+        for (place, bytes) in self.buffered.iter().zip([input, input_room, output, total]) {
+            place.store(bytes.try_into().unwrap_or(u32::MAX), Relaxed);
+        }
     }
 }
 
@@ -66,6 +155,10 @@ impl Clients {
 
     pub fn remove(&self, number: usize) {
         self.all().remove(number);
+    }
+
+    pub fn count_blocked(&self) -> usize {
+        self.all().iter().filter(|(_, client)| client.is_blocked()).count()
     }
 
     pub fn list(&self) -> Vec<Arc<Client>> {

@@ -2,15 +2,19 @@
 
 mod clients;
 mod counters;
+pub mod open_files;
+mod pause;
 mod reply_budget;
 mod resources;
+pub mod settings;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-pub use clients::{Client, Clients, Labels};
+pub use clients::{Buffered, Client, Clients, Interruption, Labels};
 pub use counters::{CommandCounter, Counter, Counters, KeyCounts, Peak, TRACKED_COMMANDS, Totals};
+pub use pause::{Held, Pause};
 pub use reply_budget::ReplyBudget;
 pub use resources::Resources;
 
@@ -21,9 +25,6 @@ use crate::mailbox::Mailbox;
 use crate::script::Library;
 use crate::snapshot::Snapshots;
 use crate::store::{self, Store};
-
-/// The part of the default connection budget that does not depend on the value limit.
-const BASE_CONNECTION_MEMORY: usize = 8 << 20;
 
 /// What one loop publishes. Only that loop writes the counters.
 #[derive(Default)]
@@ -54,8 +55,10 @@ impl LoopState {
 }
 
 pub struct Instance {
-    /// With the ports that were really bound.
+    /// As it was at the start, with the ports that were really bound. What can change has a method: see [`settings`].
     pub config: Config,
+    live: settings::Live,
+    pub pause: Pause,
     pub store: Store,
     pub clock: Arc<Clock>,
     pub insight: Insight,
@@ -85,8 +88,14 @@ impl Instance {
             );
             config.memory_limit = store.memory_limit();
         }
+        let insight = Insight::new(config.loops, clock.now().ms);
+        insight.slow_log.set_threshold_us(config.slow_log_threshold_us);
+        insight.slow_log.set_max_len(config.slow_log_len);
+        insight.latency.set_threshold_ms(config.latency_threshold_ms);
         Self {
-            insight: Insight::new(config.loops, clock.now().ms),
+            live: settings::Live::new(&config),
+            pause: Pause::default(),
+            insight,
             store,
             snapshots: config.snapshot.clone().map(|settings| Snapshots::new(settings, clock.now())),
             clock: clock.into(),
@@ -112,10 +121,6 @@ impl Instance {
 
     pub fn connections(&self) -> usize {
         self.loops.iter().map(|state| state.connections.load(Relaxed)).sum()
-    }
-
-    pub fn connection_budget(&self) -> usize {
-        self.config.connection_memory.unwrap_or(BASE_CONNECTION_MEMORY + 2 * self.store.value_limit())
     }
 
     pub fn totals(&self) -> Totals {

@@ -115,7 +115,7 @@ fn memory(page: &mut Page, instance: &Instance, usage: &Usage) {
 }
 
 fn connections(page: &mut Page, instance: &Instance, totals: &Totals) {
-    page.single("ostia_connections_limit", "The most connections at once, -c.", instance.config.max_connections);
+    page.single("ostia_connections_limit", "The most connections at once, -c.", instance.max_connections());
     page.single("ostia_connections_accepted_total", "Connections accepted.", totals[Counter::ConnectionsAccepted]);
     let traffic = [("in", totals[Counter::BytesRead]), ("out", totals[Counter::BytesWritten])];
     page.by("ostia_network_bytes_total", "direction", "Bytes read from and written to sockets.", traffic);

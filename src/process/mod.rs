@@ -12,16 +12,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use crate::config::{Config, Endpoint, Listen, Speaks};
-use crate::instance::Instance;
+use crate::instance::{Instance, open_files};
 use crate::metrics::{Metrics, Phase};
 use crate::server::Server;
 use pid_file::PidFile;
 use signals::Signals;
-
-/// Standard streams, the metrics server's connections and files being read or written.
-const SPARE_FILES: usize = 48;
-/// A loop's epoll instance, its ring and its waker.
-const FILES_PER_LOOP: usize = 3;
 
 pub struct Launch {
     pub config: Config,
@@ -47,8 +42,9 @@ pub fn run(launch: Launch) -> Result<(), String> {
     let starting = launch.daemon.then(daemon::detach).transpose().map_err(background)?;
     let signals = Signals::block().map_err(|error| format!("cannot block signals: {error}"))?;
 
-    let files = config.max_connections + config.loops * (FILES_PER_LOOP + config.listen.len()) + SPARE_FILES;
-    limits::raise_open_files(files as u64);
+    if let Err(shortfall) = open_files::allow_for(config, config.max_connections) {
+        log::warn!("-c {shortfall}; raise it with `ulimit -n` or LimitNOFILE, or lower -c");
+    }
     // Before the sockets, so that a Unix socket's file belongs to the user.
     if let Some(name) = &launch.user {
         user::assume(name)?;

@@ -158,6 +158,10 @@ impl Stream {
         self.needed
     }
 
+    pub(super) fn resume(&self) -> Resume {
+        self.resume
+    }
+
     pub(super) fn to_discard(&self) -> usize {
         self.to_discard
     }

@@ -5,6 +5,7 @@ mod detect;
 pub mod driver;
 pub mod login;
 pub mod meta;
+mod pause;
 pub mod resp;
 pub mod roma;
 pub mod stats;
@@ -13,9 +14,11 @@ pub mod summary;
 pub mod text;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
-use driver::{Progress, Scouted, Stream};
+use driver::{Progress, Scouted, Status, Stream};
 
+use crate::clock::Deadline;
 use crate::command::{Context, Continuation};
 use crate::config::Speaks;
 use crate::instance::Client;
@@ -49,14 +52,50 @@ impl Session {
                 Ok(dialect) => self.dialect = dialect,
                 Err(status) => return Progress { consumed: 0, status },
             }
+            self.client.resp_version.store(if matches!(self.dialect, Dialect::Resp(_)) { 2 } else { 0 }, Relaxed);
         }
+        let may_be_paused = cx.instance.pause.may_be_on() | self.client.is_paused.load(Relaxed);
+        let Some(admitted) = (if may_be_paused { self.admit(input, cx) } else { Some(input.len()) }) else {
+            return Progress { consumed: 0, status: Status::Parked };
+        };
+        let (input, has_more) = (&input[..admitted], admitted < input.len());
         let (stream, client) = (&mut self.stream, &*self.client);
-        cx.serving(client.connection(), &mut self.continuation, |cx| match &mut self.dialect {
+        let mut progress = cx.serving(client.connection(), &mut self.continuation, |cx| match &mut self.dialect {
             Dialect::Text(text) => stream.serve_guarded(text, input, cx, client, out),
             Dialect::Resp(resp) => stream.serve_guarded(resp, input, cx, client, out),
             Dialect::Binary => stream.serve_guarded(&mut binary::Binary, input, cx, client, out),
             Dialect::Undecided(_) => unreachable!("it was just decided"),
-        })
+        });
+        if has_more && progress.status == Status::NeedsInput {
+            progress.status = Status::Busy;
+        }
+        progress
+    }
+
+    /// How much of the input a pause lets through. With `None` the first request is held, and is woken at the end.
+    /// Logging in is never held.
+    #[cold]
+    fn admit(&mut self, input: &[u8], cx: &mut Context) -> Option<usize> {
+        self.client.is_paused.store(false, Relaxed);
+        let pause = cx.instance.pause.at(cx.now().ms).filter(|_| !input.is_empty() && !self.client.must_log_in());
+        let Some((held, until_ms)) = pause else { return Some(input.len()) };
+        let admitted = match &self.dialect {
+            Dialect::Text(text) => pause::admitted_bytes(text, &self.stream, input, held, cx),
+            Dialect::Resp(resp) => pause::admitted_bytes(resp, &self.stream, input, held, cx),
+            Dialect::Binary => pause::admitted_bytes(&binary::Binary, &self.stream, input, held, cx),
+            Dialect::Undecided(_) => unreachable!("the caller has decided it"),
+        };
+        if admitted == 0 {
+            self.client.is_paused.store(true, Relaxed);
+            cx.wake_at(self.client.connection(), Deadline(until_ms));
+        }
+        (admitted > 0).then_some(admitted)
+    }
+
+    /// Whether a parked request is dropped if its client stops sending, as Redis drops a blocked one. A memcached
+    /// client may have sent a `noreply` write and left, and that must still happen.
+    pub fn ends_with_its_client(&self) -> bool {
+        matches!(self.dialect, Dialect::Resp(_)) && self.client.is_blocked()
     }
 
     /// How many keys [`Self::scout`] is likely to find. With none it is not worth calling.

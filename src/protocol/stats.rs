@@ -106,9 +106,9 @@ fn general(cx: &mut Context, report: &mut Report) {
     report.add("rusage_user", seconds(process.user_time));
     report.add("rusage_system", seconds(process.system_time));
     report.add("threads", instance.loops.len());
-    report.add("max_connections", instance.config.max_connections);
+    report.add("max_connections", instance.max_connections());
     report.add("curr_connections", instance.connections());
-    report.add("accepting_conns", u8::from(instance.connections() < instance.config.max_connections));
+    report.add("accepting_conns", u8::from(instance.connections() < instance.max_connections()));
     report.add("total_commands", totals.requests());
     report.add("cmd_get", totals[Counter::GetHits] + totals[Counter::GetMisses]);
     report.add("cmd_touch", totals[Counter::TouchHits] + totals[Counter::TouchMisses]);
@@ -156,7 +156,7 @@ fn settings(instance: &Instance, report: &mut Report) {
     let config = &instance.config;
     let yes_no = |yes| if yes { "yes" } else { "no" };
     report.add("maxbytes", instance.store.memory_limit());
-    report.add("maxconns", config.max_connections);
+    report.add("maxconns", instance.max_connections());
     endpoints(config, report);
     report.add("verbosity", VERBOSITY_LEVELS.iter().rposition(|&level| level <= log::max_level()).unwrap_or(0));
     report.add("evictions", if config.when_full == WhenFull::Evict { "on" } else { "off" });
@@ -165,7 +165,7 @@ fn settings(instance: &Instance, report: &mut Report) {
     report.add("item_size_max", config.item_limit);
     report.add("value_size_max", instance.store.value_limit());
     report.add("client_flags_size", size_of::<u32>());
-    report.add("idle_timeout", config.idle_timeout.unwrap_or_default().as_secs());
+    report.add("idle_timeout", instance.idle_timeout().unwrap_or_default().as_secs());
     report.add("cas_enabled", "yes");
     report.add("track_sizes", "yes");
     // Monitors look for LRU tuning if this says yes.
@@ -180,7 +180,7 @@ fn settings(instance: &Instance, report: &mut Report) {
         report.add("memory_file", snapshot.path.as_os_str().as_encoded_bytes().escape_ascii());
     }
     report.add("io", if config.syscalls == Syscalls::Uring { "uring" } else { "plain" });
-    report.add("spin_us", config.spin.as_micros());
+    report.add("spin_us", instance.spin().as_micros());
 }
 
 fn endpoints(config: &Config, report: &mut Report) {

@@ -4,7 +4,7 @@
 //! crates refuse them, which is why this is written out.
 
 use memchr::memchr2;
-use mlua::{Error, Lua, LuaString, Result, Table, Value};
+use mlua::{Error, FromLua, Function, Lua, LuaString, Result, Table, Value};
 
 use super::limits::{Limits, MAX_DEPTH};
 use super::sandbox::Shared;
@@ -13,11 +13,70 @@ pub const NULL: Value = Value::NULL;
 /// Each escape's letter and the byte that it stands for.
 const ESCAPES: [(u8, u8); 8] =
     [(b'"', b'"'), (b'\\', b'\\'), (b'/', b'/'), (b'b', 8), (b'f', 12), (b'n', b'\n'), (b'r', b'\r'), (b't', b'\t')];
-/// An array with more places than this must be at least half full.
-const SPARSE_ARRAY_PLACES: i64 = 10;
+/// The field of a metatable that makes its table an array, even when it is empty.
+const ARRAY_MARK: &str = "__is_cjson_array";
 
-pub fn encode(lua: &Lua, shared: &Shared, value: Value) -> Result<LuaString> {
-    let mut encoder = Encoder { lua, limits: &shared.limits, out: Vec::new() };
+/// What becomes of NaN and the infinities.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum NotFinite {
+    Refused,
+    Written,
+    Null,
+}
+
+/// What a script has chosen through `json.lua`.
+pub struct Options {
+    /// An array with more places than `sparse_safe` is too sparse if it has over `sparse_ratio` for each entry.
+    /// It is then an object if `convert_sparse`, and otherwise an error.
+    convert_sparse: bool,
+    sparse_ratio: i64,
+    sparse_safe: i64,
+    encode_depth: usize,
+    decode_depth: usize,
+    /// `string.format` and its pattern, unless Lua's own 14 digits are wanted.
+    number_format: Option<(Function, String)>,
+    not_finite: NotFinite,
+    decode_invalid: bool,
+    marks_arrays: bool,
+}
+
+impl FromLua for Options {
+    fn from_lua(value: Value, _: &Lua) -> Result<Self> {
+        let Value::Table(chosen) = value else { return Ok(Self::DEFAULT) };
+        Ok(Self {
+            convert_sparse: chosen.get("convert_sparse")?,
+            sparse_ratio: chosen.get("sparse_ratio")?,
+            sparse_safe: chosen.get("sparse_safe")?,
+            encode_depth: MAX_DEPTH.min(chosen.get("encode_depth")?),
+            decode_depth: MAX_DEPTH.min(chosen.get("decode_depth")?),
+            number_format: Some((chosen.get("format")?, format!("%.{}g", chosen.get::<u8>("precision")?))),
+            not_finite: match chosen.get("encode_invalid")? {
+                Value::Boolean(false) => NotFinite::Refused,
+                Value::Boolean(true) => NotFinite::Written,
+                _ => NotFinite::Null,
+            },
+            decode_invalid: chosen.get("decode_invalid")?,
+            marks_arrays: chosen.get("marks_arrays")?,
+        })
+    }
+}
+
+impl Options {
+    const DEFAULT: Self = Self {
+        convert_sparse: false,
+        sparse_ratio: 2,
+        sparse_safe: 10,
+        encode_depth: MAX_DEPTH,
+        decode_depth: MAX_DEPTH,
+        number_format: None,
+        not_finite: NotFinite::Refused,
+        decode_invalid: true,
+        marks_arrays: false,
+    };
+}
+
+pub fn encode(lua: &Lua, shared: &Shared, (value, options): (Value, Options)) -> Result<LuaString> {
+    let mut encoder = Encoder { lua, limits: &shared.limits, options, out: Vec::new() };
     encoder.value(value, 0)?;
     lua.create_string(encoder.out)
 }
@@ -25,6 +84,7 @@ pub fn encode(lua: &Lua, shared: &Shared, value: Value) -> Result<LuaString> {
 struct Encoder<'a> {
     lua: &'a Lua,
     limits: &'a Limits,
+    options: Options,
     out: Vec<u8>,
 }
 
@@ -37,17 +97,29 @@ impl Encoder<'_> {
         match value {
             Value::Nil | Value::LightUserData(_) => self.out.extend_from_slice(b"null"),
             Value::Boolean(truth) => self.out.extend_from_slice(if truth { b"true" } else { b"false" }),
-            Value::Number(number) if !number.is_finite() => return Err(unfit("number", "must not be NaN or Inf")),
-            // Lua writes 14 digits, as cjson does.
-            Value::Number(_) | Value::Integer(_) => {
-                self.out.extend_from_slice(&self.lua.unpack::<LuaString>(value)?.as_bytes())
+            Value::Number(number) if !number.is_finite() && self.options.not_finite == NotFinite::Null => {
+                self.out.extend_from_slice(b"null")
             }
+            Value::Number(_) | Value::Integer(_) => self.out.extend_from_slice(&self.numeral(value)?.as_bytes()),
             Value::String(text) => self.string(&text.as_bytes())?,
-            Value::Table(_) if depth == MAX_DEPTH => return Err(unfit("table", "excessive nesting")),
+            Value::Table(_) if depth == self.options.encode_depth => {
+                return Err(Error::runtime(format!("Cannot serialise, excessive nesting ({})", depth + 1)));
+            }
             Value::Table(table) => self.table(&table, depth + 1)?,
             other => return Err(unfit(other.type_name(), "type not supported")),
         }
         self.limits.spend_on_text(self.out.len())
+    }
+
+    fn numeral(&self, number: Value) -> Result<LuaString> {
+        match (&number, &self.options.number_format) {
+            (Value::Number(number), _) if !number.is_finite() && self.options.not_finite == NotFinite::Refused => {
+                Err(unfit("number", "must not be NaN or Inf"))
+            }
+            (Value::Number(number), _) if number.is_nan() => self.lua.create_string("nan"),
+            (_, Some((format, pattern))) => format.call((pattern.as_str(), number)),
+            (_, None) => self.lua.unpack(number),
+        }
     }
 
     fn string(&mut self, text: &[u8]) -> Result<()> {
@@ -66,22 +138,39 @@ impl Encoder<'_> {
         Ok(())
     }
 
-    fn table(&mut self, table: &Table, depth: usize) -> Result<()> {
+    /// `None` for a table that is written as an object.
+    fn array_len(&self, table: &Table) -> Result<Option<i64>> {
+        if table.metatable().map(|metatable| metatable.raw_get(ARRAY_MARK)).transpose()? == Some(true) {
+            return Ok(Some(table.raw_len() as i64));
+        }
         let (mut entries, mut places) = (0, Some(0));
         table.for_each(|key: Value, _: Value| {
             entries += 1;
             places = places.zip(key.as_i64().filter(|&index| index > 0)).map(|(most, index)| index.max(most));
             self.limits.spend_on_value()
         })?;
+        let Options { convert_sparse, sparse_ratio, sparse_safe, .. } = self.options;
         match places {
-            Some(places) if places > SPARSE_ARRAY_PLACES.max(2 * entries) => {
-                return Err(unfit("table", "excessively sparse array"));
-            }
-            Some(places @ 1..) => {
-                for index in 1..=places {
-                    self.out.push(if index == 1 { b'[' } else { b',' });
-                    self.value(table.raw_get(index)?, depth)?;
+            Some(places) if sparse_ratio > 0 && places > sparse_safe.max(sparse_ratio * entries) => {
+                if convert_sparse {
+                    Ok(None)
+                } else {
+                    Err(unfit("table", "excessively sparse array"))
                 }
+            }
+            places => Ok(places.filter(|&places| places > 0)),
+        }
+    }
+
+    fn table(&mut self, table: &Table, depth: usize) -> Result<()> {
+        match self.array_len(table)? {
+            Some(places) => {
+                self.out.push(b'[');
+                for index in 1..=places {
+                    self.value(table.raw_get(index)?, depth)?;
+                    self.out.push(b',');
+                }
+                self.out.pop_if(|last| *last == b',');
                 self.out.push(b']');
             }
             _ => {
@@ -104,16 +193,29 @@ impl Encoder<'_> {
     }
 }
 
-pub fn decode(lua: &Lua, shared: &Shared, text: LuaString) -> Result<Value> {
+pub fn decode(lua: &Lua, shared: &Shared, (text, options): (LuaString, Options)) -> Result<Value> {
     let text = &*text.as_bytes();
-    let mut decoder = Decoder { lua, limits: &shared.limits, len: text.len(), rest: text };
+    let mut decoder = Decoder { lua, limits: &shared.limits, options, len: text.len(), rest: text };
     let value = decoder.value(0)?;
     if decoder.rest.trim_ascii_start().is_empty() { Ok(value) } else { Err(decoder.expected("the end")) }
+}
+
+/// cjson's invalid numbers are those that start with a plus sign, a word, `0x` or a needless zero.
+fn number(text: &str, takes_invalid: bool) -> Option<f64> {
+    let unsigned = text.strip_prefix(['-', '+']).unwrap_or(text);
+    let is_invalid = matches!(unsigned.as_bytes(), [b'0', b'0'..=b'9' | b'x' | b'X', ..] | [b'A'..=b'z', ..]);
+    if !takes_invalid && (is_invalid || text.starts_with('+')) {
+        return None;
+    }
+    let Some(digits) = unsigned.strip_prefix("0x").or(unsigned.strip_prefix("0X")) else { return text.parse().ok() };
+    let magnitude = u64::from_str_radix(digits, 16).ok()? as f64;
+    Some(if text.starts_with('-') { -magnitude } else { magnitude })
 }
 
 struct Decoder<'a> {
     lua: &'a Lua,
     limits: &'a Limits,
+    options: Options,
     len: usize,
     rest: &'a [u8],
 }
@@ -138,7 +240,7 @@ impl Decoder<'_> {
 
     fn value(&mut self, depth: usize) -> Result<Value> {
         self.limits.spend_on_value()?;
-        if depth > MAX_DEPTH {
+        if depth == self.options.decode_depth && matches!(self.rest.trim_ascii_start(), [b'[' | b'{', ..]) {
             return Err(Error::runtime("Found too many nested data structures"));
         }
         match () {
@@ -156,7 +258,8 @@ impl Decoder<'_> {
             _ => {
                 let len =
                     self.rest.iter().take_while(|byte| byte.is_ascii_alphanumeric() || b"+-.".contains(byte)).count();
-                let number = str::from_utf8(&self.rest[..len]).ok().and_then(|digits| digits.parse().ok());
+                let digits = str::from_utf8(&self.rest[..len]).ok();
+                let number = digits.and_then(|digits| number(digits, self.options.decode_invalid));
                 let number = number.ok_or_else(|| self.expected("value"))?;
                 self.rest = &self.rest[len..];
                 Ok(Value::Number(number))
@@ -166,6 +269,9 @@ impl Decoder<'_> {
 
     fn members(&mut self, closer: &str, member: impl Fn(&mut Self, &Table) -> Result<()>) -> Result<Value> {
         let table = self.lua.create_table()?;
+        if self.options.marks_arrays && closer == "]" {
+            table.set_metatable(Some(self.lua.create_table_from([(ARRAY_MARK, true)])?))?;
+        }
         if !self.take(closer) {
             member(self, &table)?;
             while self.take(",") {

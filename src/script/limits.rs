@@ -41,6 +41,11 @@ fn wall_time() -> Duration {
     read(ClockId::MonotonicCoarse)
 }
 
+/// That of this thread.
+pub fn processor_time() -> Duration {
+    read(ClockId::ThreadCPUTime)
+}
+
 #[derive(Default)]
 pub struct Limits {
     time_limit: Cell<Duration>,
@@ -86,7 +91,7 @@ impl Limits {
 
     #[cold]
     fn check_cpu_time(&self) -> Result<()> {
-        let now = read(ClockId::ThreadCPUTime);
+        let now = processor_time();
         let start = self.cpu_start.get().unwrap_or(now);
         self.cpu_start.set(Some(start));
         let used = now - start;

@@ -194,13 +194,46 @@ string_methods.__index, string_methods.__metatable = strings, false
 local redis = {
     LOG_DEBUG = 0, LOG_VERBOSE = 1, LOG_NOTICE = 2, LOG_WARNING = 3,
     REDIS_VERSION = native.version,
+    REDIS_VERSION_NUM = native.version_number,
+    REPL_NONE = 0, REPL_AOF = 1, REPL_REPLICA = 2, REPL_SLAVE = 2, REPL_ALL = 3,
     call = native.call,
-    log = native.log,
     setresp = native.setresp,
-    sha1hex = native.sha1hex,
     -- Scripts written for Redis 3 to 6 call this before they read the time.
     replicate_commands = function() return true end,
+    -- As in Redis when no debugger is attached.
+    breakpoint = function() return false end,
+    debug = function() end,
 }
+
+local function fail(text) error({ err = "ERR " .. text }) end
+
+local function is_text(value) return type(value) == "string" or type(value) == "number" end
+
+function redis.log(...)
+    local count, level = select("#", ...), tonumber((...) or false)
+    if count < 2 then fail("redis.log() requires two arguments or more.") end
+    if not level then fail("First argument must be a number (log level).") end
+    if not (level > -1 and level < 4) then fail("Invalid log level.") end
+    local arguments, words = { ... }, {}
+    for at = 2, count do
+        if is_text(arguments[at]) then words[#words + 1] = arguments[at] end
+    end
+    native.log(concat(words, " "))
+end
+
+function redis.sha1hex(...)
+    if select("#", ...) ~= 1 then fail("wrong number of arguments") end
+    return (native.sha1hex(is_text(...) and ... or ""))
+end
+
+-- There is no replica or append-only file for it to keep writes from.
+function redis.set_repl(...)
+    if select("#", ...) ~= 1 then fail("redis.set_repl() requires one argument.") end
+    local targets = tonumber((...)) or 0
+    if not (targets > -1 and targets < 4) then
+        fail("Invalid replication flags. Use REPL_AOF, REPL_REPLICA, REPL_ALL or REPL_NONE.")
+    end
+end
 
 function redis.pcall(...)
     local succeeded, reply = pcall(native.call, ...)
@@ -223,10 +256,13 @@ end
 
 -- The globals
 
+local cjson, reset_cjson = native.new_cjson()
+
 local globals = {
     bit = freeze(native.bit),
-    cjson = freeze { encode = native.encode, decode = native.decode, null = native.null },
+    cjson = freeze(cjson),
     math = freeze(math),
+    os = freeze { clock = native.clock },
     redis = freeze(redis),
     string = freeze(strings),
     table = freeze(tables),
@@ -260,5 +296,6 @@ setmetatable(globals, {
 
 return globals._G, function(script, keys, arguments)
     globals.KEYS, globals.ARGV = keys, arguments
+    reset_cjson()
     return xpcall(script, locate)
 end

@@ -10,7 +10,7 @@ use mlua::{
 
 use super::call::{self, Call};
 use super::convert::{self, Fields};
-use super::limits::{Abort, Limits, MEMORY_LIMIT_BYTES};
+use super::limits::{Abort, Limits, MAX_DEPTH, MEMORY_LIMIT_BYTES, processor_time};
 use super::{Failure, Host, Invocation, Sha, Sink, bit, json, pattern};
 use crate::{REDIS_VERSION, sys};
 
@@ -243,7 +243,7 @@ fn native_functions(lua: &Lua, shared: &Rc<Shared>) -> Result<Table> {
         shared.resp3.set(version == 3);
         if matches!(version, 2 | 3) { Ok(()) } else { Err(Error::runtime("RESP version must be 2 or 3.")) }
     };
-    let log = |_: &Lua, (_level, text): (i64, LuaString)| {
+    let log = |_: &Lua, text: LuaString| {
         log::debug!("a script says: {}", text.as_bytes().escape_ascii());
         Ok(())
     };
@@ -263,6 +263,7 @@ fn native_functions(lua: &Lua, shared: &Rc<Shared>) -> Result<Table> {
         ("encode", with_shared(lua, shared, json::encode)?),
         ("decode", with_shared(lua, shared, json::decode)?),
         ("log", lua.create_function(log)?),
+        ("clock", lua.create_function(|_, ()| Ok(processor_time().as_secs_f64()))?),
         ("sha1hex", with_shared(lua, shared, sha1hex)?),
     ])?;
     native.set("null", json::NULL)?;
@@ -270,5 +271,9 @@ fn native_functions(lua: &Lua, shared: &Rc<Shared>) -> Result<Table> {
     native.set("memory_limit", MEMORY_LIMIT_BYTES)?;
     native.set("no_memory", NO_MEMORY)?;
     native.set("version", REDIS_VERSION)?;
+    let parts = REDIS_VERSION.split('.').map(|part| part.parse::<u32>().expect("a version has numbers"));
+    native.set("version_number", parts.fold(0, |number, part| number << 8 | part))?;
+    native.set("max_depth", MAX_DEPTH)?;
+    native.set("new_cjson", lua.load(include_str!("json.lua")).set_name("=cjson").call::<Function>(&native)?)?;
     Ok(native)
 }

@@ -61,7 +61,7 @@ impl Acceptor {
                     None => Ok(None),
                 };
                 let outcome = match accepted {
-                    Ok(Some((socket, _))) if instance.connections() >= instance.config.max_connections => {
+                    Ok(Some((socket, _))) if instance.connections() >= instance.max_connections() => {
                         refuse(socket, counters);
                         Ok(())
                     }

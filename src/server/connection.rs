@@ -10,7 +10,7 @@ use super::buffers::{BUFFER_BYTES, Buffers};
 use super::output::Output;
 use super::tls::{RECORD_BYTES, TlsFilter};
 use crate::command::Context;
-use crate::instance::{Counter, Counters};
+use crate::instance::{Buffered, Counter, Counters};
 use crate::protocol::Session;
 use crate::protocol::driver::{Scouted, Status};
 
@@ -194,6 +194,7 @@ impl Connection {
             let unread = self.input.to_vec();
             buffers.put_back_input(std::mem::replace(&mut self.input, unread));
         }
+        self.show_buffers();
         match self.status {
             _ if self.blocked => Next::Event,
             _ if !self.output.is_empty() => Next::Turn,
@@ -201,8 +202,19 @@ impl Connection {
             Status::NeedsMemory => Next::Memory,
             Status::NeedsInput if self.ended => Next::Close,
             Status::NeedsInput if !self.readable => Next::Event,
+            Status::Parked if self.hung_up && self.session.ends_with_its_client() => Next::Close,
             Status::Parked => Next::Event,
             Status::NeedsInput | Status::Busy => Next::Turn,
+        }
+    }
+
+    /// For the list of clients. Most connections hold nothing between turns, and write nothing here.
+    #[inline]
+    fn show_buffers(&self) {
+        let (client, total) = (&self.session.client, self.heap_bytes());
+        if total > 0 || client.buffered_bytes() > 0 {
+            let (input, input_room) = (self.input.len() - self.consumed, self.input.capacity() - self.input.len());
+            client.set_buffered(Buffered { input, input_room, output: self.output.unsent_bytes(), total });
         }
     }
 

@@ -81,7 +81,7 @@ impl<'s> EventLoop<'s> {
             state: &instance.loops[number],
             control,
             cx: Context::new(instance, number),
-            waiter: Waiter::new(poll, instance.config.spin),
+            waiter: Waiter::new(poll),
             acceptor,
             io,
             // Room that is never used is never resident, whereas growing would leave the old copies in the heap.
@@ -104,7 +104,7 @@ impl<'s> EventLoop<'s> {
         let mut events = Events::with_capacity(EVENTS_PER_TURN);
         while !self.control.is_stopping() {
             let timeout = self.timeout();
-            self.waiter.wait(&mut events, timeout);
+            self.waiter.wait(&mut events, timeout, self.cx.instance.spin());
             let started = Instant::now();
             self.turn(&events);
             let busy_us = started.elapsed().as_micros() as u64;
@@ -174,7 +174,7 @@ impl<'s> EventLoop<'s> {
                 Message::Accepted(accepted) => self.open(*accepted),
                 Message::Wake(connection) => self.wake(connection),
                 Message::Close(connection) if self.is_open(connection) => self.close(connection.slot),
-                Message::Close(_) => {}
+                Message::Close(_) | Message::Barrier(_) => {}
                 Message::Upkeep => self.upkeep = Upkeep::Busy,
             }
         }
@@ -366,7 +366,9 @@ impl<'s> EventLoop<'s> {
         let now_ms = self.now_ms;
         for number in self.budget.offenders(&self.connections, now_ms) {
             let connection = &self.connections[number];
-            if self.budget.must_close(&connection.account, polled_ms) {
+            if self.budget.must_close(&connection.account, polled_ms)
+                && !connection.session.client.is_spared.load(Relaxed)
+            {
                 let (id, bytes) = (connection.session.client.id, connection.heap_bytes());
                 log::debug!("closing connection {id}, which holds {bytes} bytes while connections are over budget");
                 self.cx.counters.count(Counter::BudgetCloses);
@@ -393,7 +395,7 @@ impl<'s> EventLoop<'s> {
         if self.budget.has_spare() && std::mem::take(&mut self.read_ahead_put_off) {
             self.numbers_of(Connection::wants_read_ahead).into_iter().for_each(|number| self.make_ready(number));
         }
-        if let Some(timeout) = self.cx.instance.config.idle_timeout.filter(|_| is_new_second) {
+        if let Some(timeout) = self.cx.instance.idle_timeout().filter(|_| is_new_second) {
             let is_idle = |connection: &Connection| {
                 let active_ms =
                     connection.session.client.last_active_ms.load(Relaxed).max(connection.account.progress_ms());

@@ -14,13 +14,12 @@ const WAITS_PER_FAILURE: u32 = 32;
 
 pub struct Waiter {
     poll: Poll,
-    longest_spin: Duration,
     allowance: Allowance,
 }
 
 impl Waiter {
-    pub fn new(poll: Poll, longest_spin: Duration) -> Self {
-        Self { poll, longest_spin, allowance: Allowance::default() }
+    pub fn new(poll: Poll) -> Self {
+        Self { poll, allowance: Allowance::default() }
     }
 
     pub fn registry(&self) -> &Registry {
@@ -28,8 +27,8 @@ impl Waiter {
     }
 
     /// `events` holds those of the last wait. If there were none the loop is idle, and does not spin.
-    pub fn wait(&mut self, events: &mut Events, timeout: Duration) {
-        let longest_spin = self.longest_spin.min(timeout);
+    pub fn wait(&mut self, events: &mut Events, timeout: Duration, longest_spin: Duration) {
+        let longest_spin = longest_spin.min(timeout);
         if !events.is_empty() && !longest_spin.is_zero() && self.allowance.may_spin() {
             if self.spin(events, longest_spin) {
                 return;

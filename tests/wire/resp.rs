@@ -217,7 +217,9 @@ fn every_command_survives_awkward_arguments_inside_and_outside_a_transaction() {
             let mut request: Vec<&str> = command.name.split('|').collect();
             let len = usize::from(command.arity.unsigned_abs()) + [0, 0, 1, 2][round % 4];
             request.resize_with(len, || words[random.usize(..words.len())]);
-            let requests = [&["MULTI"][..], &request, &["EXEC"], &request, &["RESET"]];
+            // Outside a transaction, these would stop the connection for as long as their words say.
+            let again = if ["wait", "client|pause"].contains(&command.name) { &["PING"][..] } else { &request };
+            let requests = [&["MULTI"][..], &request, &["EXEC"], again, &["RESET"]];
             client.send(requests.map(resp_command).concat());
             assert_eq!(requests.map(|_| client.resp())[4], Resp::Simple("RESET".into()), "{request:?}");
         }

@@ -96,9 +96,12 @@ fn scripts_reach_nothing_outside_and_leave_nothing_behind() {
     let server = TestServer::start();
     let mut client = server.connect();
     let absent =
-        "io os debug package require module dofile loadfile load loadstring getfenv setfenv newproxy coroutine print";
+        "io debug package require module dofile loadfile load loadstring getfenv setfenv newproxy coroutine print";
     for name in absent.split(' ') {
         assert_refused(client.call(&["EVAL", &format!("return {name}"), "0"]), "ERR user_script:1: Script attempted");
+    }
+    for name in ["execute", "exit", "getenv", "remove", "rename", "tmpname", "setlocale", "date", "time"] {
+        assert_eq!(client.eval(&format!("return type(os.{name})"), &[]), Resp::bulk("nil"), "os.{name}");
     }
     let changes = [
         "left = 1",

@@ -28,6 +28,13 @@ pub struct Request<'a> {
     flags: Words<'a>,
 }
 
+impl Request<'_> {
+    /// Whether it can neither change an item's value or expiry, nor create one.
+    pub fn only_reads(&self) -> bool {
+        matches!(self.command, Command::Get | Command::Debug) && !{ self.flags }.any(|flag| b"NT".contains(&flag[0]))
+    }
+}
+
 /// Reads the words after any command but `ms`.
 #[inline(always)]
 pub(super) fn parse<'a>(command: Command<'a>, mut words: Words<'a>) -> text::Request<'a> {

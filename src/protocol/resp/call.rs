@@ -51,7 +51,22 @@ impl<'c, 's> Call<'c, 's> {
             Ok(command) => _ = self.answer(command, |call| call.run_handler(args, key)),
             // A web page can make a browser post commands to a loopback port.
             Err(_) if is(args[0], "post") || is(args[0], "host:") => self.flow = Flow::Close,
-            Err(error) => self.reject(named, error),
+            Err(error) => {
+                self.count_if_unsupported(named, args);
+                self.reject(named, error);
+            }
+        }
+    }
+
+    /// Call it for a request that has been refused.
+    #[cold]
+    pub fn count_if_unsupported(&mut self, named: Option<&Command>, args: Args) {
+        match (named, args.get(1)) {
+            (None, _) => self.cx.count_resp_unsupported(&args[..1]),
+            (Some(parent), Some(word)) if parent.has_subcommands && parent.subcommand(word).is_none() => {
+                self.cx.count_resp_unsupported(&args[..2]);
+            }
+            _ => {}
         }
     }
 
@@ -75,8 +90,10 @@ impl<'c, 's> Call<'c, 's> {
     /// Runs a client's own command, and answers whatever comes of it.
     #[inline(always)]
     pub fn answer(&mut self, command: &'static Command, handler: impl FnOnce(&mut Self) -> Outcome) -> Flow {
-        if let Err(error) = self.attempt(command, handler) {
-            self.answer_error(error);
+        match self.attempt(command, self.cx.counters.of_command(command.id, CommandCounter::Calls), handler) {
+            Ok(()) if self.flow.repeats() => {}
+            Ok(()) => self.count_call(),
+            Err(error) => self.answer_error(error),
         }
         self.flow
     }
@@ -89,16 +106,23 @@ impl<'c, 's> Call<'c, 's> {
                 self.flow = Flow::Park;
             }
             ErrorKind::Budget if self.cx.is_over_budget => self.flow = Flow::WaitForMemory,
-            _ => self.fail_command(error),
+            _ => {
+                self.count_call();
+                self.cx.counters.add_to_command(self.command.id, CommandCounter::Failed, 1);
+                self.fail(error);
+            }
         }
     }
 
     /// Runs a command of a transaction or script. An error that is not the command's own must end that.
     #[inline]
     pub fn run_nested(&mut self, command: &'static Command, args: Args, key: Option<Key>) -> Outcome {
+        let calls = self.cx.counters.of_command(command.id, CommandCounter::Calls) + self.cx.deferred_calls(command.id);
         let mut call = Call::new(self.state, self.cx, self.client, self.out.bytes);
-        match call.attempt(command, |call| call.run_handler(args, key.as_ref())) {
-            Err(error) if error.kind == ErrorKind::Command => call.fail_command(error),
+        let outcome = call.attempt(command, calls, |call| call.run_handler(args, key.as_ref()));
+        call.cx.defer_call(command.id, outcome.is_err());
+        match outcome {
+            Err(error) if error.kind == ErrorKind::Command => call.fail(error),
             outcome => outcome?,
         }
         Ok(())
@@ -112,36 +136,43 @@ impl<'c, 's> Call<'c, 's> {
         Ok(())
     }
 
+    /// Runs a handler, and times it if `calls`, the number of calls before this one, says so.
     #[inline(always)]
-    fn attempt(&mut self, command: &'static Command, handler: impl FnOnce(&mut Self) -> Outcome) -> Outcome {
-        let (counters, start) = (self.cx.counters, self.out.bytes.len());
-        let calls = counters.of_command(command.id, CommandCounter::Calls);
+    fn attempt(
+        &mut self,
+        command: &'static Command,
+        calls: u64,
+        handler: impl FnOnce(&mut Self) -> Outcome,
+    ) -> Outcome {
+        let start = self.out.bytes.len();
         let timer = calls.is_multiple_of(CALLS_PER_TIMING).then(Instant::now);
         self.command = command;
         let outcome = handler(self);
         if let Some(timer) = timer {
-            counters.add_to_command(command.id, CommandCounter::Timed, 1);
-            counters.add_to_command(command.id, CommandCounter::TimedNs, timer.elapsed().as_nanos() as u64);
+            self.add_time(timer, command, calls);
         }
-        match outcome {
-            Ok(()) if self.flow.repeats() => {}
-            Ok(()) => self.count_call(),
-            Err(_) => self.out.bytes.truncate(start),
+        if outcome.is_err() {
+            self.out.bytes.truncate(start);
         }
         outcome
+    }
+
+    #[cold]
+    fn add_time(&self, timer: Instant, command: &Command, calls: u64) {
+        if self.flow.repeats() {
+            return;
+        }
+        let time = timer.elapsed();
+        self.cx.counters.add_to_command(command.id, CommandCounter::Timed, 1);
+        self.cx.counters.add_to_command(command.id, CommandCounter::TimedNs, time.as_nanos() as u64);
+        // It stands for the calls since the last one that was timed.
+        self.cx.add_command_time(command.id, time, calls.clamp(1, CALLS_PER_TIMING));
     }
 
     #[inline(always)]
     fn count_call(&self) {
         self.cx.counters.add_to_command(self.command.id, CommandCounter::Calls, 1);
         self.cx.counters.count(Counter::RespRequests);
-    }
-
-    #[cold]
-    fn fail_command(&mut self, error: Error) {
-        self.count_call();
-        self.cx.counters.add_to_command(self.command.id, CommandCounter::Failed, 1);
-        self.fail(error);
     }
 
     /// Runs the command's handler, in the scope of its keys if it wants that.
@@ -185,7 +216,9 @@ impl<'c, 's> Call<'c, 's> {
 
     #[cold]
     pub fn fail(&mut self, error: Error) {
-        self.cx.counters.count(Counter::RespErrors);
+        if !error.is_counted {
+            self.cx.count_resp_error(error.line.as_bytes());
+        }
         self.out.error(error.line.as_bytes());
     }
 
@@ -195,13 +228,18 @@ impl<'c, 's> Call<'c, 's> {
         let (command, is_nested, db, resp3) = (self.command, self.cx.is_in_scope(), self.state.db, self.state.resp3);
         let rewind = |state: &mut Resp, cx: &mut Context| {
             state.select(db, cx, self.client);
-            state.resp3 = resp3;
+            if state.resp3 != resp3 {
+                state.choose_version(resp3, self.client);
+            }
             if !is_nested {
                 cx.end_run(false, self.client);
             }
         };
         let outcome = self.cx.atomically(scope.undoable(), self.out.bytes, |cx, out| {
             rewind(self.state, cx);
+            if !is_nested {
+                cx.discard_deferred();
+            }
             let outcome = work(&mut Call { command, ..Call::new(self.state, cx, self.client, out) });
             if !is_nested && outcome.as_ref().is_err_and(|error| error.kind != ErrorKind::Command) {
                 cx.abort();
@@ -211,6 +249,10 @@ impl<'c, 's> Call<'c, 's> {
         let outcome = outcome.unwrap_or_else(|halt| Err(halt.into())).inspect_err(|_| rewind(self.state, self.cx));
         if !is_nested {
             self.cx.end_run(true, self.client);
+            match &outcome {
+                Err(error) if error.kind != ErrorKind::Command => self.cx.discard_deferred(),
+                _ => self.cx.commit_deferred(self.client),
+            }
         }
         outcome
     }
@@ -242,6 +284,12 @@ impl<'c, 's> Call<'c, 's> {
     pub fn arity_error(&self) -> Error {
         Error::arity(self.command.name)
     }
+
+    /// For a subcommand with too many words, where its arity does not say so.
+    pub fn subcommand_error(args: Args) -> Error {
+        let (parent, name) = (quoted(args[0]).to_uppercase(), quoted(args[1]));
+        format!("ERR unknown subcommand or wrong number of arguments for '{name}'. Try {parent} HELP.").into()
+    }
 }
 
 /// Finds the subcommand, if there is one, and checks the number of words and the keys' lengths.
@@ -262,9 +310,8 @@ pub fn resolve(named: Option<&'static Command>, args: Args) -> Outcome<&'static 
 }
 
 fn subcommand(parent: &Command, word: &[u8]) -> Outcome<&'static Command> {
-    let found = parent.subcommands().find(|(name, _)| is(word, name));
     let unknown = || format!("ERR unknown subcommand '{}'. Try {} HELP.", quoted(word), parent.name.to_uppercase());
-    Ok(found.ok_or_else(unknown)?.1)
+    Ok(parent.subcommand(word).ok_or_else(unknown)?)
 }
 
 #[cold]

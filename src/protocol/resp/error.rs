@@ -10,6 +10,8 @@ pub struct Error {
     /// Without its leading `-`.
     pub line: Cow<'static, str>,
     pub kind: ErrorKind,
+    /// A script is passing on the error of a command that it called, which has been counted as that.
+    pub is_counted: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,18 +35,22 @@ pub const NOT_FINITE: Error = Error::fixed("ERR increment would produce NaN or I
 pub const TOO_LARGE_FOR_REDIS: Error = Error::fixed(TOO_LARGE_LINE);
 pub const TOO_LARGE: Error = Error::limit(TOO_LARGE_LINE);
 pub const KEY_TOO_LONG: Error = Error::limit("ERR key exceeds maximum allowed size (64 KiB)");
-pub const REPLY_TOO_LARGE: Error = Error { line: Cow::Borrowed(REPLY_TOO_LARGE_LINE), kind: ErrorKind::Budget };
+pub const REPLY_TOO_LARGE: Error = Error::new(Cow::Borrowed(REPLY_TOO_LARGE_LINE), ErrorKind::Budget);
 pub const REPLY_TOO_LARGE_LINE: &str = "ERR reply exceeds the memory budget for connections";
 const TOO_LARGE_LINE: &str = "ERR string exceeds maximum allowed size (proto-max-bulk-len)";
 const NO_ROOM_LINE: &str = "OOM command not allowed when used memory > 'maxmemory'.";
 
 impl Error {
+    const fn new(line: Cow<'static, str>, kind: ErrorKind) -> Self {
+        Self { line, kind, is_counted: false }
+    }
+
     pub const fn fixed(text: &'static str) -> Self {
-        Self { line: Cow::Borrowed(text), kind: ErrorKind::Command }
+        Self::new(Cow::Borrowed(text), ErrorKind::Command)
     }
 
     pub const fn limit(text: &'static str) -> Self {
-        Self { line: Cow::Borrowed(text), kind: ErrorKind::Limit }
+        Self::new(Cow::Borrowed(text), ErrorKind::Limit)
     }
 
     pub fn into_limit(self) -> Self {
@@ -69,7 +75,7 @@ impl From<&'static str> for Error {
 
 impl From<String> for Error {
     fn from(text: String) -> Self {
-        Self { line: text.into(), kind: ErrorKind::Command }
+        Self::new(text.into(), ErrorKind::Command)
     }
 }
 
@@ -92,6 +98,6 @@ impl From<Refusal> for Error {
 
 impl From<Halt> for Error {
     fn from(halt: Halt) -> Self {
-        Self { line: NO_ROOM_LINE.into(), kind: ErrorKind::Halted(halt) }
+        Self::new(NO_ROOM_LINE.into(), ErrorKind::Halted(halt))
     }
 }

@@ -56,6 +56,8 @@ pub enum KeySpec {
     },
     /// The third word counts the keys that follow it. It may reach any other too.
     Counted,
+    /// The second word counts the pairs of a key and a value that follow it.
+    CountedPairs,
 }
 
 impl KeySpec {
@@ -77,6 +79,7 @@ impl KeySpec {
             Self::At { first, last: last @ 0.., step } => (first.into()..last as usize + 1, step),
             Self::At { first, last, step } => (first.into()..(args.len() + 1).saturating_add_signed(last.into()), step),
             Self::Counted => (3..(number::unsigned(args[2]).unwrap_or(0) as usize).saturating_add(3), 1),
+            Self::CountedPairs => (2..(number::unsigned(args[1]).unwrap_or(0) as usize).min(args.len()) * 2 + 2, 2),
         };
         args.get(range).unwrap_or_default().iter().copied().step_by(step.into())
     }
@@ -92,8 +95,17 @@ impl Command {
         matches!(self.name, "auth" | "hello" | "quit" | "reset")
     }
 
+    /// Whether it may change a key by itself, which `EXEC` does not.
+    pub(super) fn may_write(&self) -> bool {
+        self.role == Role::Write || matches!(self.name, "eval" | "evalsha" | "delprefix")
+    }
+
     pub fn is_subcommand(&self) -> bool {
         self.name.contains('|')
+    }
+
+    pub(super) fn subcommand(&self, word: &[u8]) -> Option<&'static Command> {
+        self.subcommands().find(|(name, _)| word.eq_ignore_ascii_case(name.as_bytes())).map(|(_, row)| row)
     }
 
     /// Each with its own part of the name. They follow their parent in the table.

@@ -28,8 +28,9 @@ use transaction::Transaction;
 
 use super::driver::{Flow, Parsed, Protocol, Resume};
 use super::login::Login;
+use super::pause::Pausable;
 use crate::command::Context;
-use crate::instance::{Client, Counter};
+use crate::instance::{Client, Counter, Held};
 use crate::store::Key;
 
 /// What a request or a transaction may hold besides one value of the largest size.
@@ -39,10 +40,23 @@ fn request_limit(cx: &Context) -> usize {
     cx.instance.store.value_limit() + REQUEST_MARGIN_BYTES
 }
 
+/// What `CLIENT REPLY` has asked for.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Replies {
+    #[default]
+    On,
+    Off,
+    /// For this many requests, counting the running one.
+    Skip(u8),
+}
+
 #[derive(Default)]
 pub struct Resp {
     db: u8,
     resp3: bool,
+    replies: Replies,
+    /// There is a transaction, or replies are not on. It spares `GET` and `SET` from asking both.
+    is_in_a_mode: bool,
     /// How many arguments of a refused request are still to be thrown away.
     to_skip: u32,
     /// Present from `WATCH` or `MULTI` until the transaction ends.
@@ -63,6 +77,23 @@ impl Resp {
         client.db.store(db, Relaxed);
     }
 
+    fn choose_version(&mut self, resp3: bool, client: &Client) {
+        self.resp3 = resp3;
+        client.resp_version.store(2 + u8::from(resp3), Relaxed);
+    }
+
+    /// Follows a request that ran in a mode, or entered one. Its reply starts at `replied`.
+    fn update_mode(&mut self, is_answered: bool, client: &Client, out: &mut Vec<u8>, replied: usize) {
+        if self.replies != Replies::On {
+            out.truncate(replied);
+        }
+        if let (Replies::Skip(count), true) = (self.replies, is_answered) {
+            self.replies = if count > 1 { Replies::Skip(count - 1) } else { Replies::On };
+        }
+        client.set_transaction(self.transaction.as_ref().map_or((None, 0), |transaction| transaction.sizes()));
+        self.is_in_a_mode = self.transaction.is_some() || self.replies != Replies::On;
+    }
+
     #[inline(never)]
     fn execute_other(
         &mut self,
@@ -72,6 +103,7 @@ impl Resp {
         client: &Client,
         out: &mut Vec<u8>,
     ) -> Flow {
+        let replied = out.len();
         let mut call = Call::new(self, cx, client, out);
         match *request {
             Request::Get { key: name } => call.dispatch(Some(lookup::GET), &[b"GET", name], key),
@@ -95,7 +127,35 @@ impl Resp {
             Request::Empty => {}
             Request::Broken(fault) => call.hang_up(&fault.to_string()),
         }
-        call.flow
+        let flow = call.flow;
+        if self.is_in_a_mode || self.transaction.is_some() || self.replies != Replies::On {
+            let is_answered = !flow.repeats() && !matches!(request, Request::Skipped | Request::Empty);
+            self.update_mode(is_answered, client, out, replied);
+        }
+        flow
+    }
+}
+
+impl Pausable for Resp {
+    fn is_held(&self, request: &Request, held: Held) -> bool {
+        let named = |name: Option<&[u8]>, word: Option<&[u8]>| {
+            let command = find(name?)?;
+            word.and_then(|word| command.subcommand(word)).or(Some(command))
+        };
+        let command = match *request {
+            Request::Set { .. } => return true,
+            Request::Array { mut words, .. } => named(words.next(), words.next()),
+            Request::Inline(line) => inline::split(line)
+                .and_then(|words| named(words.first().map(Vec::as_slice), words.get(1).map(Vec::as_slice))),
+            _ => None,
+        };
+        match command.map(|command| command.name) {
+            // Unlike Redis, which leaves no way to end a pause of all requests.
+            Some("client|pause" | "client|unpause") => false,
+            _ if held == Held::All => true,
+            Some("exec") => self.transaction.as_ref().is_some_and(|transaction| transaction.may_write()),
+            _ => command.is_some_and(Command::may_write),
+        }
     }
 }
 
@@ -136,10 +196,10 @@ impl Protocol for Resp {
         out: &mut Vec<u8>,
     ) -> Flow {
         match (*request, key) {
-            (Request::Get { .. }, Some(key)) if self.transaction.is_none() => {
+            (Request::Get { .. }, Some(key)) if !self.is_in_a_mode => {
                 Call::new(self, cx, client, out).answer(lookup::GET, |call| commands::strings::get_key(call, key))
             }
-            (Request::Set { value, .. }, Some(key)) if self.transaction.is_none() => Call::new(self, cx, client, out)
+            (Request::Set { value, .. }, Some(key)) if !self.is_in_a_mode => Call::new(self, cx, client, out)
                 .answer(lookup::SET, |call| commands::strings::set_plain(call, key, value)),
             _ => self.execute_other(request, key, cx, client, out),
         }

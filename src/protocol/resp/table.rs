@@ -1,7 +1,8 @@
 //! Every command. Dispatch, arity, locking, `COMMAND` and the manual's list all come from these rows.
 
 use super::commands::{
-    bits, connection, expiry, hashes, info, introspect, keys, lcs, lists, operator, saving, scan, scripts, strings,
+    bits, clients, config, connection, expiry, hashes, info, introspect, keys, latency, lcs, lists, operator,
+    replication, saving, scan, scripts, strings,
 };
 use super::lookup::Role::{Alone, Control, Plain, Read, Session, Write};
 use super::lookup::{Command, Handler, KeySpec, Role, numbered};
@@ -10,6 +11,7 @@ use super::transaction;
 const NONE: KeySpec = KeySpec::None;
 const STORE: KeySpec = KeySpec::Store;
 const COUNTED: KeySpec = KeySpec::Counted;
+const COUNTED_PAIRS: KeySpec = KeySpec::CountedPairs;
 const ONE: KeySpec = KeySpec::At { first: 1, last: 1, step: 1 };
 const TWO: KeySpec = KeySpec::At { first: 1, last: 2, step: 1 };
 const ALL: KeySpec = KeySpec::At { first: 1, last: -1, step: 1 };
@@ -26,7 +28,7 @@ const fn row(
     run: Handler,
     summary: &'static str,
 ) -> Command {
-    let is_scoped = matches!(keys, KeySpec::At { .. });
+    let is_scoped = matches!(keys, KeySpec::At { .. } | KeySpec::CountedPairs);
     Command { name, arity, role, keys, group, summary, run, is_scoped, id: 0, has_subcommands: false }
 }
 
@@ -38,17 +40,19 @@ const fn unscoped(command: Command) -> Command {
 #[rustfmt::skip]
 pub static COMMANDS: &[Command] = &numbered([
     row("string", "get", 2, Read, ONE, strings::get, "Reads a string."),
-    row("string", "set", -3, Write, ONE, strings::set, "Stores a string. Takes NX, XX, IFEQ, IFNE, GET, EX, PX, EXAT, PXAT and KEEPTTL."),
+    row("string", "set", -3, Write, ONE, strings::set, "Stores a string. Takes NX, XX, IFEQ, IFNE, IFDEQ, IFDNE, GET, EX, PX, EXAT, PXAT and KEEPTTL."),
     row("string", "setnx", 3, Write, ONE, strings::setnx, "Stores a string if the key is missing."),
     row("string", "setex", 4, Write, ONE, strings::setex, "Stores a string for some seconds."),
     row("string", "psetex", 4, Write, ONE, strings::psetex, "Stores a string for some milliseconds."),
     row("string", "getset", 3, Write, ONE, strings::getset, "Stores a string and returns the old one."),
     row("string", "getdel", 2, Write, ONE, strings::getdel, "Reads a string and deletes it."),
     row("string", "getex", -2, Write, ONE, strings::getex, "Reads a string and changes its expiry."),
-    row("string", "delex", -2, Write, ONE, strings::delex, "Deletes a key. Takes IFEQ and IFNE."),
+    row("string", "delex", -2, Write, ONE, strings::delex, "Deletes a key. Takes IFEQ, IFNE, IFDEQ and IFDNE."),
+    row("string", "digest", 2, Read, ONE, strings::digest, "Gives a string's XXH3 hash, for IFDEQ and IFDNE."),
     unscoped(row("string", "mget", -2, Read, ALL, strings::mget, "Reads several strings at one instant.")),
     row("string", "mset", -3, Write, PAIRS, strings::mset, "Stores several strings at one instant."),
     row("string", "msetnx", -3, Write, PAIRS, strings::msetnx, "Stores several strings if all the keys are missing."),
+    row("string", "msetex", -4, Write, COUNTED_PAIRS, strings::msetex, "Stores several strings with one expiry. Takes NX, XX, EX, PX, EXAT, PXAT and KEEPTTL."),
     row("string", "append", 3, Write, ONE, strings::append, "Adds to the end of a string."),
     row("string", "strlen", 2, Read, ONE, strings::strlen, "Gives a string's length."),
     row("string", "getrange", 4, Read, ONE, strings::getrange, "Reads part of a string."),
@@ -93,6 +97,7 @@ pub static COMMANDS: &[Command] = &numbered([
     row("hash", "hmget", -3, Read, ONE, hashes::hmget, "Reads several fields."),
     row("hash", "hgetall", 2, Read, ONE, hashes::hgetall, "Lists the fields and their values, oldest first."),
     row("hash", "hdel", -3, Write, ONE, hashes::hdel, "Deletes fields."),
+    row("hash", "hgetdel", -5, Write, ONE, hashes::hgetdel, "Reads fields and deletes them."),
     row("hash", "hlen", 2, Read, ONE, hashes::hlen, "Counts the fields."),
     row("hash", "hstrlen", 3, Read, ONE, hashes::hstrlen, "Gives the length of a field's value."),
     row("hash", "hexists", 3, Read, ONE, hashes::hexists, "Says whether a field exists."),
@@ -124,8 +129,10 @@ pub static COMMANDS: &[Command] = &numbered([
     row("generic", "pttl", 2, Read, ONE, expiry::pttl, "Gives the milliseconds left."),
     row("generic", "expiretime", 2, Read, ONE, expiry::expiretime, "Gives the expiry as a Unix time."),
     row("generic", "pexpiretime", 2, Read, ONE, expiry::pexpiretime, "Gives the expiry as a Unix time in milliseconds."),
+    row("generic", "wait", 3, Plain, NONE, replication::wait, "Waits for replicas. There are none, so it takes its timeout and answers 0."),
     row("generic", "object", -2, Plain, NONE, introspect::help, "Looks at how a key is held."),
     row("generic", "object|idletime", 3, Read, SECOND, keys::idletime, "Gives the seconds since a key was last used."),
+    row("generic", "object|freq", 3, Read, SECOND, keys::freq, "Rates a key's recent use from 0 to 255."),
     row("generic", "object|help", 2, Plain, NONE, introspect::help, "Lists the subcommands."),
 
     row("transactions", "multi", 1, Control, NONE, transaction::multi, "Starts queueing commands."),
@@ -151,19 +158,30 @@ pub static COMMANDS: &[Command] = &numbered([
     row("connection", "select", 2, Plain, NONE, connection::select, "Chooses one of the 16 databases."),
     row("connection", "reset", 1, Control, NONE, connection::reset, "Makes the connection as new."),
     row("connection", "quit", -1, Control, NONE, connection::quit, "Closes the connection."),
-    row("connection", "client", -2, Session, NONE, introspect::help, "Names and lists connections."),
+    row("connection", "readonly", 1, Plain, NONE, replication::read_mode, "Lets the connection read from replicas, which changes nothing here."),
+    row("connection", "readwrite", 1, Plain, NONE, replication::read_mode, "Undoes READONLY."),
+    row("connection", "client", -2, Session, NONE, introspect::help, "Names, lists and steers connections."),
     row("connection", "client|id", 2, Session, NONE, connection::id, "Gives this connection's number."),
     row("connection", "client|setname", 3, Session, NONE, connection::setname, "Names this connection."),
     row("connection", "client|getname", 2, Session, NONE, connection::getname, "Gives this connection's name."),
     row("connection", "client|setinfo", 4, Session, NONE, connection::setinfo, "Records the client library's name or version."),
-    row("connection", "client|info", 2, Session, NONE, connection::info, "Describes this connection."),
-    row("connection", "client|list", -2, Session, NONE, connection::list, "Describes the connections of all protocols. Takes TYPE or ID."),
+    row("connection", "client|info", 2, Session, NONE, clients::info, "Describes this connection."),
+    row("connection", "client|list", -2, Session, NONE, clients::list, "Describes the connections of all protocols. Takes TYPE or ID."),
+    row("connection", "client|kill", -3, Session, NONE, clients::kill, "Closes connections. Takes ID, ADDR, LADDR, USER, TYPE, MAXAGE and SKIPME."),
+    row("connection", "client|unblock", -3, Alone, NONE, clients::unblock, "Ends a connection's WAIT. Takes TIMEOUT or ERROR."),
+    row("connection", "client|pause", -3, Alone, NONE, clients::pause, "Holds the requests of all protocols for some milliseconds. Takes ALL or WRITE."),
+    row("connection", "client|unpause", 2, Session, NONE, clients::unpause, "Ends a pause."),
+    row("connection", "client|reply", 3, Alone, NONE, connection::reply, "Turns replies ON or OFF, or with SKIP drops the next."),
+    row("connection", "client|no-evict", 3, Session, NONE, connection::no_evict, "With ON, this connection is never closed to save memory."),
     row("connection", "client|help", 2, Plain, NONE, introspect::help, "Lists the subcommands."),
 
     row("server", "dbsize", 1, Read, STORE, keys::dbsize, "Counts the keys in this database."),
     row("server", "flushdb", -1, Write, STORE, keys::flushdb, "Empties this database."),
     row("server", "flushall", -1, Write, STORE, keys::flushall, "Empties all databases."),
-    row("server", "hotkeys", 1, Plain, NONE, operator::hotkeys, "Gives the keys with the most requests, and with the most bytes."),
+    row("server", "hotkeys", -1, Plain, NONE, operator::hotkeys, "Gives the keys with the most requests, and with the most bytes."),
+    row("server", "hotkeys|get", 2, Plain, NONE, operator::hotkeys_get, "Gives the same in the shape of Redis's reply."),
+    row("server", "hotkeys|help", 2, Plain, NONE, introspect::help, "Lists the subcommands."),
+    row("server", "role", 1, Session, NONE, replication::role, "Says that this is a primary with no replicas."),
     row("server", "save", 1, Alone, NONE, saving::save, "Saves to the file of -e and answers when done. Other clients go on."),
     row("server", "bgsave", -1, Session, NONE, saving::bgsave, "Starts a save. Takes SCHEDULE."),
     row("server", "lastsave", 1, Plain, NONE, saving::lastsave, "Gives the Unix time of the last good save, or of the start."),
@@ -172,10 +190,22 @@ pub static COMMANDS: &[Command] = &numbered([
     row("server", "memory", -2, Plain, NONE, introspect::help, "Looks at memory."),
     row("server", "memory|usage", -3, Read, SECOND, keys::memory_usage, "Gives the bytes that a key takes."),
     row("server", "memory|help", 2, Plain, NONE, introspect::help, "Lists the subcommands."),
-    row("server", "config", -2, Session, NONE, introspect::help, "Reads settings."),
-    row("server", "config|get", -3, Session, NONE, info::config_get, "Gives the settings that match patterns."),
-    row("server", "config|resetstat", 2, Session, NONE, info::resetstat, "Sets the statistics back to zero."),
+    row("server", "config", -2, Session, NONE, introspect::help, "Reads and changes settings."),
+    row("server", "config|get", -3, Session, NONE, config::get, "Gives the settings that match patterns."),
+    row("server", "config|set", -4, Session, NONE, config::set, "Changes settings, all or none."),
+    row("server", "config|resetstat", 2, Session, NONE, config::resetstat, "Sets the statistics back to zero."),
     row("server", "config|help", 2, Plain, NONE, introspect::help, "Lists the subcommands."),
+    row("server", "slowlog", -2, Plain, NONE, introspect::help, "Looks at the slow requests of all protocols."),
+    row("server", "slowlog|get", -2, Plain, NONE, latency::slowlog_get, "Gives the latest slow requests: ten, so many, or all for -1."),
+    row("server", "slowlog|len", 2, Plain, NONE, latency::slowlog_len, "Counts the slow requests that are kept."),
+    row("server", "slowlog|reset", 2, Session, NONE, latency::slowlog_reset, "Empties the slow log."),
+    row("server", "slowlog|help", 2, Plain, NONE, introspect::help, "Lists the subcommands."),
+    row("server", "latency", -2, Session, NONE, introspect::help, "Looks at latency spikes."),
+    row("server", "latency|latest", 2, Session, NONE, latency::latest, "Gives each event's latest spike and its longest."),
+    row("server", "latency|history", 3, Session, NONE, latency::history, "Gives one event's spikes."),
+    row("server", "latency|reset", -2, Session, NONE, latency::reset, "Forgets the spikes of some events, or of all."),
+    row("server", "latency|histogram", -2, Session, NONE, latency::histogram, "Gives how long commands take, from a sample of their calls."),
+    row("server", "latency|help", 2, Plain, NONE, introspect::help, "Lists the subcommands."),
     row("server", "command", -1, Plain, NONE, introspect::info, "Describes every command."),
     row("server", "command|count", 2, Plain, NONE, introspect::count, "Counts the commands."),
     row("server", "command|info", -2, Plain, NONE, introspect::info, "Gives commands' arity, flags and key positions."),

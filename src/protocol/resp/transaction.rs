@@ -41,6 +41,15 @@ impl Transaction {
         self.watches.capacity() * WATCH_BYTES + self.queue.capacity() * size_of::<[usize; 2]>() + self.words.capacity()
     }
 
+    /// The commands queued, if it has begun, and the keys watched.
+    pub fn sizes(&self) -> (Option<usize>, usize) {
+        ((self.stage != Stage::Watching).then_some(self.queue.len()), self.watches.len())
+    }
+
+    pub fn may_write(&self) -> bool {
+        self.queue.iter().any(|(command, _)| command.may_write())
+    }
+
     fn try_for_each_queued<'a>(&'a self, mut visit: impl FnMut(&'static Command, &[&'a [u8]]) -> Outcome) -> Outcome {
         let (mut args, mut start) = (Words::new(), 0);
         self.queue.iter().try_for_each(|&(command, end)| {

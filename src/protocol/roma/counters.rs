@@ -48,6 +48,10 @@ impl Command {
         Some(Self { verb, format })
     }
 
+    pub(super) fn only_reads(self) -> bool {
+        self.verb == Verb::Get
+    }
+
     /// The short form, with fewer than two words, has no block.
     #[inline]
     pub(super) fn block_word(self, mut words: Words) -> Option<usize> {

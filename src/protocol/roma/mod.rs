@@ -106,6 +106,19 @@ pub fn parse<'a>(
 }
 
 impl<'a> Request<'a> {
+    pub fn only_reads(&self) -> bool {
+        use {list::Command as L, map::Command as M};
+        match self.command {
+            Command::List(list) => {
+                matches!(list, L::At | L::Peek(_) | L::Length | L::IsEmpty | L::Includes | L::Index | L::List(_))
+            }
+            Command::Map(map) => !matches!(map, M::Set | M::Delete | M::Clear),
+            Command::Counters(counters) => counters.only_reads(),
+            Command::Key(key) => key == keys::Command::GetExpiry,
+            Command::Routing(_) => true,
+        }
+    }
+
     /// The key in the store.
     #[inline]
     pub fn key(&self) -> Option<&'a [u8]> {

@@ -1,21 +1,19 @@
 //! Commands about the connection itself.
 
-use std::fmt::Write as _;
-use std::net::SocketAddr;
 use std::sync::MutexGuard;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::keys::database;
 use crate::command::login::log_in;
 use crate::command::number;
-use crate::instance::{Client, Labels};
+use crate::instance::Labels;
 use crate::protocol::driver::Flow;
-use crate::protocol::resp::REDIS_VERSION;
 use crate::protocol::resp::call::{Args, Call, is, keyword};
 use crate::protocol::resp::error::{Outcome, SYNTAX, quoted};
+use crate::protocol::resp::{REDIS_VERSION, Replies};
 
 const MAX_LABEL_BYTES: usize = 1024;
-const DEFAULT_USER: &[u8] = b"default";
+pub const DEFAULT_USER: &[u8] = b"default";
 
 pub fn ping(call: &mut Call, args: Args) -> Outcome {
     match args {
@@ -47,8 +45,10 @@ pub fn reset(call: &mut Call, _: Args) -> Outcome {
     }
     call.state.end_transaction(call.cx);
     call.state.select(0, call.cx, call.client);
-    call.state.resp3 = false;
-    if let Some(labels) = labels(call.client).as_mut() {
+    call.state.choose_version(false, call.client);
+    call.state.replies = Replies::On;
+    call.client.is_spared.store(false, Relaxed);
+    if let Some(labels) = call.client.labels().as_mut() {
         labels.name = Box::default();
     }
     call.out.status("RESET");
@@ -109,7 +109,8 @@ pub fn hello(call: &mut Call, args: Args) -> Outcome {
     if let Some(name) = name {
         edit_labels(call).get_or_insert_default().name = name;
     }
-    (call.state.resp3, call.out.resp3) = (resp3, resp3);
+    call.state.choose_version(resp3, call.client);
+    call.out.resp3 = resp3;
     let out = &mut call.out;
     out.map(7);
     ["server", "redis", "version", REDIS_VERSION, "proto"].iter().for_each(|word| out.bulk(word));
@@ -121,14 +122,10 @@ pub fn hello(call: &mut Call, args: Args) -> Outcome {
     Ok(())
 }
 
-fn labels(client: &Client) -> MutexGuard<'_, Option<Box<Labels>>> {
-    client.labels.lock().expect("no loop panics while it holds a client's labels")
-}
-
 fn edit_labels<'c>(call: &mut Call<'c, '_>) -> MutexGuard<'c, Option<Box<Labels>>> {
-    let old = labels(call.client).clone();
-    call.cx.on_rollback(|_, client| *labels(client) = old);
-    labels(call.client)
+    let old = call.client.labels().clone();
+    call.cx.on_rollback(|_, client| *client.labels() = old);
+    call.client.labels()
 }
 
 /// Labels appear in `CLIENT LIST`, so they are single printable words.
@@ -154,7 +151,7 @@ pub fn setname(call: &mut Call, args: Args) -> Outcome {
 }
 
 pub fn getname(call: &mut Call, _: Args) -> Outcome {
-    match labels(call.client).as_ref().filter(|labels| !labels.name.is_empty()) {
+    match call.client.labels().as_ref().filter(|labels| !labels.name.is_empty()) {
         Some(labels) => call.out.bulk(&labels.name),
         None => call.out.null(),
     }
@@ -174,54 +171,21 @@ pub fn setinfo(call: &mut Call, args: Args) -> Outcome {
     Ok(())
 }
 
-fn describe(client: &Client, now_ms: u64, text: &mut String) {
-    let address = |address: Option<SocketAddr>| address.map_or("unix:0".into(), |address| address.to_string());
-    let secs_since = |ms: u64| now_ms.saturating_sub(ms) / 1000;
-    let labels = labels(client).clone().unwrap_or_default();
-    let [name, library, version] =
-        [&labels.name, &labels.library, &labels.library_version].map(|label| String::from_utf8_lossy(label));
-    let _ = writeln!(
-        text,
-        "id={} addr={} laddr={} fd={} name={name} age={} idle={} flags=N db={} sub=0 psub=0 \
-         lib-name={library} lib-ver={version}",
-        client.id,
-        address(client.peer),
-        address(client.local),
-        client.fd,
-        secs_since(client.connected_ms),
-        secs_since(client.last_active_ms.load(Relaxed)),
-        client.db.load(Relaxed),
-    );
-}
-
-pub fn info(call: &mut Call, _: Args) -> Outcome {
-    let mut text = String::new();
-    describe(call.client, call.cx.now().ms, &mut text);
-    call.out.text(&text);
+pub fn no_evict(call: &mut Call, args: Args) -> Outcome {
+    let is_spared = keyword(args[2], &[("on", true), ("off", false)]).ok_or(SYNTAX)?;
+    let was_spared = call.client.is_spared.swap(is_spared, Relaxed);
+    call.cx.on_rollback(move |_, client| client.is_spared.store(was_spared, Relaxed));
+    call.out.ok();
     Ok(())
 }
 
-pub fn list(call: &mut Call, args: Args) -> Outcome {
-    let mut clients: Vec<_> = call.cx.instance.loops.iter().flat_map(|state| state.clients.list()).collect();
-    match args[2..] {
-        [] => {}
-        [option, kind] if is(option, "type") => {
-            let kinds = [("normal", true), ("master", false), ("replica", false), ("slave", false), ("pubsub", false)];
-            if !keyword(kind, &kinds).ok_or_else(|| format!("ERR Unknown client type '{}'", quoted(kind)))? {
-                clients.clear();
-            }
-        }
-        [option, _, ..] if is(option, "id") => {
-            let ids: Option<std::collections::HashSet<_>> = args[3..].iter().map(|id| number::canonical(id)).collect();
-            let ids = ids.ok_or("ERR Invalid client ID")?;
-            clients.retain(|client| ids.contains(&(client.id as i64)));
-        }
-        _ => return Err(SYNTAX),
+/// Its own reply is dropped like any other, unless it turns them on.
+pub fn reply(call: &mut Call, args: Args) -> Outcome {
+    let modes = [("on", Replies::On), ("off", Replies::Off), ("skip", Replies::Skip(2))];
+    match keyword(args[2], &modes).ok_or(SYNTAX)? {
+        Replies::Skip(_) if call.state.replies == Replies::Off => {}
+        mode => call.state.replies = mode,
     }
-    clients.sort_by_key(|client| client.id);
-    let mut text = String::new();
-    clients.iter().for_each(|client| describe(client, call.cx.now().ms, &mut text));
-    call.out.make_room(text.len())?;
-    call.out.text(&text);
+    call.out.ok();
     Ok(())
 }

@@ -1,7 +1,8 @@
 //! Setting and reading deadlines.
 
-use crate::clock::Deadline;
+use crate::clock::{Deadline, Now};
 use crate::command::keys::{self, DeadlineCondition};
+use crate::command::number;
 use crate::protocol::resp::call::{Args, Call, integer, keyword};
 use crate::protocol::resp::error::{Error, Outcome, quoted};
 
@@ -38,6 +39,13 @@ impl Unit {
             _ => Err(invalid_time(call)),
         }
     }
+}
+
+/// How long a client is ready to wait.
+pub fn timeout_ms(word: &[u8], now: Now) -> Outcome<u64> {
+    let ms = number::canonical(word).ok_or("ERR timeout is not an integer or out of range")?;
+    ms.checked_add(now.unix_ms()).ok_or("ERR timeout is out of range")?;
+    Ok(ms.try_into().map_err(|_| "ERR timeout is negative")?)
 }
 
 fn invalid_time(call: &Call) -> Error {

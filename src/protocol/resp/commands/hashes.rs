@@ -1,5 +1,7 @@
 //! Redis's hash commands, on ROMA's maps. Counters read as a hash too, and take `HINCRBY` and `HDEL`.
 
+use std::collections::HashSet;
+
 use super::scan::{Found, ScanOptions};
 use super::strings::float_sum;
 use crate::command::collection::AfterWrite;
@@ -80,6 +82,27 @@ pub fn hdel(call: &mut Call, args: Args) -> Outcome {
     let removed = map::remove(call.cx, &call.key(), Types::MapsAndCounters, &args[2..], AFTER);
     call.out.count(optional(removed)?.unwrap_or(0));
     Ok(())
+}
+
+pub fn hgetdel(call: &mut Call, args: Args) -> Outcome {
+    // Redis looks at the type before the arguments.
+    let (fields, names) = (read(call.cx, call.keys)?, &args[4..]);
+    if !is(args[2], "fields") {
+        return Err("ERR Mandatory argument FIELDS is missing or not at the right position".into());
+    }
+    match number::canonical(args[3]) {
+        Some(count) if count == names.len() as i64 => {}
+        Some(1..) => return Err("ERR The `numfields` parameter must match the number of arguments".into()),
+        _ => return Err("ERR Number of fields must be a positive integer".into()),
+    }
+    call.out.array(names.len());
+    // A field that is named again has gone by then.
+    let mut taken = HashSet::new();
+    for name in names {
+        let value = fields.and_then(|fields| fields.get(name));
+        call.out.stored_or_null(value.filter(|_| names.len() == 1 || taken.insert(name)))?;
+    }
+    optional(map::remove(call.cx, &call.key(), Types::MapsAndCounters, names, AFTER)).map(drop)
 }
 
 pub fn hget(call: &mut Call, args: Args) -> Outcome {

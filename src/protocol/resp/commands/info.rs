@@ -1,20 +1,20 @@
-//! `INFO`, `CONFIG` and `TIME`: the server's statistics and settings under Redis's names.
+//! `INFO` and `TIME`: the server's statistics under Redis's names.
 
 use std::fmt::{Display, Write as _};
 use std::hash::{BuildHasher, RandomState};
+use std::net::SocketAddr;
 use std::sync::LazyLock;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::saving;
-use super::scan::pattern;
 use crate::clock;
 use crate::config::Endpoint;
-use crate::insight::Estimate;
-use crate::instance::{CommandCounter, Counter, Instance, Peak, Resources, Totals};
+use crate::insight::{Count, Estimate, ProtocolName};
+use crate::instance::{CommandCounter, Counter, Held, Instance, Peak, Resources, Totals};
 use crate::protocol::resp::call::{Args, Call, is};
 use crate::protocol::resp::error::Outcome;
 use crate::protocol::resp::{COMMANDS, REDIS_VERSION};
-use crate::store::{DATABASES, Usage, WhenFull};
+use crate::store::{Usage, WhenFull};
 
 /// Changes with every start, which is how monitors notice one.
 static RUN_ID: LazyLock<String> =
@@ -31,7 +31,7 @@ struct Report<'a> {
 
 type Section = (&'static str, fn(&mut Report));
 
-const SECTIONS: [Section; 10] = [
+const SECTIONS: [Section; 12] = [
     ("Server", server),
     ("Clients", clients),
     ("Memory", memory),
@@ -40,6 +40,8 @@ const SECTIONS: [Section; 10] = [
     ("Replication", replication),
     ("CPU", cpu),
     ("Commandstats", commandstats),
+    ("Errorstats", errorstats),
+    ("Unsupported", unsupported),
     ("Cluster", |report| report.field("cluster_enabled", 0)),
     ("Keyspace", keyspace),
 ];
@@ -79,12 +81,18 @@ pub fn info(call: &mut Call, args: Args) -> Outcome {
     Ok(())
 }
 
-fn tcp_port(instance: &Instance) -> u16 {
-    let port = |endpoint: &Endpoint| if let Endpoint::Tcp(address) = endpoint { Some(address.port()) } else { None };
-    instance.config.listen.iter().find_map(|listen| port(&listen.endpoint)).unwrap_or(0)
+pub fn tcp_addresses(instance: &Instance) -> impl Iterator<Item = SocketAddr> {
+    instance.config.listen.iter().filter_map(|listen| match listen.endpoint {
+        Endpoint::Tcp(address) => Some(address),
+        Endpoint::Unix { .. } => None,
+    })
 }
 
-fn eviction_policy(instance: &Instance) -> &'static str {
+pub fn tcp_port(instance: &Instance) -> u16 {
+    tcp_addresses(instance).next().map_or(0, |address| address.port())
+}
+
+pub fn eviction_policy(instance: &Instance) -> &'static str {
     if instance.store.when_full() == WhenFull::Evict { "allkeys-s3fifo" } else { "noeviction" }
 }
 
@@ -107,8 +115,17 @@ fn server(report: &mut Report) {
 
 fn clients(report: &mut Report) {
     report.field("connected_clients", report.instance.connections());
-    report.field("maxclients", report.instance.config.max_connections);
-    report.field("blocked_clients", 0);
+    report.field("maxclients", report.instance.max_connections());
+    let blocked: usize = report.instance.loops.iter().map(|state| state.clients.count_blocked()).sum();
+    report.field("blocked_clients", blocked);
+    let now_ms = report.instance.clock.now().ms;
+    let (actions, until_ms) = match report.instance.pause.at(now_ms) {
+        None => ("none", now_ms),
+        Some((Held::Writes, until_ms)) => ("write", until_ms),
+        Some((Held::All, until_ms)) => ("all", until_ms),
+    };
+    report.field("paused_actions", actions);
+    report.field("paused_timeout_milliseconds", until_ms - now_ms);
 }
 
 fn memory(report: &mut Report) {
@@ -166,6 +183,7 @@ fn stats(report: &mut Report) {
 fn replication(report: &mut Report) {
     report.field("role", "master");
     report.field("connected_slaves", 0);
+    report.field("master_repl_offset", 0);
 }
 
 fn cpu(report: &mut Report) {
@@ -192,49 +210,25 @@ fn commandstats(report: &mut Report) {
     }
 }
 
+fn errorstats(report: &mut Report) {
+    resp_counts(report, "errorstat", report.instance.insight.errors());
+}
+
+fn unsupported(report: &mut Report) {
+    resp_counts(report, "unsupported", report.instance.insight.unsupported());
+}
+
+fn resp_counts(report: &mut Report, prefix: &str, counts: Vec<Count>) {
+    for Count { name, count, .. } in counts.into_iter().filter(|count| count.protocol == ProtocolName::Resp) {
+        report.field(format_args!("{prefix}_{name}"), format_args!("count={count}"));
+    }
+}
+
 fn keyspace(report: &mut Report) {
     for (db, usage) in report.usage.databases.into_iter().enumerate().filter(|(_, usage)| usage.keys > 0) {
         let figures = format!("keys={},expires={},avg_ttl={}", usage.keys, usage.expiring, usage.average_ttl_ms);
         report.field(format_args!("db{db}"), figures);
     }
-}
-
-fn settings(instance: &Instance) -> Vec<(&'static str, String)> {
-    let config = &instance.config;
-    let save_every = config.snapshot.as_ref().and_then(|snapshot| snapshot.save_every);
-    vec![
-        ("databases", DATABASES.to_string()),
-        ("port", tcp_port(instance).to_string()),
-        ("tcp-backlog", config.backlog.to_string()),
-        ("timeout", config.idle_timeout.unwrap_or_default().as_secs().to_string()),
-        ("maxclients", config.max_connections.to_string()),
-        ("maxmemory", instance.store.memory_limit().to_string()),
-        ("maxmemory-policy", eviction_policy(instance).into()),
-        ("maxmemory-clients", instance.connection_budget().to_string()),
-        ("proto-max-bulk-len", instance.store.value_limit().to_string()),
-        ("appendonly", "no".into()),
-        ("save", save_every.map_or(String::new(), |every| format!("{} 0", every.as_secs()))),
-    ]
-}
-
-pub fn config_get(call: &mut Call, args: Args) -> Outcome {
-    let (mut left, mut chosen) = (settings(call.cx.instance), Vec::new());
-    for word in &args[2..] {
-        let pattern = pattern(&word.to_ascii_lowercase())?;
-        chosen.extend(left.extract_if(.., |(name, _)| pattern.matches(name.as_bytes())));
-    }
-    call.out.map(chosen.len());
-    for (name, value) in chosen {
-        call.out.bulk(name);
-        call.out.bulk(value);
-    }
-    Ok(())
-}
-
-pub fn resetstat(call: &mut Call, _: Args) -> Outcome {
-    call.cx.reset_statistics();
-    call.out.ok();
-    Ok(())
 }
 
 pub fn time(call: &mut Call, _: Args) -> Outcome {

@@ -69,7 +69,7 @@ fn describe(command: &Command, out: &mut Reply) {
         Role::Alone => vec!["noscript", "no_multi"],
     };
     flags.extend(command.needs_no_login().then_some("no_auth"));
-    flags.extend((command.keys == KeySpec::Counted).then_some("movablekeys"));
+    flags.extend(matches!(command.keys, KeySpec::Counted | KeySpec::CountedPairs).then_some("movablekeys"));
     out.array(10);
     out.bulk(command.name);
     out.int(command.arity);
@@ -137,6 +137,9 @@ pub fn getkeys(call: &mut Call, args: Args) -> Outcome {
         return Err("ERR The command has no key arguments".into());
     }
     let keys = resolved.map_err(|_| "ERR Invalid number of arguments specified for command")?.keys;
+    if keys == KeySpec::CountedPairs && keys.among(words).next().is_none() {
+        return Err("ERR Invalid arguments specified for command".into());
+    }
     // A script can repeat one long string thousands of times.
     call.out.make_room(keys.among(words).map(<[u8]>::len).sum())?;
     call.out.array(keys.among(words).count());

@@ -58,6 +58,16 @@ pub fn idletime(call: &mut Call, _: Args) -> Outcome {
     measure(call, |item| item.idle_secs(now) as usize)
 }
 
+/// Grows with the logarithm of a key's use, as Redis's does. An item counts only three uses, so the sample of
+/// requests tells hot keys apart.
+pub fn freq(call: &mut Call, _: Args) -> Outcome {
+    const STEPS_PER_DOUBLING: f64 = 8.0;
+    let now = call.cx.now();
+    let per_second = call.cx.instance.insight.requests_per_second(call.key().id, now.ms);
+    let heat = (STEPS_PER_DOUBLING * (1.0 + per_second).log2()) as u8;
+    measure(call, |item| item.popularity(now).hits.saturating_add(heat).into())
+}
+
 /// The size is exact, so `SAMPLES` changes nothing.
 pub fn memory_usage(call: &mut Call, args: Args) -> Outcome {
     for option in args[3..].chunks(2) {

@@ -35,3 +35,31 @@ pub fn hotkeys(call: &mut Call, _: Args) -> Outcome {
     }
     Ok(())
 }
+
+/// The same keys in the shape of Redis 8.6's reply, as a collection of one second that is always running.
+pub fn hotkeys_get(call: &mut Call, _: Args) -> Outcome {
+    permit_listing(call)?;
+    let (now, out) = (call.cx.now(), &mut call.out);
+    let facts = [
+        ("tracking-active", 1),
+        ("collection-start-time-unix-ms", now.unix_ms() - 1000),
+        ("collection-duration-ms", 1000),
+    ];
+    let rankings = [("by-requests", Measure::Requests), ("by-net-bytes", Measure::Bytes)];
+    out.array(1);
+    out.map(facts.len() + rankings.len());
+    for (name, figure) in facts {
+        out.bulk(name);
+        out.int(figure);
+    }
+    for (name, measure) in rankings {
+        let hot_keys = call.cx.instance.insight.hot_keys(measure, now.ms);
+        out.bulk(name);
+        out.array(2 * hot_keys.len());
+        for hot in hot_keys {
+            out.bulk(hot.key);
+            out.int(hot.per_second.ceil() as i64);
+        }
+    }
+    Ok(())
+}

@@ -50,15 +50,22 @@ fn run(call: &mut Call, args: Args, fetch: Fetch, read_only: bool) -> Outcome {
     let (declared, values) =
         args[3..].split_at_checked(count).ok_or("ERR Number of keys can't be greater than number of args")?;
     let (keys, script) = (call.keys_among(args), fetch(args[1], library)?);
-    let invocation = Invocation { keys: declared, args: values, time_limit: call.cx.instance.config.script_time_limit };
+    let invocation = Invocation { keys: declared, args: values, time_limit: call.cx.instance.script_time_limit() };
     call.transaction(Scope::keys(&keys), |call| {
         // A script's SELECT does not outlast it.
         let (state, first_key) = (Resp { db: call.state.db, ..Resp::default() }, keys.first().copied());
-        let mut host = ScriptHost { cx: call.cx, client: call.client, state, read_only, first_key, stop: None };
-        let (outcome, stop) = (script.run(invocation, &mut host, &mut call.out), host.stop);
+        let (client, replied) = (call.client, call.out.bytes.len());
+        let mut host = ScriptHost { cx: call.cx, client, state, read_only, first_key, stop: None, last_error: None };
+        let (outcome, ScriptHost { stop, last_error, .. }) = (script.run(invocation, &mut host, &mut call.out), host);
+        let is_counted = |line: &[u8]| last_error.as_ref().is_some_and(|last| line.starts_with(last));
+        if let (Ok(()), [b'-', line @ ..]) = (&outcome, &call.out.bytes[replied..])
+            && !is_counted(line)
+        {
+            call.cx.count_resp_error(line);
+        }
         call.state.select(call.state.db, call.cx, call.client);
         outcome.map_err(|failure| match failure {
-            Failure::Script(line) => line.into(),
+            Failure::Script(line) => Error { is_counted: is_counted(line.as_bytes()), ..line.into() },
             Failure::Limit(line) if line.starts_with(REPLY_TOO_LARGE_LINE) => REPLY_TOO_LARGE,
             Failure::Limit(line) => Error::from(line).into_limit(),
             Failure::Stopped => stop.expect("the host knows why it stopped"),
@@ -74,6 +81,8 @@ struct ScriptHost<'h, 's> {
     first_key: Option<Key<'h>>,
     /// The error that ended the script, which it could not catch.
     stop: Option<Error>,
+    /// The line of the latest error that a command gave it.
+    last_error: Option<Vec<u8>>,
 }
 
 impl Host for ScriptHost<'_, '_> {
@@ -88,11 +97,15 @@ impl Host for ScriptHost<'_, '_> {
             }
             Ok(command) => inner.run_nested_sampled(command, words),
             Err(error) if error.kind == ErrorKind::Command => {
-                inner.out.error(error.line.as_bytes());
+                inner.count_if_unsupported(find(words[0]), words);
+                inner.fail(error);
                 Ok(())
             }
             Err(error) => Err(error),
         };
+        if let Some(line) = reply.strip_prefix(b"-") {
+            self.last_error = Some(line.trim_ascii_end().to_vec());
+        }
         self.stop = outcome.err();
         if self.stop.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     }

@@ -1,10 +1,12 @@
 //! Commands on strings.
 
+use std::mem::discriminant;
+
 use super::expiry::Unit;
 use crate::clock::Deadline;
 use crate::command::float::Float;
 use crate::command::string::{self, Condition, Delta, End, Expiry, Extend, OnMissing, Then, Write};
-use crate::command::{Refusal, read};
+use crate::command::{Refusal, digest, number, read};
 use crate::instance::Counter;
 use crate::protocol::resp::call::{Args, Call, integer, is, keyword, optional};
 use crate::protocol::resp::error::{
@@ -16,6 +18,7 @@ use crate::store::{Item, Key, Kind};
 
 /// An `MGET` that has written this much adds up the rest, so that one which cannot fit is refused before the copying.
 const UNSIZED_REPLY_BYTES: usize = 256 << 10;
+const NO_EXPIRY: Expiry = Expiry::At(Deadline::NEVER);
 
 #[inline(always)]
 fn value_or_null(out: &mut Reply, item: Option<Item>) -> Outcome {
@@ -98,33 +101,72 @@ impl<'a> Lifetime<'a> {
     fn deadline(&self, call: &Call) -> Outcome<Deadline> {
         self.time.map_or(Ok(Deadline::NEVER), |(unit, time)| unit.positive_deadline(call, time))
     }
+
+    fn expiry(&self, call: &Call) -> Outcome<Expiry> {
+        Ok(if self.untimed { Expiry::Keep } else { Expiry::At(self.deadline(call)?) })
+    }
 }
+
+/// A condition as a client states it.
+#[derive(Clone, Copy)]
+enum When<'a> {
+    Value(Condition<'a>),
+    Digest(digest::Test<'a>),
+}
+
+impl<'a> When<'a> {
+    /// Reads the option, if it is one that compares, with the word that it takes.
+    fn comparing(option: &[u8], word: impl FnOnce() -> Option<&'a [u8]>) -> Outcome<Option<Self>> {
+        type Make<'a> = fn(&'a [u8]) -> When<'a>;
+        let kinds: [(&str, Make<'a>); 4] = [
+            ("ifeq", |value| Self::Value(Condition::Equal(value))),
+            ("ifne", |value| Self::Value(Condition::Unequal(value))),
+            ("ifdeq", |digest| Self::Digest(digest::Test { digest, wants_equal: true })),
+            ("ifdne", |digest| Self::Digest(digest::Test { digest, wants_equal: false })),
+        ];
+        keyword(option, &kinds).map(|make| word().map(make).ok_or(SYNTAX)).transpose()
+    }
+
+    /// An option may be repeated, but not joined by another.
+    fn followed_by(self, next: Self) -> Outcome<Self> {
+        let agrees = match (self, next) {
+            (Self::Value(Condition::Always), _) => true,
+            (Self::Value(old), Self::Value(new)) => discriminant(&old) == discriminant(&new),
+            (Self::Digest(old), Self::Digest(new)) => old.wants_equal == new.wants_equal,
+            _ => false,
+        };
+        if agrees { Ok(next) } else { Err(SYNTAX) }
+    }
+
+    #[inline]
+    fn condition(self, call: &mut Call) -> Outcome<Condition<'a>> {
+        match self {
+            Self::Value(condition) => Ok(condition),
+            Self::Digest(test) => {
+                Ok(test.settle(call.cx, &call.key())?.ok_or("ERR must be exactly 16 hexadecimal characters")?)
+            }
+        }
+    }
+}
+
+const EXISTENCE: [(&str, Condition); 2] = [("nx", Condition::Absent), ("xx", Condition::Present)];
 
 pub fn set(call: &mut Call, args: Args) -> Outcome {
     let (mut when, mut get, mut lifetime) =
-        (Condition::Always, false, Lifetime { mixes_units: true, ..Lifetime::default() });
+        (When::Value(Condition::Always), false, Lifetime { mixes_units: true, ..Lifetime::default() });
     let mut options = args[3..].iter().copied();
     while let Some(option) = options.next() {
-        let condition = match option {
-            _ if is(option, "nx") => Condition::Absent,
-            _ if is(option, "xx") => Condition::Present,
-            _ if is(option, "ifeq") => Condition::Equal(options.next().ok_or(SYNTAX)?),
-            _ if is(option, "ifne") => Condition::Unequal(options.next().ok_or(SYNTAX)?),
-            _ if is(option, "get") => {
-                get = true;
-                continue;
-            }
-            _ => {
-                lifetime.take(option, "keepttl", &mut options)?;
-                continue;
-            }
-        };
-        if when != Condition::Always && std::mem::discriminant(&when) != std::mem::discriminant(&condition) {
-            return Err(SYNTAX);
+        if let Some(condition) = keyword(option, &EXISTENCE) {
+            when = when.followed_by(When::Value(condition))?;
+        } else if let Some(comparison) = When::comparing(option, || options.next())? {
+            when = when.followed_by(comparison)?;
+        } else if is(option, "get") {
+            get = true;
+        } else {
+            lifetime.take(option, "keepttl", &mut options)?;
         }
-        when = condition;
     }
-    let expiry = if lifetime.untimed { Expiry::Keep } else { Expiry::At(lifetime.deadline(call)?) };
+    let (expiry, when) = (lifetime.expiry(call)?, when.condition(call)?);
     let (key, write) = (call.key(), Write { expiry, when, ..Write::plain(args[2]) });
     if get {
         return swap(call, key, write);
@@ -189,21 +231,27 @@ pub fn getex(call: &mut Call, args: Args) -> Outcome {
 }
 
 pub fn delex(call: &mut Call, args: Args) -> Outcome {
-    const NOT_A_STRING: &str = "ERR Key should be of string type if conditions are specified";
-    let (key, when) = match args[2..] {
-        [] => (call.key(), Condition::Always),
-        [test, value] if is(test, "ifeq") => (call.key(), Condition::Equal(value)),
-        [test, value] if is(test, "ifne") => (call.key(), Condition::Unequal(value)),
+    const NO_SUCH_TEST: &str = "ERR Invalid condition. Use IFEQ, IFNE, IFDEQ, or IFDNE";
+    let when = match args[2..] {
+        [] => Condition::Always,
         // Redis looks at the key before the condition.
-        [_, _] => match call.cx.peek(&call.key(), |item| item.map(|item| item.kind() == Kind::String)) {
-            Some(true) => return Err("ERR Invalid condition. Use IFEQ or IFNE".into()),
-            Some(false) => return Err(NOT_A_STRING.into()),
-            None => (call.key(), Condition::Present),
+        [test, word] => match call.cx.peek(&call.key(), |item| item.map(|item| item.kind() == Kind::String)) {
+            Some(true) => When::comparing(test, || Some(word))?.ok_or(NO_SUCH_TEST)?.condition(call)?,
+            Some(false) => return Err("ERR Key should be of string type if conditions are specified".into()),
+            None => Condition::Present,
         },
         _ => return Err(call.arity_error()),
     };
-    let deleted = string::delete_if(call.cx, &key, when).map_err(|_| NOT_A_STRING)?;
+    let deleted = string::delete_if(call.cx, &call.key(), when)?;
     call.out.int(deleted);
+    Ok(())
+}
+
+pub fn digest(call: &mut Call, _: Args) -> Outcome {
+    match optional(string::get(call.cx, &call.key()))? {
+        Some(item) => call.out.bulk(digest::of(item.value())),
+        None => call.out.null(),
+    }
     Ok(())
 }
 
@@ -217,21 +265,39 @@ pub fn mget(call: &mut Call, args: Args) -> Outcome {
 }
 
 pub fn mset(call: &mut Call, args: Args) -> Outcome {
-    store_all(call, args, Condition::Always)?;
+    store_all(call, &args[1..], NO_EXPIRY, Condition::Always)?;
     call.out.ok();
     Ok(())
 }
 
 pub fn msetnx(call: &mut Call, args: Args) -> Outcome {
-    let stored = store_all(call, args, Condition::Absent)?;
+    let stored = store_all(call, &args[1..], NO_EXPIRY, Condition::Absent)?;
+    call.out.int(stored);
+    Ok(())
+}
+
+pub fn msetex(call: &mut Call, args: Args) -> Outcome {
+    let count = number::canonical(args[1]).filter(|count| (1..=i32::MAX.into()).contains(count));
+    let count = count.ok_or("ERR invalid numkeys value")? as usize;
+    let (pairs, options) = args[2..].split_at_checked(2 * count).ok_or("ERR wrong number of key-value pairs")?;
+    let (mut when, mut lifetime) = (When::Value(Condition::Always), Lifetime::default());
+    let mut options = options.iter().copied();
+    while let Some(option) = options.next() {
+        match keyword(option, &EXISTENCE) {
+            Some(condition) => when = when.followed_by(When::Value(condition))?,
+            None => lifetime.take(option, "keepttl", &mut options)?,
+        }
+    }
+    let (expiry, when) = (lifetime.expiry(call)?, when.condition(call)?);
+    let stored = store_all(call, pairs, expiry, when)?;
     call.out.int(stored);
     Ok(())
 }
 
 /// Stores every pair or none. Returns whether the condition held for all the keys.
-fn store_all(call: &mut Call, args: Args, when: Condition) -> Outcome<bool> {
-    let (pairs, []) = args[1..].as_chunks() else { return Err(call.arity_error()) };
-    Ok(string::store_all(call.cx, call.keys, pairs.iter().map(|&[_, value]| value), when)?)
+fn store_all(call: &mut Call, pairs: Args, expiry: Expiry, when: Condition) -> Outcome<bool> {
+    let (pairs, []) = pairs.as_chunks() else { return Err(call.arity_error()) };
+    Ok(string::store_all(call.cx, call.keys, pairs.iter().map(|&[_, value]| value), expiry, when)?)
 }
 
 pub fn append(call: &mut Call, args: Args) -> Outcome {

@@ -1,0 +1,124 @@
+//! What a transaction counts, or does outside the store, only if it is kept. It may be undone, or run again.
+
+use super::Context;
+use crate::insight::ProtocolName;
+use crate::instance::{Client, CommandCounter, Counter, Instance};
+
+/// A script can name any number of commands that we lack. Past this many kinds of fault, it is counted at once.
+const MOST_FAULTS: usize = 32;
+/// More than the statistics keep of a name.
+const LONGEST_WORD: usize = 64;
+
+type Effect = Box<dyn FnOnce(&Instance, &Client) + Send>;
+
+#[derive(Default)]
+struct Calls {
+    command: usize,
+    all: u64,
+    failed: u64,
+}
+
+#[derive(PartialEq, Eq)]
+enum Fault {
+    /// With the first word of its line.
+    Error(Vec<u8>),
+    Unsupported(Vec<Vec<u8>>),
+}
+
+#[derive(Default)]
+pub struct Deferred {
+    /// A transaction uses few different commands, so a search is quick.
+    calls: Vec<Calls>,
+    faults: Vec<(Fault, u64)>,
+    effects: Vec<Effect>,
+}
+
+impl Deferred {
+    #[inline]
+    fn calls_of(&mut self, command: usize) -> &mut Calls {
+        let at = self.calls.iter().position(|calls| calls.command == command).unwrap_or_else(|| {
+            self.calls.push(Calls { command, ..Calls::default() });
+            self.calls.len() - 1
+        });
+        &mut self.calls[at]
+    }
+}
+
+fn shortened(word: &[u8]) -> Vec<u8> {
+    word[..word.len().min(LONGEST_WORD)].to_vec()
+}
+
+impl Context<'_> {
+    /// How often the running transaction has called one of Redis's commands.
+    #[inline]
+    pub fn deferred_calls(&mut self, command: usize) -> u64 {
+        self.deferred.calls_of(command).all
+    }
+
+    #[inline]
+    pub fn defer_call(&mut self, command: usize, has_failed: bool) {
+        let calls = self.deferred.calls_of(command);
+        calls.all += 1;
+        calls.failed += u64::from(has_failed);
+    }
+
+    /// Counts an error of Redis's protocol, in a transaction or not.
+    #[cold]
+    pub fn count_resp_error(&mut self, line: &[u8]) {
+        let kind = line.split(u8::is_ascii_whitespace).next().unwrap_or_default();
+        self.defer_fault(Fault::Error(shortened(kind)));
+    }
+
+    /// Likewise for a command that we lack. `words` are its name, and its subcommand's if that is what we lack.
+    #[cold]
+    pub fn count_resp_unsupported(&mut self, words: &[&[u8]]) {
+        self.defer_fault(Fault::Unsupported(words.iter().map(|word| shortened(word)).collect()));
+    }
+
+    fn defer_fault(&mut self, fault: Fault) {
+        if let Some((_, count)) = self.deferred.faults.iter_mut().find(|(known, _)| *known == fault) {
+            *count += 1;
+        } else if self.is_in_scope() && self.deferred.faults.len() < MOST_FAULTS {
+            self.deferred.faults.push((fault, 1));
+        } else {
+            self.count_fault(&fault);
+        }
+    }
+
+    fn count_fault(&self, fault: &Fault) {
+        match fault {
+            Fault::Error(kind) => {
+                self.counters.count(Counter::RespErrors);
+                self.count_error(ProtocolName::Resp, kind);
+            }
+            Fault::Unsupported(words) => {
+                self.count_unsupported(ProtocolName::Resp, &words.iter().map(Vec::as_slice).collect::<Vec<_>>());
+            }
+        }
+    }
+
+    /// For an effect that cannot be taken back. Outside a transaction it happens now.
+    pub fn on_commit(&mut self, client: &Client, effect: impl FnOnce(&Instance, &Client) + Send + 'static) {
+        if self.is_in_scope() { self.deferred.effects.push(Box::new(effect)) } else { effect(self.instance, client) }
+    }
+
+    #[inline]
+    pub fn discard_deferred(&mut self) {
+        self.deferred.calls.clear();
+        (self.deferred.faults, self.deferred.effects) = Default::default();
+    }
+
+    /// Call it once the transaction's scope has ended, if its work is kept.
+    #[inline]
+    pub fn commit_deferred(&mut self, client: &Client) {
+        for Calls { command, all, failed } in self.deferred.calls.drain(..) {
+            self.counters.add_to_command(command, CommandCounter::Calls, all);
+            self.counters.add_to_command(command, CommandCounter::Failed, failed);
+            self.counters.add(Counter::RespRequests, all);
+        }
+        for (fault, count) in std::mem::take(&mut self.deferred.faults) {
+            (0..count).for_each(|_| self.count_fault(&fault));
+        }
+        std::mem::take(&mut self.deferred.effects).into_iter().for_each(|effect| effect(self.instance, client));
+    }
+}

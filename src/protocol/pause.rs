@@ -1,0 +1,65 @@
+//! Which requests a pause holds back.
+//!
+//! The driver knows nothing of pauses. While one is on, it is shown a connection's input only up to the first request
+//! that is held. Any request that is not listed here as harmless counts as a write.
+
+use super::binary::opcode::Operation;
+use super::binary::{Binary, frame};
+use super::driver::{Parsed, Protocol, Stream};
+use super::text::{self, Text};
+use crate::command::Context;
+use crate::instance::Held;
+
+/// Looking further ahead in each turn would make a long pipeline take quadratic time.
+const MOST_ADMITTED: usize = 256;
+
+pub(super) trait Pausable: Protocol {
+    /// No request before this one in the same turn has been held.
+    fn is_held(&self, request: &Self::Request<'_>, held: Held) -> bool;
+}
+
+/// How much of the input may be served now.
+pub(super) fn admitted_bytes<P: Pausable>(
+    protocol: &P,
+    stream: &Stream,
+    input: &[u8],
+    held: Held,
+    cx: &Context,
+) -> usize {
+    let (mut end, mut resume) = (stream.to_discard(), stream.resume());
+    for _ in 0..if protocol.may_batch() { MOST_ADMITTED } else { 1 } {
+        let Some(rest @ [_, ..]) = input.get(end..) else { break };
+        match protocol.parse(rest, &mut std::mem::take(&mut resume), cx) {
+            Parsed::Incomplete { .. } => return input.len(),
+            Parsed::Complete { request, .. } if protocol.is_held(&request, held) => break,
+            Parsed::Complete { consumed, .. } => end += consumed,
+        }
+    }
+    end.min(input.len())
+}
+
+impl Pausable for Text {
+    fn is_held(&self, request: &text::Request, held: Held) -> bool {
+        use text::Request::*;
+        let only_reads = match request {
+            Get { fetch, .. } | GetMany { fetch, .. } => fetch.exptime.is_none(),
+            Meta(request) => request.only_reads(),
+            Roma(request) => request.only_reads(),
+            Admin(..) | Verbosity { .. } | MetaNoop | Version | RefreshCertificates | Quit => true,
+            EmptyLine | Invalid(_) | LineTooLong => true,
+            _ => false,
+        };
+        held == Held::All || !only_reads
+    }
+}
+
+impl Pausable for Binary {
+    fn is_held(&self, request: &frame::Request, held: Held) -> bool {
+        use Operation::*;
+        let only_reads = matches!(
+            request.operation,
+            Get { touches: false, .. } | Noop | Version | Stat | Quit | ListMechanisms | LogIn
+        );
+        held == Held::All || !only_reads
+    }
+}

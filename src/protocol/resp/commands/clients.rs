@@ -1,0 +1,246 @@
+//! The subcommands of `CLIENT` with which an operator sees and steers the connections of all protocols.
+
+use std::collections::HashSet;
+use std::fmt::Write as _;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
+
+use super::connection::DEFAULT_USER;
+use super::expiry::timeout_ms;
+use crate::command::{Context, number};
+use crate::instance::{Buffered, Client, Held, Instance, Interruption};
+use crate::mailbox::{ConnectionId, Message};
+use crate::protocol::driver::Flow;
+use crate::protocol::resp::call::{Args, Call, integer, is, keyword};
+use crate::protocol::resp::error::{Outcome, SYNTAX, quoted};
+
+/// A user's name must stay one word of the list.
+const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'%');
+
+pub fn address(address: Option<SocketAddr>) -> String {
+    address.map_or("unix:0".into(), |address| address.to_string())
+}
+
+fn secs_since(ms: u64, now_ms: u64) -> u64 {
+    now_ms.saturating_sub(ms) / 1000
+}
+
+/// Empty until a client that has to log in has done so.
+fn user(client: &Client, instance: &Instance) -> Box<[u8]> {
+    match &instance.config.passwords {
+        None => DEFAULT_USER.into(),
+        Some(_) if client.must_log_in() => Box::default(),
+        Some(_) => client.labels().as_ref().map(|labels| labels.user.clone()).unwrap_or_default(),
+    }
+}
+
+/// `argv-mem`, `obl` and `oll` count copies and buffers that only Redis has. Clients insist on them.
+fn describe(client: &Client, instance: &Instance, now_ms: u64, text: &mut String) {
+    let labels = client.labels().clone().unwrap_or_default();
+    let [name, library, version] =
+        [&labels.name, &labels.library, &labels.library_version].map(|label| String::from_utf8_lossy(label));
+    let ((queued, watched), Buffered { input, input_room, output, total }) = (client.transaction(), client.buffered());
+    let states = [
+        (queued.is_some(), 'x'),
+        (client.is_blocked(), 'b'),
+        (client.peer.is_none(), 'U'),
+        (client.is_spared.load(Relaxed), 'e'),
+    ];
+    let flags: String = states.into_iter().filter_map(|(is_so, letter)| is_so.then_some(letter)).collect();
+    let _ = writeln!(
+        text,
+        "id={} addr={} laddr={} fd={} name={name} age={} idle={} flags={} db={} sub=0 psub=0 ssub=0 multi={} \
+         watch={watched} qbuf={input} qbuf-free={input_room} argv-mem=0 obl=0 oll=0 omem={output} tot-mem={total} \
+         user={} redir=-1 resp={} lib-name={library} lib-ver={version}",
+        client.id,
+        address(client.peer),
+        address(client.local),
+        client.fd,
+        secs_since(client.connected_ms, now_ms),
+        secs_since(client.last_active_ms.load(Relaxed), now_ms),
+        if flags.is_empty() { "N" } else { &flags },
+        client.db.load(Relaxed),
+        queued.map_or(-1, i64::from),
+        percent_encode(&user(client, instance), ESCAPED),
+        client.resp_version.load(Relaxed),
+    );
+}
+
+/// Each with the number of its loop, in the order of their ids.
+fn all(instance: &Instance) -> Vec<(usize, Arc<Client>)> {
+    let of_loop = |number: usize| instance.loops[number].clients.list().into_iter().map(move |client| (number, client));
+    let mut clients: Vec<_> = (0..instance.loops.len()).flat_map(of_loop).collect();
+    clients.sort_by_key(|(_, client)| client.id);
+    clients
+}
+
+fn send(instance: &Instance, message: fn(ConnectionId) -> Message, clients: &[(usize, Arc<Client>)]) {
+    clients.iter().for_each(|(number, client)| instance.loops[*number].mailbox.leave(message(client.connection())));
+    instance.loops.iter().for_each(|state| state.mailbox.wake());
+}
+
+/// Whether this is the type that all our clients have.
+fn is_normal(kind: &[u8]) -> Outcome<bool> {
+    let kinds = [("normal", true), ("master", false), ("replica", false), ("slave", false), ("pubsub", false)];
+    Ok(keyword(kind, &kinds).ok_or_else(|| format!("ERR Unknown client type '{}'", quoted(kind)))?)
+}
+
+pub fn info(call: &mut Call, _: Args) -> Outcome {
+    let mut text = String::new();
+    describe(call.client, call.cx.instance, call.cx.now().ms, &mut text);
+    call.out.text(&text);
+    Ok(())
+}
+
+pub fn list(call: &mut Call, args: Args) -> Outcome {
+    let mut clients = all(call.cx.instance);
+    match args[2..] {
+        [] => {}
+        [option, kind] if is(option, "type") => clients.truncate(if is_normal(kind)? { usize::MAX } else { 0 }),
+        [option, _, ..] if is(option, "id") => {
+            let ids: Option<HashSet<_>> = args[3..].iter().map(|id| number::canonical(id)).collect();
+            let ids = ids.ok_or("ERR Invalid client ID")?;
+            clients.retain(|(_, client)| ids.contains(&(client.id as i64)));
+        }
+        _ => return Err(SYNTAX),
+    }
+    let mut text = String::new();
+    clients.iter().for_each(|(_, client)| describe(client, call.cx.instance, call.cx.now().ms, &mut text));
+    call.out.make_room(text.len())?;
+    call.out.text(&text);
+    Ok(())
+}
+
+/// What `CLIENT KILL` asks of a connection. Of an option that is given twice, the last counts.
+#[derive(Default)]
+struct Filter<'a> {
+    id: Option<u64>,
+    peer: Option<&'a [u8]>,
+    local: Option<&'a [u8]>,
+    user: Option<&'a [u8]>,
+    least_age_secs: u64,
+    wants_other_type: bool,
+    takes_caller: bool,
+}
+
+impl<'a> Filter<'a> {
+    fn parse(words: Args<'a>, instance: &Instance) -> Outcome<Self> {
+        if let [peer] = *words {
+            return Ok(Self { peer: Some(peer), takes_caller: true, ..Self::default() });
+        }
+        let positive = |number: i64| u64::try_from(number).ok().filter(|&number| number > 0);
+        let mut filter = Self::default();
+        for pair in words.chunks(2) {
+            let [option, value] = *pair else { return Err(SYNTAX) };
+            match option {
+                _ if is(option, "id") => {
+                    let id = number::canonical(value).and_then(positive);
+                    filter.id = Some(id.ok_or("ERR client-id should be greater than 0")?);
+                }
+                _ if is(option, "maxage") => {
+                    let secs = number::canonical(value).ok_or("ERR maxage is not an integer or out of range")?;
+                    filter.least_age_secs = positive(secs).ok_or("ERR maxage should be greater than 0")?;
+                }
+                _ if is(option, "addr") => filter.peer = Some(value),
+                _ if is(option, "laddr") => filter.local = Some(value),
+                // A user who has been taken out of the password file may still be connected.
+                _ if is(option, "user") && instance.config.passwords.is_none() && value != DEFAULT_USER => {
+                    return Err(format!("ERR No such user '{}'", quoted(value)).into());
+                }
+                _ if is(option, "user") => filter.user = Some(value),
+                _ if is(option, "type") => filter.wants_other_type = !is_normal(value)?,
+                _ if is(option, "skipme") => {
+                    filter.takes_caller = keyword(value, &[("yes", false), ("no", true)]).ok_or(SYNTAX)?;
+                }
+                _ => return Err(SYNTAX),
+            }
+        }
+        Ok(filter)
+    }
+
+    fn takes(&self, client: &Client, caller: &Client, cx: &Context) -> bool {
+        self.id.is_none_or(|id| id == client.id)
+            && self.peer.is_none_or(|peer| peer == address(client.peer).as_bytes())
+            && self.local.is_none_or(|local| local == address(client.local).as_bytes())
+            && self.user.is_none_or(|name| *name == *user(client, cx.instance))
+            && secs_since(client.connected_ms, cx.now().ms) >= self.least_age_secs
+            && !self.wants_other_type
+            && (self.takes_caller || client.id != caller.id)
+    }
+}
+
+/// Outside a transaction it answers once the other connections are closed.
+pub fn kill(call: &mut Call, args: Args) -> Outcome {
+    let (filter, caller) = (Filter::parse(&args[2..], call.cx.instance)?, call.client);
+    let chosen = |cx: &Context| {
+        all(cx.instance).into_iter().filter(|(_, client)| filter.takes(client, caller, cx)).collect::<Vec<_>>()
+    };
+    let count = if call.cx.is_in_scope() {
+        let doomed = chosen(call.cx);
+        let count = doomed.len();
+        call.cx.on_commit(caller, move |instance, _| send(instance, Message::Close, &doomed));
+        count
+    } else {
+        let closed = call.cx.after_all_loops(|cx| {
+            let (own, others): (Vec<_>, _) = chosen(cx).into_iter().partition(|(_, client)| client.id == caller.id);
+            send(cx.instance, Message::Close, &others);
+            (own.len(), others.len())
+        });
+        let Some((own, others)) = closed else {
+            call.flow = Flow::Park;
+            return Ok(());
+        };
+        call.flow = if own > 0 { Flow::Close } else { Flow::Next };
+        own + others
+    };
+    match (args.len(), count) {
+        (3, 0) => return Err("ERR No such client".into()),
+        (3, _) => call.out.ok(),
+        _ => call.out.count(count),
+    }
+    Ok(())
+}
+
+pub fn unblock(call: &mut Call, args: Args) -> Outcome {
+    let reasons = [("timeout", Interruption::Timeout), ("error", Interruption::Error)];
+    let reason = match args[3..] {
+        [] => Interruption::Timeout,
+        [reason] => keyword(reason, &reasons).ok_or("ERR CLIENT UNBLOCK reason should be TIMEOUT or ERROR")?,
+        _ => return Err(Call::subcommand_error(args)),
+    };
+    let (id, mut clients) = (integer(args[2])?, all(call.cx.instance));
+    clients.retain(|(_, client)| client.id as i64 == id && client.interrupt(reason));
+    send(call.cx.instance, Message::Wake, &clients);
+    call.out.count(clients.len());
+    Ok(())
+}
+
+/// Answers once no loop is still running a request that the pause would have held.
+pub fn pause(call: &mut Call, args: Args) -> Outcome {
+    let modes = [("write", Held::Writes), ("all", Held::All)];
+    let held = match args[3..] {
+        [] => Held::All,
+        [mode] => keyword(mode, &modes).ok_or("ERR CLIENT PAUSE mode must be WRITE or ALL")?,
+        _ => return Err(Call::subcommand_error(args)),
+    };
+    let now = call.cx.now();
+    let until_ms = now.ms + timeout_ms(args[2], now)?;
+    match call.cx.after_all_loops(|cx| cx.instance.pause.start(held, until_ms, now.ms)) {
+        Some(()) => call.out.ok(),
+        None => call.flow = Flow::Park,
+    }
+    Ok(())
+}
+
+pub fn unpause(call: &mut Call, _: Args) -> Outcome {
+    call.cx.on_commit(call.client, |instance, _| {
+        instance.pause.end();
+        // All of them, since one may be about to park.
+        send(instance, Message::Wake, &all(instance));
+    });
+    call.out.ok();
+    Ok(())
+}

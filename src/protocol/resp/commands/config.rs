@@ -1,0 +1,158 @@
+//! `CONFIG`: the settings that can change, and beside them those that are fixed at the start.
+
+use super::info::{eviction_policy, tcp_addresses, tcp_port};
+use super::scan::pattern;
+use crate::command::number;
+use crate::instance::Instance;
+use crate::instance::settings::{MEMORY_LIMIT, SETTINGS, Setting, Values};
+use crate::protocol::resp::call::{Args, Call, is, keyword};
+use crate::protocol::resp::error::{Error, Outcome, SYNTAX, quoted};
+use crate::store::DATABASES;
+
+const SIZE_UNITS: [(&str, i64); 8] = [
+    ("", 1),
+    ("b", 1),
+    ("k", 1000),
+    ("kb", 1 << 10),
+    ("m", 1_000_000),
+    ("mb", 1 << 20),
+    ("g", 1_000_000_000),
+    ("gb", 1 << 30),
+];
+
+/// Under Redis's names, or else those of the flags.
+fn fixed(instance: &Instance) -> Vec<(&'static str, String)> {
+    let config = &instance.config;
+    let save_every = config.snapshot.as_ref().and_then(|snapshot| snapshot.save_every);
+    let yes_no = |yes| String::from(if yes { "yes" } else { "no" });
+    let mut hosts: Vec<_> = tcp_addresses(instance).map(|address| address.ip().to_string()).collect();
+    hosts.sort();
+    hosts.dedup();
+    vec![
+        ("databases", DATABASES.to_string()),
+        ("bind", hosts.join(" ")),
+        ("port", tcp_port(instance).to_string()),
+        ("tcp-backlog", config.backlog.to_string()),
+        ("io-threads", config.loops.to_string()),
+        ("maxmemory-policy", eviction_policy(instance).into()),
+        ("proto-max-bulk-len", instance.store.value_limit().to_string()),
+        ("appendonly", "no".into()),
+        ("save", save_every.map_or(String::new(), |every| format!("{} 0", every.as_secs()))),
+        ("disable-flush-all", yes_no(!config.allow_flush)),
+        ("disable-dumping", yes_no(!config.allow_dumps)),
+        ("enable-shutdown", yes_no(config.allow_shutdown)),
+        ("no-scripts", yes_no(!config.allow_scripts)),
+    ]
+}
+
+fn show(setting: &Setting, value: i64) -> String {
+    let names = if let Values::Names(names) = setting.values { names } else { &[] };
+    names.iter().find(|(_, meant)| *meant == value).map_or(value.to_string(), |(name, _)| (*name).into())
+}
+
+fn parse(setting: &Setting, word: &[u8]) -> Result<i64, String> {
+    let value = match setting.values {
+        Values::Numbers(_) => number::canonical(word).ok_or("argument couldn't be parsed into an integer")?,
+        Values::Bytes => {
+            let (digits, unit) = word.split_at(word.iter().take_while(|byte| byte.is_ascii_digit()).count());
+            let count = number::unsigned(digits).and_then(|count| i64::try_from(count).ok());
+            let bytes = count.zip(keyword(unit, &SIZE_UNITS)).and_then(|(count, unit)| count.checked_mul(unit));
+            bytes.ok_or("argument must be a memory value")?
+        }
+        Values::Names(names) => keyword(word, names).ok_or_else(|| {
+            let names: Vec<_> = names.iter().map(|(name, _)| *name).collect();
+            format!("argument(s) must be one of the following: {}", names.join(", "))
+        })?,
+    };
+    match setting.values.range() {
+        range if range.contains(&value) => Ok(value),
+        range => Err(format!("argument must be between {} and {} inclusive", range.start(), range.end())),
+    }
+}
+
+pub fn get(call: &mut Call, args: Args) -> Outcome {
+    let instance = call.cx.instance;
+    let changeable = SETTINGS.iter().map(|setting| (setting.name, show(setting, (setting.read)(instance))));
+    let (mut left, mut chosen): (Vec<_>, _) = (changeable.chain(fixed(instance)).collect(), Vec::new());
+    for &word in &args[2..] {
+        let pattern = pattern(&word.to_ascii_lowercase())?;
+        let matching = left.extract_if(.., |(name, _)| pattern.matches(name.as_bytes()));
+        // A client looks for the name as it wrote it.
+        chosen.extend(matching.map(|(name, value)| (if is(word, name) { word } else { name.as_bytes() }, value)));
+    }
+    call.out.map(chosen.len());
+    for (name, value) in chosen {
+        call.out.bulk(name);
+        call.out.bulk(value);
+    }
+    Ok(())
+}
+
+fn failed(name: &str, reason: &str) -> Error {
+    format!("ERR CONFIG SET failed (possibly related to argument '{name}') - {reason}").into()
+}
+
+/// The changes that the words ask for, in the order of the table. A fixed setting may be given the value that it has.
+fn changes(instance: &Instance, words: Args) -> Outcome<Vec<(&'static Setting, i64)>> {
+    let (pairs, []) = words.as_chunks() else { return Err(SYNTAX) };
+    let (fixed, mut changes) = (fixed(instance), Vec::<(&Setting, i64)>::new());
+    for &[name, word] in pairs {
+        if let Some(setting) = Setting::named(name) {
+            if changes.iter().any(|(earlier, _)| earlier.name == setting.name) {
+                return Err(failed(setting.name, "duplicate parameter"));
+            }
+            changes.push((setting, parse(setting, word).map_err(|reason| failed(setting.name, &reason))?));
+            continue;
+        }
+        match fixed.iter().find(|(known, _)| is(name, known)) {
+            Some((_, value)) if is(word, value) => {}
+            Some((name, _)) => return Err(failed(name, "can't set immutable config")),
+            None => {
+                let name = quoted(name);
+                return Err(format!("ERR Unknown option or number of arguments for CONFIG SET - '{name}'").into());
+            }
+        }
+    }
+    changes.sort_by_key(|&(setting, _)| std::ptr::from_ref(setting));
+    Ok(changes)
+}
+
+fn restore(instance: &Instance, old: Vec<(&Setting, i64)>) {
+    for (setting, value) in old {
+        if let Err(reason) = (setting.write)(instance, value) {
+            log::warn!("cannot set {} back to {}: {reason}", setting.name, show(setting, value));
+        }
+    }
+}
+
+/// Makes all the changes or none.
+pub fn set(call: &mut Call, args: Args) -> Outcome {
+    let (instance, mut old) = (call.cx.instance, Vec::new());
+    let changes = changes(instance, &args[2..])?;
+    // A transaction may be undone, and what a lower limit evicts cannot be.
+    if call.cx.is_in_scope() && changes.iter().any(|(setting, _)| setting.name == MEMORY_LIMIT) {
+        return Err(failed(MEMORY_LIMIT, "can't be set inside a transaction"));
+    }
+    for &(setting, value) in &changes {
+        let before = (setting.read)(instance);
+        if let Err(reason) = (setting.write)(instance, value) {
+            restore(instance, old);
+            return Err(failed(setting.name, &reason));
+        }
+        old.push((setting, before));
+    }
+    call.cx.on_rollback(|instance, _| restore(instance, old));
+    call.cx.on_commit(call.client, move |_, client| {
+        for (setting, value) in changes {
+            log::info!("connection {} has set {} to {}", client.id, setting.name, show(setting, value));
+        }
+    });
+    call.out.ok();
+    Ok(())
+}
+
+pub fn resetstat(call: &mut Call, _: Args) -> Outcome {
+    call.cx.reset_statistics();
+    call.out.ok();
+    Ok(())
+}
