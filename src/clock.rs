@@ -1,11 +1,14 @@
 //! Time as the store sees it: milliseconds on a line that no wall-clock step moves.
 //!
-//! The line starts at the Unix time of start-up, so it differs from Unix time only by the steps since.
+//! The line starts at the Unix time of start-up, so it differs from Unix time only by the steps since. It goes on
+//! while the machine is suspended.
 
 use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
-use std::time::{Instant, SystemTime, UNIX_EPOCH};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use rustix::time::{ClockId, clock_gettime};
 
 use crate::sys::cpu_time::ticks;
 
@@ -66,7 +69,7 @@ impl Now {
 }
 
 pub struct Clock {
-    started: Instant,
+    started_boot_us: u64,
     started_unix_us: u64,
     /// Changes only when the wall clock steps, so a Unix time converts there and back exactly.
     skew_ms: AtomicI64,
@@ -76,7 +79,7 @@ pub struct Clock {
 
 impl Default for Clock {
     fn default() -> Self {
-        Self { started: Instant::now(), started_unix_us: unix_us(), skew_ms: AtomicI64::new(0), manual_ms: None }
+        Self { started_boot_us: boot_us(), started_unix_us: unix_us(), skew_ms: AtomicI64::new(0), manual_ms: None }
     }
 }
 
@@ -117,13 +120,13 @@ impl Clock {
     }
 
     pub fn uptime_secs(&self) -> u64 {
-        self.started.elapsed().as_secs()
+        (boot_us() - self.started_boot_us) / 1_000_000
     }
 
     fn line_us(&self) -> u64 {
         match &self.manual_ms {
             Some(ms) => ms.load(Relaxed) * 1000,
-            None => self.started_unix_us + self.started.elapsed().as_micros() as u64,
+            None => self.started_unix_us + (boot_us() - self.started_boot_us),
         }
     }
 }
@@ -185,6 +188,12 @@ impl Reader {
     }
 }
 
+/// Microseconds since the machine started. `Instant` would leave out the time that it was suspended.
+fn boot_us() -> u64 {
+    let time = clock_gettime(ClockId::Boottime);
+    time.tv_sec as u64 * 1_000_000 + time.tv_nsec as u64 / 1000
+}
+
 /// The wall clock in microseconds.
 pub fn unix_us() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as u64
@@ -193,6 +202,17 @@ pub fn unix_us() -> u64 {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    /// The kernel's uptime includes suspended time too. It is cut to hundredths of a second.
+    #[test]
+    fn the_line_follows_the_clock_that_counts_suspended_time() {
+        let uptime_us = || {
+            let text = std::fs::read_to_string("/proc/uptime").unwrap();
+            (text.split(' ').next().unwrap().parse::<f64>().unwrap() * 1e6) as u64
+        };
+        let (before, ours, after) = (uptime_us(), boot_us(), uptime_us());
+        assert!((before - 20_000..after + 20_000).contains(&ours), "{before} {ours} {after}");
+    }
 
     #[test]
     fn unix_times_convert_there_and_back_after_a_step() {
