@@ -4,58 +4,83 @@
 //! message made here quotes the file.
 
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, RwLock};
 
 use ring::digest::{Context, SHA256, SHA256_OUTPUT_LEN};
 use subtle::{Choice, ConstantTimeEq};
+
+use crate::text_file;
 
 /// The longest `user:password` line. Any login then fits in the little that a connection may send
 /// before it has logged in.
 pub const MAX_LINE_BYTES: usize = 1024;
 
-const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
-
 type Digest = [u8; SHA256_OUTPUT_LEN];
 
+/// Clones share the passwords, so a reload reaches them all.
 #[derive(Clone)]
-pub struct Passwords(Vec<Digest>);
+pub struct Passwords {
+    digests: Arc<RwLock<Vec<Digest>>>,
+    /// Absolute, since a daemon changes its folder.
+    path: Option<PathBuf>,
+}
 
 impl Passwords {
     pub fn load(path: &Path) -> Result<Self, String> {
-        std::fs::read(path)
-            .map_err(|error| error.to_string())
-            .and_then(|file| Self::parse(&file))
-            .map_err(|reason| format!("cannot use the password file {}: {reason}", path.display()))
+        Ok(Self { digests: Arc::new(read(path)?.into()), path: std::path::absolute(path).ok() })
     }
 
     pub fn parse(file: &[u8]) -> Result<Self, String> {
-        let file = file.strip_prefix(BYTE_ORDER_MARK).unwrap_or(file);
-        let mut digests = Vec::new();
-        for (index, line) in file.split(|&byte| byte == b'\n').enumerate() {
-            let line = line.strip_suffix(b"\r").unwrap_or(line);
-            if matches!(line.trim_ascii_start(), [] | [b'#', ..]) {
-                continue;
+        Ok(Self { digests: Arc::new(digests(&text_file::normalize(file))?.into()), path: None })
+    }
+
+    /// Reads the file again, and logs whether that worked. Connections that have logged in stay so.
+    pub fn reload(&self) {
+        match self.path.as_deref().map(read) {
+            Some(Ok(new)) => {
+                let count = new.len();
+                *self.digests.write().expect("no holder panics") = new;
+                log::info!("read the passwords again, and found {count}");
             }
-            let (user, password) = split_line(line).map_err(|fault| format!("line {} {fault}", index + 1))?;
-            digests.push(digest(user, password));
+            Some(Err(reason)) => log::warn!("keeping the old passwords: {reason}"),
+            None => {}
         }
-        if digests.is_empty() {
-            return Err("it has no user:password line".to_owned());
-        }
-        Ok(Self(digests))
     }
 
     pub fn check(&self, user: &[u8], password: &[u8]) -> bool {
-        let attempt = digest(user, password);
-        let matches = self.0.iter().map(|known| known.ct_eq(&attempt));
+        let (attempt, digests) = (digest(user, password), self.digests.read().expect("no holder panics"));
+        let matches = digests.iter().map(|known| known.ct_eq(&attempt));
         matches.fold(Choice::from(0), |any, this| any | this).into()
     }
 }
 
 impl fmt::Debug for Passwords {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "Passwords({} entries)", self.0.len())
+        f.debug_struct("Passwords").field("path", &self.path).finish_non_exhaustive()
     }
+}
+
+fn read(path: &Path) -> Result<Vec<Digest>, String> {
+    text_file::read(path)
+        .map_err(|error| error.to_string())
+        .and_then(|text| digests(&text))
+        .map_err(|reason| format!("cannot use the password file {}: {reason}", path.display()))
+}
+
+fn digests(text: &[u8]) -> Result<Vec<Digest>, String> {
+    let mut digests = Vec::new();
+    for (index, line) in text.split(|&byte| byte == b'\n').enumerate() {
+        if matches!(line.trim_ascii_start(), [] | [b'#', ..]) {
+            continue;
+        }
+        let (user, password) = split_line(line).map_err(|fault| format!("line {} {fault}", index + 1))?;
+        digests.push(digest(user, password));
+    }
+    if digests.is_empty() {
+        return Err("it has no user:password line".to_owned());
+    }
+    Ok(digests)
 }
 
 fn split_line(line: &[u8]) -> Result<(&[u8], &[u8]), String> {

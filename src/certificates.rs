@@ -5,12 +5,20 @@
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, RwLock};
 
+use memchr::memmem;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::{self, PemObject};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::version::{TLS12, TLS13};
 use rustls::{RootCertStore, ServerConfig, ServerConnection};
+
+use crate::text_file;
+
+/// The curve's object identifier, as a key or a certificate holds it.
+const P521: &[u8] = b"\x06\x05\x2b\x81\x04\x00\x23";
+const NO_P521: &str = "it uses the curve P-521, which is not supported; use P-256, P-384, Ed25519 or RSA";
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum ClientCertificates {
@@ -73,12 +81,47 @@ fn server_config(settings: &TlsSettings) -> Result<Arc<ServerConfig>, String> {
         .with_protocol_versions(versions)
         .expect("ring has ciphers for both versions")
         .with_client_cert_verifier(verifier.map_err(|error| error.to_string())?)
-        .with_single_cert(certificates(&settings.chain)?, private_key(&settings.key)?)
-        .map_err(|error| {
-            let (chain, key) = (settings.chain.display(), settings.key.display());
-            format!("cannot use the certificate in {chain} with the key in {key}: {error}")
-        })?;
+        .with_cert_resolver(identity(&settings.chain, &settings.key)?);
     Ok(Arc::new(config))
+}
+
+/// A certificate chain with its key. rustls would refuse to show a certificate of version 1, which is for the peer to judge.
+pub fn identity(chain_path: &Path, key_path: &Path) -> Result<Arc<SingleCertAndKey>, String> {
+    let (chain, key) = (certificates(chain_path)?, private_key(key_path)?);
+    let unusable = |reason| {
+        let (chain, key) = (chain_path.display(), key_path.display());
+        format!("cannot use the certificate in {chain} with the key in {key}: {reason}")
+    };
+    let is_p521 = memmem::find(key.secret_der(), P521).is_some();
+    let other = "the key must be RSA of 2048 to 4096 bits, P-256, P-384 or Ed25519";
+    let key = provider().key_provider.load_private_key(key);
+    let key = key.map_err(|_| unusable(if is_p521 { NO_P521 } else { other }))?;
+    if key.public_key().is_some_and(|public| memmem::find(&chain[0], &public).is_none()) {
+        return Err(unusable("the first certificate was made for another key"));
+    }
+    Ok(Arc::new(CertifiedKey::new(chain, key).into()))
+}
+
+/// The cause and the cure of a failed handshake, where the library names it by a code.
+pub fn explain(error: &dyn std::fmt::Display) -> String {
+    const EXPLANATIONS: [(&str, &str); 3] = [
+        (
+            "UnsupportedCertVersion",
+            "the peer's certificate is of X.509 version 1, which cannot be checked; issue it again with an extension, \
+             such as subjectAltName in the -extfile of `openssl x509 -req`",
+        ),
+        (
+            "CaUsedAsEndEntity",
+            "the peer's certificate is marked as an authority; issue it again with basicConstraints=CA:FALSE",
+        ),
+        (
+            "UnsupportedSignatureAlgorithm",
+            "the peer's certificate or its authority uses an algorithm that is not supported, such as P-521 or SHA-1; \
+             use P-256, P-384, Ed25519 or RSA, with SHA-256 or SHA-384",
+        ),
+    ];
+    let text = error.to_string();
+    EXPLANATIONS.iter().find(|(code, _)| text.contains(code)).map_or(text, |(_, words)| (*words).to_owned())
 }
 
 #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but is far lighter to build than aws-lc")]
@@ -87,8 +130,8 @@ pub fn provider() -> Arc<CryptoProvider> {
 }
 
 pub fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
-    CertificateDer::pem_file_iter(path)
-        .and_then(Iterator::collect::<Result<Vec<_>, _>>)
+    read(path)
+        .and_then(|text| CertificateDer::pem_slice_iter(&text).collect::<Result<Vec<_>, _>>())
         .and_then(|all| match all.is_empty() {
             true => Err(pem::Error::NoItemsFound),
             false => Ok(all),
@@ -97,15 +140,34 @@ pub fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, String>
 }
 
 pub fn private_key(path: &Path) -> Result<PrivateKeyDer<'static>, String> {
-    PrivateKeyDer::from_pem_file(path).map_err(|error| unreadable("an unencrypted private key", path, error))
+    read(path)
+        .and_then(|text| PrivateKeyDer::from_pem_slice(&text))
+        .map_err(|error| unreadable("an unencrypted private key", path, error))
 }
 
 pub fn authorities(path: &Path) -> Result<Arc<RootCertStore>, String> {
     let mut roots = RootCertStore::empty();
-    for certificate in certificates(path)? {
+    let (unsupported, usable): (Vec<_>, Vec<_>) =
+        certificates(path)?.into_iter().partition(|certificate| memmem::find(certificate, P521).is_some());
+    if usable.is_empty() {
+        return Err(format!("cannot trust {}: {NO_P521}", path.display()));
+    }
+    if !unsupported.is_empty() {
+        log::warn!("leaving out {} of the authorities in {}: {NO_P521}", unsupported.len(), path.display());
+    }
+    for certificate in usable {
         roots.add(certificate).map_err(|error| format!("cannot trust {}: {error}", path.display()))?;
     }
     Ok(Arc::new(roots))
+}
+
+fn read(path: &Path) -> Result<Vec<u8>, pem::Error> {
+    let mut text = text_file::read(path).map_err(pem::Error::Io)?;
+    // `cat` joins two blocks on one line if the first file has no final newline.
+    while let Some(at) = memmem::find(&text, b"----------BEGIN ").or(memmem::find(&text, "-----\u{feff}".as_bytes())) {
+        text.insert(at + 5, b'\n');
+    }
+    Ok(text_file::normalize(&text))
 }
 
 /// The parser's own messages can quote the file, which may hold a key.

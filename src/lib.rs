@@ -27,6 +27,7 @@ mod simulator;
 pub mod snapshot;
 pub mod store;
 mod sys;
+mod text_file;
 mod top;
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

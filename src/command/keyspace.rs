@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::context::Owner;
 use super::{Context, Refusal};
 use crate::clock::Deadline;
-use crate::instance::Counter;
+use crate::instance::{Counter, Instance};
 use crate::store::{Halt, Item, Scope, Worker};
 
 /// Counts a request to remove keys wholesale, and refuses it if the operator has forbidden that.
@@ -16,9 +16,14 @@ pub fn permit_flush(cx: &mut Context) -> Result<(), Refusal> {
 
 /// The caller has asked [`permit_flush`].
 pub fn flush(cx: &mut Context, databases: Range<u8>) -> Result<(), Halt> {
-    Worker::atomically(&mut cx.worker, Scope::everything(), |worker| {
-        databases.clone().for_each(|db| worker.flush(db))
+    let Instance { snapshots, store, .. } = cx.instance;
+    let noted = Worker::atomically(&mut cx.worker, Scope::everything(), |worker| {
+        databases.clone().for_each(|db| worker.flush(db));
+        snapshots.as_ref()?.note_flush(databases.clone(), store)
     })?;
+    if let Some(take_back) = noted {
+        cx.on_rollback(|_, _| take_back());
+    }
     databases.for_each(|db| cx.instance.insight.flushed(db));
     Ok(())
 }
@@ -29,6 +34,9 @@ pub fn flush_after(cx: &mut Context, exptime: i64) -> Result<(), Refusal> {
     let flush = |Owner(cx): &mut Owner| {
         let deadline = if exptime == 0 { Deadline::PAST } else { cx.deadline_of_exptime(exptime) };
         cx.worker.flush_at(deadline);
+        if let Some(snapshots) = &cx.instance.snapshots {
+            snapshots.note_delayed_flush(deadline, &cx.instance.store, cx.now());
+        }
     };
     Worker::atomically(&mut Owner(cx), Scope::everything(), flush).expect("it is in no transaction, and needs no room");
     cx.instance.insight.flushed(0);

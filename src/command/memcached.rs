@@ -4,8 +4,8 @@ use super::keys::NewDeadline;
 use super::string::{self, Condition, Delta, End, Expiry, Extend, OnMissing, Write};
 use super::{Context, Refusal, keys, read};
 use crate::clock::Deadline;
-use crate::instance::Counter;
-use crate::store::{Entry, Item, Key, Kind};
+use crate::instance::{ClassCounter, Counter};
+use crate::store::{Entry, Item, Key, Kind, SizeClass};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
@@ -43,23 +43,46 @@ impl NewCas {
 /// Finds a string, and counts that as a get or, if the client will set its deadline, as a touch.
 #[inline(always)]
 pub(super) fn look_up<'c>(cx: &'c mut Context, key: &Key, touches: bool) -> Result<Entry<'c>, Refusal> {
-    if !touches {
-        return string::look_up(cx, key);
+    let class_counts = &cx.state.class_counts;
+    let (found, counter) = if touches {
+        let found = string::string_entry(cx.worker.entry(key));
+        cx.counts.count(if found.is_ok() { Counter::TouchHits } else { Counter::TouchMisses });
+        (found, ClassCounter::TouchHits)
+    } else {
+        (string::look_up(cx, key), ClassCounter::GetHits)
+    };
+    found.inspect(|entry| class_counts.count(counter, entry.item().size_class()))
+}
+
+/// Counts for the size class of the key's item, if it has one.
+#[inline]
+fn count_in_class(cx: &mut Context, key: &Key, counter: ClassCounter) {
+    if let Some(item) = cx.worker.item(key) {
+        cx.state.class_counts.count(counter, item.size_class());
     }
-    let found = string::string_entry(cx.worker.entry(key));
-    cx.counts.count(if found.is_ok() { Counter::TouchHits } else { Counter::TouchMisses });
-    found
+}
+
+/// Sets a key's deadline. Returns whether the key existed.
+pub fn touch(cx: &mut Context, key: &Key, deadline: Deadline) -> bool {
+    count_in_class(cx, key, ClassCounter::TouchHits);
+    keys::touch(cx, key, deadline)
 }
 
 /// Shows a string and, if asked for, its CAS value. Returns whether there was one. It needs no scope.
 #[inline(always)]
 pub fn get(cx: &mut Context, key: &Key, with_cas: bool, mut show: impl FnMut(Item, Option<u64>)) -> bool {
+    let class_counts = &cx.state.class_counts;
     read::string(
         cx,
         key,
         with_cas,
         #[inline(always)]
-        |item| item.map(|item| show(item, if with_cas { item.cas() } else { None })).is_ok(),
+        |item| {
+            let Ok(item) = item else { return false };
+            class_counts.count(ClassCounter::GetHits, item.size_class());
+            show(item, if with_cas { item.cas() } else { None });
+            true
+        },
     )
 }
 
@@ -98,6 +121,8 @@ pub struct Put<'a> {
     /// Lets appending and prepending create the item, with this deadline.
     pub create: Option<Deadline>,
     pub new_cas: NewCas,
+    /// Lets appending and prepending go past the item limit, up to the value limit.
+    pub is_large: bool,
 }
 
 impl<'a> Put<'a> {
@@ -112,6 +137,7 @@ impl<'a> Put<'a> {
             if_cas: None,
             create: None,
             new_cas: NewCas::Unasked,
+            is_large: false,
         }
     }
 }
@@ -136,39 +162,68 @@ pub fn put(cx: &mut Context, key: &Key, put: &Put) -> Result<Written, Refusal> {
         (Mode::Replace, None) => Condition::Present,
     };
     let write = Write { value: put.value, flags: put.flags, expiry: Expiry::At(put.deadline), when };
-    let cas = match string::store_entry(cx, key, write, put.new_cas != NewCas::Unasked) {
-        Ok(Some(mut entry)) => put.new_cas.apply(&mut entry),
+    let (cas, class) = match string::store_entry(cx, key, write, put.new_cas != NewCas::Unasked) {
+        Ok(Some(mut entry)) => (put.new_cas.apply(&mut entry), entry.item().size_class()),
         // The item expired as it was stored.
         Ok(None) => match put.new_cas {
-            NewCas::Chosen(cas) => cas,
-            _ => cx.worker.issue_cas(key.id),
+            NewCas::Chosen(cas) => (cas, class_if_stored(key, put.value)),
+            _ => (cx.worker.issue_cas(key.id), class_if_stored(key, put.value)),
         },
-        Err(Refusal::Missing) if put.if_cas.is_none() => return Err(Refusal::Declined),
-        Err(refusal) => return Err(refusal),
+        Err(Refusal::Missing) if put.if_cas.is_none() => return Err(refused(cx, key, put.value, Refusal::Declined)),
+        Err(refusal) => return Err(refused(cx, key, put.value, refusal)),
     };
+    cx.state.class_counts.count(ClassCounter::Stores, class);
+    if let Condition::Unchanged(_) = when {
+        cx.state.class_counts.count(ClassCounter::CasHits, class);
+    }
     Ok(Written { cas, len: put.value.len() })
 }
 
+fn class_if_stored(key: &Key, value: &[u8]) -> SizeClass {
+    const HEADER_BYTES: usize = 8;
+    SizeClass::of_bytes(HEADER_BYTES + key.bytes.len() + value.len())
+}
+
+/// Counts a write that stored nothing. One that found no room is left out, as in memcached, and may be run again.
+#[inline(never)]
+fn refused(cx: &mut Context, key: &Key, value: &[u8], refusal: Refusal) -> Refusal {
+    if refusal != Refusal::NoRoom {
+        let class = cx.worker.item(key).map_or(class_if_stored(key, value), |item| item.size_class());
+        cx.state.class_counts.count(ClassCounter::Stores, class);
+        if refusal == Refusal::Changed {
+            cx.state.class_counts.count(ClassCounter::CasMismatches, class);
+        }
+    }
+    refusal
+}
+
 fn extend(cx: &mut Context, key: &Key, put: &Put, end: End) -> Result<Written, Refusal> {
+    let (store, class_counts) = (&cx.instance.store, &cx.state.class_counts);
+    // An item that is created has nothing to be compared with.
+    let if_cas = put.if_cas.filter(|&cas| cas != 0 && (put.create.is_none() || cx.worker.item(key).is_some()));
     let extend = Extend {
         bytes: put.value,
         end,
-        limit: cx.instance.store.item_limit(),
-        when: put.if_cas.filter(|&cas| cas != 0).map_or(Condition::Always, Condition::Unchanged),
+        limit: if put.is_large { store.value_limit() } else { store.item_limit() },
+        when: if_cas.map_or(Condition::Always, Condition::Unchanged),
         missing: put.create.map_or(OnMissing::Refuse, |deadline| OnMissing::Create(put.flags, deadline)),
     };
     let deadline = put.sets_deadline.then(|| NewDeadline::new(cx, put.deadline));
     match string::extend_entry(cx, key, extend) {
         Ok(mut entry) => {
             entry.forget_fetch();
+            class_counts.count(ClassCounter::Stores, entry.item().size_class());
+            if if_cas.is_some() {
+                class_counts.count(ClassCounter::CasHits, entry.item().size_class());
+            }
             let written = Written { cas: put.new_cas.apply(&mut entry), len: entry.item().value().len() };
             if let Some(deadline) = deadline {
                 deadline.apply(entry);
             }
             Ok(written)
         }
-        Err(refusal @ (Refusal::Changed | Refusal::NoRoom)) => Err(refusal),
-        Err(_) => Err(Refusal::Declined),
+        Err(refusal @ (Refusal::Changed | Refusal::NoRoom)) => Err(refused(cx, key, put.value, refusal)),
+        Err(_) => Err(refused(cx, key, put.value, Refusal::Declined)),
     }
 }
 
@@ -209,6 +264,7 @@ fn compare(cx: &mut Context, key: &Key, if_cas: Option<u64>) -> Result<(), Refus
 
 pub fn delete(cx: &mut Context, key: &Key, if_cas: Option<u64>) -> Result<(), Refusal> {
     compare(cx, key, if_cas)?;
+    count_in_class(cx, key, ClassCounter::DeleteHits);
     if keys::delete(cx, key) { Ok(()) } else { Err(Refusal::Missing) }
 }
 
@@ -237,6 +293,7 @@ pub fn invalidate(cx: &mut Context, key: &Key, how: &Invalidate) -> Result<(), R
             return Ok(());
         }
     };
+    let (old_cas, class) = (entry.item().cas(), entry.item().size_class());
     if let Some(flags) = how.empty {
         entry.set_value(b"")?;
         entry.set_flags(flags);
@@ -245,12 +302,38 @@ pub fn invalidate(cx: &mut Context, key: &Key, how: &Invalidate) -> Result<(), R
     }
     entry.set_stale(how.stale);
     entry.set_refresh_won(false);
-    entry.set_cas(0);
+    // As in memcached, emptying alone keeps the CAS value, so that the client which read the item can fill it again.
+    entry.set_cas(old_cas.filter(|_| !how.stale).unwrap_or(0));
     how.new_cas.apply(&mut entry);
     if let Some(deadline) = deadline {
         deadline.apply(entry);
     }
+    cx.state.class_counts.count(ClassCounter::DeleteHits, class);
     Ok(())
+}
+
+/// Changes a counter that exists, and returns its new number.
+pub fn adjust(cx: &mut Context, key: &Key, by: Delta) -> Result<u64, Refusal> {
+    let number = string::adjust(cx, key, by, OnMissing::Refuse)?;
+    count_in_class(cx, key, hits_of(by));
+    Ok(number as u64)
+}
+
+/// As [`adjust`], for a string that is no number. As in ROMA, it counts as the digits that it starts with, or as 0.
+pub fn adjust_from_digits(cx: &mut Context, key: &Key, by: Delta) -> Result<u64, Refusal> {
+    let mut entry = string::string_entry(cx.worker.entry(key))?;
+    let value = entry.item().value();
+    let start = value.chunks(0..value.len()).next().unwrap_or_default();
+    let digits = &start[..start.iter().take_while(|byte| byte.is_ascii_digit()).count()];
+    let number = by.apply(digits).or_else(|_| by.apply(b"0"))? as u64;
+    entry.set_value(itoa::Buffer::new().format(number).as_bytes())?;
+    cx.counts.count(if matches!(by, Delta::WrappingUp(_)) { Counter::IncrHits } else { Counter::DecrHits });
+    count_in_class(cx, key, hits_of(by));
+    Ok(number)
+}
+
+fn hits_of(by: Delta) -> ClassCounter {
+    if matches!(by, Delta::WrappingUp(_)) { ClassCounter::IncrHits } else { ClassCounter::DecrHits }
 }
 
 pub struct Count {
@@ -286,6 +369,9 @@ pub fn count(cx: &mut Context, key: &Key, count: &Count) -> Result<Counted, Refu
     let deadline = deadline.map(|deadline| NewDeadline::new(cx, deadline));
     let mut entry = cx.worker.entry(key).expect("the counter was just written");
     let cas = count.new_cas.apply(&mut entry);
+    if old_deadline.is_some() {
+        cx.state.class_counts.count(hits_of(count.by), entry.item().size_class());
+    }
     if let Some(deadline) = deadline {
         deadline.apply(entry);
     }

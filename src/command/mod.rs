@@ -7,6 +7,7 @@ pub mod bits;
 pub mod collection;
 mod context;
 pub mod counters;
+pub mod cursor;
 mod deferred;
 pub mod digest;
 pub mod float;
@@ -25,6 +26,7 @@ pub mod read;
 pub mod refresh;
 mod sampling;
 pub mod string;
+pub mod survey;
 mod upkeep;
 
 pub use context::{Context, Keys, deadline_of_exptime};

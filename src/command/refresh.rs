@@ -7,6 +7,7 @@ use super::keys::NewDeadline;
 use super::memcached::{NewCas, look_up};
 use super::{Context, Refusal, read};
 use crate::clock::Deadline;
+use crate::instance::ClassCounter;
 use crate::store::{Entry, Item, Key, Kind, NewItem};
 
 #[derive(Clone, Copy)]
@@ -33,14 +34,20 @@ pub struct Fetched<'a> {
 /// nothing, if it turns out that the reader may win a refresh; that takes [`fetch`].
 #[inline(always)]
 pub fn try_fetch(cx: &mut Context, key: &Key, needs_cas: bool, mut show: impl FnMut(Option<Fetched>)) -> bool {
+    let class_counts = &cx.state.class_counts;
     read::string_if(
         cx,
         key,
         needs_cas,
         #[inline(always)]
         |item| {
-            let may_win = item.is_some_and(|item| item.is_stale() && !item.refresh_won());
-            (!may_win).then(|| show(item.map(|item| Fetched { item, is_new: false, wins: false }))).is_some()
+            match item {
+                Some(item) if item.is_stale() && !item.refresh_won() => return false,
+                Some(item) => class_counts.count(ClassCounter::GetHits, item.size_class()),
+                None => {}
+            }
+            show(item.map(|item| Fetched { item, is_new: false, wins: false }));
+            true
         },
     )
 }

@@ -11,7 +11,7 @@ impl Context<'_> {
         self.tick_samples();
         self.wake_if_due();
         if let Some(snapshots) = self.instance.snapshots.as_ref().filter(|_| self.loop_number == 0) {
-            snapshots.tick(self.now());
+            snapshots.tick(&self.instance.store, self.now());
         }
         self.worker.release_heap()
     }

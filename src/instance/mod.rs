@@ -1,5 +1,6 @@
 //! What all the loops of one server share. On the request path they only read it, apart from the shards.
 
+mod class_counts;
 mod clients;
 mod counters;
 pub mod open_files;
@@ -9,9 +10,10 @@ mod resources;
 pub mod settings;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
+pub use class_counts::{ClassCounter, ClassCounts};
 pub use clients::{Buffered, Client, Clients, Interruption, Labels};
 pub use counters::{CommandCounter, Counter, Counters, KeyCounts, Peak, TRACKED_COMMANDS, Totals};
 pub use pause::{Held, Pause};
@@ -31,6 +33,7 @@ use crate::store::{self, Store};
 #[repr(align(128))]
 pub struct LoopState {
     pub counters: Counters,
+    pub class_counts: ClassCounts,
     pub clients: Clients,
     pub mailbox: Arc<Mailbox>,
     /// Includes connections that another loop accepted for this one and it has yet to pick up.
@@ -64,6 +67,7 @@ pub struct Instance {
     pub insight: Insight,
     pub snapshots: Option<Arc<Snapshots>>,
     pub scripts: Library,
+    has_roma_clients: AtomicBool,
     pub loops: Box<[LoopState]>,
     /// The memory that connections hold between turns. Loops add to it in coarse steps.
     pub connection_bytes: AtomicUsize,
@@ -101,6 +105,7 @@ impl Instance {
             clock: clock.into(),
             loops: (0..config.loops).map(|_| LoopState::default()).collect(),
             scripts: Library::default(),
+            has_roma_clients: config.nodes.is_some().into(),
             connection_bytes: AtomicUsize::new(0),
             waiting_bytes: AtomicUsize::new(0),
             config,
@@ -119,6 +124,18 @@ impl Instance {
         self.snapshots.as_ref().map_or(Ok(()), save)
     }
 
+    /// Whether the server was given a routing table, or has been asked for one.
+    #[inline(always)]
+    pub fn has_roma_clients(&self) -> bool {
+        self.has_roma_clients.load(Relaxed)
+    }
+
+    pub fn note_roma_client(&self) {
+        if !self.has_roma_clients() {
+            self.has_roma_clients.store(true, Relaxed);
+        }
+    }
+
     pub fn connections(&self) -> usize {
         self.loops.iter().map(|state| state.connections.load(Relaxed)).sum()
     }
@@ -129,6 +146,7 @@ impl Instance {
 
     pub fn reset_counters(&self) {
         self.loops.iter().for_each(|state| state.counters.reset());
+        self.loops.iter().for_each(|state| state.class_counts.reset());
         self.store.reset_tally();
         self.insight.reset(self.clock.now().ms);
     }

@@ -83,6 +83,9 @@ fn serve(server: Server, signals: Signals, on_ready: impl FnOnce() -> Result<(),
         if let Some(certificates) = &instance.config.certificates {
             certificates.reload();
         }
+        if let Some(passwords) = &instance.config.passwords {
+            passwords.reload();
+        }
     };
     signals.handle(move || control.stop(), reload).map_err(|error| format!("cannot wait for signals: {error}"))?;
     on_ready()?;

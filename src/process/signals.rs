@@ -10,7 +10,9 @@ pub struct Signals(SigSet);
 impl Signals {
     /// Call this before any thread starts: threads inherit the mask.
     pub fn block() -> io::Result<Self> {
-        use Signal::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
+        use Signal::{SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGXFSZ};
+        // It is never taken, so a write past `ulimit -f` fails instead of ending the process.
+        SigSet::from(SIGXFSZ).thread_block()?;
         let set = SigSet::from_iter([SIGTERM, SIGINT, SIGUSR1, SIGHUP]);
         set.thread_block()?;
         Ok(Self(set))

@@ -4,6 +4,7 @@ use memchr::memchr;
 
 use super::binary::frame::REQUEST_MAGIC;
 use super::driver::Status;
+use super::text::line::{Words, ends_as_http};
 use super::{Dialect, resp, text};
 use crate::config::Speaks;
 
@@ -36,7 +37,7 @@ pub(super) fn dialect(speaks: Speaks, input: &[u8]) -> Result<Dialect, Status> {
     match speaks {
         Speaks::Resp => Ok(Dialect::Resp(resp::Resp::default())),
         Speaks::Any if is_inline_resp(line) => Ok(Dialect::Resp(resp::Resp::default())),
-        Speaks::Any | Speaks::Text => Ok(Dialect::Text(text::Text::default())),
+        Speaks::Any | Speaks::Text => Ok(Dialect::Text(text::Text::opening_with(line))),
         Speaks::Binary => Ok(Dialect::Binary),
     }
 }
@@ -44,15 +45,18 @@ pub(super) fn dialect(speaks: Speaks, input: &[u8]) -> Result<Dialect, Status> {
 /// Whether the first word is one that only Redis knows. memcached's are all in lower case.
 fn is_inline_resp(line: &[u8]) -> bool {
     const SHARED: [&[u8]; 9] = [b"get", b"set", b"append", b"incr", b"decr", b"touch", b"quit", b"watch", b"shutdown"];
-    let word = line.trim_ascii_start().split(u8::is_ascii_whitespace).next().unwrap_or_default();
-    resp::find(word).is_some() && !SHARED.contains(&word)
+    let mut words = Words(line);
+    match words.next().unwrap_or_default() {
+        // ElastiCache's memcached clients open with `config get cluster`, and go on without it after an error.
+        b"config" => words.nth(1) != Some(b"cluster"),
+        word => resp::find(word).is_some() && !SHARED.contains(&word),
+    }
 }
 
 fn is_http(line: &[u8]) -> bool {
     if line.len() == FIRST_LINE_BYTES {
         return HTTP_METHODS.iter().any(|method| line.starts_with(method));
     }
-    let mut words = line.split(|&byte| byte == b' ');
-    words.next().is_some_and(|method| method.iter().all(u8::is_ascii_uppercase))
-        && matches!(words.nth(1), Some(b"HTTP/1.0" | b"HTTP/1.1" | b"HTTP/2.0"))
+    let mut words = Words(line);
+    words.next().is_some_and(|method| method.iter().all(u8::is_ascii_uppercase)) && ends_as_http(words)
 }

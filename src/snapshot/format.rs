@@ -31,6 +31,15 @@ pub enum Unreadable {
     Newer(u32),
 }
 
+/// Whether the checksum shows that the version was ours when the header was written.
+fn is_ours_but_for_the_version(header: &[u8]) -> bool {
+    let Some((fields, checksum)) = header.split_last_chunk().filter(|_| header.len() == HEADER_BYTES) else {
+        return false;
+    };
+    let restored = [&MAGIC[..], &VERSION.to_le_bytes(), &fields[MAGIC.len() + size_of_val(&VERSION)..]].concat();
+    crc32fast::hash(&restored).to_le_bytes() == *checksum
+}
+
 impl Header {
     pub fn encode(&self) -> Vec<u8> {
         let marks = (u32::from(self.spent) * SPENT) | (u32::from(self.refusing) * REFUSING);
@@ -56,7 +65,7 @@ impl Header {
         // Later formats keep the magic and the version where they are, and nothing else is assumed of them.
         match reader.array().map(u32::from_le_bytes) {
             Some(VERSION) => {}
-            Some(version @ 2..) => return Err(Unreadable::Newer(version)),
+            Some(version @ 2..) if !is_ours_but_for_the_version(bytes) => return Err(Unreadable::Newer(version)),
             _ => return Err(Unreadable::Damaged),
         }
         let mut read = || {

@@ -53,7 +53,7 @@ pub fn load(file: &File, header: &Header, store: &Store, clock: &Arc<Clock>) -> 
                 Ok(left_out + counts.sum::<Result<usize, Failure>>()?)
             })
         });
-        outcome.inspect_err(|_| empty(store, clock))
+        outcome.inspect_err(|_| empty(0..DATABASES as u8, store, clock))
     };
     // What fitted before is all loaded, although the pages may fill a little differently this time. Some files
     // give a limit that was lowered a moment before, so there is a bound on that.
@@ -74,9 +74,9 @@ fn alone<'s>(worker: &mut Worker<'s>, work: impl FnMut(&mut Worker<'s>)) {
     Worker::atomically(worker, Scope::everything(), work).expect("a flush needs no room");
 }
 
-fn empty(store: &Store, clock: &Arc<Clock>) {
+pub(super) fn empty(databases: impl Iterator<Item = u8> + Clone, store: &Store, clock: &Arc<Clock>) {
     let mut worker = Worker::new(store, clock);
-    alone(&mut worker, |worker| (0..DATABASES as u8).for_each(|db| worker.flush(db)));
+    alone(&mut worker, |worker| databases.clone().for_each(|db| worker.flush(db)));
     while worker.upkeep_step(0, 1) == Upkeep::Busy {}
 }
 

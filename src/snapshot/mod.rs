@@ -3,7 +3,9 @@
 //! This module decides when to save and whether a file may be loaded. The rest is in `save` and `load`.
 
 pub mod format;
+mod journal;
 pub mod load;
+mod place;
 mod record;
 mod save;
 #[cfg(test)]
@@ -12,25 +14,28 @@ mod write;
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
+use std::ops::Range;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
-use format::{Header, Unreadable};
+use format::{HEADER_BYTES, Header, Unreadable};
+use journal::{Entries, Journal};
 use load::Failure;
+use place::beside;
 use save::Save;
-use write::{Draft, beside};
+use write::Draft;
 
-use crate::clock::{Clock, Now};
+use crate::clock::{Clock, Deadline, Now};
 use crate::mailbox::WakeHandle;
-use crate::store::{Store, Upkeep, Worker};
+use crate::store::{DATABASES, Store, Upkeep, Worker};
 use crate::sys::sync;
 
-/// A run that crashed went on issuing CAS values after its file was saved, and clients may still hold those. So each
-/// start skips a random number of values below this, and an old one matches by chance alone. A wider gap would soon
-/// use up the 32 bits that some clients keep.
+/// A file that was copied comes without its journal, while clients may hold CAS values issued after it was saved. So
+/// each start skips a random number of values below this. A wider gap would soon use up the 32 bits that some clients
+/// keep.
 const CAS_GAP: u64 = 1 << 20;
 
 #[derive(Clone, Debug)]
@@ -68,13 +73,15 @@ pub struct Snapshots {
     state: Mutex<State>,
     /// Whether a save is requested or running.
     busy: AtomicBool,
+    /// There once the file is claimed.
+    journal: OnceLock<Arc<Journal>>,
 }
 
 impl Snapshots {
     pub fn new(settings: Settings, now: Now) -> Arc<Self> {
         let report = Report { last_saved_unix_secs: now.unix_secs(), ..Report::default() };
         let state = Mutex::new(State { report, last_started_ms: now.ms, ..State::default() });
-        Arc::new(Self { settings, state, busy: AtomicBool::new(false) })
+        Arc::new(Self { settings, state, busy: AtomicBool::new(false), journal: OnceLock::new() })
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -108,11 +115,28 @@ impl Snapshots {
         state.report.requested
     }
 
-    /// Asks for a periodic save, if one is due.
-    pub fn tick(&self, now: Now) {
+    /// Keeps the journal, and asks for a periodic save if one is due.
+    pub fn tick(&self, store: &Store, now: Now) {
+        if let Some(journal) = self.journal.get() {
+            journal.tick(store.next_cas());
+        }
         let elapsed = || Duration::from_millis(now.ms.saturating_sub(self.state().last_started_ms));
         if !self.is_busy() && self.settings.save_every.is_some_and(|every| elapsed() >= every) {
             self.request();
+        }
+    }
+
+    /// Keeps a crash from bringing back what these databases held. Call it in the flush's scope. Returns what takes
+    /// that back.
+    pub fn note_flush(&self, databases: Range<u8>, store: &Store) -> Option<impl FnOnce() + Send + use<>> {
+        Some(self.journal.get()?.note_flush(databases, store.cas_counter().take(1) + 1))
+    }
+
+    /// As [`Self::note_flush`], for a flush of database 0 at `deadline`.
+    pub fn note_delayed_flush(&self, deadline: Deadline, store: &Store, now: Now) {
+        if let Some(journal) = self.journal.get() {
+            let due_unix_ms = if now.has_reached(deadline) { 0 } else { now.unix_ms_of(deadline).unwrap_or(i64::MAX) };
+            journal.note_delayed_flush(store.cas_counter().take(1) + 1, due_unix_ms, now.unix_ms());
         }
     }
 
@@ -143,8 +167,12 @@ impl Snapshots {
         let (snapshots, now) = (Arc::clone(self), save.instant());
         self.state().last_started_ms = now.ms;
         let write = move || {
-            let began = Instant::now();
-            snapshots.finish(number, now, save.write(&snapshots.settings.path), began.elapsed());
+            let (began, next_cas) = (Instant::now(), save.next_cas());
+            let written = save.write(&snapshots.settings);
+            if let Some(journal) = snapshots.journal.get().filter(|_| written.is_ok()) {
+                journal.note_save(next_cas);
+            }
+            snapshots.finish(number, now, written, began.elapsed());
         };
         if let Err(error) = sync::spawn("ostia-save", write) {
             self.finish(number, now, Err(io::Error::other(format!("no thread for it: {error}"))), Duration::ZERO);
@@ -187,7 +215,11 @@ impl Snapshots {
             }
         });
         if let Some(message) = self.report().last_error {
-            return Err(format!("{message}; any earlier file is unchanged"));
+            let earlier = if self.settings.path.exists() { "; the earlier file is unchanged" } else { "" };
+            return Err(format!("{message}{earlier}"));
+        }
+        if let Some(journal) = self.journal.get() {
+            journal.remove();
         }
         let items = store.usage(clock.now()).items();
         log::info!("saved {items} items to {:?} in {:.2?}", self.settings.path, began.elapsed());
@@ -197,8 +229,14 @@ impl Snapshots {
     /// Claims the file, checks that it can be replaced, and loads it if it may be.
     pub fn load(&self, store: &Store, clock: &Arc<Clock>) -> Result<(), String> {
         let (path, began) = (&self.settings.path, Instant::now());
-        self.claim().map_err(|error| format!("cannot save to {path:?}: {error}"))?;
-        match self.load_file(store, clock) {
+        let journal = self.claim().map_err(|error| match error.kind() {
+            ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem => {
+                format!("cannot save to {path:?}: {error}; its folder must be writable, not the file alone")
+            }
+            _ => format!("cannot save to {path:?}: {error}"),
+        })?;
+        store.skip_cas_below(journal.entries().cas_limit);
+        match self.load_file(&journal.entries(), store, clock) {
             Ok(Loaded::Nothing) => log::info!("starting empty: {path:?} does not exist yet"),
             Ok(Loaded::Spent) => log::warn!(
                 "starting empty: {path:?} was served from and not saved again, so its values may be out of date \
@@ -216,7 +254,7 @@ impl Snapshots {
             }
             Err(Failure::Unreadable(fault)) => {
                 let fault = if fault == Unreadable::Foreign { "is not an ostia file" } else { "is damaged" };
-                let mut names = (1..).map(|number| beside(path, &format!(".set-aside-{number}")));
+                let mut names = place::set_aside_names(path);
                 let aside = names.find(|name| name.symlink_metadata().is_err()).expect("some number is unused");
                 fs::rename(path, &aside).map_err(|error| format!("{path:?} {fault}, and cannot be moved: {error}"))?;
                 log::warn!("starting empty: {path:?} {fault}, and is kept as {aside:?}");
@@ -226,24 +264,26 @@ impl Snapshots {
             }
             Err(Failure::Io(error)) => return Err(format!("cannot load {path:?}: {error}")),
         }
+        journal.reserve_cas(store.next_cas());
+        let journal = Arc::clone(self.journal.get_or_init(|| journal));
+        store.cas_counter().reserve_with(move |end| journal.reserve_cas(end));
         Ok(())
     }
 
-    fn claim(&self) -> io::Result<()> {
+    fn claim(&self) -> io::Result<Arc<Journal>> {
         let path = &self.settings.path;
-        if path.metadata().is_ok_and(|file| !file.is_file()) {
-            return Err(io::Error::other("it is not a regular file"));
-        }
+        place::check_replaceable(path)?;
         let lock = File::options().append(true).create(true).mode(0o600).open(beside(path, ".lock"))?;
         lock.try_lock().map_err(|error| match error {
             fs::TryLockError::WouldBlock => io::Error::other("another ostia is using it"),
             fs::TryLockError::Error(error) => error,
         })?;
         self.state().lock = Some(lock);
-        Draft::create(path, Header::default()).map(drop)
+        Draft::create(&self.settings, Header::default())?;
+        Journal::open(beside(path, ".journal"))
     }
 
-    fn load_file(&self, store: &Store, clock: &Arc<Clock>) -> Result<Loaded, Failure> {
+    fn load_file(&self, journal: &Entries, store: &Store, clock: &Arc<Clock>) -> Result<Loaded, Failure> {
         let spends = self.settings.save_every.is_none();
         let file = match File::options().read(true).write(spends).open(&self.settings.path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Loaded::Nothing),
@@ -251,16 +291,26 @@ impl Snapshots {
         };
         let header = load::read_header(&file)?;
         store.skip_cas_below(header.next_cas + fastrand::u64(..CAS_GAP));
-        if header.spent {
-            return Ok(Loaded::Spent);
+        let mut loaded = Loaded::Spent;
+        if !header.spent {
+            let is_since = |stamp| stamp > header.next_cas;
+            let delayed_unix_ms = if is_since(journal.delayed_flush) { journal.delayed_unix_ms } else { i64::MAX };
+            let flush_unix_ms = header.flush_unix_ms.min(delayed_unix_ms);
+            loaded = Loaded::Items { left_out: load::load(&file, &Header { flush_unix_ms, ..header }, store, clock)? };
+            let flushed = (0..DATABASES as u8).filter(|&db| is_since(journal.flushes[usize::from(db)]));
+            if flushed.clone().next().is_some() || delayed_unix_ms <= clock.now().unix_ms() {
+                log::info!("leaving out what was flushed after {:?} was saved", self.settings.path);
+                load::empty(flushed, store, clock);
+            }
         }
-        let left_out = load::load(&file, &header, store, clock)?;
         // On disk before any client can delete or overwrite a value that a crash would then bring back.
         if spends {
             file.write_all_at(&Header { spent: true, ..header }.encode(), 0)?;
             file.sync_data()?;
+            // The rest can never be loaded again, and the next save may need its room.
+            file.set_len(HEADER_BYTES as u64)?;
         }
-        Ok(Loaded::Items { left_out })
+        Ok(loaded)
     }
 }
 

@@ -216,6 +216,32 @@ fn starts_from_one_file_do_not_issue_the_same_cas_values() {
 }
 
 #[test]
+fn no_cas_value_is_issued_again_after_a_crash() {
+    for save_every in [None, Some(Duration::from_secs(9))] {
+        let (place, saved) = (Folder::new(), store(64, 1, WhenFull::Evict));
+        saved.skip_cas_below(1 << 32);
+        place.save(&saved);
+        let mut issued_below = 0;
+        // With no tick, so the counter runs past what was reserved.
+        for count in [1, 1 << 30, 1 << 20, 64] {
+            let loaded = store(64, 1, WhenFull::Evict);
+            place.snapshots(save_every).load(&loaded, &at(START)).unwrap();
+            let first = loaded.cas_counter().take(count);
+            assert!(first >= issued_below && first < issued_below.max(1 << 32) + (1 << 23), "{save_every:?}: {first}");
+            issued_below = first + count;
+        }
+    }
+}
+
+#[test]
+fn a_file_that_was_served_from_gives_up_its_room() {
+    let place = Folder::new();
+    place.save(&varied(64, 3000));
+    place.load(store(64, 1, WhenFull::Evict), START).unwrap();
+    assert_eq!(place.path().metadata().unwrap().len(), HEADER_BYTES as u64);
+}
+
+#[test]
 fn a_damaged_file_is_set_aside_and_none_of_it_is_served() {
     let (place, mut random) = (Folder::new(), fastrand::Rng::with_seed(5));
     place.save(&varied(64, 3000));
@@ -223,8 +249,8 @@ fn a_damaged_file_is_set_aside_and_none_of_it_is_served() {
     for round in 1..=120 {
         let mut bytes = whole.clone();
         match round {
-            ..=64 if !(9..=12).contains(&round) => bytes[round - 1] ^= 4,
-            ..=90 => bytes[random.usize(64..whole.len())] ^= 1 << random.u8(..8),
+            ..=64 => bytes[round - 1] ^= 4,
+            65..=90 => bytes[random.usize(64..whole.len())] ^= 1 << random.u8(..8),
             91 => bytes.clear(),
             92 => bytes.push(0),
             _ => bytes.truncate(random.usize(..whole.len())),

@@ -7,7 +7,7 @@
 //!
 //! | part | job |
 //! | --- | --- |
-//! | `key`, `count`, `gate` | ids; per-worker numbers; having the whole store to oneself |
+//! | `key`, `cas`, `count`, `gate` | ids; CAS values; per-worker numbers; having the whole store to oneself |
 //! | `memory` | pages, slots, the limit and reservations |
 //! | `item` | the layout of items and of their blocks |
 //! | `change`, `eviction`, `usage`, `sample` | events and watches; the choice of victims; statistics; samples of keys |
@@ -19,6 +19,7 @@
 //! | `worker` | scopes, reads, making room and upkeep |
 
 mod capture;
+mod cas;
 mod change;
 pub mod collection;
 mod count;
@@ -41,7 +42,7 @@ pub(crate) mod tests;
 pub use capture::{Capture, Captured, Moment};
 pub use change::{Cause, Change, Footprint, Watch};
 pub use edit::{Entry, NewItem};
-pub use item::{BLOCK_BYTES, Item, Kind, MAX_PAYLOAD_BYTES, Popularity, Value};
+pub use item::{BLOCK_BYTES, Item, Kind, MAX_PAYLOAD_BYTES, Popularity, SIZE_CLASSES, SizeClass, Value};
 pub use key::{DATABASES, Key, KeyId, MAX_KEY_BYTES};
 pub use memory::{CLASSES, NoRoom, WhenFull};
 pub use sample::KeyStart;

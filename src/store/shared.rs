@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use super::capture::Capture;
+use super::cas::CasCounter;
 use super::count::Padded;
 use super::edit::{Local, Shared};
 use super::eviction::Policy;
@@ -113,7 +114,7 @@ impl Store {
                 heap: Heap::new(pool).into(),
                 policy: Policy::new(loops).into(),
                 graveyard: Arc::default(),
-                next_cas: Padded(first_cas().into()).into(),
+                next_cas: Padded(CasCounter::new(first_cas())).into(),
                 hasher: Hasher::new(options.seed),
             },
             gate: Gate::new(loops + SPARE_WORKERS),
@@ -150,12 +151,16 @@ impl Store {
 
     /// No CAS value from this on has been issued.
     pub fn next_cas(&self) -> u64 {
-        self.shared.next_cas.0.load(Relaxed)
+        self.cas_counter().next()
+    }
+
+    pub fn cas_counter(&self) -> &CasCounter {
+        &self.shared.next_cas.0
     }
 
     /// Before any is issued, rules out the CAS values of an earlier run, in case the clock has gone back since.
     pub fn skip_cas_below(&self, cas: u64) {
-        self.shared.next_cas.0.fetch_max(cas, Relaxed);
+        self.cas_counter().skip_below(cas);
     }
 
     pub fn when_full(&self) -> WhenFull {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::count::Count;
+use super::item::SIZE_CLASSES;
 use super::key::DATABASES;
 use super::memory::{CLASS_BYTES, CLASSES, Heap, MemoryCounts, Purpose};
 use crate::clock::{Deadline, Now};
@@ -72,8 +73,8 @@ impl Census {
 pub struct Ledger {
     events: [Count; EVENTS],
     databases: [[Count; FIGURES]; DATABASES],
-    evicted_by_class: [Count; CLASSES],
-    evicted_idle_secs: [Count; CLASSES],
+    evicted_by_class: [Count; SIZE_CLASSES],
+    evicted_idle_secs: [Count; SIZE_CLASSES],
     memory: Arc<MemoryCounts>,
 }
 
@@ -144,8 +145,8 @@ pub struct Tally {
     /// Those of `expired` that a command found before the sweep did.
     pub expired_on_access: u64,
     /// By size class: evictions, and how long the last victim had been idle.
-    pub evicted_by_class: [u64; CLASSES],
-    pub evicted_idle_secs: [u64; CLASSES],
+    pub evicted_by_class: [u64; SIZE_CLASSES],
+    pub evicted_idle_secs: [u64; SIZE_CLASSES],
 }
 
 impl Tally {

@@ -32,6 +32,74 @@ fn class_statistics_count_each_item_once_whatever_its_size() {
     assert!((5_101_000..5_500_000).contains(&server.stat("bytes")), "{}", server.stat("bytes"));
 }
 
+/// The figures of each class that has items, by its id, from both reports.
+fn classes(client: &mut Client) -> Vec<BTreeMap<String, u64>> {
+    let mut classes = BTreeMap::<u64, BTreeMap<String, u64>>::new();
+    for (name, value) in stats(client, "items").into_iter().chain(stats(client, "slabs")) {
+        if let Some((id, name)) = name.trim_start_matches("items:").split_once(':') {
+            classes.entry(id.parse().unwrap()).or_default().insert(name.into(), value.parse().unwrap());
+        }
+    }
+    classes.into_values().filter(|class| class.get("number").is_some_and(|&number| number > 0)).collect()
+}
+
+#[test]
+fn items_are_in_the_class_of_their_true_size() {
+    // The second cache is too large to be walked whole.
+    for small in [100, 60_000] {
+        let server = TestServer::start();
+        let mut client = server.connect();
+        let sizes = [(100, small), (4000, 3000), (50_000, 300)];
+        sizes.iter().for_each(|&(len, count)| fill(&mut client, &format!("{len}:{}", "k".repeat(9)), count, len));
+        let classes = classes(&mut client);
+        assert_eq!(classes.iter().map(|class| class["number"]).sum::<u64>(), small as u64 + 3300);
+        for (len, count) in sizes.map(|(len, count)| (len as u64, count as u64)) {
+            let fitting = classes.iter().filter(|class| (len..len * 3 / 2).contains(&class["chunk_size"]));
+            let counted: u64 = fitting.map(|class| class["number"]).sum();
+            let allowed = if small == 100 { count..=count } else { count / 5..=count * 5 };
+            assert!(allowed.contains(&counted), "{counted} of {count} items of {len} bytes: {classes:?}");
+        }
+    }
+}
+
+#[test]
+fn a_class_has_the_age_of_its_longest_idle_item() {
+    let server = TestServer::start();
+    let mut client = server.connect();
+    fill(&mut client, "large", 3, 4000);
+    eventually(|| classes(&mut client)[0]["age"] >= 1);
+}
+
+#[test]
+fn each_class_counts_what_was_done_to_its_items() {
+    let server = TestServer::start();
+    let mut client = server.connect();
+    fill(&mut client, "large", 2, 10_000);
+    client.send("mg large0\r\nmg large0 T0\r\ntouch large0 0\r\nmd large1\r\n").expect("HD\r\nHD\r\nTOUCHED\r\nHD\r\n");
+    client.send("ms n 1 E5\r\n1\r\nms n 1 C4\r\n2\r\nms n 1 C5\r\n3\r\n").expect("HD\r\nEX\r\nHD\r\n");
+    client.send("incr n 2\r\nma n\r\ndecr n 1\r\nget n\r\n").expect("5\r\nHD\r\n5\r\nVALUE n 0 1\r\n5\r\nEND\r\n");
+    let names =
+        ["cmd_set", "get_hits", "touch_hits", "delete_hits", "cas_hits", "cas_badval", "incr_hits", "decr_hits"];
+    let counts = |client: &mut Client| Vec::from_iter(classes(client).iter().map(|it| names.map(|name| it[name])));
+    assert_eq!(counts(&mut client), [[3, 1, 0, 0, 1, 1, 2, 1], [2, 1, 2, 1, 0, 0, 0, 0]]);
+    assert_eq!(client.ask("stats reset"), "RESET");
+    assert_eq!(counts(&mut client), [[0; 8]; 2]);
+}
+
+#[test]
+fn a_large_item_is_listed_and_evicted_under_its_own_class() {
+    let server = TestServer::with(|config| config.memory_limit = 8 << 20);
+    let mut client = server.connect();
+    fill(&mut client, "k", 1000, 20_000);
+    let items = stats(&mut client, "items");
+    let evicted = Vec::from_iter(items.iter().filter(|&(name, count)| name.ends_with(":evicted") && count != "0"));
+    let [(name, _)] = evicted[..] else { panic!("{items:?}") };
+    let id = name.split(':').nth(1).unwrap();
+    assert_eq!(stats(&mut client, "slabs")[&format!("{id}:chunk_size")], "20480");
+    let listed = client.send(format!("stats cachedump {id} 0\r\n")).lines_until("END");
+    assert_eq!(listed.len() as u64, server.stat("curr_items"));
+}
+
 #[test]
 fn a_reset_clears_counts_and_keeps_items() {
     let server = TestServer::start();
@@ -146,4 +214,19 @@ fn shutdown_stops_a_server_that_allows_it() {
         client.send(format!("{request}\r\n")).expect_closed();
         server.running.wait();
     }
+}
+
+#[test]
+fn scan_cursors_do_not_follow_the_order_of_hashes() {
+    let server = TestServer::start();
+    let mut client = server.connect();
+    client.fill("k", 200, 1);
+    let (mut cursors, mut keys) = (vec![0], BTreeSet::new());
+    while cursors.len() == 1 || cursors.last() != Some(&0) {
+        let mut reply = client.run(&format!("SCAN {} COUNT 1", cursors.last().unwrap())).into_array();
+        keys.extend(reply.pop().unwrap().into_array().iter().map(|key| key.text()));
+        cursors.push(reply[0].text().parse::<u32>().unwrap());
+    }
+    assert_eq!(keys.len(), 200);
+    assert!(!cursors[..cursors.len() - 1].is_sorted());
 }

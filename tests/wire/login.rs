@@ -203,3 +203,23 @@ fn the_most_verbose_log_holds_no_secret() {
     let log = program.finish().1 + &program.start_up;
     assert!(log.contains("failed to log in") && !log.contains("hunter") && !log.contains("ouvre"), "{log}");
 }
+
+#[test]
+fn a_changed_file_is_read_on_sighup_and_a_bad_one_changes_nothing() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("passwords");
+    std::fs::write(&file, "default:old\n").unwrap();
+    let mut program = Program::start(ostia(&["-Y"]).arg(&file));
+    let accepted = |program: &Program| ["old", "new"].map(|it| program.connect().call(&["AUTH", it]) == Resp::ok());
+    let mut earlier = program.connect();
+    assert_eq!(earlier.run("AUTH old"), Resp::ok());
+    for (text, logged) in
+        [("\u{feff}default:new\r\n", "read the passwords again"), ("old", "keeping the old passwords")]
+    {
+        std::fs::write(&file, text).unwrap();
+        program.signal(Signal::SIGHUP);
+        program.await_log(logged);
+        assert_eq!(accepted(&program), [false, true], "{text:?}");
+    }
+    assert_eq!(earlier.run("GET k"), Resp::Nil);
+}

@@ -9,6 +9,7 @@ use nix::sys::signal::Signal;
 use tempfile::TempDir;
 
 use crate::support::Client;
+use crate::support::client::Resp;
 use crate::support::program::{Program, eventually, ostia};
 
 pub fn place() -> (TempDir, PathBuf) {
@@ -97,7 +98,7 @@ fn a_full_disk_keeps_the_previous_file_and_fails_the_exit() {
     let before = std::fs::read(&file).unwrap();
     // A limit on the size of files makes writes fail as a full disk does.
     let mut limited = Command::new("sh");
-    limited.args(["-c", "trap '' XFSZ; ulimit -f 100; exec \"$0\" -p 0 --save-every 1000 -e \"$1\""]);
+    limited.args(["-c", "ulimit -f 100; exec \"$0\" -p 0 --save-every 1000 -e \"$1\""]);
     let mut program = Program::start(limited.arg(env!("CARGO_BIN_EXE_ostia")).arg(&file));
     assert_eq!(program.connect().ask(&format!("set k 0 0 500000\r\n{}", "v".repeat(500_000))), "STORED");
     program.signal(Signal::SIGTERM);
@@ -165,4 +166,64 @@ fn a_save_on_request_is_there_after_a_crash() {
     let mut client = program.connect();
     client.send("GET k\r\nBGSAVE\r\n").expect("$5\r\nsaved\r\n+Background saving started\r\n");
     eventually(|| format!("{:?}", client.call(&["INFO", "persistence"])).contains("rdb_saves:1"));
+}
+
+#[test]
+fn what_was_flushed_after_the_last_save_stays_gone_after_a_crash() {
+    // What follows the save, and how many keys databases 0 and 1 then come back with.
+    let cases: [(&[&str], [i64; 2]); 7] = [
+        (&[], [1, 1]),
+        (&["FLUSHALL"], [0, 0]),
+        (&["FLUSHDB"], [1, 0]),
+        (&["MULTI", "FLUSHDB", "EXEC"], [1, 0]),
+        (&["EVAL return(redis.call('flushall')) 0"], [0, 0]),
+        (&["FLUSHALL", "SET new v", "SAVE"], [0, 1]),
+        // The script is undone, as its reply is too large.
+        (&["EVAL redis.call('flushall');return(string.rep('x',50000000)) 0"], [1, 1]),
+    ];
+    for flags in [&[][..], &["--save-every", "1000"]] {
+        for (commands, expected) in cases {
+            let (_folder, file) = place();
+            let program = start(&file, flags);
+            let mut client = program.connect();
+            client.send("SET k v\r\nSELECT 1\r\nSET k v\r\nSAVE\r\n").expect("+OK\r\n".repeat(4));
+            commands.iter().for_each(|command| drop(client.run(command)));
+            drop(program);
+            let program = start(&file, flags);
+            let mut client = program.connect();
+            let sizes = ["SELECT 0", "SELECT 1"].map(|select| (client.run(select), client.run("DBSIZE")).1);
+            assert_eq!(sizes, expected.map(Resp::Int), "{commands:?} with {flags:?}");
+        }
+    }
+}
+
+#[test]
+fn memcacheds_flushes_outlive_a_crash_too() {
+    for (request, is_due) in [("flush_all", true), ("flush_all 1", true), ("flush_all 1000", false)] {
+        let (_folder, file) = place();
+        let program = start(&file, &["--save-every", "1000"]);
+        program.connect().send("SET k v\r\nSAVE\r\n").expect("+OK\r\n+OK\r\n");
+        let mut client = program.connect();
+        assert_eq!(client.ask(request), "OK");
+        eventually(|| !is_due || client.ask("mg k") == "EN");
+        assert_eq!(client.ask("flush_all 2000"), "OK");
+        drop(program);
+        for _ in 0..2 {
+            let reply = start(&file, &["--save-every", "1000"]).connect().ask("mg k");
+            assert_eq!(reply, if is_due { "EN" } else { "HD" }, "{request}");
+        }
+    }
+}
+
+#[test]
+fn a_backup_from_before_a_flush_can_be_put_back_after_a_stop() {
+    let (_folder, file) = place();
+    let program = start(&file, &[]);
+    let mut client = program.connect();
+    client.send("SET k v\r\nSAVE\r\n").expect("+OK\r\n+OK\r\n");
+    let backup = std::fs::read(&file).unwrap();
+    assert_eq!(client.run("FLUSHALL"), Resp::ok());
+    stop(program, Signal::SIGTERM);
+    std::fs::write(&file, backup).unwrap();
+    assert_eq!(start(&file, &[]).connect().ask("mg k"), "HD");
 }

@@ -159,3 +159,15 @@ fn writes_from_several_loops_all_count() {
     let counts = client.send("mapcount_get c\r\n").lines_until("END").remove(1);
     assert!(counts.starts_with(r#"{"a":2000,"b":4000,"#), "{counts}");
 }
+
+#[test]
+fn a_value_with_a_hash_name_may_pass_the_item_limit_and_never_earns_an_error() {
+    let server = TestServer::with(|config| config.memory_limit = 8 << 20);
+    let mut client = server.connect();
+    let mut store = |line: &str, len: usize| client.ask(&format!("{line} 0 0 {len}\r\n{}", "v".repeat(len)));
+    assert_eq!(store("set k", 1_100_000), "SERVER_ERROR object too large for cache");
+    assert_eq!(store("set k\x1broma", 1_100_000), "STORED");
+    assert_eq!(store("append k\x1broma", 100), "STORED");
+    assert_eq!(store("set other\x1broma", 3_000_000), "NOT_STORED");
+    assert_eq!(client.ask("mg k s"), "HD s1100100");
+}

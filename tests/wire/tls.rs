@@ -186,5 +186,29 @@ fn a_key_that_is_not_the_certificates_stops_the_start() {
     let authority = Authority::new();
     let mut command = ostia(&["-Z", "-o", "ssl_chain_cert=server.pem,ssl_key=client.pem"]);
     let log = Program::try_start(command.current_dir(&authority.0)).err().unwrap_or_default();
-    assert!(log.contains("server.pem with the key in") && log.contains("KeyMismatch"), "{log}");
+    assert!(log.contains("server.pem with the key in") && log.contains("made for another key"), "{log}");
+}
+
+#[test]
+fn pem_files_read_the_same_however_they_were_saved() {
+    let (authority, other) = (Authority::new(), Authority::new());
+    let read = |of: &Authority, name| std::fs::read_to_string(of.file(name)).unwrap();
+    let (server, authorities) = (read(&authority, "server"), [read(&authority, "ca"), read(&other, "ca")]);
+    let ways: [fn(&str) -> String; 4] = [
+        |text| format!("\u{feff}{text}"),
+        |text| text.replace('\n', "\r\n"),
+        |text| text.trim_end().into(),
+        |text| format!("\u{feff}{}", text.trim_end().replace('\n', "\r\n")),
+    ];
+    for (number, saved) in ways.into_iter().enumerate() {
+        std::fs::write(authority.file("server"), saved(&server)).unwrap();
+        std::fs::write(authority.file("bundle"), saved(&authorities[0]) + &saved(&authorities[1])).unwrap();
+        let program = authority.serve(&["-o", "ssl_ca_cert=bundle.pem,ssl_verify_mode=2"]);
+        for identity in [&authority, &other] {
+            assert!(
+                is_served(&mut authority.connect_as(program.addresses()[0], &TLS13, Some(identity))),
+                "way {number}"
+            );
+        }
+    }
 }

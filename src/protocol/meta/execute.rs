@@ -43,8 +43,8 @@ impl Request<'_> {
 
     #[cold]
     fn refuse(&self, error: &[u8], out: &mut Vec<u8>) -> Flow {
-        // memcached does not say what is wrong with the flags of these two.
-        let is_vague = matches!(self.command, Command::Delete | Command::Arithmetic) && error != LONG_OPAQUE;
+        // memcached does not say what is wrong with the flags of this one.
+        let is_vague = self.command == Command::Arithmetic && error != LONG_OPAQUE;
         out.extend_from_slice(if is_vague { b"CLIENT_ERROR invalid or duplicate flag\r\n" } else { error });
         Flow::Next
     }
@@ -184,8 +184,7 @@ fn arithmetic(cx: &mut Context, key: &Key, reply: &Reply, out: &mut Vec<u8>) {
     let create = flags.deadline_if_created().map(|deadline| (flags.initial, deadline));
     let count = Count { by, if_cas: flags.if_cas, create, touch: flags.touch, new_cas: flags.new_cas() };
     let counted = match memcached::count(cx, key, &count) {
-        // As in memcached, a counter's creation is reported even so.
-        Ok(counted) if flags.has(b'q') && counted.old_deadline.is_some() => return,
+        Ok(_) if flags.has(b'q') => return,
         Ok(counted) => counted,
         Err(Refusal::NotANumber | Refusal::WrongType) => return out.extend_from_slice(text::reply::NOT_A_NUMBER),
         Err(Refusal::NoRoom) => return out.extend_from_slice(text::reply::NO_ROOM_TO_COUNT),
@@ -218,7 +217,7 @@ fn describe(item: Item, cas: u64, reply: &Reply, out: &mut Vec<u8>) {
         reply::secs_left(item.deadline(), reply.now),
         item.idle_secs(reply.now),
         if item.was_fetched() { "yes" } else { "no" },
-        class_id(item.class()),
+        class_id(item.size_class()),
         item.memory_bytes(),
     )
     .expect("writing to memory succeeds");

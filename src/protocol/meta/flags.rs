@@ -13,7 +13,6 @@ const MAX_OPAQUE_BYTES: usize = 32;
 const INVALID: &[u8] = b"CLIENT_ERROR invalid flag\r\n";
 const DUPLICATE: &[u8] = b"CLIENT_ERROR duplicate flag\r\n";
 const BAD_TOKEN: &[u8] = b"CLIENT_ERROR bad token in command line format\r\n";
-const BAD_MODE: &[u8] = b"CLIENT_ERROR incorrect length for M token\r\n";
 const BAD_INITIAL: &[u8] = b"CLIENT_ERROR invalid numeric initial value\r\n";
 const BAD_DELTA: &[u8] = b"CLIENT_ERROR invalid numeric delta value\r\n";
 pub const LONG_OPAQUE: &[u8] = b"CLIENT_ERROR opaque token too long\r\n";
@@ -105,8 +104,8 @@ impl Flags {
             b'F' => self.client_flags = unsigned(BAD_FORMAT)?.try_into().map_err(|_| BAD_FORMAT)?,
             b'J' => self.initial = unsigned(BAD_INITIAL)?,
             b'D' => self.delta = Some(unsigned(BAD_DELTA)?),
-            b'M' if token.len() == 1 => self.mode = Some(token[0]),
-            b'M' => return Err(BAD_MODE),
+            // Only the first letter counts, so `MSET` is `MS`.
+            b'M' => self.mode = Some(token.first().copied().unwrap_or(b' ')),
             b'O' if token.len() < MAX_OPAQUE_BYTES => {}
             b'O' => return Err(LONG_OPAQUE),
             _ => return Err(INVALID),
@@ -168,8 +167,6 @@ mod tests {
             ("C-1", BAD_TOKEN),
             ("E18446744073709551616", BAD_TOKEN),
             ("F4294967296", BAD_FORMAT),
-            ("M", BAD_MODE),
-            ("MSS", BAD_MODE),
             ("Jx", BAD_INITIAL),
             ("D-1", BAD_DELTA),
             ("O01234567890123456789012345678901", LONG_OPAQUE),

@@ -12,6 +12,7 @@ mod map;
 mod quote;
 mod reply;
 mod routing;
+pub mod stats;
 
 use self::reply::{Fault, Reply};
 use super::driver::{Flow, Parsed, with_key};
@@ -132,6 +133,12 @@ impl<'a> Request<'a> {
         matches!(self.command, Command::Counters(_) | Command::Key(keys::Command::SetExpiry))
     }
 
+    /// Whether it is one of the requests with which ROMA's clients keep their routing table.
+    #[inline]
+    pub fn is_from_router(&self) -> bool {
+        matches!(self.command, Command::Routing(routing::Command::Dump | routing::Command::Fingerprint))
+    }
+
     pub fn execute(&self, key: Option<&Key>, cx: &mut Context, client: &Client, out: &mut Vec<u8>) -> Flow {
         let shown_key = if matches!(self.command, Command::List(_)) { self.key } else { hash_name::cut(self.key) };
         let answer = |cx: &mut Context, out: &mut Vec<u8>| {
@@ -151,7 +158,12 @@ impl<'a> Request<'a> {
     fn run(&self, key: Option<&Key>, cx: &mut Context, client: &Client, reply: &mut Reply) -> Result<(), Fault> {
         let Self { command, words, data, .. } = *self;
         let key = match (command, self.framing) {
-            (Command::Routing(command), _) => return command.run(self.key, cx, client, reply),
+            (Command::Routing(command), _) => {
+                if self.is_from_router() {
+                    cx.instance.note_roma_client();
+                }
+                return command.run(self.key, cx, client, reply);
+            }
             (Command::Key(keys::Command::GetExpiry), _) if self.key.is_empty() => Err(keys::ARGUMENT_COUNT),
             _ if self.key.is_empty() => Err(&b"CLIENT_ERROR does not find key\r\n"[..]),
             (_, Framing::Sound) => key.ok_or(BAD_FORMAT),

@@ -2,10 +2,10 @@
 
 use super::dump::{self, Dump};
 use super::line::{Words, strip_noreply};
-use super::reply;
+use super::{Text, reply};
 use crate::command::{Context, Refusal, number};
 use crate::protocol::driver::Flow;
-use crate::protocol::stats;
+use crate::protocol::{roma, stats};
 
 /// memcached's least limit.
 const MIN_MEMORY_LIMIT: usize = 8 << 20;
@@ -18,12 +18,19 @@ pub enum Command {
     Shutdown,
 }
 
-pub(super) fn execute(command: Command, mut words: Words, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
+pub(super) fn execute(
+    command: Command,
+    mut words: Words,
+    connection: &Text,
+    cx: &mut Context,
+    out: &mut Vec<u8>,
+) -> Flow {
     if let Some(dump) = cx.resume() {
         return dump::go_on(dump, cx, out);
     }
     let noreply = command == Command::MemoryLimit && strip_noreply(&mut words);
     let line: &[u8] = match (command, words.next().unwrap_or_default()) {
+        (Command::Stats, filter) if connection.is_roma_client => roma::stats::report(filter, cx, out),
         (Command::Stats, b"cachedump") => return dump::start(Dump::of_class(words, cx), cx, out),
         (Command::Stats, group) => statistics(group, cx, out),
         (Command::Crawler, format) => return dump::start(Dump::crawl(format, words, cx), cx, out),
@@ -47,6 +54,8 @@ fn statistics(group: &[u8], cx: &mut Context, out: &mut Vec<u8>) -> &'static [u8
         Ok(()) if group == b"reset" => b"RESET\r\n",
         Ok(()) => reply::END,
         Err(Refusal::Disabled) => b"CLIENT_ERROR listing keys is not allowed\r\n",
+        // It may be a filter from a new connection of ROMA's Ruby client, which would wait for `END` for ever.
+        Err(_) if cx.instance.has_roma_clients() => roma::stats::report(group, cx, out),
         Err(_) => reply::ERROR,
     }
 }

@@ -12,10 +12,10 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 use super::line::Words;
 use super::{MAX_KEY_BYTES, reply};
 use crate::clock::Now;
-use crate::command::{Context, keyspace, number};
+use crate::command::{Context, keyspace, number, survey};
 use crate::protocol::driver::Flow;
 use crate::protocol::stats::{MAX_CLASS_ID, class_id};
-use crate::store::Item;
+use crate::store::{Item, SizeClass};
 
 /// A turn ends with the shard in which it passes this many keys.
 const KEYS_PER_TURN: usize = 1024;
@@ -70,8 +70,7 @@ impl Dump {
         let (id, most) = number::unsigned(id).zip(number::unsigned(most)).ok_or(reply::BAD_FORMAT)?;
         let classes = class_bit(id).ok_or(&b"CLIENT_ERROR Illegal slab id\r\n"[..])?;
         // Clients ask for all 64 classes in turn, and most are not worth a walk.
-        let usage = cx.usage();
-        if !(0..).zip(usage.classes).any(|(class, slots)| class_id(class) as u64 == id && slots.items() > 0) {
+        if !(id as usize).checked_sub(1).is_some_and(|class| survey::may_hold(cx, SizeClass(class))) {
             return Err(reply::END);
         }
         Ok(Self { format: Format::Items, classes, wanted: if most == 0 { u64::MAX } else { most }, cursor: 0 })
@@ -103,7 +102,7 @@ pub(super) fn go_on(mut dump: Dump, cx: &mut Context, out: &mut Vec<u8>) -> Flow
         passed += 1;
         let scanned = keyspace::scan(cx, dump.cursor, usize::MAX, |item| {
             passed += 1;
-            if dump.wanted > 0 && dump.classes >> class_id(item.class()) & 1 != 0 {
+            if dump.wanted > 0 && dump.classes >> class_id(item.size_class()) & 1 != 0 {
                 dump.wanted -= 1;
                 write_line(out, dump.format, item, now).expect("writing to memory succeeds");
             }
@@ -132,7 +131,7 @@ fn write_line(out: &mut Vec<u8>, format: Format, item: Item, now: Now) -> io::Re
             now.unix_secs() - item.idle_secs(now) as i64,
             item.cas().unwrap_or(0),
             if item.was_fetched() { "yes" } else { "no" },
-            class_id(item.class()),
+            class_id(item.size_class()),
             item.memory_bytes(),
             item.flags(),
         ),

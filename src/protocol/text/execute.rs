@@ -4,10 +4,9 @@ use arrayvec::ArrayVec;
 
 use super::line::Words;
 use super::parse::{Fetch, Request};
-use super::{VERSION, admin, key_fits, reply};
+use super::{Text, VERSION, admin, key_fits, reply};
 use crate::command::memcached::{self, Mode, Put};
-use crate::command::string::{self, OnMissing};
-use crate::command::{Context, Refusal, keys, keyspace, number, prefix};
+use crate::command::{Context, Refusal, keyspace, number, prefix};
 use crate::instance::Client;
 use crate::protocol::driver::{Flow, OUTPUT_HIGH_WATER, with_key};
 use crate::protocol::roma::hash_name;
@@ -22,6 +21,7 @@ const KEYS_PER_TURN: usize = 64 * PREFETCH_KEYS;
 pub(super) fn execute(
     request: &Request,
     key: Option<&Key>,
+    connection: &Text,
     cx: &mut Context,
     client: &Client,
     out: &mut Vec<u8>,
@@ -38,13 +38,15 @@ pub(super) fn execute(
             out,
             #[inline(always)]
             |cx, out| {
-                // memcached ignores the exptime of `append` and `prepend`, but ROMA's Java client relies on it.
-                let sets_deadline = matches!(mode, Mode::Append | Mode::Prepend) && hash_name::is_present(sent);
-                let deadline = cx.deadline_of_exptime(exptime);
-                match memcached::put(cx, key, &Put { if_cas, sets_deadline, ..Put::new(mode, value, flags, deadline) })
-                {
+                let mut put = Put { if_cas, ..Put::new(mode, value, flags, cx.deadline_of_exptime(exptime)) };
+                // ROMA's Java client sends a digest as flags, and relies on the exptime of `append` and `prepend`.
+                if (flags != 0 || mode != Mode::Set) && hash_name::is_present(sent, cx) {
+                    (put.flags, put.sets_deadline, put.is_large) = (0, true, true);
+                }
+                match memcached::put(cx, key, &put) {
                     _ if noreply => {}
                     Ok(_) => out.append_all([reply::STORED]),
+                    Err(Refusal::NoRoom) if hash_name::is_present(sent, cx) => out.extend_from_slice(reply::NOT_STORED),
                     Err(refusal) => out.extend_from_slice(refusal_to_store(refusal)),
                 }
             },
@@ -52,31 +54,42 @@ pub(super) fn execute(
         (Request::Meta(request), Some(key)) => request.execute(key, cx, out),
         (Request::Roma(request), key) => request.execute(key, cx, client, out),
         (request, Some(key)) => with_key(cx, key, out, |cx, out| execute_keyed(request, key, cx, out)),
-        (request, None) => execute_other(request, cx, out),
+        (request, None) => execute_other(request, connection, cx, out),
     }
 }
 
 fn execute_keyed(request: &Request, key: &Key, cx: &mut Context, out: &mut Vec<u8>) {
     let (line, noreply): (&[u8], bool) = match *request {
-        Request::TooLarge { mode, if_cas, noreply, .. } => {
+        // ROMA's Java client repeats a request for ever if the reply is an error, so it is given none here.
+        Request::TooLarge { key: sent, mode, if_cas, noreply } => {
             memcached::refuse_too_large(cx, key, mode, if_cas);
-            (reply::TOO_LARGE, noreply)
+            (if hash_name::is_present(sent, cx) { reply::NOT_STORED } else { reply::TOO_LARGE }, noreply)
         }
-        Request::Adjust { by, noreply, .. } => match string::adjust(cx, key, by, OnMissing::Refuse) {
-            Ok(value) if !noreply => {
-                number::append(out, value as u64);
-                (b"\r\n", false)
+        Request::Adjust { key: sent, by, noreply } => {
+            let mut outcome = memcached::adjust(cx, key, by);
+            if outcome.is_err() && hash_name::is_present(sent, cx) {
+                outcome = match outcome {
+                    Err(Refusal::NotANumber) => memcached::adjust_from_digits(cx, key, by),
+                    Err(Refusal::WrongType) => Err(Refusal::Missing),
+                    outcome => outcome,
+                };
             }
-            Ok(_) | Err(Refusal::Missing) => (reply::NOT_FOUND, noreply),
-            Err(Refusal::NoRoom) => (reply::NO_ROOM_TO_COUNT, noreply),
-            Err(_) => (reply::NOT_A_NUMBER, noreply),
-        },
+            match outcome {
+                Ok(value) if !noreply => {
+                    number::append(out, value);
+                    (b"\r\n", false)
+                }
+                Ok(_) | Err(Refusal::Missing) => (reply::NOT_FOUND, noreply),
+                Err(Refusal::NoRoom) => (reply::NO_ROOM_TO_COUNT, noreply),
+                Err(_) => (reply::NOT_A_NUMBER, noreply),
+            }
+        }
         Request::Touch { exptime, noreply, .. } => {
-            let touched = keys::touch(cx, key, cx.deadline_of_exptime(exptime));
+            let touched = memcached::touch(cx, key, cx.deadline_of_exptime(exptime));
             (if touched { b"TOUCHED\r\n" } else { reply::NOT_FOUND }, noreply)
         }
         Request::Delete { noreply, .. } => {
-            (if keys::delete(cx, key) { reply::DELETED } else { reply::NOT_FOUND }, noreply)
+            (if memcached::delete(cx, key, None).is_ok() { reply::DELETED } else { reply::NOT_FOUND }, noreply)
         }
         _ => unreachable!("no other request has a key"),
     };
@@ -85,7 +98,7 @@ fn execute_keyed(request: &Request, key: &Key, cx: &mut Context, out: &mut Vec<u
     }
 }
 
-fn execute_other(request: &Request, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
+fn execute_other(request: &Request, connection: &Text, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
     let (line, noreply): (&[u8], bool) = match *request {
         Request::Get { .. }
         | Request::Store { .. }
@@ -105,7 +118,7 @@ fn execute_other(request: &Request, cx: &mut Context, out: &mut Vec<u8>) -> Flow
             log::set_max_level(log_level(level));
             (reply::OK, noreply)
         }
-        Request::Admin(command, words) => return admin::execute(command, words, cx, out),
+        Request::Admin(command, words) => return admin::execute(command, words, connection, cx, out),
         Request::MetaNoop => (b"MN\r\n", false),
         Request::Version => {
             out.append_all([b"VERSION "]);
@@ -138,7 +151,7 @@ fn get(cx: &mut Context, key: &Key, sent: &[u8], fetch: Fetch, out: &mut Vec<u8>
     if let Some(exptime) = fetch.exptime {
         return get_and_touch(cx, key, sent, (fetch.with_cas, exptime), out);
     }
-    let shown_key = if fetch.with_cas { hash_name::cut(sent) } else { sent };
+    let shown_key = if fetch.with_cas && hash_name::is_present(sent, cx) { hash_name::cut(sent) } else { sent };
     memcached::get(
         cx,
         key,

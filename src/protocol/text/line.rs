@@ -74,6 +74,11 @@ impl<'a> Iterator for Words<'a> {
     }
 }
 
+/// Whether the last word names a version of HTTP.
+pub fn ends_as_http(words: Words) -> bool {
+    words.last().is_some_and(|word| word.starts_with(b"HTTP/"))
+}
+
 /// Takes a final `noreply` off the words.
 #[inline(always)]
 pub fn strip_noreply(words: &mut Words) -> bool {

@@ -17,8 +17,8 @@ use crate::command::memcached::Mode;
 use crate::instance::{Client, Counter};
 use crate::store::Key;
 
-/// libmemcached wants a number first, and some clients break on a second word.
-pub const VERSION: &str = concat!("1.6.45-ostia-", env!("CARGO_PKG_VERSION"));
+/// The release of memcached whose replies we give. Some clients can read nothing but three numbers.
+pub const VERSION: &str = "1.6.45";
 pub const MAX_KEY_BYTES: usize = 250;
 
 /// Whether a key as it was sent is short enough, not counting ROMA's default hash name.
@@ -31,6 +31,19 @@ pub fn key_fits(sent: &[u8]) -> bool {
 pub struct Text {
     /// Whether the last request was one that ROMA's clients follow with an empty line.
     skips_empty_lines: bool,
+    /// Whether the connection has shown that it is from one of ROMA's clients, which read `stats` in another form.
+    is_roma_client: bool,
+}
+
+impl Text {
+    pub fn opening_with(line: &[u8]) -> Self {
+        Self { is_roma_client: line::Words(line).nth(1).is_some_and(hash_name::is_default), ..Self::default() }
+    }
+}
+
+#[cold]
+fn parse_large<'a>(input: &'a [u8], resume: &mut Resume, cx: &Context) -> Parsed<Request<'a>> {
+    parse(input, resume, cx.instance.store.value_limit())
 }
 
 impl Protocol for Text {
@@ -38,7 +51,14 @@ impl Protocol for Text {
 
     #[inline(always)]
     fn parse<'a>(&self, input: &'a [u8], resume: &mut Resume, cx: &Context) -> Parsed<Request<'a>> {
-        parse(input, resume, cx.instance.store.item_limit())
+        let mut parsed = parse(input, resume, cx.instance.store.item_limit());
+        // ROMA has no limit on values, and its Java client cannot take an error.
+        if let Parsed::Complete { request: Request::TooLarge { key, .. }, .. } = parsed
+            && hash_name::may_be_present(key)
+        {
+            parsed = parse_large(input, resume, cx);
+        }
+        parsed
     }
 
     #[inline(always)]
@@ -49,9 +69,12 @@ impl Protocol for Text {
     #[inline(always)]
     fn key<'a>(request: &Self::Request<'a>) -> Option<&'a [u8]> {
         match *request {
-            Request::Get { key, .. } | Request::Store { key, .. } => Some(hash_name::strip(key)),
-            Request::Adjust { key, .. } | Request::Touch { key, .. } | Request::Delete { key, .. } => Some(key),
-            Request::TooLarge { key, .. } => Some(key),
+            Request::Get { key, .. }
+            | Request::Store { key, .. }
+            | Request::TooLarge { key, .. }
+            | Request::Adjust { key, .. }
+            | Request::Touch { key, .. }
+            | Request::Delete { key, .. } => Some(hash_name::strip(key)),
             Request::Meta(ref request) => Some(request.key),
             Request::Roma(ref request) => request.key(),
             _ => None,
@@ -77,10 +100,13 @@ impl Protocol for Text {
     ) -> Flow {
         self.skips_empty_lines = match request {
             Request::EmptyLine if self.skips_empty_lines => return Flow::Next,
-            Request::Roma(request) => request.excuses_empty_lines(),
+            Request::Roma(request) => {
+                self.is_roma_client |= request.is_from_router();
+                request.excuses_empty_lines()
+            }
             _ => false,
         };
-        let flow = execute::execute(request, key, cx, client, out);
+        let flow = execute::execute(request, key, self, cx, client, out);
         cx.counters.add(Counter::TextRequests, u64::from(!flow.repeats()));
         flow
     }

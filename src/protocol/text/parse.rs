@@ -1,6 +1,6 @@
 //! Reads one text request, borrowing from the input.
 
-use super::line::{Block, Line, Words, block, block_len, line, strip_noreply, word_end};
+use super::line::{Block, Line, Words, block, block_len, ends_as_http, line, strip_noreply, word_end};
 use super::{MAX_KEY_BYTES, admin, key_fits, reply};
 use crate::command::memcached::Mode;
 use crate::command::number;
@@ -16,7 +16,7 @@ pub struct Fetch {
     pub exptime: Option<i64>,
 }
 
-/// `Get`, `GetMany` and `Store` hold their keys as sent, with any of ROMA's hash names.
+/// Keys are as they were sent, with any of ROMA's hash names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Request<'a> {
     Get {
@@ -155,8 +155,8 @@ fn parse_any<'a>(input: &'a [u8], resume: &mut Resume, item_limit: usize) -> Par
         b"gets" => retrieval(words, Fetch { with_cas: true, exptime: None }),
         b"gat" => retrieval_with_exptime(words, false),
         b"gats" => retrieval_with_exptime(words, true),
-        b"incr" => adjust(words, Delta::WrappingUp),
-        b"decr" => adjust(words, Delta::SaturatingDown),
+        b"incr" => adjust(words, Delta::WrappingUp, Delta::SaturatingDown),
+        b"decr" => adjust(words, Delta::SaturatingDown, Delta::WrappingUp),
         b"touch" => touch(words),
         b"delete" => delete(words),
         b"delete_prefix" => delete_prefix(words),
@@ -172,6 +172,8 @@ fn parse_any<'a>(input: &'a [u8], resume: &mut Resume, item_limit: usize) -> Par
         b"" => Request::EmptyLine,
         name => match roma::Command::named(name) {
             Some(command) => return roma::parse(command, words, input, line_len, item_limit),
+            // A web page can make a browser post commands to a loopback port.
+            None if ends_as_http(words) => Request::Quit,
             None => Request::Invalid(reply::ERROR),
         },
     };
@@ -205,7 +207,7 @@ fn storage<'a>(
     let flags = number::unsigned(flags).and_then(|flags| u32::try_from(flags).ok());
     let request = match (if_cas, flags, number::signed(exptime)) {
         (Some(if_cas), Some(flags), Some(exptime)) if key_fits(key) => match block(input, line_len, len) {
-            _ if len > limit => Request::TooLarge { key: hash_name::strip(key), mode, if_cas, noreply },
+            _ if len > limit => Request::TooLarge { key, mode, if_cas, noreply },
             Block::Whole(value) => Request::Store { key, value, mode, if_cas, flags, exptime, noreply },
             Block::Unterminated => invalid(reply::BAD_CHUNK, noreply),
             Block::Partial => return Parsed::Incomplete { needed: consumed },
@@ -241,17 +243,20 @@ fn key_and_argument(mut words: Words<'_>) -> Result<(&[u8], &[u8], bool), Reques
     if !key_fits(key) {
         return Err(invalid(reply::BAD_FORMAT, noreply));
     }
-    Ok((hash_name::strip(key), argument, noreply))
+    Ok((key, argument, noreply))
 }
 
-fn adjust(words: Words, delta: fn(u64) -> Delta) -> Request {
-    match key_and_argument(words) {
-        Ok((key, by, noreply)) => match number::lenient(by) {
-            Some(by) => Request::Adjust { key, by: delta(by), noreply },
-            None => invalid(reply::BAD_DELTA, noreply),
-        },
-        Err(request) => request,
-    }
+fn adjust(words: Words, delta: fn(u64) -> Delta, opposite: fn(u64) -> Delta) -> Request {
+    let (key, by, noreply) = match key_and_argument(words) {
+        Ok(words) => words,
+        Err(request) => return request,
+    };
+    let by = match by.strip_prefix(b"-") {
+        // ROMA takes negative amounts.
+        Some(digits) if hash_name::may_be_present(key) => number::unsigned(digits).map(opposite),
+        _ => number::lenient(by).map(delta),
+    };
+    by.map_or(invalid(reply::BAD_DELTA, noreply), |by| Request::Adjust { key, by, noreply })
 }
 
 fn touch(words: Words) -> Request {
@@ -267,11 +272,15 @@ fn touch(words: Words) -> Request {
 fn delete(mut words: Words) -> Request {
     let Some(key) = words.next_key() else { return Request::Invalid(reply::ERROR) };
     let noreply = strip_noreply(&mut words);
-    match (words.next(), words.next()) {
-        _ if !key_fits(key) => invalid(reply::BAD_FORMAT, noreply),
-        // Old clients send a hold time of zero.
-        (None | Some(b"0"), None) => Request::Delete { key: hash_name::strip(key), noreply },
-        _ => invalid(b"CLIENT_ERROR bad command line format.  Usage: delete <key> [noreply]\r\n", noreply),
+    // Old clients send a hold time, which means nothing now.
+    let is_sound = words.next().is_none_or(|time| number::signed(time).is_some()) && words.next().is_none();
+    if !key_fits(key) {
+        invalid(reply::BAD_FORMAT, noreply)
+    } else if is_sound || noreply {
+        // A client that hears no error takes the key for deleted.
+        Request::Delete { key, noreply }
+    } else {
+        Request::Invalid(b"CLIENT_ERROR bad command line format.  Usage: delete <key> [noreply]\r\n")
     }
 }
 

@@ -125,7 +125,7 @@ impl<'a> Entry<'a> {
     #[inline]
     pub(in crate::store) fn evict(mut self, idle_secs: u64) {
         let (item, from_main) = (self.item(), self.header().get(header::TICKET) == 0);
-        self.local.ledger.count_eviction(item.class(), idle_secs, item.was_fetched());
+        self.local.ledger.count_eviction(item.size_class().0, idle_secs, item.was_fetched());
         self.local.evictor.count_eviction(from_main);
         if self.local.victims.wants(self.key) {
             let start = KeyStart::of(Key { bytes: &self.item().key(), id: self.key });

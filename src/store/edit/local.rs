@@ -1,11 +1,11 @@
 //! What a worker brings to every change.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 
 use super::undo_log::Step;
 use crate::clock::Deadline;
 use crate::store::capture::Capture;
+use crate::store::cas::CasCounter;
 use crate::store::change::{Cause, Change};
 use crate::store::count::Padded;
 use crate::store::eviction::{Evictor, Policy};
@@ -29,8 +29,7 @@ pub struct Shared {
     pub heap: Arc<Heap>,
     pub policy: Arc<Policy>,
     pub graveyard: Arc<Graveyard>,
-    /// No CAS value from this on has been issued.
-    pub next_cas: Arc<Padded<AtomicU64>>,
+    pub next_cas: Arc<Padded<CasCounter>>,
     pub hasher: Hasher,
 }
 

@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::contents::{Contents, buckets_for, drain_with_ids, free_table, is_sparse, new_table, visit_items};
 use crate::clock::Deadline;
+use crate::store::cas::CasCounter;
 use crate::store::change::Watches;
 use crate::store::eviction::Ghosts;
 use crate::store::item::header::{FETCHED, Field, write_u32};
@@ -344,7 +345,7 @@ impl<'s> Locked<'s> {
         self.shard.hints.earliest.store(deadline.0, Relaxed);
     }
 
-    pub fn issue_cas(&mut self, counter: &AtomicU64) -> u64 {
+    pub fn issue_cas(&mut self, counter: &CasCounter) -> u64 {
         self.state.annex.issue_cas(counter)
     }
 
@@ -421,9 +422,9 @@ fn rebuild(table: &mut Table, shard: Shard, hasher: &Hasher, allocator: &mut All
 
 impl Annex {
     #[inline]
-    fn issue_cas(&mut self, counter: &AtomicU64) -> u64 {
+    fn issue_cas(&mut self, counter: &CasCounter) -> u64 {
         if self.cas_left == 0 {
-            (self.next_cas, self.cas_left) = (counter.fetch_add(CAS_LEASE.into(), Relaxed), CAS_LEASE);
+            (self.next_cas, self.cas_left) = (counter.take(CAS_LEASE.into()), CAS_LEASE);
         }
         (self.next_cas, self.cas_left) = (self.next_cas + 1, self.cas_left - 1);
         self.next_cas - 1
@@ -503,7 +504,7 @@ impl<'a> Found<'a> {
     }
 
     #[inline]
-    pub fn issue_cas(&mut self, counter: &AtomicU64) -> u64 {
+    pub fn issue_cas(&mut self, counter: &CasCounter) -> u64 {
         self.annex.issue_cas(counter)
     }
 

@@ -2,8 +2,10 @@
 
 mod extent;
 pub mod header;
+mod size_class;
 mod view;
 
 pub use extent::{BLOCK_BYTES, BLOCK_HEADER_BYTES, Extent, Extents, owner_of_block};
 pub use header::{Header, Kind, MAX_PAYLOAD_BYTES};
+pub use size_class::{SIZE_CLASSES, SizeClass};
 pub use view::{Item, Popularity, Value};

@@ -2,7 +2,7 @@
 
 use super::keys::type_name;
 use crate::command::glob::{Glob, MAX_PATTERN_BYTES};
-use crate::command::{Refusal, keyspace, number};
+use crate::command::{Refusal, cursor, keyspace, number};
 use crate::protocol::driver::Flow;
 use crate::protocol::resp::call::{Args, Call, integer, is};
 use crate::protocol::resp::error::{Error, Outcome, SYNTAX};
@@ -59,7 +59,8 @@ pub struct ScanOptions {
 
 impl ScanOptions {
     pub fn new(cursor: &[u8]) -> Outcome<Self> {
-        Ok(Self { cursor: number::unsigned(cursor).ok_or("ERR invalid cursor")?, count: 10, filter: None })
+        let cursor = cursor::from_client(number::unsigned(cursor).ok_or("ERR invalid cursor")?);
+        Ok(Self { cursor, count: 10, filter: None })
     }
 
     /// Takes `MATCH` or `COUNT`, and refuses anything else.
@@ -104,7 +105,7 @@ impl Found {
 
     pub fn write_after_cursor(&self, cursor: u64, out: &mut Reply) -> Outcome {
         out.array(2);
-        out.bulk(itoa::Buffer::new().format(cursor));
+        out.bulk(itoa::Buffer::new().format(cursor::to_client(cursor)));
         self.write(out)
     }
 }

@@ -1,6 +1,8 @@
 //! Statistics under memcached's names, for its text and binary protocols. A figure that has no meaning here is
 //! left out.
 
+mod classes;
+
 use std::fmt::Display;
 use std::net::SocketAddr;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,23 +11,16 @@ use std::time::Duration;
 use log::LevelFilter;
 use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 
+pub use self::classes::{MAX_CLASS_ID, class_id};
 use super::text::VERSION;
 use crate::command::{Context, Refusal};
 use crate::config::{Config, Endpoint, Speaks, Syscalls};
 use crate::insight::{Estimate, Measure};
 use crate::instance::{Counter, Instance, Peak, Resources};
-use crate::store::{CLASSES, ClassUsage, Usage, WhenFull};
+use crate::store::WhenFull;
 
 /// What `verbosity` and `-v` count up through.
 const VERBOSITY_LEVELS: [LevelFilter; 3] = [LevelFilter::Info, LevelFilter::Debug, LevelFilter::Trace];
-/// Clients that list keys ask for each of the classes up to this one.
-pub const MAX_CLASS_ID: usize = 63;
-const _: () = assert!(class_id(CLASSES - 1) <= MAX_CLASS_ID);
-
-/// A size class under memcached's numbering.
-pub const fn class_id(class: usize) -> usize {
-    class + 1
-}
 
 /// Hot keys are for people to read, so `user:7` stays as it is. Bytes beyond ASCII are always encoded.
 const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'%').add(b'"').add(b'\'').add(b'\\');
@@ -82,9 +77,9 @@ pub fn report(group: &[u8], cx: &mut Context, emit: &mut dyn FnMut(&str, &str)) 
     match group {
         b"" => general(cx, report),
         b"settings" => settings(cx.instance, report),
-        b"items" => items(&cx.usage(), report),
-        b"slabs" => slabs(&cx.usage(), report),
-        b"sizes" => sizes(&cx.usage(), report),
+        b"items" => classes::items(cx, report),
+        b"slabs" => classes::slabs(cx, report),
+        b"sizes" => classes::sizes(cx, report),
         b"conns" => connections(cx, report),
         b"loops" => loops(cx.instance, report),
         b"hotkeys" if cx.instance.config.allow_dumps => hot_keys(cx, report),
@@ -102,6 +97,7 @@ fn general(cx: &mut Context, report: &mut Report) {
     report.add("uptime", instance.clock.uptime_secs());
     report.add("time", cx.now().unix_secs());
     report.add("version", VERSION);
+    report.add("ostia_version", crate::VERSION);
     report.add("pointer_size", usize::BITS);
     report.add("rusage_user", seconds(process.user_time));
     report.add("rusage_system", seconds(process.system_time));
@@ -208,40 +204,6 @@ fn endpoints(config: &Config, report: &mut Report) {
         _ => "auto-negotiate",
     };
     report.add("binding_protocol", protocol);
-}
-
-fn classes(usage: &Usage) -> impl Iterator<Item = (usize, &ClassUsage)> {
-    usage.classes.iter().enumerate()
-}
-
-fn items(usage: &Usage, report: &mut Report) {
-    for (class, slots) in classes(usage).filter(|(_, slots)| slots.items() > 0) {
-        let mut add = |name, value: u64| report.add(format_args!("items:{}:{name}", class_id(class)), value);
-        add("number", slots.items() as u64);
-        add("evicted", usage.tally.evicted_by_class[class]);
-        add("evicted_time", usage.tally.evicted_idle_secs[class]);
-    }
-}
-
-fn slabs(usage: &Usage, report: &mut Report) {
-    let in_use = || classes(usage).filter(|(_, slots)| slots.pages > 0);
-    for (class, slots) in in_use() {
-        let mut add = |name, value: usize| report.add(format_args!("{}:{name}", class_id(class)), value);
-        add("chunk_size", slots.slot_bytes);
-        add("chunks_per_page", slots.slots_per_page);
-        add("total_pages", slots.pages);
-        add("total_chunks", slots.pages * slots.slots_per_page);
-        add("used_chunks", slots.used_slots);
-        add("free_chunks", slots.pages * slots.slots_per_page - slots.used_slots);
-    }
-    report.add("active_slabs", in_use().count());
-    report.add("total_malloced", usage.used_bytes);
-}
-
-fn sizes(usage: &Usage, report: &mut Report) {
-    for slots in usage.classes.iter().filter(|slots| slots.used_slots > 0) {
-        report.add(slots.slot_bytes, slots.used_slots);
-    }
 }
 
 fn connections(cx: &Context, report: &mut Report) {

@@ -1,0 +1,110 @@
+//! The items of each size class: their number, their memory and their age.
+//!
+//! The store counts slots, and does not know which blocks belong together or how long items have been idle. Those two
+//! facts come from a walk over a bounded number of items, which in a large cache is a sample.
+
+use super::Context;
+use crate::store::{ClassUsage, Item, SIZE_CLASSES, SizeClass, Usage};
+
+/// The walk looks at about this many items.
+const SAMPLE_ITEMS: usize = 8192;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Class {
+    pub items: usize,
+    /// The slots that the items take.
+    pub bytes: usize,
+    pub free_slots: usize,
+    pub free_bytes: usize,
+    pub longest_idle_secs: u64,
+}
+
+/// What the walk met.
+struct Sample {
+    /// By size class: large items, and the bytes of their blocks.
+    large: [(f64, f64); SIZE_CLASSES],
+    /// By size class: the large items whose own slot is in it.
+    heads: [f64; SIZE_CLASSES],
+    longest_idle_secs: [u64; SIZE_CLASSES],
+    is_complete: bool,
+}
+
+pub fn classes(cx: &mut Context, usage: &Usage) -> [Class; SIZE_CLASSES] {
+    let sample = walk(cx, usage);
+    let mut classes = sample.longest_idle_secs.map(|longest_idle_secs| Class { longest_idle_secs, ..Class::default() });
+    let sampled_block_bytes: f64 = sample.large.iter().map(|(_, bytes)| bytes).sum();
+    let block_bytes = usage.classes.iter().map(|slots| slots.blocks * slots.slot_bytes).sum::<usize>() as f64;
+    for (slot_class, slots @ &ClassUsage { slot_bytes, pages, slots_per_page, .. }) in usage.classes.iter().enumerate()
+    {
+        let class = &mut classes[SizeClass::of_slots(slot_class).0];
+        let free_slots = pages * slots_per_page - slots.used_slots;
+        // Blocks whose items the walk missed are shown where they lie.
+        let used_slots = if sampled_block_bytes > 0.0 { slots.items() } else { slots.used_slots };
+        class.items += slots.items();
+        class.bytes += used_slots * slot_bytes;
+        class.free_slots += free_slots;
+        class.free_bytes += free_slots * slot_bytes;
+    }
+    if sampled_block_bytes == 0.0 {
+        return classes;
+    }
+    // The memory in blocks is known, and tells better than the sample how many large items there are.
+    let bytes_scale = block_bytes / sampled_block_bytes;
+    let items_scale = if sample.is_complete { 1.0 } else { bytes_scale };
+    let mut moved = 0;
+    for (class, heads) in classes.iter_mut().zip(sample.heads).filter(|(class, _)| class.items > 0) {
+        let heads = ((heads * items_scale).round() as usize).min(class.items);
+        class.bytes -= class.bytes / class.items * heads;
+        class.items -= heads;
+        moved += heads;
+    }
+    // Rounding the running total keeps the sum of the classes exact.
+    let (all, mut so_far, mut dealt) = (sample.large.iter().map(|(items, _)| items).sum::<f64>(), 0.0, 0);
+    for (class, (items, bytes)) in classes.iter_mut().zip(sample.large) {
+        so_far += items;
+        let share = (moved as f64 * so_far / all).round() as usize - dealt;
+        class.items += share;
+        class.bytes += (bytes * bytes_scale) as usize;
+        dealt += share;
+    }
+    classes
+}
+
+/// False only if the class has no item.
+pub fn may_hold(cx: &mut Context, class: SizeClass) -> bool {
+    let mut slots = cx.usage().classes.into_iter().enumerate();
+    match class.is_large() {
+        true => slots.any(|(_, slots)| slots.blocks > 0),
+        false => slots.any(|(slot_class, slots)| SizeClass::of_slots(slot_class) == class && slots.items() > 0),
+    }
+}
+
+/// It always starts at the same place, so that figures asked for one after the other agree.
+fn walk(cx: &mut Context, usage: &Usage) -> Sample {
+    let (large, heads, longest_idle_secs) = ([(0.0, 0.0); SIZE_CLASSES], [0.0; SIZE_CLASSES], [0; SIZE_CLASSES]);
+    let (mut sample, now) = (Sample { large, heads, longest_idle_secs, is_complete: true }, cx.now());
+    for (db, database) in (0..).zip(&usage.databases).filter(|(_, database)| database.keys > 0) {
+        let (mut cursor, mut left) = (0, (SAMPLE_ITEMS * database.keys).div_ceil(usage.items()));
+        loop {
+            let mut seen = 0;
+            let visit = |item: Item| {
+                let class = item.size_class();
+                seen += 1;
+                sample.longest_idle_secs[class.0] = item.idle_secs(now).max(sample.longest_idle_secs[class.0]);
+                if class.is_large() {
+                    let (items, bytes) = &mut sample.large[class.0];
+                    (*items, *bytes) = (*items + 1.0, *bytes + item.memory_bytes() as f64);
+                    sample.heads[SizeClass::of_slots(item.class()).0] += 1.0;
+                }
+            };
+            cursor = cx.worker.scan(db, cursor, usize::MAX, visit).expect("it is in no transaction");
+            // A shard of expired items takes time too.
+            left = left.saturating_sub(seen.max(1));
+            if cursor == 0 || left == 0 {
+                break;
+            }
+        }
+        sample.is_complete &= cursor == 0 || usage.items() <= SAMPLE_ITEMS;
+    }
+    sample
+}

@@ -1,0 +1,192 @@
+//! What a start after a crash must know beside the last save: the CAS values issued since, and the flushes.
+//!
+//! The CAS counter orders flushes and saves. A flush takes a value from it and a save records it, each while it has
+//! the whole store, so a save is older than a flush exactly if its counter is below the flush's *stamp*.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::PathBuf;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use crate::store::DATABASES;
+
+/// How many CAS values are reserved ahead. A crash wastes those, and some clients keep only 32 bits, so it starts low
+/// and doubles as they are used.
+const FIRST_RESERVE: u64 = 1 << 20;
+const MAX_RESERVE: u64 = 1 << 24;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Entries {
+    /// No CAS value from here on was issued.
+    pub cas_limit: u64,
+    /// By database, the stamp of the last flush, or 0.
+    pub flushes: [u64; DATABASES],
+    /// The stamp of the last request for a delayed flush of database 0, or 0, and when that is due.
+    pub delayed_flush: u64,
+    pub delayed_unix_ms: i64,
+}
+
+impl Entries {
+    /// Short enough that a disk writes it whole or not at all.
+    fn encode(&self) -> Vec<u8> {
+        let numbers = [self.cas_limit, self.delayed_flush, self.delayed_unix_ms as u64].into_iter().chain(self.flushes);
+        let mut bytes: Vec<u8> = numbers.flat_map(u64::to_le_bytes).collect();
+        bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
+        bytes
+    }
+
+    fn decode(bytes: &[u8]) -> Option<Self> {
+        let numbers: Vec<u64> = bytes.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect();
+        let (&[cas_limit, delayed_flush, due], flushes) = numbers.split_first_chunk()?;
+        let entries = Self { cas_limit, flushes: flushes.try_into().ok()?, delayed_flush, delayed_unix_ms: due as i64 };
+        (entries.encode() == bytes && cas_limit < 1 << 63).then_some(entries)
+    }
+}
+
+struct State {
+    entries: Entries,
+    reserve: u64,
+    /// Whether the file has changed since a sync last began, and whether a thread is at that.
+    is_dirty: bool,
+    is_syncing: bool,
+    has_warned: bool,
+}
+
+pub struct Journal {
+    path: PathBuf,
+    file: File,
+    state: Mutex<State>,
+    /// The CAS limit that is known to be on the disk.
+    synced_cas_limit: AtomicU64,
+}
+
+impl Journal {
+    pub fn open(path: PathBuf) -> io::Result<Arc<Self>> {
+        let mut options = File::options();
+        options.read(true).write(true).create(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
+        let (file, mut bytes) = (options.open(&path)?, Vec::new());
+        (&file).take(4096).read_to_end(&mut bytes)?;
+        let entries = Entries::decode(&bytes).unwrap_or_else(|| {
+            if !bytes.is_empty() {
+                log::warn!("{path:?} is damaged, so any flush since the last save is forgotten");
+            }
+            Entries::default()
+        });
+        // From here on no write needs more of the disk.
+        file.write_all_at(&entries.encode(), 0)?;
+        file.set_len(entries.encode().len() as u64)?;
+        File::open(path.parent().unwrap_or(&path))?.sync_all()?;
+        let state = State { entries, reserve: FIRST_RESERVE, is_dirty: false, is_syncing: false, has_warned: false };
+        Ok(Arc::new(Self { path, file, state: state.into(), synced_cas_limit: AtomicU64::new(0) }))
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().expect("nothing panics while it holds the journal")
+    }
+
+    pub fn entries(&self) -> Entries {
+        self.state().entries
+    }
+
+    /// The change outlives the process at once, and the machine after the next sync.
+    fn change<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
+        let mut state = self.state();
+        let (before, result) = (state.entries, change(&mut state));
+        if state.entries != before {
+            state.is_dirty = true;
+            self.file.write_all_at(&state.entries.encode(), 0).unwrap_or_else(|error| self.warn(&mut state, &error));
+        }
+        result
+    }
+
+    /// A failing disk is no reason to stop serving.
+    fn warn(&self, state: &mut State, error: &io::Error) {
+        if !std::mem::replace(&mut state.has_warned, true) {
+            log::warn!("cannot write {:?}, so a crash may undo a flush or repeat CAS values: {error}", self.path);
+        }
+    }
+
+    fn sync(&self) {
+        let cas_limit = self.change(|state| {
+            state.is_dirty = false;
+            state.entries.cas_limit
+        });
+        self.file.sync_data().unwrap_or_else(|error| self.warn(&mut self.state(), &error));
+        self.synced_cas_limit.fetch_max(cas_limit, Release);
+    }
+
+    fn reserve_ahead_of(&self, next_cas: u64) {
+        self.change(|State { entries, reserve, .. }| {
+            if entries.cas_limit < next_cas + *reserve / 4 {
+                entries.cas_limit = next_cas + *reserve;
+                *reserve = (*reserve * 2).min(MAX_RESERVE);
+            }
+        });
+    }
+
+    /// Returns a CAS limit of at least `end` that is on the disk. It waits only if [`Self::tick`] has fallen behind.
+    pub fn reserve_cas(&self, end: u64) -> u64 {
+        if self.synced_cas_limit.load(Acquire) < end {
+            self.reserve_ahead_of(end);
+            self.sync();
+        }
+        self.synced_cas_limit.load(Acquire)
+    }
+
+    /// Keeps CAS values in reserve, and has changes synced in the background.
+    pub fn tick(self: &Arc<Self>, next_cas: u64) {
+        self.reserve_ahead_of(next_cas);
+        let mut state = self.state();
+        if state.is_dirty && !state.is_syncing {
+            let journal = Arc::clone(self);
+            let sync = move || {
+                journal.sync();
+                journal.state().is_syncing = false;
+            };
+            state.is_syncing = std::thread::Builder::new().name("ostia-journal".into()).spawn(sync).is_ok();
+        }
+    }
+
+    /// Returns what takes the entry back.
+    pub fn note_flush(self: &Arc<Self>, databases: Range<u8>, stamp: u64) -> impl FnOnce() + Send + use<> {
+        let (journal, databases) = (Arc::clone(self), databases.start.into()..databases.end.into());
+        let earlier = self.change(|State { entries, .. }| {
+            let earlier = entries.flushes;
+            entries.flushes[databases].fill(stamp);
+            earlier
+        });
+        move || {
+            journal.change(|State { entries, .. }| {
+                let ours = entries.flushes.iter_mut().zip(earlier).filter(|(noted, _)| **noted == stamp);
+                ours.for_each(|(noted, earlier)| *noted = earlier);
+            });
+        }
+    }
+
+    /// A flush of database 0 at a given time, in place of any that is still to come.
+    pub fn note_delayed_flush(&self, stamp: u64, due_unix_ms: i64, now_unix_ms: i64) {
+        self.change(|State { entries, .. }| {
+            if entries.delayed_unix_ms <= now_unix_ms {
+                entries.flushes[0] = entries.flushes[0].max(entries.delayed_flush);
+            }
+            (entries.delayed_flush, entries.delayed_unix_ms) = (stamp, due_unix_ms);
+        });
+    }
+
+    /// Forgets the flushes that a finished save shows, so that they do not apply to an older file put in its place.
+    pub fn note_save(&self, next_cas: u64) {
+        self.change(|State { entries, .. }| {
+            let stamps = entries.flushes.iter_mut().chain([&mut entries.delayed_flush]);
+            stamps.filter(|stamp| **stamp <= next_cas).for_each(|stamp| *stamp = 0);
+        });
+    }
+
+    /// For when the last save shows everything.
+    pub fn remove(&self) {
+        fs::remove_file(&self.path).unwrap_or_else(|error| log::warn!("cannot remove {:?}: {error}", self.path));
+    }
+}
