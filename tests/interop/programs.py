@@ -20,6 +20,7 @@ class Server:
     process: subprocess.Popen
     port: int
     host: str = HOST
+    log: Path | None = None
 
     @property
     def address(self) -> str:
@@ -46,7 +47,7 @@ def serving(command_for_port: Callable[[int], list]) -> Iterator[Server]:
         log = Path(directory, "log")
         with log.open("wb") as output:
             process = subprocess.Popen(command, stdout=output, stderr=output, cwd=directory)
-        server = Server(process, port)
+        server = Server(process, port, log=log)
         try:
             wait_until_listening(server)
             yield server

@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -56,13 +57,29 @@ def package(tmp_path_factory):
     archive = programs.run(ROOT / "packaging/build-deb", directory).strip()
     assert "libc6" in programs.run("dpkg-deb", "--field", archive, "Depends")
     programs.run("dpkg-deb", "--extract", archive, directory / "root")
+    programs.run("dpkg-deb", "--control", archive, directory / "control")
     return directory / "root"
 
 
-def test_the_package_serves_with_its_own_settings(package):
+def test_the_package_restarts_warm_with_its_own_settings_and_a_purge_removes_that(package):
     lines = (package / "etc/default/ostia").read_text().splitlines()
-    settings = [line for line in lines if line.startswith("OSTIA_")]
-    assert_serves("env", *settings, package / "usr/bin/ostia")
+    settings = [line.replace("=/", f"={package}/") for line in lines if line.startswith("OSTIA_")]
+    command = ["env", *settings, package / "usr/bin/ostia"]
+    state = package / "var/lib/ostia"
+    state.mkdir(parents=True)
+    for is_new in [True, False]:
+        with programs.serving(lambda port: [*command, "-p", port]) as server:
+            assert Client((server.host, server.port)).add("k", "v", noreply=False) == is_new
+            server.process.terminate()
+            server.process.wait()
+    for action, is_kept in [("upgrade", True), ("remove", True), ("purge", False)]:
+        programs.run("env", f"DPKG_ROOT={package}", package.parent / "control/postrm", action)
+        assert (state / "cache").exists() == state.exists() == is_kept, action
+
+
+def test_the_image_names_a_user_that_kubernetes_can_tell_from_root():
+    [user] = re.findall(r"^USER ([^:\n]+)", (ROOT / "Dockerfile").read_text(), re.MULTILINE)
+    assert int(user) > 0
 
 
 def test_systemd_accepts_the_unit(package, tmp_path):

@@ -1,8 +1,9 @@
 """Sends ostia and memcached the same seeded random requests and compares every reply.
 
-Requests keep to what memcached 1.6.18 and 1.6.45 agree on; the transcripts cover the rest. Three
-things may differ, and are normalised: CAS values (but not when they change), the passing seconds,
-and the spaces with which memcached pads a number that has shrunk.
+The peer is the first memcached on PATH. If that is older than 1.6.45, requests keep to what the two
+agree on, and the transcripts cover the rest. Three things may differ, and are normalised: CAS
+values (but not when they change), the passing seconds, and the spaces with which memcached pads a
+number that has shrunk.
 
 OSTIA_DIFFERENTIAL_SEEDS sets how many seeds to run.
 """
@@ -15,6 +16,8 @@ import time
 from collections import defaultdict, deque
 
 import pytest
+
+import programs
 
 SEEDS = range(int(os.environ.get("OSTIA_DIFFERENTIAL_SEEDS", 4)))
 REQUESTS = 4000
@@ -124,6 +127,10 @@ def frame(opcode, extras=b"", key=b"", value=b"", cas=0):
 class Requests(random.Random):
     """Each of `text`, `meta` and `binary` returns a key and a request that names it."""
 
+    def __init__(self, seed, is_current):
+        super().__init__(seed)
+        self.is_current = is_current
+
     def key(self):
         return self.choice(WORD_KEYS + COUNTER_KEYS)
 
@@ -162,6 +169,7 @@ class Requests(random.Random):
             b"%s %s %s%s" % (self.choice([b"incr", b"decr"]), key, delta, end): 15,
             b"touch %s %d%s" % (key, self.expiry(), end): 5,
             b"delete %s%s" % (key, end): 5,
+            b"delete %s 10%s" % (key, end): 1 * self.is_current,
             b"mg %s t f\r\n" % key: 10,
             b"flush_all%s" % end: 0.5,
             b"frobnicate %s\r\n" % key: 0.5,
@@ -174,25 +182,34 @@ class Requests(random.Random):
         expiry = b"T%d" % self.lasting_expiry()
         create = b"N%d" % self.lasting_expiry()
         compare = b"C" + self.cas()
+        client_flags = b"F%d" % self.choice(FLAGS)
         flags = self.some(b"k", b"q", b"Oopaque", b"Proute")
         command = self.choice([b"mg", b"mg", b"mg", b"ms", b"ms", b"md", b"ma"])
         words, data = [command, key], b""
         if command == b"mg":
             flags += self.some(b"v", b"c", b"f", b"t", b"u", expiry)
             flags += self.some(b"s", b"h", b"R3500", create) * is_word
+            flags += self.some(compare) * self.is_current
         elif command == b"ms":
             value = self.value(key)
             words, data = [command, key, b"%d" % len(value)], value + b"\r\n"
             mode = self.choice([b"MS", b"ME", b"MR"] + [b"MA", b"MP"] * is_word)
-            client_flags = b"F%d" % self.choice(FLAGS)
+            if self.is_current:
+                mode += self.choice([b"", b"", b"ET"])
+                flags += self.some(b"s", create) * is_word
             flags += self.some(b"c", b"T%d" % self.expiry(), mode, client_flags, compare)
             flags += self.some(b"I") * is_word
         elif command == b"md":
             flags += self.some(expiry, compare) + self.some(b"I") * is_word
+            flags += self.some(b"x", client_flags) * self.is_current
         else:
             mode = self.choice([b"MI", b"M+", b"MD", b"M-"])
             flags += self.some(b"v", b"t", b"c", b"D%d" % self.choice(NUMBERS), mode)
             flags += self.some(compare, create, b"J%d" % self.choice(NUMBERS)) * (not is_word)
+            if b"q" in flags and create in flags and not self.is_current:
+                flags.remove(b"q")
+        if self.is_current and self.random() < 0.02:
+            flags.append(self.choice([b"z", b"Tx", b"Cx", b"Fx", b"Jx", b"Dx", b"M", b"MZ"]))
         self.shuffle(flags)
         return key, b" ".join(words + flags) + b"\r\n" + data
 
@@ -219,7 +236,8 @@ class Requests(random.Random):
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("protocols", ["text", "meta", "binary", "text meta binary"])
 def test_replies_match_memcached(ostia, memcached, protocols, seed):
-    requests = Requests(seed)
+    version = programs.run("memcached", "--version").split()[1]
+    requests = Requests(seed, is_current=[int(it) for it in version.split(".")] >= [1, 6, 45])
     line_peers = [Peer(ostia), Peer(memcached)]
     binary_peers = [Peer(ostia), Peer(memcached)]
     for line_peer, binary_peer in zip(line_peers, binary_peers, strict=True):

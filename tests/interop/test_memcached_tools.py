@@ -2,8 +2,10 @@
 
 import json
 import re
+import shutil
 import subprocess
 import time
+from urllib.request import ProxyHandler, build_opener
 
 import pymemcache
 import pytest
@@ -63,6 +65,28 @@ def test_memcached_tool_shows_statistics(filled):
     assert sum(int(row.split()[4]) for row in classes) == 500
 
 
+def test_memcached_tool_shows_the_size_and_age_of_large_items(like_memcached):
+    client_of(like_memcached).set_many({f"k{n}": bytes(4000) for n in range(50)})
+
+    def rows_of_some_age():
+        lines = run("memcached-tool", like_memcached.address, "display").splitlines()[1:]
+        return [row for row in map(str.split, lines) if row[4] != "0" and row[2] != "0s"]
+
+    [(_, size, _, _, count, *_)] = programs.wait_for(rows_of_some_age)
+    assert 4 <= float(size.removesuffix("K")) <= 5 and count == "50"
+
+
+def test_node_memcached_reads_the_version(ostia):
+    script = """
+        const client = new (require("memcached"))(process.argv[1]);
+        client.version((error, [it]) => {
+            console.log(it.major, it.minor, it.bugfix);
+            client.end();
+        });
+    """
+    assert run("node", "-e", script, ostia.address).split() == ["1", "6", "45"]
+
+
 def test_memcached_tool_dump_restores_into_memcached(ostia, memcached):
     client_of(ostia).set_many(VALUES, expire=1000)
     dump = subprocess.check_output(["memcached-tool", ostia.address, "dump"], timeout=60)
@@ -72,6 +96,46 @@ def test_memcached_tool_dump_restores_into_memcached(ostia, memcached):
         connection.sendall(dump + b"quit\r\n")
         assert connection.makefile("rb").read() == b"STORED\r\n" * 500
     assert client_of(memcached).get_many(VALUES) == VALUES
+
+
+EXPORTER = shutil.which("memcached_exporter") or shutil.which("prometheus-memcached-exporter")
+
+
+def load(server):
+    """Fills a server past its limit with values of many sizes, and uses each kind of command."""
+    client = client_of(server)
+    for n in range(3000):
+        client.set(f"k{n}", bytes(2 ** (n % 19)), noreply=True)
+    client.set("n", b"1")
+    assert client.incr("n", 2) == 3 and client.decr("n", 1) == 2 and client.touch("n", 100)
+    token = client.gets("n")[1]
+    assert client.cas("n", b"5", token) and not client.cas("n", b"6", token) and client.delete("n")
+
+
+@pytest.mark.skipif(not EXPORTER, reason="no memcached_exporter on PATH; nobody packages it for us")
+def test_the_memcached_exporter_reports_a_loaded_server_up(like_memcached, start):
+    load(like_memcached)
+    command = [EXPORTER, "--memcached.timeout=20s", f"--memcached.address={like_memcached.address}"]
+    listen = f"--web.listen-address={programs.HOST}"
+    exporter = start(programs.serving(lambda port: [*command, f"{listen}:{port}"]))
+    with build_opener(ProxyHandler({})).open(f"http://{exporter.address}/metrics") as reply:
+        page = reply.read().decode()
+    assert "\nmemcached_up 1\n" in page and "level=error" not in exporter.log.read_text().lower()
+    commands = re.findall(r'slab_commands_total{command="(\w+)",slab="\d+",status="hit"} (\d+)', page)
+    hits = {name: sum(int(count) for it, count in commands if it == name) for name, _ in commands}
+    assert hits.pop("set") > 2000
+    assert hits == dict.fromkeys(["get", "delete", "incr", "decr", "cas", "touch"], 1)
+    families = re.findall(r"^# TYPE memcached_(?!exporter_)", page, re.MULTILINE)
+    print(len(families), "metric families")
+    assert len(families) >= 37
+
+
+def test_every_class_has_the_counts_that_the_exporter_insists_on(like_memcached):
+    load(like_memcached)
+    slabs = {name.decode() for name in client_of(like_memcached).stats("slabs")}
+    classes = {name.split(":")[0] for name in slabs if ":" in name}
+    counts = ["cmd_set", "cas_hits", "cas_badval"]
+    assert len(classes) > 10 and {f"{it}:{name}" for it in classes for name in counts} <= slabs
 
 
 def test_the_fields_that_the_prometheus_exporter_reads_are_numbers(filled):

@@ -1,12 +1,15 @@
 """Real clients log in, with and without TLS."""
 
+import os
 import ssl
+import subprocess
+from contextlib import suppress
 
 import bmemcached
 import pytest
 import redis
 from pymemcache.client.base import Client
-from pymemcache.exceptions import MemcacheClientError
+from pymemcache.exceptions import MemcacheClientError, MemcacheError
 
 import programs
 
@@ -84,3 +87,52 @@ def test_redis_py_over_tls(secure_ostia, secrets, protocol):
     assert client.set("k", LARGE * 10) and connect(password="hunter2").get("k") == LARGE * 10
     with pytest.raises(redis.AuthenticationError):
         connect(password="wrong").get("k")
+
+
+def make_certificate(directory, name, curve, issuer=None):
+    """Writes NAME.key and NAME.pem: an authority, or with no extensions if it has an issuer."""
+    key, certificate = directory / f"{name}.key", directory / f"{name}.pem"
+    request = ["openssl", "req", "-newkey", "ec", "-pkeyopt", f"ec_paramgen_curve:{curve}"]
+    request += ["-nodes", "-subj", f"/CN={name}", "-keyout", key]
+    if issuer:
+        signer = ["-CA", directory / f"{issuer}.pem", "-CAkey", directory / f"{issuer}.key"]
+        text = programs.run(*request).encode()
+        programs.run("openssl", "x509", "-req", *signer, "-out", certificate, stdin=text)
+    else:
+        programs.run(*request, "-x509", "-out", certificate)
+    return certificate, key
+
+
+def test_a_version_1_certificate_serves_and_is_explained_from_a_client(start, tmp_path):
+    authority, _ = make_certificate(tmp_path, "ca", "P-256")
+    certificate, key = make_certificate(tmp_path, "old", "P-256", issuer="ca")
+    options = f"ssl_chain_cert={certificate},ssl_key={key},ssl_ca_cert={authority}"
+    server = start(programs.ostia("-v", "-Z", "-o", f"{options},ssl_verify_mode=1"))
+    context = ssl.create_default_context(cafile=authority)
+    context.check_hostname = False
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+
+    def store():
+        return Client((server.host, server.port), tls_context=context).set("k", "v", noreply=False)
+
+    assert store()
+    context.load_cert_chain(certificate, key)
+    # From OpenSSL 3.2 on, the same commands make version 3.
+    if "Version: 1 " not in programs.run("openssl", "x509", "-text", "-in", certificate):
+        assert store()
+        return
+    with suppress(OSError, MemcacheError):
+        assert not store()
+    programs.wait_for(lambda: "X.509 version 1" in server.log.read_text())
+
+
+def test_p521_is_refused_with_the_cure(secrets, tmp_path):
+    certificate, key = make_certificate(tmp_path, "strong", "P-521")
+    ours = f"ssl_chain_cert={secrets / 'cert.pem'},ssl_key={secrets / 'key.pem'}"
+    for options in [
+        f"ssl_chain_cert={certificate},ssl_key={key}",
+        f"{ours},ssl_ca_cert={certificate},ssl_verify_mode=2",
+    ]:
+        command = [os.environ["OSTIA_BIN"], "-p", "0", "-Z", "-o", options]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=20)
+        assert done.returncode == 1 and "P-521, which is not supported; use P-256" in done.stderr
