@@ -124,5 +124,5 @@ pub fn are_unchanged(cx: &mut Context, watches: &[Watch]) -> bool {
 
 /// Ends watches, outside any scope.
 pub fn unwatch(cx: &mut Context, watches: Vec<Watch>) {
-    watches.into_iter().for_each(|watch| cx.worker.unwatch(watch));
+    cx.worker.unwatch(watches);
 }

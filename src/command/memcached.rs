@@ -162,8 +162,13 @@ pub fn put(cx: &mut Context, key: &Key, put: &Put) -> Result<Written, Refusal> {
         (Mode::Replace, None) => Condition::Present,
     };
     let write = Write { value: put.value, flags: put.flags, expiry: Expiry::At(put.deadline), when };
-    let (cas, class) = match string::store_entry(cx, key, write, put.new_cas != NewCas::Unasked) {
-        Ok(Some(mut entry)) => (put.new_cas.apply(&mut entry), entry.item().size_class()),
+    let stored = match put.new_cas {
+        NewCas::Unasked => string::store_classed(cx, key, write).map(|class| class.map(|class| (0, class))),
+        asked => string::store_for_cas(cx, key, write)
+            .map(|entry| entry.map(|mut entry| (asked.apply(&mut entry), entry.item().size_class()))),
+    };
+    let (cas, class) = match stored {
+        Ok(Some(stored)) => stored,
         // The item expired as it was stored.
         Ok(None) => match put.new_cas {
             NewCas::Chosen(cas) => (cas, class_if_stored(key, put.value)),

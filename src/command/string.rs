@@ -8,7 +8,7 @@ use super::sampling::count_read;
 use super::{Context, Refusal, number};
 use crate::clock::Deadline;
 use crate::instance::{Counter, Counters};
-use crate::store::{Entry, Item, Key, Kind, NewItem, Value, Worker};
+use crate::store::{Entry, Item, Key, Kind, NewItem, SizeClass, Value, Worker};
 
 /// Finds a string and counts the hit or miss. The item has not been marked as used.
 #[inline(always)]
@@ -178,17 +178,26 @@ pub fn check_len(counters: &Counters, len: usize, limit: usize) -> Result<(), Re
 /// Stores a string in place of an item of any type. The caller has checked the value against its protocol's limit.
 #[inline(always)]
 pub fn store(cx: &mut Context, key: &Key, write: Write) -> Result<(), Refusal> {
-    store_entry(cx, key, write, false).map(drop)
+    store_classed(cx, key, write).map(drop)
 }
 
-/// As [`store`], with room for a CAS value if it `wants_cas`. There is no entry if the deadline has already passed.
+/// As [`store`], and gives the item's class. There is none if the deadline has already passed.
 #[inline(always)]
-pub(super) fn store_entry<'c>(
-    cx: &'c mut Context,
-    key: &Key,
-    write: Write,
-    wants_cas: bool,
-) -> Result<Option<Entry<'c>>, Refusal> {
+pub(super) fn store_classed(cx: &mut Context, key: &Key, write: Write) -> Result<Option<SizeClass>, Refusal> {
+    let Some(new) = item_to_store(cx, key, write)? else { return Ok(None) };
+    Ok(Some(cx.worker.set(key, new)?))
+}
+
+/// As [`store`], with room for a CAS value. There is no entry if the deadline has already passed.
+#[inline(always)]
+pub(super) fn store_for_cas<'c>(cx: &'c mut Context, key: &Key, write: Write) -> Result<Option<Entry<'c>>, Refusal> {
+    let Some(new) = item_to_store(cx, key, write)? else { return Ok(None) };
+    Ok(Some(cx.worker.put(key, NewItem { wants_cas: true, ..new })?))
+}
+
+/// Checks a write's condition. If its deadline has already passed, it removes the key and there is nothing to store.
+#[inline(always)]
+fn item_to_store<'v>(cx: &mut Context, key: &Key, write: Write<'v>) -> Result<Option<NewItem<'v>>, Refusal> {
     cx.counts.count(Counter::Stores);
     if write.when != Condition::Always {
         write.when.check(cx, key)?;
@@ -201,8 +210,7 @@ pub(super) fn store_entry<'c>(
         cx.worker.remove(key);
         return Ok(None);
     }
-    let new = NewItem { kind: Kind::String, value: write.value, flags: write.flags, deadline, wants_cas };
-    Ok(Some(cx.worker.put(key, new)?))
+    Ok(Some(NewItem { flags: write.flags, deadline, ..NewItem::new(Kind::String, write.value) }))
 }
 
 /// Stores every value under its key, or none. Returns whether the condition held for all the keys.

@@ -13,7 +13,7 @@ impl Context<'_> {
         if let Some(snapshots) = self.instance.snapshots.as_ref().filter(|_| self.loop_number == 0) {
             snapshots.tick(&self.instance.store, self.now());
         }
-        self.worker.release_heap()
+        self.worker.release_lists() | (self.loop_number == 0 && self.worker.has_shrunk())
     }
 
     /// One bounded step on the loop's partition.

@@ -6,10 +6,17 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::count::Padded;
-use crate::sys::sync::{AtomicBool, Guard, Lock, wait};
+use crate::sys::sync::{AtomicBool, Guard, Lock, STARVING, wait};
+
+#[derive(Default)]
+struct Lane {
+    lock: Lock<()>,
+    /// A closer has given up on the worker's present pass.
+    is_slow: AtomicBool,
+}
 
 pub struct Gate {
-    lanes: Box<[Padded<Lock<()>>]>,
+    lanes: Box<[Padded<Lane>]>,
     /// Held by whoever has, or is collecting, all the lanes.
     closer: Padded<Lock<()>>,
     /// Keeps busy workers from taking their lanes again before the closer can.
@@ -39,40 +46,61 @@ impl Gate {
         self.try_enter(lane).unwrap_or_else(|| {
             // Queueing with the closers gives this worker a turn between any two of them.
             let _turn = self.closer.0.lock();
-            Pass { _lane: self.lanes[lane].0.lock() }
+            self.lanes[lane].0.pass(self.lanes[lane].0.lock.lock())
         })
     }
 
     #[inline]
     pub fn try_enter(&self, lane: usize) -> Option<Pass<'_>> {
-        if self.is_closing.0.load(Relaxed) { None } else { Some(Pass { _lane: self.lanes[lane].0.try_lock()? }) }
+        let lane = &self.lanes[lane].0;
+        if self.is_closing.0.load(Relaxed) { None } else { Some(lane.pass(lane.lock.try_lock()?)) }
     }
 
-    /// The caller holds no pass.
+    /// The caller holds no pass. If a worker is in a long command, the others go on until that has ended.
     pub fn close(&self) -> Exclusive<'_> {
-        self.collect(self.closer.0.lock(), u32::MAX).expect("the wait has no end")
+        self.collect(self.closer.0.lock(), STARVING).unwrap_or_else(|slow| {
+            drop(slow.lock.lock());
+            self.collect(self.closer.0.lock(), u32::MAX).ok().expect("the wait has no end")
+        })
     }
 
     /// As [`Self::close`], but gives up after so many rounds of [`wait`].
     pub fn try_close(&self, rounds: u32) -> Option<Exclusive<'_>> {
-        self.collect(self.closer.0.try_lock()?, rounds)
+        self.collect(self.closer.0.try_lock()?, rounds).ok()
     }
 
-    fn collect<'g>(&'g self, closer: Guard<'g, ()>, rounds: u32) -> Option<Exclusive<'g>> {
+    /// Whether a worker is still in the command that made a closer give up.
+    pub fn has_slow_worker(&self) -> bool {
+        self.lanes.iter().any(|Padded(lane)| lane.is_slow.load(Relaxed) && !lane.lock.is_free_soon())
+    }
+
+    /// Fails with the lane that it could not get.
+    fn collect<'g>(&'g self, closer: Guard<'g, ()>, rounds: u32) -> Result<Exclusive<'g>, &'g Lane> {
         self.is_closing.0.store(true, Relaxed);
         let mut exclusive = Exclusive { gate: self, lanes: Vec::with_capacity(self.lanes.len()), _closer: closer };
         let mut round = 0;
-        while let Some(lane) = self.lanes.get(exclusive.lanes.len()) {
-            match lane.0.try_lock() {
+        while let Some(Padded(lane)) = self.lanes.get(exclusive.lanes.len()) {
+            match lane.lock.try_lock() {
                 Some(guard) => exclusive.lanes.push(guard),
-                None if round == rounds => return None,
+                None if round == rounds => {
+                    lane.is_slow.store(true, Relaxed);
+                    return Err(lane);
+                }
                 None => {
                     wait(round);
                     round = (round + 1).min(u32::MAX - 1);
                 }
             }
         }
-        Some(exclusive)
+        Ok(exclusive)
+    }
+}
+
+impl Lane {
+    #[inline]
+    fn pass<'g>(&self, guard: Guard<'g, ()>) -> Pass<'g> {
+        self.is_slow.store(false, Relaxed);
+        Pass { _lane: guard }
     }
 }
 

@@ -420,7 +420,7 @@ fn a_watch_sees_every_change_and_nothing_else() {
         let watch = worker.watch(&key);
         step(&mut worker, &key, &clock);
         assert_eq!(with_key(&mut worker, &key, |worker| worker.is_unchanged(&watch)), unchanged, "{case}");
-        worker.unwatch(watch);
+        worker.unwatch([watch]);
     }
 }
 

@@ -31,6 +31,24 @@ pub fn prefetch_for_write(address: *const u8) {
     prefetch(address);
 }
 
+/// What a line is loaded for. One that is loaded to read and then written makes two trips to the core that had it.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Intent {
+    #[default]
+    Read,
+    Write,
+}
+
+impl Intent {
+    #[inline(always)]
+    pub fn prefetch(self, address: usize) {
+        match self {
+            Self::Read => prefetch(std::ptr::without_provenance(address)),
+            Self::Write => prefetch_for_write(std::ptr::without_provenance(address)),
+        }
+    }
+}
+
 /// Gives an arbitrary word, which on x86-64 and AArch64 is in practice what the eight bytes at `address` hold.
 ///
 /// A Rust load that raced with another thread's plain write would be undefined. To the compiler this instruction is
@@ -93,17 +111,17 @@ impl Span {
     }
 
     #[inline(always)]
-    pub fn prefetch_ends(self) {
-        prefetch(std::ptr::without_provenance(self.address));
-        prefetch(std::ptr::without_provenance(self.address + self.len - 1));
+    pub fn prefetch_ends(self, intent: Intent) {
+        intent.prefetch(self.address);
+        intent.prefetch(self.address + self.len - 1);
     }
 
     #[inline(always)]
-    pub fn prefetch(self) {
-        self.prefetch_ends();
+    pub fn prefetch(self, intent: Intent) {
+        self.prefetch_ends(intent);
         let mut offset = LINE_BYTES;
         while offset < self.len {
-            prefetch(std::ptr::without_provenance(self.address + offset));
+            intent.prefetch(self.address + offset);
             offset += LINE_BYTES;
         }
     }

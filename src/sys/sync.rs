@@ -16,7 +16,7 @@ pub(super) const SPINS: u32 = 128;
 const YIELDS: u32 = SPINS + 16;
 const SLEEP: Duration = Duration::from_micros(50);
 /// A waiter that has slept this often makes newcomers stand back.
-pub(super) const STARVING: u32 = YIELDS + 16;
+pub const STARVING: u32 = YIELDS + 16;
 
 thread_local! {
     /// How long this thread has waited for others since it last asked. Spinning is too short to be worth timing.

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use allocator_api2::alloc::{AllocError, Allocator, Global};
 use hashbrown::HashTable;
 
-use super::prefetch::{Span, opaque, peek, prefetch};
+use super::prefetch::{Intent, Span, opaque, peek, prefetch};
 use super::slot::{Slot, SlotNumber};
 
 const ENTRY_BYTES: usize = size_of::<Slot>();
@@ -160,11 +160,32 @@ impl Table {
         Occupied { table: self, bucket: bucket.index, bytes }
     }
 
+    /// The slot in the bucket that was guessed if that `is_it`, and otherwise the one in the bucket that `search` finds.
+    #[inline(always)]
+    pub fn guessed_or(
+        &mut self,
+        guess: Bucket,
+        is_it: impl FnOnce(&[u8]) -> bool,
+        search: impl FnOnce(&Self) -> Option<usize>,
+    ) -> Option<Occupied<'_>> {
+        // SAFETY: as in `get`.
+        let (bucket, bytes) = match self.verify(guess).filter(|bytes| is_it(unsafe { bytes.as_ref() })) {
+            Some(bytes) => (guess.index, bytes),
+            None => search(self).and_then(|index| Some((index, self.entries.get_bucket(index)?.bytes())))?,
+        };
+        Some(Occupied { table: self, bucket, bytes })
+    }
+
     #[inline(always)]
     pub fn insert(&mut self, hash: u64, slot: Slot) -> Bucket {
         let span = slot.span();
         let entry = self.entries.insert_unique(hash, slot, |_| unreachable!("an exhausted table is rebuilt first"));
         Bucket { index: entry.bucket_index(), span }
+    }
+
+    /// Starts loading all of it.
+    pub fn prefetch(&self) {
+        self.memory.iter().for_each(|slot| slot.span().prefetch(Intent::Read));
     }
 
     /// The buckets that are in use.
@@ -215,6 +236,11 @@ impl<'t> Occupied<'t> {
         unsafe { self.bytes.as_ref() }
     }
 
+    #[inline(always)]
+    pub fn index(&self) -> usize {
+        self.bucket
+    }
+
     pub fn table(&self) -> &Table {
         self.table
     }
@@ -260,6 +286,8 @@ pub struct TableHint(AtomicUsize);
 
 /// The bits of a hint above the address of the control bytes hold the logarithm of the number of buckets.
 const ADDRESS_BITS: u32 = 56;
+/// A one in each byte.
+const ONES: u64 = u64::MAX / 255;
 
 impl TableHint {
     pub fn publish(&self, table: &Table) {
@@ -274,9 +302,9 @@ impl TableHint {
         self.0.load(Relaxed) == 0
     }
 
-    /// Starts loading the first group that a probe for `hash` reads.
+    /// Starts loading the first group that a probe for `hash` reads. The `intent` is for its control bytes.
     #[inline(always)]
-    pub fn prefetch(&self, hash: u64) -> Option<Probe> {
+    pub fn prefetch(&self, hash: u64, intent: Intent) -> Option<Probe> {
         let word = self.0.load(Relaxed);
         let (control, mask) = (word % (1 << ADDRESS_BITS), (1 << (word >> ADDRESS_BITS)) - 1);
         if control == 0 {
@@ -284,7 +312,8 @@ impl TableHint {
         }
         let bucket = hash as usize & mask;
         let entry = control - (bucket + 1) * ENTRY_BYTES;
-        for address in [control + bucket, control + bucket + GROUP_BYTES - 1, entry + 4, entry - 7 * ENTRY_BYTES] {
+        intent.prefetch(control + bucket);
+        for address in [control + bucket + GROUP_BYTES - 1, entry + 4, entry - 7 * ENTRY_BYTES] {
             prefetch(std::ptr::without_provenance(address));
         }
         Some(Probe { control, mask: mask as u16, bucket: bucket as u16, tag: (hash >> 57) as u8 })
@@ -301,34 +330,48 @@ pub struct Probe {
 }
 
 impl Probe {
-    /// Loads what adding or removing an entry touches beyond what a lookup does. Taking the next lock has to wait for
-    /// any write that misses the cache.
+    /// Loads what adding an entry writes: the group's first free bucket. Taking the next lock has to wait for any write
+    /// that misses the cache.
     #[inline(always)]
-    pub fn prefetch_to_edit(self) {
+    pub fn prefetch_to_insert(self) {
+        let bucket = self.first(|word| word & ONES << 7).unwrap_or(self.bucket.into());
+        Intent::Write.prefetch(self.control + bucket);
+        Span { address: self.entry(bucket), len: ENTRY_BYTES }.prefetch_ends(Intent::Write);
+    }
+
+    /// As [`Self::prefetch_to_insert`], for removing an entry. That reads a group on either side of it.
+    #[inline(always)]
+    pub fn prefetch_to_remove(self, bucket: Bucket) {
+        let control = self.control + bucket.index;
+        Intent::Write.prefetch(control);
+        Span { address: control - GROUP_BYTES, len: 2 * GROUP_BYTES }.prefetch_ends(Intent::Read);
+    }
+
+    #[inline(always)]
+    fn entry(self, bucket: usize) -> usize {
+        self.control - (bucket + 1) * ENTRY_BYTES
+    }
+
+    /// The group's first bucket whose control byte gets its top bit from `pick`, which is given eight at a time.
+    #[inline(always)]
+    fn first(self, pick: impl Fn(u64) -> u64) -> Option<usize> {
         let group = self.control + usize::from(self.bucket);
-        let entry = self.control - (usize::from(self.bucket) + 1) * ENTRY_BYTES;
-        for address in [group - GROUP_BYTES, group + 2 * GROUP_BYTES - 1, entry - 15 * ENTRY_BYTES] {
-            prefetch(std::ptr::without_provenance(address));
-        }
+        // SAFETY: the group lies within what was once a table in a slot, and regions stay mapped.
+        let picked = |offset: usize| u128::from(pick(u64::from_le(unsafe { peek(group + offset) })));
+        let picked = picked(0) | picked(8) << 64;
+        (picked != 0)
+            .then(|| (usize::from(self.bucket) + picked.trailing_zeros() as usize / 8) & usize::from(self.mask))
     }
 
     /// What the lookup will probably find.
     #[inline(always)]
     pub fn guess(self) -> Option<Bucket> {
-        const ONES: u64 = u64::MAX / 255;
-        let group = self.control + usize::from(self.bucket);
-        let matches = |offset: usize| {
-            // SAFETY: the group lies within what was once a table in a slot, and regions stay mapped.
-            let differences = u64::from_le(unsafe { peek(group + offset) }) ^ (ONES * u64::from(self.tag));
+        let bucket = self.first(|word| {
+            let differences = word ^ (ONES * u64::from(self.tag));
             differences.wrapping_sub(ONES) & !differences & ONES << 7
-        };
-        let matches = u128::from(matches(0)) | u128::from(matches(8)) << 64;
-        if matches == 0 {
-            return None;
-        }
-        let bucket = (usize::from(self.bucket) + matches.trailing_zeros() as usize / 8) & usize::from(self.mask);
-        // SAFETY: as above, for one of the table's entries and the three bytes after it.
-        let entry = unsafe { peek(self.control - (bucket + 1) * ENTRY_BYTES) };
+        })?;
+        // SAFETY: as in `first`, for one of the table's entries and the three bytes after it.
+        let entry = unsafe { peek(self.entry(bucket)) };
         Some(Bucket { index: bucket, span: SlotNumber::from_word(entry).span()? })
     }
 }
@@ -352,7 +395,7 @@ mod tests {
         };
         let entries: Vec<_> = (0..600).map(insert).collect();
         let right = entries.iter().filter(|&&(hash, span)| {
-            let guess = hint.prefetch(hash).unwrap().guess();
+            let guess = hint.prefetch(hash, Intent::Read).unwrap().guess();
             guess.is_some_and(|guess| guess.span == span && table.get(guess).is_some())
         });
         assert!(right.count() > 580);

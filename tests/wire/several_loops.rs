@@ -42,6 +42,31 @@ fn a_request_for_a_key_that_a_script_holds_waits_for_it() {
     }
 }
 
+#[test]
+fn only_the_loop_that_needs_the_whole_store_waits_for_a_script() {
+    let mut server = Program::start(&mut ostia(&["-v", "-t", "3"]));
+    let with_loop = |mut client: Client| match client.send("CLIENT ID\r\n").resp() {
+        Resp::Int(id) => (id % 3, client),
+        other => panic!("{other:?}"),
+    };
+    let mut clients: Vec<_> = server.connect_in_turn(6).into_iter().map(with_loop).collect();
+    clients.sort_by_key(|(number, _)| *number);
+    let clients: Vec<_> = clients.into_iter().map(|(_, client)| client).collect();
+    let Ok([mut scripter, _, mut counter, _, mut reader, mut watcher]) = <[Client; 6]>::try_from(clients) else {
+        unreachable!()
+    };
+    watcher.run("WATCH held");
+    server.hold(&mut scripter, HeldScript { keys: &["held"], after: "return 1", ..HeldScript::default() });
+    drop(watcher);
+    counter.send("DBSIZE\r\n").expect_silence();
+    for _ in 0..5 {
+        reader.send("SELECT 1\r\nGET other\r\n").expect("+OK\r\n$-1\r\n");
+        thread::sleep(Duration::from_millis(20));
+    }
+    server.release();
+    assert_eq!([scripter.resp(), counter.resp()], [Resp::Int(1), Resp::Int(0)]);
+}
+
 /// Has both pipelines arrive while the one loop is held, so that their order depends on nothing but the loop.
 fn start_together(server: &mut Program, first: (&mut Client, &str), second: (&mut Client, &str)) {
     server.hold(first.0, HeldScript { pipelined: first.1, ..HeldScript::default() });

@@ -20,13 +20,13 @@ impl<'s> Fixture<'s> {
     pub fn new(store: &'s Store) -> Self {
         let (mut local, key) = (Local::new(store.shared.clone(), Default::default()), store.key(0, b"collection"));
         let mut shard = store.index.lock(key.id.point());
-        local.put(&mut shard, None, &key, &NewItem::new(Kind::List, &EMPTY)).unwrap();
+        local.put_elsewhere(&mut shard, None, &key, &NewItem::new(Kind::List, &EMPTY)).unwrap();
         Self { shard, local, key }
     }
 
     fn entry(&mut self) -> Entry<'_> {
-        let bucket = self.shard.find(&self.key, Default::default()).unwrap();
-        Entry::new(&mut self.shard, bucket, self.key.id, &mut self.local)
+        let found = self.shard.find(&self.key, Default::default()).unwrap();
+        Entry::of(found, self.key.id, &mut self.local)
     }
 
     fn view(&mut self) -> Item<'_> {

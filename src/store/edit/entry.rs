@@ -18,14 +18,14 @@ pub struct Entry<'a> {
     pub(super) slot: Found<'a>,
     pub(super) local: &'a mut Local,
     pub(super) key: KeyId,
-    pub(super) announcement: Announcement,
+    announcement: Announcement,
 }
 
 /// Whether an entry has already announced a change of value. A whole word: as one byte it made entries be copied in
 /// pieces that did not match how they were written, which stalled every write.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u64)]
-pub(super) enum Announcement {
+enum Announcement {
     Due,
     Made,
 }
@@ -44,7 +44,22 @@ pub(super) fn slot_bytes_for(header: Header, allocator: &Allocator) -> usize {
 impl<'a> Entry<'a> {
     #[inline(always)]
     pub(in crate::store) fn new(shard: &'a mut Locked, bucket: Bucket, key: KeyId, local: &'a mut Local) -> Self {
-        Self { slot: shard.at(bucket), local, key, announcement: Announcement::Due }
+        Self::of(shard.at(bucket), key, local)
+    }
+
+    #[inline(always)]
+    pub(in crate::store) fn of(slot: Found<'a>, key: KeyId, local: &'a mut Local) -> Self {
+        Self { slot, local, key, announcement: Announcement::Due }
+    }
+
+    #[inline(always)]
+    pub(in crate::store) fn just_stored(shard: &'a mut Locked, index: usize, key: KeyId, local: &'a mut Local) -> Self {
+        Self { announcement: Announcement::Made, ..Self::new(shard, shard.bucket(index), key, local) }
+    }
+
+    #[inline(always)]
+    pub(in crate::store) fn bucket_index(&self) -> usize {
+        self.slot.bucket_index()
     }
 
     #[inline(always)]
@@ -95,6 +110,7 @@ impl<'a> Entry<'a> {
     #[inline(always)]
     pub(super) fn will_write(&mut self) {
         self.will_change();
+        self.local.writes.changed += 1;
         self.local.emit(self.key, Cause::Written, self.slot.is_watched());
     }
 
@@ -114,6 +130,12 @@ impl<'a> Entry<'a> {
     #[inline]
     pub fn remove(self) {
         self.discard(Cause::Deleted);
+    }
+
+    #[cold]
+    pub(in crate::store) fn expire_on_access(self) {
+        self.local.ledger.count(Event::ExpiredOnAccess, 1);
+        self.expire();
     }
 
     pub(in crate::store) fn expire(self) {

@@ -33,6 +33,13 @@ pub struct Shared {
     pub hasher: Hasher,
 }
 
+/// How many items were changed and added since the last batch was prefetched.
+#[derive(Default)]
+pub struct Writes {
+    pub changed: usize,
+    pub added: usize,
+}
+
 pub struct Local {
     pub allocator: Allocator,
     pub evictor: Evictor,
@@ -52,6 +59,7 @@ pub struct Local {
     pub changes: Vec<Change>,
     /// The worker's owner hears of every key whose id has none of these bits.
     pub follow_mask: u64,
+    pub writes: Writes,
     /// A bit for each database that wants more shards, and by database how many keys were added to crowded ones.
     pub crowded: u16,
     pub crowding: [u32; DATABASES],
@@ -73,6 +81,7 @@ impl Local {
             keeps_old_items: false,
             changes: Vec::with_capacity(64),
             follow_mask: u64::MAX,
+            writes: Writes::default(),
             crowded: 0,
             crowding: [0; DATABASES],
         }
@@ -174,6 +183,7 @@ impl Local {
     pub fn link(&mut self, shard: &mut Locked, key: KeyId, slot: Slot) -> Bucket {
         let header = Header::read(&slot);
         self.count_item(header, header.deadline(&slot), 1);
+        self.writes.added += 1;
         let bucket = shard.insert(key, slot, &self.shared.hasher, &mut self.allocator);
         if shard.is_crowded() {
             self.crowded |= 1 << key.db();

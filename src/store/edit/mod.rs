@@ -13,6 +13,6 @@ mod string;
 mod undo_log;
 
 pub use entry::Entry;
-pub use local::{Local, Shared};
+pub use local::{Local, Shared, Writes};
 pub use put::NewItem;
 pub use undo_log::{ExtentRef, Flushed, Step};

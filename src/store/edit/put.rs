@@ -1,17 +1,15 @@
 //! Stores an item whole: over the old one where it fits, and otherwise in a new slot.
 
-use super::entry::{Announcement, Entry, slot_bytes_for};
+use super::entry::{Entry, slot_bytes_for};
 use super::local::Local;
 use super::undo_log::Step;
 use crate::clock::Deadline;
 use crate::store::change::Cause;
 use crate::store::index::Locked;
 use crate::store::item::header::{self, Field, LONG_KEY, write_u32};
-use crate::store::item::{Extent, Header, Item, Kind, MAX_PAYLOAD_BYTES};
+use crate::store::item::{Extent, Header, Kind, MAX_PAYLOAD_BYTES, SizeClass};
 use crate::store::key::Key;
 use crate::store::memory::{Allocator, CLASS_BYTES, NoRoom, WhenFull, class_of};
-use crate::store::usage::Event;
-use crate::sys::table::Bucket;
 
 /// The most that an item costs in the index and the eviction state.
 const BOOKKEEPING_BYTES: usize = 32;
@@ -76,39 +74,10 @@ impl Local {
         slot_bytes + chains + BOOKKEEPING_BYTES
     }
 
-    /// Stores an item in place of the one in bucket `old`, if any. A refusal leaves that as it was.
-    #[inline(always)]
-    pub fn put<'a>(
-        &'a mut self,
-        shard: &'a mut Locked,
-        old: Option<Bucket>,
-        key: &Key,
-        new: &NewItem,
-    ) -> Result<Entry<'a>, NoRoom> {
-        let header = new.header(key, self);
-        let bucket = match old {
-            Some(bucket) if self.can_overwrite(shard.item(bucket), header) => {
-                Entry::new(shard, bucket, key.id, self).overwrite(key, header, new);
-                bucket
-            }
-            _ => {
-                let index = self.put_elsewhere(shard, old.map(Bucket::index), key, new)?;
-                shard.bucket(index)
-            }
-        };
-        self.ledger.count(Event::Stored, 1);
-        Ok(Entry { announcement: Announcement::Made, ..Entry::new(shard, bucket, key.id, self) })
-    }
-
-    #[inline(always)]
-    fn can_overwrite(&self, old: Item, new: Header) -> bool {
-        let is_plain = !(old.header().has(Field::Extent) | new.has(Field::Extent) | new.has_long_key());
-        is_plain && Allocator::suits(old.slot().len(), slot_bytes_for(new, &self.allocator))
-    }
-
-    /// Takes and gives bare bucket numbers, so that the usual case need keep nothing in memory for it.
+    /// Stores an item in a new slot, in place of the one in bucket `old`, if any. A refusal leaves that as it was.
+    /// It takes and gives bare bucket numbers, so that overwriting need keep nothing in memory for it.
     #[inline(never)]
-    fn put_elsewhere(
+    pub fn put_elsewhere(
         &mut self,
         shard: &mut Locked,
         old: Option<usize>,
@@ -169,13 +138,20 @@ fn write_key(slot: &mut [u8], header: Header, key: &Key, extent: u32) {
 }
 
 impl Entry<'_> {
+    /// Writes the new item over this one, if it suits the slot. If so, returns its class.
     #[inline(always)]
-    fn overwrite(mut self, key: &Key, header: Header, new: &NewItem) {
-        let (old, header) = (self.header(), self.succeed(header, new));
+    pub(in crate::store) fn try_overwrite(mut self, key: &Key, new: &NewItem) -> Option<SizeClass> {
+        let (old, header) = (self.header(), new.header(key, self.local));
+        let is_plain = !(old.has(Field::Extent) | header.has(Field::Extent) | header.has_long_key());
+        if !is_plain || !Allocator::suits(self.slot.len(), slot_bytes_for(header, &self.local.allocator)) {
+            return None;
+        }
+        let header = self.succeed(header, new);
         if header.key_offset() != old.key_offset() {
             write_key(&mut self.slot, header, key, 0);
         }
         new.write(header, &mut self.slot);
+        Some(SizeClass::of_slots(class_of(self.slot.len())))
     }
 
     /// Announces the write, and returns its header. A new value takes over the old one's place in eviction.

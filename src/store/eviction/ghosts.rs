@@ -2,7 +2,7 @@
 
 use crate::store::key::KeyId;
 use crate::store::memory::{Allocator, Purpose};
-use crate::sys::prefetch::prefetch;
+use crate::sys::prefetch::Intent;
 use crate::sys::slot::Slot;
 
 const GHOST_BYTES: usize = size_of::<u16>();
@@ -65,9 +65,9 @@ impl Ghosts {
     }
 
     #[inline(always)]
-    pub fn prefetch(hint: u64, key: KeyId) {
+    pub fn prefetch(hint: u64, key: KeyId, intent: Intent) {
         if hint != 0 {
-            prefetch(std::ptr::without_provenance((hint >> 16) as usize + place(key, usize::from(hint as u16)).0));
+            intent.prefetch((hint >> 16) as usize + place(key, usize::from(hint as u16)).0);
         }
     }
 }

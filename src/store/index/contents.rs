@@ -49,6 +49,7 @@ pub(super) fn visit_items(
     mut visit: impl FnMut(Item) -> Option<Header>,
 ) -> bool {
     let mut buckets = SmallVec::<[Bucket; 1024]>::new();
+    table.prefetch();
     buckets.extend(table.used_buckets().filter(|&index| wanted(index)).filter_map(|index| table.bucket(index)));
     buckets.iter().take(ITEMS_AHEAD).for_each(|bucket| bucket.span().prefetch_head());
     buckets.iter().enumerate().all(|(at, &bucket)| {

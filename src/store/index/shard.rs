@@ -16,7 +16,7 @@ use crate::store::item::header::{FETCHED, Field, write_u32};
 use crate::store::item::{Extents, Header, Item};
 use crate::store::key::{Hasher, Key, KeyId, POSITIONS, Point};
 use crate::store::memory::Allocator;
-use crate::sys::prefetch::prefetch_for_write;
+use crate::sys::prefetch::{Intent, prefetch, prefetch_for_write};
 use crate::sys::slot::{Slot, SlotNumber};
 use crate::sys::sync::{Guard, Lock};
 use crate::sys::table::{Bucket, Occupied, Probe, Table, TableHint};
@@ -129,15 +129,15 @@ impl<'s> Shard<'s> {
     }
 
     #[inline(always)]
-    pub fn prefetch_table(self, key: KeyId) -> Option<Probe> {
-        self.hints.table.prefetch(key.bits())
+    pub fn prefetch_table(self, key: KeyId, intent: Intent) -> Option<Probe> {
+        self.hints.table.prefetch(key.bits(), intent)
     }
 
     /// Loads what adding or evicting the key needs beyond what a lookup does.
     #[inline(always)]
-    pub fn prefetch_ghost(self, key: KeyId) {
-        prefetch_for_write(self.lock_address().wrapping_add(64));
-        Ghosts::prefetch(self.hints.ghosts.load(Relaxed), key);
+    pub fn prefetch_ghost(self, key: KeyId, intent: Intent) {
+        prefetch(self.lock_address().wrapping_add(64));
+        Ghosts::prefetch(self.hints.ghosts.load(Relaxed), key, intent);
     }
 
     /// Other cores read this line, and would have to fetch it again after any write.
@@ -211,19 +211,22 @@ impl<'s> Locked<'s> {
         self.state.table.len()
     }
 
-    /// The bucket of the key's item, even if that has expired.
+    /// The key's item, even if that has expired.
     #[inline(always)]
-    pub fn find(&self, key: &Key, guess: Bucket) -> Option<Bucket> {
-        if self.guessed(guess).is_some_and(|item| item.has_key(key.bytes)) {
-            return Some(guess);
-        }
-        self.state.table.bucket(self.search(key)?)
+    pub fn find(&mut self, key: &Key, guess: Bucket) -> Option<Found<'_>> {
+        let State { table, annex, is_watched, .. } = &mut *self.state;
+        let slot = table.guessed_or(
+            guess,
+            #[inline(always)]
+            |slot| Item::new(slot, &annex.extents).has_key(key.bytes),
+            |table| search(table, &annex.extents, key),
+        )?;
+        Some(Found { slot, annex, shard: self.shard, is_watched })
     }
 
-    /// A whole bucket would come back through memory, and be copied in a way that stalls the usual case too.
-    #[inline(never)]
-    fn search(&self, key: &Key) -> Option<usize> {
-        self.find_where(key.id, |item| item.has_key(key.bytes)).map(Bucket::index)
+    /// As [`Self::find`], only to look.
+    pub fn get(&self, key: &Key) -> Option<Item<'_>> {
+        search(&self.state.table, self.extents(), key).map(|index| self.item(self.bucket(index)))
     }
 
     /// The item in a bucket that was guessed without the lock, if the guess is at least that of some item here.
@@ -403,6 +406,17 @@ impl<'s> Locked<'s> {
     }
 }
 
+/// A whole bucket would come back through memory, and be copied in a way that stalls the usual case too.
+#[inline(never)]
+fn search(table: &Table, extents: &Extents, key: &Key) -> Option<usize> {
+    let found = table.find(
+        key.id.bits(),
+        #[inline(always)]
+        |slot| Item::new(slot, extents).has_key(key.bytes),
+    );
+    found.map(Bucket::index)
+}
+
 fn move_extents(slot: &mut [u8], from: &mut Extents, to: &mut Extents, allocator: &mut Allocator) {
     let item = Item::new(slot, Extents::NONE);
     let (header, numbers) = (item.header(), [item.extent(), item.key_extent()]);
@@ -453,6 +467,11 @@ impl<'a> Found<'a> {
     #[inline(always)]
     pub fn into_item(self) -> Item<'a> {
         Item::new(self.slot.into_bytes(), &self.annex.extents)
+    }
+
+    #[inline(always)]
+    pub fn bucket_index(&self) -> usize {
+        self.slot.index()
     }
 
     #[inline(always)]

@@ -8,6 +8,7 @@ use super::header::{self, Field, Header, Kind, LONG_KEY, read_u32};
 use crate::clock::{Deadline, Now};
 use crate::store::memory::class_of;
 use crate::sys::append::Append;
+use crate::sys::prefetch::Intent;
 
 #[derive(Clone, Copy)]
 pub struct Item<'a> {
@@ -233,7 +234,7 @@ impl<'a> Value<'a> {
                 Stored::Chain(extent) => {
                     let block = range.start / BLOCK_BYTES;
                     if let Some(next) = extent.span(block + 1).filter(|_| range.end > (block + 1) * BLOCK_BYTES) {
-                        next.prefetch();
+                        next.prefetch(Intent::Read);
                     }
                     &extent.block(block as u32)[range.start % BLOCK_BYTES..]
                 }

@@ -11,6 +11,8 @@ use crate::store::count::Count;
 use crate::sys::slot::Slot;
 
 const MAX_CACHED_SLOTS: usize = 128;
+/// The least that the favoured class's cache may hold.
+const FAVOURED_BYTES: usize = 16 << 10;
 /// How many of a value's bytes a page is sure to hold, with the records that are kept about them.
 const USEFUL_PAGE_BYTES: usize = 6 * 4096 * 127 / 128;
 
@@ -106,11 +108,17 @@ fn pages_for(bytes: usize) -> usize {
     bytes / USEFUL_PAGE_BYTES + 1
 }
 
+fn cache_limit(class: usize, bytes: usize) -> u8 {
+    (bytes / usize::from(CLASS_BYTES[class])).clamp(2, MAX_CACHED_SLOTS) as u8
+}
+
 pub struct Allocator {
     heap: Arc<Heap>,
     counts: Arc<MemoryCounts>,
     caches: [Vec<Slot>; CLASSES],
     cache_limits: [u8; CLASSES],
+    /// The class that last ran out, whose cache has room for all the victims of a step of eviction.
+    favoured: usize,
     /// A bit for each class whose cache has run out.
     exhausted: u64,
     reservation: Reservation,
@@ -133,6 +141,7 @@ impl Allocator {
             counts,
             caches: std::array::from_fn(|_| Vec::with_capacity(MAX_CACHED_SLOTS)),
             cache_limits: [0; CLASSES],
+            favoured: 0,
             exhausted: 0,
             reservation: Reservation::default(),
             allowance_bytes: 0,
@@ -146,9 +155,7 @@ impl Allocator {
 
     /// Fits the caches and the allowance to the memory limit.
     pub fn follow_limit(&mut self) {
-        let bytes = self.pool().cache_bytes();
-        let limit = |class| (bytes / usize::from(CLASS_BYTES[class])).clamp(2, MAX_CACHED_SLOTS) as u8;
-        self.cache_limits = std::array::from_fn(limit);
+        self.cache_limits = std::array::from_fn(|class| cache_limit(class, self.pool().cache_bytes()));
         self.allowance_bytes = self.pool().allowance_pages() * PAGE_COST;
     }
 
@@ -408,7 +415,17 @@ impl Allocator {
         while self.exhausted != 0 && self.has_free_slot(self.exhausted.trailing_zeros() as usize) {
             self.exhausted &= self.exhausted - 1;
         }
+        if self.exhausted != 0 {
+            self.favour(self.exhausted.trailing_zeros() as usize);
+        }
         self.exhausted != 0
+    }
+
+    /// Where a loop has little memory, its victims' slots would otherwise go to the heap and come back a few at a time.
+    fn favour(&mut self, class: usize) {
+        let (last, bytes) = (std::mem::replace(&mut self.favoured, class), self.pool().cache_bytes());
+        self.cache_limits[last] = cache_limit(last, bytes);
+        self.cache_limits[class] = cache_limit(class, bytes.max(FAVOURED_BYTES));
     }
 
     pub fn forget_exhausted(&mut self) {

@@ -16,7 +16,7 @@ pub const PAGE_COST: usize = PAGE_BYTES + 176;
 /// The most pages by which one step of upkeep lowers the limit or the resident size.
 const SHRINK_STEP_PAGES: usize = 8;
 /// Free pages up to this many stay resident however long they go unused.
-const KEPT_FREE_PAGES: usize = (4 << 20) / PAGE_COST;
+const KEPT_FREE_PAGES: usize = (2 << 20) / PAGE_COST;
 const IDLE_MS: u64 = 1000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

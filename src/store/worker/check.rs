@@ -28,7 +28,7 @@ impl Worker<'_> {
                     let (header, key) = (item.header(), item.key());
                     let key = store.key(db, &key);
                     assert!(key.id == header.id(item.slot(), hasher) && shard.covers(key.id.point()));
-                    let found = shard.find(&key, Default::default()).map(|bucket| shard.item(bucket).slot());
+                    let found = shard.get(&key).map(|item| item.slot());
                     assert!(found.is_some_and(|found| std::ptr::eq(found, item.slot())), "a key has one item");
                     assert!(header.size() <= item.slot().len() && header.get(JOURNALED) == 0);
                     assert!(shard.earliest() <= item.deadline(), "a shard knows its earliest deadline");

@@ -11,6 +11,7 @@ use crate::store::edit::Entry;
 use crate::store::index::{Locked, Shard};
 use crate::store::item::Item;
 use crate::store::key::KeyId;
+use crate::store::memory::WhenFull;
 
 /// After a lap the sweep rests a millisecond for every so many items that it read in vain. This keeps
 /// scattered deadlines from costing more than a few percent of a core.
@@ -38,14 +39,19 @@ impl Worker<'_> {
             return Swept::Nothing;
         }
         let Some(mut walk) = partition.expiry.try_lock() else { return Swept::Nothing };
-        let passed = Cell::new(0);
-        let ends_step =
-            |shard: Shard| now.has_reached(shard.earliest()) || passed.replace(passed.get() + 1) == STEP_SHARDS;
+        let (passed, timeless) = (Cell::new(0), Cell::new(0));
+        let ends_step = |shard: Shard| {
+            timeless.set(timeless.get() + isize::from(shard.earliest() == Deadline::NEVER));
+            now.has_reached(shard.earliest()) || passed.replace(passed.get() + 1) == STEP_SHARDS
+        };
         let point = partition.next_point(walk.next, &self.store.index, ends_step);
-        walk.wasted += passed.get() as isize / 2;
+        // Where keys have no deadlines, another lap is even less likely to pay.
+        walk.wasted += passed.get() as isize / 2 + 2 * timeless.get();
         let Some(point) = point else {
             let rest_ms = (std::mem::take(&mut *walk).wasted / WASTED_PER_MS_OF_REST).max(0) as u64;
-            partition.rests_until_ms.store(now.ms + rest_ms.max(1), Relaxed);
+            // Every writer that evicts helps every partition, so together they make at most a lap each millisecond.
+            let least_ms = if self.store.when_full() == WhenFull::Evict { self.store.loops() as u64 } else { 1 };
+            partition.rests_until_ms.store(now.ms + rest_ms.max(least_ms), Relaxed);
             return Swept::Nothing;
         };
         let mut swept = Swept::InVain;

@@ -4,43 +4,22 @@ use super::Worker;
 use crate::clock::Deadline;
 use crate::store::change::Watch;
 use crate::store::edit::{Entry, NewItem};
-use crate::store::item::Item;
-use crate::store::key::{Key, KeyId};
+use crate::store::item::{Item, SizeClass};
+use crate::store::key::Key;
 use crate::store::memory::NoRoom;
 use crate::store::usage::Event;
-use crate::sys::table::Bucket;
 
 impl Worker<'_> {
-    /// The bucket of the key's item. One that has expired is removed.
-    #[inline(always)]
-    fn find(&mut self, key: &Key) -> Option<Bucket> {
-        let shard = self.held.shard(&self.store.index, key.id.point());
-        let bucket = shard.find(key, self.prefetched.guess())?;
-        let deadline = shard.item(bucket).deadline();
-        if deadline != Deadline::NEVER && self.now().has_reached(deadline) {
-            self.remove_expired(key.id, bucket.index());
-            return None;
-        }
-        Some(bucket)
-    }
-
-    #[cold]
-    fn remove_expired(&mut self, key: KeyId, index: usize) {
-        let bucket = self.held.shard(&self.store.index, key.point()).bucket(index);
-        self.local.ledger.count(Event::ExpiredOnAccess, 1);
-        self.entry_at(key, bucket).expire();
-    }
-
-    #[inline(always)]
-    fn entry_at(&mut self, key: KeyId, bucket: Bucket) -> Entry<'_> {
-        Entry::new(self.held.shard(&self.store.index, key.point()), bucket, key, &mut self.local)
-    }
-
-    /// The key's item, of any kind. Looking does not count as a use.
+    /// The key's item, of any kind. One that has expired is removed. Looking does not count as a use.
     #[inline(always)]
     pub fn entry(&mut self, key: &Key) -> Option<Entry<'_>> {
-        let bucket = self.find(key)?;
-        Some(self.entry_at(key.id, bucket))
+        let found = self.held.shard(&self.store.index, key.id.point()).find(key, self.prefetched.guess())?;
+        let deadline = found.item().deadline();
+        if deadline != Deadline::NEVER && self.scope.now(&self.clock).has_reached(deadline) {
+            Entry::of(found, key.id, &mut self.local).expire_on_access();
+            return None;
+        }
+        Some(Entry::of(found, key.id, &mut self.local))
     }
 
     /// As [`Self::entry`], to read.
@@ -56,9 +35,30 @@ impl Worker<'_> {
 
     /// Stores an item in place of whatever the key held. A refusal leaves that as it was.
     #[inline(always)]
+    pub fn set(&mut self, key: &Key, new: NewItem) -> Result<SizeClass, NoRoom> {
+        self.place(key, &new).map(|(_, class)| class)
+    }
+
+    /// As [`Self::set`], for an item that is to be changed further.
+    #[inline(always)]
     pub fn put(&mut self, key: &Key, new: NewItem) -> Result<Entry<'_>, NoRoom> {
-        let old = self.find(key);
-        self.local.put(self.held.shard(&self.store.index, key.id.point()), old, key, &new)
+        let (index, _) = self.place(key, &new)?;
+        Ok(Entry::just_stored(self.held.shard(&self.store.index, key.id.point()), index, key.id, &mut self.local))
+    }
+
+    /// Returns the number of the item's bucket, and its class.
+    #[inline(always)]
+    fn place(&mut self, key: &Key, new: &NewItem) -> Result<(usize, SizeClass), NoRoom> {
+        let placed = match self.entry(key).map(|old| (old.bucket_index(), old.try_overwrite(key, new))) {
+            Some((index, Some(class))) => (index, class),
+            old => {
+                let shard = self.held.shard(&self.store.index, key.id.point());
+                let index = self.local.put_elsewhere(shard, old.map(|(index, _)| index), key, new)?;
+                (index, shard.item(shard.bucket(index)).size_class())
+            }
+        };
+        self.local.ledger.count(Event::Stored, 1);
+        Ok(placed)
     }
 
     /// The memory that an item takes under a key that has none.
@@ -90,7 +90,7 @@ impl Worker<'_> {
     #[inline]
     pub fn put_to_grow(&mut self, key: &Key, new: NewItem, growth: usize) -> Result<Entry<'_>, NoRoom> {
         self.local.allocator.admit(self.cost_of(key, &new) + growth)?;
-        Self::admitted(self, |worker| worker.put(key, new).map(drop))?;
+        Self::admitted(self, |worker| worker.set(key, new))?;
         Ok(self.entry(key).expect("the item was just stored, with no deadline"))
     }
 
@@ -125,7 +125,7 @@ impl Worker<'_> {
         assert!(!self.is_in_scope());
         let watch = |worker: &mut Self| {
             // An item that has already expired goes now, so that its removal is not taken for a change.
-            worker.find(key);
+            worker.entry(key);
             worker.publish_changes();
             worker.held.shard(&worker.store.index, key.id.point()).edit_watches(|watches| watches.add(key.id))
         };
@@ -140,11 +140,21 @@ impl Worker<'_> {
             && item.is_none_or(|item| !now.has_reached(item.deadline()))
     }
 
-    /// Ends a watch. Call it outside any scope.
-    pub fn unwatch(&mut self, watch: Watch) {
+    /// Ends watches, outside any scope. Nobody needs that to be prompt, so it waits for no other worker: those whose
+    /// shards are in use are left until the next call, which each tick makes.
+    pub fn unwatch(&mut self, watches: impl IntoIterator<Item = Watch>) {
         assert!(!self.is_in_scope());
-        self.enter_gate();
-        self.store.index.lock(watch.key().id.point()).edit_watches(|watches| watches.remove(watch));
-        self.leave_gate_unless_in_batch();
+        self.ended_watches.extend(watches);
+        if self.ended_watches.is_empty() {
+            return;
+        }
+        self.if_gate_is_open(|worker| {
+            for watch in std::mem::take(&mut worker.ended_watches) {
+                match worker.store.index.try_lock(watch.key().id.point()) {
+                    Some(mut shard) => shard.edit_watches(|watches| watches.remove(watch)),
+                    None => worker.ended_watches.push(watch),
+                }
+            }
+        });
     }
 }

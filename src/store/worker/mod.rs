@@ -22,7 +22,6 @@ mod survey;
 mod undo;
 mod upkeep;
 
-use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -31,7 +30,7 @@ pub use scope::{Halt, Scope};
 pub use survey::Survey;
 pub use upkeep::Upkeep;
 
-use super::change::Change;
+use super::change::{Change, Watch};
 use super::edit::Local;
 use super::gate::Pass;
 use super::shared::Store;
@@ -43,8 +42,6 @@ pub struct Worker<'s> {
     held: held::Held<'s>,
     scope: scope::State,
     clock: Reader,
-    /// The running command's instant, once it has been asked for.
-    instant: Cell<Option<Now>>,
     lane: usize,
     pass: Option<Pass<'s>>,
     /// Whether the pass is kept from one command to the next.
@@ -54,6 +51,8 @@ pub struct Worker<'s> {
     flush_at: Deadline,
     /// The events of finished commands, for the worker's owner.
     changes: Vec<Change>,
+    /// Watches that are over, and that their shards have yet to hear of.
+    ended_watches: Vec<Watch>,
     hot: hot::HotCopies<'s>,
     reads: read::State<'s>,
     prefetched: prefetch::Prefetched<'s>,
@@ -82,13 +81,13 @@ impl<'s> Worker<'s> {
             held: held::Held::default(),
             scope: scope::State::default(),
             clock: Reader::new(clock),
-            instant: Cell::new(None),
             lane,
             pass: None,
             is_in_batch: false,
             epoch: u64::MAX,
             flush_at: Deadline::NEVER,
             changes: Vec::with_capacity(64),
+            ended_watches: Vec::new(),
             hot: hot::HotCopies::default(),
             reads: read::State::default(),
             prefetched: prefetch::Prefetched::default(),
@@ -109,11 +108,7 @@ impl<'s> Worker<'s> {
     /// In a scope, the command's instant. It is read when first asked for, and so after the locks were taken.
     #[inline(always)]
     pub fn now(&self) -> Now {
-        self.instant.get().unwrap_or_else(|| {
-            let now = self.clock.now();
-            self.instant.set(self.scope.is_open().then_some(now));
-            now
-        })
+        self.scope.now(&self.clock)
     }
 
     /// The time as it was last read, for what needs no exact one.

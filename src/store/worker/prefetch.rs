@@ -9,10 +9,11 @@
 use arrayvec::ArrayVec;
 
 use super::Worker;
+use crate::store::edit::Writes;
 use crate::store::index::{Index, Locked, Shard};
 use crate::store::item::{Item, Kind};
 use crate::store::key::{Key, KeyId};
-use crate::sys::prefetch::{Span, prefetch_for_write};
+use crate::sys::prefetch::{Intent, Span, prefetch_for_write};
 use crate::sys::table::{Bucket, Probe};
 
 /// How many keys are prefetched together. More would push the first ones out of the cache.
@@ -42,6 +43,8 @@ pub struct Prefetched<'s> {
     started: usize,
     /// How many long strings were read since the batch was prefetched.
     chains_read: usize,
+    /// What the items are loaded for.
+    intent: Intent,
 }
 
 impl<'s> Prefetched<'s> {
@@ -59,7 +62,7 @@ impl<'s> Prefetched<'s> {
     #[inline(always)]
     fn add_large_value(&mut self, span: Span) {
         // This has their addresses translated early, which takes as long as loading the bytes.
-        span.prefetch_ends();
+        span.prefetch_ends(self.intent);
         if !self.large_values.is_full() {
             self.large_values.push(span);
         }
@@ -68,7 +71,7 @@ impl<'s> Prefetched<'s> {
     #[inline(always)]
     fn load_next_value(&mut self) {
         if let Some(span) = self.large_values.get(self.started) {
-            span.prefetch();
+            span.prefetch(self.intent);
             self.started += 1;
         }
     }
@@ -81,7 +84,15 @@ impl<'s> Prefetched<'s> {
     }
 }
 
-/// Finds the keys' leads. A key that `is_hot` is not going to be locked. Keys that are `to_remove` need their ghosts.
+/// What will probably be done to the keys' index entries.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Plan {
+    LookUp,
+    Insert,
+    Remove,
+}
+
+/// Finds the keys' leads. A key that `is_hot` is not going to be locked.
 ///
 /// Each stage prefetches in a tight loop of its own. A prefetch that misses the TLB holds up the instructions behind
 /// it, so prefetches spread through other work overlap far less.
@@ -89,32 +100,37 @@ impl<'s> Prefetched<'s> {
 fn find_leads<'s>(
     index: &'s Index,
     keys: impl Iterator<Item = KeyId>,
-    (is_hot, to_remove): (impl Fn(KeyId) -> bool, bool),
+    (is_hot, plan, may_insert): (impl Fn(KeyId) -> bool, Plan, bool),
     leads: &mut Leads<'s>,
 ) {
     let mut probes = ArrayVec::<Option<Probe>, PREFETCH_KEYS>::new();
+    let intent = if plan == Plan::LookUp { Intent::Read } else { Intent::Write };
     leads.clear();
     for key in keys.take(PREFETCH_KEYS) {
         let shard = index.shard(key.point());
         // Choosing an address costs less than a branch that cannot be foreseen.
         prefetch_for_write(std::hint::select_unpredictable(is_hot(key), probes.as_ptr().cast(), shard.lock_address()));
-        probes.push(shard.prefetch_table(key));
+        probes.push(shard.prefetch_table(key, intent));
         leads.push(Lead { key, shard, guess: Bucket::default() });
     }
     for (lead, probe) in leads.iter_mut().zip(&probes) {
-        let guess = probe.and_then(Probe::guess);
-        if guess.is_none() || to_remove {
-            lead.shard.prefetch_ghost(lead.key);
-            probe.iter().for_each(|probe| probe.prefetch_to_edit());
-        }
+        let Some(probe) = probe else { continue };
+        let guess = probe.guess();
         lead.guess = guess.unwrap_or_default();
+        if plan == Plan::Remove {
+            lead.shard.prefetch_ghost(lead.key, Intent::Write);
+            probe.prefetch_to_remove(lead.guess);
+        } else if plan == Plan::Insert || guess.is_none() && may_insert {
+            lead.shard.prefetch_ghost(lead.key, Intent::Read);
+            probe.prefetch_to_insert();
+        }
     }
 }
 
 /// For items that are to be moved or removed, whose values are not wanted.
 #[inline(always)]
 pub fn prefetch_heads<'s>(index: &'s Index, keys: impl Iterator<Item = KeyId>, leads: &mut Leads<'s>) {
-    find_leads(index, keys, (|_| false, true), leads);
+    find_leads(index, keys, (|_| false, Plan::Remove, false), leads);
     leads.iter().map(|lead| lead.guess.span()).filter(|item| item.len > 0).for_each(Span::prefetch_to_reuse);
 }
 
@@ -124,12 +140,16 @@ impl<'s> Worker<'s> {
     pub fn prefetch(&mut self, keys: &[Key]) {
         let (batch, is_hot) = (&mut self.prefetched, |key| self.hot.has(key));
         batch.large_values.clear();
+        // A batch is taken to be like the last one.
+        let (Writes { changed, added }, half) = (std::mem::take(&mut self.local.writes), batch.used / 2);
+        let plan = if added > half { Plan::Insert } else { Plan::LookUp };
+        batch.intent = if changed > half { Intent::Write } else { Intent::Read };
         (batch.used, batch.started) = (0, 0);
-        find_leads(&self.store.index, keys.iter().map(|key| key.id), (is_hot, false), &mut batch.leads);
+        find_leads(&self.store.index, keys.iter().map(|key| key.id), (is_hot, plan, added > 0), &mut batch.leads);
         for at in 0..batch.leads.len() {
             match batch.leads[at].guess.span() {
                 Span { len: 0, .. } => {}
-                item @ Span { len: ..=SMALL_SLOT_BYTES, .. } => item.prefetch(),
+                item @ Span { len: ..=SMALL_SLOT_BYTES, .. } => item.prefetch(batch.intent),
                 item => batch.add_large_value(item),
             }
         }
@@ -171,10 +191,7 @@ impl<'s> Worker<'s> {
         self.if_gate_is_open(|worker| {
             for key in keys {
                 let Some(shard) = worker.store.index.try_lock(key.id.point()) else { continue };
-                let item = shard
-                    .find(key, Bucket::default())
-                    .map(|bucket| shard.item(bucket))
-                    .filter(|item| item.kind() == Kind::String);
+                let item = shard.get(key).filter(|item| item.kind() == Kind::String);
                 if let Some(span) = item.and_then(|item| shard.extents()[item.extent()?].span(0)) {
                     worker.prefetched.add_large_value(span);
                 }

@@ -61,10 +61,9 @@ impl<'s> Worker<'s> {
         }
         let mut shard = self.lock(key.id);
         let stamp = shard.stamp();
-        let Some(bucket) = shard.find(key, self.prefetched.guess()) else {
+        let Some(mut found) = shard.find(key, self.prefetched.guess()) else {
             return Some((show(None), Basis { stamp, deadline: Deadline::NEVER }));
         };
-        let mut found = shard.at(bucket);
         if !is_fit(&found.item()) {
             return None;
         }

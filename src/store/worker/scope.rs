@@ -5,9 +5,11 @@
 //! transaction is rolled back. The worker then mends the cause with no lock held, and runs the command again. So
 //! whatever else the command does, such as writing a reply, must start afresh each time.
 
+use std::cell::Cell;
+
 use super::Worker;
 use super::room::Progress;
-use crate::clock::Deadline;
+use crate::clock::{Deadline, Now, Reader};
 use crate::store::change::{Change, Footprint};
 use crate::store::edit::Local;
 use crate::store::gate::Exclusive;
@@ -65,6 +67,8 @@ pub enum Halt {
 #[derive(Default)]
 pub struct State {
     is_open: bool,
+    /// The running command's instant, once it has been asked for.
+    instant: Cell<Option<Now>>,
     /// The command needs what only an exclusive scope can give it.
     has_conflict: bool,
     is_aborted: bool,
@@ -72,8 +76,12 @@ pub struct State {
 
 impl State {
     #[inline(always)]
-    pub fn is_open(&self) -> bool {
-        self.is_open
+    pub fn now(&self, clock: &Reader) -> Now {
+        self.instant.get().unwrap_or_else(|| {
+            let now = clock.now();
+            self.instant.set(self.is_open.then_some(now));
+            now
+        })
     }
 }
 
@@ -111,7 +119,7 @@ impl<'s> Worker<'s> {
         } else {
             worker.held.release_one();
             worker.scope.is_open = false;
-            worker.instant.set(None);
+            worker.scope.instant.set(None);
         }
         Ok(result)
     }
@@ -260,7 +268,7 @@ impl<'s> Worker<'s> {
     fn end(&mut self, scope: Scope) -> Outcome {
         pause();
         if scope.keys.len().max(self.local.changes.len()) > LARGE_SCOPE_ENTRIES || self.local.undo_log_bytes() > 4096 {
-            self.upkeep.ticks_since_large_scope = 0;
+            self.upkeep.note_large_scope();
         }
         let is_kept = !(scope.is_undoable && self.has_setback());
         if let Some(log) = self.local.replace_undo_log(None) {
@@ -281,7 +289,6 @@ impl<'s> Worker<'s> {
 
     fn unlock(&mut self) -> State {
         self.held.release_all();
-        self.instant.set(None);
         std::mem::take(&mut self.scope)
     }
 

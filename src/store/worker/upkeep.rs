@@ -26,26 +26,21 @@ pub enum Upkeep {
     Busy,
 }
 
+#[derive(Default)]
 pub struct State {
     /// How often closing the gate has failed since it last worked, and whether it has since the last tick.
     failed_closings: u32,
     has_failed_closing: bool,
-    pub ticks_since_large_scope: u32,
+    /// Zero once the lists that a large command grew have been freed.
+    ticks_until_shrinking: u32,
     /// The most that the store has held since the heap was last trimmed for it, and what it held at the last tick.
     high_water_bytes: usize,
     last_used_bytes: usize,
 }
 
-impl Default for State {
-    fn default() -> Self {
-        let (failed_closings, has_failed_closing, high_water_bytes, last_used_bytes) = Default::default();
-        Self {
-            failed_closings,
-            has_failed_closing,
-            ticks_since_large_scope: u32::MAX,
-            high_water_bytes,
-            last_used_bytes,
-        }
+impl State {
+    pub fn note_large_scope(&mut self) {
+        self.ticks_until_shrinking = TICKS_BEFORE_SHRINKING;
     }
 }
 
@@ -54,6 +49,7 @@ impl<'s> Worker<'s> {
     pub fn tick(&mut self) {
         self.upkeep.has_failed_closing = false;
         self.age_goal();
+        self.unwatch([]);
         self.local.evictor.give_back_if_idle(&mut self.local.allocator);
         self.local.allocator.empty_caches();
         self.store.index.charge_new_levels(&mut self.local.allocator);
@@ -62,25 +58,30 @@ impl<'s> Worker<'s> {
         }
     }
 
-    /// Call it at each tick. Frees the lists of large commands that have ended, and returns whether this or the store's
-    /// shrinking has left much free on the process's heap.
-    pub fn release_heap(&mut self) -> bool {
+    /// Have one worker call it at each tick. Returns whether the store's shrinking has left much free on the process's heap.
+    pub fn has_shrunk(&mut self) -> bool {
         let (state, used) = (&mut self.upkeep, self.store.pool().used_and_peak_bytes().0);
         let is_steady = std::mem::replace(&mut state.last_used_bytes, used) <= used;
         let has_shrunk = is_steady && used + TRIM_STEP_BYTES < state.high_water_bytes;
         state.high_water_bytes = if has_shrunk { used } else { state.high_water_bytes.max(used) };
-        state.ticks_since_large_scope = state.ticks_since_large_scope.saturating_add(1);
-        let is_idle = state.ticks_since_large_scope == TICKS_BEFORE_SHRINKING;
+        has_shrunk
+    }
+
+    /// Call it at each tick. Frees the lists of large commands that have ended, and returns whether there were any.
+    pub fn release_lists(&mut self) -> bool {
+        let is_idle = self.upkeep.ticks_until_shrinking == 1;
+        self.upkeep.ticks_until_shrinking = self.upkeep.ticks_until_shrinking.saturating_sub(1);
         if is_idle {
             self.changes.shrink_to(KEPT_CHANGES);
             self.local.changes.shrink_to(KEPT_CHANGES);
             (self.spare_undo_log, self.held) = Default::default();
         }
-        has_shrunk || is_idle
+        is_idle
     }
 
-    /// Closing the gate holds up the other loops while it waits. So after a failure it is not tried until the next
-    /// tick, and then for a little longer, since loops that outnumber the cores are slow to leave.
+    /// Closing the gate holds up the other loops while it waits. So after a failure it is not tried until the command
+    /// that caused it has ended, and then for a little longer, since loops that outnumber the cores are slow to leave.
+    /// If long commands follow one another for seconds, the wait grows until it outlasts one.
     pub(super) fn try_close_gate(&mut self) -> Option<Exclusive<'s>> {
         if self.upkeep.has_failed_closing {
             return None;
@@ -88,7 +89,8 @@ impl<'s> Worker<'s> {
         self.pass = None;
         let failures = self.upkeep.failed_closings;
         let longer = failures.min(2) + failures.saturating_sub(TICKS_OF_SHORT_WAITS);
-        let exclusive = self.store.gate.try_close(FIRST_CLOSING_ROUNDS + 16 * longer);
+        let is_hopeless = failures <= TICKS_OF_SHORT_WAITS && self.store.gate.has_slow_worker();
+        let exclusive = if is_hopeless { None } else { self.store.gate.try_close(FIRST_CLOSING_ROUNDS + 16 * longer) };
         self.upkeep.has_failed_closing = exclusive.is_none();
         self.upkeep.failed_closings = if exclusive.is_none() { self.upkeep.failed_closings + 1 } else { 0 };
         exclusive

@@ -1,5 +1,7 @@
 //! The store alone, from one thread and from several.
 
+mod designs;
+#[path = "../support/mod.rs"]
 mod support;
 
 use std::hint::black_box;
@@ -104,5 +106,5 @@ fn batches(criterion: &mut Criterion) {
     }
 }
 
-criterion_group!(benches, batches);
+criterion_group!(benches, batches, designs::designs);
 criterion_main!(benches);
