@@ -35,7 +35,7 @@ impl TlsFilter {
         let records = input[start..].to_vec();
         input.truncate(start);
         self.feed(&records, input).unwrap_or_else(|error| {
-            log::debug!("a TLS connection failed: {error}");
+            log::debug!("a TLS connection failed: {}", crate::certificates::explain(&error));
             counters.count(Counter::TlsFailures);
             self.failed = true;
             false

@@ -100,6 +100,78 @@ fn a_large_item_is_listed_and_evicted_under_its_own_class() {
     assert_eq!(listed.len() as u64, server.stat("curr_items"));
 }
 
+fn pairs<const N: usize>(pairs: [(&str, &str); N]) -> BTreeMap<String, String> {
+    pairs.map(|(name, value)| (name.into(), value.into())).into()
+}
+
+#[test]
+fn errors_are_counted_by_kind_and_unknown_commands_by_name() {
+    let server = TestServer::start();
+    let mut client = server.connect();
+    let large = format!("set big 0 0 2000000 noreply\r\n{}", "v".repeat(2_000_000));
+    let answers =
+        ["set s 0 0 1\r\nv", "add s 0 0 1\r\nv", "delete none", "mg none", "alist_length none", "map_clear m"];
+    let client_errors = ["incr s 1", "incr s x noreply", "mg s z", "ma s", "alist_push", "lru_crawler crawl all"];
+    let others = ["slabs automove 1", "slabs", "stats detail", "shutdown", "alist_length s", &large];
+    client.send([answers, client_errors, others].concat().join("\r\n") + "\r\nmn\r\n").lines_until("MN");
+    let frame = |opcode: u8, key: &str| {
+        let len = key.len() as u8;
+        [&[0x80, opcode, 0, len, 0, 0, 0, 0, 0, 0, 0, len][..], &[0; 12], key.as_bytes()].concat()
+    };
+    let mut binary = server.connect();
+    binary.send([frame(0x00, "none"), frame(0x55, ""), frame(0x01, "k")].concat());
+    std::io::copy(&mut binary.stream(), &mut std::io::sink()).unwrap();
+    let errors = [
+        ("text:CLIENT_ERROR", "6"),
+        ("text:ERROR", "4"),
+        ("text:SERVER_ERROR", "2"),
+        ("binary:UNKNOWN_COMMAND", "1"),
+        ("binary:INVALID_ARGUMENTS", "1"),
+    ];
+    assert_eq!(stats(&mut client, "errors"), pairs(errors));
+    let unknown =
+        [("text:slabs", "2"), ("text:stats|detail", "1"), ("text:lru_crawler|crawl", "1"), ("binary:0x55", "1")];
+    assert_eq!(stats(&mut client, "unsupported"), pairs(unknown));
+}
+
+#[test]
+fn a_write_that_has_to_evict_first_is_no_error() {
+    let server = TestServer::with(|config| config.memory_limit = 8 << 20);
+    let mut client = server.connect();
+    fill(&mut client, "meta", 30, 900_000);
+    for key in 0..30 {
+        assert_eq!(client.ask(&format!("set {key} 0 0 900000\r\n{}", "v".repeat(900_000))), "STORED");
+    }
+    assert!(server.stat("evictions") > 0);
+    assert_eq!(stats(&mut client, "errors"), pairs([]));
+}
+
+#[test]
+fn the_slow_log_shows_keys_escaped_and_never_values() {
+    for allow_dumps in [true, false] {
+        let server = TestServer::with(|config| config.allow_dumps = allow_dumps);
+        server.running.instance().insight.slow_log.set_threshold_us(Some(0));
+        let mut client = server.connect();
+        assert_eq!(client.ask("set a\x07é 0 0 6\r\nsecret"), "STORED");
+        assert_eq!(client.ask("secret"), "ERROR");
+        let log = stats(&mut client, "slowlog");
+        let address = format!("tcp:{}", client.stream().local_addr().unwrap());
+        assert_eq!([&log["1:command"], &log["2:command"], &log["2:addr"]], ["unknown", "set", &address]);
+        assert_eq!(log.get("2:key").map(String::as_str), allow_dumps.then_some("a%07%C3%A9"));
+        assert!(log.contains_key("2:lock_wait_us") && !format!("{log:?}").contains("secret"), "{log:?}");
+    }
+}
+
+#[test]
+fn prefixes_are_reported_unless_keys_are_hidden() {
+    let server = TestServer::start();
+    let mut client = server.connect();
+    fill(&mut client, "user:", 500, 100);
+    eventually(|| stats(&mut client, "prefixes").get("1:pattern").is_some_and(|pattern| pattern == "user:*"));
+    let hidden = TestServer::with(|config| config.allow_dumps = false);
+    assert_eq!(hidden.connect().ask("stats prefixes"), "CLIENT_ERROR listing keys is not allowed");
+}
+
 #[test]
 fn a_reset_clears_counts_and_keeps_items() {
     let server = TestServer::start();

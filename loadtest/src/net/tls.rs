@@ -39,8 +39,8 @@ impl Connector {
         };
         let mut config = match endpoint.cert.as_ref().zip(endpoint.key.as_ref()) {
             Some((chain, key)) => {
-                let key =
-                    PrivateKeyDer::from_pem_file(key).with_context(|| format!("cannot read a key from {key:?}"))?;
+                let key = PrivateKeyDer::from_pem_slice(&read_pem(key)?)
+                    .with_context(|| format!("cannot read a key from {key:?}"))?;
                 builder.with_client_auth_cert(certificates(chain)?, key)?
             }
             None => builder.with_no_client_auth(),
@@ -63,9 +63,15 @@ pub fn provider() -> CryptoProvider {
     crypto::ring::default_provider()
 }
 
+/// A byte-order mark would hide the block that follows it.
+fn read_pem(path: &Path) -> Result<Vec<u8>> {
+    let bytes = std::fs::read(path).with_context(|| format!("cannot read {path:?}"))?;
+    Ok(String::from_utf8_lossy(&bytes).replace('\u{feff}', "\n").into_bytes())
+}
+
 fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
-    let all: Vec<_> = CertificateDer::pem_file_iter(path)
-        .and_then(Iterator::collect)
+    let all: Vec<_> = CertificateDer::pem_slice_iter(&read_pem(path)?)
+        .collect::<Result<_, _>>()
         .with_context(|| format!("cannot read {path:?}"))?;
     ensure!(!all.is_empty(), "{path:?} holds no certificate");
     Ok(all)

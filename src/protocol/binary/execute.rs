@@ -6,6 +6,7 @@ use crate::clock::Deadline;
 use crate::command::memcached::{self, Count, Mode, NewCas, Put};
 use crate::command::string::Delta;
 use crate::command::{Context, Refusal, keyspace};
+use crate::insight::ProtocolName;
 use crate::instance::Client;
 use crate::protocol::driver::{Flow, with_key};
 use crate::protocol::stats;
@@ -79,7 +80,10 @@ fn refuse(request: &Request, key: Option<&Key>, fault: Fault, cx: &mut Context, 
             }
             (Status::TooLarge, Flow::Next)
         }
-        Fault::Unknown => (Status::Unknown, Flow::Next),
+        Fault::Unknown => {
+            cx.count_unsupported_opcode(request.opcode());
+            (Status::Unknown, Flow::Next)
+        }
         Fault::Malformed => (Status::Invalid, Flow::Close),
         Fault::NotAFrame => return Flow::Close,
     };
@@ -157,6 +161,9 @@ fn stat(request: &Request, cx: &mut Context, out: &mut Vec<u8>) {
         out.extend_from_slice(name.as_bytes());
         out.extend_from_slice(value.as_bytes());
     });
+    if outcome == Err(Refusal::Missing) {
+        cx.count_unsupported(ProtocolName::Binary, &[b"stat", request.key]);
+    }
     conclude(request, outcome, out);
 }
 

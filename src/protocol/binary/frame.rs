@@ -106,7 +106,26 @@ impl Status {
     }
 }
 
+/// The name of the error that `responses` start with. A miss or a failed condition is an answer, not an error.
+#[inline(always)]
+pub fn error_name(responses: &[u8]) -> Option<&'static str> {
+    const ERRORS: [(Status, &str); 6] = [
+        (Status::TooLarge, "TOO_LARGE"),
+        (Status::Invalid, "INVALID_ARGUMENTS"),
+        (Status::NotANumber, "NOT_A_NUMBER"),
+        (Status::Forbidden, "AUTH_ERROR"),
+        (Status::Unknown, "UNKNOWN_COMMAND"),
+        (Status::NoRoom, "OUT_OF_MEMORY"),
+    ];
+    let status = responses.get(7).filter(|&&status| status > Status::Exists as u8)?;
+    ERRORS.iter().find(|(error, _)| *error as u8 == *status).map(|&(_, name)| name)
+}
+
 impl Request<'_> {
+    pub fn opcode(&self) -> u8 {
+        self.header[1]
+    }
+
     /// The CAS value that the item must have.
     #[inline(always)]
     pub fn if_cas(&self) -> Option<u64> {

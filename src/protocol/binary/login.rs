@@ -1,8 +1,8 @@
 //! SASL with the PLAIN mechanism, and what a binary connection is told before it has logged in.
 
-use super::Binary;
 use super::frame::{Request, Status};
 use super::opcode::Operation;
+use super::{Binary, count_if_error};
 use crate::command::{Context, login};
 use crate::instance::{Client, Counter};
 use crate::protocol::driver::Flow;
@@ -35,10 +35,11 @@ impl Login for Binary {
     const TOO_LARGE: &'static [u8] = b"";
 
     fn before_login(&mut self, request: &Request, cx: &mut Context, client: &Client, out: &mut Vec<u8>) -> Flow {
+        let (start, mut flow) = (out.len(), Flow::Close);
         match request.operation {
             Operation::ListMechanisms | Operation::LogIn => {
                 sasl(request, cx, client, out);
-                return Flow::Next;
+                flow = Flow::Next;
             }
             Operation::Quit => request.succeed(out, 0, b""),
             _ => {
@@ -46,6 +47,7 @@ impl Login for Binary {
                 request.fail(out, Status::Forbidden);
             }
         }
-        Flow::Close
+        count_if_error(&out[start..], cx);
+        flow
     }
 }

@@ -11,11 +11,19 @@ use opcode::Operation;
 use super::driver::{Flow, Parsed, Protocol, Resume};
 use crate::command::Context;
 use crate::command::memcached::Mode;
+use crate::insight::ProtocolName;
 use crate::instance::{Client, Counter};
 use crate::store::Key;
 
 /// No request leaves anything to remember.
 pub struct Binary;
+
+#[inline(always)]
+fn count_if_error(responses: &[u8], cx: &Context) {
+    if let Some(name) = frame::error_name(responses) {
+        cx.count_error(ProtocolName::Binary, name.as_bytes());
+    }
+}
 
 impl Protocol for Binary {
     type Request<'a> = Request<'a>;
@@ -44,7 +52,9 @@ impl Protocol for Binary {
         client: &Client,
         out: &mut Vec<u8>,
     ) -> Flow {
+        let start = out.len();
         let flow = execute::execute(request, key, cx, client, out);
+        count_if_error(&out[start..], cx);
         cx.counters.add(Counter::BinaryRequests, u64::from(!flow.repeats()));
         flow
     }

@@ -25,7 +25,7 @@ impl Request<'_> {
         let flow = match flags.read(self.flags) {
             Ok(()) if flags.has(b'b') => self.decode_key_and_run(&mut flags, cx, out),
             Ok(()) => self.run(key, &mut flags, cx, out),
-            Err(error) => self.refuse(error, out),
+            Err(error) => self.refuse(error, cx, out),
         };
         cx.counters.add(Counter::MetaRequests, u64::from(flow == Flow::Next));
         flow
@@ -34,7 +34,7 @@ impl Request<'_> {
     fn decode_key_and_run(&self, flags: &mut Flags, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
         let mut decoded = [0; MAX_KEY_BYTES];
         let Ok(len) = BASE64_STANDARD.decode_slice(self.key, &mut decoded) else {
-            return self.refuse(b"CLIENT_ERROR error decoding key\r\n", out);
+            return self.refuse(b"CLIENT_ERROR error decoding key\r\n", cx, out);
         };
         // The driver has asked this only of the key as it was sent.
         let key = cx.key(&decoded[..len]);
@@ -42,10 +42,11 @@ impl Request<'_> {
     }
 
     #[cold]
-    fn refuse(&self, error: &[u8], out: &mut Vec<u8>) -> Flow {
+    fn refuse(&self, error: &[u8], cx: &Context, out: &mut Vec<u8>) -> Flow {
         // memcached does not say what is wrong with the flags of this one.
         let is_vague = self.command == Command::Arithmetic && error != LONG_OPAQUE;
-        out.extend_from_slice(if is_vague { b"CLIENT_ERROR invalid or duplicate flag\r\n" } else { error });
+        let line = if is_vague { b"CLIENT_ERROR invalid or duplicate flag\r\n" } else { error };
+        text::reply::finish(line, false, cx, out);
         Flow::Next
     }
 
@@ -62,7 +63,8 @@ impl Request<'_> {
                 return Flow::Next;
             }
         }
-        with_key(cx, key, out, |cx, out| {
+        let start = out.len();
+        let flow = with_key(cx, key, out, |cx, out| {
             flags.resolve(|| cx.now());
             let reply = Reply { request: self, flags, now: now(cx) };
             match self.command {
@@ -72,7 +74,12 @@ impl Request<'_> {
                 Command::Arithmetic => arithmetic(cx, key, &reply, out),
                 Command::Debug => debug(cx, key, &reply, out),
             }
-        })
+        });
+        // Only an error starts with one of these.
+        if let Some(b'C' | b'S') = out.get(start) {
+            text::reply::count_if_error(&out[start..], cx);
+        }
+        flow
     }
 }
 

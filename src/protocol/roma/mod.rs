@@ -17,7 +17,7 @@ pub mod stats;
 use self::reply::{Fault, Reply};
 use super::driver::{Flow, Parsed, with_key};
 use super::text::line::{Block, Words, block, block_len};
-use super::text::reply::{BAD_CHUNK, BAD_FORMAT};
+use super::text::reply::{BAD_CHUNK, BAD_FORMAT, count_if_error};
 use super::text::{MAX_KEY_BYTES, Request as TextRequest};
 use crate::clock::Deadline;
 use crate::command::{Context, Refusal, number};
@@ -147,11 +147,13 @@ impl<'a> Request<'a> {
                 reply.fail(fault, self.command);
             }
         };
+        let (start, mut flow) = (out.len(), Flow::Next);
         match key {
-            Some(key) => return with_key(cx, key, out, answer),
+            Some(key) => flow = with_key(cx, key, out, answer),
             None => answer(cx, out),
         }
-        Flow::Next
+        count_if_error(&out[start..], cx);
+        flow
     }
 
     #[inline]

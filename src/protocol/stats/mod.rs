@@ -2,6 +2,7 @@
 //! left out.
 
 mod classes;
+mod insight;
 
 use std::fmt::Display;
 use std::net::SocketAddr;
@@ -9,21 +10,17 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use log::LevelFilter;
-use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 
 pub use self::classes::{MAX_CLASS_ID, class_id};
 use super::text::VERSION;
 use crate::command::{Context, Refusal};
 use crate::config::{Config, Endpoint, Speaks, Syscalls};
-use crate::insight::{Estimate, Measure};
+use crate::insight::Estimate;
 use crate::instance::{Counter, Instance, Peak, Resources};
 use crate::store::WhenFull;
 
 /// What `verbosity` and `-v` count up through.
 const VERBOSITY_LEVELS: [LevelFilter; 3] = [LevelFilter::Info, LevelFilter::Debug, LevelFilter::Trace];
-
-/// Hot keys are for people to read, so `user:7` stays as it is. Bytes beyond ASCII are always encoded.
-const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'%').add(b'"').add(b'\'').add(b'\\');
 
 const COUNTERS: &[(&str, Counter)] = &[
     ("total_connections", Counter::ConnectionsAccepted),
@@ -82,8 +79,12 @@ pub fn report(group: &[u8], cx: &mut Context, emit: &mut dyn FnMut(&str, &str)) 
         b"sizes" => classes::sizes(cx, report),
         b"conns" => connections(cx, report),
         b"loops" => loops(cx.instance, report),
-        b"hotkeys" if cx.instance.config.allow_dumps => hot_keys(cx, report),
-        b"hotkeys" => return Err(Refusal::Disabled),
+        b"hotkeys" | b"prefixes" if !cx.instance.config.allow_dumps => return Err(Refusal::Disabled),
+        b"hotkeys" => insight::hot_keys(cx, report),
+        b"prefixes" => insight::prefixes(cx, report),
+        b"slowlog" => insight::slow_log(cx, report),
+        b"errors" => insight::counts(&cx.instance.insight.errors(), report),
+        b"unsupported" => insight::counts(&cx.instance.insight.unsupported(), report),
         b"reset" => cx.reset_statistics(),
         _ => return Err(Refusal::Missing),
     }
@@ -113,6 +114,7 @@ fn general(cx: &mut Context, report: &mut Report) {
     report.add("conn_bytes", instance.connection_bytes.load(Relaxed));
     report.add("longest_turn_us", totals[Peak::TurnUs]);
     report.add("longest_upkeep_us", totals[Peak::UpkeepUs]);
+    report.add("slow_requests", instance.insight.slow_log.total());
     report.add("limit_maxbytes", usage.limit_bytes);
     report.add("total_malloced", usage.used_bytes);
     report.add("bytes", usage.item_bytes);
@@ -135,16 +137,6 @@ fn loops(instance: &Instance, report: &mut Report) {
         report.add(format_args!("{number}:connections"), load.connections);
         report.add(format_args!("{number}:commands"), load.requests);
         report.add(format_args!("{number}:busy_seconds"), format_args!("{:.6}", load.busy.as_secs_f64()));
-    }
-}
-
-fn hot_keys(cx: &Context, report: &mut Report) {
-    for (by, measure) in Measure::NAMED {
-        for (rank, hot) in (1..).zip(cx.instance.insight.hot_keys(measure, cx.now().ms)) {
-            report.add(format_args!("{by}:{rank}:key"), percent_encode(&hot.key, ESCAPED));
-            report.add(format_args!("{by}:{rank}:db"), hot.database);
-            report.add(format_args!("{by}:{rank}:per_second"), format_args!("{:.1}", hot.per_second));
-        }
     }
 }
 
@@ -206,16 +198,19 @@ fn endpoints(config: &Config, report: &mut Report) {
     report.add("binding_protocol", protocol);
 }
 
-fn connections(cx: &Context, report: &mut Report) {
-    let shown = |address: Option<SocketAddr>| match address {
+fn shown_address(address: Option<SocketAddr>) -> String {
+    match address {
         Some(SocketAddr::V4(address)) => format!("tcp:{address}"),
         Some(SocketAddr::V6(address)) => format!("tcp6:{address}"),
         None => "unix:".to_owned(),
-    };
+    }
+}
+
+fn connections(cx: &Context, report: &mut Report) {
     for client in cx.instance.loops.iter().flat_map(|state| state.clients.list()) {
         let idle_ms = cx.now().ms.saturating_sub(client.last_active_ms.load(Relaxed));
-        report.add(format_args!("{}:addr", client.fd), shown(client.peer));
-        report.add(format_args!("{}:listen_addr", client.fd), shown(client.local));
+        report.add(format_args!("{}:addr", client.fd), shown_address(client.peer));
+        report.add(format_args!("{}:listen_addr", client.fd), shown_address(client.local));
         report.add(format_args!("{}:secs_since_last_cmd", client.fd), idle_ms / 1000);
     }
 }

@@ -4,6 +4,7 @@ use super::dump::{self, Dump};
 use super::line::{Words, strip_noreply};
 use super::{Text, reply};
 use crate::command::{Context, Refusal, number};
+use crate::insight::ProtocolName;
 use crate::protocol::driver::Flow;
 use crate::protocol::{roma, stats};
 
@@ -39,9 +40,7 @@ pub(super) fn execute(
         (Command::Shutdown, b"" | b"graceful") => return Flow::Shutdown,
         (Command::Shutdown, _) => b"CLIENT_ERROR invalid shutdown mode\r\n",
     };
-    if !noreply {
-        out.extend_from_slice(line);
-    }
+    reply::finish(line, noreply, cx, out);
     Flow::Next
 }
 
@@ -56,7 +55,10 @@ fn statistics(group: &[u8], cx: &mut Context, out: &mut Vec<u8>) -> &'static [u8
         Err(Refusal::Disabled) => b"CLIENT_ERROR listing keys is not allowed\r\n",
         // It may be a filter from a new connection of ROMA's Ruby client, which would wait for `END` for ever.
         Err(_) if cx.instance.has_roma_clients() => roma::stats::report(group, cx, out),
-        Err(_) => reply::ERROR,
+        Err(_) => {
+            cx.count_unsupported(ProtocolName::Text, &[b"stats", group]);
+            reply::ERROR
+        }
     }
 }
 

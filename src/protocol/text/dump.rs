@@ -13,6 +13,7 @@ use super::line::Words;
 use super::{MAX_KEY_BYTES, reply};
 use crate::clock::Now;
 use crate::command::{Context, keyspace, number, survey};
+use crate::insight::ProtocolName;
 use crate::protocol::driver::Flow;
 use crate::protocol::stats::{MAX_CLASS_ID, class_id};
 use crate::store::{Item, SizeClass};
@@ -47,7 +48,10 @@ impl Dump {
             b"metadump" => (Format::Metadata, b"ERROR metadump not allowed\r\n"),
             b"mgdump" => (Format::MetaGets, b"ERROR key dump not allowed\r\n"),
             b"" => return Err(reply::ERROR),
-            _ => return Err(b"CLIENT_ERROR there is no crawler to control; only metadump and mgdump exist\r\n"),
+            _ => {
+                cx.count_unsupported(ProtocolName::Text, &[b"lru_crawler", subcommand]);
+                return Err(b"CLIENT_ERROR there is no crawler to control; only metadump and mgdump exist\r\n");
+            }
         };
         let classes = match words.next().ok_or(reply::ERROR)? {
             _ if !cx.instance.config.allow_dumps => return Err(forbidden),
@@ -90,7 +94,7 @@ pub(super) fn start(asked: Asked, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
             go_on(dump, cx, out)
         }
         Err(line) => {
-            out.extend_from_slice(line);
+            reply::finish(line, false, cx, out);
             Flow::Next
         }
     }

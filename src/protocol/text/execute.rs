@@ -7,6 +7,7 @@ use super::parse::{Fetch, Request};
 use super::{Text, VERSION, admin, key_fits, reply};
 use crate::command::memcached::{self, Mode, Put};
 use crate::command::{Context, Refusal, keyspace, number, prefix};
+use crate::insight::ProtocolName;
 use crate::instance::Client;
 use crate::protocol::driver::{Flow, OUTPUT_HIGH_WATER, with_key};
 use crate::protocol::roma::hash_name;
@@ -32,34 +33,47 @@ pub(super) fn execute(
             out.append_all([reply::END]);
             Flow::Next
         }
-        (&Request::Store { key: sent, value, mode, if_cas, flags, exptime, noreply }, Some(key)) => with_key(
-            cx,
-            key,
-            out,
-            #[inline(always)]
-            |cx, out| {
-                let mut put = Put { if_cas, ..Put::new(mode, value, flags, cx.deadline_of_exptime(exptime)) };
-                // ROMA's Java client sends a digest as flags, and relies on the exptime of `append` and `prepend`.
-                if (flags != 0 || mode != Mode::Set) && hash_name::is_present(sent, cx) {
-                    (put.flags, put.sets_deadline, put.is_large) = (0, true, true);
-                }
-                match memcached::put(cx, key, &put) {
-                    _ if noreply => {}
-                    Ok(_) => out.append_all([reply::STORED]),
-                    Err(Refusal::NoRoom) if hash_name::is_present(sent, cx) => out.extend_from_slice(reply::NOT_STORED),
-                    Err(refusal) => out.extend_from_slice(refusal_to_store(refusal)),
-                }
-            },
-        ),
+        (&Request::Store { key: sent, value, mode, if_cas, flags, exptime, noreply }, Some(key)) => {
+            let mut refused = None;
+            let flow = with_key(
+                cx,
+                key,
+                out,
+                #[inline(always)]
+                |cx, out| {
+                    let mut put = Put { if_cas, ..Put::new(mode, value, flags, cx.deadline_of_exptime(exptime)) };
+                    // ROMA's Java client sends a digest as flags, and relies on the exptime of `append` and `prepend`.
+                    if (flags != 0 || mode != Mode::Set) && hash_name::is_present(sent, cx) {
+                        (put.flags, put.sets_deadline, put.is_large) = (0, true, true);
+                    }
+                    refused = memcached::put(cx, key, &put).err();
+                    if refused.is_none() && !noreply {
+                        out.append_all([reply::STORED]);
+                    }
+                },
+            );
+            if let (Some(refusal), Flow::Next) = (refused, flow) {
+                reply::finish(refusal_to_store(refusal, sent, cx), noreply, cx, out);
+            }
+            flow
+        }
         (Request::Meta(request), Some(key)) => request.execute(key, cx, out),
         (Request::Roma(request), key) => request.execute(key, cx, client, out),
-        (request, Some(key)) => with_key(cx, key, out, |cx, out| execute_keyed(request, key, cx, out)),
+        (request, Some(key)) => {
+            let mut ending = Default::default();
+            let flow = with_key(cx, key, out, |cx, out| ending = execute_keyed(request, key, cx, out));
+            if let ((line, noreply), Flow::Next) = (ending, flow) {
+                reply::finish(line, noreply, cx, out);
+            }
+            flow
+        }
         (request, None) => execute_other(request, connection, cx, out),
     }
 }
 
-fn execute_keyed(request: &Request, key: &Key, cx: &mut Context, out: &mut Vec<u8>) {
-    let (line, noreply): (&[u8], bool) = match *request {
+/// Returns the end of the reply, and whether to withhold it.
+fn execute_keyed(request: &Request, key: &Key, cx: &mut Context, out: &mut Vec<u8>) -> (&'static [u8], bool) {
+    match *request {
         // ROMA's Java client repeats a request for ever if the reply is an error, so it is given none here.
         Request::TooLarge { key: sent, mode, if_cas, noreply } => {
             memcached::refuse_too_large(cx, key, mode, if_cas);
@@ -92,9 +106,6 @@ fn execute_keyed(request: &Request, key: &Key, cx: &mut Context, out: &mut Vec<u
             (if memcached::delete(cx, key, None).is_ok() { reply::DELETED } else { reply::NOT_FOUND }, noreply)
         }
         _ => unreachable!("no other request has a key"),
-    };
-    if !noreply {
-        out.extend_from_slice(line);
     }
 }
 
@@ -134,15 +145,18 @@ fn execute_other(request: &Request, connection: &Text, cx: &mut Context, out: &m
         }
         Request::EmptyLine => (reply::ERROR, false),
         Request::Invalid(line) => (line, false),
+        Request::Withheld(line) => (line, true),
+        Request::Unknown(name) => {
+            cx.count_unsupported(ProtocolName::Text, &[name]);
+            (reply::ERROR, false)
+        }
         Request::Quit => return Flow::Close,
         Request::LineTooLong => {
-            out.extend_from_slice(reply::LINE_TOO_LONG);
+            reply::finish(reply::LINE_TOO_LONG, false, cx, out);
             return Flow::Close;
         }
     };
-    if !noreply {
-        out.extend_from_slice(line);
-    }
+    reply::finish(line, noreply, cx, out);
     Flow::Next
 }
 
@@ -186,7 +200,7 @@ fn get_many(all: Words, fetch: Fetch, cx: &mut Context, out: &mut Vec<u8>) -> Fl
         }
         let too_long = |key: &[u8]| !key_fits(key);
         if is_first_turn && round == 0 && (sent_keys.iter().copied().any(too_long) || { rest }.any(too_long)) {
-            out.extend_from_slice(reply::BAD_FORMAT);
+            reply::finish(reply::BAD_FORMAT, false, cx, out);
             return Flow::Next;
         }
         cx.prefetch(&keys);
@@ -216,15 +230,13 @@ fn delete_prefix(prefix: &[u8], noreply: bool, cx: &mut Context, out: &mut Vec<u
         Ok(Some(deleted)) => format!("DELETED {deleted}\r\n"),
         Err(_) => "CLIENT_ERROR delete_prefix not allowed\r\n".to_owned(),
     };
-    if !noreply {
-        out.extend_from_slice(line.as_bytes());
-    }
+    reply::finish(line.as_bytes(), noreply, cx, out);
     Flow::Next
 }
 
-fn refusal_to_store(refusal: Refusal) -> &'static [u8] {
+fn refusal_to_store(refusal: Refusal, sent: &[u8], cx: &Context) -> &'static [u8] {
     match refusal {
-        Refusal::NoRoom => reply::NO_ROOM,
+        Refusal::NoRoom if !hash_name::is_present(sent, cx) => reply::NO_ROOM,
         Refusal::Missing => reply::NOT_FOUND,
         Refusal::Changed => b"EXISTS\r\n",
         _ => reply::NOT_STORED,

@@ -29,7 +29,7 @@ impl Login for Text {
                 UNAUTHENTICATED
             }
         };
-        out.extend_from_slice(line);
+        reply::finish(line, false, cx, out);
         Flow::Next
     }
 }

@@ -77,8 +77,12 @@ pub enum Request<'a> {
     Quit,
     Roma(roma::Request<'a>),
     EmptyLine,
-    /// Earns this error line, which `noreply` leaves empty.
+    /// Earns this error line.
     Invalid(&'static [u8]),
+    /// The same under `noreply`.
+    Withheld(&'static [u8]),
+    /// A command of this name does not exist.
+    Unknown(&'a [u8]),
     /// The stream cannot be followed any further.
     LineTooLong,
 }
@@ -174,7 +178,7 @@ fn parse_any<'a>(input: &'a [u8], resume: &mut Resume, item_limit: usize) -> Par
             Some(command) => return roma::parse(command, words, input, line_len, item_limit),
             // A web page can make a browser post commands to a loopback port.
             None if ends_as_http(words) => Request::Quit,
-            None => Request::Invalid(reply::ERROR),
+            None => Request::Unknown(name),
         },
     };
     Parsed::Complete { request, consumed: line_len }
@@ -182,7 +186,7 @@ fn parse_any<'a>(input: &'a [u8], resume: &mut Resume, item_limit: usize) -> Par
 
 /// A client that asked for no reply reads none, so even an error would put it out of step.
 fn invalid<'a>(line: &'static [u8], noreply: bool) -> Request<'a> {
-    Request::Invalid(if noreply { &[] } else { line })
+    if noreply { Request::Withheld(line) } else { Request::Invalid(line) }
 }
 
 #[inline(always)]

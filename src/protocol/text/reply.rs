@@ -1,6 +1,7 @@
 //! Reply lines that several text commands share.
 
-use crate::command::number;
+use crate::command::{Context, number};
+use crate::insight::ProtocolName;
 use crate::store::Value;
 use crate::sys::append::Append;
 
@@ -20,6 +21,24 @@ pub const STORED: &[u8] = b"STORED\r\n";
 pub const NOT_STORED: &[u8] = b"NOT_STORED\r\n";
 pub const NOT_FOUND: &[u8] = b"NOT_FOUND\r\n";
 pub const DELETED: &[u8] = b"DELETED\r\n";
+
+/// Ends a reply with a line that may be an error. Call it outside the request's scope, which may be run twice.
+#[inline]
+pub fn finish(line: &[u8], noreply: bool, cx: &Context, out: &mut Vec<u8>) {
+    count_if_error(line, cx);
+    if !noreply {
+        out.extend_from_slice(line);
+    }
+}
+
+#[inline]
+pub fn count_if_error(reply: &[u8], cx: &Context) {
+    const KINDS: [&[u8]; 5] = [b"ERROR", b"CLIENT_ERROR", b"SERVER_ERROR", b"BADCLASS", b"MEMLIMIT_"];
+    if let Some(kind) = KINDS.iter().find(|kind| reply.starts_with(kind)) {
+        // `ERROR:` is an `ERROR` too.
+        cx.count_error(ProtocolName::Text, if *kind == b"ERROR" { kind } else { reply });
+    }
+}
 
 /// A `VALUE` line and its data block.
 #[inline(always)]
