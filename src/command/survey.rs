@@ -4,10 +4,13 @@
 //! facts come from a walk over a bounded number of items, which in a large cache is a sample.
 
 use super::Context;
-use crate::store::{ClassUsage, Item, SIZE_CLASSES, SizeClass, Usage};
+use crate::clock::Now;
+use crate::store::{ClassUsage, Item, SIZE_CLASSES, SizeClass, Survey, Usage};
 
 /// The walk looks at about this many items.
 const SAMPLE_ITEMS: usize = 8192;
+/// Bounds a walk over shards that are nearly all empty.
+const MOST_STEPS: usize = 256;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Class {
@@ -79,32 +82,36 @@ pub fn may_hold(cx: &mut Context, class: SizeClass) -> bool {
     }
 }
 
-/// It always starts at the same place, so that figures asked for one after the other agree.
+/// It always starts at the same place, so that figures asked for one after the other agree. It waits for no lock.
 fn walk(cx: &mut Context, usage: &Usage) -> Sample {
     let (large, heads, longest_idle_secs) = ([(0.0, 0.0); SIZE_CLASSES], [0.0; SIZE_CLASSES], [0; SIZE_CLASSES]);
     let (mut sample, now) = (Sample { large, heads, longest_idle_secs, is_complete: true }, cx.now());
     for (db, database) in (0..).zip(&usage.databases).filter(|(_, database)| database.keys > 0) {
-        let (mut cursor, mut left) = (0, (SAMPLE_ITEMS * database.keys).div_ceil(usage.items()));
-        loop {
-            let mut seen = 0;
-            let visit = |item: Item| {
-                let class = item.size_class();
-                seen += 1;
-                sample.longest_idle_secs[class.0] = item.idle_secs(now).max(sample.longest_idle_secs[class.0]);
-                if class.is_large() {
-                    let (items, bytes) = &mut sample.large[class.0];
-                    (*items, *bytes) = (*items + 1.0, *bytes + item.memory_bytes() as f64);
-                    sample.heads[SizeClass::of_slots(item.class()).0] += 1.0;
-                }
-            };
-            cursor = cx.worker.scan(db, cursor, usize::MAX, visit).expect("it is in no transaction");
-            // A shard of expired items takes time too.
-            left = left.saturating_sub(seen.max(1));
-            if cursor == 0 || left == 0 {
+        // One more than a share, so that a small cache is walked to its end.
+        let (mut survey, mut left) = (Survey::default(), SAMPLE_ITEMS * database.keys / usage.items() + 1);
+        survey.begin_lap();
+        for _ in 0..MOST_STEPS {
+            if left == 0 || survey.has_lapped() {
                 break;
             }
+            cx.worker.survey_items(db, &mut survey, |item| {
+                left = left.saturating_sub(1);
+                sample.add(item, now);
+            });
         }
-        sample.is_complete &= cursor == 0 || usage.items() <= SAMPLE_ITEMS;
+        sample.is_complete &= survey.has_lapped();
     }
     sample
+}
+
+impl Sample {
+    fn add(&mut self, item: Item, now: Now) {
+        let class = item.size_class();
+        self.longest_idle_secs[class.0] = item.idle_secs(now).max(self.longest_idle_secs[class.0]);
+        if class.is_large() {
+            let (items, bytes) = &mut self.large[class.0];
+            (*items, *bytes) = (*items + 1.0, *bytes + item.memory_bytes() as f64);
+            self.heads[SizeClass::of_slots(item.class()).0] += 1.0;
+        }
+    }
 }

@@ -1,6 +1,7 @@
 //! Shows a worker's owner a sample of the keys. Like upkeep, it waits for no lock and counts as no use.
 
 use super::Worker;
+use crate::store::item::Item;
 use crate::store::key::{Key, POSITIONS, Point};
 use crate::store::sample::KeyStart;
 
@@ -36,8 +37,17 @@ impl Survey {
 impl Worker<'_> {
     /// Shows the next few keys, each with its item's memory. A shard that is in use is passed over.
     pub fn survey_step(&mut self, db: u8, survey: &mut Survey, mut visit: impl FnMut(KeyStart, usize)) {
+        let hasher = &self.store.shared.hasher;
+        self.survey_items(db, survey, |item| {
+            let key = Key { bytes: &item.key(), id: item.header().id(item.slot(), hasher) };
+            visit(KeyStart::of(key), item.memory_bytes());
+        });
+    }
+
+    /// As [`Self::survey_step`], with the items themselves, expired or not.
+    pub fn survey_items(&mut self, db: u8, survey: &mut Survey, mut visit: impl FnMut(Item)) {
         self.if_gate_is_open(|worker| {
-            let (index, hasher, mut seen) = (&worker.store.index, &worker.store.shared.hasher, 0);
+            let (index, mut seen) = (&worker.store.index, 0);
             for _ in 0..STEP_SHARDS {
                 if survey.has_lapped() || seen >= STEP_ITEMS {
                     break;
@@ -49,8 +59,7 @@ impl Worker<'_> {
                     shard.visit_items(
                         |_| true,
                         |item| {
-                            let key = Key { bytes: &item.key(), id: item.header().id(item.slot(), hasher) };
-                            visit(KeyStart::of(key), item.memory_bytes());
+                            visit(item);
                             Some(item.header())
                         },
                     );
