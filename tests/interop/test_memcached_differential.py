@@ -209,7 +209,9 @@ class Requests(random.Random):
             if b"q" in flags and create in flags and not self.is_current:
                 flags.remove(b"q")
         if self.is_current and self.random() < 0.02:
-            flags.append(self.choice([b"z", b"Tx", b"Cx", b"Fx", b"Jx", b"Dx", b"M", b"MZ"]))
+            # One fault a request: of several, the two servers may name different ones.
+            bad = self.choice([b"z", b"Tx", b"Cx", b"Fx", b"Jx", b"Dx", b"M", b"MZ"])
+            flags = [flag for flag in flags if flag[0] != bad[0]] + [bad]
         self.shuffle(flags)
         return key, b" ".join(words + flags) + b"\r\n" + data
 

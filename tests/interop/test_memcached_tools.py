@@ -121,7 +121,9 @@ def test_the_memcached_exporter_reports_a_loaded_server_up(like_memcached, start
     with build_opener(ProxyHandler({})).open(f"http://{exporter.address}/metrics") as reply:
         page = reply.read().decode()
     assert "\nmemcached_up 1\n" in page and "level=error" not in exporter.log.read_text().lower()
-    commands = re.findall(r'slab_commands_total{command="(\w+)",slab="\d+",status="hit"} (\d+)', page)
+    commands = re.findall(
+        r'slab_commands_total{command="(\w+)",slab="\d+",status="hit"} (\d+)', page
+    )
     hits = {name: sum(int(count) for it, count in commands if it == name) for name, _ in commands}
     assert hits.pop("set") > 2000
     assert hits == dict.fromkeys(["get", "delete", "incr", "decr", "cas", "touch"], 1)
