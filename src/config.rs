@@ -15,6 +15,9 @@ use crate::store::{self, WhenFull};
 const BASE_HEADROOM_BYTES: usize = 80 << 20;
 const LOOP_HEADROOM_BYTES: usize = 8 << 20;
 
+/// As in Redis.
+pub const DEFAULT_MAX_CONNECTIONS: usize = 10_000;
+
 /// The protocols that a listener accepts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Speaks {
@@ -71,7 +74,7 @@ pub struct Config {
     pub item_limit: usize,
     pub when_full: WhenFull,
     pub max_connections: usize,
-    /// For all connections' buffers and queues together. The default fits two values of the largest size.
+    /// For all connections' buffers and queues together. The default is a share of the memory that is left.
     pub connection_memory: Option<usize>,
     pub idle_timeout: Option<Duration>,
     pub snapshot: Option<crate::snapshot::Settings>,
@@ -106,7 +109,7 @@ impl Default for Config {
             memory_limit: store.memory_limit,
             item_limit: store.item_limit,
             when_full: store.when_full,
-            max_connections: 1024,
+            max_connections: DEFAULT_MAX_CONNECTIONS,
             connection_memory: None,
             idle_timeout: None,
             snapshot: None,

@@ -13,6 +13,7 @@ use ostia::store::{Options, Upkeep, WhenFull};
 /// So small that a short input reaches the limits. The hash seed is fixed, so that a finding repeats.
 pub fn instance(when_full: WhenFull) -> Instance {
     let config = Config { loops: 1, memory_limit: 1 << 20, item_limit: 64 << 10, when_full, ..Config::default() };
+    let config = Config { connection_memory: Some(8 << 20), ..config };
     let options = Options { seed: 1, ..config.store_options() };
     Instance::with(config, &options, Clock::manual(Now::at(1_800_000_000_000)))
 }
@@ -51,7 +52,7 @@ impl Connection {
                     upkeep(cx);
                 }
                 Status::NeedsInput => return,
-                Status::NeedsMemory => panic!("nothing here limits connection memory"),
+                Status::NeedsMemory => cx.reply_budget().state.refuse_next(),
                 Status::Close | Status::Shutdown => return std::mem::replace(self, Self::new(self.speaks)).close(cx),
             }
         }

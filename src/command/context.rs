@@ -11,11 +11,9 @@ use super::deferred::Deferred;
 use super::parking::Parking;
 use crate::clock::{Deadline, Now};
 use crate::insight::Sampler;
-use crate::instance::{Client, Counters, Instance, KeyCounts, LoopState, ReplyBudget};
+use crate::instance::{Client, Counters, Instance, KeyCounts, LoopState, ReplyBudget, ReplyTerms};
 use crate::store::{Halt, Item, Key, PREFETCH_KEYS, Scope, Usage, Worker};
 
-/// While connections are over their memory budget, a request for a larger item than this waits.
-const SMALL_REPLY_BYTES: usize = 32 << 10;
 /// The longest expiry that memcached's protocols read as relative: 30 days.
 const MAX_RELATIVE_SECS: i64 = 2_592_000;
 
@@ -38,8 +36,8 @@ pub struct Context<'s> {
     pub counters: &'s Counters,
     /// The database of the connection being served.
     pub db: u8,
-    /// Whether connections are over their memory budget, and that one has not waited for its turn.
-    pub is_over_budget: bool,
+    /// How far that connection's output may grow.
+    pub reply_terms: ReplyTerms,
 }
 
 /// Lends a context to the worker that is in it. The context does not do so itself, or anyone could reach the worker.
@@ -80,7 +78,7 @@ impl<'s> Context<'s> {
             instance,
             counters: &state.counters,
             db: 0,
-            is_over_budget: false,
+            reply_terms: ReplyTerms::default(),
         }
     }
 
@@ -233,25 +231,21 @@ impl<'s> Context<'s> {
         Worker::with_key(&mut self.worker, key, |worker| look(worker.item(key))).expect("looking writes nothing")
     }
 
-    /// Whether a request for this key has to wait for connection memory.
+    /// Whether a request has to wait for connection memory before it appends this key's string to `out`.
     #[inline(always)]
-    pub fn must_wait_for(&mut self, key: &Key) -> bool {
-        self.is_over_budget && self.hold_much(std::slice::from_ref(key))
+    pub fn must_wait_for(&mut self, key: &Key, out: &[u8]) -> bool {
+        self.reply_terms.is_memory_short && self.lacks_room_for(key, out.len())
     }
 
-    /// Whether the keys' items together are too large to send while connections are over their budget.
     #[cold]
-    pub fn hold_much(&mut self, keys: &[Key]) -> bool {
-        let mut bytes = 0;
-        keys.iter().any(|key| {
-            bytes += self.peek(key, |item| item.map_or(0, |item| item.stored_bytes()));
-            bytes > SMALL_REPLY_BYTES
-        })
+    fn lacks_room_for(&mut self, key: &Key, replied: usize) -> bool {
+        let len = self.peek(key, |item| super::read::as_string(item).map_or(0, |item| item.value().len()));
+        self.reply_budget().must_wait_for(replied + len)
     }
 
     #[inline(always)]
     pub fn reply_budget(&self) -> ReplyBudget<'s> {
-        ReplyBudget { instance: self.instance, building: &self.state.reply_bytes, is_over: self.is_over_budget }
+        ReplyBudget { instance: self.instance, state: &self.state.reply, terms: self.reply_terms }
     }
 
     /// Also brings this loop's counters up to date, for statistics.

@@ -5,7 +5,7 @@ use super::{Context, Refusal};
 use crate::store::{Halt, Item, Key, Kind, Scope};
 
 #[inline(always)]
-fn as_string(item: Option<Item>) -> Result<Item, Refusal> {
+pub(super) fn as_string(item: Option<Item>) -> Result<Item, Refusal> {
     match item {
         Some(item) if item.kind() == Kind::String => Ok(item),
         Some(_) => Err(Refusal::WrongType),

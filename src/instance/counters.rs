@@ -37,8 +37,9 @@ pub enum Counter {
     /// Times that a connection with work left gave way to the others.
     Yields,
     IdleKicks,
-    /// Times that a connection waited for, or was closed for the sake of, the connection memory budget.
+    /// Times that a connection waited for, was refused, or was closed for the sake of, the connection memory budget.
     BudgetPauses,
+    BudgetRefusals,
     BudgetCloses,
     Logins,
     LoginsFailed,

@@ -1,5 +1,7 @@
 //! What all the loops of one server share. On the request path they only read it, apart from the shards.
 
+mod available_memory;
+mod budget;
 mod class_counts;
 mod clients;
 mod counters;
@@ -13,11 +15,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
+pub use available_memory::{available_memory, available_memory_under};
+pub use budget::{Level, default_budget};
 pub use class_counts::{ClassCounter, ClassCounts};
 pub use clients::{Buffered, Client, Clients, Interruption, Labels};
 pub use counters::{CommandCounter, Counter, Counters, KeyCounts, Peak, TRACKED_COMMANDS, Totals};
 pub use pause::{Held, Pause};
-pub use reply_budget::ReplyBudget;
+pub use reply_budget::{ReplyBudget, ReplyState, ReplyTerms};
 pub use resources::Resources;
 
 use crate::clock::Clock;
@@ -38,8 +42,7 @@ pub struct LoopState {
     pub mailbox: Arc<Mailbox>,
     /// Includes connections that another loop accepted for this one and it has yet to pick up.
     pub connections: AtomicUsize,
-    /// The size of a very large reply that is being built, until it counts as its connection's.
-    pub reply_bytes: AtomicUsize,
+    pub reply: ReplyState,
 }
 
 /// One loop's share of the work, since the last reset.
@@ -71,8 +74,8 @@ pub struct Instance {
     pub loops: Box<[LoopState]>,
     /// The memory that connections hold between turns. Loops add to it in coarse steps.
     pub connection_bytes: AtomicUsize,
-    /// The part of that which is held by connections that wait for more.
-    pub waiting_bytes: AtomicUsize,
+    /// Whether any request waits for such memory.
+    pub has_waiting: AtomicBool,
 }
 
 impl Instance {
@@ -107,7 +110,7 @@ impl Instance {
             scripts: Library::default(),
             has_roma_clients: config.nodes.is_some().into(),
             connection_bytes: AtomicUsize::new(0),
-            waiting_bytes: AtomicUsize::new(0),
+            has_waiting: AtomicBool::new(false),
             config,
         }
     }

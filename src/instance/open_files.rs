@@ -12,11 +12,24 @@ const SPARE_FILES: usize = 48;
 /// A loop's epoll instance, its ring and its waker.
 const FILES_PER_LOOP: usize = 3;
 
+/// How many refused clients a loop keeps open, until they show which protocol they speak.
+pub const MOST_TURNED_AWAY: usize = 16;
+
 /// It reads as the rest of a sentence about the setting.
 pub struct Shortfall {
     needed: u64,
     reached: u64,
     cause: Errno,
+}
+
+impl Shortfall {
+    /// How many of the `connections` that were asked for there are descriptors for.
+    pub fn fit(&self, connections: usize) -> usize {
+        // The spare files are seldom all in use, and running out of descriptors only refuses connections too.
+        connections
+            .saturating_sub((self.needed - self.reached) as usize)
+            .max(connections.min(self.reached as usize / 4))
+    }
 }
 
 impl fmt::Display for Shortfall {
@@ -28,7 +41,8 @@ impl fmt::Display for Shortfall {
 
 /// Raises the limit to what this many connections need, or as far as it goes.
 pub fn allow_for(config: &Config, connections: usize) -> Result<(), Shortfall> {
-    let needed = (connections + config.loops * (FILES_PER_LOOP + config.listen.len()) + SPARE_FILES) as u64;
+    let needed =
+        (connections + config.loops * (FILES_PER_LOOP + MOST_TURNED_AWAY + config.listen.len()) + SPARE_FILES) as u64;
     match getrlimit(Resource::RLIMIT_NOFILE) {
         Ok((soft, hard)) if soft < needed => {
             setrlimit(Resource::RLIMIT_NOFILE, needed, hard.max(needed)).map_err(|cause| {

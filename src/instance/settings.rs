@@ -14,8 +14,6 @@ use crate::config::Config;
 use crate::insight::SlowLog;
 use crate::store::WhenFull;
 
-/// The part of the default connection budget that does not depend on the value limit.
-const BASE_CONNECTION_MEMORY: usize = 8 << 20;
 const MIB: i64 = 1 << 20;
 const LOG_LEVELS: [(&str, i64); 5] = [
     ("debug", LevelFilter::Trace as i64),
@@ -78,7 +76,7 @@ pub static SETTINGS: &[Setting] = &[
             long: "conn-limit",
             variable: "OSTIA_CONN_LIMIT",
             value_name: "N",
-            default: Some("1024"),
+            default: Some("10000"),
             heading: "Network",
             help: "Most connections at once",
         }),
@@ -112,7 +110,7 @@ pub static SETTINGS: &[Setting] = &[
             value_name: "MIB",
             default: None,
             heading: "Memory",
-            help: "Memory for all connections' buffers (default: fits -m)",
+            help: "For all connections' buffers (default: what fits)",
         }),
         configure: |config, bytes| config.connection_memory = Some(bytes as usize),
         read: |instance| instance.connection_budget() as i64,
@@ -276,10 +274,6 @@ impl Instance {
             0 => self.default_connection_budget(),
             chosen => chosen,
         }
-    }
-
-    fn default_connection_budget(&self) -> usize {
-        BASE_CONNECTION_MEMORY + 2 * self.store.value_limit()
     }
 
     pub fn idle_timeout(&self) -> Option<Duration> {

@@ -3,7 +3,6 @@
 //! Every name and label is a constant or a number, so nothing that a client sent can reach the page.
 
 use std::fmt::{Display, Write};
-use std::sync::atomic::Ordering::Relaxed;
 
 use crate::instance::{Counter, Instance, Peak, Resources, Totals};
 use crate::store::Usage;
@@ -73,7 +72,7 @@ fn requests(page: &mut Page, instance: &Instance, totals: &Totals, usage: &Usage
         ("too_large", totals[Counter::StoresTooLarge]),
         ("no_memory", usage.tally.refused),
         ("connection_limit", totals[Counter::ConnectionsRejected]),
-        ("connection_memory", totals[Counter::BudgetCloses]),
+        ("connection_memory", totals[Counter::BudgetRefusals] + totals[Counter::BudgetCloses]),
         ("idle_timeout", totals[Counter::IdleKicks]),
         ("not_logged_in", totals[Counter::Unauthenticated]),
         ("wrong_password", totals[Counter::LoginsFailed]),
@@ -109,7 +108,7 @@ fn memory(page: &mut Page, instance: &Instance, usage: &Usage) {
         ("free_slots", usage.used_bytes.saturating_sub(usage.item_bytes + usage.index_bytes + usage.eviction_bytes)),
     ];
     page.by("ostia_memory_bytes", "use", "Memory that counts against the limit.", uses);
-    let held = instance.connection_bytes.load(Relaxed);
+    let held = instance.connection_memory();
     page.single("ostia_connection_memory_bytes", "Memory that connections hold between turns.", held);
     page.single("ostia_connection_memory_limit_bytes", "The budget for that.", instance.connection_budget());
 }

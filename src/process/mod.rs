@@ -11,8 +11,10 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use crate::config::{Config, Endpoint, Listen, Speaks};
-use crate::instance::{Instance, open_files};
+use log::Level;
+
+use crate::config::{Config, DEFAULT_MAX_CONNECTIONS, Endpoint, Listen, Speaks};
+use crate::instance::{Instance, available_memory, open_files};
 use crate::metrics::{Metrics, Phase};
 use crate::server::Server;
 use pid_file::PidFile;
@@ -32,8 +34,8 @@ pub struct Launch {
 }
 
 /// Serves until a signal or a `shutdown` command.
-pub fn run(launch: Launch) -> Result<(), String> {
-    let Launch { config, .. } = &launch;
+pub fn run(mut launch: Launch) -> Result<(), String> {
+    let config = &mut launch.config;
     crate::sys::heap::return_large_buffers();
     if limits::is_address_space_limited() {
         crate::sys::heap::use_one_arena();
@@ -43,7 +45,11 @@ pub fn run(launch: Launch) -> Result<(), String> {
     let signals = Signals::block().map_err(|error| format!("cannot block signals: {error}"))?;
 
     if let Err(shortfall) = open_files::allow_for(config, config.max_connections) {
-        log::warn!("-c {shortfall}; raise it with `ulimit -n` or LimitNOFILE, or lower -c");
+        // Many systems allow fewer than the default, and few servers need that many.
+        let level = if config.max_connections == DEFAULT_MAX_CONNECTIONS { Level::Info } else { Level::Warn };
+        config.max_connections = shortfall.fit(config.max_connections);
+        let kept = config.max_connections;
+        log::log!(level, "-c {shortfall}, so it is {kept}; raise the limit with `ulimit -n` or LimitNOFILE");
     }
     // Before the sockets, so that a Unix socket's file belongs to the user.
     if let Some(name) = &launch.user {
@@ -64,7 +70,7 @@ pub fn run(launch: Launch) -> Result<(), String> {
     instance.load()?;
     let served = serve(server, signals, || {
         set_phase(Phase::Ready);
-        announce(&instance.config, launch.listens_by_default);
+        announce(&instance, launch.listens_by_default);
         starting.map_or(Ok(()), |starting| starting.finish(launch.keep_log)).map_err(background)
     });
     set_phase(Phase::Stopping);
@@ -99,13 +105,22 @@ fn serve_metrics(address: SocketAddr, instance: &Arc<Instance>) -> Result<Metric
         .map_err(|error| format!("cannot serve metrics on {address}: {error}"))
 }
 
-fn announce(config: &Config, listens_by_default: bool) {
+fn announce(instance: &Instance, listens_by_default: bool) {
+    let (config, budget) = (&instance.config, instance.connection_budget());
+    let (budget_mib, most_mib) = (budget >> 20, instance.most_memory().div_ceil(1 << 20));
+    if config.memory_limit.saturating_add(budget) > available_memory() {
+        log::warn!(
+            "the cache and its connections may need {most_mib} MiB, but the machine or its limits allow {}; lower -m",
+            available_memory() >> 20
+        );
+    }
     let places: Vec<String> = config.listen.iter().map(describe).collect();
     let advice = if listens_by_default { "; only this machine can connect, -l 0.0.0.0 opens it to others" } else { "" };
     let (memory_mib, loops) = (config.memory_limit >> 20, config.loops);
     let plural = if loops == 1 { "" } else { "s" };
     log::info!(
-        "version {} listening on {} with {memory_mib} MiB and {loops} loop{plural}{advice}",
+        "version {} listening on {} with {memory_mib} MiB and {loops} loop{plural} \
+         (up to {budget_mib} MiB for connections, {most_mib} MiB in all){advice}",
         crate::VERSION,
         places.join(", ")
     );

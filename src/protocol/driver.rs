@@ -109,6 +109,11 @@ pub trait Protocol {
         out: &mut Vec<u8>,
     ) -> Flow;
 
+    /// Whether the reply holds the key's string, and does not ask the reply budget for that itself.
+    fn sends_value(_request: &Self::Request<'_>) -> bool {
+        false
+    }
+
     /// The database that the next request uses.
     fn db(&self) -> u8 {
         0
@@ -294,7 +299,9 @@ impl Stream {
                 cx.next_prefetched();
                 &*key
             });
-            if key.is_some_and(|key| cx.must_wait_for(key)) {
+            if cx.reply_terms.is_memory_short
+                && key.is_some_and(|key| P::sends_value(request) && cx.must_wait_for(key, out))
+            {
                 return Flow::WaitForMemory;
             }
             let flow = if cx.wants_sample() {

@@ -6,6 +6,7 @@ pub mod driver;
 pub mod login;
 pub mod meta;
 mod pause;
+pub mod refusal;
 pub mod resp;
 pub mod roma;
 pub mod stats;

@@ -58,29 +58,30 @@ pub struct Buffers {
 }
 
 impl Buffers {
-    /// Makes room to read `least_read` bytes or more into `input`, for a request that will be at least `needed` bytes long.
-    /// The buffer only doubles as bytes come, so an announced length reserves nothing.
+    /// Gives `input` this capacity. A pooled buffer may be larger, so none is lent if it has to be `exact`.
     #[inline]
-    pub fn make_room(&mut self, input: &mut Vec<u8>, needed: usize, least_read: usize) {
-        let len = input.len();
-        if len < BUFFER_BYTES && input.capacity() < BUFFER_BYTES {
-            self.inputs.exchange(input, BUFFER_BYTES);
+    pub fn make_room(&mut self, input: &mut Vec<u8>, capacity: usize, exact: bool) {
+        if capacity <= input.capacity() {
+            return;
         }
-        if input.capacity() - len < least_read {
-            let capacity = if needed > len + len / 4 { (2 * len).min(needed + 1024) } else { len + len / 4 + 1024 };
-            let capacity = capacity.max(len + least_read);
-            if input.capacity() == BUFFER_BYTES {
-                let old = self.large_inputs.exchange(input, capacity);
-                self.inputs.put_back(old);
-            } else {
-                input.reserve_exact(capacity - len);
-            }
+        if capacity == BUFFER_BYTES {
+            self.inputs.exchange(input, BUFFER_BYTES);
+        } else if input.capacity() == BUFFER_BYTES && !exact {
+            let old = self.large_inputs.exchange(input, capacity);
+            self.inputs.put_back(old);
+        } else {
+            input.reserve_exact(capacity - input.len());
         }
     }
 
+    /// Cuts `input` down to its contents.
     #[inline]
-    pub fn put_back_input(&mut self, input: Vec<u8>) {
-        if input.capacity() > BUFFER_BYTES { &mut self.large_inputs } else { &mut self.inputs }.put_back(input);
+    pub fn trim_input(&mut self, input: &mut Vec<u8>) {
+        if input.capacity() > LARGEST_KEPT_BYTES {
+            return input.shrink_to_fit();
+        }
+        let old = std::mem::replace(input, input.to_vec());
+        if old.capacity() > BUFFER_BYTES { &mut self.large_inputs } else { &mut self.inputs }.put_back(old);
     }
 
     /// Call it ten times a second. Frees the buffers that have not been lent for a second or two, and returns

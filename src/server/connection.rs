@@ -3,16 +3,23 @@
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rustix::io::Errno;
+use rustix::io::{Errno, ioctl_fionread};
+use rustix::net::{Shutdown, shutdown};
 
-use super::budget::Account;
+use super::budget::{Account, Budget, Demand, Purpose, SMALL_BYTES};
 use super::buffers::{BUFFER_BYTES, Buffers};
 use super::output::Output;
 use super::tls::{RECORD_BYTES, TlsFilter};
 use crate::command::Context;
 use crate::instance::{Buffered, Counter, Counters};
 use crate::protocol::Session;
-use crate::protocol::driver::{Scouted, Status};
+use crate::protocol::driver::{Progress, Scouted, Status};
+use crate::sys::socket::undelivered_bytes;
+
+/// While memory is short, a request is begun with a read of this size, so that a large one holds little as it waits.
+const FIRST_READ_BYTES: usize = 4 << 10;
+/// For what follows a request's long argument.
+const SLACK_BYTES: usize = 1 << 10;
 
 pub struct Connection {
     pub socket: OwnedFd,
@@ -38,6 +45,18 @@ pub struct Connection {
     ended: bool,
     /// It is on the loop's ready list.
     pub queued: bool,
+    farewell: Option<Farewell>,
+}
+
+/// The end of a connection whose input was given up. What the client still sends is thrown away, as it may not read
+/// before it has written everything, and closing on it would destroy the error.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Farewell {
+    /// The error is to follow the unsent replies.
+    Owed,
+    Sending,
+    /// Our side is closed, and the client is left to close its own.
+    Said,
 }
 
 /// What a connection needs after its turn.
@@ -66,6 +85,7 @@ impl Connection {
             sent_urgent: false,
             ended: false,
             queued: false,
+            farewell: None,
         }
     }
 
@@ -79,21 +99,53 @@ impl Connection {
     /// read, and would wait for ever if we waited for them.
     #[inline]
     pub fn wants_read_ahead(&self) -> bool {
-        self.blocked && self.readable && matches!(self.status, Status::NeedsInput | Status::Busy)
+        self.blocked && self.readable && !self.hung_up && matches!(self.status, Status::NeedsInput | Status::Busy)
     }
 
-    /// Whether reading on would take more memory, for a request that outgrows an ordinary buffer.
+    /// Makes room for the next read, and returns whether there is to be one. If the budget has no room, the
+    /// connection is denied.
     #[inline]
-    pub fn input_must_grow(&self) -> bool {
-        self.input.capacity() - self.input.len() < self.least_read()
-            && self.input.capacity().max(self.session.needed()) >= BUFFER_BYTES
+    pub fn prepare_read(&mut self, buffers: &mut Buffers, budget: &mut Budget) -> bool {
+        if self.account.counted() == 0 && !budget.is_short() {
+            buffers.make_room(&mut self.input, BUFFER_BYTES, false);
+            return true;
+        }
+        self.prepare_further_read(buffers, budget)
     }
 
-    /// The least room worth reading into. Part of a TLS record adds nothing to the input, so a small gap would
-    /// take many reads to fill.
-    #[inline]
-    pub fn least_read(&self) -> usize {
-        if self.tls.is_some() { RECORD_BYTES } else { 1 }
+    fn prepare_further_read(&mut self, buffers: &mut Buffers, budget: &mut Budget) -> bool {
+        // Part of a TLS record adds nothing to the input, so a small gap would take many reads to fill.
+        let least_read = if self.tls.is_some() { RECORD_BYTES } else { 1 };
+        let (len, needed, queued) = (self.input.len(), self.session.needed(), self.session.heap_bytes());
+        let is_frugal = budget.is_short() && self.account.counted() <= SMALL_BYTES && self.farewell.is_none();
+        let least = self.input.capacity().max(if is_frugal { FIRST_READ_BYTES } else { BUFFER_BYTES });
+        let must_grow = least - len < least_read;
+        let mut capacity = if must_grow { grown_capacity(len, needed).max(len + least_read) } else { least };
+
+        // An open transaction copies what is read.
+        let (copies, besides) = (1 + usize::from(queued > 0), queued + self.output.heap_bytes());
+        let granted = self.account.granted().saturating_sub(besides) / copies;
+        if granted >= needed.max(len) + least_read {
+            capacity = capacity.min(granted);
+        } else if self.blocked && budget.is_short() && ioctl_fionread(&self.socket) == Ok(0) {
+            // The last read happened to fill its buffer, which is no cause to wait.
+            self.readable = false;
+            return false;
+        } else if self.farewell.is_none() {
+            // The whole request is asked for at once, or uploads could each hold a part and wait for one another.
+            let is_announced = must_grow && len >= FIRST_READ_BYTES / 2 && needed > len;
+            let whole = if is_announced { capacity.max(needed + least_read + SLACK_BYTES) } else { capacity };
+            let purpose = match self.blocked {
+                true => Purpose::ReadAhead,
+                false if queued == 0 && len <= BUFFER_BYTES && needed > len + SLACK_BYTES => Purpose::Upload,
+                false => Purpose::Part,
+            };
+            if !budget.ask(&mut self.account, Demand { bytes: besides + copies * whole, purpose }) {
+                return false;
+            }
+        }
+        buffers.make_room(&mut self.input, capacity, budget.is_short());
+        true
     }
 
     /// Takes the result of a read that has been appended to `input`.
@@ -105,9 +157,12 @@ impl Connection {
                 counters.add(Counter::BytesRead, bytes as u64);
                 self.account.moved(bytes);
                 self.readable = self.hung_up || self.sent_urgent || self.input.len() == self.input.capacity();
-                self.status = Status::Busy;
                 if self.tls.as_mut().is_some_and(|tls| !tls.decrypt(&mut self.input, bytes, counters)) {
                     (self.readable, self.ended) = (false, true);
+                }
+                match self.farewell {
+                    None => self.status = Status::Busy,
+                    Some(_) => self.input.clear(),
                 }
             }
             Err(error) => self.on_error(error, |connection| connection.readable = false),
@@ -126,32 +181,83 @@ impl Connection {
 
     #[inline]
     pub fn execute(&mut self, cx: &mut Context, buffers: &mut Buffers, now_ms: u64) {
-        if !self.wants_execute() {
-            return;
-        }
         self.session.client.last_active_ms.store(now_ms, Relaxed);
+        self.reply(buffers, |connection, out| {
+            if connection.farewell.is_none() {
+                return connection.session.serve(&connection.input[connection.consumed..], cx, out);
+            }
+            connection.farewell = Some(Farewell::Sending);
+            connection.session.say_last_words(cx, out);
+            Progress { consumed: 0, status: Status::NeedsInput }
+        });
+    }
+
+    /// Has `answer` consume some of the input and produce the next output.
+    #[inline]
+    fn reply(&mut self, buffers: &mut Buffers, answer: impl FnOnce(&mut Self, &mut Vec<u8>) -> Progress) {
         let mut output = std::mem::take(&mut self.output);
-        output.fill(&mut buffers.outputs, |out| self.serve(cx, out));
+        output.fill(&mut buffers.outputs, |out| {
+            let progress = answer(self, out);
+            self.consumed += progress.consumed;
+            if progress.status == Status::NeedsInput || self.consumed >= self.input.len() / 2 {
+                self.input.drain(..std::mem::take(&mut self.consumed));
+            }
+            self.status = progress.status;
+            if progress.consumed > 0 || !out.is_empty() {
+                self.account.served();
+                // It may be only the replies before it that left a request no room.
+                if self.status == Status::NeedsMemory {
+                    self.status = Status::Busy;
+                }
+            }
+            if let Some(tls) = &mut self.tls {
+                let finished = self.ended && self.status == Status::NeedsInput;
+                if tls.has_failed() || finished {
+                    self.status = Status::Close;
+                }
+                tls.encrypt(out, matches!(self.status, Status::Close | Status::Shutdown) || self.farewell.is_some());
+            }
+        });
         self.output = output;
     }
 
+    /// Frees its input and its transaction, and answers with an error. It goes on if its protocol can.
+    pub fn refuse_input(&mut self, cx: &mut Context, buffers: &mut Buffers) {
+        let mut goes_on = false;
+        if self.output.is_empty() {
+            self.reply(buffers, |connection, out| {
+                let consumed = connection.session.refuse_input(&connection.input[connection.consumed..], cx, out);
+                goes_on = consumed.is_some();
+                Progress { consumed: consumed.unwrap_or(0), status: Status::Busy }
+            });
+        }
+        if !goes_on {
+            self.session.give_up(&self.input[std::mem::take(&mut self.consumed)..], cx);
+            (self.farewell, self.status) = (Some(Farewell::Owed), Status::Busy);
+            self.input.clear();
+        }
+        self.account.served();
+        self.end_turn(buffers, true);
+    }
+
+    /// Whether [`Self::refuse_input`] would free most of what it holds.
+    pub fn holds_mostly_input(&self) -> bool {
+        let is_open = self.farewell.is_none() && matches!(self.status, Status::NeedsInput | Status::Busy);
+        is_open && (self.output.is_empty() || self.output.heap_bytes() < self.account.counted() / 2)
+    }
+
+    /// Whether nothing can happen until the client sends or reads.
     #[inline]
-    fn serve(&mut self, cx: &mut Context, out: &mut Vec<u8>) {
-        let progress = self.session.serve(&self.input[self.consumed..], cx, out);
-        self.consumed += progress.consumed;
-        if progress.status == Status::NeedsInput || self.consumed >= self.input.len() / 2 {
-            self.input.drain(..std::mem::take(&mut self.consumed));
-        }
-        self.status = progress.status;
-        if progress.consumed > 0 || !out.is_empty() {
-            self.account.served();
-        }
-        if let Some(tls) = &mut self.tls {
-            let finished = self.ended && self.status == Status::NeedsInput;
-            if tls.has_failed() || finished {
-                self.status = Status::Close;
-            }
-            tls.encrypt(out, matches!(self.status, Status::Close | Status::Shutdown));
+    pub fn awaits_client(&self) -> bool {
+        self.blocked || self.status == Status::NeedsInput && !self.readable
+    }
+
+    /// As [`Self::awaits_client`], but it asks the socket, which may have moved on without our being told.
+    pub fn check_on_client(&mut self, now_ms: u64) -> bool {
+        if self.blocked {
+            undelivered_bytes(&self.socket).is_ok_and(|bytes| self.account.note_undelivered(bytes, now_ms))
+        } else {
+            self.awaits_client() && ioctl_fionread(&self.socket) == Ok(0)
         }
     }
 
@@ -165,7 +271,7 @@ impl Connection {
         match result {
             Ok(bytes) => {
                 counters.add(Counter::BytesWritten, bytes as u64);
-                self.account.moved(bytes);
+                self.account.sent(bytes);
                 self.output.mark_sent(bytes);
                 self.blocked = !self.output.is_empty();
             }
@@ -191,19 +297,23 @@ impl Connection {
         self.output.release(&mut buffers.outputs, tight);
         let oversized = tight || self.input.capacity() > BUFFER_BYTES && self.session.needed() < BUFFER_BYTES;
         if self.input.is_empty() || oversized && self.input.len() < self.input.capacity() / 4 {
-            let unread = self.input.to_vec();
-            buffers.put_back_input(std::mem::replace(&mut self.input, unread));
+            buffers.trim_input(&mut self.input);
+        }
+        if self.farewell == Some(Farewell::Sending) && self.output.is_empty() {
+            // If the client has gone, reading will tell.
+            let _ = shutdown(&self.socket, Shutdown::Write);
+            self.farewell = Some(Farewell::Said);
         }
         self.show_buffers();
         match self.status {
+            _ if self.account.is_denied() => Next::Memory,
             _ if self.blocked => Next::Event,
             _ if !self.output.is_empty() => Next::Turn,
             Status::Close | Status::Shutdown => Next::Close,
-            Status::NeedsMemory => Next::Memory,
             Status::NeedsInput if self.ended => Next::Close,
             Status::NeedsInput if !self.readable => Next::Event,
             Status::Parked if self.hung_up && self.session.ends_with_its_client() => Next::Close,
-            Status::Parked => Next::Event,
+            Status::Parked | Status::NeedsMemory => Next::Event,
             Status::NeedsInput | Status::Busy => Next::Turn,
         }
     }
@@ -222,4 +332,10 @@ impl Connection {
     pub fn heap_bytes(&self) -> usize {
         self.input.capacity() + self.output.heap_bytes() + self.session.heap_bytes()
     }
+}
+
+/// For a full buffer of `len` bytes, and a request of at least `needed`. It at most doubles, so memory is touched
+/// only as bytes come.
+fn grown_capacity(len: usize, needed: usize) -> usize {
+    if needed > len + len / 4 { (2 * len).min(needed + SLACK_BYTES) } else { len + len / 4 + SLACK_BYTES }
 }

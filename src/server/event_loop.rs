@@ -5,13 +5,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use mio::event::Event;
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 use slab::Slab;
 
 use super::Control;
 use super::accept::{Acceptor, Backlog};
-use super::budget::{Budget, REVIEW_MS};
+use super::budget::{Budget, Loss, Purpose, Verdict};
 use super::buffers::Buffers;
 use super::connection::{Connection, Next};
 use super::io::Io;
@@ -27,6 +28,7 @@ use crate::store::Upkeep;
 
 pub const WAKER: Token = Token(usize::MAX);
 pub const LISTENERS: Token = Token(usize::MAX - 1);
+pub const TURNED_AWAY: Token = Token(usize::MAX - 2);
 
 const EVENTS_PER_TURN: usize = 256;
 /// A group is sized to move about this much, so that its buffers stay in the processor's cache and no reply
@@ -34,9 +36,11 @@ const EVENTS_PER_TURN: usize = 256;
 const GROUP_BYTES: usize = 64 << 10;
 const LARGE_OUTPUT_BYTES: usize = 256 << 10;
 const RESERVED_CONNECTIONS: usize = 1 << 16;
-/// Over budget, a request is begun with a read of this size, so that a large one holds little while it waits.
-const FIRST_READ_BYTES: usize = 4 << 10;
 const TICK_MS: u64 = 100;
+/// Stalled connections are looked for at each tick, and this often while memory is past the budget's ceiling.
+const URGENT_REVIEW_MS: u64 = 10;
+/// A connection that holds no more is never closed for the budget's sake.
+const NEGLIGIBLE_BYTES: usize = 1 << 10;
 /// The time that upkeep may take in one turn, give or take its last step.
 const UPKEEP_SLICE: Duration = Duration::from_micros(250);
 
@@ -63,8 +67,7 @@ pub struct EventLoop<'s> {
     /// The time, for connections' sake. Commands read the clock for themselves.
     now_ms: u64,
     upkeep: Upkeep,
-    /// Some connection was not read ahead for lack of memory. No event will tell when there is some again.
-    read_ahead_put_off: bool,
+    reviewed_ms: u64,
 }
 
 impl<'s> EventLoop<'s> {
@@ -91,12 +94,12 @@ impl<'s> EventLoop<'s> {
             taking_part: Vec::new(),
             group_size: 1,
             buffers: Buffers::default(),
-            budget: Budget::new(instance),
+            budget: Budget::new(instance, &control.budget, number),
             opened: 0,
             next_tick_ms: 0,
             now_ms: instance.clock.now().ms,
             upkeep: Upkeep::Done,
-            read_ahead_put_off: false,
+            reviewed_ms: 0,
         }
     }
 
@@ -115,12 +118,13 @@ impl<'s> EventLoop<'s> {
     }
 
     fn timeout(&self) -> Duration {
-        if !self.ready.is_empty() || self.upkeep == Upkeep::Busy || self.acceptor.backlog == Backlog::Waiting {
+        let has_work = !self.ready.is_empty() || self.upkeep == Upkeep::Busy || self.budget.has_work();
+        if has_work || self.acceptor.backlog == Backlog::Waiting {
             Duration::ZERO
         } else if self.upkeep == Upkeep::Stalled {
             Duration::from_millis(1)
-        } else if self.budget.has_waiting() || self.budget.is_over() {
-            Duration::from_millis(REVIEW_MS)
+        } else if self.budget.is_past_ceiling() {
+            Duration::from_millis(URGENT_REVIEW_MS)
         } else {
             Duration::from_millis(self.next_tick_ms.saturating_sub(self.now_ms))
         }
@@ -132,39 +136,52 @@ impl<'s> EventLoop<'s> {
 
     fn turn(&mut self, events: &Events) {
         self.read_clock();
-        let polled_ms = self.now_ms;
+        self.budget.refresh();
         let mut has_mail = false;
         for event in events {
             match event.token() {
                 WAKER => has_mail = true,
                 LISTENERS => self.acceptor.backlog = Backlog::Waiting,
-                Token(number) => {
-                    let connection = &mut self.connections[number];
-                    let failed = event.is_error() || event.is_write_closed();
-                    connection.hung_up |= failed || event.is_read_closed();
-                    connection.sent_urgent |= event.is_priority();
-                    connection.readable |= event.is_readable() || connection.hung_up;
-                    connection.blocked &= !(failed || event.is_writable());
-                    if !connection.account.is_waiting() {
-                        self.make_ready(number);
-                    }
-                }
+                TURNED_AWAY => self.acceptor.answer_turned_away(self.waiter.registry(), self.now_ms),
+                Token(number) => self.on_event(number, event),
             }
         }
         self.serve_ready();
         if self.acceptor.backlog == Backlog::Waiting {
-            self.acceptor.accept(self.number, self.cx.instance, self.control);
+            self.acceptor.accept(self.number, self.cx.instance, self.control, self.waiter.registry());
             has_mail = true;
         }
         if has_mail {
             self.read_mail();
         }
-        self.enforce_budget(polled_ms);
         if self.now_ms >= self.next_tick_ms {
             self.tick();
+        } else if self.budget.is_past_ceiling() && self.now_ms >= self.reviewed_ms + URGENT_REVIEW_MS {
+            self.review();
+        }
+        for (number, verdict) in self.budget.verdicts(has_mail, self.now_ms) {
+            self.end_wait(number, verdict);
         }
         if self.upkeep != Upkeep::Done || self.cx.has_urgent_upkeep() {
             self.keep_up();
+        }
+    }
+
+    #[inline]
+    fn on_event(&mut self, number: usize, event: &Event) {
+        let connection = &mut self.connections[number];
+        let failed = event.is_error() || event.is_write_closed();
+        connection.hung_up |= failed || event.is_read_closed();
+        connection.sent_urgent |= event.is_priority();
+        connection.readable |= event.is_readable() || connection.hung_up;
+        connection.blocked &= !(failed || event.is_writable());
+        match connection.account.waits_for() {
+            None if connection.status != Status::Parked => self.make_ready(number),
+            // It would not be read until its wait ends. A client that has only closed its side still wants its reply.
+            _ if event.is_error() => self.close(number),
+            None => self.make_ready(number),
+            Some(Purpose::ReadAhead) if !connection.wants_read_ahead() => self.stop_waiting(number),
+            Some(_) => {}
         }
     }
 
@@ -222,18 +239,9 @@ impl<'s> EventLoop<'s> {
         self.taking_part.clear();
         for &number in group {
             let connection = &mut self.connections[number];
-            if !(connection.wants_read() || connection.wants_read_ahead() && self.budget.has_spare()) {
-                continue;
-            }
-            let is_restrained = self.budget.restrains(&connection.account) && !connection.blocked;
-            if is_restrained && connection.input_must_grow() {
-                connection.status = Status::NeedsMemory;
-            } else if is_restrained && connection.input.capacity() == 0 {
-                connection.input.reserve_exact(FIRST_READ_BYTES);
-                self.taking_part.push(number);
-            } else {
-                let (needed, least_read) = (connection.session.needed(), connection.least_read());
-                self.buffers.make_room(&mut connection.input, needed, least_read);
+            if (connection.wants_read() || connection.wants_read_ahead())
+                && connection.prepare_read(&mut self.buffers, &mut self.budget)
+            {
                 self.taking_part.push(number);
             }
         }
@@ -269,15 +277,26 @@ impl<'s> EventLoop<'s> {
                 scouted_to += self.scout(&group[at..]);
             }
             let connection = &mut self.connections[number];
-            self.cx.is_over_budget = self.budget.restrains(&connection.account);
             bytes += connection.input.len();
+            if !connection.wants_execute() {
+                continue;
+            }
+            let is_refused = self.budget.refuses(&connection.account);
+            self.cx.reply_terms = self.budget.begin_replies(&connection.account, || connection.heap_bytes());
             connection.execute(&mut self.cx, &mut self.buffers, self.now_ms);
             bytes += connection.output.unsent_bytes();
+            if is_refused && !self.state.reply.take_refusal() {
+                self.budget.record(Loss::Refused, &connection.session.client, self.now_ms);
+            }
+            if connection.status == Status::NeedsMemory {
+                self.budget.deny_reply(&mut connection.account);
+            }
             // The next connection must find a large reply already counted.
             if connection.output.heap_bytes() > LARGE_OUTPUT_BYTES {
-                self.budget.update(connection, self.now_ms);
+                let held = connection.heap_bytes();
+                self.budget.update(number, &mut connection.account, held);
             }
-            self.state.reply_bytes.store(0, Relaxed);
+            self.state.reply.finish();
             if connection.status == Status::Shutdown {
                 self.control.stop();
             }
@@ -294,16 +313,19 @@ impl<'s> EventLoop<'s> {
     fn end_turn(&mut self, number: usize) {
         let connection = &mut self.connections[number];
         connection.queued = false;
-        let next = connection.end_turn(&mut self.buffers, self.budget.is_tight());
-        self.budget.update(connection, self.now_ms);
+        let next = connection.end_turn(&mut self.buffers, self.budget.is_short());
+        // Until now it held nothing, so it has kept nobody waiting.
+        let is_awaited = connection.account.counted() > 0 && connection.awaits_client();
+        connection.account.note_progress(is_awaited, self.now_ms);
+        let held = connection.heap_bytes();
+        self.budget.update(number, &mut connection.account, held);
         match next {
             Next::Event if !connection.wants_read_ahead() => {}
-            Next::Event if self.budget.has_spare() => self.make_ready(number),
-            Next::Event => self.read_ahead_put_off = true,
-            Next::Turn => self.make_ready(number),
+            Next::Event | Next::Turn => self.make_ready(number),
             Next::Memory => {
-                self.cx.counters.count(Counter::BudgetPauses);
-                self.budget.wait(number, &mut connection.account);
+                if let Some(verdict) = self.budget.wait(number, &mut connection.account, self.now_ms) {
+                    self.end_wait(number, verdict);
+                }
             }
             Next::Close => self.close(number),
         }
@@ -361,23 +383,56 @@ impl<'s> EventLoop<'s> {
         self.io.close(connection.socket);
     }
 
-    /// Connections are judged as of `polled_ms`, as nothing is known of what they have done since.
-    fn enforce_budget(&mut self, polled_ms: u64) {
-        let now_ms = self.now_ms;
-        for number in self.budget.offenders(&self.connections, now_ms) {
-            let connection = &self.connections[number];
-            if self.budget.must_close(&connection.account, polled_ms)
-                && !connection.session.client.is_spared.load(Relaxed)
-            {
-                let (id, bytes) = (connection.session.client.id, connection.heap_bytes());
-                log::debug!("closing connection {id}, which holds {bytes} bytes while connections are over budget");
-                self.cx.counters.count(Counter::BudgetCloses);
+    fn end_wait(&mut self, number: usize, verdict: Verdict) {
+        let connection = &mut self.connections[number];
+        match (self.budget.accept(number, &mut connection.account, verdict, self.now_ms), verdict) {
+            (Purpose::Reply, _) => connection.status = Status::Busy,
+            (_, Verdict::Refused) => self.refuse_input(number, Loss::Refused),
+            (_, Verdict::Admitted { .. }) => {}
+        }
+        self.make_ready(number);
+    }
+
+    /// For a connection that waited to read ahead, and whose client turns out to be reading.
+    fn stop_waiting(&mut self, number: usize) {
+        self.budget.leave_queue(number, &mut self.connections[number].account);
+        self.make_ready(number);
+    }
+
+    fn refuse_input(&mut self, number: usize, loss: Loss) {
+        let connection = &mut self.connections[number];
+        self.budget.leave_queue(number, &mut connection.account);
+        self.budget.record(loss, &connection.session.client, self.now_ms);
+        connection.refuse_input(&mut self.cx, &mut self.buffers);
+        let held = connection.heap_bytes();
+        self.budget.update(number, &mut connection.account, held);
+        self.make_ready(number);
+    }
+
+    /// Tells the budget who has stalled, and takes back the memory of those that it names.
+    fn review(&mut self) {
+        let (now_ms, mut reading) = (self.now_ms, Vec::new());
+        self.reviewed_ms = now_ms;
+        let holders = self.connections.iter_mut().filter(|(_, connection)| connection.account.counted() > 0);
+        let accounts = holders.map(|(number, connection)| {
+            let is_spared =
+                connection.account.counted() <= NEGLIGIBLE_BYTES || connection.session.client.is_spared.load(Relaxed);
+            let is_awaited = !is_spared && connection.check_on_client(now_ms);
+            let account = &connection.account;
+            if is_awaited && account.progress_ms() == now_ms && account.waits_for() == Some(Purpose::ReadAhead) {
+                reading.push(number);
+            }
+            (number, account, is_awaited)
+        });
+        let victims = self.budget.review(accounts, now_ms);
+        reading.into_iter().for_each(|number| self.stop_waiting(number));
+        for number in victims {
+            if self.connections[number].holds_mostly_input() {
+                self.refuse_input(number, Loss::Dropped);
+            } else {
+                self.budget.record(Loss::Closed, &self.connections[number].session.client, now_ms);
                 self.close(number);
             }
-        }
-        if let Some(number) = self.budget.next_to_resume(&mut self.connections, now_ms) {
-            self.connections[number].status = Status::Busy;
-            self.make_ready(number);
         }
     }
 
@@ -386,14 +441,16 @@ impl<'s> EventLoop<'s> {
         let is_new_second = now_ms / 1000 != self.next_tick_ms.saturating_sub(TICK_MS) / 1000;
         self.next_tick_ms = now_ms + TICK_MS;
         self.upkeep = Upkeep::Busy;
+        self.budget.tick();
+        if self.budget.wants_review() {
+            self.review();
+        }
+        self.acceptor.answer_turned_away(self.waiter.registry(), now_ms);
         if self.cx.tick() | self.buffers.release_unused() | crate::script::release_if_idle() {
             crate::sys::heap::trim();
         }
         if self.acceptor.backlog == Backlog::Stuck {
             self.acceptor.backlog = Backlog::Waiting;
-        }
-        if self.budget.has_spare() && std::mem::take(&mut self.read_ahead_put_off) {
-            self.numbers_of(Connection::wants_read_ahead).into_iter().for_each(|number| self.make_ready(number));
         }
         if let Some(timeout) = self.cx.instance.idle_timeout().filter(|_| is_new_second) {
             let is_idle = |connection: &Connection| {
@@ -401,6 +458,7 @@ impl<'s> EventLoop<'s> {
                     connection.session.client.last_active_ms.load(Relaxed).max(connection.account.progress_ms());
                 u128::from(now_ms.saturating_sub(active_ms)) > timeout.as_millis()
                     && connection.status != Status::Parked
+                    && connection.account.waits_for().is_none()
             };
             let idle = self.numbers_of(is_idle);
             self.cx.counters.add(Counter::IdleKicks, idle.len() as u64);

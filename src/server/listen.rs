@@ -5,11 +5,16 @@ use std::net::SocketAddr;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use rustix::io::Errno;
-use socket2::{Domain, SockAddr, Socket, Type};
+use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
 
 use crate::config::{Config, Endpoint};
+
+/// As Redis has it: a peer that has died is given up ten minutes after its last word.
+const KEEPALIVE: TcpKeepalive =
+    TcpKeepalive::new().with_time(Duration::from_secs(300)).with_interval(Duration::from_secs(100)).with_retries(3);
 
 pub struct Listener {
     pub socket: Socket,
@@ -72,7 +77,7 @@ fn open_tcp(address: &mut SocketAddr, is_first: bool, backlog: i32) -> io::Resul
     }
     // Accepted sockets inherit these.
     socket.set_tcp_nodelay(true)?;
-    socket.set_keepalive(true)?;
+    socket.set_tcp_keepalive(&KEEPALIVE)?;
     // Loopback has no congestion, but a system that defaults to BBR would still pace large replies.
     if address.ip().is_loopback()
         && let Err(error) = socket.set_tcp_congestion(b"reno")
@@ -99,4 +104,23 @@ fn open_unix(path: &Path, mode: u32, backlog: i32) -> io::Result<Socket> {
     std::fs::set_permissions(path, std::fs::Permissions::from_mode(mode))?;
     socket.listen(backlog)?;
     Ok(socket)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{Ipv4Addr, TcpStream};
+
+    use super::*;
+
+    #[test]
+    fn an_accepted_connection_is_probed_after_five_minutes() {
+        let mut address = (Ipv4Addr::LOCALHOST, 0).into();
+        let listener = open_tcp(&mut address, true, 1).unwrap();
+        listener.set_nonblocking(false).unwrap();
+        let _client = TcpStream::connect(address).unwrap();
+        let (socket, _) = listener.accept().unwrap();
+        assert!(socket.keepalive().unwrap());
+        let times = [socket.tcp_keepalive_time(), socket.tcp_keepalive_interval()].map(|time| time.unwrap().as_secs());
+        assert_eq!((times, socket.tcp_keepalive_retries().unwrap()), ([300, 100], 3));
+    }
 }

@@ -20,6 +20,7 @@ use std::thread::JoinHandle;
 
 use mio::{Poll, Waker};
 
+use crate::clock::Clock;
 use crate::config::{Config, Endpoint};
 use crate::instance::Instance;
 use crate::mailbox::Mailbox;
@@ -33,6 +34,7 @@ pub struct Control {
     /// For refusing connections when there is no other descriptor. Loops accept under the read lock,
     /// so that none takes its place while it is given up.
     spare_descriptor: RwLock<Option<OwnedFd>>,
+    budget: budget::Shared,
 }
 
 impl Control {
@@ -55,10 +57,16 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn bind(mut config: Config) -> std::io::Result<Self> {
+    pub fn bind(config: Config) -> std::io::Result<Self> {
+        Self::bind_with(config, Clock::default())
+    }
+
+    /// For tests, which move the time themselves.
+    pub fn bind_with(mut config: Config, clock: Clock) -> std::io::Result<Self> {
         let ios = io::open_all(&mut config)?;
         let listeners = listen::open_all(&mut config)?;
-        Ok(Self { instance: Arc::new(Instance::new(config)), listeners, ios })
+        let options = config.store_options();
+        Ok(Self { instance: Arc::new(Instance::with(config, &options, clock)), listeners, ios })
     }
 
     pub fn instance(&self) -> &Arc<Instance> {
@@ -72,7 +80,8 @@ impl Server {
             mailbox.set_waker(Waker::new(poll.registry(), event_loop::WAKER)?);
         }
         let spare_descriptor = RwLock::new(accept::spare_descriptor());
-        let control = Arc::new(Control { stopping: AtomicBool::new(false), mailboxes, spare_descriptor });
+        let budget = budget::Shared::new(mailboxes.len());
+        let control = Arc::new(Control { stopping: AtomicBool::new(false), mailboxes, spare_descriptor, budget });
         let mut running = Running { instance: self.instance, control, threads: Vec::new() };
         for (number, ((poll, listeners), io)) in polls.into_iter().zip(self.listeners).zip(self.ios).enumerate() {
             let (instance, control) = (Arc::clone(&running.instance), Arc::clone(&running.control));

@@ -11,5 +11,6 @@ pub mod lua;
 pub mod prefetch;
 pub mod ring;
 pub mod slot;
+pub mod socket;
 pub mod sync;
 pub mod table;

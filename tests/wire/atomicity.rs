@@ -113,7 +113,7 @@ fn a_script_that_runs_out_of_lua_memory_is_undone() {
 #[test]
 fn a_script_whose_reply_is_too_large_is_undone() {
     let ending = "local reply = {('x'):rep(1e5)} for i = 2, 500 do reply[i] = reply[1] end return reply";
-    assert_undone(&[], REPLY_TOO_LARGE, |client, writes| script(client, writes, ending));
+    assert_undone(&["--connection-memory", "12"], REPLY_TOO_LARGE, |client, writes| script(client, writes, ending));
 }
 
 #[test]
@@ -133,7 +133,9 @@ fn a_transaction_that_finds_no_room_is_undone() {
 fn a_transaction_whose_reply_is_too_large_is_undone() {
     let bitfield = format!("BITFIELD bits SET u8 0 1{}", " GET u8 0".repeat(100));
     let ending = [&["SETRANGE filler 100000 x"][..], &["GET filler"; 500], &[&bitfield]].concat();
-    assert_undone(&[], REPLY_TOO_LARGE, |client, writes| client.transaction(&[writes, &ending].concat()));
+    assert_undone(&["--connection-memory", "12"], REPLY_TOO_LARGE, |client, writes| {
+        client.transaction(&[writes, &ending].concat())
+    });
 }
 
 #[test]

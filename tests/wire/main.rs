@@ -25,6 +25,7 @@ mod saves;
 mod scripts;
 mod server;
 mod several_loops;
+mod slow_clients;
 mod slow_log;
 mod soak;
 mod text;

@@ -1,6 +1,6 @@
 //! Whatever other clients do, memory stays bounded and a bystander gets right answers.
 //!
-//! Each case runs the real binary, with a full cache of 64 MiB. `--nocapture` shows the figures.
+//! Each case runs the real binary, with a full cache of 64 MiB and 40 MiB for connections. `--nocapture` shows the figures.
 
 use std::io::{ErrorKind, Write};
 use std::net::{SocketAddr, TcpStream};
@@ -9,7 +9,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use ostia::instance::{available_memory_under, default_budget};
+use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit, setrlimit};
 
 use crate::support::Client;
 use crate::support::client::{Resp, resp_command};
@@ -20,7 +21,7 @@ const MAX_RESIDENT_BYTES: usize = 160 << 20;
 const LARGE_BYTES: usize = 500_000;
 
 /// These tests use many sockets, so they take turns.
-fn room_for_sockets() -> MutexGuard<'static, ()> {
+pub fn room_for_sockets() -> MutexGuard<'static, ()> {
     static TURN: Mutex<()> = Mutex::new(());
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).expect("the soft limit can be raised");
@@ -48,12 +49,12 @@ fn send_without_reading(address: SocketAddr, connections: usize, bytes: &[u8]) -
 
 /// `misbehave` returns the connections that it leaves open.
 fn survives(case: &str, misbehave: impl FnOnce(SocketAddr) -> Vec<TcpStream> + Send) {
-    survives_within(MAX_RESIDENT_BYTES, case, misbehave);
+    survives_with(40, case, misbehave);
 }
 
-fn survives_within(max_bytes: usize, case: &str, misbehave: impl FnOnce(SocketAddr) -> Vec<TcpStream> + Send) {
+fn survives_with(budget_mib: usize, case: &str, misbehave: impl FnOnce(SocketAddr) -> Vec<TcpStream> + Send) {
     let _turn = room_for_sockets();
-    let server = Program::start(&mut ostia(&["-m", "64", "-c", "2000"]));
+    let server = Program::start(&mut ostia(&["-m", "64", "--connection-memory", &budget_mib.to_string()]));
     let (address, mut text, mut resp) = (server.addresses()[0], server.connect(), server.connect());
     let large = vec![b'v'; LARGE_BYTES];
     for key in (0..150).map(|number| format!("filler{number}")).chain(["large".into()]) {
@@ -88,7 +89,7 @@ fn survives_within(max_bytes: usize, case: &str, misbehave: impl FnOnce(SocketAd
 
     let peak = server.memory_bytes("VmHWM");
     println!("{case}: peak {} MiB; slowest small {slowest_small:.1?}, large {slowest_large:.1?}", peak >> 20);
-    assert!(peak < max_bytes, "{case}: {peak} bytes were resident");
+    assert!(peak < MAX_RESIDENT_BYTES, "{case}: {peak} bytes were resident");
     assert_eq!(resp.call(&["STRLEN", "large"]), Resp::Int(LARGE_BYTES as i64), "{case}");
     drop(left_open);
     eventually(|| text.stat("curr_connections") == 2 && text.stat("conn_bytes") == 0);
@@ -110,14 +111,12 @@ fn clients_that_ask_for_a_large_value_and_never_read() {
 
 #[test]
 fn clients_that_ask_for_30_mb_at_one_instant_and_never_read() {
-    // Each of the two loops may be building a reply of up to the value limit on top.
-    let max_bytes = MAX_RESIDENT_BYTES + 2 * (16 << 20);
     let cases = [
         ("RESP multi-gets", resp_command(&[&["MGET"][..], &["large"; 60]].concat()).repeat(10)),
         ("RESP transactions", format!("MULTI\r\n{}EXEC\r\n", "GET large\r\n".repeat(60)).repeat(10).into()),
     ];
     for (case, requests) in cases {
-        survives_within(max_bytes, case, |address| send_without_reading(address, 200, &requests));
+        survives(case, |address| send_without_reading(address, 200, &requests));
     }
 }
 
@@ -131,6 +130,36 @@ fn uploads_that_stall_halfway() {
     for (case, request) in cases {
         survives(case, |address| send_without_reading(address, 1000, &request[..request.len() / 2]));
     }
+}
+
+#[test]
+fn the_default_budget_fits_a_cgroup_of_192_mib() {
+    let root = tempfile::tempdir().unwrap();
+    let files = [
+        ("proc/meminfo", "MemTotal: 16000000 kB\n"),
+        ("proc/self/cgroup", "0::/pod/cache\n"),
+        ("proc/self/mountinfo", "30 24 0:26 / /sys/fs/cgroup rw - cgroup2 cgroup2 rw\n"),
+        ("sys/fs/cgroup/pod/memory.max", "201326592\n"),
+        ("sys/fs/cgroup/pod/cache/memory.max", "max\n"),
+    ];
+    for (path, text) in files.map(|(name, text)| (root.path().join(name), text)) {
+        std::fs::create_dir_all(path.parent().unwrap()).and_then(|()| std::fs::write(path, text)).unwrap();
+    }
+    let budget_mib = default_budget(available_memory_under(root.path()), 64 << 20, 16 << 20) >> 20;
+    let upload = resp_command(&[&b"SET"[..], b"k", &[b'v'; 1_000_000]]);
+    survives_with(budget_mib, "uploads and gets in a cgroup", |address| {
+        let mut sockets = send_without_reading(address, 500, &upload[..900_000]);
+        sockets.extend(send_without_reading(address, 200, &b"get large\r\n".repeat(1000)));
+        sockets
+    });
+}
+
+#[test]
+fn a_crowd_that_asks_for_small_values_and_never_reads() {
+    survives("small gets", |address| {
+        assert_eq!(Client::connect(address).call(&["SET", "medium", &"v".repeat(30_000)]), Resp::ok());
+        send_without_reading(address, 300, &b"get medium\r\n".repeat(2000))
+    });
 }
 
 #[test]
@@ -204,10 +233,29 @@ fn an_idle_connection_costs_at_most_400_bytes() {
 }
 
 #[test]
-fn out_of_file_descriptors_it_refuses_rests_and_recovers() {
+fn the_connection_limit_is_ten_thousand_or_what_the_descriptors_allow() {
+    let allowed = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
+    let usual = Program::start(&mut ostia(&[])).connect().stat("max_connections");
+    assert!(usual == 10_000 || allowed < 10_200 && usual > allowed - 200, "{usual} with {allowed} descriptors");
+
     let mut limited = Command::new("sh");
-    limited.args(["-c", "ulimit -n 64 && exec \"$0\" -p 0 -t 2", env!("CARGO_BIN_EXE_ostia")]);
-    let server = Program::start(&mut limited);
+    limited.args(["-c", "ulimit -n 200 && exec \"$0\" -p 0 -t 2 -c 500", env!("CARGO_BIN_EXE_ostia")]);
+    // The superuser may raise even the hard limit.
+    let server = Program::start(limited.env_clear());
+    let mut first = server.connect();
+    let limit = first.stat("max_connections") as usize;
+    assert!(limit == 500 || limit < 200 && server.start_up.contains("ulimit -n"), "{limit}: {}", server.start_up);
+    let _turn = room_for_sockets();
+    let _others = server.connect_in_turn(limit - 1);
+    server.connect().send("PING\r\n").expect("-ERR max number of clients reached\r\n");
+}
+
+#[test]
+fn out_of_file_descriptors_it_refuses_rests_and_recovers() {
+    let server = Program::start(&mut ostia(&[]));
+    // Lowered after the start, when the server would have lowered its own limit to fit.
+    let few = Rlimit { current: Some(64), maximum: Some(64) };
+    prlimit(Some(Pid::from_child(&server.child)), Resource::Nofile, few).expect("it is our child");
     let mut bystander = server.connect();
     assert_eq!(bystander.ask("mn"), "MN");
     let crowd: Vec<Client> = (0..100).map(|_| server.connect()).collect();

@@ -135,7 +135,7 @@ fn listings_have_every_lasting_key_while_tables_split() {
 #[test]
 fn what_is_past_a_limit_is_refused_and_the_connection_goes_on() {
     const TOO_LARGE: &str = "ERR string exceeds maximum allowed size";
-    let server = TestServer::with(|config| config.memory_limit = 8 << 20);
+    let server = TestServer::with(|config| (config.memory_limit, config.connection_memory) = (8 << 20, Some(20 << 20)));
     let mut client = server.connect();
     let (largest, long_key) = ("v".repeat(2 << 20), "k".repeat(65_537));
     assert_eq!(client.call(&["SET", "k", &largest]), Resp::ok());
@@ -164,7 +164,7 @@ fn what_is_past_a_limit_is_refused_and_the_connection_goes_on() {
 
 #[test]
 fn many_small_replies_of_a_transaction_stay_within_the_budget() {
-    let server = TestServer::with(|config| config.memory_limit = 8 << 20);
+    let server = TestServer::with(|config| (config.memory_limit, config.connection_memory) = (8 << 20, Some(12 << 20)));
     let (mut client, key) = (server.connect(), "k".repeat(60_000));
     client.call(&["SET", &key, "v"]);
     let commands = [&["RANDOMKEY"; 500][..], &["INCRBYFLOAT f 1e4000", "INCR n"]].concat();

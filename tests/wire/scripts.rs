@@ -168,7 +168,7 @@ fn strings_that_lua_hashes_alike_do_not_outlast_the_time_limit() {
 
 #[test]
 fn oversized_things_are_errors() {
-    let server = TestServer::start();
+    let server = TestServer::with(|config| config.connection_memory = Some(40 << 20));
     let mut client = server.connect();
     let scripts = [
         "local t = {} t[1] = t return t".into(),

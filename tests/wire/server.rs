@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::Duration;
 
+use ostia::clock::{Clock, Now};
 use ostia::config::{Config, Endpoint, Listen, Speaks};
 use ostia::mailbox::Message;
 use ostia::server::Server;
@@ -250,8 +251,6 @@ fn a_listing_within_the_budget_waits_for_its_reader_and_a_larger_one_is_refused(
     let push = [vec!["RPUSH", &key], vec!["x"; 110_000]].concat();
     assert_eq!(server.connect().call(&push), Resp::Int(110_000));
     client.send(format!("alist_gets {key}\r\n")).expect(format!("VALUE {key} 0 6\r\n110000\r\n"));
-    // Longer than a connection may stall while the budget is exceeded.
-    thread::sleep(Duration::from_millis(500));
     let listing = format!("VALUE {key} 0 1\r\nx\r\n").repeat(110_000) + "END\r\n";
     assert!(client.bytes(listing.len()) == listing.as_bytes());
     assert_eq!(server.connect().call(&push), Resp::Int(220_000));
@@ -269,6 +268,45 @@ fn connections_over_the_limit_are_refused_until_there_is_room() {
     clients.pop();
     eventually(|| server.running.instance().connections() == 1);
     assert_eq!(server.stat("rejected_connections"), 1);
+}
+
+#[test]
+fn a_client_past_the_limit_is_refused_in_its_own_protocol() {
+    const REDIS: &str = "-ERR max number of clients reached\r\n";
+    let resp_only = Listen { speaks: Speaks::Resp, ..Listen::loopback(0) };
+    let config = Config { listen: vec![Listen::loopback(0), resp_only], max_connections: 1, ..Config::default() };
+    // The clock stands still, so a client has all the time that it needs to speak.
+    let running = Server::bind_with(config, Clock::manual(Now::at(1000))).and_then(Server::start).unwrap();
+    let [shared, resp] = running.addresses().collect::<Vec<_>>()[..] else { panic!("it has two ports") };
+    let mut first = Client::connect(shared);
+    assert_eq!(first.ask("mn"), "MN");
+    let cases = [
+        (resp, "", REDIS),
+        (shared, "*1\r\n$4\r\nPING\r\n", REDIS),
+        (shared, "PING\r\n", REDIS),
+        (shared, "get k\r\n", "ERROR Too many open connections\r\n"),
+    ];
+    for (refused, (address, request, reply)) in (1..).zip(cases) {
+        let mut client = Client::connect(address);
+        eventually(|| first.stat("rejected_connections") == refused);
+        client.send(request).expect(reply).expect_closed();
+    }
+}
+
+#[test]
+fn a_connection_that_waits_is_closed_when_its_client_resets_it() {
+    let config = Config { listen: vec![Listen::loopback(0)], connection_memory: Some(8 << 20), ..Config::default() };
+    let running = Server::bind_with(config, Clock::manual(Now::at(1000))).and_then(Server::start).unwrap();
+    let mut clients = [(); 3].map(|()| Client::connect(running.addresses().next().unwrap()));
+    let start = &resp_command(&["SET", "k", &"v".repeat(6_000_000)])[..100_000];
+    clients[1].send(start);
+    eventually(|| clients[0].stat("conn_bytes") > 6_000_000);
+    clients[2].send(&start[..20_000]);
+    eventually(|| clients[0].stat("conn_budget_pauses") == 1);
+    let [mut observer, _holder, waiting] = clients;
+    socket2::SockRef::from(waiting.stream()).set_linger(Some(Duration::ZERO)).unwrap();
+    drop(waiting);
+    eventually(|| observer.stat("curr_connections") == 2);
 }
 
 #[test]

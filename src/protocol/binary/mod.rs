@@ -38,6 +38,10 @@ impl Protocol for Binary {
         (!request.key.is_empty() && request.operation != Operation::Stat).then_some(request.key)
     }
 
+    fn sends_value(request: &Request) -> bool {
+        matches!(request.operation, Operation::Get { with_value: true, .. })
+    }
+
     #[inline(always)]
     fn is_quick(request: &Request) -> bool {
         matches!(request.operation, Operation::Get { .. } | Operation::Store(Mode::Set) | Operation::Noop)

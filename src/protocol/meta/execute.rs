@@ -38,7 +38,11 @@ impl Request<'_> {
         };
         // The driver has asked this only of the key as it was sent.
         let key = cx.key(&decoded[..len]);
-        if cx.must_wait_for(&key) { Flow::WaitForMemory } else { self.run(&key, flags, cx, out) }
+        if self.sends_value() && cx.must_wait_for(&key, out) {
+            Flow::WaitForMemory
+        } else {
+            self.run(&key, flags, cx, out)
+        }
     }
 
     #[cold]

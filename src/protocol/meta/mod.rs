@@ -29,6 +29,10 @@ pub struct Request<'a> {
 }
 
 impl Request<'_> {
+    pub fn sends_value(&self) -> bool {
+        self.command == Command::Get && { self.flags }.any(|flag| flag.starts_with(b"v"))
+    }
+
     /// Whether it can neither change an item's value or expiry, nor create one.
     pub fn only_reads(&self) -> bool {
         matches!(self.command, Command::Get | Command::Debug) && !{ self.flags }.any(|flag| b"NT".contains(&flag[0]))

@@ -45,9 +45,6 @@ impl<'c, 's> Call<'c, 's> {
     pub fn dispatch(&mut self, named: Option<&'static Command>, args: Args, key: Option<&Key>) {
         match resolve(named, args) {
             Ok(command) if self.state.is_queueing() && command.role != Role::Control => self.queue(command, args),
-            Ok(command) if self.cx.is_over_budget && self.may_reply_at_length(command, args) => {
-                self.flow = Flow::WaitForMemory
-            }
             Ok(command) => _ = self.answer(command, |call| call.run_handler(args, key)),
             // A web page can make a browser post commands to a loopback port.
             Err(_) if is(args[0], "post") || is(args[0], "host:") => self.flow = Flow::Close,
@@ -105,7 +102,7 @@ impl<'c, 's> Call<'c, 's> {
                 self.cx.await_room();
                 self.flow = Flow::Park;
             }
-            ErrorKind::Budget if self.cx.is_over_budget => self.flow = Flow::WaitForMemory,
+            ErrorKind::Budget if self.out.budget.waits() => self.flow = Flow::WaitForMemory,
             _ => {
                 self.count_call();
                 self.cx.counters.add_to_command(self.command.id, CommandCounter::Failed, 1);

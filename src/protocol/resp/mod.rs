@@ -7,6 +7,7 @@ mod call;
 mod commands;
 mod error;
 mod inline;
+mod limits;
 mod lookup;
 mod parse;
 mod reply;
@@ -24,6 +25,7 @@ pub use table::COMMANDS;
 use std::sync::atomic::Ordering::Relaxed;
 
 use call::Call;
+use limits::request_limit;
 use transaction::Transaction;
 
 use super::driver::{Flow, Parsed, Protocol, Resume};
@@ -32,13 +34,6 @@ use super::pause::Pausable;
 use crate::command::Context;
 use crate::instance::{Client, Counter, Held};
 use crate::store::Key;
-
-/// What a request or a transaction may hold besides one value of the largest size.
-const REQUEST_MARGIN_BYTES: usize = 8 << 20;
-
-fn request_limit(cx: &Context) -> usize {
-    cx.instance.store.value_limit() + REQUEST_MARGIN_BYTES
-}
 
 /// What `CLIENT REPLY` has asked for.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]

@@ -8,7 +8,10 @@ use super::lookup::{Command, find};
 use crate::command::number;
 use crate::protocol::driver::{Parsed, Resume};
 
-const MAX_ARGUMENTS: usize = 1 << 20;
+/// As in Redis, announcing more is taken for a broken stream.
+const MAX_ARGUMENTS: usize = i32::MAX as usize;
+/// Running a request takes memory for each argument, however short. So each counts as at least this much.
+pub(super) const ARGUMENT_BYTES: usize = 32;
 const MAX_INLINE_BYTES: usize = 64 << 10;
 /// No setting allows a longer argument, so announcing one is taken for a broken stream.
 pub(super) const MAX_BULK_BYTES: usize = 512 << 20;
@@ -170,15 +173,28 @@ fn bulk_header(input: &[u8]) -> Result<(usize, &[u8]), Stop> {
     }
 }
 
-fn array<'a>(input: &'a [u8], resume: &mut Resume, limit: usize) -> Result<(Request<'a>, usize), Stop> {
+/// The number of arguments, and where the first starts.
+#[inline(always)]
+fn array_header(input: &[u8]) -> Result<(usize, usize), Stop> {
     let (count, body) = match short_header(b'*', input) {
         Some(short) => short,
         None => header(input, Fault::ArrayLength).map(|(count, body)| (count.max(0) as usize, body))?,
     };
-    if count > MAX_ARGUMENTS {
-        return Err(Stop::Broken(Fault::ArrayLength));
-    }
-    let start = input.len() - body.len();
+    if count > MAX_ARGUMENTS { Err(Stop::Broken(Fault::ArrayLength)) } else { Ok((count, input.len() - body.len())) }
+}
+
+/// For giving up an incomplete request: the length of its whole arguments, and how many others there are.
+pub(super) fn cut_short(input: &[u8]) -> Option<(usize, u32)> {
+    let mut resume = Resume::default();
+    let (count, _) = input.starts_with(b"*").then(|| array_header(input))?.ok()?;
+    let is_short = matches!(array(input, &mut resume, usize::MAX), Err(Stop::Short(_)));
+    // With no argument but its name it is small, and may be the `EXEC` that has to end a transaction.
+    (is_short && count > 1).then_some((resume.offset, (count - resume.count) as u32))
+}
+
+fn array<'a>(input: &'a [u8], resume: &mut Resume, limit: usize) -> Result<(Request<'a>, usize), Stop> {
+    let (count, start) = array_header(input)?;
+    let limit = if count > limit / ARGUMENT_BYTES { 0 } else { limit };
     let mut end = resume.offset.max(start);
     for seen in resume.count..count {
         *resume = Resume { offset: end, count: seen };
@@ -231,7 +247,7 @@ mod tests {
             Request::Skipped | Request::Empty => "nothing".into(),
             Request::Broken(fault) => format!("{fault:?}"),
         };
-        let outcome = (1..=input.len()).find_map(|len| match parse(&input[..len], &mut resume, || 100) {
+        let outcome = (1..=input.len()).find_map(|len| match parse(&input[..len], &mut resume, || 160) {
             Parsed::Complete { request, consumed } => Some(format!("{} in {consumed}", describe(request))),
             Parsed::Incomplete { .. } => None,
         });
@@ -240,7 +256,7 @@ mod tests {
 
     #[test]
     fn requests_are_framed_however_they_arrive() {
-        let cases: [(&[u8], &str); 15] = [
+        let cases: [(&[u8], &str); 16] = [
             (b"*2\r\n$3\r\nGeT\r\n$1\r\nk\r\n", "get k in 20"),
             (b"*3\r\n$3\r\nSET\r\n$0\r\n\r\n$2\r\n\r\n\r\n", r"set  \r\n in 27"),
             (b"*2\r\n$4\r\nECHO\r\n$10\r\n0123456789\r\n", "<ECHO><0123456789> in 31"),
@@ -249,7 +265,8 @@ mod tests {
             (b"PING\r\n", r"inline PING\r in 6"),
             (b"*2\r\n$3\r\nGET\r\n$1\r\nk\r", "incomplete"),
             (b"*5\r\n$1\r\na\r\n$200\r\n", "skip 3 in 219"),
-            (b"*1048577\r\n", "ArrayLength in 10"),
+            (b"*6\r\n$1\r\n", "skip 5 in 11"),
+            (b"*2147483648\r\n", "ArrayLength in 13"),
             (b"*\n", "ArrayLength in 2"),
             (b"*111111111111111111111111", "ArrayLength in 23"),
             (b"*1\r\n$-1\r\n", "BulkLength in 9"),

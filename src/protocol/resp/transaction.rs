@@ -1,22 +1,23 @@
 //! `MULTI`, `EXEC` and `WATCH`. A transaction runs with all its keys locked, and is undone if it meets a limit of ours.
 
+use super::Resp;
 use super::call::{Args, Call, Words};
 use super::commands::keys::database;
 use super::error::{ErrorKind, Outcome};
+use super::limits::{request_limit, transaction_limit};
 use super::lookup::{Command, KeySpec, Role};
-use super::parse::Bulks;
+use super::parse::{ARGUMENT_BYTES, Bulks};
 use super::reply::append_bulk;
-use super::{Resp, request_limit};
 use crate::command::{Context, Keys, keys};
 use crate::store::{Halt, Scope, Watch};
 
-const MAX_QUEUED: usize = 1 << 20;
 const MAX_WATCHES: usize = 1 << 16;
 /// A watch here and its record in the shard.
 const WATCH_BYTES: usize = 80;
 const BULK_FRAMING_BYTES: usize = "$536870912\r\n\r\n".len();
 /// Past this size the queue grows in small steps.
 const DOUBLING_BYTES: usize = 1 << 20;
+const DROPPED: &str = "EXECABORT Transaction discarded because of: it exceeds the memory budget for connections";
 
 #[derive(Default, PartialEq, Eq)]
 enum Stage {
@@ -25,6 +26,8 @@ enum Stage {
     Queueing,
     /// A command was refused, so nothing more is kept and `EXEC` will fail.
     Doomed,
+    /// As `Doomed`, because its memory was taken back.
+    Dropped,
 }
 
 #[derive(Default)]
@@ -88,6 +91,13 @@ impl Resp {
         }
     }
 
+    /// Frees the queued commands, and returns whether there were any.
+    pub(super) fn drop_transaction(&mut self) -> bool {
+        let Some(transaction) = self.transaction.as_mut().filter(|open| !open.queue.is_empty()) else { return false };
+        (transaction.stage, transaction.queue, transaction.words) = (Stage::Dropped, Vec::new(), Vec::new());
+        true
+    }
+
     pub(super) fn end_transaction(&mut self, cx: &mut Context) {
         if let Some(transaction) = self.transaction.take() {
             keys::unwatch(cx, transaction.watches);
@@ -96,16 +106,6 @@ impl Resp {
 }
 
 impl Call<'_, '_> {
-    /// Whether a command, or the transaction that it runs, had better wait until connections have memory to spare.
-    #[cold]
-    pub(super) fn may_reply_at_length(&mut self, command: &'static Command, args: Args) -> bool {
-        let keys = match self.state.transaction.as_ref().filter(|_| command.name == "exec") {
-            Some(transaction) => transaction.keys(self.cx).0,
-            None => command.keys.among(args).map(|key| self.cx.key(key)).collect(),
-        };
-        self.cx.hold_much(&keys)
-    }
-
     pub(super) fn queue(&mut self, command: &'static Command, args: Args) {
         let transaction = self.state.transaction.get_or_insert_default();
         let added = args.iter().map(|arg| arg.len()).sum::<usize>();
@@ -113,7 +113,7 @@ impl Call<'_, '_> {
         if command.role == Role::Alone {
             return self.reject(Some(command), "ERR Command not allowed inside a transaction".into());
         }
-        if transaction.queue.len() == MAX_QUEUED || bytes > request_limit(self.cx) {
+        if bytes > transaction_limit(self.cx) || transaction.queue.len() * ARGUMENT_BYTES >= request_limit(self.cx) {
             return self.reject(Some(command), "ERR transaction exceeds maximum allowed size".into());
         }
         if transaction.stage == Stage::Queueing {
@@ -148,7 +148,8 @@ pub fn exec(call: &mut Call, _: Args) -> Outcome {
     };
     let outcome = run(call, &transaction);
     let runs_again = outcome.as_ref().is_err_and(|error| {
-        error.kind == ErrorKind::Halted(Halt::Postponed) || error.kind == ErrorKind::Budget && call.cx.is_over_budget
+        error.kind == ErrorKind::Halted(Halt::Postponed)
+            || error.kind == ErrorKind::Budget && call.out.budget.may_wait()
     });
     call.state.transaction = Some(transaction);
     if !runs_again {
@@ -158,8 +159,10 @@ pub fn exec(call: &mut Call, _: Args) -> Outcome {
 }
 
 fn run(call: &mut Call, transaction: &Transaction) -> Outcome {
-    if transaction.stage == Stage::Doomed {
-        return Err("EXECABORT Transaction discarded because of previous errors.".into());
+    match transaction.stage {
+        Stage::Doomed => return Err("EXECABORT Transaction discarded because of previous errors.".into()),
+        Stage::Dropped => return Err(DROPPED.into()),
+        Stage::Watching | Stage::Queueing => {}
     }
     let (mut keys, reaches_everything) = transaction.keys(call.cx);
     transaction.watches.iter().for_each(|watch| keys.push(watch.key()));

@@ -133,12 +133,13 @@ impl Command {
             Self::At => element_at(key, words.integer()?, cx, reply),
             Self::Peek(end) => element_at(key, if end == End::Head { 0 } else { -1 }, cx, reply),
             Self::Pop(end) => {
+                let mut sent = Ok(());
                 let send = |list: List, range| {
-                    list.range(range).for_each(|element| reply.value(element.value));
-                    true
+                    sent = list.range(range).try_for_each(|element| reply.stored(element.value));
+                    sent.is_ok()
                 };
                 list::pop(cx, key, (end, 1), AFTER, send).map_err(end_if_missing)?;
-                reply.end()
+                sent.and_then(|()| reply.end())
             }
             Self::Length => reply.number(list::read(cx, key)?.len()),
             Self::IsEmpty => reply.truth(list::read(cx, key)?.is_empty()),
@@ -170,7 +171,7 @@ fn add(key: &Key, value: &[u8], steps: &Steps, cx: &mut Context, reply: &mut Rep
 fn element_at(key: &Key, index: i64, cx: &mut Context, reply: &mut Reply) -> Result<(), Fault> {
     let list = list::read(cx, key).map_err(end_if_missing)?;
     if let Some(element) = list::resolve(index, list.len()).and_then(|index| list.get(index)) {
-        reply.value(element.value);
+        reply.stored(element.value)?;
     }
     reply.end()
 }

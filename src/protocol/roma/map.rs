@@ -72,7 +72,7 @@ impl Command {
             }
             Self::Get => {
                 if let Some(value) = map::read(cx, key, Types::Maps).map_err(end_if_missing)?.get(field) {
-                    reply.value(value);
+                    reply.stored(value)?;
                 }
                 reply.end()
             }

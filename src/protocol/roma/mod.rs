@@ -141,16 +141,23 @@ impl<'a> Request<'a> {
 
     pub fn execute(&self, key: Option<&Key>, cx: &mut Context, client: &Client, out: &mut Vec<u8>) -> Flow {
         let shown_key = if matches!(self.command, Command::List(_)) { self.key } else { hash_name::cut(self.key) };
-        let answer = |cx: &mut Context, out: &mut Vec<u8>| {
+        let (start, mut waits) = (out.len(), false);
+        let mut answer = |cx: &mut Context, out: &mut Vec<u8>| {
             let mut reply = Reply::new(out, shown_key, cx.reply_budget());
-            if let Err(fault) = self.run(key, cx, client, &mut reply) {
+            let outcome = self.run(key, cx, client, &mut reply);
+            waits = outcome == Err(Fault::OverBudget) && cx.reply_budget().waits();
+            if let Err(fault) = outcome {
                 reply.fail(fault, self.command);
             }
         };
-        let (start, mut flow) = (out.len(), Flow::Next);
+        let mut flow = Flow::Next;
         match key {
             Some(key) => flow = with_key(cx, key, out, answer),
             None => answer(cx, out),
+        }
+        if waits && flow == Flow::Next {
+            out.truncate(start);
+            return Flow::WaitForMemory;
         }
         count_if_error(&out[start..], cx);
         flow

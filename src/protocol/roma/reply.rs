@@ -16,6 +16,8 @@ const CRLF: &[u8] = b"\r\n";
 pub enum Fault {
     Line(&'static [u8]),
     Refused(Refusal),
+    /// Connections have no memory for the reply, which waiting may cure.
+    OverBudget,
 }
 
 impl From<Refusal> for Fault {
@@ -32,8 +34,7 @@ pub fn end_if_missing(refusal: Refusal) -> Fault {
 
 #[inline]
 fn check_len(budget: ReplyBudget, len: usize) -> Result<(), Fault> {
-    const LINE: &[u8] = b"SERVER_ERROR reply too large for the connection memory; ask for less\r\n";
-    if budget.allows(len) { Ok(()) } else { Err(Fault::Line(LINE)) }
+    if budget.allows(len) { Ok(()) } else { Err(Fault::OverBudget) }
 }
 
 pub struct Reply<'a> {
@@ -91,6 +92,14 @@ impl<'a> Reply<'a> {
         self.out.extend_from_slice(b" 0 ");
         number::append(self.out, len);
         self.out.extend_from_slice(CRLF);
+    }
+
+    /// As [`Self::value`], for one that may be large.
+    #[inline]
+    pub fn stored(&mut self, value: Stored) -> Result<(), Fault> {
+        check_len(self.budget, self.out.len() + value.len())?;
+        self.value(value);
+        Ok(())
     }
 
     /// A `VALUE` line and its data block.
@@ -163,6 +172,7 @@ impl<'a> Reply<'a> {
     pub fn fail(self, fault: Fault, command: Command) {
         let line: &[u8] = match (fault, command) {
             (Fault::Line(line), _) => line,
+            (Fault::OverBudget, _) => b"SERVER_ERROR reply too large for the connection memory; ask for less\r\n",
             (Fault::Refused(Refusal::Missing), _) => NOT_FOUND,
             (Fault::Refused(Refusal::NoRoom), _) => NO_ROOM,
             (Fault::Refused(Refusal::TooLarge), _) => TOO_LARGE,

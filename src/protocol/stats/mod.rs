@@ -51,6 +51,7 @@ const COUNTERS: &[(&str, Counter)] = &[
     ("listen_disabled_num", Counter::AcceptPauses),
     ("conn_yields", Counter::Yields),
     ("conn_budget_pauses", Counter::BudgetPauses),
+    ("conn_budget_refusals", Counter::BudgetRefusals),
     ("conn_budget_closes", Counter::BudgetCloses),
 ];
 
@@ -111,7 +112,7 @@ fn general(cx: &mut Context, report: &mut Report) {
     report.add("cmd_touch", totals[Counter::TouchHits] + totals[Counter::TouchMisses]);
     COUNTERS.iter().for_each(|&(name, counter)| report.add(name, totals[counter]));
     report.add("conn_budget_bytes", instance.connection_budget());
-    report.add("conn_bytes", instance.connection_bytes.load(Relaxed));
+    report.add("conn_bytes", instance.connection_memory());
     report.add("longest_turn_us", totals[Peak::TurnUs]);
     report.add("longest_upkeep_us", totals[Peak::UpkeepUs]);
     report.add("slow_requests", instance.insight.slow_log.total());

@@ -20,6 +20,8 @@ use crate::store::{Item, SizeClass};
 
 /// A turn ends with the shard in which it passes this many keys.
 const KEYS_PER_TURN: usize = 1024;
+/// About what a turn writes.
+const TURN_BYTES: usize = 256 * KEYS_PER_TURN;
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -102,7 +104,8 @@ pub(super) fn start(asked: Asked, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
 
 pub(super) fn go_on(mut dump: Dump, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
     let (now, mut passed) = (cx.now(), 0);
-    while passed < KEYS_PER_TURN && !cx.is_over_budget {
+    let must_wait = cx.reply_budget().must_wait_for(out.len() + TURN_BYTES);
+    while passed < KEYS_PER_TURN && !must_wait {
         passed += 1;
         let scanned = keyspace::scan(cx, dump.cursor, usize::MAX, |item| {
             passed += 1;
@@ -118,7 +121,7 @@ pub(super) fn go_on(mut dump: Dump, cx: &mut Context, out: &mut Vec<u8>) -> Flow
         }
     }
     cx.suspend(dump, 0);
-    if cx.is_over_budget { Flow::WaitForMemory } else { Flow::Again }
+    if must_wait { Flow::WaitForMemory } else { Flow::Again }
 }
 
 fn write_line(out: &mut Vec<u8>, format: Format, item: Item, now: Now) -> io::Result<()> {

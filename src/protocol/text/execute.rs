@@ -206,7 +206,7 @@ fn get_many(all: Words, fetch: Fetch, cx: &mut Context, out: &mut Vec<u8>) -> Fl
         cx.prefetch(&keys);
         for (key, sent) in keys.iter().zip(&sent_keys) {
             let is_full = out.len() >= OUTPUT_HIGH_WATER;
-            if is_full || cx.must_wait_for(key) {
+            if is_full || cx.must_wait_for(key, out) {
                 cx.suspend(sent.as_ptr().addr() - all.0.as_ptr().addr(), 0);
                 return if is_full { Flow::Again } else { Flow::WaitForMemory };
             }

@@ -81,6 +81,10 @@ impl Protocol for Text {
         }
     }
 
+    fn sends_value(request: &Request) -> bool {
+        matches!(request, Request::Get { .. }) || matches!(request, Request::Meta(request) if request.sends_value())
+    }
+
     #[inline(always)]
     fn is_quick(request: &Request) -> bool {
         matches!(

@@ -4,7 +4,6 @@ use std::fmt::{Display, Write as _};
 use std::hash::{BuildHasher, RandomState};
 use std::net::SocketAddr;
 use std::sync::LazyLock;
-use std::sync::atomic::Ordering::Relaxed;
 
 use super::saving;
 use crate::clock;
@@ -135,7 +134,7 @@ fn memory(report: &mut Report) {
     report.field("used_memory_dataset", report.usage.item_bytes);
     report.size("maxmemory", report.usage.limit_bytes);
     report.field("maxmemory_policy", eviction_policy(report.instance));
-    report.field("mem_clients_normal", report.instance.connection_bytes.load(Relaxed));
+    report.field("mem_clients_normal", report.instance.connection_memory());
     let (scripts, script_bytes) = report.instance.scripts.usage();
     report.field("number_of_cached_scripts", scripts);
     report.field("used_memory_scripts", script_bytes);
@@ -158,7 +157,7 @@ fn persistence(report: &mut Report) {
 }
 
 fn stats(report: &mut Report) {
-    const COUNTS: [(&str, Counter); 9] = [
+    const COUNTS: [(&str, Counter); 10] = [
         ("total_connections_received", Counter::ConnectionsAccepted),
         ("rejected_connections", Counter::ConnectionsRejected),
         ("total_net_input_bytes", Counter::BytesRead),
@@ -167,6 +166,7 @@ fn stats(report: &mut Report) {
         ("keyspace_misses", Counter::GetMisses),
         ("total_error_replies", Counter::RespErrors),
         ("conn_budget_pauses", Counter::BudgetPauses),
+        ("conn_budget_refusals", Counter::BudgetRefusals),
         ("conn_budget_closes", Counter::BudgetCloses),
     ];
     report.field("total_commands_processed", report.totals.requests());

@@ -1,0 +1,89 @@
+//! The size of the budget for connections' memory, and how full it is. `server::budget` keeps to it.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::{Instance, available_memory};
+
+const USUAL_MOST_BYTES: usize = 1 << 30;
+/// What a budget has besides the values of the largest size that it must fit.
+const MARGIN_BYTES: usize = 8 << 20;
+/// The program itself, and each loop's stack and pooled buffers.
+const PROGRAM_BYTES: usize = 16 << 20;
+const LOOP_BYTES: usize = 4 << 20;
+
+/// A third of the memory that `-m` leaves, so that the kernel's socket buffers and our own overhead fit too.
+pub fn default_budget(available: usize, memory_limit: usize, value_limit: usize) -> usize {
+    let (least, most) = (value_limit + MARGIN_BYTES, USUAL_MOST_BYTES.max(2 * value_limit + MARGIN_BYTES));
+    (available.saturating_sub(memory_limit) / 3).clamp(least, most) >> 20 << 20
+}
+
+/// How full the budget is.
+#[derive(Clone, Copy, Debug)]
+pub struct Level {
+    pub used: usize,
+    pub limit: usize,
+}
+
+impl Level {
+    pub fn free(self) -> usize {
+        self.limit.saturating_sub(self.used)
+    }
+
+    /// The most that a request may take ahead of others that wait. It is too little to keep them waiting.
+    pub fn free_out_of_turn(self) -> usize {
+        self.free() / 8
+    }
+
+    /// Small requests never wait, so many of them can pass the limit, but only up to here.
+    pub fn ceiling(self) -> usize {
+        self.limit.saturating_add(self.limit / 4)
+    }
+}
+
+impl Instance {
+    /// It follows the memory limit when that is changed.
+    pub(super) fn default_connection_budget(&self) -> usize {
+        default_budget(available_memory(), self.store.memory_limit(), self.store.value_limit())
+    }
+
+    /// All that counts against the budget, but for replies that are still being built.
+    #[inline]
+    pub fn connection_memory(&self) -> usize {
+        self.connection_bytes.load(Relaxed)
+    }
+
+    /// It visits every loop, so it is for large requests only.
+    pub fn budget_level(&self) -> Level {
+        let building: usize = self.loops.iter().map(|state| state.reply.building()).sum();
+        Level { used: self.connection_memory() + building, limit: self.connection_budget() }
+    }
+
+    /// The most that the process holds between requests. A running script or transaction has its own limits.
+    pub fn most_memory(&self) -> usize {
+        let fixed = self.store.memory_limit() + PROGRAM_BYTES + self.loops.len() * LOOP_BYTES;
+        fixed.saturating_add(self.budget_level().ceiling())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_default_is_a_third_of_what_is_left_within_bounds() {
+        // In MiB: available, the memory limit, the value limit, and the budget.
+        let cases = [
+            (192, 64, 16, 42),
+            (2048, 512, 128, 512),
+            (24_000, 64, 16, 1024),
+            (24_000, 4096, 512, 1032),
+            (24_000, 4096, 1024, 2056),
+            (100, 64, 16, 24),
+            (1024, 2048, 512, 520),
+        ];
+        for (available, limit, value_limit, expected) in cases {
+            let budget = default_budget(available << 20, limit << 20, value_limit << 20);
+            assert_eq!(budget, expected << 20, "-m {limit} in {available}");
+        }
+    }
+}
