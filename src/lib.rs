@@ -19,6 +19,7 @@ mod marshal;
 pub mod metrics;
 mod process;
 pub mod protocol;
+pub mod replies;
 pub mod routing;
 pub mod script;
 pub mod server;

@@ -6,10 +6,12 @@ use std::ops::Range;
 
 use multiversion::multiversion;
 
-use super::string::{self, Condition, Expiry, Write};
+use super::context::Owner;
+use super::string::{self, Expiry, Write};
 use super::{Context, Refusal};
 use crate::clock::Deadline;
-use crate::store::{BLOCK_BYTES, Key, Value};
+use crate::instance::Counter;
+use crate::store::{Key, Value, Worker};
 
 fn bit(value: Value, at: usize) -> bool {
     value.chunks(at / 8..at / 8 + 1).any(|byte| byte[0] << (at % 8) >= 0x80)
@@ -32,26 +34,9 @@ pub fn count(value: Value, bits: Range<usize>) -> usize {
 fn count_in_bytes(value: Value, bytes: Range<usize>) -> usize {
     let mut ones = 0;
     for chunk in value.chunks(bytes) {
-        ones += match chunk.try_into() {
-            Ok(block) => count_in_block(block),
-            Err(_) => count_ones(chunk),
-        };
+        ones += count_ones(chunk);
     }
     ones
-}
-
-/// A block starts anywhere in a cache line, and loads that straddle two lines are slower. So the whole lines are
-/// counted where they lie, and the bytes before and after them as one more line.
-#[inline(always)]
-fn count_in_block(block: &[u8; BLOCK_BYTES]) -> usize {
-    const LINE: usize = 64;
-    static MASKS: [[u8; LINE]; 2] = [[u8::MAX; LINE], [0; LINE]];
-    let head = block.as_ptr().addr().wrapping_neg() % LINE;
-    let (in_head, mut ends) = (&MASKS.as_flattened()[LINE - head..][..LINE], [0; LINE]);
-    for at in 0..LINE {
-        ends[at] = block[at] & in_head[at] | block[BLOCK_BYTES - LINE + at] & !in_head[at];
-    }
-    count_ones(&ends) + count_ones(&block[head..][..BLOCK_BYTES - LINE])
 }
 
 #[inline(always)]
@@ -111,36 +96,43 @@ pub enum Operator {
 /// Stores under the first key what the others combine to, and returns its length. An empty result deletes the key.
 pub fn combine(cx: &mut Context, operator: Operator, keys: &[Key]) -> Result<usize, Refusal> {
     let (destination, sources) = (&keys[0], &keys[1..]);
-    let longest = sources.iter().map(|key| cx.worker.item(key).map_or(0, |item| item.stored_bytes())).max();
-    let mut result = vec![0; longest.unwrap_or(0)];
-    // For `One`: the bits that more than one source has.
-    let mut repeated = vec![0; if operator == Operator::One { result.len() } else { 0 }];
-    // From here on the result is all zeros, so that many short sources cost no more than their lengths.
-    let mut zeros_from = 0;
-    // The first source goes last, which the operators that treat it specially need.
-    for (done, source) in sources.iter().rev().enumerate() {
-        let value = string::value_or_empty(cx, source)?;
-        let step = match operator {
-            Operator::And if done == 0 => Operator::Or,
-            Operator::Diff | Operator::Diff1 | Operator::AndOr if done + 1 < sources.len() => Operator::Or,
-            _ => operator,
-        };
-        let mut at = 0;
-        for chunk in value.chunks(0..value.len()) {
-            merge(step, &mut result[at..], repeated.get_mut(at..).unwrap_or_default(), chunk);
-            at += chunk.len();
-        }
-        if matches!(step, Operator::And | Operator::AndOr | Operator::Diff) {
-            result[at..zeros_from.max(at)].fill(0);
-            zeros_from = at;
-        } else {
-            zeros_from = zeros_from.max(at);
-        }
+    let with_len = |source| Ok((source, string::value_or_empty(cx, source)?.len()));
+    let mut sources = sources.iter().map(with_len).collect::<Result<Vec<_>, Refusal>>()?;
+    let lens = || sources.iter().map(|&(_, len)| len);
+    let (longest, shortest) = (lens().max().unwrap_or(0), lens().min().unwrap_or(0));
+    if longest == 0 {
+        string::store(cx, destination, Write { expiry: Expiry::At(Deadline::PAST), ..Write::plain(b"") })?;
+        return Ok(0);
     }
-    let deadline = if result.is_empty() { Deadline::PAST } else { Deadline::NEVER };
-    let write = Write { value: &result, flags: 0, expiry: Expiry::At(deadline), when: Condition::Always };
-    string::store(cx, destination, write)?;
-    Ok(result.len())
+    cx.counts.count(Counter::Stores);
+    let (first, mut repeated) = (sources.remove(0), Vec::new());
+    // A piece at a time, so that the result stays in the processor's cache while the sources go by.
+    Worker::put_filled(&mut Owner(cx), destination, longest, |Owner(cx), at, result| {
+        // Many short sources must cost no more than their lengths.
+        sources.retain(|&(_, len)| len > at);
+        result.fill(if operator == Operator::And { u8::MAX } else { 0 });
+        repeated.clear();
+        repeated.resize(if operator == Operator::One { result.len() } else { 0 }, 0);
+        let mut merge_source = |step, (source, len): (&Key, usize)| {
+            let (Some(item), mut done) = (cx.worker.item(source), 0) else { return };
+            for chunk in item.value().chunks(at..len.min(at + result.len())) {
+                merge(step, &mut result[done..], repeated.get_mut(done..).unwrap_or_default(), chunk);
+                done += chunk.len();
+            }
+        };
+        let treats_first_apart = matches!(operator, Operator::Diff | Operator::Diff1 | Operator::AndOr);
+        sources
+            .iter()
+            .for_each(|&source| merge_source(if treats_first_apart { Operator::Or } else { operator }, source));
+        merge_source(operator, first);
+        let zeros_from = match operator {
+            Operator::And => shortest,
+            Operator::AndOr | Operator::Diff => first.1,
+            _ => longest,
+        };
+        result.get_mut(zeros_from.saturating_sub(at)..).unwrap_or_default().fill(0);
+    })?;
+    Ok(longest)
 }
 
 #[multiversion(targets("x86_64+avx2"))]
@@ -163,15 +155,6 @@ fn merge(operator: Operator, result: &mut [u8], repeated: &mut [u8], source: &[u
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_block_counts_the_same_at_any_alignment() {
-        let mut random = fastrand::Rng::with_seed(1);
-        let bytes: Vec<u8> = (0..BLOCK_BYTES + 64).map(|_| random.u8(..)).collect();
-        for block in bytes.windows(BLOCK_BYTES) {
-            assert_eq!(count(block.into(), 0..8 * BLOCK_BYTES), count_ones(block));
-        }
-    }
 
     #[test]
     fn counts_and_positions_agree_with_looking_at_each_bit() {

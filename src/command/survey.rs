@@ -36,7 +36,8 @@ pub fn classes(cx: &mut Context, usage: &Usage) -> [Class; SIZE_CLASSES] {
     let sample = walk(cx, usage);
     let mut classes = sample.longest_idle_secs.map(|longest_idle_secs| Class { longest_idle_secs, ..Class::default() });
     let sampled_block_bytes: f64 = sample.large.iter().map(|(_, bytes)| bytes).sum();
-    let block_bytes = usage.classes.iter().map(|slots| slots.blocks * slots.slot_bytes).sum::<usize>() as f64;
+    let block_bytes = usage.classes.iter().map(|slots| slots.blocks * slots.slot_bytes).sum::<usize>();
+    let block_bytes = (block_bytes + usage.segment_bytes) as f64;
     for (slot_class, slots @ &ClassUsage { slot_bytes, pages, slots_per_page, .. }) in usage.classes.iter().enumerate()
     {
         let class = &mut classes[SizeClass::of_slots(slot_class).0];
@@ -75,9 +76,10 @@ pub fn classes(cx: &mut Context, usage: &Usage) -> [Class; SIZE_CLASSES] {
 
 /// False only if the class has no item.
 pub fn may_hold(cx: &mut Context, class: SizeClass) -> bool {
-    let mut slots = cx.usage().classes.into_iter().enumerate();
+    let usage = cx.usage();
+    let mut slots = usage.classes.into_iter().enumerate();
     match class.is_large() {
-        true => slots.any(|(_, slots)| slots.blocks > 0),
+        true => usage.segment_bytes > 0 || slots.any(|(_, slots)| slots.blocks > 0),
         false => slots.any(|(slot_class, slots)| SizeClass::of_slots(slot_class) == class && slots.items() > 0),
     }
 }

@@ -189,6 +189,12 @@ impl Store {
         self.pool().surplus() * PAGE_COST as isize
     }
 
+    /// The memory of strings that have changed or gone, and that replies still share. It is outside the limit.
+    #[inline]
+    pub fn orphaned_bytes(&self) -> usize {
+        self.pool().orphaned_bytes()
+    }
+
     /// The second is the limit, or more while the store is coming down to one that was lowered.
     #[cfg(test)]
     pub fn used_and_granted_bytes(&self) -> (usize, usize) {

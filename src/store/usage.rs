@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::count::Count;
 use super::item::SIZE_CLASSES;
 use super::key::DATABASES;
-use super::memory::{CLASS_BYTES, CLASSES, Heap, MemoryCounts, Purpose};
+use super::memory::{CLASS_BYTES, CLASSES, Heap, MemoryCounts, Purpose, SEGMENT_BYTES};
 use crate::clock::{Deadline, Now};
 
 #[derive(Clone, Copy)]
@@ -227,6 +227,8 @@ pub struct Usage {
     pub peak_bytes: usize,
     /// Parts of `used_bytes`. The rest is free slots.
     pub item_bytes: usize,
+    /// The part of `item_bytes` that is in the whole pages of long strings.
+    pub segment_bytes: usize,
     pub index_bytes: usize,
     pub eviction_bytes: usize,
 }
@@ -245,13 +247,15 @@ impl Usage {
             let (slot_bytes, blocks) = (CLASS_BYTES[class].into(), blocks.min(used_slots));
             ClassUsage { slot_bytes, slots_per_page, pages, used_slots, blocks }
         });
+        let segment_bytes = sum(&|counts| &counts.segments) * SEGMENT_BYTES;
         let (used_bytes, peak_bytes) = heap.pool().used_and_peak_bytes();
         let slot_bytes: usize = classes.iter().map(|class: &ClassUsage| class.used_slots * class.slot_bytes).sum();
         Self {
             tally: Tally::of(ledgers, baseline),
             databases: std::array::from_fn(|db| Census::of(ledgers, db as u8).usage(now)),
             limit_bytes: heap.pool().limit_bytes(),
-            item_bytes: slot_bytes + bytes_for(Purpose::Extents),
+            segment_bytes,
+            item_bytes: slot_bytes + segment_bytes + bytes_for(Purpose::Extents),
             index_bytes: bytes_for(Purpose::Index),
             eviction_bytes: bytes_for(Purpose::Eviction),
             classes,

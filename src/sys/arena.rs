@@ -106,6 +106,21 @@ impl Page {
         self.0
     }
 
+    /// They hold whatever was last written there.
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: the page's bytes stay mapped, mapped bytes are initialised, and this is their only owner. A page
+        // that is cut into slots is inside a `SlotPage`, which never calls this.
+        unsafe { std::slice::from_raw_parts(self.location().start(), PAGE_BYTES) }
+    }
+
+    #[inline]
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `bytes`, and `&mut self` excludes every other borrow.
+        unsafe { std::slice::from_raw_parts_mut(self.location().start(), PAGE_BYTES) }
+    }
+
+    #[inline]
     pub(super) fn location(&self) -> Location {
         Location::find(self.0).expect("a page's region is mapped")
     }

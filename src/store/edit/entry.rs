@@ -352,17 +352,18 @@ impl<'a> Entry<'a> {
         Some((std::mem::replace(&mut self.slot.extents_mut()[number], Extent::new(self.key)), self.extent_ref(number)))
     }
 
-    pub(in crate::store) fn copy_blocks(&mut self) -> Option<Extent> {
+    pub(in crate::store) fn copy_blocks(&mut self, owner: KeyId) -> Option<Extent> {
         let number = self.item().extent()?;
-        Some(self.slot.extents_mut()[number].duplicate(&mut self.local.allocator))
+        Some(self.slot.extents_mut()[number].duplicate(owner, &mut self.local.allocator))
     }
 
-    /// Gives a new item the blocks that were copied, or taken `from` another.
+    /// Gives a new item the blocks that were made for it, or taken `from` another.
     pub(in crate::store) fn adopt_blocks(&mut self, mut extent: Extent, from: Option<ExtentRef>) {
-        extent.set_owner(self.key);
         let number = match from {
             None => self.add_extent(extent),
             Some(from) => {
+                self.local.renamed.remove(&from.owner);
+                self.local.set_owner(&mut extent, self.key);
                 let number = self.slot.extents_mut().insert(extent, &mut self.local.allocator);
                 let to = self.extent_ref(number);
                 self.local.log(|| Step::ExtentMoved([from, to].into()));

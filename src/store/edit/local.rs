@@ -2,6 +2,9 @@
 
 use std::sync::Arc;
 
+use foldhash::fast::FixedState;
+use hashbrown::HashSet;
+
 use super::undo_log::Step;
 use crate::clock::Deadline;
 use crate::store::capture::Capture;
@@ -12,7 +15,7 @@ use crate::store::eviction::{Evictor, Policy};
 use crate::store::graveyard::Graveyard;
 use crate::store::index::Locked;
 use crate::store::item::header::{JOURNALED, TICKET};
-use crate::store::item::{Extents, Header, Item};
+use crate::store::item::{Extent, Extents, Header, Item};
 use crate::store::key::{DATABASES, Hasher, KeyId};
 use crate::store::memory::{Allocator, Heap};
 use crate::store::sample::Victims;
@@ -60,6 +63,8 @@ pub struct Local {
     /// The worker's owner hears of every key whose id has none of these bits.
     pub follow_mask: u64,
     pub writes: Writes,
+    /// The keys whose blocks may still be labelled with another.
+    pub renamed: HashSet<KeyId, FixedState>,
     /// A bit for each database that wants more shards, and by database how many keys were added to crowded ones.
     pub crowded: u16,
     pub crowding: [u32; DATABASES],
@@ -82,6 +87,7 @@ impl Local {
             changes: Vec::with_capacity(64),
             follow_mask: u64::MAX,
             writes: Writes::default(),
+            renamed: HashSet::default(),
             crowded: 0,
             crowding: [0; DATABASES],
         }
@@ -166,6 +172,12 @@ impl Local {
                 self.changes.reserve(self.changes.len());
             }
             self.changes.push(Change { key, cause, after: None });
+        }
+    }
+
+    pub fn set_owner(&mut self, extent: &mut Extent, owner: KeyId) {
+        if !extent.set_owner(owner) {
+            self.renamed.insert(owner);
         }
     }
 

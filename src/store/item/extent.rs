@@ -1,7 +1,7 @@
 //! Extents: what an item keeps outside its own slot, as numbered blocks of up to 4 KiB.
 //!
-//! A long string or key is a chain: block `n` holds its bytes from `n * BLOCK_BYTES`. A large collection
-//! uses its blocks as it likes. Block numbers belong to the extent, so they survive moves and copies.
+//! A long string or key is a chain: as many whole segments as it fills, and then the rest in blocks, in order. A large
+//! collection uses its blocks as it likes. Block numbers belong to the extent, so they survive moves and copies.
 //!
 //! ```text
 //! block slot: kind 0 and length 2 | low bits of the block number 2 | owner's id, with the number's next bits 8 | bytes
@@ -16,8 +16,9 @@ use slab::Slab;
 use smallvec::SmallVec;
 
 use super::header::{read_u32, read_u64, write_u32};
+use super::segments::{Segments, SegmentsUndo};
 use crate::store::key::KeyId;
-use crate::store::memory::{Allocator, MAX_SLOT_BYTES, Purpose};
+use crate::store::memory::{Allocator, MAX_SLOT_BYTES, Purpose, SEGMENT_BYTES, Segment};
 use crate::sys::prefetch::Span;
 use crate::sys::slot::{Slot, SlotNumber};
 
@@ -28,6 +29,10 @@ const LEN_SHIFT: u32 = 3;
 const NUMBER_BITS: u32 = 25;
 /// The most blocks that are freed in one go.
 const FREE_STEP_BLOCKS: usize = 512;
+const FREE_STEP_SEGMENTS: usize = FREE_STEP_BLOCKS * BLOCK_BYTES / SEGMENT_BYTES;
+/// The most blocks that are told of a new owner in one go, and at the moment of the change.
+const RELABEL_STEP_BLOCKS: u32 = 512;
+const RELABELLED_AT_ONCE: u32 = 8;
 
 const _: () = assert!(BLOCK_HEADER_BYTES + BLOCK_BYTES <= MAX_SLOT_BYTES);
 
@@ -37,7 +42,10 @@ pub struct Extent {
     vacant: Vec<u32>,
     /// The sum of the blocks' lengths.
     bytes: usize,
+    segments: Segments,
     owner: KeyId,
+    /// The blocks before this one may still be labelled with an earlier owner.
+    unlabelled: u32,
     undo: Option<Box<Undo>>,
 }
 
@@ -48,6 +56,7 @@ struct Undo {
     originals: HashMap<u32, Option<Slot>, FixedState>,
     block_count: usize,
     bytes: usize,
+    segments: SegmentsUndo,
 }
 
 #[inline]
@@ -69,17 +78,23 @@ pub fn owner_of_block(header: &[u8]) -> (KeyId, u32) {
 
 impl Extent {
     pub fn new(owner: KeyId) -> Self {
-        Self { blocks: SmallVec::new(), vacant: Vec::new(), bytes: 0, owner, undo: None }
+        let (blocks, vacant, segments) = Default::default();
+        Self { blocks, vacant, bytes: 0, segments, owner, unlabelled: 0, undo: None }
     }
 
     #[inline]
     pub fn bytes(&self) -> usize {
-        self.bytes
+        self.bytes + self.segments.bytes()
+    }
+
+    #[inline]
+    pub fn segments(&self) -> &[Segment] {
+        &self.segments
     }
 
     /// Its memory, short of the slack in its blocks.
     pub fn memory_bytes(&self) -> usize {
-        self.bytes + self.blocks.len() * (BLOCK_HEADER_BYTES + size_of::<Slot>())
+        self.bytes() + self.blocks.len() * (BLOCK_HEADER_BYTES + size_of::<Slot>())
     }
 
     #[inline]
@@ -91,6 +106,12 @@ impl Extent {
     #[inline]
     pub fn span(&self, block: usize) -> Option<Span> {
         self.blocks.get(block)?.as_ref().map(Slot::span)
+    }
+
+    /// Where a chain begins.
+    pub fn first_span(&self) -> Option<Span> {
+        let head = |segment: &Segment| Span { address: segment.bytes().as_ptr().addr(), len: BLOCK_BYTES };
+        self.segments.first().map(head).or_else(|| self.span(0))
     }
 
     pub fn slots(&self) -> impl Iterator<Item = &Slot> {
@@ -199,8 +220,23 @@ impl Extent {
         candidates.flatten().find(|candidate| candidate.number() == slot)
     }
 
-    /// Makes a chain `len` bytes long. Any new bytes are rubbish.
+    /// Makes a chain `len` bytes long. Any new bytes are rubbish, and if it gets shorter, all are.
     pub fn resize_chain(&mut self, len: usize, allocator: &mut Allocator) {
+        let (old_count, count) = (self.segments.len(), len / SEGMENT_BYTES);
+        if count != old_count {
+            self.segments.resize(count, self.undo.as_mut().map(|undo| &mut undo.segments), allocator);
+        }
+        if count > old_count {
+            let mut place = self.segments.edit(old_count, 0, None, allocator);
+            for slot in self.blocks.iter().flatten() {
+                let bytes = &slot[BLOCK_HEADER_BYTES..][..block_len(slot)];
+                place.split_off_mut(..bytes.len()).expect("a chain's blocks fill no segment").copy_from_slice(bytes);
+            }
+        }
+        self.resize_blocks(len % SEGMENT_BYTES, allocator);
+    }
+
+    fn resize_blocks(&mut self, len: usize, allocator: &mut Allocator) {
         let (old_count, count) = (self.blocks.len(), len.div_ceil(BLOCK_BYTES));
         let len_of = |block: usize| (len - block * BLOCK_BYTES).min(BLOCK_BYTES);
         for block in (count..old_count).rev() {
@@ -215,15 +251,28 @@ impl Extent {
         }
     }
 
-    /// Calls `edit` on each piece of a range of a chain, in order.
+    /// Calls `edit` on each piece of a range of a chain, in order. It must overwrite them, as they may hold rubbish.
     pub fn edit_chain(&mut self, range: Range<usize>, allocator: &mut Allocator, mut edit: impl FnMut(&mut [u8])) {
         let mut at = range.start;
         while at < range.end {
-            let block = &mut self.block_mut((at / BLOCK_BYTES) as u32, allocator)[at % BLOCK_BYTES..];
-            let len = block.len().min(range.end - at);
-            edit(&mut block[..len]);
-            at += len;
+            let piece = self.piece_mut(at..range.end, allocator);
+            at += piece.len();
+            edit(piece);
         }
+    }
+
+    /// The first piece of a range of a chain, to be overwritten.
+    pub fn piece_mut(&mut self, range: Range<usize>, allocator: &mut Allocator) -> &mut [u8] {
+        let rest = match range.start.checked_sub(self.segments.bytes()) {
+            Some(at) => &mut self.block_mut((at / BLOCK_BYTES) as u32, allocator)[at % BLOCK_BYTES..],
+            None => {
+                let (number, at) = (range.start / SEGMENT_BYTES, range.start % SEGMENT_BYTES);
+                let undo = self.undo.as_mut().map(|undo| &mut undo.segments);
+                &mut self.segments.edit(number, range.len().min(SEGMENT_BYTES - at), undo, allocator)[at..]
+            }
+        };
+        let len = rest.len().min(range.len());
+        &mut rest[..len]
     }
 
     pub fn write_chain(&mut self, offset: usize, mut bytes: &[u8], allocator: &mut Allocator) {
@@ -232,27 +281,39 @@ impl Extent {
         });
     }
 
-    /// A copy, whose blocks have the same numbers.
-    pub fn duplicate(&self, allocator: &mut Allocator) -> Self {
-        let mut copy_of = |slot: &Slot| {
+    /// A copy for another key, whose blocks have the same numbers.
+    pub fn duplicate(&self, owner: KeyId, allocator: &mut Allocator) -> Self {
+        let mut copy_of = |slot: &Slot, block: u32| {
             let mut copy = allocator.allocate_block(slot.len(), 0);
             copy.copy_from_slice(slot);
+            label(&mut copy, owner, block, block_len(slot));
             copy
         };
-        let blocks = self.blocks.iter().map(|slot| slot.as_ref().map(&mut copy_of)).collect();
-        let copy = Self { blocks, vacant: self.vacant.clone(), bytes: self.bytes, ..Self::new(self.owner) };
+        let blocks =
+            (0..).zip(&self.blocks).map(|(block, slot)| slot.as_ref().map(|slot| copy_of(slot, block))).collect();
+        let segments = self.segments.duplicate(allocator);
+        let copy = Self { blocks, vacant: self.vacant.clone(), bytes: self.bytes, segments, ..Self::new(owner) };
         allocator.charge(copy.heap_bytes() as isize, Purpose::Extents);
         copy
     }
 
-    pub fn set_owner(&mut self, owner: KeyId) {
-        self.owner = owner;
-        for (block, slot) in (0..).zip(&mut self.blocks) {
-            if let Some(slot) = slot {
+    /// Takes constant time. Returns false if some blocks are left for [`Self::relabel_step`].
+    pub fn set_owner(&mut self, owner: KeyId) -> bool {
+        (self.owner, self.unlabelled) = (owner, self.blocks.len() as u32);
+        self.unlabelled <= RELABELLED_AT_ONCE && self.relabel_step()
+    }
+
+    /// Returns whether all the blocks now know their owner.
+    pub fn relabel_step(&mut self) -> bool {
+        let end = self.unlabelled.min(self.blocks.len() as u32);
+        self.unlabelled = end.saturating_sub(RELABEL_STEP_BLOCKS);
+        for block in self.unlabelled..end {
+            if let Some(slot) = &mut self.blocks[block as usize] {
                 let len = block_len(slot);
-                label(slot, owner, block, len);
+                label(slot, self.owner, block, len);
             }
         }
+        self.unlabelled == 0
     }
 
     /// Frees some of the blocks, and returns whether that was all. Nothing else may be done with it after this.
@@ -260,10 +321,14 @@ impl Extent {
         self.commit(allocator);
         let kept = self.blocks.len().saturating_sub(FREE_STEP_BLOCKS);
         allocator.free_blocks(self.blocks.drain(kept..).flatten());
-        if kept == 0 {
+        if !self.segments.is_empty() {
+            self.segments.resize(self.segments.len().saturating_sub(FREE_STEP_SEGMENTS), None, allocator);
+        }
+        let is_finished = kept == 0 && self.segments.is_empty();
+        if is_finished {
             self.edit_lists(allocator, |extent| *extent = Self::new(extent.owner));
         }
-        kept == 0
+        is_finished
     }
 
     /// Panics if an invariant is broken.
@@ -272,7 +337,7 @@ impl Extent {
         assert_eq!(self.slots().map(|slot| block_len(slot)).sum::<usize>(), self.bytes);
         assert_eq!(self.slots().count() + self.vacant.len(), self.blocks.len());
         for (block, slot) in (0..).zip(&self.blocks).filter_map(|(block, slot)| Some((block, slot.as_ref()?))) {
-            assert_eq!(owner_of_block(slot), (owner, block % (1 << NUMBER_BITS)));
+            assert!(block < self.unlabelled || owner_of_block(slot) == (owner, block % (1 << NUMBER_BITS)));
         }
     }
 
@@ -280,19 +345,20 @@ impl Extent {
     pub fn start_undo(&mut self) -> bool {
         let starts = self.undo.is_none();
         if starts {
-            let (block_count, bytes) = (self.blocks.len(), self.bytes);
-            self.undo = Some(Box::new(Undo { originals: HashMap::default(), block_count, bytes }));
+            let (block_count, bytes, segments) = (self.blocks.len(), self.bytes, self.segments.start_undo());
+            self.undo = Some(Box::new(Undo { originals: HashMap::default(), block_count, bytes, segments }));
         }
         starts
     }
 
     /// Whether the running transaction made it, so that none of it need be kept.
     pub fn is_new(&self) -> bool {
-        self.undo.as_ref().is_some_and(|undo| undo.block_count == 0)
+        self.undo.as_ref().is_some_and(|undo| undo.block_count == 0 && undo.segments.is_of_none())
     }
 
     /// Frees the blocks that were added since [`Self::start_undo`]. Only committing or rolling back may follow.
     pub fn free_added_blocks(&mut self, allocator: &mut Allocator) {
+        self.undo.iter().for_each(|undo| self.segments.free_added(&undo.segments, allocator));
         if let Some(undo) = self.undo.as_ref().filter(|undo| undo.block_count < self.blocks.len()) {
             let added = self.blocks.drain(undo.block_count..).flatten();
             allocator.free_blocks(added.inspect(|slot| self.bytes -= block_len(slot)));
@@ -303,6 +369,7 @@ impl Extent {
     pub fn commit(&mut self, allocator: &mut Allocator) {
         if let Some(undo) = self.undo.take() {
             allocator.free_blocks(undo.originals.into_values().flatten());
+            undo.segments.commit(allocator);
         }
     }
 
@@ -312,6 +379,7 @@ impl Extent {
         self.edit_lists(allocator, |extent| extent.blocks.resize_with(undo.block_count, || None));
         let restore = |(block, original)| std::mem::replace(&mut self.blocks[block as usize], original);
         allocator.free_blocks(undo.originals.into_iter().filter_map(restore));
+        self.segments.roll_back(undo.segments, allocator);
         self.bytes = undo.bytes;
         self.edit_lists(allocator, |extent| {
             extent.vacant = (0..).zip(&extent.blocks).filter_map(|(at, slot)| slot.is_none().then_some(at)).collect();

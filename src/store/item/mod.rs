@@ -2,10 +2,11 @@
 
 mod extent;
 pub mod header;
+mod segments;
 mod size_class;
 mod view;
 
 pub use extent::{BLOCK_BYTES, BLOCK_HEADER_BYTES, Extent, Extents, owner_of_block};
 pub use header::{Header, Kind, MAX_PAYLOAD_BYTES};
 pub use size_class::{SIZE_CLASSES, SizeClass};
-pub use view::{Item, Popularity, Value};
+pub use view::{Item, Piece, Popularity, Value};

@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::extent::{BLOCK_BYTES, Extent, Extents};
 use super::header::{self, Field, Header, Kind, LONG_KEY, read_u32};
 use crate::clock::{Deadline, Now};
-use crate::store::memory::class_of;
+use crate::store::memory::{SEGMENT_BYTES, Segment, class_of};
 use crate::sys::append::Append;
 use crate::sys::prefetch::Intent;
 
@@ -194,6 +194,38 @@ enum Stored<'a> {
     Chain(&'a Extent),
 }
 
+/// A part of a string that is in one place.
+pub enum Piece<'a> {
+    Bytes(&'a [u8]),
+    Segment(&'a Segment, Range<usize>),
+}
+
+impl<'a> Piece<'a> {
+    #[inline]
+    pub fn bytes(&self) -> &'a [u8] {
+        match *self {
+            Self::Bytes(bytes) => bytes,
+            Self::Segment(segment, ref range) => &segment.bytes()[range.clone()],
+        }
+    }
+}
+
+#[inline]
+fn first_piece(chain: &Extent, range: Range<usize>) -> Piece<'_> {
+    let Some(at) = range.start.checked_sub(chain.segments().len() * SEGMENT_BYTES) else {
+        let start = range.start % SEGMENT_BYTES;
+        return Piece::Segment(
+            &chain.segments()[range.start / SEGMENT_BYTES],
+            start..SEGMENT_BYTES.min(start + range.len()),
+        );
+    };
+    let rest = &chain.block((at / BLOCK_BYTES) as u32)[at % BLOCK_BYTES..];
+    if let Some(next) = chain.span(at / BLOCK_BYTES + 1).filter(|_| range.len() > rest.len()) {
+        next.prefetch(Intent::Read);
+    }
+    Piece::Bytes(&rest[..rest.len().min(range.len())])
+}
+
 impl<'a> From<&'a [u8]> for Value<'a> {
     fn from(bytes: &'a [u8]) -> Self {
         Self(Stored::Inline(bytes))
@@ -223,27 +255,23 @@ impl<'a> Value<'a> {
     }
 
     /// The pieces that make up `range`, which must lie within the value.
-    pub fn chunks(&self, mut range: Range<usize>) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+    pub fn pieces(&self, mut range: Range<usize>) -> impl Iterator<Item = Piece<'a>> + use<'a> {
         let stored = self.0;
         std::iter::from_fn(move || {
-            if range.is_empty() {
-                return None;
-            }
-            let rest = match stored {
-                Stored::Inline(bytes) => &bytes[range.clone()],
-                Stored::Chain(extent) => {
-                    let block = range.start / BLOCK_BYTES;
-                    if let Some(next) = extent.span(block + 1).filter(|_| range.end > (block + 1) * BLOCK_BYTES) {
-                        next.prefetch(Intent::Read);
-                    }
-                    &extent.block(block as u32)[range.start % BLOCK_BYTES..]
-                }
+            let piece = match stored {
+                _ if range.is_empty() => return None,
+                Stored::Inline(bytes) => Piece::Bytes(&bytes[range.clone()]),
+                Stored::Chain(extent) => first_piece(extent, range.clone()),
             };
-            let chunk = &rest[..rest.len().min(range.len())];
-            assert!(!chunk.is_empty(), "the range runs past the value");
-            range.start += chunk.len();
-            Some(chunk)
+            assert!(!piece.bytes().is_empty(), "the range runs past the value");
+            range.start += piece.bytes().len();
+            Some(piece)
         })
+    }
+
+    /// As [`Self::pieces`], only to read.
+    pub fn chunks(&self, range: Range<usize>) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+        self.pieces(range).map(|piece| piece.bytes())
     }
 
     #[inline(always)]

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::classes::{CLASS_BYTES, CLASSES, MAX_SLOT_BYTES, MIN_SLOT_BYTES, class_of, pinned_class_of};
 use super::heap::Heap;
 use super::pool::{PAGE_COST, Pool, WhenFull};
+use super::segment::Segment;
 use crate::store::count::Count;
 use crate::sys::slot::Slot;
 
@@ -34,6 +35,7 @@ pub struct MemoryCounts {
     /// Slots, by class.
     pub items: [Count; CLASSES],
     pub blocks: [Count; CLASSES],
+    pub segments: Count,
     /// Bytes in slots and on the process's heap, by [`Purpose`].
     pub pinned_bytes: [Count; 3],
     pub heap_bytes: [Count; 3],
@@ -42,7 +44,8 @@ pub struct MemoryCounts {
 impl Default for MemoryCounts {
     fn default() -> Self {
         let zeros = || std::array::from_fn(|_| Count::default());
-        Self { items: zeros(), blocks: zeros(), pinned_bytes: Default::default(), heap_bytes: Default::default() }
+        let (segments, pinned_bytes, heap_bytes) = Default::default();
+        Self { items: zeros(), blocks: zeros(), segments, pinned_bytes, heap_bytes }
     }
 }
 
@@ -358,6 +361,19 @@ impl Allocator {
         if self.caches[LAST].len() >= self.cache_limits[LAST].into() {
             self.spill(LAST);
         }
+    }
+
+    pub fn allocate_segment(&mut self) -> Segment {
+        self.counts.segments.add(1);
+        self.reservation.take_page(self.heap.pool());
+        self.is_unsettled = true;
+        Segment::new(&self.heap)
+    }
+
+    pub fn free_segment(&mut self, segment: Segment) {
+        self.counts.segments.add(-1);
+        segment.free(&self.heap);
+        self.reservation.take_back(1, self.heap.pool());
     }
 
     #[inline(always)]

@@ -7,8 +7,10 @@ mod allocator;
 mod classes;
 mod heap;
 mod pool;
+mod segment;
 
 pub use allocator::{Allocator, MemoryCounts, NoRoom, Purpose, Spending};
 pub use classes::{CLASS_BYTES, CLASSES, MAX_SLOT_BYTES, class_of};
 pub use heap::Heap;
 pub use pool::{PAGE_COST, Pool, WhenFull};
+pub use segment::{Excerpt, SEGMENT_BYTES, Segment};

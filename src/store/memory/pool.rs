@@ -9,6 +9,7 @@
 use std::sync::atomic::{AtomicIsize, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard};
 
+use crate::store::count::Padded;
 use crate::sys::arena::{AddressSpace, PAGE_BYTES, Page};
 
 /// What a page costs against the limit: itself and the records kept about it.
@@ -32,6 +33,8 @@ pub struct Pool {
     /// The pages that large writes are evicting for.
     pledged: AtomicUsize,
     margin: AtomicIsize,
+    /// The pages that only replies still hold. They do not count against the limit.
+    orphans: Padded<AtomicUsize>,
     limit_bytes: AtomicUsize,
     when_full: WhenFull,
     loops: usize,
@@ -57,8 +60,8 @@ struct Inner {
 impl Pool {
     /// It has no memory until [`Self::set_limit`].
     pub fn new(when_full: WhenFull, loops: usize) -> Self {
-        let (available, pledged, margin, limit_bytes, inner) = Default::default();
-        Self { available, pledged, margin, limit_bytes, when_full, loops, inner }
+        let (available, pledged, margin, orphans, limit_bytes, inner) = Default::default();
+        Self { available, pledged, margin, orphans, limit_bytes, when_full, loops, inner }
     }
 
     fn inner(&self) -> MutexGuard<'_, Inner> {
@@ -167,6 +170,22 @@ impl Pool {
         inner.add_used(-1);
         inner.free.push(page);
         self.unclaim(1);
+    }
+
+    /// Stops counting a page that is taken, until it comes back through [`Self::give_orphan`].
+    pub fn disown(&self) {
+        self.orphans.0.fetch_add(1, Relaxed);
+        self.charge(-1);
+    }
+
+    pub fn give_orphan(&self, page: Page) {
+        self.orphans.0.fetch_sub(1, Relaxed);
+        self.inner().free.push(page);
+    }
+
+    #[inline]
+    pub fn orphaned_bytes(&self) -> usize {
+        self.orphans.0.load(Relaxed) * PAGE_COST
     }
 
     /// Counts memory held elsewhere against the limit, or with a negative number stops counting it.

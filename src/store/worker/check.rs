@@ -16,7 +16,7 @@ impl Worker<'_> {
     fn check_alone(&mut self) {
         let (store, hasher) = (self.store, &self.store.shared.hasher);
         while store.shared.graveyard.free_step(&mut self.local.allocator) {}
-        let (mut items, mut blocks) = ([0; CLASSES], [0; CLASSES]);
+        let (mut items, mut blocks, mut segments) = ([0; CLASSES], [0; CLASSES], 0);
         for db in store.databases_in_use() {
             let (mut next, mut counted) = (Point::new(db, 0), [0; 3]);
             while next < Point::new(db, POSITIONS) {
@@ -38,6 +38,7 @@ impl Worker<'_> {
                     for extent in [item.extent(), item.key_extent()].into_iter().flatten() {
                         shard.extents()[extent].check(key.id);
                         shard.extents()[extent].slots().for_each(|slot| blocks[class_of(slot.len())] += 1);
+                        segments += shard.extents()[extent].segments().len();
                         extents += 1;
                     }
                 }
@@ -54,6 +55,7 @@ impl Worker<'_> {
             };
             assert_eq!(items, std::array::from_fn(|class| sum(&|counts| &counts.items[class])), "no item is lost");
             assert_eq!(blocks, std::array::from_fn(|class| sum(&|counts| &counts.blocks[class])), "no block is lost");
+            assert_eq!(segments, sum(&|counts| &counts.segments), "no segment is lost");
             let bytes = (0..CLASSES).map(|class| (items[class] + blocks[class]) * usize::from(CLASS_BYTES[class]));
             assert!(bytes.sum::<usize>() <= store.shared.heap.bytes_handed_out());
         }

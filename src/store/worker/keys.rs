@@ -4,7 +4,7 @@ use super::Worker;
 use crate::clock::Deadline;
 use crate::store::change::Watch;
 use crate::store::edit::{Entry, NewItem};
-use crate::store::item::{Item, SizeClass};
+use crate::store::item::{Extent, Item, Kind, MAX_PAYLOAD_BYTES, SizeClass};
 use crate::store::key::Key;
 use crate::store::memory::NoRoom;
 use crate::store::usage::Event;
@@ -94,6 +94,33 @@ impl Worker<'_> {
         Ok(self.entry(key).expect("the item was just stored, with no deadline"))
     }
 
+    /// Stores a string of `len` bytes, with no flags or deadline. `fill` is given each piece in turn, with its offset,
+    /// and meanwhile the key still has its old item.
+    pub fn put_filled<C: AsMut<Self>>(
+        owner: &mut C,
+        key: &Key,
+        len: usize,
+        mut fill: impl FnMut(&mut C, usize, &mut [u8]),
+    ) -> Result<(), NoRoom> {
+        if len <= MAX_PAYLOAD_BYTES {
+            let value = &mut [0; MAX_PAYLOAD_BYTES][..len];
+            fill(owner, 0, value);
+            return owner.as_mut().set(key, NewItem::new(Kind::String, value)).map(drop);
+        }
+        let empty = NewItem::new(Kind::String, b"");
+        let bytes = owner.as_mut().cost_of(key, &empty) + len;
+        Self::reserved(owner, bytes, |owner| {
+            let (mut chain, mut at) = (Extent::new(key.id), 0);
+            chain.resize_chain(len, &mut owner.as_mut().local.allocator);
+            while at < len {
+                let piece = chain.piece_mut(at..len, &mut owner.as_mut().local.allocator);
+                fill(owner, at, piece);
+                at += piece.len();
+            }
+            owner.as_mut().put(key, empty).expect("the room is reserved").adopt_blocks(chain, None);
+        })
+    }
+
     /// Gives `to` the item of `from`, with its flags and deadline, in place of its own. The keys differ, and `from`
     /// has an item. A large item's blocks move with it and are not copied, unless the source `is_kept`.
     pub fn transfer(&mut self, from: &Key, to: &Key, is_kept: bool) -> Result<(), NoRoom> {
@@ -107,7 +134,7 @@ impl Worker<'_> {
         }
         let mut source = self.entry(from).expect("the source exists");
         let blocks = if is_kept {
-            source.copy_blocks().map(|blocks| (blocks, None))
+            source.copy_blocks(to.id).map(|blocks| (blocks, None))
         } else {
             let blocks = source.take_blocks();
             source.remove();

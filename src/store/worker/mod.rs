@@ -14,6 +14,7 @@ mod hot;
 mod keys;
 mod prefetch;
 mod read;
+mod relabel;
 mod room;
 mod saving;
 mod scan;
@@ -33,6 +34,7 @@ pub use upkeep::Upkeep;
 use super::change::{Change, Watch};
 use super::edit::Local;
 use super::gate::Pass;
+use super::key::KeyId;
 use super::shared::Store;
 use crate::clock::{Clock, Deadline, Now, Reader};
 
@@ -53,6 +55,7 @@ pub struct Worker<'s> {
     changes: Vec<Change>,
     /// Watches that are over, and that their shards have yet to hear of.
     ended_watches: Vec<Watch>,
+    to_relabel: Vec<KeyId>,
     hot: hot::HotCopies<'s>,
     reads: read::State<'s>,
     prefetched: prefetch::Prefetched<'s>,
@@ -88,6 +91,7 @@ impl<'s> Worker<'s> {
             flush_at: Deadline::NEVER,
             changes: Vec::with_capacity(64),
             ended_watches: Vec::new(),
+            to_relabel: Vec::new(),
             hot: hot::HotCopies::default(),
             reads: read::State::default(),
             prefetched: prefetch::Prefetched::default(),

@@ -192,7 +192,7 @@ impl<'s> Worker<'s> {
             for key in keys {
                 let Some(shard) = worker.store.index.try_lock(key.id.point()) else { continue };
                 let item = shard.get(key).filter(|item| item.kind() == Kind::String);
-                if let Some(span) = item.and_then(|item| shard.extents()[item.extent()?].span(0)) {
+                if let Some(span) = item.and_then(|item| shard.extents()[item.extent()?].first_span()) {
                     worker.prefetched.add_large_value(span);
                 }
             }

@@ -73,12 +73,12 @@ impl Worker<'_> {
                 Step::ExtentEdited(place) => {
                     let extents = self.held.shard(&self.store.index, place.owner.point()).extents_mut();
                     extents[place.number].roll_back(&mut self.local.allocator);
-                    extents[place.number].set_owner(place.owner);
+                    self.local.set_owner(&mut extents[place.number], place.owner);
                 }
                 Step::ExtentMoved(places) => {
                     let [from, to] = *places;
                     let mut extent = self.take_extent(to);
-                    extent.set_owner(from.owner);
+                    self.local.set_owner(&mut extent, from.owner);
                     self.held.shard(&self.store.index, from.owner.point()).extents_mut()[from.number] = extent;
                 }
                 Step::ExtentRetired(_) => {}

@@ -50,6 +50,7 @@ impl<'s> Worker<'s> {
         self.upkeep.has_failed_closing = false;
         self.age_goal();
         self.unwatch([]);
+        self.start_relabelling();
         self.local.evictor.give_back_if_idle(&mut self.local.allocator);
         self.local.allocator.empty_caches();
         self.store.index.charge_new_levels(&mut self.local.allocator);
@@ -115,7 +116,7 @@ impl<'s> Worker<'s> {
             Progress::Blocked => Upkeep::Stalled,
             Progress::UnderWay => Upkeep::Busy,
         };
-        let mut is_busy = self.local.shared.graveyard.free_step(&mut self.local.allocator);
+        let mut is_busy = self.local.shared.graveyard.free_step(&mut self.local.allocator) | self.relabel_step();
         for partition in (owner..self.store.partitions.len()).step_by(owners) {
             is_busy |= self.expire_step(partition) != Swept::Nothing;
             left = left.max(self.capture_step(partition));

@@ -1,0 +1,114 @@
+//! What requests write their replies to: bytes, with excerpts of long stored strings between them.
+//!
+//! An excerpt is copied only as the socket takes it, so a slow reader needs no buffer the size of its reply.
+
+use std::ops::{Deref, DerefMut, Range};
+
+use crate::store::{BLOCK_BYTES, Excerpt, Piece, SEGMENT_BYTES, Value};
+
+/// Replies are plain bytes up to this length, which the socket most likely takes at once.
+const COPIED_BYTES: usize = 96 << 10;
+
+/// An excerpt, and how many of the bytes come before it.
+pub type Insertion = (usize, Excerpt);
+
+/// It derefs to its own bytes, for appending. Its [`len`](Self::len) and [`truncate`](Self::truncate) count the
+/// excerpts too.
+#[derive(Default)]
+pub struct Replies {
+    bytes: Vec<u8>,
+    insertions: Vec<Insertion>,
+    inserted_bytes: usize,
+    may_share: bool,
+}
+
+impl Replies {
+    /// The default copies everything, for a reader that wants it in one piece.
+    #[inline]
+    pub fn sharing(buffer: Vec<u8>) -> Self {
+        Self { bytes: buffer, may_share: true, ..Self::default() }
+    }
+
+    #[inline]
+    pub fn into_parts(self) -> (Vec<u8>, Vec<Insertion>) {
+        (self.bytes, self.insertions)
+    }
+
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.bytes.len() + self.inserted_bytes
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The memory that it needs, apart from the store's.
+    #[inline(always)]
+    pub fn held_bytes(&self) -> usize {
+        self.bytes.len() + self.insertions.len() * size_of::<Insertion>()
+    }
+
+    /// Goes back to a length that it had between two appends.
+    #[inline]
+    pub fn truncate(&mut self, len: usize) {
+        while let Some((at, excerpt)) = self.insertions.last()
+            && at + self.inserted_bytes > len
+        {
+            self.inserted_bytes -= excerpt.len();
+            self.insertions.pop();
+        }
+        self.bytes.truncate(len - self.inserted_bytes);
+    }
+
+    pub fn clear(&mut self) {
+        self.truncate(0);
+    }
+
+    /// The most that appending so much of a stored string adds to [`Self::held_bytes`].
+    pub fn cost_of(&self, len: usize) -> usize {
+        if !self.may_share || self.len() + len <= COPIED_BYTES {
+            return len;
+        }
+        len.min(SEGMENT_BYTES + 2 * BLOCK_BYTES) + len / SEGMENT_BYTES * size_of::<Insertion>()
+    }
+
+    #[inline(always)]
+    pub fn append_value(&mut self, value: Value) {
+        match value.as_slice() {
+            Some(_) => value.append_to(&mut self.bytes),
+            None => self.append_range(value, 0..value.len()),
+        }
+    }
+
+    pub fn append_range(&mut self, value: Value, range: Range<usize>) {
+        if !self.may_share || self.len() + range.len() <= COPIED_BYTES {
+            return value.append_range_to(range, &mut self.bytes);
+        }
+        for piece in value.pieces(range) {
+            match piece {
+                Piece::Segment(segment, range) if range.len() >= BLOCK_BYTES => {
+                    self.inserted_bytes += range.len();
+                    self.insertions.push((self.bytes.len(), segment.share(range)));
+                }
+                piece => self.bytes.extend_from_slice(piece.bytes()),
+            }
+        }
+    }
+}
+
+impl Deref for Replies {
+    type Target = Vec<u8>;
+
+    #[inline(always)]
+    fn deref(&self) -> &Vec<u8> {
+        &self.bytes
+    }
+}
+
+impl DerefMut for Replies {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Vec<u8> {
+        &mut self.bytes
+    }
+}
