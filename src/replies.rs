@@ -12,8 +12,8 @@ const COPIED_BYTES: usize = 96 << 10;
 /// An excerpt, and how many of the bytes come before it.
 pub type Insertion = (usize, Excerpt);
 
-/// It derefs to its own bytes, for appending. Its [`len`](Self::len) and [`truncate`](Self::truncate) count the
-/// excerpts too.
+/// It derefs to its own bytes. A reply that has an excerpt begins with some of those, so their length marks the place
+/// between two replies.
 #[derive(Default)]
 pub struct Replies {
     bytes: Vec<u8>,
@@ -23,10 +23,18 @@ pub struct Replies {
 }
 
 impl Replies {
-    /// The default copies everything, for a reader that wants it in one piece.
     #[inline]
     pub fn sharing(buffer: Vec<u8>) -> Self {
         Self { bytes: buffer, may_share: true, ..Self::default() }
+    }
+
+    /// Has `write` append to a plain buffer, for a reader that wants the replies in one piece.
+    #[inline]
+    pub fn copied_to<R>(buffer: &mut Vec<u8>, write: impl FnOnce(&mut Self) -> R) -> R {
+        let mut replies = Self { bytes: std::mem::take(buffer), ..Self::default() };
+        let result = write(&mut replies);
+        *buffer = replies.bytes;
+        result
     }
 
     #[inline]
@@ -34,13 +42,10 @@ impl Replies {
         (self.bytes, self.insertions)
     }
 
+    /// With the excerpts.
     #[inline(always)]
-    pub fn len(&self) -> usize {
+    pub fn total_len(&self) -> usize {
         self.bytes.len() + self.inserted_bytes
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.len() == 0
     }
 
     /// The memory that it needs, apart from the store's.
@@ -49,16 +54,16 @@ impl Replies {
         self.bytes.len() + self.insertions.len() * size_of::<Insertion>()
     }
 
-    /// Goes back to a length that it had between two appends.
+    /// Takes back the replies that began once its own bytes were `len` long.
     #[inline]
     pub fn truncate(&mut self, len: usize) {
         while let Some((at, excerpt)) = self.insertions.last()
-            && at + self.inserted_bytes > len
+            && *at > len
         {
             self.inserted_bytes -= excerpt.len();
             self.insertions.pop();
         }
-        self.bytes.truncate(len - self.inserted_bytes);
+        self.bytes.truncate(len);
     }
 
     pub fn clear(&mut self) {
@@ -67,7 +72,7 @@ impl Replies {
 
     /// The most that appending so much of a stored string adds to [`Self::held_bytes`].
     pub fn cost_of(&self, len: usize) -> usize {
-        if !self.may_share || self.len() + len <= COPIED_BYTES {
+        if !self.may_share || self.total_len() + len <= COPIED_BYTES {
             return len;
         }
         len.min(SEGMENT_BYTES + 2 * BLOCK_BYTES) + len / SEGMENT_BYTES * size_of::<Insertion>()
@@ -82,7 +87,7 @@ impl Replies {
     }
 
     pub fn append_range(&mut self, value: Value, range: Range<usize>) {
-        if !self.may_share || self.len() + range.len() <= COPIED_BYTES {
+        if !self.may_share || self.total_len() + range.len() <= COPIED_BYTES {
             return value.append_range_to(range, &mut self.bytes);
         }
         for piece in value.pieces(range) {

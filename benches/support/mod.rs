@@ -7,6 +7,7 @@ use ostia::command::Context;
 use ostia::config::{Config, Speaks};
 use ostia::instance::Instance;
 use ostia::protocol::Session;
+use ostia::replies::Replies;
 
 pub const KEYS: usize = 1_000_000;
 pub const VALUE: [u8; 32] = [b'v'; 32];
@@ -36,7 +37,7 @@ impl<'s> Conversation<'s> {
     pub fn serve(&mut self, mut requests: &[u8]) -> &[u8] {
         while !requests.is_empty() {
             self.replies.clear();
-            let progress = self.session.serve(requests, &mut self.cx, &mut self.replies);
+            let progress = Replies::copied_to(&mut self.replies, |out| self.session.serve(requests, &mut self.cx, out));
             assert!(progress.consumed > 0 || !self.replies.is_empty(), "a request is incomplete");
             requests = &requests[progress.consumed..];
         }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use ostia::replies::Replies;
 use ostia::clock::{Clock, Now};
 use ostia::command::Context;
 use ostia::config::{Config, Speaks};
@@ -40,7 +41,7 @@ impl Connection {
     pub fn send(&mut self, bytes: &[u8], cx: &mut Context) {
         self.unread.extend_from_slice(bytes);
         loop {
-            let progress = self.session.serve(&self.unread, cx, &mut Vec::new());
+            let progress = self.session.serve(&self.unread, cx, &mut Replies::sharing(Vec::new()));
             self.unread.drain(..progress.consumed);
             match progress.status {
                 Status::Busy => {}

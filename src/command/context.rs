@@ -12,6 +12,7 @@ use super::parking::Parking;
 use crate::clock::{Deadline, Now};
 use crate::insight::Sampler;
 use crate::instance::{Client, Counters, Instance, KeyCounts, LoopState, ReplyBudget, ReplyTerms};
+use crate::replies::Replies;
 use crate::store::{Halt, Item, Key, PREFETCH_KEYS, Scope, Usage, Worker};
 
 /// The longest expiry that memcached's protocols read as relative: 30 days.
@@ -137,8 +138,8 @@ impl<'s> Context<'s> {
     pub fn with_key<R>(
         &mut self,
         key: &Key,
-        out: &mut Vec<u8>,
-        mut work: impl FnMut(&mut Self, &mut Vec<u8>) -> R,
+        out: &mut Replies,
+        mut work: impl FnMut(&mut Self, &mut Replies) -> R,
     ) -> Result<R, Halt> {
         self.counts.begin_command();
         let mut mark = Mark::new(out, KeyCounts::forget_command);
@@ -159,8 +160,8 @@ impl<'s> Context<'s> {
     pub fn atomically<R>(
         &mut self,
         scope: Scope,
-        out: &mut Vec<u8>,
-        mut work: impl FnMut(&mut Self, &mut Vec<u8>) -> R,
+        out: &mut Replies,
+        mut work: impl FnMut(&mut Self, &mut Replies) -> R,
     ) -> Result<R, Halt> {
         // A transaction can ask for statistics, which must include the commands before it.
         if !self.worker.is_in_scope() {
@@ -233,14 +234,14 @@ impl<'s> Context<'s> {
 
     /// Whether a request has to wait for connection memory before it appends this key's string to `out`.
     #[inline(always)]
-    pub fn must_wait_for(&mut self, key: &Key, out: &[u8]) -> bool {
-        self.reply_terms.is_memory_short && self.lacks_room_for(key, out.len())
+    pub fn must_wait_for(&mut self, key: &Key, out: &Replies) -> bool {
+        self.reply_terms.is_memory_short && self.lacks_room_for(key, out)
     }
 
     #[cold]
-    fn lacks_room_for(&mut self, key: &Key, replied: usize) -> bool {
+    fn lacks_room_for(&mut self, key: &Key, out: &Replies) -> bool {
         let len = self.peek(key, |item| super::read::as_string(item).map_or(0, |item| item.value().len()));
-        self.reply_budget().must_wait_for(replied + len)
+        self.reply_budget().must_wait_for(out.held_bytes() + out.cost_of(len))
     }
 
     #[inline(always)]
@@ -271,25 +272,25 @@ struct Mark<F> {
 
 impl<F: Fn(&mut KeyCounts)> Mark<F> {
     #[inline(always)]
-    fn new(out: &[u8], rewind_counts: F) -> Self {
+    fn new(out: &Replies, rewind_counts: F) -> Self {
         Self { rewind_counts, out_len: out.len(), has_run: false }
     }
 
     #[inline(always)]
-    fn begin_run(&mut self, cx: &mut Context, out: &mut Vec<u8>) {
+    fn begin_run(&mut self, cx: &mut Context, out: &mut Replies) {
         if std::mem::replace(&mut self.has_run, true) {
             self.rewind(cx, out);
         }
     }
 
     #[cold]
-    fn rewind(&self, cx: &mut Context, out: &mut Vec<u8>) {
+    fn rewind(&self, cx: &mut Context, out: &mut Replies) {
         (self.rewind_counts)(&mut cx.counts);
         out.truncate(self.out_len);
     }
 
     #[inline(always)]
-    fn end<R>(&self, result: Result<R, Halt>, cx: &mut Context, out: &mut Vec<u8>) -> Result<R, Halt> {
+    fn end<R>(&self, result: Result<R, Halt>, cx: &mut Context, out: &mut Replies) -> Result<R, Halt> {
         if result.is_err() {
             self.rewind(cx, out);
         }

@@ -2,6 +2,7 @@
 
 use super::sampling::{count_read, sample_key};
 use super::{Context, Refusal};
+use crate::replies::Replies;
 use crate::store::{Halt, Item, Key, Kind, Scope};
 
 #[inline(always)]
@@ -59,9 +60,9 @@ pub(super) fn string_if(
 pub fn strings<E: From<Halt>>(
     cx: &mut Context,
     keys: &[Key],
-    out: &mut Vec<u8>,
-    (unsized_bytes, may_grow): (usize, impl Fn(&mut Vec<u8>, usize) -> Result<(), E>),
-    mut show: impl FnMut(&mut Vec<u8>, Option<Item>) -> Result<(), E>,
+    out: &mut Replies,
+    (unsized_bytes, may_grow): (usize, impl Fn(&mut Replies, usize) -> Result<(), E>),
+    mut show: impl FnMut(&mut Replies, Option<Item>) -> Result<(), E>,
 ) -> Result<(), E> {
     let (start, counts, now_ms) = (out.len(), cx.counts, cx.worker.recent().ms);
     let moved = |key: &Key, item: Option<Item>| key.bytes.len() + item.map_or(0, |item| item.stored_bytes());
@@ -80,7 +81,7 @@ pub fn strings<E: From<Halt>>(
         let (mut outcome, mut left) = (Ok(()), keys);
         cx.for_each_key(keys, |cx, key| {
             if outcome.is_ok() && out.len() - start >= unsized_bytes && !left.is_empty() {
-                let len = |key| as_string(cx.worker.item(key)).map_or(0, |item| item.value().len());
+                let len = |key| as_string(cx.worker.item(key)).map_or(0, |item| out.cost_of(item.value().len()));
                 outcome = may_grow(out, std::mem::take(&mut left).iter().map(len).sum());
             }
             left.split_off_first();

@@ -10,6 +10,7 @@ use super::summary::Summarize;
 use crate::command::Context;
 use crate::insight::Summary;
 use crate::instance::{Client, Counter};
+use crate::replies::Replies;
 use crate::store::{Halt, Key, PREFETCH_KEYS};
 
 /// No request is started while this much waits to be sent.
@@ -66,8 +67,8 @@ impl Flow {
 pub fn with_key<'s>(
     cx: &mut Context<'s>,
     key: &Key,
-    out: &mut Vec<u8>,
-    work: impl FnMut(&mut Context<'s>, &mut Vec<u8>),
+    out: &mut Replies,
+    work: impl FnMut(&mut Context<'s>, &mut Replies),
 ) -> Flow {
     match cx.with_key(key, out, work) {
         Ok(()) => Flow::Next,
@@ -106,7 +107,7 @@ pub trait Protocol {
         key: Option<&Key>,
         cx: &mut Context,
         client: &Client,
-        out: &mut Vec<u8>,
+        out: &mut Replies,
     ) -> Flow;
 
     /// Whether the reply holds the key's string, and does not ask the reply budget for that itself.
@@ -203,7 +204,7 @@ impl Stream {
         input: &[u8],
         cx: &mut Context,
         client: &Client,
-        out: &mut Vec<u8>,
+        out: &mut Replies,
     ) -> Progress {
         let mut consumed = self.to_discard;
         let mut watch = Stopwatch::start(cx, consumed, self.spent);
@@ -239,7 +240,7 @@ impl Stream {
         watch: &mut Stopwatch,
         cx: &mut Context,
         client: &Client,
-        out: &mut Vec<u8>,
+        out: &mut Replies,
     ) -> Flow {
         let mut batch = ArrayVec::<Parsed<P::Request<'_>>, PREFETCH_KEYS>::new();
         let mut keys = ArrayVec::<Key, PREFETCH_KEYS>::new();
@@ -287,7 +288,7 @@ impl Stream {
             if is_timed {
                 end_run(watch, protocol, (input, *consumed), (cx, client));
             }
-            if (out.len() >= OUTPUT_HIGH_WATER) | watch.is_slice_over {
+            if (out.total_len() >= OUTPUT_HIGH_WATER) | watch.is_slice_over {
                 return Flow::Again;
             }
             cx.db = protocol.db();
@@ -309,7 +310,7 @@ impl Stream {
             } else {
                 protocol.execute(request, key, cx, client, out)
             };
-            let is_large = (len | out.len()) >= OUTPUT_HIGH_WATER;
+            let is_large = (len | out.total_len()) >= OUTPUT_HIGH_WATER;
             if (flow != Flow::Next) | is_timed | is_large | watch.has_waited() {
                 if flow.repeats() {
                     watch.suspend_request(*consumed, cx);
@@ -336,11 +337,11 @@ fn execute_sampled<P: Protocol>(
     (key, request_bytes): (Option<&Key>, usize),
     cx: &mut Context,
     client: &Client,
-    out: &mut Vec<u8>,
+    out: &mut Replies,
 ) -> Flow {
     cx.sampled(key, |cx| {
-        let replied = out.len();
-        (protocol.execute(request, key, cx, client, out), request_bytes + out.len().saturating_sub(replied))
+        let replied = out.total_len();
+        (protocol.execute(request, key, cx, client, out), request_bytes + out.total_len().saturating_sub(replied))
     })
 }
 

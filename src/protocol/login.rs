@@ -6,6 +6,7 @@
 use super::driver::{Flow, Parsed, Progress, Protocol, Resume, Status, Stream};
 use crate::command::Context;
 use crate::instance::Client;
+use crate::replies::Replies;
 use crate::store::Key;
 
 /// Room for any login that the password file can hold.
@@ -18,7 +19,7 @@ pub trait Login: Protocol {
         request: &Self::Request<'_>,
         cx: &mut Context,
         client: &Client,
-        out: &mut Vec<u8>,
+        out: &mut Replies,
     ) -> Flow;
 
     /// The last words to a client whose request was too large.
@@ -49,7 +50,7 @@ impl<P: Login> Protocol for Gate<'_, P> {
         _: Option<&Key>,
         cx: &mut Context,
         client: &Client,
-        out: &mut Vec<u8>,
+        out: &mut Replies,
     ) -> Flow {
         // A request behind a successful login is left for the ordinary path.
         if client.must_log_in() { self.0.before_login(request, cx, client, out) } else { Flow::Again }
@@ -69,7 +70,7 @@ impl Stream {
         input: &[u8],
         cx: &mut Context,
         client: &Client,
-        out: &mut Vec<u8>,
+        out: &mut Replies,
     ) -> Progress {
         if client.must_log_in() {
             self.serve_stranger(protocol, input, cx, client, out)
@@ -85,7 +86,7 @@ impl Stream {
         input: &[u8],
         cx: &mut Context,
         client: &Client,
-        out: &mut Vec<u8>,
+        out: &mut Replies,
     ) -> Progress {
         let window = &input[..input.len().min(MAX_REQUEST_BYTES)];
         let mut progress = self.serve(&mut Gate(protocol), window, cx, client, out);

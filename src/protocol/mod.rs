@@ -23,6 +23,7 @@ use crate::clock::Deadline;
 use crate::command::{Context, Continuation};
 use crate::config::Speaks;
 use crate::instance::Client;
+use crate::replies::Replies;
 
 /// Idle connections are many, so a variant boxes whatever is large or seldom used.
 enum Dialect {
@@ -47,7 +48,7 @@ impl Session {
 
     /// Answers requests from the start of `input`. The caller drops the bytes consumed, and calls again with the
     /// rest as the status says. No lock is held on return.
-    pub fn serve(&mut self, input: &[u8], cx: &mut Context, out: &mut Vec<u8>) -> Progress {
+    pub fn serve(&mut self, input: &[u8], cx: &mut Context, out: &mut Replies) -> Progress {
         if let Dialect::Undecided(speaks) = self.dialect {
             match detect::dialect(speaks, input) {
                 Ok(dialect) => self.dialect = dialect,

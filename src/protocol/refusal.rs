@@ -5,6 +5,7 @@ use super::driver::{Parsed, Stream};
 use super::{Dialect, Session, detect};
 use crate::command::Context;
 use crate::config::Speaks;
+use crate::replies::Replies;
 
 const TEXT_NO_MEMORY: &[u8] = b"SERVER_ERROR out of memory reading request\r\n";
 
@@ -23,7 +24,7 @@ pub const TOO_MANY_CONNECTIONS: &[u8] = b"ERROR Too many open connections\r\n";
 impl Session {
     /// Gives up the open transaction, and the incomplete request that `input` holds. Returns how much of `input` is
     /// consumed, or `None` if the connection cannot go on and has to [`Self::give_up`].
-    pub fn refuse_input(&mut self, input: &[u8], cx: &mut Context, out: &mut Vec<u8>) -> Option<usize> {
+    pub fn refuse_input(&mut self, input: &[u8], cx: &mut Context, out: &mut Replies) -> Option<usize> {
         let Dialect::Resp(resp) = &mut self.dialect else { return None };
         let consumed = resp.refuse_input(input, cx, &self.client, out)?;
         if consumed > 0 {
@@ -37,7 +38,7 @@ impl Session {
     pub fn give_up(&mut self, input: &[u8], cx: &mut Context) {
         let mut out = Vec::new();
         match &mut self.dialect {
-            Dialect::Resp(resp) => resp.refuse_connection(cx, &self.client, &mut out),
+            Dialect::Resp(resp) => Replies::copied_to(&mut out, |out| resp.refuse_connection(cx, &self.client, out)),
             // With no room for a value, a frame is complete after its key.
             Dialect::Binary if !input.is_empty() => {
                 if let Parsed::Complete { request, .. } = frame::parse(input, 0) {

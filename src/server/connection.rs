@@ -14,6 +14,7 @@ use crate::command::Context;
 use crate::instance::{Buffered, Counter, Counters};
 use crate::protocol::Session;
 use crate::protocol::driver::{Progress, Scouted, Status};
+use crate::replies::Replies;
 use crate::sys::socket::undelivered_bytes;
 
 /// While memory is short, a request is begun with a read of this size, so that a large one holds little as it waits.
@@ -194,7 +195,7 @@ impl Connection {
 
     /// Has `answer` consume some of the input and produce the next output.
     #[inline]
-    fn reply(&mut self, buffers: &mut Buffers, answer: impl FnOnce(&mut Self, &mut Vec<u8>) -> Progress) {
+    fn reply(&mut self, buffers: &mut Buffers, answer: impl FnOnce(&mut Self, &mut Replies) -> Progress) {
         let mut output = std::mem::take(&mut self.output);
         output.fill(&mut buffers.outputs, |out| {
             let progress = answer(self, out);
@@ -210,15 +211,23 @@ impl Connection {
                     self.status = Status::Busy;
                 }
             }
-            if let Some(tls) = &mut self.tls {
-                let finished = self.ended && self.status == Status::NeedsInput;
-                if tls.has_failed() || finished {
-                    self.status = Status::Close;
-                }
-                tls.encrypt(out, matches!(self.status, Status::Close | Status::Shutdown) || self.farewell.is_some());
-            }
         });
         self.output = output;
+        if let Some(tls) = &self.tls {
+            if tls.has_failed() || self.ended && self.status == Status::NeedsInput {
+                self.status = Status::Close;
+            }
+            if !self.output.is_streaming() {
+                self.encrypt();
+            }
+        }
+    }
+
+    fn encrypt(&mut self) {
+        let is_ending =
+            matches!(self.status, Status::Close | Status::Shutdown) || self.farewell == Some(Farewell::Sending);
+        let is_last = is_ending && !self.output.is_streaming();
+        self.tls.iter_mut().for_each(|tls| tls.encrypt(self.output.buffer(), is_last));
     }
 
     /// Frees its input and its transaction, and answers with an error. It goes on if its protocol can.
@@ -243,7 +252,9 @@ impl Connection {
     /// Whether [`Self::refuse_input`] would free most of what it holds.
     pub fn holds_mostly_input(&self) -> bool {
         let is_open = self.farewell.is_none() && matches!(self.status, Status::NeedsInput | Status::Busy);
-        is_open && (self.output.is_empty() || self.output.heap_bytes() < self.account.counted() / 2)
+        is_open
+            && (self.output.is_empty()
+                || self.output.heap_bytes() + self.output.orphaned_bytes() < self.account.counted() / 2)
     }
 
     /// Whether nothing can happen until the client sends or reads.
@@ -261,8 +272,13 @@ impl Connection {
         }
     }
 
+    /// Gets the next bytes ready, and returns whether there is to be a write.
     #[inline]
-    pub fn wants_write(&self) -> bool {
+    pub fn prepare_write(&mut self, buffers: &mut Buffers) -> bool {
+        if !self.blocked && self.output.is_streaming() && self.output.is_buffer_sent() {
+            self.output.stage(&mut buffers.outputs, self.tls.is_some());
+            self.encrypt();
+        }
         !self.blocked && !self.output.is_empty()
     }
 
@@ -273,7 +289,7 @@ impl Connection {
                 counters.add(Counter::BytesWritten, bytes as u64);
                 self.account.sent(bytes);
                 self.output.mark_sent(bytes);
-                self.blocked = !self.output.is_empty();
+                self.blocked = !self.output.is_buffer_sent();
             }
             Err(error) => self.on_error(error, |connection| connection.blocked = true),
         }

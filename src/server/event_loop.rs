@@ -279,6 +279,7 @@ impl<'s> EventLoop<'s> {
             let connection = &mut self.connections[number];
             bytes += connection.input.len();
             if !connection.wants_execute() {
+                bytes += connection.output.unsent_bytes();
                 continue;
             }
             let is_refused = self.budget.refuses(&connection.account);
@@ -306,7 +307,8 @@ impl<'s> EventLoop<'s> {
 
     fn write(&mut self, group: &[usize]) {
         self.taking_part.clear();
-        self.taking_part.extend(group.iter().filter(|&&number| self.connections[number].wants_write()));
+        self.taking_part
+            .extend(group.iter().filter(|&&number| self.connections[number].prepare_write(&mut self.buffers)));
         self.io.write(&self.taking_part, &mut self.connections, self.cx.counters);
     }
 
@@ -414,15 +416,16 @@ impl<'s> EventLoop<'s> {
         let (now_ms, mut reading) = (self.now_ms, Vec::new());
         self.reviewed_ms = now_ms;
         let holders = self.connections.iter_mut().filter(|(_, connection)| connection.account.counted() > 0);
+        let has_orphans = self.cx.instance.store.orphaned_bytes() > 0;
         let accounts = holders.map(|(number, connection)| {
-            let is_spared =
-                connection.account.counted() <= NEGLIGIBLE_BYTES || connection.session.client.is_spared.load(Relaxed);
+            let holds = connection.account.counted() + if has_orphans { connection.output.orphaned_bytes() } else { 0 };
+            let is_spared = holds <= NEGLIGIBLE_BYTES || connection.session.client.is_spared.load(Relaxed);
             let is_awaited = !is_spared && connection.check_on_client(now_ms);
             let account = &connection.account;
             if is_awaited && account.progress_ms() == now_ms && account.waits_for() == Some(Purpose::ReadAhead) {
                 reading.push(number);
             }
-            (number, account, is_awaited)
+            (number, account, holds, is_awaited)
         });
         let victims = self.budget.review(accounts, now_ms);
         reading.into_iter().for_each(|number| self.stop_waiting(number));

@@ -1,6 +1,7 @@
 //! Sockets, event loops and buffers.
 
 mod accept;
+mod backlog;
 mod budget;
 mod buffers;
 mod connection;

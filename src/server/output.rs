@@ -1,42 +1,116 @@
 //! The replies that a connection has yet to send.
 
+use super::backlog::Backlog;
 use super::buffers::{BUFFER_BYTES, BufferPool, LARGEST_KEPT_BYTES};
+use crate::replies::Replies;
+
+/// How much of a backlog is copied for one write. The kernel copies faster from a buffer that is in the processor's
+/// cache, by more than filling it costs.
+const MOST_STAGED_BYTES: usize = 512 << 10;
+const LEAST_STAGED_BYTES: usize = 32 << 10;
+const KEPT_STAGED_BYTES: usize = 64 << 10;
 
 /// It holds no memory while it is empty between turns.
 #[derive(Default)]
 pub struct Output {
+    /// What the next write offers.
     bytes: Vec<u8>,
     /// How much of `bytes` is sent.
     sent: usize,
+    stream: Option<Box<Stream>>,
+}
+
+/// Replies that pass through the buffer a part at a time.
+struct Stream {
+    backlog: Backlog,
+    /// The buffer holds a copy of the backlog's first bytes, and is not kept if the socket leaves some.
+    is_previewed: bool,
+    /// Twice what the socket last took, so that little is copied in vain for a slow reader.
+    step_bytes: usize,
 }
 
 impl Output {
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.unsent_bytes() == 0
+        self.is_buffer_sent() && self.stream.is_none()
+    }
+
+    #[inline]
+    pub fn is_buffer_sent(&self) -> bool {
+        self.sent == self.bytes.len()
     }
 
     #[inline]
     pub fn unsent_bytes(&self) -> usize {
-        self.bytes.len() - self.sent
+        match &self.stream {
+            Some(stream) if stream.is_previewed => stream.backlog.len(),
+            stream => self.unsent().len() + stream.as_ref().map_or(0, |stream| stream.backlog.len()),
+        }
     }
 
     /// The memory that it holds, which counts against the budget.
     #[inline]
     pub fn heap_bytes(&self) -> usize {
-        self.bytes.capacity()
+        self.bytes.capacity() + self.stream.as_ref().map_or(0, |stream| stream.backlog.heap_bytes())
+    }
+
+    /// Its share of the strings that only replies still hold. It takes a walk over them.
+    pub fn orphaned_bytes(&self) -> usize {
+        self.stream.as_ref().map_or(0, |stream| stream.backlog.orphaned_bytes())
     }
 
     /// Has `write` produce the next replies. Call it only when the last ones are sent.
     #[inline]
-    pub fn fill<R>(&mut self, pool: &mut BufferPool, write: impl FnOnce(&mut Vec<u8>) -> R) -> R {
+    pub fn fill<R>(&mut self, pool: &mut BufferPool, write: impl FnOnce(&mut Replies) -> R) -> R {
         pool.exchange(&mut self.bytes, BUFFER_BYTES);
-        let result = write(&mut self.bytes);
+        let mut replies = Replies::sharing(std::mem::take(&mut self.bytes));
+        let result = write(&mut replies);
+        let (mut bytes, insertions) = replies.into_parts();
         // Growing doubled it, and the budget counts capacity.
-        if self.bytes.capacity() > LARGEST_KEPT_BYTES {
-            self.bytes.shrink_to_fit();
+        if bytes.capacity() > LARGEST_KEPT_BYTES {
+            bytes.shrink_to_fit();
+        }
+        if insertions.is_empty() {
+            self.bytes = bytes;
+        } else {
+            let backlog = Backlog::new(cut_down(bytes, pool), insertions);
+            self.stream = Some(Stream { backlog, is_previewed: false, step_bytes: MOST_STAGED_BYTES }.into());
         }
         result
+    }
+
+    #[inline]
+    pub fn is_streaming(&self) -> bool {
+        self.stream.is_some()
+    }
+
+    /// Refills the buffer, which is sent, from the backlog. One that is to be encrypted `is_kept` until it is sent.
+    pub fn stage(&mut self, pool: &mut BufferPool, is_kept: bool) {
+        let Some(stream) = &mut self.stream else { return };
+        let len = stream.backlog.len().min(if is_kept { KEPT_STAGED_BYTES } else { stream.step_bytes });
+        pool.exchange(&mut self.bytes, len.max(BUFFER_BYTES));
+        stream.backlog.copy_to(&mut self.bytes, len);
+        stream.is_previewed = !is_kept;
+        if is_kept {
+            self.advance_stream(len);
+        }
+    }
+
+    fn advance_stream(&mut self, bytes: usize) {
+        let Some(stream) = &mut self.stream else { return };
+        stream.backlog.mark_sent(bytes);
+        stream.step_bytes = (2 * bytes).clamp(LEAST_STAGED_BYTES, MOST_STAGED_BYTES);
+        self.stream.take_if(|stream| stream.backlog.len() == 0);
+    }
+
+    #[inline]
+    fn is_previewed(&self) -> bool {
+        self.stream.as_ref().is_some_and(|stream| stream.is_previewed)
+    }
+
+    /// For encrypting, before any of it is sent.
+    pub fn buffer(&mut self) -> &mut Vec<u8> {
+        &mut self.bytes
     }
 
     #[inline]
@@ -58,21 +132,41 @@ impl Output {
     #[inline]
     pub fn mark_sent(&mut self, bytes: usize) {
         self.sent += bytes;
+        if self.is_previewed() {
+            self.advance_stream(bytes);
+        }
     }
 
     /// Gives up on what is unsent.
     pub fn discard(&mut self) {
-        self.sent = self.bytes.len();
+        (self.sent, self.stream) = (self.bytes.len(), None);
     }
 
     /// Gives back the buffer if all is sent. Otherwise, if memory is `tight`, cuts it down to what is left.
     #[inline]
     pub fn release(&mut self, pool: &mut BufferPool, tight: bool) {
-        if self.is_empty() {
-            pool.put_back(std::mem::take(self).bytes);
-        } else if tight && self.unsent_bytes() < self.bytes.capacity() / 2 {
-            let unsent = Self { bytes: self.unsent().to_vec(), sent: 0 };
-            pool.put_back(std::mem::replace(self, unsent).bytes);
+        if self.is_buffer_sent() || self.is_previewed() {
+            self.sent = 0;
+            pool.put_back(std::mem::take(&mut self.bytes));
+        } else if tight || self.is_streaming() {
+            self.keep_unsent(pool);
         }
     }
+
+    fn keep_unsent(&mut self, pool: &mut BufferPool) {
+        if self.unsent().len() < self.bytes.capacity() / 2 {
+            let unsent = self.bytes[std::mem::take(&mut self.sent)..].to_vec();
+            pool.put_back(std::mem::replace(&mut self.bytes, unsent));
+        }
+    }
+}
+
+/// Gives a mostly empty buffer back, and returns its contents.
+fn cut_down(bytes: Vec<u8>, pool: &mut BufferPool) -> Vec<u8> {
+    if bytes.len() >= bytes.capacity() / 2 {
+        return bytes;
+    }
+    let contents = bytes.to_vec();
+    pool.put_back(bytes);
+    contents
 }

@@ -13,6 +13,7 @@ use crate::instance::{Client, Instance};
 use crate::mailbox::Message;
 use crate::protocol::Session;
 use crate::protocol::driver::Status;
+use crate::replies::Replies;
 use crate::snapshot::Settings;
 use crate::store::{Options, WhenFull};
 
@@ -117,12 +118,19 @@ impl<'s> Loop<'s> {
             return;
         }
         // As if the socket had taken everything so far.
-        let mut unsent = Vec::new();
+        let mut unsent = Replies::sharing(Vec::new());
         let progress = session.serve(input, &mut self.cx, &mut unsent);
         assert!(matches!(progress.status, Status::NeedsInput | Status::Busy | Status::Parked), "{progress:?}");
         self.is_parked[slot] = progress.status == Status::Parked;
         input.drain(..progress.consumed);
-        output.append(&mut unsent);
+        let ((bytes, insertions), mut copied) = (unsent.into_parts(), 0);
+        for (at, excerpt) in insertions {
+            // Other loops may change the string while its reply is on the way.
+            crate::sys::sync::pause();
+            output.extend_from_slice(&bytes[std::mem::replace(&mut copied, at)..at]);
+            output.extend_from_slice(&excerpt);
+        }
+        output.extend_from_slice(&bytes[copied..]);
     }
 
     pub fn tick(&mut self) {

@@ -225,7 +225,7 @@ struct Seen {
 }
 
 fn in_scope<R>(cx: &mut Context, key: &Key, mut work: impl FnMut(&mut Context) -> R) -> R {
-    cx.with_key(key, &mut Vec::new(), |cx, _| work(cx)).expect("these writes are small")
+    cx.with_key(key, &mut ostia::replies::Replies::default(), |cx, _| work(cx)).expect("these writes are small")
 }
 
 /// Works on six collections among strings, or on the one numbered `alone`.

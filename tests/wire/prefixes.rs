@@ -8,6 +8,7 @@ use ostia::config::{Config, Speaks};
 use ostia::insight::Prefix;
 use ostia::instance::Instance;
 use ostia::protocol::Session;
+use ostia::replies::Replies;
 use ostia::store::Options;
 
 fn instance(mebibytes: usize, seed: u64) -> Instance {
@@ -27,7 +28,7 @@ impl<'s> Loop<'s> {
     fn ask(&mut self, request: &str) -> Vec<u8> {
         let (mut rest, mut reply) = (request.as_bytes(), Vec::new());
         while !rest.is_empty() {
-            rest = &rest[self.1.serve(rest, &mut self.0, &mut reply).consumed..];
+            rest = &rest[Replies::copied_to(&mut reply, |out| self.1.serve(rest, &mut self.0, out)).consumed..];
         }
         reply
     }

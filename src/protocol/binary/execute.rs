@@ -11,6 +11,7 @@ use crate::instance::Client;
 use crate::protocol::driver::{Flow, with_key};
 use crate::protocol::stats;
 use crate::protocol::text::VERSION;
+use crate::replies::Replies;
 use crate::store::{Item, Key};
 
 /// The expiry with which a counter is not to be created.
@@ -22,7 +23,7 @@ pub(super) fn execute(
     key: Option<&Key>,
     cx: &mut Context,
     client: &Client,
-    out: &mut Vec<u8>,
+    out: &mut Replies,
 ) -> Flow {
     if let Some(fault) = request.fault {
         return refuse(request, key, fault, cx, out);
@@ -72,7 +73,7 @@ pub(super) fn execute(
 }
 
 #[cold]
-fn refuse(request: &Request, key: Option<&Key>, fault: Fault, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
+fn refuse(request: &Request, key: Option<&Key>, fault: Fault, cx: &mut Context, out: &mut Replies) -> Flow {
     let (status, flow) = match fault {
         Fault::TooLarge => {
             if let (Operation::Store(mode), Some(key)) = (request.operation, key) {
@@ -103,17 +104,17 @@ fn new_cas(request: &Request) -> NewCas {
 }
 
 #[inline(always)]
-fn hit(request: &Request, (shown_key, with_value): (&[u8], bool), item: Item, cas: Option<u64>, out: &mut Vec<u8>) {
+fn hit(request: &Request, (shown_key, with_value): (&[u8], bool), item: Item, cas: Option<u64>, out: &mut Replies) {
     let value = if with_value { item.value() } else { b""[..].into() };
     request.begin_response(out, Status::Ok, cas.unwrap_or(0), [4, shown_key.len(), value.len()]);
     out.extend_from_slice(&item.flags().to_be_bytes());
     if !shown_key.is_empty() {
         out.extend_from_slice(shown_key);
     }
-    value.append_to(out);
+    out.append_value(value);
 }
 
-fn miss(request: &Request, shown_key: &[u8], out: &mut Vec<u8>) {
+fn miss(request: &Request, shown_key: &[u8], out: &mut Replies) {
     if request.quiet {
         return;
     }
@@ -125,7 +126,7 @@ fn miss(request: &Request, shown_key: &[u8], out: &mut Vec<u8>) {
 }
 
 #[inline(always)]
-fn store(request: &Request, key: &Key, mode: Mode, cx: &mut Context, out: &mut Vec<u8>) {
+fn store(request: &Request, key: &Key, mode: Mode, cx: &mut Context, out: &mut Replies) {
     let if_cas = request.if_cas();
     let put = match mode {
         Mode::Append | Mode::Prepend => Put::new(mode, request.value, 0, Deadline::NEVER),
@@ -140,7 +141,7 @@ fn store(request: &Request, key: &Key, mode: Mode, cx: &mut Context, out: &mut V
     }
 }
 
-fn count(request: &Request, key: &Key, delta: fn(u64) -> Delta, cx: &mut Context, out: &mut Vec<u8>) {
+fn count(request: &Request, key: &Key, delta: fn(u64) -> Delta, cx: &mut Context, out: &mut Replies) {
     let count = Count {
         by: delta(request.extra_u64(0)),
         if_cas: request.if_cas(),
@@ -155,7 +156,7 @@ fn count(request: &Request, key: &Key, delta: fn(u64) -> Delta, cx: &mut Context
 }
 
 /// A response for each figure, then an empty one.
-fn stat(request: &Request, cx: &mut Context, out: &mut Vec<u8>) {
+fn stat(request: &Request, cx: &mut Context, out: &mut Replies) {
     let outcome = stats::report(request.key, cx, &mut |name, value| {
         request.begin_response(out, Status::Ok, 0, [0, name.len(), value.len()]);
         out.extend_from_slice(name.as_bytes());
@@ -167,7 +168,7 @@ fn stat(request: &Request, cx: &mut Context, out: &mut Vec<u8>) {
     conclude(request, outcome, out);
 }
 
-fn conclude(request: &Request, outcome: Result<(), Refusal>, out: &mut Vec<u8>) {
+fn conclude(request: &Request, outcome: Result<(), Refusal>, out: &mut Replies) {
     match outcome {
         Ok(()) => request.succeed(out, 0, b""),
         Err(refusal) => request.fail(out, status(refusal)),

@@ -7,6 +7,7 @@ use crate::command::{Context, login};
 use crate::instance::{Client, Counter};
 use crate::protocol::driver::Flow;
 use crate::protocol::login::Login;
+use crate::replies::Replies;
 
 const MECHANISM: &[u8] = b"PLAIN";
 
@@ -34,7 +35,7 @@ impl Login for Binary {
     /// A response has to name its request.
     const TOO_LARGE: &'static [u8] = b"";
 
-    fn before_login(&mut self, request: &Request, cx: &mut Context, client: &Client, out: &mut Vec<u8>) -> Flow {
+    fn before_login(&mut self, request: &Request, cx: &mut Context, client: &Client, out: &mut Replies) -> Flow {
         let (start, mut flow) = (out.len(), Flow::Close);
         match request.operation {
             Operation::ListMechanisms | Operation::LogIn => {

@@ -13,6 +13,7 @@ use crate::command::Context;
 use crate::command::memcached::Mode;
 use crate::insight::ProtocolName;
 use crate::instance::{Client, Counter};
+use crate::replies::Replies;
 use crate::store::Key;
 
 /// No request leaves anything to remember.
@@ -54,7 +55,7 @@ impl Protocol for Binary {
         key: Option<&Key>,
         cx: &mut Context,
         client: &Client,
-        out: &mut Vec<u8>,
+        out: &mut Replies,
     ) -> Flow {
         let start = out.len();
         let flow = execute::execute(request, key, cx, client, out);

@@ -16,11 +16,12 @@ use crate::instance::Counter;
 use crate::protocol::driver::{Flow, with_key};
 use crate::protocol::stats::class_id;
 use crate::protocol::text::{self, MAX_KEY_BYTES};
+use crate::replies::Replies;
 use crate::store::{Item, Key};
 
 impl Request<'_> {
     #[inline]
-    pub fn execute(&self, key: &Key, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
+    pub fn execute(&self, key: &Key, cx: &mut Context, out: &mut Replies) -> Flow {
         let mut flags = Flags::default();
         let flow = match flags.read(self.flags) {
             Ok(()) if flags.has(b'b') => self.decode_key_and_run(&mut flags, cx, out),
@@ -31,7 +32,7 @@ impl Request<'_> {
         flow
     }
 
-    fn decode_key_and_run(&self, flags: &mut Flags, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
+    fn decode_key_and_run(&self, flags: &mut Flags, cx: &mut Context, out: &mut Replies) -> Flow {
         let mut decoded = [0; MAX_KEY_BYTES];
         let Ok(len) = BASE64_STANDARD.decode_slice(self.key, &mut decoded) else {
             return self.refuse(b"CLIENT_ERROR error decoding key\r\n", cx, out);
@@ -46,7 +47,7 @@ impl Request<'_> {
     }
 
     #[cold]
-    fn refuse(&self, error: &[u8], cx: &Context, out: &mut Vec<u8>) -> Flow {
+    fn refuse(&self, error: &[u8], cx: &Context, out: &mut Replies) -> Flow {
         // memcached does not say what is wrong with the flags of this one.
         let is_vague = self.command == Command::Arithmetic && error != LONG_OPAQUE;
         let line = if is_vague { b"CLIENT_ERROR invalid or duplicate flag\r\n" } else { error };
@@ -55,7 +56,7 @@ impl Request<'_> {
     }
 
     #[inline]
-    fn run(&self, key: &Key, flags: &mut Flags, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
+    fn run(&self, key: &Key, flags: &mut Flags, cx: &mut Context, out: &mut Replies) -> Flow {
         /// The flags of a get that change the item, ask how it was used before, or need the instant of the read.
         const NEED_SCOPE: Letters = Letters::of(b"TNRhltu");
         const NEED_TIME: Letters = Letters::of(b"tl");
@@ -87,7 +88,7 @@ impl Request<'_> {
     }
 }
 
-fn get(cx: &mut Context, key: &Key, reply: &Reply, out: &mut Vec<u8>) {
+fn get(cx: &mut Context, key: &Key, reply: &Reply, out: &mut Replies) {
     let flags = reply.flags;
     let how = Fetch {
         needs_cas: flags.has(b'c'),
@@ -101,7 +102,7 @@ fn get(cx: &mut Context, key: &Key, reply: &Reply, out: &mut Vec<u8>) {
 }
 
 #[inline(always)]
-fn show(fetched: Option<Fetched>, reply: &Reply, out: &mut Vec<u8>) {
+fn show(fetched: Option<Fetched>, reply: &Reply, out: &mut Replies) {
     let flags = reply.flags;
     let Some(Fetched { item, is_new, wins }) = fetched else {
         return if !flags.has(b'q') {
@@ -131,13 +132,13 @@ fn show(fetched: Option<Fetched>, reply: &Reply, out: &mut Vec<u8>) {
     }
     out.extend_from_slice(b"\r\n");
     if sends_value {
-        value.append_to(out);
+        out.append_value(value);
         out.extend_from_slice(b"\r\n");
     }
 }
 
 #[inline(always)]
-fn set(cx: &mut Context, key: &Key, data: Option<&[u8]>, reply: &Reply, out: &mut Vec<u8>) {
+fn set(cx: &mut Context, key: &Key, data: Option<&[u8]>, reply: &Reply, out: &mut Replies) {
     let flags = reply.flags;
     let mode = match flags.mode {
         None | Some(b'S') => Mode::Set,
@@ -169,7 +170,7 @@ fn set(cx: &mut Context, key: &Key, data: Option<&[u8]>, reply: &Reply, out: &mu
     }
 }
 
-fn delete(cx: &mut Context, key: &Key, reply: &Reply, out: &mut Vec<u8>) {
+fn delete(cx: &mut Context, key: &Key, reply: &Reply, out: &mut Replies) {
     let flags = reply.flags;
     let (if_cas, empty, stale) = (flags.if_cas, flags.has(b'x').then_some(flags.client_flags), flags.has(b'I'));
     let outcome = if stale || empty.is_some() {
@@ -185,7 +186,7 @@ fn delete(cx: &mut Context, key: &Key, reply: &Reply, out: &mut Vec<u8>) {
     }
 }
 
-fn arithmetic(cx: &mut Context, key: &Key, reply: &Reply, out: &mut Vec<u8>) {
+fn arithmetic(cx: &mut Context, key: &Key, reply: &Reply, out: &mut Replies) {
     let flags = reply.flags;
     let by = match flags.mode {
         None | Some(b'I' | b'+') => Delta::WrappingUp(flags.delta.unwrap_or(1)),
@@ -213,13 +214,13 @@ fn arithmetic(cx: &mut Context, key: &Key, reply: &Reply, out: &mut Vec<u8>) {
     [b"\r\n", digits, b"\r\n"].into_iter().for_each(|part| out.extend_from_slice(part));
 }
 
-fn debug(cx: &mut Context, key: &Key, reply: &Reply, out: &mut Vec<u8>) {
+fn debug(cx: &mut Context, key: &Key, reply: &Reply, out: &mut Replies) {
     if !memcached::inspect(cx, key, |item, cas| describe(item, cas, reply, out)) {
         out.extend_from_slice(b"EN\r\n");
     }
 }
 
-fn describe(item: Item, cas: u64, reply: &Reply, out: &mut Vec<u8>) {
+fn describe(item: Item, cas: u64, reply: &Reply, out: &mut Replies) {
     out.extend_from_slice(b"ME ");
     out.extend_from_slice(reply.request.key);
     write!(

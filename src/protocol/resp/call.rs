@@ -12,6 +12,7 @@ use super::reply::Reply;
 use crate::command::{Context, Keys, Refusal, number, string};
 use crate::instance::{Client, CommandCounter, Counter};
 use crate::protocol::driver::Flow;
+use crate::replies::Replies;
 use crate::store::{Halt, Key, MAX_KEY_BYTES, Scope};
 
 /// A request's words, the command's name first. Their number suits the command's arity.
@@ -35,7 +36,7 @@ pub struct Call<'c, 's> {
 
 impl<'c, 's> Call<'c, 's> {
     #[inline(always)]
-    pub fn new(state: &'c mut Resp, cx: &'c mut Context<'s>, client: &'c Client, out: &'c mut Vec<u8>) -> Self {
+    pub fn new(state: &'c mut Resp, cx: &'c mut Context<'s>, client: &'c Client, out: &'c mut Replies) -> Self {
         let out = Reply { bytes: out, resp3: state.resp3, budget: cx.reply_budget() };
         Self { cx, out, client, state, command: lookup::GET, keys: &[], flow: Flow::Next }
     }
@@ -71,15 +72,16 @@ impl<'c, 's> Call<'c, 's> {
     pub fn dispatch_inline(&mut self, args: Args) {
         let named = lookup::find(args[0]);
         let key = named.and_then(|command| self.main_key(command, args));
-        let replied = self.out.bytes.len();
+        let replied = self.out.bytes.total_len();
         self.dispatch(named, args, key.as_ref());
         self.sample(key, args, replied);
     }
 
     fn sample(&mut self, key: Option<Key>, args: Args, replied: usize) {
         if let Some(key) = key {
-            let bytes =
-                || args.iter().map(|word| word.len()).sum::<usize>() + self.out.bytes.len().saturating_sub(replied);
+            let bytes = || {
+                args.iter().map(|word| word.len()).sum::<usize>() + self.out.bytes.total_len().saturating_sub(replied)
+            };
             self.cx.sample_key(&key, bytes);
         }
     }
@@ -127,7 +129,7 @@ impl<'c, 's> Call<'c, 's> {
 
     /// As [`Self::run_nested`], and shows the command's key to the sampler, as the driver cannot.
     pub fn run_nested_sampled(&mut self, command: &'static Command, args: Args) -> Outcome {
-        let (key, replied) = (self.main_key(command, args), self.out.bytes.len());
+        let (key, replied) = (self.main_key(command, args), self.out.bytes.total_len());
         self.run_nested(command, args, key)?;
         self.sample(key, args, replied);
         Ok(())
@@ -179,7 +181,7 @@ impl<'c, 's> Call<'c, 's> {
         if !command.is_scoped {
             return (command.run)(self, args);
         }
-        let mut run = |cx: &mut Context, out: &mut Vec<u8>, keys: &[Key]| {
+        let mut run = |cx: &mut Context, out: &mut Replies, keys: &[Key]| {
             (command.run)(&mut Call { command, keys, ..Call::new(state, cx, client, out) }, args)
         };
         let has_one_key =

@@ -5,6 +5,7 @@ use super::error::Error;
 use super::{Resp, parse};
 use crate::command::Context;
 use crate::instance::Client;
+use crate::replies::Replies;
 
 /// What a request or a transaction may hold besides one value of the largest size.
 const MARGIN_BYTES: usize = 8 << 20;
@@ -30,7 +31,7 @@ impl Resp {
         input: &[u8],
         cx: &mut Context,
         client: &Client,
-        out: &mut Vec<u8>,
+        out: &mut Replies,
     ) -> Option<usize> {
         let has_dropped = self.drop_transaction();
         let Some((consumed, to_skip)) = parse::cut_short(input) else { return has_dropped.then_some(0) };
@@ -41,7 +42,7 @@ impl Resp {
         Some(consumed)
     }
 
-    pub(in crate::protocol) fn refuse_connection(&mut self, cx: &mut Context, client: &Client, out: &mut Vec<u8>) {
+    pub(in crate::protocol) fn refuse_connection(&mut self, cx: &mut Context, client: &Client, out: &mut Replies) {
         self.end_transaction(cx);
         Call::new(self, cx, client, out).fail(NO_MEMORY);
     }

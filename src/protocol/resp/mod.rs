@@ -33,11 +33,12 @@ use super::login::Login;
 use super::pause::Pausable;
 use crate::command::Context;
 use crate::instance::{Client, Counter, Held};
+use crate::replies::Replies;
 use crate::store::Key;
 
 /// What `CLIENT REPLY` has asked for.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Replies {
+enum ReplyMode {
     #[default]
     On,
     Off,
@@ -49,7 +50,7 @@ enum Replies {
 pub struct Resp {
     db: u8,
     resp3: bool,
-    replies: Replies,
+    replies: ReplyMode,
     /// There is a transaction, or replies are not on. It spares `GET` and `SET` from asking both.
     is_in_a_mode: bool,
     /// How many arguments of a refused request are still to be thrown away.
@@ -78,15 +79,15 @@ impl Resp {
     }
 
     /// Follows a request that ran in a mode, or entered one. Its reply starts at `replied`.
-    fn update_mode(&mut self, is_answered: bool, client: &Client, out: &mut Vec<u8>, replied: usize) {
-        if self.replies != Replies::On {
+    fn update_mode(&mut self, is_answered: bool, client: &Client, out: &mut Replies, replied: usize) {
+        if self.replies != ReplyMode::On {
             out.truncate(replied);
         }
-        if let (Replies::Skip(count), true) = (self.replies, is_answered) {
-            self.replies = if count > 1 { Replies::Skip(count - 1) } else { Replies::On };
+        if let (ReplyMode::Skip(count), true) = (self.replies, is_answered) {
+            self.replies = if count > 1 { ReplyMode::Skip(count - 1) } else { ReplyMode::On };
         }
         client.set_transaction(self.transaction.as_ref().map_or((None, 0), |transaction| transaction.sizes()));
-        self.is_in_a_mode = self.transaction.is_some() || self.replies != Replies::On;
+        self.is_in_a_mode = self.transaction.is_some() || self.replies != ReplyMode::On;
     }
 
     #[inline(never)]
@@ -96,7 +97,7 @@ impl Resp {
         key: Option<&Key>,
         cx: &mut Context,
         client: &Client,
-        out: &mut Vec<u8>,
+        out: &mut Replies,
     ) -> Flow {
         let replied = out.len();
         let mut call = Call::new(self, cx, client, out);
@@ -123,7 +124,7 @@ impl Resp {
             Request::Broken(fault) => call.hang_up(&fault.to_string()),
         }
         let flow = call.flow;
-        if self.is_in_a_mode || self.transaction.is_some() || self.replies != Replies::On {
+        if self.is_in_a_mode || self.transaction.is_some() || self.replies != ReplyMode::On {
             let is_answered = !flow.repeats() && !matches!(request, Request::Skipped | Request::Empty);
             self.update_mode(is_answered, client, out, replied);
         }
@@ -188,7 +189,7 @@ impl Protocol for Resp {
         key: Option<&Key>,
         cx: &mut Context,
         client: &Client,
-        out: &mut Vec<u8>,
+        out: &mut Replies,
     ) -> Flow {
         match (*request, key) {
             (Request::Get { .. }, Some(key)) if !self.is_in_a_mode => {
@@ -214,7 +215,7 @@ impl Protocol for Resp {
 impl Login for Resp {
     const TOO_LARGE: &'static [u8] = b"-ERR Protocol error: unauthenticated request too large\r\n";
 
-    fn before_login(&mut self, request: &Request, cx: &mut Context, client: &Client, out: &mut Vec<u8>) -> Flow {
+    fn before_login(&mut self, request: &Request, cx: &mut Context, client: &Client, out: &mut Replies) -> Flow {
         let is_open = |command: Option<&Command>| command.is_some_and(Command::needs_no_login);
         let allowed = match *request {
             Request::Array { command, .. } => is_open(command),

@@ -5,12 +5,13 @@ use std::ops::Range;
 use super::error::{Outcome, REPLY_TOO_LARGE};
 use crate::command::number;
 use crate::instance::ReplyBudget;
+use crate::replies::Replies;
 use crate::store::Value;
 use crate::store::collection::Stored;
 use crate::sys::append::Append;
 
 pub struct Reply<'a> {
-    pub bytes: &'a mut Vec<u8>,
+    pub bytes: &'a mut Replies,
     pub resp3: bool,
     pub budget: ReplyBudget<'a>,
 }
@@ -82,7 +83,7 @@ impl Reply<'_> {
     /// Refuses to let the output outgrow the memory budget for connections.
     #[inline(always)]
     pub fn make_room(&self, bytes: usize) -> Outcome {
-        if self.budget.allows(self.bytes.len() + bytes) { Ok(()) } else { Err(REPLY_TOO_LARGE) }
+        if self.budget.allows(self.bytes.held_bytes() + bytes) { Ok(()) } else { Err(REPLY_TOO_LARGE) }
     }
 
     /// A stored string, within the budget.
@@ -95,9 +96,9 @@ impl Reply<'_> {
     }
 
     pub fn value_range(&mut self, value: Value, range: Range<usize>) -> Outcome {
-        self.make_room(range.len())?;
+        self.make_room(self.bytes.cost_of(range.len()))?;
         append_header(self.bytes, b'$', range.len() as i64);
-        value.append_range_to(range, self.bytes);
+        self.bytes.append_range(value, range);
         self.bytes.append_all([b"\r\n"]);
         Ok(())
     }

@@ -22,6 +22,7 @@ use super::text::{MAX_KEY_BYTES, Request as TextRequest};
 use crate::clock::Deadline;
 use crate::command::{Context, Refusal, number};
 use crate::instance::{Client, Counter};
+use crate::replies::Replies;
 use crate::store::Key;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -139,10 +140,10 @@ impl<'a> Request<'a> {
         matches!(self.command, Command::Routing(routing::Command::Dump | routing::Command::Fingerprint))
     }
 
-    pub fn execute(&self, key: Option<&Key>, cx: &mut Context, client: &Client, out: &mut Vec<u8>) -> Flow {
+    pub fn execute(&self, key: Option<&Key>, cx: &mut Context, client: &Client, out: &mut Replies) -> Flow {
         let shown_key = if matches!(self.command, Command::List(_)) { self.key } else { hash_name::cut(self.key) };
         let (start, mut waits) = (out.len(), false);
-        let mut answer = |cx: &mut Context, out: &mut Vec<u8>| {
+        let mut answer = |cx: &mut Context, out: &mut Replies| {
             let mut reply = Reply::new(out, shown_key, cx.reply_budget());
             let outcome = self.run(key, cx, client, &mut reply);
             waits = outcome == Err(Fault::OverBudget) && cx.reply_budget().waits();

@@ -7,6 +7,7 @@ use crate::command::{Context, Refusal, number};
 use crate::insight::ProtocolName;
 use crate::protocol::driver::Flow;
 use crate::protocol::{roma, stats};
+use crate::replies::Replies;
 
 /// memcached's least limit.
 const MIN_MEMORY_LIMIT: usize = 8 << 20;
@@ -24,7 +25,7 @@ pub(super) fn execute(
     mut words: Words,
     connection: &Text,
     cx: &mut Context,
-    out: &mut Vec<u8>,
+    out: &mut Replies,
 ) -> Flow {
     if let Some(dump) = cx.resume() {
         return dump::go_on(dump, cx, out);

@@ -16,6 +16,7 @@ use crate::command::{Context, keyspace, number, survey};
 use crate::insight::ProtocolName;
 use crate::protocol::driver::Flow;
 use crate::protocol::stats::{MAX_CLASS_ID, class_id};
+use crate::replies::Replies;
 use crate::store::{Item, SizeClass};
 
 /// A turn ends with the shard in which it passes this many keys.
@@ -87,7 +88,7 @@ fn class_bit(id: u64) -> Option<u64> {
     (id <= MAX_CLASS_ID as u64).then(|| 1 << id)
 }
 
-pub(super) fn start(asked: Asked, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
+pub(super) fn start(asked: Asked, cx: &mut Context, out: &mut Replies) -> Flow {
     match asked {
         Ok(dump) => {
             if dump.format != Format::Items {

@@ -12,6 +12,7 @@ use crate::instance::Client;
 use crate::protocol::driver::{Flow, OUTPUT_HIGH_WATER, with_key};
 use crate::protocol::roma::hash_name;
 use crate::protocol::stats::log_level;
+use crate::replies::Replies;
 use crate::store::{Item, Key, PREFETCH_KEYS};
 use crate::sys::append::Append;
 
@@ -25,7 +26,7 @@ pub(super) fn execute(
     connection: &Text,
     cx: &mut Context,
     client: &Client,
-    out: &mut Vec<u8>,
+    out: &mut Replies,
 ) -> Flow {
     match (request, key) {
         (&Request::Get { key: sent, fetch }, Some(key)) => {
@@ -109,7 +110,7 @@ fn execute_keyed(request: &Request, key: &Key, cx: &mut Context, out: &mut Vec<u
     }
 }
 
-fn execute_other(request: &Request, connection: &Text, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
+fn execute_other(request: &Request, connection: &Text, cx: &mut Context, out: &mut Replies) -> Flow {
     let (line, noreply): (&[u8], bool) = match *request {
         Request::Get { .. }
         | Request::Store { .. }
@@ -161,7 +162,7 @@ fn execute_other(request: &Request, connection: &Text, cx: &mut Context, out: &m
 }
 
 #[inline(always)]
-fn get(cx: &mut Context, key: &Key, sent: &[u8], fetch: Fetch, out: &mut Vec<u8>) {
+fn get(cx: &mut Context, key: &Key, sent: &[u8], fetch: Fetch, out: &mut Replies) {
     if let Some(exptime) = fetch.exptime {
         return get_and_touch(cx, key, sent, (fetch.with_cas, exptime), out);
     }
@@ -176,8 +177,8 @@ fn get(cx: &mut Context, key: &Key, sent: &[u8], fetch: Fetch, out: &mut Vec<u8>
 }
 
 #[inline(never)]
-fn get_and_touch(cx: &mut Context, key: &Key, sent: &[u8], (with_cas, exptime): (bool, i64), out: &mut Vec<u8>) {
-    let touch = |cx: &mut Context, out: &mut Vec<u8>| {
+fn get_and_touch(cx: &mut Context, key: &Key, sent: &[u8], (with_cas, exptime): (bool, i64), out: &mut Replies) {
+    let touch = |cx: &mut Context, out: &mut Replies| {
         let show = |item: Item, cas| reply::value(out, sent, item.flags(), item.value(), cas);
         memcached::get_and_touch(cx, key, with_cas, cx.deadline_of_exptime(exptime), show);
     };
@@ -185,7 +186,7 @@ fn get_and_touch(cx: &mut Context, key: &Key, sent: &[u8], (with_cas, exptime): 
 }
 
 /// Answers as the socket drains, so naming a large value many times costs little memory.
-fn get_many(all: Words, fetch: Fetch, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
+fn get_many(all: Words, fetch: Fetch, cx: &mut Context, out: &mut Replies) -> Flow {
     let answered: Option<usize> = cx.resume();
     let (is_first_turn, mut rest) = (answered.is_none(), Words(&all.0[answered.unwrap_or(0)..]));
     let store = &cx.instance.store;
@@ -205,15 +206,15 @@ fn get_many(all: Words, fetch: Fetch, cx: &mut Context, out: &mut Vec<u8>) -> Fl
         }
         cx.prefetch(&keys);
         for (key, sent) in keys.iter().zip(&sent_keys) {
-            let is_full = out.len() >= OUTPUT_HIGH_WATER;
+            let is_full = out.total_len() >= OUTPUT_HIGH_WATER;
             if is_full || cx.must_wait_for(key, out) {
                 cx.suspend(sent.as_ptr().addr() - all.0.as_ptr().addr(), 0);
                 return if is_full { Flow::Again } else { Flow::WaitForMemory };
             }
             cx.next_prefetched();
-            let replied = out.len();
+            let replied = out.total_len();
             get(cx, key, sent, fetch, out);
-            cx.sample_key(key, || sent.len() + out.len() - replied);
+            cx.sample_key(key, || sent.len() + out.total_len() - replied);
         }
         if !keys.is_full() {
             out.append_all([reply::END]);
@@ -224,7 +225,7 @@ fn get_many(all: Words, fetch: Fetch, cx: &mut Context, out: &mut Vec<u8>) -> Fl
     Flow::Again
 }
 
-fn delete_prefix(prefix: &[u8], noreply: bool, cx: &mut Context, out: &mut Vec<u8>) -> Flow {
+fn delete_prefix(prefix: &[u8], noreply: bool, cx: &mut Context, out: &mut Replies) -> Flow {
     let line = match prefix::delete_step(cx, prefix) {
         Ok(None) => return Flow::Again,
         Ok(Some(deleted)) => format!("DELETED {deleted}\r\n"),

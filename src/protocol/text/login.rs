@@ -7,13 +7,14 @@ use crate::command::{Context, login};
 use crate::instance::{Client, Counter};
 use crate::protocol::driver::Flow;
 use crate::protocol::login::Login;
+use crate::replies::Replies;
 
 const UNAUTHENTICATED: &[u8] = b"CLIENT_ERROR unauthenticated\r\n";
 
 impl Login for Text {
     const TOO_LARGE: &'static [u8] = UNAUTHENTICATED;
 
-    fn before_login(&mut self, request: &Request, cx: &mut Context, client: &Client, out: &mut Vec<u8>) -> Flow {
+    fn before_login(&mut self, request: &Request, cx: &mut Context, client: &Client, out: &mut Replies) -> Flow {
         let line = match *request {
             // As in memcached, `noreply` does not silence the answer.
             Request::Store { mode: Mode::Set, if_cas: None, value, .. } => {

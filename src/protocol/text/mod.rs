@@ -15,6 +15,7 @@ use super::roma::hash_name;
 use crate::command::Context;
 use crate::command::memcached::Mode;
 use crate::instance::{Client, Counter};
+use crate::replies::Replies;
 use crate::store::Key;
 
 /// The release of memcached whose replies we give. Some clients can read nothing but three numbers.
@@ -100,7 +101,7 @@ impl Protocol for Text {
         key: Option<&Key>,
         cx: &mut Context,
         client: &Client,
-        out: &mut Vec<u8>,
+        out: &mut Replies,
     ) -> Flow {
         self.skips_empty_lines = match request {
             Request::EmptyLine if self.skips_empty_lines => return Flow::Next,

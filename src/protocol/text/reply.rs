@@ -2,6 +2,7 @@
 
 use crate::command::{Context, number};
 use crate::insight::ProtocolName;
+use crate::replies::Replies;
 use crate::store::Value;
 use crate::sys::append::Append;
 
@@ -24,7 +25,7 @@ pub const DELETED: &[u8] = b"DELETED\r\n";
 
 /// Ends a reply with a line that may be an error. Call it outside the request's scope, which may be run twice.
 #[inline]
-pub fn finish(line: &[u8], noreply: bool, cx: &Context, out: &mut Vec<u8>) {
+pub fn finish(line: &[u8], noreply: bool, cx: &Context, out: &mut Replies) {
     count_if_error(line, cx);
     if !noreply {
         out.extend_from_slice(line);
@@ -42,7 +43,7 @@ pub fn count_if_error(reply: &[u8], cx: &Context) {
 
 /// A `VALUE` line and its data block.
 #[inline(always)]
-pub fn value(out: &mut Vec<u8>, key: &[u8], flags: u32, value: Value, cas: Option<u64>) {
+pub fn value(out: &mut Replies, key: &[u8], flags: u32, value: Value, cas: Option<u64>) {
     if flags == 0 {
         out.append_all([b"VALUE ", key, b" 0 "]);
     } else {
@@ -59,6 +60,6 @@ pub fn value(out: &mut Vec<u8>, key: &[u8], flags: u32, value: Value, cas: Optio
         return out.append_all([b"\r\n", bytes, b"\r\n"]);
     }
     out.append_all([b"\r\n"]);
-    value.append_to(out);
+    out.append_value(value);
     out.append_all([b"\r\n"]);
 }

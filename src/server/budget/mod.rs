@@ -315,16 +315,16 @@ impl<'s> Budget<'s> {
         is_wanted
     }
 
-    /// Takes each connection's slot and account, and whether it is known to be waiting for its client. Returns the
+    /// Takes each connection's slot and account, what it holds with its share of the store's orphans, and whether it is known to be waiting for its client. Returns the
     /// slots of those that have to give up their memory.
     pub fn review<'a>(
         &mut self,
-        accounts: impl Iterator<Item = (usize, &'a Account, bool)>,
+        accounts: impl Iterator<Item = (usize, &'a Account, usize, bool)>,
         now_ms: u64,
     ) -> Vec<usize> {
         let mut report = Report::default();
-        for (slot, account, is_awaited) in accounts {
-            let (holds, since_ms) = (account.counted(), account.progress_ms());
+        for (slot, account, holds, is_awaited) in accounts {
+            let since_ms = account.progress_ms();
             if holds <= SMALL_BYTES && account.waits_for().is_none_or(|purpose| purpose == Purpose::ReadAhead) {
                 report.small_bytes += holds;
             }

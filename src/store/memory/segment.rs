@@ -6,8 +6,10 @@
 
 use std::ops::{Deref, Range};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::heap::Heap;
+use super::pool::PAGE_COST;
 use crate::sys::arena::{PAGE_BYTES, Page};
 
 pub const SEGMENT_BYTES: usize = PAGE_BYTES;
@@ -16,6 +18,7 @@ struct Shared {
     /// Taken only as this is dropped.
     page: Option<Page>,
     heap: Arc<Heap>,
+    is_orphan: AtomicBool,
 }
 
 impl Drop for Shared {
@@ -30,14 +33,17 @@ pub struct Segment(Arc<Shared>);
 
 impl Segment {
     pub(super) fn new(heap: &Arc<Heap>) -> Self {
-        Self(Shared { page: Some(heap.pool().take()), heap: Arc::clone(heap) }.into())
+        Self(Shared { page: Some(heap.pool().take()), heap: Arc::clone(heap), is_orphan: false.into() }.into())
     }
 
     /// Either way the pool gains a page.
     pub(super) fn free(self, heap: &Heap) {
         match Arc::try_unwrap(self.0) {
             Ok(mut shared) => heap.pool().give(shared.page.take().expect("a segment has its page")),
-            Err(_still_shared) => heap.pool().disown(),
+            Err(shared) => {
+                shared.is_orphan.store(true, Relaxed);
+                heap.pool().disown();
+            }
         }
     }
 
@@ -74,6 +80,13 @@ impl Shared {
 pub struct Excerpt {
     segment: Arc<Shared>,
     range: Range<u32>,
+}
+
+impl Excerpt {
+    /// Its share of its segment, if that is an orphan.
+    pub fn orphaned_bytes(&self) -> usize {
+        if self.segment.is_orphan.load(Relaxed) { PAGE_COST.div_ceil(Arc::strong_count(&self.segment)) } else { 0 }
+    }
 }
 
 impl Deref for Excerpt {

@@ -10,7 +10,7 @@ use crate::instance::Labels;
 use crate::protocol::driver::Flow;
 use crate::protocol::resp::call::{Args, Call, is, keyword};
 use crate::protocol::resp::error::{Outcome, SYNTAX, quoted};
-use crate::protocol::resp::{REDIS_VERSION, Replies};
+use crate::protocol::resp::{REDIS_VERSION, ReplyMode};
 
 const MAX_LABEL_BYTES: usize = 1024;
 pub const DEFAULT_USER: &[u8] = b"default";
@@ -46,7 +46,7 @@ pub fn reset(call: &mut Call, _: Args) -> Outcome {
     call.state.end_transaction(call.cx);
     call.state.select(0, call.cx, call.client);
     call.state.choose_version(false, call.client);
-    call.state.replies = Replies::On;
+    call.state.replies = ReplyMode::On;
     call.client.is_spared.store(false, Relaxed);
     if let Some(labels) = call.client.labels().as_mut() {
         labels.name = Box::default();
@@ -181,9 +181,9 @@ pub fn no_evict(call: &mut Call, args: Args) -> Outcome {
 
 /// Its own reply is dropped like any other, unless it turns them on.
 pub fn reply(call: &mut Call, args: Args) -> Outcome {
-    let modes = [("on", Replies::On), ("off", Replies::Off), ("skip", Replies::Skip(2))];
+    let modes = [("on", ReplyMode::On), ("off", ReplyMode::Off), ("skip", ReplyMode::Skip(2))];
     match keyword(args[2], &modes).ok_or(SYNTAX)? {
-        Replies::Skip(_) if call.state.replies == Replies::Off => {}
+        ReplyMode::Skip(_) if call.state.replies == ReplyMode::Off => {}
         mode => call.state.replies = mode,
     }
     call.out.ok();

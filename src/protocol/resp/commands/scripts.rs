@@ -12,6 +12,7 @@ use crate::protocol::resp::Resp;
 use crate::protocol::resp::call::{Args, Call, integer, resolve};
 use crate::protocol::resp::error::{Error, ErrorKind, Outcome, REPLY_TOO_LARGE, REPLY_TOO_LARGE_LINE};
 use crate::protocol::resp::lookup::{Command, KeySpec, Role, find};
+use crate::replies::Replies;
 use crate::script::{Failure, Host, Invocation, Library, Script, Sha};
 use crate::store::{ClassUsage, Key, Scope};
 
@@ -89,20 +90,22 @@ impl Host for ScriptHost<'_, '_> {
     fn call(&mut self, words: Args, resp3: bool, reply: &mut Vec<u8>) -> ControlFlow<()> {
         self.state.resp3 = resp3;
         let first_key = self.first_key.filter(|key| key.db() == self.state.db && words.get(1) == Some(&key.bytes));
-        let mut inner = Call::new(&mut self.state, self.cx, self.client, reply);
-        let outcome = match permit(words, self.read_only) {
-            // The script as a whole is sampled under its first key.
-            Ok(command) if first_key.is_some() && matches!(command.keys, KeySpec::At { first: 1, .. }) => {
-                inner.run_nested(command, words, first_key)
+        let outcome = Replies::copied_to(reply, |reply| {
+            let mut inner = Call::new(&mut self.state, self.cx, self.client, reply);
+            match permit(words, self.read_only) {
+                // The script as a whole is sampled under its first key.
+                Ok(command) if first_key.is_some() && matches!(command.keys, KeySpec::At { first: 1, .. }) => {
+                    inner.run_nested(command, words, first_key)
+                }
+                Ok(command) => inner.run_nested_sampled(command, words),
+                Err(error) if error.kind == ErrorKind::Command => {
+                    inner.count_if_unsupported(find(words[0]), words);
+                    inner.fail(error);
+                    Ok(())
+                }
+                Err(error) => Err(error),
             }
-            Ok(command) => inner.run_nested_sampled(command, words),
-            Err(error) if error.kind == ErrorKind::Command => {
-                inner.count_if_unsupported(find(words[0]), words);
-                inner.fail(error);
-                Ok(())
-            }
-            Err(error) => Err(error),
-        };
+        });
         if let Some(line) = reply.strip_prefix(b"-") {
             self.last_error = Some(line.trim_ascii_end().to_vec());
         }

@@ -14,6 +14,7 @@ use crate::protocol::resp::error::{
 };
 use crate::protocol::resp::parse::MAX_BULK_BYTES;
 use crate::protocol::resp::reply::Reply;
+use crate::replies::Replies;
 use crate::store::{Item, Key, Kind};
 
 /// An `MGET` that has written this much adds up the rest, so that one which cannot fit is refused before the copying.
@@ -258,7 +259,7 @@ pub fn digest(call: &mut Call, _: Args) -> Outcome {
 pub fn mget(call: &mut Call, args: Args) -> Outcome {
     let (keys, resp3, budget) = (call.keys_among(args), call.out.resp3, call.out.budget);
     call.out.array(keys.len());
-    let may_grow = |bytes: &mut Vec<u8>, more| Reply { bytes, resp3, budget }.make_room(more);
+    let may_grow = |bytes: &mut Replies, more| Reply { bytes, resp3, budget }.make_room(more);
     read::strings(call.cx, &keys, call.out.bytes, (UNSIZED_REPLY_BYTES, may_grow), |bytes, item| {
         value_or_null(&mut Reply { bytes, resp3, budget }, item)
     })
