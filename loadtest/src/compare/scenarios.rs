@@ -70,7 +70,7 @@ const MEMCACHED_AND_VALKEY: Against = Against::Peers(&[Program::Memcached, Progr
 const TEXT_AND_RESP: &[Protocol] = &[Text, Resp];
 const ALL: &[Protocol] = &[Text, Meta, Binary, Resp];
 
-const ROOMY: Setup = Setup { memory_mib: 2048, evicts: None, loops: 1, apart: false, link: Link::Tcp };
+const ROOMY: Setup = Setup { memory_mib: 2048, evicts: None, item_mib: None, loops: 1, apart: false, link: Link::Tcp };
 
 const fn evicting(memory_mib: u32, policy: &'static str) -> Setup {
     Setup { memory_mib, evicts: Some(policy), ..ROOMY }
@@ -90,6 +90,10 @@ const fn speed(
 
 const fn wide(name: &'static str, data: &'static str, load: &'static str) -> Scenario {
     speed("wide", name, data, load, 1.0)
+}
+
+const fn large(name: &'static str, data: &'static str, load: &'static str, ratio: f64) -> Scenario {
+    Scenario { setup: Setup { item_mib: Some(16), ..ROOMY }, ..speed("large", name, data, load, ratio) }
 }
 
 const fn family(name: &'static str, data: &'static str, load: &'static str) -> Scenario {
@@ -173,7 +177,18 @@ pub const SCENARIOS: &[Scenario] = &[
     only(&[Resp], speed("redis", "hget", MAPS, "-w hget --pipeline 16", 1.5)),
     only(&[Resp], speed("redis", "hincrby", "-w hincrby", "--pipeline 16", 1.5)),
     only(&[Resp], speed("redis", "rate-limiter", "-w rate-limit", "--pipeline 16", 1.0)),
-    only(&[Resp], speed("redis", "bitcount-8MB", "-w bitcount --key-maximum 1 -d 8388608 -c 4", "", 1.0)),
+
+    large("get-64kB", "--key-maximum 4000 -d 65536", "-w get", 1.25),
+    large("set-64kB", "--key-maximum 4000 -d 65536", "-w set", 1.1),
+    large("get-256kB", "--key-maximum 1000 -d 262144 -c 16", "-w get", 1.25),
+    large("set-256kB", "--key-maximum 1000 -d 262144 -c 16", "-w set", 1.1),
+    large("get-1MB", "--key-maximum 250 -d 1000000 -c 8", "-w get", 1.25),
+    large("set-1MB", "--key-maximum 250 -d 1000000 -c 8", "-w set", 1.1),
+    large("get-10MB", "--key-maximum 25 -d 10000000 -c 4", "-w get", 1.25),
+    large("set-10MB", "--key-maximum 25 -d 10000000 -c 4", "-w set", 1.1),
+    only(&[Resp], large("bitcount-8MB", "-w bitcount --key-maximum 1 -d 8388608 -c 4", "", 1.0)),
+    only(&[Resp], large("bitop-8MB", "-w bitop --key-maximum 2 -d 8388608 -c 4", "", 1.0)),
+    only(&[Resp], large("rename-long-list", "-w rename-list --key-maximum 2 -d 16 --elements 50000 -c 1", "--pipeline 16", 1.0)),
 
     latency("half-load", Method::LatencyAtHalfLoad, ""),
     Scenario { setup: Setup { loops: 2, apart: true, ..ROOMY }, ..latency("lone-request", Method::Latency, "-c 1") },

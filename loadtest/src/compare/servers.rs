@@ -5,6 +5,7 @@ use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+use std::sync::Once;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
@@ -26,6 +27,9 @@ const START_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_CONNECTIONS: &str = "6000";
 const POGOCACHE_COMMANDS: &[&str] =
     &["set", "get", "mget", "touch", "add", "replace", "delete", "fill-number", "incr", "fill-blob", "append"];
+
+/// A sandbox may forbid reaching the peers' sockets.
+static WARN_OF_CONGESTION: Once = Once::new();
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -100,6 +104,8 @@ pub struct Setup {
     pub memory_mib: u32,
     /// Valkey's and Redis's policy at the limit. Without one they and Pogocache get no limit, which is fastest.
     pub evicts: Option<&'static str>,
+    /// memcached's `-I`, where the default is too low.
+    pub item_mib: Option<u32>,
     pub loops: usize,
     /// Keeps the loops off the generator's processor, even if they must then share one.
     pub apart: bool,
@@ -178,6 +184,12 @@ impl Server {
         process::confine(&mut command, cpus)?;
         let mut server = Self { child: command.spawn()?, endpoint, folder };
         server.await_listening()?;
+        if !installed.program.is_ostia()
+            && let Err(error) = process::use_reno(server.pid())
+        {
+            let name = installed.program.name();
+            WARN_OF_CONGESTION.call_once(|| eprintln!("{name} keeps the system's congestion control: {error}"));
+        }
         Ok(server)
     }
 
@@ -255,6 +267,9 @@ fn add_memcached_flags(command: &mut Command, setup: Setup, endpoint: &Endpoint,
         Some(path) => command.arg("-s").arg(path),
         None => command.args(["-l", LOOPBACK, "-p", &endpoint.port.to_string()]),
     };
+    if let Some(mebibytes) = setup.item_mib {
+        command.args(["-I", &format!("{mebibytes}m")]);
+    }
     if endpoint.tls {
         let folder = folder.display();
         command.args(["-Z", "-o", &format!("ssl_chain_cert={folder}/cert.pem,ssl_key={folder}/key.pem")]);

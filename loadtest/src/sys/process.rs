@@ -12,6 +12,9 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use nix::time::{ClockId, clock_getcpuclockid};
 use nix::unistd::Pid;
+use rustix::io::Errno;
+use rustix::process::{PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
+use socket2::{Protocol, Socket};
 
 const THIS_THREAD: Pid = Pid::from_raw(0);
 
@@ -51,6 +54,24 @@ pub fn on_interrupt(action: impl FnOnce(i32) + Send + 'static) -> Result<()> {
         thread::sleep(Duration::from_secs(1));
         process::exit(next_status());
     });
+    Ok(())
+}
+
+/// Gives a child's TCP sockets the congestion control that ostia uses on loopback. The connections that it accepts
+/// inherit that from its listeners.
+pub fn use_reno(pid: u32) -> Result<()> {
+    let child = rustix::process::Pid::from_raw(pid as i32).context("no such process")?;
+    let child = pidfd_open(child, PidfdFlags::empty())?;
+    for entry in fs::read_dir(format!("/proc/{pid}/fd"))? {
+        let socket = match pidfd_getfd(&child, entry?.file_name().to_string_lossy().parse()?, PidfdGetfdFlags::empty())
+        {
+            Err(Errno::BADF) => continue,
+            descriptor => Socket::from(descriptor?),
+        };
+        if socket.protocol().is_ok_and(|protocol| protocol == Some(Protocol::TCP)) {
+            socket.set_tcp_congestion(b"reno")?;
+        }
+    }
     Ok(())
 }
 

@@ -170,6 +170,13 @@ pub const COMMANDS: &[Command] = &[
     Command { name: "bitcount", family: &BLOBS, answer: HitOrMiss, forms: &[
         (Resp, "BITCOUNT __key__", ":"),
     ] },
+    Command { name: "bitop", family: &BLOBS, answer: Always, forms: &[
+        (Resp, "BITOP XOR __key__:a __key__ __key__:b ; BITOP AND __key__:b __key__ __key__:a", ":"),
+    ] },
+    // Two connections would rename each other's keys away.
+    Command { name: "rename-list", family: &LISTS, answer: Always, forms: &[
+        (Resp, "RENAME __key__ __key__:away ; RENAME __key__:away __key__", "+OK"),
+    ] },
 
     Command { name: "fill-list", family: &LISTS, answer: Always, forms: &[
         (Text, "{alist_sized_insert __key__ __elements__ __size__ __data__}", "STORED"),

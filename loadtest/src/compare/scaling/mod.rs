@@ -258,7 +258,7 @@ impl<'a> Suite<'a> {
         let installed = installed.context("it is not installed")?;
         let (data, memory_mib) = (trial.scenario.data, trial.memory_mib);
         let evicts = (data == Data::Full).then_some("allkeys-lru");
-        let setup = Setup { memory_mib, evicts, loops: layout.loops, apart: false, link: Link::Tcp };
+        let setup = Setup { memory_mib, evicts, item_mib: None, loops: layout.loops, apart: false, link: Link::Tcp };
         let start = |_| Server::start(installed, setup, self.server_cpus, false, self.scratch);
         let fleet = Fleet { layout, servers: (0..layout.processes).map(start).collect::<Result<_>>()? };
         let protocol = trial.driven_over(layout.program, Protocol::Text);
