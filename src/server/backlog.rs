@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use crate::replies::Insertion;
+use crate::sys::append::append_cold;
 
 pub struct Backlog {
     bytes: Vec<u8>,
@@ -43,14 +44,13 @@ impl Backlog {
     }
 
     /// Appends up to `most` of its first bytes.
-    pub fn copy_to(&self, buffer: &mut Vec<u8>, mut most: usize) {
-        for piece in self.pieces() {
-            buffer.extend_from_slice(&piece[..piece.len().min(most)]);
-            most = most.saturating_sub(piece.len());
-            if most == 0 {
-                break;
-            }
-        }
+    pub fn copy_to<'b>(&'b self, buffer: &mut Vec<u8>, mut most: usize) {
+        let cut = |piece: &'b [u8]| {
+            let len = Some(most).filter(|&most| most > 0)?.min(piece.len());
+            most -= len;
+            Some(&piece[..len])
+        };
+        append_cold(buffer, self.pieces().map_while(cut));
     }
 
     pub fn mark_sent(&mut self, mut count: usize) {

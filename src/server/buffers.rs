@@ -48,11 +48,45 @@ impl BufferPool {
     }
 }
 
+/// Input buffers beyond [`LARGEST_KEPT_BYTES`]. Touching a new one's pages takes twice as long as receiving into it.
+#[derive(Default)]
+struct HugeInputs {
+    /// Each with whether it was put back since the last release.
+    buffers: Vec<(Vec<u8>, bool)>,
+    most_bytes: usize,
+}
+
+impl HugeInputs {
+    fn bytes(&self) -> usize {
+        self.buffers.iter().map(|(buffer, _)| buffer.capacity()).sum()
+    }
+
+    /// One that the request would mostly fill.
+    fn take(&mut self, needed: usize) -> Option<Vec<u8>> {
+        let suits = |(buffer, _): &(Vec<u8>, bool)| (needed..2 * needed).contains(&buffer.capacity());
+        Some(self.buffers.remove(self.buffers.iter().rposition(suits)?).0)
+    }
+
+    fn has_room_for(&self, buffer: &Vec<u8>) -> bool {
+        self.bytes() + buffer.capacity() <= self.most_bytes
+    }
+
+    fn put_back(&mut self, mut buffer: Vec<u8>) {
+        buffer.clear();
+        self.buffers.push((buffer, true));
+    }
+
+    fn release_unused(&mut self) {
+        self.buffers.retain_mut(|(_, was_used)| std::mem::take(was_used));
+    }
+}
+
 #[derive(Default)]
 pub struct Buffers {
     inputs: BufferPool,
     /// For requests that outgrow an ordinary input buffer. Reading small ones into these would be unfair.
     large_inputs: BufferPool,
+    huge_inputs: HugeInputs,
     pub outputs: BufferPool,
     ticks: u32,
 }
@@ -74,20 +108,49 @@ impl Buffers {
         }
     }
 
+    /// Moves the start of a request of `needed` bytes to a buffer that takes all of it, if one is at hand.
+    pub fn reuse_huge(&mut self, input: &mut Vec<u8>, needed: usize) {
+        if input.capacity() <= LARGEST_KEPT_BYTES
+            && let Some(mut huge) = self.huge_inputs.take(needed)
+        {
+            huge.extend_from_slice(input);
+            self.put_back_input(std::mem::replace(input, huge));
+        }
+    }
+
+    /// Sets how much may be kept in unused input buffers of the largest kind.
+    pub fn keep_huge(&mut self, most_bytes: usize) {
+        self.huge_inputs.most_bytes = most_bytes;
+        if self.huge_inputs.bytes() > most_bytes {
+            self.huge_inputs.buffers.clear();
+        }
+    }
+
+    fn put_back_input(&mut self, input: Vec<u8>) {
+        match input.capacity() {
+            ..=BUFFER_BYTES => self.inputs.put_back(input),
+            capacity if capacity <= LARGEST_KEPT_BYTES => self.large_inputs.put_back(input),
+            _ => self.huge_inputs.put_back(input),
+        }
+    }
+
     /// Cuts `input` down to its contents.
     #[inline]
     pub fn trim_input(&mut self, input: &mut Vec<u8>) {
-        if input.capacity() > LARGEST_KEPT_BYTES {
+        if input.capacity() > LARGEST_KEPT_BYTES && !self.huge_inputs.has_room_for(input) {
             return input.shrink_to_fit();
         }
         let old = std::mem::replace(input, input.to_vec());
-        if old.capacity() > BUFFER_BYTES { &mut self.large_inputs } else { &mut self.inputs }.put_back(old);
+        self.put_back_input(old);
     }
 
     /// Call it ten times a second. Frees the buffers that have not been lent for a second or two, and returns
     /// whether there were any.
     pub fn release_unused(&mut self) -> bool {
         self.ticks = (self.ticks + 1) % TICKS_PER_RELEASE;
+        if self.ticks == 0 {
+            self.huge_inputs.release_unused();
+        }
         self.ticks == 0
             && self.inputs.release_unused() | self.large_inputs.release_unused() | self.outputs.release_unused()
     }

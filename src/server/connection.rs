@@ -145,6 +145,9 @@ impl Connection {
                 return false;
             }
         }
+        if must_grow && needed > len && !budget.is_short() {
+            buffers.reuse_huge(&mut self.input, needed + least_read);
+        }
         buffers.make_room(&mut self.input, capacity, budget.is_short());
         true
     }

@@ -449,6 +449,7 @@ impl<'s> EventLoop<'s> {
             self.review();
         }
         self.acceptor.answer_turned_away(self.waiter.registry(), now_ms);
+        self.buffers.keep_huge(self.budget.spare_bytes());
         if self.cx.tick() | self.buffers.release_unused() | crate::script::release_if_idle() {
             crate::sys::heap::trim();
         }

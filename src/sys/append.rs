@@ -5,6 +5,11 @@
 
 use std::mem::MaybeUninit;
 
+use super::prefetch::{Intent, Span};
+
+/// A whole block, or a sixth of a page.
+const COLD_STEP_BYTES: usize = 4224;
+
 pub trait Append {
     /// Appends each of the parts in turn.
     fn append_all<const N: usize>(&mut self, parts: [&[u8]; N]);
@@ -25,6 +30,18 @@ impl Append for Vec<u8> {
         // SAFETY: each `copy` has filled the start of what it was given and returned the remainder, so all the spare
         // bytes before the last remainder are written.
         unsafe { self.set_len(self.capacity() - rest) };
+    }
+}
+
+/// Appends pieces that are most likely not in the processor's cache, loading each few kilobytes while those before
+/// them are copied.
+pub fn append_cold<'a>(buffer: &mut Vec<u8>, pieces: impl Iterator<Item = &'a [u8]>) {
+    let mut parts = pieces.flat_map(|piece| piece.chunks(COLD_STEP_BYTES)).peekable();
+    while let Some(part) = parts.next() {
+        if let Some(next) = parts.peek() {
+            Span { address: next.as_ptr().addr(), len: next.len() }.prefetch(Intent::Read);
+        }
+        buffer.extend_from_slice(part);
     }
 }
 

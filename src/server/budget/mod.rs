@@ -133,6 +133,11 @@ impl<'s> Budget<'s> {
         self.terms.is_memory_short
     }
 
+    /// What the loop may keep in buffers that nobody is using. They are not counted, so only while half the budget is free.
+    pub fn spare_bytes(&self) -> usize {
+        if self.is_short() { 0 } else { self.limit / 4 / self.instance.loops.len() }
+    }
+
     /// Whether the loop should call [`Self::verdicts`] before it sleeps.
     pub fn has_work(&self) -> bool {
         self.has_news && self.has_waiting

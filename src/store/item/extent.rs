@@ -103,15 +103,10 @@ impl Extent {
         &slot[BLOCK_HEADER_BYTES..][..block_len(slot)]
     }
 
-    #[inline]
-    pub fn span(&self, block: usize) -> Option<Span> {
-        self.blocks.get(block)?.as_ref().map(Slot::span)
-    }
-
     /// Where a chain begins.
     pub fn first_span(&self) -> Option<Span> {
         let head = |segment: &Segment| Span { address: segment.bytes().as_ptr().addr(), len: BLOCK_BYTES };
-        self.segments.first().map(head).or_else(|| self.span(0))
+        self.segments.first().map(head).or_else(|| self.slots().next().map(Slot::span))
     }
 
     pub fn slots(&self) -> impl Iterator<Item = &Slot> {

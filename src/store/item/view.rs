@@ -7,8 +7,7 @@ use super::extent::{BLOCK_BYTES, Extent, Extents};
 use super::header::{self, Field, Header, Kind, LONG_KEY, read_u32};
 use crate::clock::{Deadline, Now};
 use crate::store::memory::{SEGMENT_BYTES, Segment, class_of};
-use crate::sys::append::Append;
-use crate::sys::prefetch::Intent;
+use crate::sys::append::{Append, append_cold};
 
 #[derive(Clone, Copy)]
 pub struct Item<'a> {
@@ -220,9 +219,6 @@ fn first_piece(chain: &Extent, range: Range<usize>) -> Piece<'_> {
         );
     };
     let rest = &chain.block((at / BLOCK_BYTES) as u32)[at % BLOCK_BYTES..];
-    if let Some(next) = chain.span(at / BLOCK_BYTES + 1).filter(|_| range.len() > rest.len()) {
-        next.prefetch(Intent::Read);
-    }
     Piece::Bytes(&rest[..rest.len().min(range.len())])
 }
 
@@ -285,7 +281,7 @@ impl<'a> Value<'a> {
     pub fn append_range_to(&self, range: Range<usize>, out: &mut Vec<u8>) {
         // The spare bytes keep a reply's last line from doubling a large buffer.
         out.reserve(range.len() + 64);
-        self.chunks(range).for_each(|chunk| out.extend_from_slice(chunk));
+        append_cold(out, self.chunks(range));
     }
 
     pub fn to_cow(&self) -> Cow<'a, [u8]> {
