@@ -90,6 +90,8 @@ impl Replies {
         if !self.may_share || self.total_len() + range.len() <= COPIED_BYTES {
             return value.append_range_to(range, &mut self.bytes);
         }
+        // Counting a reference waits for its cache line. This pass loads all those lines together.
+        self.insertions.reserve(value.pieces(range.clone()).count());
         for piece in value.pieces(range) {
             match piece {
                 Piece::Segment(segment, range) if range.len() >= BLOCK_BYTES => {

@@ -435,3 +435,111 @@ fn no_single_write_pays_for_all_the_ghosts() {
     }
     assert!((1..10_000).contains(&most_evicted), "{most_evicted}");
 }
+
+/// A string's first bytes, as replies would share them.
+fn share(worker: &mut Worker, key: &Key) -> Vec<Excerpt> {
+    let excerpts = |value: Value| {
+        let excerpt =
+            |piece| if let Piece::Segment(segment, range) = piece { Some(segment.share(range)) } else { None };
+        value.pieces(0..value.len()).filter_map(excerpt).collect()
+    };
+    worker.read(key, false, |item| excerpts(item.unwrap().value()))
+}
+
+#[test]
+fn excerpts_keep_their_bytes_whatever_happens_to_the_string() {
+    let (store, mut random) = (store(32, 1, WhenFull::Refuse), fastrand::Rng::with_seed(1));
+    let (mut worker, key, other) = (Worker::new(&store, &clock()), store.key(0, b"key"), store.key(1, b"other"));
+    let noise: Vec<u8> = std::iter::repeat_with(|| random.u8(..)).take(8 * SEGMENT_BYTES).collect();
+    let (mut expected, mut readers) = (Vec::new(), Vec::new());
+    set(&mut worker, 0, b"key", b"", Deadline::NEVER).unwrap();
+    for step in 0..3000 {
+        let (is_undone, seed, mut after) = (random.u8(..3) == 0, random.u64(..), Vec::new());
+        let (keys, commands) = ([key, other], if is_undone || random.bool() { random.usize(1..5) } else { 0 });
+        let scope = if commands > 0 { Scope::keys(&keys).undoable() } else { Scope::keys(&keys) };
+        let transaction = |worker: &mut Worker| {
+            let mut random = fastrand::Rng::with_seed(seed);
+            after.clone_from(&expected);
+            for _ in 0..commands.max(1) {
+                // Lengths at and beside the edges of segments are the likeliest to go wrong.
+                let edge = (random.usize(..4) * SEGMENT_BYTES + random.usize(..3)).saturating_sub(1);
+                let len = [edge, random.usize(..100), random.usize(..4 * SEGMENT_BYTES)][random.usize(..3)];
+                let (bytes, mut entry) =
+                    (&noise[random.usize(..noise.len() - len)..][..len], worker.entry(&key).unwrap());
+                match random.u8(..6) {
+                    0 => entry.set_value(bytes).map(|()| after = bytes.to_vec()).unwrap(),
+                    1 => worker.set(&key, NewItem::new(Kind::String, bytes)).map(|_| after = bytes.to_vec()).unwrap(),
+                    2 => entry.append(bytes).map(|()| after.extend(bytes)).unwrap(),
+                    3 | 4 if len <= after.len() => {
+                        let at = random.usize(..=after.len() - len);
+                        entry.write_at(at, bytes);
+                        after[at..][..len].copy_from_slice(bytes);
+                    }
+                    _ => {
+                        worker.transfer(&key, &other, random.bool()).unwrap();
+                        worker.transfer(&other, &key, false).unwrap();
+                    }
+                }
+            }
+            if is_undone {
+                worker.abort();
+            }
+        };
+        run(&mut worker, scope, transaction).unwrap();
+        if !is_undone {
+            expected = after;
+        }
+        assert!(worker.read(&key, false, |item| item.unwrap().value().equals(&expected)), "step {step}");
+        if random.bool() {
+            readers.push((share(&mut worker, &key), expected.clone()));
+        }
+        if readers.len() > 4 {
+            let (excerpts, bytes) = readers.swap_remove(random.usize(..readers.len()));
+            let mut segments = excerpts.iter().zip(bytes.chunks_exact(SEGMENT_BYTES));
+            assert!(
+                excerpts.len() == bytes.len() / SEGMENT_BYTES && segments.all(|(got, due)| **got == *due),
+                "step {step}"
+            );
+        }
+        worker.check();
+    }
+    readers.clear();
+    assert_eq!(store.orphaned_bytes(), 0);
+}
+
+#[test]
+fn a_string_that_only_replies_hold_is_outside_the_limit() {
+    let store = store(8, 1, WhenFull::Refuse);
+    let (mut worker, key, len) = (Worker::new(&store, &clock()), store.key(0, b"key"), 80 * SEGMENT_BYTES);
+    let write_and_share = |byte| {
+        set(&mut worker, 0, b"key", &vec![byte; len], Deadline::NEVER).unwrap();
+        (share(&mut worker, &key), usage(&worker).used_bytes)
+    };
+    let readers: Vec<_> = (0..10).map(write_and_share).collect();
+    assert!(readers.iter().all(|(_, used)| *used == readers[0].1));
+    let shares: usize = readers.iter().flat_map(|(excerpts, _)| excerpts).map(Excerpt::orphaned_bytes).sum();
+    assert_eq!((store.orphaned_bytes(), shares / len), (shares, 9));
+    drop(readers);
+    assert_eq!(store.orphaned_bytes(), 0);
+}
+
+#[test]
+fn the_blocks_of_a_renamed_collection_can_be_compacted() {
+    let store = store(64, 1, WhenFull::Refuse);
+    let mut worker = Worker::new(&store, &clock());
+    let [kept, dropped, renamed] = [b"a", b"b", b"c"].map(|name| store.key(0, name));
+    // The two take turns, so that every page is left half empty.
+    for key in [kept, dropped].iter().cycle().take(4000) {
+        with_key(&mut worker, key, |worker| {
+            if worker.entry(key).is_none() {
+                worker.set(key, NewItem::new(Kind::List, b"")).unwrap();
+            }
+            worker.entry(key).unwrap().add_block(BLOCK_BYTES);
+        });
+    }
+    let before = usage(&worker).used_bytes;
+    alone(&mut worker, |worker| worker.transfer(&kept, &renamed, false).map(|()| worker.remove(&dropped))).unwrap();
+    finish_upkeep(&mut worker);
+    worker.check();
+    assert!(usage(&worker).used_bytes < before * 11 / 20, "{} of {before} bytes", usage(&worker).used_bytes);
+}

@@ -11,6 +11,7 @@ mod delete_prefix;
 mod full_cache;
 mod insight;
 mod io_fallback;
+mod large_values;
 mod login;
 mod memory_limit;
 mod meta;

@@ -4,7 +4,7 @@
 //! cannot make a client look stalled.
 
 use std::io::{Read, Write};
-use std::net::TcpStream;
+use std::net::{SocketAddr, TcpStream};
 use std::ops::Deref;
 use std::sync::Arc;
 use std::thread;
@@ -23,10 +23,10 @@ use crate::support::frames::{SET, frame};
 use crate::support::program::{Program, eventually, ostia};
 use crate::support::{Client, TestServer};
 
-const MB: usize = 1_000_000;
+pub const MB: usize = 1_000_000;
 const NO_MEMORY: &str = "-ERR request exceeds the memory budget for connections\r\n";
 
-struct Timed(TestServer);
+pub struct Timed(TestServer);
 
 impl Deref for Timed {
     type Target = TestServer;
@@ -38,11 +38,11 @@ impl Deref for Timed {
 
 impl Timed {
     /// With the budget that `-m 64` has by default on a machine of 4 GiB.
-    fn start() -> Self {
+    pub fn start() -> Self {
         Self::with_budget(default_budget(4 << 30, 64 << 20, 16 << 20) >> 20)
     }
 
-    fn with_budget(mebibytes: usize) -> Self {
+    pub fn with_budget(mebibytes: usize) -> Self {
         let (listen, connection_memory) = (vec![Listen::loopback(0)], Some(mebibytes << 20));
         let config = Config { listen, loops: 2, connection_memory, ..Config::default() };
         let running = Server::bind_with(config, Clock::manual(Now::at(1_000_000))).and_then(Server::start).unwrap();
@@ -51,7 +51,7 @@ impl Timed {
     }
 
     /// Moves the time on, and returns once every loop has looked at its connections.
-    fn pass(&self, ms: u64) {
+    pub fn pass(&self, ms: u64) {
         let instance = self.running.instance();
         instance.clock.advance(ms);
         // A turn that was under way may have read the clock before, and the look comes at the end of the next.
@@ -67,7 +67,7 @@ impl Timed {
         }
     }
 
-    fn pass_until(&self, condition: impl Fn() -> bool) {
+    pub fn pass_until(&self, condition: impl Fn() -> bool) {
         eventually(|| {
             self.pass(100);
             condition()
@@ -79,11 +79,11 @@ impl Timed {
     }
 
     /// Refusals and closes.
-    fn losses(&self) -> (u64, u64) {
+    pub fn losses(&self) -> (u64, u64) {
         (self.count(Counter::BudgetRefusals), self.count(Counter::BudgetCloses))
     }
 
-    fn store(&self, key: &str, len: usize) -> Vec<u8> {
+    pub fn store(&self, key: &str, len: usize) -> Vec<u8> {
         let value: Vec<u8> = (0..len).map(|at| (at % 251) as u8).collect();
         assert_eq!(self.connect().call(&[b"SET", key.as_bytes(), &value]), Resp::ok());
         value
@@ -97,14 +97,8 @@ impl Timed {
         resp_command(&elements)
     }
 
-    /// A client with a socket buffer of 64 kB, once the reply to `request` has begun.
-    fn reader(&self, request: &[u8]) -> TcpStream {
-        let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
-        socket.set_recv_buffer_size(64_000).and_then(|()| socket.connect(&self.address.into())).unwrap();
-        let mut stream = TcpStream::from(socket);
-        stream.set_read_timeout(Some(PATIENCE)).and_then(|()| stream.write_all(request)).unwrap();
-        stream.peek(&mut [0]).unwrap();
-        stream
+    pub fn reader(&self, request: &[u8]) -> TcpStream {
+        reader(self.address, request)
     }
 
     /// Clients that have each sent `start`, which the server has read.
@@ -117,7 +111,17 @@ impl Timed {
     }
 }
 
-fn bulk(value: &[u8]) -> Vec<u8> {
+/// A client with a socket buffer of 64 kB, once the reply to `request` has begun.
+pub fn reader(address: SocketAddr, request: &[u8]) -> TcpStream {
+    let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+    socket.set_recv_buffer_size(64_000).and_then(|()| socket.connect(&address.into())).unwrap();
+    let mut stream = TcpStream::from(socket);
+    stream.set_read_timeout(Some(PATIENCE)).and_then(|()| stream.write_all(request)).unwrap();
+    stream.peek(&mut [0]).unwrap();
+    stream
+}
+
+pub fn bulk(value: &[u8]) -> Vec<u8> {
     [format!("${}\r\n", value.len()).as_bytes(), value, b"\r\n"].concat()
 }
 
@@ -126,7 +130,7 @@ fn set_request(len: usize) -> Vec<u8> {
 }
 
 #[track_caller]
-fn read_exactly(mut stream: &TcpStream, expected: &[u8]) {
+pub fn read_exactly(mut stream: &TcpStream, expected: &[u8]) {
     let mut got = vec![0; expected.len()];
     stream.read_exact(&mut got).expect("the reply goes on");
     assert!(got == expected, "the reply is wrong");
