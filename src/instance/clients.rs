@@ -1,6 +1,6 @@
 //! Who is connected, for the commands that list and steer connections.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 
@@ -50,7 +50,7 @@ pub struct Client {
     /// `None` on a Unix socket.
     pub peer: Option<SocketAddr>,
     /// The address on which the client reached us; `None` on a Unix socket.
-    pub local: Option<SocketAddr>,
+    pub local: Option<(IpAddr, u16)>,
     pub connected_ms: u64,
     pub last_active_ms: AtomicU64,
     pub db: AtomicU8,
@@ -71,6 +71,10 @@ pub struct Client {
 }
 
 impl Client {
+    pub fn local_address(&self) -> Option<SocketAddr> {
+        self.local.map(SocketAddr::from)
+    }
+
     #[inline(always)]
     pub fn connection(&self) -> ConnectionId {
         ConnectionId { slot: self.slot as usize, generation: self.id }

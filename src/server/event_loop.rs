@@ -350,7 +350,7 @@ impl<'s> EventLoop<'s> {
             slot: entry.key() as u32,
             fd: socket.as_raw_fd(),
             peer: peer.as_socket(),
-            local: socket.local_addr().ok().and_then(|address| address.as_socket()),
+            local: socket.local_addr().ok().and_then(|address| address.as_socket()).map(|at| (at.ip(), at.port())),
             connected_ms: now_ms,
             last_active_ms: now_ms.into(),
             locked_out: instance.config.passwords.is_some().into(),

@@ -132,7 +132,8 @@ fn a_transaction_that_finds_no_room_is_undone() {
 #[test]
 fn a_transaction_whose_reply_is_too_large_is_undone() {
     let bitfield = format!("BITFIELD bits SET u8 0 1{}", " GET u8 0".repeat(100));
-    let ending = [&["SETRANGE filler 100000 x"][..], &["GET filler"; 500], &[&bitfield]].concat();
+    // A longer string would be shared with the store, and take no room.
+    let ending = [&["SETRANGE filler 20000 x"][..], &["GET filler"; 2500], &[&bitfield]].concat();
     assert_undone(&["--connection-memory", "12"], REPLY_TOO_LARGE, |client, writes| {
         client.transaction(&[writes, &ending].concat())
     });

@@ -148,7 +148,7 @@ fn what_is_past_a_limit_is_refused_and_the_connection_goes_on() {
         ("BITFIELD a SET u8 #2097152 1".into(), TOO_LARGE),
         (format!("MSET a 1 {long_key} v"), "ERR key exceeds"),
         (format!("KEYS {long_key}"), "ERR pattern is longer"),
-        (format!("MGET{}", " k".repeat(100)), "ERR reply exceeds"),
+        (format!("MGET{}", " k".repeat(10_000)), "ERR reply exceeds"),
         ("LCS k k".into(), "ERR String too long"),
         (format!("WATCH{}", " a".repeat(65_537)), "ERR a connection may watch"),
     ];

@@ -31,7 +31,7 @@ impl Command {
         const NO_NAME: &[u8] = b"SERVER_ERROR a node id cannot name this address; start the server with --nodes\r\n";
         let table = || match &cx.instance.config.nodes {
             Some(table) => Ok(Cow::Borrowed(table)),
-            None => client.local.and_then(RoutingTable::of_one).map(Cow::Owned).ok_or(Fault::Line(NO_NAME)),
+            None => client.local_address().and_then(RoutingTable::of_one).map(Cow::Owned).ok_or(Fault::Line(NO_NAME)),
         };
         match (self, word) {
             (Self::WhoAmI, _) => reply.out.extend(b"ostia"),

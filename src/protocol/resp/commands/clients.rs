@@ -57,7 +57,7 @@ fn describe(client: &Client, instance: &Instance, now_ms: u64, text: &mut String
          user={} redir=-1 resp={} lib-name={library} lib-ver={version}",
         client.id,
         address(client.peer),
-        address(client.local),
+        address(client.local_address()),
         client.fd,
         secs_since(client.connected_ms, now_ms),
         secs_since(client.last_active_ms.load(Relaxed), now_ms),
@@ -164,7 +164,7 @@ impl<'a> Filter<'a> {
     fn takes(&self, client: &Client, caller: &Client, cx: &Context) -> bool {
         self.id.is_none_or(|id| id == client.id)
             && self.peer.is_none_or(|peer| peer == address(client.peer).as_bytes())
-            && self.local.is_none_or(|local| local == address(client.local).as_bytes())
+            && self.local.is_none_or(|local| local == address(client.local_address()).as_bytes())
             && self.user.is_none_or(|name| *name == *user(client, cx.instance))
             && secs_since(client.connected_ms, cx.now().ms) >= self.least_age_secs
             && !self.wants_other_type
