@@ -8,6 +8,7 @@
 
 pub mod auth;
 pub mod certificates;
+mod check;
 pub mod cli;
 pub mod clock;
 pub mod command;
@@ -19,6 +20,7 @@ mod marshal;
 pub mod metrics;
 mod process;
 pub mod protocol;
+mod remote;
 pub mod replies;
 pub mod routing;
 pub mod script;

@@ -33,6 +33,8 @@ pub struct CommandLine {
 pub enum Tool {
     /// Watch a running server
     Top(super::top::TopFlags),
+    /// Tell whether ostia can replace a running Redis or memcached, and with which flags
+    Check(super::check::CheckFlags),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
     /// Print the man page

@@ -1,9 +1,11 @@
 //! The `ostia` command: reads the arguments, then serves or runs a tool.
 
 mod changeable;
+mod check;
 mod extended;
 mod flags;
 mod listen;
+mod remote;
 mod settings;
 mod top;
 mod values;
@@ -28,6 +30,10 @@ pub fn main() -> ExitCode {
     let outcome = match line.tool {
         None => settings::from_flags(line.flags).and_then(process::run),
         Some(Tool::Top(flags)) => flags.run(),
+        Some(Tool::Check(flags)) => flags.run().and_then(|findings| {
+            print(|text| write!(text, "{findings}"))?;
+            if findings.lacks_anything() { Err("this server uses something that ostia lacks".into()) } else { Ok(()) }
+        }),
         Some(Tool::Completions { shell }) => print(|text| {
             clap_complete::generate(shell, &mut CommandLine::command(), "ostia", text);
             Ok(())

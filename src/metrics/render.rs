@@ -1,9 +1,10 @@
 //! The counters behind `stats` and `INFO`, in Prometheus's text format.
 //!
-//! Every name and label is a constant or a number, so nothing that a client sent can reach the page.
+//! A label is a constant, a number, or a name from `insight`, whose few characters need no escaping.
 
 use std::fmt::{Display, Write};
 
+use crate::insight::{Count, Prefix};
 use crate::instance::{Counter, Instance, Peak, Resources, Totals};
 use crate::store::Usage;
 
@@ -36,6 +37,13 @@ impl Page {
         self.heading(name, help);
         rows.into_iter().for_each(|(row, value)| self.line(format_args!("{name}{{{label}=\"{row}\"}} {value}")));
     }
+
+    fn by_protocol(&mut self, name: &str, label: &str, help: &str, counts: Vec<Count>) {
+        self.heading(name, help);
+        for Count { protocol, name: row, count } in counts {
+            self.line(format_args!("{name}{{protocol=\"{}\",{label}=\"{row}\"}} {count}", protocol.as_str()));
+        }
+    }
 }
 
 pub fn page(instance: &Instance, ready: bool) -> String {
@@ -45,7 +53,10 @@ pub fn page(instance: &Instance, ready: bool) -> String {
     page.by("ostia_build_info", "version", "Always 1.", [(crate::VERSION, 1)]);
     requests(&mut page, instance, &totals, &usage);
     service_times(&mut page, instance);
+    troubles(&mut page, instance);
     memory(&mut page, instance, &usage);
+    prefixes(&mut page, instance);
+    saves(&mut page, instance);
     connections(&mut page, instance, &totals);
     process(&mut page, instance);
     page.0
@@ -95,6 +106,38 @@ fn service_times(page: &mut Page, instance: &Instance) {
     }
     let (count, seconds) = (times.count(), times.total.as_secs_f64());
     page.line(format_args!("{NAME}_bucket{{le=\"+Inf\"}} {count}\n{NAME}_sum {seconds}\n{NAME}_count {count}"));
+}
+
+fn troubles(page: &mut Page, instance: &Instance) {
+    let insight = &instance.insight;
+    page.by_protocol("ostia_errors_total", "kind", "Error replies.", insight.errors());
+    let help = "Requests for commands that ostia lacks.";
+    page.by_protocol("ostia_unsupported_commands_total", "command", help, insight.unsupported());
+    page.single("ostia_slow_requests_total", "Requests that went into the slow log.", insight.slow_log.total());
+}
+
+fn prefixes(page: &mut Page, instance: &Instance) {
+    type Read = fn(&Prefix) -> Option<f64>;
+    let families: [(&str, &str, Read); 5] = [
+        ("ostia_prefix_memory_bytes", "Estimated memory of the items.", |row| Some(row.memory_bytes as f64)),
+        ("ostia_prefix_items", "Estimated keys held.", |row| Some(row.items as f64)),
+        ("ostia_prefix_request_rate", "Recent uses of the keys, a second.", |row| Some(row.requests_per_second)),
+        ("ostia_prefix_hit_ratio", "Share of recent reads that found their key.", |row| row.hit_ratio),
+        ("ostia_prefix_eviction_rate", "Recent evictions, a second.", |row| Some(row.evictions_per_second)),
+    ];
+    let rows = instance.insight.prefixes(instance.clock.now().ms);
+    for (name, help, read) in families {
+        page.by(name, "prefix", help, rows.iter().filter_map(|row| Some((&row.pattern, read(row)?))));
+    }
+}
+
+fn saves(page: &mut Page, instance: &Instance) {
+    let Some(report) = instance.snapshots.as_ref().map(|snapshots| snapshots.report()) else { return };
+    page.single("ostia_saves_total", "Saves that have ended, well or not.", report.finished);
+    page.single("ostia_save_failures_total", "Saves that failed.", report.failed);
+    page.single("ostia_last_save_failed", "1 if the latest save failed.", u8::from(report.last_error.is_some()));
+    let help = "The instant that the last good save shows, or else the start.";
+    page.single("ostia_last_save_timestamp_seconds", help, report.last_saved_unix_secs);
 }
 
 fn memory(page: &mut Page, instance: &Instance, usage: &Usage) {

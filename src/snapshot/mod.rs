@@ -53,6 +53,8 @@ pub struct Report {
     pub requested: u64,
     pub started: u64,
     pub finished: u64,
+    /// How many of those failed.
+    pub failed: u64,
     pub last_error: Option<String>,
     /// The instant that the last good save shows, or else the start of the server.
     pub last_saved_unix_secs: i64,
@@ -192,6 +194,7 @@ impl Snapshots {
         if outcome.is_ok() {
             state.report.last_saved_unix_secs = instant.unix_secs();
         }
+        state.report.failed += u64::from(outcome.is_err());
         (state.report.finished, state.report.last_error) = (number, outcome.err());
         self.busy.store(state.report.requested > number, Relaxed);
         state.waiting.drain(..).for_each(WakeHandle::wake);

@@ -2,21 +2,22 @@
 //!
 //! A thread of its own talks to the server, so the keyboard works while the server does not.
 
-mod client;
 mod sample;
 mod view;
 
 use std::io::{self, IsTerminal};
+use std::ops::ControlFlow;
 use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use ratatui::DefaultTerminal;
-use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
+use ratatui::crossterm::event::{self, KeyCode, KeyEvent, KeyModifiers};
 
-use client::Client;
-pub use client::{Address, Target};
-use sample::{History, Sample, Stats};
+use crate::remote::text::Client;
+use crate::remote::{Stats, Target};
+use sample::{History, Sample};
+use view::View;
 
 const KEYBOARD_POLL: Duration = Duration::from_millis(50);
 
@@ -47,15 +48,24 @@ pub fn run(target: Target, interval: Duration) -> Result<(), String> {
 /// Connects if need be. After a failure, the next call starts on a new connection.
 fn fetch(kept: &mut Option<Client>, target: &Target) -> io::Result<Sample> {
     let mut client = kept.take().map_or_else(|| Client::connect(target), Ok)?;
+    // Asking a server under -X for its keys would add to the errors that it shows.
+    let shows_keys = !client.stats("settings")?.is("dump_enabled", "no");
+    let (general, taken) = (client.stats("")?, Instant::now());
+    // An older server lacks some groups, and the rest is still worth showing.
+    let mut group = |name| match client.stats(name) {
+        Err(error) if error.kind() == io::ErrorKind::Unsupported => Ok(Stats::default()),
+        other => other,
+    };
     let sample = Sample {
-        general: client.stats("stats")?,
-        taken: Instant::now(),
-        loops: client.stats("stats loops")?,
-        hot_keys: match client.stats("stats hotkeys") {
-            // Under -X the server keeps its keys to itself; the rest is still worth showing.
-            Err(error) if error.kind() == io::ErrorKind::Unsupported => Stats::default(),
-            other => other?,
-        },
+        general,
+        taken,
+        loops: group("loops")?,
+        errors: group("errors")?,
+        unsupported: group("unsupported")?,
+        latency: group("latency")?,
+        slow_log: group("slowlog")?,
+        hot_keys: shows_keys.then(|| group("hotkeys")).transpose()?,
+        prefixes: shows_keys.then(|| group("prefixes")).transpose()?,
     };
     *kept = Some(client);
     Ok(sample)
@@ -67,11 +77,12 @@ fn show(
     mut history: History,
     samples: &Receiver<io::Result<Sample>>,
 ) -> io::Result<()> {
+    let mut view = View::default();
     loop {
-        screen.draw(|frame| view::draw(frame, label, &history))?;
+        screen.draw(|frame| view.draw(frame, label, &history))?;
         loop {
             if event::poll(KEYBOARD_POLL)? {
-                if asks_to_quit(&event::read()?) {
+                if event::read()?.as_key_press_event().is_some_and(|key| press(&mut view, key).is_break()) {
                     return Ok(());
                 }
                 break;
@@ -86,11 +97,19 @@ fn show(
     }
 }
 
-fn asks_to_quit(event: &Event) -> bool {
-    event.as_key_press_event().is_some_and(|key| match key.code {
-        KeyCode::Char('c') => key.modifiers.contains(KeyModifiers::CONTROL),
-        code => matches!(code, KeyCode::Char('q') | KeyCode::Esc),
-    })
+fn press(view: &mut View, key: KeyEvent) -> ControlFlow<()> {
+    match key.code {
+        KeyCode::Esc if view.explains => view.explains = false,
+        KeyCode::Char('c') if key.modifiers.contains(KeyModifiers::CONTROL) => return ControlFlow::Break(()),
+        KeyCode::Char('q') | KeyCode::Esc => return ControlFlow::Break(()),
+        KeyCode::Char('?' | 'h') => view.explains = !view.explains,
+        KeyCode::Char(digit @ '1'..='3') => view.page = digit as usize - '1' as usize,
+        KeyCode::Tab | KeyCode::Right => view.page = (view.page + 1) % view::PAGES.len(),
+        KeyCode::BackTab | KeyCode::Left => view.page = (view.page + view::PAGES.len() - 1) % view::PAGES.len(),
+        KeyCode::Char('s') => view.order += 1,
+        _ => {}
+    }
+    ControlFlow::Continue(())
 }
 
 #[cfg(test)]
@@ -99,6 +118,7 @@ mod tests {
     use std::net::TcpListener;
 
     use super::*;
+    use crate::remote::Address;
 
     #[test]
     fn a_connection_is_kept_only_while_its_replies_are_in_step() {
@@ -107,14 +127,18 @@ mod tests {
             ("CLIENT_ERROR listing keys is not allowed\r\n", true),
             ("STAT requests:1:key a\r\nsomething else\r\nEND\r\n", false),
         ];
-        for (hot_keys, is_kept) in cases {
+        for (reply, is_kept) in cases {
             let listener = TcpListener::bind("127.0.0.1:0").unwrap();
             let address = Address::Tcp(vec![listener.local_addr().unwrap()]);
             let target = Target { label: String::new(), address, tls: None, login: None };
-            let mut client = Some(Client::connect(&target).unwrap());
-            let (mut server, _) = listener.accept().unwrap();
-            write!(server, "END\r\nEND\r\n{hot_keys}").unwrap();
-            assert_eq!((fetch(&mut client, &target).is_ok(), client.is_some()), (is_kept, is_kept), "{hot_keys:?}");
+            let server = thread::spawn(move || {
+                let (mut server, _) = listener.accept().unwrap();
+                write!(server, "{}{reply}{reply}", "END\r\n".repeat(8)).unwrap();
+                server
+            });
+            let mut client = None;
+            assert_eq!((fetch(&mut client, &target).is_ok(), client.is_some()), (is_kept, is_kept), "{reply:?}");
+            server.join().unwrap();
         }
     }
 }

@@ -1,39 +1,32 @@
 //! What the server reported, and the rates between two reports.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::time::Instant;
+
+use crate::remote::Stats;
 
 /// Enough for the widest terminal.
 const HISTORY_POINTS: usize = 512;
-
-/// The lines of a `stats` reply.
-#[derive(Clone, Default)]
-pub struct Stats(HashMap<String, String>);
-
-impl Stats {
-    pub fn insert(&mut self, name: &str, value: &str) {
-        self.0.insert(name.to_owned(), value.to_owned());
-    }
-
-    pub fn text(&self, name: &str) -> Option<&str> {
-        self.0.get(name).map(String::as_str)
-    }
-
-    pub fn number(&self, name: &str) -> Option<f64> {
-        let number: f64 = self.text(name)?.parse().ok()?;
-        (number.is_finite() && number >= 0.0).then_some(number)
-    }
-
-    pub fn count(&self, name: &str) -> f64 {
-        self.number(name).unwrap_or(0.0)
-    }
-}
+/// Percentiles are of this many intervals, since one has too few samples for the highest.
+const LATENCY_POINTS: usize = 10;
 
 pub struct Sample {
     pub taken: Instant,
     pub general: Stats,
     pub loops: Stats,
-    pub hot_keys: Stats,
+    pub errors: Stats,
+    pub unsupported: Stats,
+    pub latency: Stats,
+    pub slow_log: Stats,
+    /// `None` if the server hides its keys.
+    pub hot_keys: Option<Stats>,
+    pub prefixes: Option<Stats>,
+}
+
+impl Sample {
+    fn error_count(&self) -> f64 {
+        self.errors.under("").filter_map(|(_, count)| count.parse::<f64>().ok()).sum()
+    }
 }
 
 /// Rates a second over one interval.
@@ -41,6 +34,8 @@ pub struct Sample {
 pub struct Point {
     pub requests: f64,
     pub evictions: f64,
+    pub errors: f64,
+    pub slow_requests: f64,
     pub bytes_in: f64,
     pub bytes_out: f64,
     /// `None` if nothing was read.
@@ -60,6 +55,8 @@ pub struct History {
     /// Oldest first.
     pub points: VecDeque<Point>,
     pub loops: Vec<LoopLoad>,
+    /// The latest reports of `stats latency`, oldest first.
+    latencies: VecDeque<Stats>,
     /// Why the last attempt to reach the server failed.
     pub trouble: Option<String>,
 }
@@ -79,6 +76,8 @@ impl History {
             self.points.push_back(Point {
                 requests: general("total_commands"),
                 evictions: general("evictions"),
+                errors: (now.error_count() - before.error_count()).max(0.0) / seconds,
+                slow_requests: rate(&before.latency, &now.latency, "slow_requests"),
                 bytes_in: general("bytes_read"),
                 bytes_out: general("bytes_written"),
                 hit_ratio: (reads > 0.0).then(|| general("get_hits") / reads),
@@ -89,7 +88,24 @@ impl History {
             };
             self.loops = (0..).map_while(load).collect();
         }
+        // After a restart or a reset, the earlier counts are nothing to subtract.
+        self.latencies.retain(|before| before.count("samples") <= now.latency.count("samples"));
+        if self.latencies.len() > LATENCY_POINTS {
+            self.latencies.pop_front();
+        }
+        self.latencies.push_back(now.latency.clone());
         self.latest = Some(now);
         self.trouble = None;
+    }
+
+    /// The time in nanoseconds within which this share of the recent requests ran: the bound of a histogram's bucket,
+    /// or infinity. `None` if there were none.
+    pub fn percentile_ns(&self, share: f64) -> Option<f64> {
+        let (now, before) = (self.latencies.back()?, self.latencies.front().filter(|_| self.latencies.len() > 1));
+        let recent = |name: &str| now.count(name) - before.map_or(0.0, |before| before.count(name));
+        let samples = Some(recent("samples")).filter(|&samples| samples > 0.0)?;
+        let bounds =
+            now.under("within_ns:").filter(|(bound, _)| recent(&format!("within_ns:{bound}")) >= share * samples);
+        Some(bounds.filter_map(|(bound, _)| bound.parse().ok()).fold(f64::INFINITY, f64::min))
     }
 }

@@ -1,13 +1,21 @@
 """Prometheus's tools read the server, and `ostia top` runs in a real terminal."""
 
+import json
 import os
 import subprocess
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from urllib.error import HTTPError
+from urllib.parse import urlencode
 from urllib.request import ProxyHandler, build_opener
 
+import pytest
 import redis
 
 import programs
+
+EXAMPLES = Path(__file__).parents[2] / "examples" / "monitoring"
 
 
 def fetch(port, path="/metrics"):
@@ -27,15 +35,60 @@ def do_known_work(server):
     return client
 
 
-def test_promtool_accepts_the_metrics(start):
+def cause_trouble(client):
+    """Leaves a prefix, errors, an unsupported command and a slow request."""
+    client.set("user:1:name", "v")
+    for command in ["LLEN user:1:name", "XADD events * a 1"]:
+        with pytest.raises(redis.ResponseError):
+            client.execute_command(*command.split())
+    client.config_set("slowlog-log-slower-than", 1000)
+    client.eval("for _ = 1, 5e6 do end", 1, "user:2:name")
+
+
+def test_promtool_accepts_the_metrics(start, tmp_path):
     port = programs.free_port()
-    client = do_known_work(start(programs.ostia("--metrics", port)))
+    client = do_known_work(start(programs.ostia("--metrics", port, "-e", tmp_path / "cache")))
     assert programs.wait_for(lambda: client.info().get("hit_ratio_recent")) == 0.8
     page = fetch(port)
-    programs.run("promtool", "check", "metrics", stdin=page.encode())
     assert series(page)['ostia_hits_total{operation="get"}'] == client.info()["keyspace_hits"] == 4
     assert series(page)['ostia_hit_ratio{memory="1"}'] == 0.8
     assert fetch(port, "/health") == "ready\n"
+    cause_trouble(client)
+    programs.wait_for(lambda: 'prefix="user:*:name"' in fetch(port))
+    programs.run("promtool", "check", "metrics", stdin=fetch(port).encode())
+
+
+def test_the_alerts_fire_when_they_should():
+    programs.run("promtool", "check", "rules", "--lint-fatal", EXAMPLES / "alerts.yml")
+    programs.run("promtool", "test", "rules", Path(__file__).parent / "alerts_test.yml")
+
+
+def test_every_panel_of_the_dashboard_gets_data_from_a_real_prometheus(start, tmp_path):
+    port = programs.free_port()
+    client = do_known_work(start(programs.ostia("--metrics", port, "-e", tmp_path / "cache")))
+    cause_trouble(client)
+    job = {"job_name": "ostia", "static_configs": [{"targets": [f"{programs.HOST}:{port}"]}]}
+    config = {"global": {"scrape_interval": "200ms"}, "scrape_configs": [job]}
+    (tmp_path / "prometheus.yml").write_text(json.dumps(config))
+    files = [f"--config.file={tmp_path}/prometheus.yml", f"--storage.tsdb.path={tmp_path}/data"]
+    command = ["prometheus", *files, "--web.listen-address"]
+    prometheus = start(programs.serving(lambda port: [*command, f"{programs.HOST}:{port}"]))
+
+    def has_data(expression):
+        client.get("user:1:name")
+        query = expression.replace("$instance", ".*").replace("$__rate_interval", "1m")
+        try:
+            reply = fetch(prometheus.port, f"/api/v1/query?{urlencode({'query': query})}")
+        except HTTPError as error:
+            assert error.code == 503, f"{query}: {error.read()}"
+            return False
+        return any(row["value"][1] != "NaN" for row in json.loads(reply)["data"]["result"])
+
+    panels = json.loads((EXAMPLES / "dashboard.json").read_text())["panels"]
+    expressions = [target["expr"] for panel in panels for target in panel.get("targets", [])]
+    assert len(expressions) > 20
+    for expression in expressions:
+        programs.wait_for(partial(has_data, expression))
 
 
 def test_the_redis_exporter_reports_the_server_up_with_its_counts(start, ostia):
@@ -82,6 +135,26 @@ def test_top_shows_keys_escaped_and_outlives_the_server(ostia, tmp_path):
         wait_for_screen(tmux, "retrying", "3 items")
         tmux("send-keys", "q")
         wait_for_screen(tmux, "ended with 0")
+
+
+def test_top_shows_prefixes_errors_and_slow_requests_and_explains_them(ostia, tmp_path):
+    cause_trouble(redis.Redis(ostia.host, ostia.port))
+    with terminal(tmp_path, os.environ["OSTIA_BIN"], "top", ostia.address) as tmux:
+        wait_for_screen(tmux, "1 items")
+        tmux("send-keys", "2")
+        wait_for_screen(tmux, "user:*:name", "100.0%")
+        tmux("send-keys", "3")
+        wait_for_screen(tmux, "resp WRONGTYPE", "resp xadd", "eval", "user:2:name", "≤", "of 1.0ms")
+        tmux("send-keys", "?")
+        wait_for_screen(tmux, "What the figures mean", "locks:")
+
+
+def test_top_adds_no_errors_to_a_server_that_hides_its_keys(start, tmp_path):
+    port = programs.free_port()
+    server = start(programs.ostia("-X", "--metrics", port))
+    with terminal(tmp_path, os.environ["OSTIA_BIN"], "top", server.address) as tmux:
+        wait_for_screen(tmux, "hides its keys", "#1")
+    assert not [name for name in series(fetch(port)) if name.startswith("ostia_errors_total")]
 
 
 def test_top_gets_through_tls_and_a_login(secure_ostia, secrets, tmp_path):

@@ -5,6 +5,7 @@ mod support;
 mod admin;
 mod atomicity;
 mod binary;
+mod check;
 mod collections_model;
 mod command_line;
 mod delete_prefix;

@@ -5,6 +5,8 @@ use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
 
 use ostia::metrics::{Metrics, Phase};
+use ostia::snapshot::Settings;
+use regex::Regex;
 
 use crate::support::TestServer;
 use crate::support::program::eventually;
@@ -86,4 +88,77 @@ fn metrics_count_what_stats_counts_and_hold_no_keys() {
     }
     assert_eq!(value(&page, "ostia_memory_bytes{use=\"items\"}"), server.stat("bytes") as f64);
     assert!(!page.contains("secret"));
+}
+
+fn saving_to(directory: &std::path::Path) -> TestServer {
+    TestServer::with(|config| config.snapshot = Some(Settings { path: directory.join("cache"), save_every: None }))
+}
+
+#[test]
+fn errors_unsupported_commands_slow_requests_and_prefixes_are_counted() {
+    let server = TestServer::start();
+    let (metrics, mut client) = (serve(&server), server.connect());
+    server.running.instance().insight.slow_log.set_threshold_us(Some(0));
+    for line in ["SET user:1 v", "LLEN user:1", "GET user:1", "GET user:2", "FT.SEARCH a b", "a\"}\n b"] {
+        client.run(line);
+    }
+    eventually(|| {
+        let page = http(metrics.address, "GET /metrics");
+        page.contains("ostia_prefix_items{prefix=\"user:*\"} 1\n")
+            && page.contains("ostia_prefix_hit_ratio{prefix=\"user:*\"}")
+    });
+    let page = http(metrics.address, "GET /metrics");
+    let expected = [
+        ("ostia_errors_total{protocol=\"resp\",kind=\"WRONGTYPE\"}", 1.0),
+        ("ostia_errors_total{protocol=\"resp\",kind=\"ERR\"}", 2.0),
+        ("ostia_unsupported_commands_total{protocol=\"resp\",command=\"ft.search\"}", 1.0),
+        ("ostia_unsupported_commands_total{protocol=\"resp\",command=\"other\"}", 1.0),
+        ("ostia_slow_requests_total", 6.0),
+        ("ostia_prefix_memory_bytes{prefix=\"user:*\"}", value(&page, "ostia_memory_bytes{use=\"items\"}")),
+    ];
+    expected.into_iter().for_each(|(series, expected)| assert_eq!(value(&page, series), expected, "{series}"));
+}
+
+#[test]
+fn a_failed_save_shows_until_one_succeeds() {
+    let parent = tempfile::tempdir().unwrap();
+    let directory = parent.path().join("saves");
+    std::fs::create_dir(&directory).unwrap();
+    let server = saving_to(&directory);
+    let metrics = serve(&server);
+    let save = || {
+        server.connect().run("SAVE");
+        let page = http(metrics.address, "GET /metrics");
+        ["ostia_saves_total", "ostia_save_failures_total", "ostia_last_save_failed"].map(|series| value(&page, series))
+    };
+    assert_eq!(save(), [1.0, 0.0, 0.0]);
+    std::fs::remove_dir_all(&directory).unwrap();
+    assert_eq!(save(), [2.0, 1.0, 1.0]);
+    std::fs::create_dir(&directory).unwrap();
+    assert_eq!(save(), [3.0, 1.0, 0.0]);
+}
+
+#[test]
+fn the_alerts_and_the_dashboard_name_only_real_metrics_and_the_manual_names_them_all() {
+    let directory = tempfile::tempdir().unwrap();
+    let server = saving_to(directory.path());
+    server.connect().send("get k\r\n").expect("END\r\n");
+    eventually(|| server.running.instance().insight.estimate().is_some());
+    let page = http(serve(&server).address, "GET /metrics");
+    let (name, selector) =
+        (Regex::new(r"\bostia_\w+").unwrap(), Regex::new(r#"(cause|memory|operation)=~?\\?"([\w|]+)"#).unwrap());
+    let read = |path| std::fs::read_to_string(format!("{}/{path}", env!("CARGO_MANIFEST_DIR"))).unwrap();
+    for text in ["examples/monitoring/alerts.yml", "examples/monitoring/dashboard.json"].map(read) {
+        assert!(name.is_match(&text) && selector.is_match(&text));
+        for name in name.find_iter(&text).map(|found| found.as_str().trim_end_matches("_bucket")) {
+            assert!(page.contains(&format!("# TYPE {name} ")), "there is no {name}");
+        }
+        for (_, [label, values]) in selector.captures_iter(&text).map(|found| found.extract()) {
+            assert!(values.split('|').all(|value| page.contains(&format!("{label}=\"{value}\""))), "{label}: {values}");
+        }
+    }
+    let manual = read("docs/monitoring.md");
+    for name in page.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next()) {
+        assert!(manual.contains(&format!("`{name}`")), "the manual lacks {name}");
+    }
 }

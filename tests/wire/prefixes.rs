@@ -11,6 +11,9 @@ use ostia::protocol::Session;
 use ostia::replies::Replies;
 use ostia::store::Options;
 
+use crate::support::TestServer;
+use crate::support::program::eventually;
+
 fn instance(mebibytes: usize, seed: u64) -> Instance {
     let config = Config { loops: 1, memory_limit: mebibytes << 20, ..Config::default() };
     let options = Options { seed, ..config.store_options() };
@@ -141,6 +144,21 @@ fn a_small_cache_is_counted_exactly_in_every_database_and_after_a_flush() {
 }
 
 #[test]
+fn clients_of_each_protocol_can_read_the_report() {
+    let server = TestServer::start();
+    let mut client = server.connect();
+    client.send("set user:1 0 0 1\r\nv\r\nget user:1 user:2\r\n").lines_until("END");
+    eventually(|| {
+        let lines = client.send("stats prefixes\r\n").lines_until("END");
+        ["STAT 1:pattern user:*", "STAT 1:items 1", "STAT 1:hit_ratio 0.5000"]
+            .iter()
+            .all(|line| lines.contains(&line.to_string()))
+    });
+    let row: String = server.connect().run("INFO prefixes").field("prefix_1");
+    assert!(row.starts_with("pattern=user:*,memory_bytes=") && row.contains(",items=1,"), "{row}");
+}
+
+#[test]
 fn nothing_is_gathered_or_told_where_dumps_are_forbidden() {
     let mut instance = instance(16, 1);
     instance.config.allow_dumps = false;
@@ -148,4 +166,5 @@ fn nothing_is_gathered_or_told_where_dumps_are_forbidden() {
     (0..10).for_each(|number| server.set(&format!("user:{number}"), 1));
     server.tick(30);
     assert_eq!(instance.insight.prefixes(server.0.now().ms), []);
+    assert_eq!(server.ask("stats prefixes\r\n"), b"CLIENT_ERROR listing keys is not allowed\r\n");
 }

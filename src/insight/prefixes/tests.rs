@@ -98,9 +98,12 @@ fn a_crowd_of_names_is_taken_for_ids() {
 }
 
 #[test]
-fn no_row_is_a_whole_key_however_hot() {
-    for (key, pattern) in [("secret", "*"), ("session:secret", "session:*"), ("session:secret:data", "session:*")] {
-        assert_eq!(shares(requested((0..100).map(|_| start(key.as_bytes())))), [(pattern.into(), 1.0)]);
+fn no_row_has_a_word_of_one_key_however_hot() {
+    let cases =
+        [(["secret", "1"], "*"), (["secret:data", "1"], "*"), (["session:secret:data", "session:1"], "session:*")];
+    for (keys, pattern) in cases {
+        let keys = (0..100).map(|at| start(keys[usize::from(at == 0)].as_bytes()));
+        assert_eq!(shares(requested(keys)), [(pattern.into(), 1.0)]);
     }
 }
 
@@ -122,8 +125,8 @@ fn any_bytes_give_few_and_plain_patterns_that_add_up() {
 fn traffic_fades() {
     let mut prefixes = Prefixes::default();
     for second in 0..200 {
-        let key = if second < 100 { b"old:1" } else { b"new:1" };
-        prefixes.add([(start(key), Figure::Requests, 500.0)].into_iter(), second * 1000);
+        let key = format!("{}:{second}", if second < 100 { "old" } else { "new" });
+        prefixes.add([(start(key.as_bytes()), Figure::Requests, 500.0)].into_iter(), second * 1000);
     }
     let rows = prefixes.clone().into_rows(200_000);
     assert!(rows[0].pattern == "new:*" && (rows[0].requests_per_second - 500.0).abs() < 5.0, "{rows:?}");

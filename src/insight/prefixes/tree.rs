@@ -147,8 +147,8 @@ impl Node {
             least *= 2.0;
         }
         self.fold_children(|segment, child| {
-            // Whatever only one key has is that key's own name, which is no prefix. But its first word may be.
-            let is_prefix = child.keys == Keys::Several || pattern.is_empty() && !segment.is_last();
+            // A word that only one key has is no prefix, and may be a secret.
+            let is_prefix = child.keys == Keys::Several;
             is_prefix && child.figures.share_of(&whole) >= if segment.is_wild() { listing.least_share } else { least }
         });
         for (segment, child) in self.children {

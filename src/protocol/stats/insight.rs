@@ -52,6 +52,14 @@ pub(super) fn slow_log(cx: &Context, report: &mut Report) {
     }
 }
 
+pub(super) fn latency(cx: &Context, report: &mut Report) {
+    let (slow_log, times) = (&cx.instance.insight.slow_log, cx.instance.insight.service_times());
+    report.add("slow_requests", slow_log.total());
+    slow_log.threshold_us().into_iter().for_each(|us| report.add("slow_threshold_us", us));
+    report.add("samples", times.count());
+    times.cumulative().for_each(|(bound, count)| report.add(format_args!("within_ns:{}", bound.as_nanos()), count));
+}
+
 pub(super) fn counts(counts: &[Count], report: &mut Report) {
     for Count { protocol, name, count } in counts {
         report.add(format_args!("{}:{name}", protocol.as_str()), count);

@@ -84,6 +84,7 @@ pub fn report(group: &[u8], cx: &mut Context, emit: &mut dyn FnMut(&str, &str)) 
         b"hotkeys" => insight::hot_keys(cx, report),
         b"prefixes" => insight::prefixes(cx, report),
         b"slowlog" => insight::slow_log(cx, report),
+        b"latency" => insight::latency(cx, report),
         b"errors" => insight::counts(&cx.instance.insight.errors(), report),
         b"unsupported" => insight::counts(&cx.instance.insight.unsupported(), report),
         b"reset" => cx.reset_statistics(),

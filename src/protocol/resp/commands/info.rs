@@ -30,7 +30,7 @@ struct Report<'a> {
 
 type Section = (&'static str, fn(&mut Report));
 
-const SECTIONS: [Section; 12] = [
+const SECTIONS: [Section; 13] = [
     ("Server", server),
     ("Clients", clients),
     ("Memory", memory),
@@ -41,6 +41,7 @@ const SECTIONS: [Section; 12] = [
     ("Commandstats", commandstats),
     ("Errorstats", errorstats),
     ("Unsupported", unsupported),
+    ("Prefixes", prefixes),
     ("Cluster", |report| report.field("cluster_enabled", 0)),
     ("Keyspace", keyspace),
 ];
@@ -68,7 +69,7 @@ pub fn info(call: &mut Call, args: Args) -> Outcome {
     let mut report = Report { instance, totals, usage, resources, text: String::new() };
     let asked = |name| args[1..].iter().any(|arg| is(arg, name));
     for (name, write) in SECTIONS {
-        let by_default = name != "Commandstats" && (args.len() == 1 || asked("default"));
+        let by_default = !matches!(name, "Commandstats" | "Prefixes") && (args.len() == 1 || asked("default"));
         if by_default || asked(name) || asked("all") || asked("everything") {
             let gap = if report.text.is_empty() { "" } else { "\r\n" };
             let _ = write!(report.text, "{gap}# {name}\r\n");
@@ -216,6 +217,13 @@ fn errorstats(report: &mut Report) {
 
 fn unsupported(report: &mut Report) {
     resp_counts(report, "unsupported", report.instance.insight.unsupported());
+}
+
+fn prefixes(report: &mut Report) {
+    for (rank, prefix) in (1..).zip(report.instance.insight.prefixes(report.instance.clock.now().ms)) {
+        let figures: Vec<_> = prefix.named().map(|(name, value)| format!("{name}={value}")).collect();
+        report.field(format_args!("prefix_{rank}"), figures.join(","));
+    }
 }
 
 fn resp_counts(report: &mut Report, prefix: &str, counts: Vec<Count>) {

@@ -1,24 +1,45 @@
-//! Draws the screen. It fits 80x24, and graphs and lists grow with the terminal.
+//! The first page: traffic, memory, the loops and the hot keys.
 
 use ratatui::Frame;
 use ratatui::layout::Constraint::{Fill, Length};
 use ratatui::layout::{Layout, Rect};
 use ratatui::style::{Color, Stylize};
-use ratatui::text::{Line, Span};
-use ratatui::widgets::{Block, Paragraph, RenderDirection, Row, Sparkline, Table};
+use ratatui::text::Line;
+use ratatui::widgets::{Paragraph, RenderDirection, Row, Sparkline, Table};
 
-use super::sample::{History, Point, Stats};
+use super::units::{bytes, count, fitted, percent};
+use super::{Legend, filling_width, panel, right};
+use crate::remote::Stats;
+use crate::top::sample::{History, Point, Sample};
 
 /// Sparklines take whole numbers; this keeps the fractions of small rates.
 const GRAPH_STEPS: f64 = 1000.0;
 
-pub fn draw(frame: &mut Frame, label: &str, history: &History) {
-    let Some(sample) = &history.latest else {
-        return;
-    };
-    let rows = [Length(1), Fill(1), Length(6), Length(hot_rows(frame))];
-    let [header, graphs, gauges, keys] = Layout::vertical(rows).areas(frame.area());
-    draw_header(frame, header, label, history, &sample.general);
+pub const LEGEND: Legend = &[
+    ("up, connections", "Time since the server started, and clients connected now."),
+    ("errors, slow", "Error replies and slow requests a second. Page 3 lists them."),
+    (
+        "Requests",
+        "Commands a second. A graph has one bar for each update, the newest at the right, and `top` is its scale.",
+    ),
+    ("Hit ratio", "The share of the keys read since the last update that were found."),
+    ("Evictions", "Live items removed a second to make room. They do harm only if the hit ratio falls."),
+    ("Memory", "Items and index against -m. `in` and `out` are network bytes a second."),
+    (
+        "Hit ratio by memory",
+        "Recent reads as they went (`now`), and as they would go with half, twice or four times -m. If x4 is no better, memory will not help.",
+    ),
+    ("Loops", "Each thread's clients, and the share of its time in which it works. Near 100%, requests queue."),
+    (
+        "Hot keys",
+        "The keys with the most requests, and the most bytes moved, a second. From a sample of about the last 10 s.",
+    ),
+];
+
+pub fn draw(frame: &mut Frame, area: Rect, history: &History, sample: &Sample) {
+    // Ten keys and a border where there is room.
+    let hot_rows = (frame.area().height * 2 / 5).min(12);
+    let [graphs, gauges, keys] = Layout::vertical([Fill(1), Length(6), Length(hot_rows)]).areas(area);
 
     let [requests, hits, evictions] = Layout::horizontal([Fill(1); 3]).areas(graphs);
     let now = history.points.back().copied().unwrap_or_default();
@@ -35,32 +56,9 @@ pub fn draw(frame: &mut Frame, label: &str, history: &History) {
     draw_loops(frame, loops, history);
 
     let [left, right] = Layout::horizontal([Fill(1); 2]).areas(keys);
-    draw_hot_keys(frame, left, &sample.hot_keys, "requests", count);
-    draw_hot_keys(frame, right, &sample.hot_keys, "bytes", bytes);
-}
-
-/// Ten keys and a border where there is room.
-fn hot_rows(frame: &Frame) -> u16 {
-    (frame.area().height * 2 / 5).min(12)
-}
-
-fn panel(title: impl std::fmt::Display) -> Block<'static> {
-    Block::bordered().title(format!(" {title} ").bold())
-}
-
-fn draw_header(frame: &mut Frame, area: Rect, label: &str, history: &History, stats: &Stats) {
-    let state = match &history.trouble {
-        Some(trouble) => format!("retrying: {trouble}").red().bold(),
-        None => Span::from(format!(
-            "up {}  {} connections",
-            duration(stats.count("uptime") as u64),
-            count(stats.count("curr_connections")),
-        )),
-    };
-    let [left, right] = Layout::horizontal([Fill(1), Length(8)]).areas(area);
-    let name = format!("ostia {}  ", label.escape_debug()).bold();
-    frame.render_widget(Line::from(vec![name, state]), left);
-    frame.render_widget(Line::from("q quits").dim().right_aligned(), right);
+    let Some(hot_keys) = &sample.hot_keys else { return super::draw_hidden(frame, keys, "Hot keys") };
+    draw_hot_keys(frame, left, hot_keys, "requests", count);
+    draw_hot_keys(frame, right, hot_keys, "bytes", bytes);
 }
 
 /// The newest point is at the right edge. Without a `ceiling`, the graph scales to its peak.
@@ -144,6 +142,7 @@ fn draw_loops(frame: &mut Frame, area: Rect, history: &History) {
 
 /// Keys are shown as the server lists them, percent-encoded.
 fn draw_hot_keys(frame: &mut Frame, area: Rect, stats: &Stats, by: &str, unit: fn(f64) -> String) {
+    let widths = [Fill(1), Length(10)];
     let rows = (1..).map_while(|rank| {
         let field = |name| format!("{by}:{rank}:{name}");
         let key = stats.text(&field("key"))?;
@@ -152,112 +151,8 @@ fn draw_hot_keys(frame: &mut Frame, area: Rect, stats: &Stats, by: &str, unit: f
             database => format!("[db {database}] {key}"),
         };
         let rate = format!("{}/s", unit(stats.count(&field("per_second"))));
-        Some(Row::new([Line::from(key), Line::from(rate).right_aligned()]))
+        Some(Row::new([Line::from(fitted(&key, filling_width(area, &widths))), right(rate)]))
     });
-    let table = Table::new(rows, [Fill(1), Length(10)]);
+    let table = Table::new(rows, widths);
     frame.render_widget(table.block(panel(format!("Hot keys by {by}"))), area);
-}
-
-fn scaled(mut value: f64, step: f64, units: [&str; 5]) -> String {
-    let mut unit = 0;
-    while value >= 999.5 && unit < units.len() - 1 {
-        value /= step;
-        unit += 1;
-    }
-    let decimals = usize::from(value < 99.95 && (unit > 0 || value.fract() > 0.0));
-    format!("{value:.decimals$}{}", units[unit])
-}
-
-fn count(value: f64) -> String {
-    scaled(value, 1000.0, ["", "k", "M", "G", "T"])
-}
-
-fn bytes(value: f64) -> String {
-    scaled(value.round(), 1024.0, ["B", "KiB", "MiB", "GiB", "TiB"])
-}
-
-fn percent(share: f64) -> String {
-    format!("{:.1}%", share * 100.0)
-}
-
-fn duration(seconds: u64) -> String {
-    let (minutes, hours, days) = (seconds / 60 % 60, seconds / 3600 % 24, seconds / 86_400);
-    match days {
-        0 => format!("{hours}:{minutes:02}:{:02}", seconds % 60),
-        _ => format!("{days}d {hours}h"),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::time::{Duration, Instant};
-
-    use ratatui::Terminal;
-    use ratatui::backend::TestBackend;
-
-    use super::super::sample::Sample;
-    use super::*;
-
-    fn stats(lines: &str) -> Stats {
-        let mut stats = Stats::default();
-        for (name, value) in lines.split(' ').filter_map(|pair| pair.split_once('=')) {
-            stats.insert(name, value);
-        }
-        stats
-    }
-
-    fn two_seconds_of_history() -> History {
-        let mut history = History::default();
-        let taken = Instant::now();
-        history.add(Sample {
-            taken,
-            general: stats("total_commands=1000 get_hits=100 evictions=50"),
-            loops: stats("0:busy_seconds=1 0:connections=1"),
-            hot_keys: Stats::default(),
-        });
-        history.add(Sample {
-            taken: taken + Duration::from_secs(2),
-            general: stats(
-                "total_commands=6000 get_hits=400 get_misses=100 evictions=0 uptime=3725 \
-                 total_malloced=1048576 limit_maxbytes=67108864 hit_ratio_recent=0.7 \
-                 hit_ratio_at_half_memory=0.6 hit_ratio_at_2x_memory=0.8 hit_ratio_at_4x_memory=0.9",
-            ),
-            loops: stats("0:busy_seconds=1.5 0:connections=7"),
-            hot_keys: stats("bytes:1:key=user:1 bytes:1:db=3 bytes:1:per_second=2048"),
-        });
-        history
-    }
-
-    fn screen(width: u16, height: u16) -> String {
-        let mut terminal = Terminal::new(TestBackend::new(width, height)).unwrap();
-        let history = two_seconds_of_history();
-        terminal.draw(|frame| draw(frame, "a", &history)).unwrap();
-        terminal.backend().to_string()
-    }
-
-    #[test]
-    fn every_figure_fits_80_by_24() {
-        let screen = screen(80, 24);
-        let expected = [
-            "up 1:02:05",
-            "Requests 2.5k/s",
-            "Hit ratio 75.0%",
-            "Evictions 0/s",
-            "1.0MiB of 64.0MiB",
-            "90.0%",
-            "25.0%",
-            "[db 3] user:1",
-            "2.0KiB/s",
-        ];
-        for text in expected {
-            assert!(screen.contains(text), "{text:?} is missing from\n{screen}");
-        }
-    }
-
-    #[test]
-    fn any_terminal_size_can_be_drawn() {
-        for (width, height) in [(1, 1), (3, 40), (20, 5), (300, 100)] {
-            assert_eq!(screen(width, height).lines().count(), usize::from(height));
-        }
-    }
 }
