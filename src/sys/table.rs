@@ -168,10 +168,13 @@ impl Table {
         is_it: impl FnOnce(&[u8]) -> bool,
         search: impl FnOnce(&Self) -> Option<usize>,
     ) -> Option<Occupied<'_>> {
-        // SAFETY: as in `get`.
-        let (bucket, bytes) = match self.verify(guess).filter(|bytes| is_it(unsafe { bytes.as_ref() })) {
-            Some(bytes) => (guess.index, bytes),
-            None => search(self).and_then(|index| Some((index, self.entries.get_bucket(index)?.bytes())))?,
+        let (bucket, bytes) = match self.verify(guess) {
+            // SAFETY: as in `get`.
+            Some(bytes) if is_it(unsafe { bytes.as_ref() }) => (guess.index, bytes),
+            _ => {
+                let index = search(self)?;
+                (index, self.entries.get_bucket(index)?.bytes())
+            }
         };
         Some(Occupied { table: self, bucket, bytes })
     }

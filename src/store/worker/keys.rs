@@ -49,16 +49,18 @@ impl Worker<'_> {
     /// Returns the number of the item's bucket, and its class.
     #[inline(always)]
     fn place(&mut self, key: &Key, new: &NewItem) -> Result<(usize, SizeClass), NoRoom> {
-        let placed = match self.entry(key).map(|old| (old.bucket_index(), old.try_overwrite(key, new))) {
-            Some((index, Some(class))) => (index, class),
-            old => {
-                let shard = self.held.shard(&self.store.index, key.id.point());
-                let index = self.local.put_elsewhere(shard, old.map(|(index, _)| index), key, new)?;
-                (index, shard.item(shard.bucket(index)).size_class())
+        let mut old = None;
+        if let Some(entry) = self.entry(key) {
+            let index = *old.insert(entry.bucket_index());
+            if let Some(class) = entry.try_overwrite(key, new) {
+                self.local.ledger.count(Event::Stored, 1);
+                return Ok((index, class));
             }
-        };
+        }
+        let shard = self.held.shard(&self.store.index, key.id.point());
+        let index = self.local.put_elsewhere(shard, old, key, new)?;
         self.local.ledger.count(Event::Stored, 1);
-        Ok(placed)
+        Ok((index, shard.item(shard.bucket(index)).size_class()))
     }
 
     /// The memory that an item takes under a key that has none.
