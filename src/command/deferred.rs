@@ -1,5 +1,7 @@
 //! What a transaction counts, or does outside the store, only if it is kept. It may be undone, or run again.
 
+use std::time::Duration;
+
 use super::Context;
 use crate::insight::ProtocolName;
 use crate::instance::{Client, CommandCounter, Counter, Instance};
@@ -29,6 +31,8 @@ enum Fault {
 pub struct Deferred {
     /// A transaction uses few different commands, so a search is quick.
     calls: Vec<Calls>,
+    /// A command, a time, and the calls that it stands for.
+    times: Vec<(usize, Duration, u64)>,
     faults: Vec<(Fault, u64)>,
     effects: Vec<Effect>,
 }
@@ -60,6 +64,17 @@ impl Context<'_> {
         let calls = self.deferred.calls_of(command);
         calls.all += 1;
         calls.failed += u64::from(has_failed);
+    }
+
+    /// Records the time of one call, which stands for `calls` of them, in a transaction or not.
+    #[cold]
+    pub fn time_command(&mut self, command: usize, time: Duration, calls: u64) {
+        if self.is_in_scope() {
+            return self.deferred.times.push((command, time, calls));
+        }
+        self.counters.add_to_command(command, CommandCounter::Timed, calls);
+        self.counters.add_to_command(command, CommandCounter::TimedNs, time.as_nanos() as u64 * calls);
+        self.add_command_time(command, time, calls);
     }
 
     /// Counts an error of Redis's protocol, in a transaction or not.
@@ -105,7 +120,7 @@ impl Context<'_> {
     #[inline]
     pub fn discard_deferred(&mut self) {
         self.deferred.calls.clear();
-        (self.deferred.faults, self.deferred.effects) = Default::default();
+        (self.deferred.times, self.deferred.faults, self.deferred.effects) = Default::default();
     }
 
     /// Call it once the transaction's scope has ended, if its work is kept.
@@ -115,6 +130,9 @@ impl Context<'_> {
             self.counters.add_to_command(command, CommandCounter::Calls, all);
             self.counters.add_to_command(command, CommandCounter::Failed, failed);
             self.counters.add(Counter::RespRequests, all);
+        }
+        for (command, time, calls) in std::mem::take(&mut self.deferred.times) {
+            self.time_command(command, time, calls);
         }
         for (fault, count) in std::mem::take(&mut self.deferred.faults) {
             (0..count).for_each(|_| self.count_fault(&fault));

@@ -39,8 +39,14 @@ WORDS = {
     "unix": ["4102444800", "4102444801", "1", "0", "-1", "x", EXTREMES[0]],
     "unixms": ["4102444800000", "4102444800499", "4102444800500", "1", "0", "-1", "x"],
     "expiry": ["EX <secs>", "EXAT <unix>", "PXAT <unixms>", "KEEPTTL", "PERSIST"],
+    # Redis's MSETEX stores a key whose time has passed, and counts it until it is freed.
+    "lasting": ["EX <secs>", "PX <ms>", "EXAT 4102444800", "KEEPTTL", "PERSIST"],
     "when": ["NX", "xx", "GET", "what"],
     "compare": ["IFEQ <value>", "ifne <value>"],
+    # Of "v" and of "". Redis sends two replies to a SET with GET and a digest of the wrong length.
+    "bydigest": ["IFDEQ <digest>", "ifdne <digest>"],
+    "digest": ["f7042be43fb80714", "2D06800538D394C2", "not-hexadecimal!"],
+    "count": ["1", "2", "2", "2", "3", "0", "x"],
     "only": ["NX", "XX", "gt", "LT"] * 2 + ["what"],
     "db": ["0", "0", "0", "1", "15", "16", "-1", "x"],
     "operator": ["AND", "or", "XOR", "NOT", "DIFF", "DIFF1", "ANDOR", "ONE", "NAND"],
@@ -72,6 +78,8 @@ STRINGS = """
     GETSET <key> <value> | GETDEL <key> | GETEX <key> <expiry>* | GETEX <key> PX <ms>
     DELEX <key> | DELEX <key> IFEQ <value> | DELEX <key> ifne <value>? | STRLEN <key>
     MGET <key> <key>* | MSET <key> <value> <key>? <value>? | MSETNX <key> <value> <key> <value>
+    MSETEX <count> <key> <value> <key> <value> <when>? <lasting>? | DIGEST <key>
+    SET <key> <value> <bydigest> GET? | DELEX <key> <bydigest> | DELEX <key> IFDEQ <field>
     APPEND <key> <value> | GETRANGE <key> <index> <index> | SUBSTR <key> <index> <index>
     SETRANGE <key> <offset> <value> | INCR <key> | DECR <key> | INCRBY <key> <int>
     DECRBY <key> <int> | INCRBYFLOAT <key> <float> | SET <key> <float> | SET <key> <int>
@@ -99,6 +107,7 @@ COLLECTIONS = """
     HMGET <key> <field>* | HGETALL <key> | HDEL <key> <field>* | HSTRLEN <key> <field>
     HEXISTS <key> <field> | HKEYS <key> | HVALS <key> | HINCRBY <key> <field> <int>
     HINCRBYFLOAT <key> <field> <float> | HSCAN <key> 0 COUNT 1000 MATCH <glob> NOVALUES?
+    HGETDEL <key> FIELDS <count> <field> <field>
 """
 TRANSACTIONS = "MULTI | EXEC | EXEC | EXEC | EXEC | DISCARD | WATCH <key> <key>? | UNWATCH"
 

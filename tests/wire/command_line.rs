@@ -55,6 +55,28 @@ fn every_address_serves_the_same_keys() {
 }
 
 #[test]
+fn an_address_may_have_a_protocol_of_its_own() {
+    let program = Program::start(&mut ostia(&["-l", "proto[ascii]:tag[a]:127.0.0.1;127.0.0.2"]));
+    let replies: Vec<_> = program.addresses().into_iter().map(|address| Client::connect(address).ask("PING")).collect();
+    assert_eq!(replies, ["ERROR", "+PONG"]);
+}
+
+#[test]
+fn no_variable_that_a_kubernetes_service_sets_stops_the_start() {
+    let help = String::from_utf8(ostia(&["--help"]).output().unwrap().stdout).unwrap();
+    let variables: Vec<_> = help.split_whitespace().filter(|word| word.starts_with("OSTIA_")).collect();
+    // A service's other variables hold bare hosts and numbers, which nothing could tell from a setting.
+    assert!(!variables.iter().any(|name| name.contains("_SERVICE_") || name.contains("_PORT_")), "{variables:?}");
+    let ports: Vec<_> = variables.into_iter().filter(|name| name.ends_with("_PORT")).collect();
+    assert_eq!(ports, ["OSTIA_PORT", "OSTIA_RESP_PORT"]);
+    for url in ["tcp://127.0.0.9:6379", "udp://[::1]:11211", "sctp://127.0.0.9:1"] {
+        let program = Program::start(ostia(&["-l", "127.0.0.1:0"]).envs(ports.iter().map(|name| (name, url))));
+        assert_eq!(program.addresses().len(), 1, "{url}");
+    }
+    assert_eq!(Program::start(ostia(&[]).env("OSTIA_RESP_PORT", "0")).addresses().len(), 2);
+}
+
+#[test]
 fn each_flag_reaches_its_setting() {
     let flags = ["-b", "77", "-B", "ascii", "-c", "9", "-I", "2m", "-MAFX", "-t", "3", "-o", "idle_timeout=60"];
     let program = Program::start(&mut ostia(&flags));
@@ -88,7 +110,13 @@ fn tuning_flags_earn_one_notice() {
 fn what_cannot_work_stops_the_start_with_the_reason() {
     let running = Program::start(&mut ostia(&[]));
     let taken = running.addresses()[0].port().to_string();
-    let cases: [(&[&str], &str); 17] = [
+    let cases: [(&[&str], &str); _] = [
+        (&["--resp-port", "tcp://127.0.0.1:1"], "expected a whole number"),
+        (&["-l", ";"], "-l names no address"),
+        (&["-l", "proto[proxy]:127.0.0.1"], "expected ascii, binary or negotiating"),
+        (&["-l", "mtls:127.0.0.1"], "need -Z"),
+        (&["-Z", "-o", "ssl_chain_cert=a.pem", "-l", "mtls:127.0.0.1"], "needs ssl_ca_cert"),
+        (&["-Z", "-o", "ssl_chain_cert=a.pem", "-l", "mtls:127.0.0.1,127.0.0.2"], "client certificates alike"),
         (&["-U", "11211"], "does not speak UDP"),
         (&["-o", "modern,ext_path=/data/file:1G,ext_wbuf_size=16"], "-o ext_path: ostia has no extstore"),
         (&["-o", "proxy_config=routes.lua"], "no built-in proxy"),

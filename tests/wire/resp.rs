@@ -19,6 +19,17 @@ fn strings_bits_keys_and_transactions_answer_as_redis_does() {
     play(&Transcript::load("redis-strings"));
 }
 
+#[test]
+fn later_commands_and_the_rest_of_luas_libraries_answer_as_redis_does() {
+    play(&Transcript::load("redis-extras"));
+}
+
+/// Valkey answers so. Redis refuses both outside a cluster.
+#[test]
+fn a_client_may_ask_to_read_from_replicas() {
+    TestServer::start().connect().send("READONLY\r\nSET k v\r\nREADWRITE\r\n").expect("+OK\r\n".repeat(3));
+}
+
 pub fn assert_refused(reply: Resp, start: &str) {
     assert!(matches!(&reply, Resp::Error(line) if line.starts_with(start)), "{reply:?} is not {start:?}");
 }
@@ -190,6 +201,7 @@ fn a_full_cache_that_does_not_evict_stores_all_of_an_mset_or_none() {
     assert!(count > 30);
     assert_eq!(client.run("DBSIZE"), Resp::Int(3 * count));
     assert_refused(client.run("SETRANGE new 1000000 x"), "OOM");
+    assert_refused(client.run(&format!("MSETEX 4 s 1 x {value} y {value} z {value} EX 100")), "OOM");
     assert_eq!(client.run("DBSIZE"), Resp::Int(3 * count));
 }
 

@@ -123,6 +123,16 @@ fn scripts_reach_nothing_outside_and_leave_nothing_behind() {
 }
 
 #[test]
+fn cjsons_options_last_for_one_run() {
+    let server = TestServer::start();
+    let mut client = server.connect();
+    assert_eq!(client.eval("cjson.encode_number_precision(2) return cjson.encode(math.pi)", &[]), Resp::bulk("3.1"));
+    assert_eq!(client.eval("return cjson.encode(0.125)", &[]), Resp::bulk("0.125"));
+    let endless = "cjson.encode_max_depth(1e9) local t = {} t[1] = t return cjson.encode(t)";
+    assert_refused(client.eval(endless, &[]), "ERR Cannot serialise, excessive nesting (201)");
+}
+
+#[test]
 fn library_functions_answer_as_in_redis() {
     let server = TestServer::start();
     let mut client = server.connect();

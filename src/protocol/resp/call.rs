@@ -22,6 +22,16 @@ pub type Words<'a> = SmallVec<[&'a [u8]; 72]>;
 /// Reading the clock costs as much as a `GET`, so only one call in this many is timed.
 const CALLS_PER_TIMING: u64 = 256;
 
+/// If this call is to be timed, the number of calls that it stands for: those since the last one that was.
+/// A command's first calls are all timed, so that a rare one is well known. `GET` and `SET` are spared the test.
+#[inline(always)]
+fn timing_weight(command: &Command, calls: u64) -> Option<u64> {
+    if command.id > lookup::SET.id && calls <= CALLS_PER_TIMING {
+        return Some(1);
+    }
+    calls.is_multiple_of(CALLS_PER_TIMING).then(|| calls.clamp(1, CALLS_PER_TIMING))
+}
+
 /// What a handler works with. If it returns an error, whatever it wrote is taken back.
 pub struct Call<'c, 's> {
     pub cx: &'c mut Context<'s>,
@@ -135,7 +145,7 @@ impl<'c, 's> Call<'c, 's> {
         Ok(())
     }
 
-    /// Runs a handler, and times it if `calls`, the number of calls before this one, says so.
+    /// Runs a handler, and perhaps times it. `calls` is the number of the command's calls before this one.
     #[inline(always)]
     fn attempt(
         &mut self,
@@ -144,28 +154,19 @@ impl<'c, 's> Call<'c, 's> {
         handler: impl FnOnce(&mut Self) -> Outcome,
     ) -> Outcome {
         let start = self.out.bytes.len();
-        let timer = calls.is_multiple_of(CALLS_PER_TIMING).then(Instant::now);
+        let timing = timing_weight(command, calls).map(|weight| (Instant::now(), weight));
         self.command = command;
         let outcome = handler(self);
-        if let Some(timer) = timer {
-            self.add_time(timer, command, calls);
+        if let Some((started, weight)) = timing
+            && !self.flow.repeats()
+            && !outcome.as_ref().is_err_and(|error| error.kind != ErrorKind::Command)
+        {
+            self.cx.time_command(command.id, started.elapsed(), weight);
         }
         if outcome.is_err() {
             self.out.bytes.truncate(start);
         }
         outcome
-    }
-
-    #[cold]
-    fn add_time(&self, timer: Instant, command: &Command, calls: u64) {
-        if self.flow.repeats() {
-            return;
-        }
-        let time = timer.elapsed();
-        self.cx.counters.add_to_command(command.id, CommandCounter::Timed, 1);
-        self.cx.counters.add_to_command(command.id, CommandCounter::TimedNs, time.as_nanos() as u64);
-        // It stands for the calls since the last one that was timed.
-        self.cx.add_command_time(command.id, time, calls.clamp(1, CALLS_PER_TIMING));
     }
 
     #[inline(always)]

@@ -198,8 +198,9 @@ fn commandstats(report: &mut Report) {
         let [calls, rejected, failed, timed, timed_ns] =
             [Calls, Rejected, Failed, Timed, TimedNs].map(|counter| report.totals.of_command(command.id, counter));
         if calls + rejected > 0 {
-            let each_us = timed_ns as f64 / timed.max(1) as f64 / 1000.0;
-            let all_us = each_us * calls as f64;
+            // The total leaves out the calls since the last timing. An estimate for them could make it fall.
+            let all_us = timed_ns as f64 / 1000.0;
+            let each_us = all_us / timed.max(1) as f64;
             report.field(
                 format_args!("cmdstat_{}", command.name),
                 format_args!(
