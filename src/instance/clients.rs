@@ -58,7 +58,7 @@ pub struct Client {
     pub locked_out: AtomicBool,
     /// 0 unless it speaks RESP.
     pub resp_version: AtomicU8,
-    /// It is never closed for the sake of the connection budget.
+    /// It keeps its share of the connection budget even if it stalls.
     pub is_spared: AtomicBool,
     /// Its next request waits for a pause to end.
     pub is_paused: AtomicBool,

@@ -319,3 +319,19 @@ fn set_memory_limit(instance: &Instance, bytes: i64) -> Result<(), String> {
     }
     if store.set_memory_limit(bytes) { Ok(()) } else { Err("the system cannot give that much memory".into()) }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_default_budget_is_still_the_default_after_it_is_put_back() {
+        let instance = Instance::new(Config { loops: 1, ..Config::default() });
+        let setting = Setting::named(b"maxmemory-clients").unwrap();
+        let default = (setting.read)(&instance);
+        for (value, chosen) in [(MIB, MIB as usize), (default, 0)] {
+            (setting.write)(&instance, value).unwrap();
+            assert_eq!(((setting.read)(&instance), instance.live.connection_memory.load(Relaxed)), (value, chosen));
+        }
+    }
+}

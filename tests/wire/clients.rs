@@ -116,6 +116,29 @@ fn a_transaction_kills_only_if_it_is_kept() {
 }
 
 #[test]
+fn no_evict_lets_a_stalled_upload_keep_memory_that_another_waits_for() {
+    for (mode, reply) in [("OFF", "-ERR request exceeds the memory budget for connections"), ("ON", "+OK")] {
+        let server = TestServer::with(|config| config.connection_memory = Some(8 << 20));
+        let [mut operator, mut stalled, mut other] = [(); 3].map(|()| server.connect());
+        let upload = resp_command(&["SET", "k", &"v".repeat(6 << 20)]);
+        let (start, end) = upload.split_at(upload.len() - 10);
+        stalled.run(&format!("CLIENT NO-EVICT {mode}"));
+        stalled.send(start);
+        eventually(|| listed(&mut operator, &stalled)["qbuf"] == start.len().to_string());
+        std::thread::scope(|scope| {
+            let waiting = scope.spawn(|| _ = other.send(&upload).expect("+OK\r\n"));
+            if mode == "ON" {
+                // Twice as long as a stall is tolerated.
+                std::thread::sleep(Duration::from_secs(2));
+            } else {
+                waiting.join().unwrap();
+            }
+            assert_eq!(stalled.send(end).line(), reply);
+        });
+    }
+}
+
+#[test]
 fn wait_lasts_until_its_timeout_or_unblock_or_the_clients_leaving() {
     let server = TestServer::start();
     let (mut operator, mut waiter) = (server.connect(), server.connect());

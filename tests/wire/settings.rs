@@ -127,10 +127,6 @@ fn a_transaction_that_is_undone_takes_its_settings_with_it() {
     let change = "CONFIG SET spin 9 maxmemory-clients 30mb";
     assert_refused(client.transaction(&[change, "SETRANGE k 4000000 x"]), "ERR string exceeds");
     assert_eq!(client.run("CONFIG GET *"), before);
-    // The budget for connections still follows the memory limit.
-    let budget = setting(&mut client, "maxmemory-clients");
-    client.run("CONFIG SET maxmemory 64mb");
-    assert_ne!(setting(&mut client, "maxmemory-clients"), budget);
 
     let [set, read, refused] =
         client.transaction(&[change, "CONFIG GET spin", "CONFIG SET maxmemory 9mb"]).into_array().try_into().unwrap();

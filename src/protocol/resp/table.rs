@@ -172,7 +172,7 @@ pub static COMMANDS: &[Command] = &numbered([
     row("connection", "client|pause", -3, Alone, NONE, clients::pause, "Holds the requests of all protocols for some milliseconds. Takes ALL or WRITE."),
     row("connection", "client|unpause", 2, Session, NONE, clients::unpause, "Ends a pause."),
     row("connection", "client|reply", 3, Alone, NONE, connection::reply, "Turns replies ON or OFF, or with SKIP drops the next."),
-    row("connection", "client|no-evict", 3, Session, NONE, connection::no_evict, "With ON, this connection is never closed to save memory."),
+    row("connection", "client|no-evict", 3, Session, NONE, connection::no_evict, "With ON, this connection keeps its memory even if it stalls."),
     row("connection", "client|help", 2, Plain, NONE, introspect::help, "Lists the subcommands."),
 
     row("server", "dbsize", 1, Read, STORE, keys::dbsize, "Counts the keys in this database."),
