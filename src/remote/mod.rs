@@ -138,6 +138,7 @@ fn explained(error: io::Error) -> io::Error {
     match error.kind() {
         io::ErrorKind::WouldBlock => io::Error::other("the server does not answer"),
         io::ErrorKind::ConnectionReset => ended(),
+        io::ErrorKind::InvalidData => io::Error::new(error.kind(), crate::certificates::explain(&error)),
         _ => error,
     }
 }

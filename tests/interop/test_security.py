@@ -124,6 +124,9 @@ def test_a_version_1_certificate_serves_and_is_explained_from_a_client(start, tm
     with suppress(OSError, MemcacheError):
         assert not store()
     programs.wait_for(lambda: "X.509 version 1" in server.log.read_text())
+    top = [os.environ["OSTIA_BIN"], "top", server.address, "--tls-ca", authority]
+    done = subprocess.run(top, capture_output=True, text=True, timeout=20)
+    assert done.returncode == 1 and "X.509 version 1" in done.stderr, done.stderr
 
 
 def test_p521_is_refused_with_the_cure(secrets, tmp_path):
