@@ -4,10 +4,13 @@
 
 use std::ops::{Deref, DerefMut, Range};
 
-use crate::store::{BLOCK_BYTES, Excerpt, Piece, SEGMENT_BYTES, Value};
+use crate::store::{Excerpt, Piece, SEGMENT_BYTES, Value};
 
 /// Replies are plain bytes up to this length, which the socket most likely takes at once.
 const COPIED_BYTES: usize = 96 << 10;
+
+/// A shorter piece is copied, rather than pin a whole segment.
+const LEAST_EXCERPT_BYTES: usize = SEGMENT_BYTES / 2;
 
 /// An excerpt, and how many of the bytes come before it.
 pub type Insertion = (usize, Excerpt);
@@ -19,6 +22,7 @@ pub struct Replies {
     bytes: Vec<u8>,
     insertions: Vec<Insertion>,
     inserted_bytes: usize,
+    pinned_bytes: usize,
     may_share: bool,
 }
 
@@ -48,10 +52,16 @@ impl Replies {
         self.bytes.len() + self.inserted_bytes
     }
 
-    /// The memory that it needs, apart from the store's.
+    /// What it adds to the memory that connections hold.
     #[inline(always)]
     pub fn held_bytes(&self) -> usize {
-        self.bytes.len() + self.insertions.len() * size_of::<Insertion>()
+        self.bytes.len() + self.insertions.len() * size_of::<Insertion>() + self.pinned_bytes
+    }
+
+    /// The part of that which is segments that it was the first to share. The store has already counted those.
+    #[inline(always)]
+    pub fn pinned_bytes(&self) -> usize {
+        self.pinned_bytes
     }
 
     /// Takes back the replies that began once its own bytes were `len` long.
@@ -61,6 +71,7 @@ impl Replies {
             && *at > len
         {
             self.inserted_bytes -= excerpt.len();
+            self.pinned_bytes -= excerpt.added_bytes();
             self.insertions.pop();
         }
         self.bytes.truncate(len);
@@ -70,12 +81,22 @@ impl Replies {
         self.truncate(0);
     }
 
-    /// The most that appending so much of a stored string adds to [`Self::held_bytes`].
-    pub fn cost_of(&self, len: usize) -> usize {
-        if !self.may_share || self.total_len() + len <= COPIED_BYTES {
-            return len;
+    fn shares(&self, len: usize) -> bool {
+        self.may_share && self.total_len() + len > COPIED_BYTES
+    }
+
+    /// What appending this part of a stored string would add to [`Self::held_bytes`].
+    pub fn cost_of(&self, value: Value, range: Range<usize>) -> usize {
+        if !self.shares(range.len()) {
+            return range.len();
         }
-        len.min(SEGMENT_BYTES + 2 * BLOCK_BYTES) + len / SEGMENT_BYTES * size_of::<Insertion>()
+        let cost = |piece| match piece {
+            Piece::Segment(segment, range) if range.len() >= LEAST_EXCERPT_BYTES => {
+                size_of::<Insertion>() + if segment.is_pinned() { 0 } else { SEGMENT_BYTES }
+            }
+            piece => piece.bytes().len(),
+        };
+        value.pieces(range).map(cost).sum()
     }
 
     #[inline(always)]
@@ -87,16 +108,18 @@ impl Replies {
     }
 
     pub fn append_range(&mut self, value: Value, range: Range<usize>) {
-        if !self.may_share || self.total_len() + range.len() <= COPIED_BYTES {
+        if !self.shares(range.len()) {
             return value.append_range_to(range, &mut self.bytes);
         }
         // Counting a reference waits for its cache line. This pass loads all those lines together.
         self.insertions.reserve(value.pieces(range.clone()).count());
         for piece in value.pieces(range) {
             match piece {
-                Piece::Segment(segment, range) if range.len() >= BLOCK_BYTES => {
-                    self.inserted_bytes += range.len();
-                    self.insertions.push((self.bytes.len(), segment.share(range)));
+                Piece::Segment(segment, range) if range.len() >= LEAST_EXCERPT_BYTES => {
+                    let excerpt = segment.share(range);
+                    self.inserted_bytes += excerpt.len();
+                    self.pinned_bytes += excerpt.added_bytes();
+                    self.insertions.push((self.bytes.len(), excerpt));
                 }
                 piece => self.bytes.extend_from_slice(piece.bytes()),
             }

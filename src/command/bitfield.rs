@@ -38,12 +38,13 @@ pub fn run(
     mut show: impl FnMut(Option<i64>),
 ) -> Result<(), Refusal> {
     let written = actions.iter().filter(|(_, action)| !matches!(action, Action::Get));
-    let Some(len) = written.map(|(field, _)| field.bytes().end).max() else {
+    let Some(len) = written.clone().map(|(field, _)| field.bytes().end).max() else {
         let value = string::value_or_empty(cx, key)?;
         actions.iter().for_each(|(field, _)| show(Some(field.read(value))));
         return Ok(());
     };
     let mut entry = string::padded_to(cx, key, len)?;
+    entry.reserve_overwrite(1, written.count())?;
     for &(field, action) in actions {
         show(match action {
             Action::Get => Some(field.read(entry.item().value())),

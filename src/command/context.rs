@@ -240,8 +240,9 @@ impl<'s> Context<'s> {
 
     #[cold]
     fn lacks_room_for(&mut self, key: &Key, out: &Replies) -> bool {
-        let len = self.peek(key, |item| super::read::as_string(item).map_or(0, |item| item.value().len()));
-        self.reply_budget().must_wait_for(out.held_bytes() + out.cost_of(len))
+        let cost = |item: Item| out.cost_of(item.value(), 0..item.value().len());
+        let cost = self.peek(key, |item| super::read::as_string(item).map_or(0, cost));
+        self.reply_budget().must_wait_for(out.held_bytes() + cost)
     }
 
     #[inline(always)]

@@ -81,7 +81,9 @@ pub fn strings<E: From<Halt>>(
         let (mut outcome, mut left) = (Ok(()), keys);
         cx.for_each_key(keys, |cx, key| {
             if outcome.is_ok() && out.len() - start >= unsized_bytes && !left.is_empty() {
-                let len = |key| as_string(cx.worker.item(key)).map_or(0, |item| out.cost_of(item.value().len()));
+                let len = |key| {
+                    as_string(cx.worker.item(key)).map_or(0, |item| out.cost_of(item.value(), 0..item.value().len()))
+                };
                 outcome = may_grow(out, std::mem::take(&mut left).iter().map(len).sum());
             }
             left.split_off_first();

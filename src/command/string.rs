@@ -314,7 +314,7 @@ pub(super) fn padded_to<'c>(cx: &'c mut Context, key: &Key, len: usize) -> Resul
 pub fn write_at(cx: &mut Context, key: &Key, offset: usize, bytes: &[u8]) -> Result<usize, Refusal> {
     let overwritten = len_or_zero(cx, key)?.saturating_sub(offset).min(bytes.len());
     let mut entry = padded_to(cx, key, offset + bytes.len())?;
-    entry.reserve_overwrite(overwritten)?;
+    entry.reserve_overwrite(overwritten, 1)?;
     entry.write_at(offset, bytes);
     Ok(entry.item().value().len())
 }

@@ -71,7 +71,7 @@ impl ReplyState {
             return true;
         }
         let level = level();
-        let others = Level { used: level.used - taken, ..level };
+        let others = Level { used: level.used.saturating_sub(taken), ..level };
         let free = if terms.is_out_of_turn { others.free_out_of_turn() } else { others.free() };
         if extra <= free {
             self.building.store(free.min(extra + STEP_BYTES), Relaxed);
@@ -91,13 +91,23 @@ impl ReplyBudget<'_> {
     /// Whether the connection's output may grow to `len`.
     #[inline(always)]
     pub fn allows(&self, len: usize) -> bool {
-        len <= self.terms.allowed_bytes as usize || self.allows_more(len)
+        self.allows_with_pinned(len, || 0)
+    }
+
+    /// As [`Self::allows`], where `pinned_bytes` of that already count against the budget.
+    #[inline(always)]
+    pub fn allows_with_pinned(&self, len: usize, pinned_bytes: impl FnOnce() -> usize) -> bool {
+        len <= self.terms.allowed_bytes as usize || self.allows_more(len, pinned_bytes())
     }
 
     #[inline(never)]
-    fn allows_more(&self, len: usize) -> bool {
+    fn allows_more(&self, len: usize, pinned_bytes: usize) -> bool {
         let extra = len - self.terms.allowed_bytes as usize;
-        let is_allowed = self.may_wait() && self.state.take(extra, self.terms, || self.instance.budget_level());
+        let level = || {
+            let level = self.instance.budget_level();
+            Level { used: level.used.saturating_sub(pinned_bytes), ..level }
+        };
+        let is_allowed = self.may_wait() && self.state.take(extra, self.terms, level);
         if !is_allowed {
             self.state.denied.store(len, Relaxed);
         }

@@ -29,9 +29,9 @@ impl Backlog {
         size_of::<Self>() + self.bytes.capacity() + self.insertions.capacity() * size_of::<Insertion>()
     }
 
-    /// Its share of the memory that only replies still hold.
-    pub fn orphaned_bytes(&self) -> usize {
-        self.insertions.iter().map(|(_, excerpt)| excerpt.orphaned_bytes()).sum()
+    /// Its share of the store's memory that replies share.
+    pub fn pinned_bytes(&self) -> usize {
+        self.insertions.iter().map(|(_, excerpt)| excerpt.pinned_bytes()).sum()
     }
 
     fn pieces(&self) -> impl Iterator<Item = &[u8]> {

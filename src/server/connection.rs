@@ -257,7 +257,7 @@ impl Connection {
         let is_open = self.farewell.is_none() && matches!(self.status, Status::NeedsInput | Status::Busy);
         is_open
             && (self.output.is_empty()
-                || self.output.heap_bytes() + self.output.orphaned_bytes() < self.account.counted() / 2)
+                || self.output.heap_bytes() + self.output.pinned_bytes() < self.account.counted() / 2)
     }
 
     /// Whether nothing can happen until the client sends or reads.

@@ -298,6 +298,9 @@ impl<'s> EventLoop<'s> {
                 self.budget.update(number, &mut connection.account, held);
             }
             self.state.reply.finish();
+            if connection.output.is_streaming() {
+                self.budget.refresh();
+            }
             if connection.status == Status::Shutdown {
                 self.control.stop();
             }
@@ -416,9 +419,8 @@ impl<'s> EventLoop<'s> {
         let (now_ms, mut reading) = (self.now_ms, Vec::new());
         self.reviewed_ms = now_ms;
         let holders = self.connections.iter_mut().filter(|(_, connection)| connection.account.counted() > 0);
-        let has_orphans = self.cx.instance.store.orphaned_bytes() > 0;
         let accounts = holders.map(|(number, connection)| {
-            let holds = connection.account.counted() + if has_orphans { connection.output.orphaned_bytes() } else { 0 };
+            let holds = connection.account.counted() + connection.output.pinned_bytes();
             let is_spared = holds <= NEGLIGIBLE_BYTES || connection.session.client.is_spared.load(Relaxed);
             let is_awaited = !is_spared && connection.check_on_client(now_ms);
             let account = &connection.account;

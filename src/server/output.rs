@@ -54,9 +54,9 @@ impl Output {
         self.bytes.capacity() + self.stream.as_ref().map_or(0, |stream| stream.backlog.heap_bytes())
     }
 
-    /// Its share of the strings that only replies still hold. It takes a walk over them.
-    pub fn orphaned_bytes(&self) -> usize {
-        self.stream.as_ref().map_or(0, |stream| stream.backlog.orphaned_bytes())
+    /// Its share of the store's memory that replies share. It takes a walk over them.
+    pub fn pinned_bytes(&self) -> usize {
+        self.stream.as_ref().map_or(0, |stream| stream.backlog.pinned_bytes())
     }
 
     /// Has `write` produce the next replies. Call it only when the last ones are sent.

@@ -8,6 +8,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::count::Padded;
 use crate::sys::sync::{AtomicBool, Guard, Lock, STARVING, wait};
 
+/// A closer waits out this many long commands before it holds everybody up, or it could wait for ever.
+const COURTEOUS_TRIES: usize = 3;
+
 #[derive(Default)]
 struct Lane {
     lock: Lock<()>,
@@ -58,10 +61,13 @@ impl Gate {
 
     /// The caller holds no pass. If a worker is in a long command, the others go on until that has ended.
     pub fn close(&self) -> Exclusive<'_> {
-        self.collect(self.closer.0.lock(), STARVING).unwrap_or_else(|slow| {
-            drop(slow.lock.lock());
-            self.collect(self.closer.0.lock(), u32::MAX).ok().expect("the wait has no end")
-        })
+        for _ in 0..COURTEOUS_TRIES {
+            match self.collect(self.closer.0.lock(), STARVING) {
+                Ok(exclusive) => return exclusive,
+                Err(slow) => drop(slow.lock.lock()),
+            }
+        }
+        self.collect(self.closer.0.lock(), u32::MAX).ok().expect("the wait has no end")
     }
 
     /// As [`Self::close`], but gives up after so many rounds of [`wait`].

@@ -14,7 +14,7 @@ use super::gate::Gate;
 use super::graveyard::Remains;
 use super::index::{Index, Partition};
 use super::key::{DATABASES, Hasher, Key, POSITIONS, Point};
-use super::memory::{Heap, PAGE_COST, Pool, WhenFull};
+use super::memory::{Heap, PAGE_COST, Pool, SEGMENT_BYTES, WhenFull};
 use super::usage::{Census, Ledger, Tally, Usage};
 use crate::clock::{Deadline, Now};
 use crate::sys::sync::Lock;
@@ -189,10 +189,10 @@ impl Store {
         self.pool().surplus() * PAGE_COST as isize
     }
 
-    /// The memory of strings that have changed or gone, and that replies still share. It is outside the limit.
+    /// The memory of the long strings that replies share, whether or not the store still has them.
     #[inline]
-    pub fn orphaned_bytes(&self) -> usize {
-        self.pool().orphaned_bytes()
+    pub fn pinned_bytes(&self) -> usize {
+        self.shared.heap.pinned_segments() * SEGMENT_BYTES
     }
 
     /// The second is the limit, or more while the store is coming down to one that was lowered.

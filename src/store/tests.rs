@@ -504,7 +504,7 @@ fn excerpts_keep_their_bytes_whatever_happens_to_the_string() {
         worker.check();
     }
     readers.clear();
-    assert_eq!(store.orphaned_bytes(), 0);
+    assert_eq!(store.pinned_bytes(), 0);
 }
 
 #[test]
@@ -517,10 +517,10 @@ fn a_string_that_only_replies_hold_is_outside_the_limit() {
     };
     let readers: Vec<_> = (0..10).map(write_and_share).collect();
     assert!(readers.iter().all(|(_, used)| *used == readers[0].1));
-    let shares: usize = readers.iter().flat_map(|(excerpts, _)| excerpts).map(Excerpt::orphaned_bytes).sum();
-    assert_eq!((store.orphaned_bytes(), shares / len), (shares, 9));
+    let shares: usize = readers.iter().flat_map(|(excerpts, _)| excerpts).map(Excerpt::pinned_bytes).sum();
+    assert_eq!((store.pinned_bytes(), shares / len), (shares, 10));
     drop(readers);
-    assert_eq!(store.orphaned_bytes(), 0);
+    assert_eq!(store.pinned_bytes(), 0);
 }
 
 #[test]

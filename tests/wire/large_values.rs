@@ -2,6 +2,7 @@
 
 use std::net::TcpStream;
 
+use crate::resp::assert_refused;
 use crate::slow_clients::{MB, Timed, bulk, read_exactly, reader};
 use crate::support::client::{Resp, resp_command};
 use crate::support::frames::frame;
@@ -91,7 +92,7 @@ fn a_transaction_reads_a_value_between_its_own_writes() {
 }
 
 #[test]
-fn old_values_that_stalled_readers_hold_count_against_the_budget_and_evict_nothing() {
+fn values_that_stalled_readers_hold_count_against_the_budget_and_evict_nothing() {
     let server = Timed::with_budget(40);
     let mut writer = server.connect();
     writer.fill("small", 1000, 100);
@@ -102,7 +103,7 @@ fn old_values_that_stalled_readers_hold_count_against_the_budget_and_evict_nothi
     let _stalled: Vec<TcpStream> = (0..3).map(stall).collect();
     assert_eq!(writer.run("DEL k"), Resp::Int(1));
     let store = &server.running.instance().store;
-    assert!(store.orphaned_bytes() > 20 * MB, "{}", store.orphaned_bytes());
+    assert!(store.pinned_bytes() > 20 * MB, "{}", store.pinned_bytes());
     server.pass(5000);
     assert_eq!(server.losses(), (0, 0), "nobody needs the memory yet");
 
@@ -115,6 +116,33 @@ fn old_values_that_stalled_readers_hold_count_against_the_budget_and_evict_nothi
     });
     assert_eq!(writer.info("evicted_keys"), 0);
     assert!(matches!(server.losses(), (0, 1..)), "{:?}", server.losses());
+}
+
+#[test]
+fn replies_pin_no_more_than_the_budget() {
+    let server = Timed::with_budget(24);
+    let mut client = server.connect();
+    let rounds = ["DEL k", "SETRANGE k 2470399 x", "GET k"].repeat(200);
+    assert_refused(client.transaction(&rounds), "ERR reply exceeds the memory budget");
+    let values = ["a", "b", "c"].map(|key| server.store(key, 10 * MB));
+    assert_refused(client.run("MGET a b c"), "ERR reply exceeds the memory budget");
+    let replies = client.transaction(&["GET a", "GET b", "GET a", "DEL a b"]).into_array();
+    assert!(replies[..3] == [0, 1, 0].map(|at| Resp::bulk(&values[at])));
+    eventually(|| server.running.instance().connection_memory() == 0);
+}
+
+#[test]
+fn bit_operations_reuse_the_memory_of_what_they_replace() {
+    let server = Program::start(&mut ostia(&["-M"]));
+    let mut client = server.connect();
+    client.run("SETRANGE day 2500000 x");
+    let script = "for _ = 1, 30 do redis.call('bitop', 'or', 'sum', 'sum', 'day') redis.call('copy', 'sum', 'copy', 'replace') end";
+    assert_eq!(client.eval(script, &[]), Resp::Nil);
+    for len in [MB, 10_000] {
+        let is_refused = |number| matches!(client.run(&format!("SETRANGE {len}:{number} {len} x")), Resp::Error(_));
+        (0..).map(is_refused).find(|&is_refused| is_refused);
+    }
+    assert_eq!(client.run("BITOP XOR sum sum day"), Resp::Int(2_500_001));
 }
 
 #[test]

@@ -83,7 +83,11 @@ impl Reply<'_> {
     /// Refuses to let the output outgrow the memory budget for connections.
     #[inline(always)]
     pub fn make_room(&self, bytes: usize) -> Outcome {
-        if self.budget.allows(self.bytes.held_bytes() + bytes) { Ok(()) } else { Err(REPLY_TOO_LARGE) }
+        if self.budget.allows_with_pinned(self.bytes.held_bytes() + bytes, || self.bytes.pinned_bytes()) {
+            Ok(())
+        } else {
+            Err(REPLY_TOO_LARGE)
+        }
     }
 
     /// A stored string, within the budget.
@@ -96,7 +100,7 @@ impl Reply<'_> {
     }
 
     pub fn value_range(&mut self, value: Value, range: Range<usize>) -> Outcome {
-        self.make_room(self.bytes.cost_of(range.len()))?;
+        self.make_room(self.bytes.cost_of(value, range.clone()))?;
         append_header(self.bytes, b'$', range.len() as i64);
         self.bytes.append_range(value, range);
         self.bytes.append_all([b"\r\n"]);

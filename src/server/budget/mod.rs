@@ -320,8 +320,8 @@ impl<'s> Budget<'s> {
         is_wanted
     }
 
-    /// Takes each connection's slot and account, what it holds with its share of the store's orphans, and whether it is known to be waiting for its client. Returns the
-    /// slots of those that have to give up their memory.
+    /// Takes each connection's slot and account, what it holds with its share of the pinned strings, and whether it is
+    /// known to be waiting for its client. Returns the slots of those that have to give up their memory.
     pub fn review<'a>(
         &mut self,
         accounts: impl Iterator<Item = (usize, &'a Account, usize, bool)>,

@@ -315,7 +315,7 @@ impl<'a> Entry<'a> {
 
     pub(super) fn add_extent(&mut self, mut extent: Extent) -> u32 {
         if self.local.is_undoable() {
-            extent.start_undo();
+            extent.mark_as_new();
         }
         let number = self.slot.extents_mut().insert(extent, &mut self.local.allocator);
         let created = self.extent_ref(number);

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::entry::{Entry, slot_bytes_for};
 use crate::store::item::MAX_PAYLOAD_BYTES;
 use crate::store::item::header::PAYLOAD_LEN;
-use crate::store::memory::NoRoom;
+use crate::store::memory::{NoRoom, SEGMENT_BYTES};
 
 impl Entry<'_> {
     /// Replaces a string's value and keeps its flags and deadline.
@@ -41,9 +41,11 @@ impl Entry<'_> {
         Ok(())
     }
 
-    /// Reserves what overwriting so many bytes costs, which outside a transaction is nothing.
-    pub fn reserve_overwrite(&mut self, bytes: usize) -> Result<(), NoRoom> {
-        self.reserve_string(self.item().value().len(), bytes)
+    /// Reserves what overwriting so many bytes in so many places costs, which outside a transaction is nothing.
+    /// In one, each segment that is touched is copied whole.
+    pub fn reserve_overwrite(&mut self, bytes: usize, places: usize) -> Result<(), NoRoom> {
+        let len = self.item().value().len();
+        self.reserve_string(len, len.min(bytes + places.saturating_sub(1) * SEGMENT_BYTES))
     }
 
     /// Overwrites bytes within a string.

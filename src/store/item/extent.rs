@@ -14,6 +14,7 @@ use foldhash::fast::FixedState;
 use hashbrown::HashMap;
 use slab::Slab;
 use smallvec::SmallVec;
+use thin_vec::ThinVec;
 
 use super::header::{read_u32, read_u64, write_u32};
 use super::segments::{Segments, SegmentsUndo};
@@ -39,7 +40,7 @@ const _: () = assert!(BLOCK_HEADER_BYTES + BLOCK_BYTES <= MAX_SLOT_BYTES);
 pub struct Extent {
     /// By block number.
     blocks: SmallVec<[Option<Slot>; 3]>,
-    vacant: Vec<u32>,
+    vacant: ThinVec<u32>,
     /// The sum of the blocks' lengths.
     bytes: usize,
     segments: Segments,
@@ -49,7 +50,11 @@ pub struct Extent {
     undo: Option<Box<Undo>>,
 }
 
+// Every string of 4 kB has one.
+const _: () = assert!(size_of::<Extent>() == 72);
+
 /// How an extent was before the running transaction changed it.
+#[derive(Default)]
 struct Undo {
     /// Each block as it was, from the first time that it was touched.
     /// The hash is fixed, so that they are freed in the same order in every run.
@@ -346,6 +351,11 @@ impl Extent {
         starts
     }
 
+    /// As [`Self::start_undo`], for one that the running transaction has made, and perhaps filled.
+    pub fn mark_as_new(&mut self) {
+        self.undo = Some(Box::default());
+    }
+
     /// Whether the running transaction made it, so that none of it need be kept.
     pub fn is_new(&self) -> bool {
         self.undo.as_ref().is_some_and(|undo| undo.block_count == 0 && undo.segments.is_of_none())
@@ -396,8 +406,10 @@ pub struct Extents(Option<Box<Slab<Extent>>>);
 impl Extents {
     pub const NONE: &Self = &Self(None);
 
+    /// The shards' lists grow in step, and leave holes of about half their size in the process's heap.
     fn heap_bytes(&self) -> isize {
-        self.0.as_ref().map_or(0, |all| size_of::<Slab<Extent>>() + all.capacity() * size_of::<Extent>()) as isize
+        self.0.as_ref().map_or(0, |all| size_of::<Slab<Extent>>() + all.capacity() * size_of::<Extent>() * 3 / 2)
+            as isize
     }
 
     #[inline(always)]
@@ -407,7 +419,11 @@ impl Extents {
 
     pub fn insert(&mut self, extent: Extent, allocator: &mut Allocator) -> u32 {
         let before = self.heap_bytes();
-        let number = self.0.get_or_insert_with(|| Slab::with_capacity(1).into()).insert(extent);
+        let all = self.0.get_or_insert_default();
+        if all.len() == all.capacity() {
+            all.reserve_exact(1 + all.len() / 2);
+        }
+        let number = all.insert(extent);
         allocator.charge(self.heap_bytes() - before, Purpose::Extents);
         number as u32
     }

@@ -3,12 +3,15 @@
 use std::collections::BTreeMap;
 use std::ops::Deref;
 
+use thin_vec::ThinVec;
+
 use crate::store::memory::{Allocator, Purpose, SEGMENT_BYTES, Segment};
 
 #[derive(Default)]
-pub struct Segments(Vec<Segment>);
+pub struct Segments(ThinVec<Segment>);
 
 /// How they were before the running transaction changed them.
+#[derive(Default)]
 pub struct SegmentsUndo {
     /// Each as it was, from the first time that it was touched.
     originals: BTreeMap<usize, Segment>,
@@ -56,7 +59,7 @@ impl Segments {
     }
 
     /// Changes the list and accounts for its heap memory.
-    fn edit_list(&mut self, allocator: &mut Allocator, change: impl FnOnce(&mut Vec<Segment>, &mut Allocator)) {
+    fn edit_list(&mut self, allocator: &mut Allocator, change: impl FnOnce(&mut ThinVec<Segment>, &mut Allocator)) {
         let before = self.0.capacity() as isize;
         change(&mut self.0, allocator);
         if self.0.len() <= self.0.capacity() / 4 {
@@ -71,7 +74,7 @@ impl Segments {
             for (at, segment) in (count..).zip(list.drain(count.min(list.len())..)) {
                 retire(segment, at, undo.as_deref_mut(), allocator);
             }
-            list.resize_with(count, || allocator.allocate_segment());
+            list.extend((list.len()..count).map(|_| allocator.allocate_segment()));
         });
     }
 
@@ -84,7 +87,7 @@ impl Segments {
         undo: Option<&mut SegmentsUndo>,
         allocator: &mut Allocator,
     ) -> &mut [u8] {
-        if self.0[at].is_shared() || undo.as_ref().is_some_and(|undo| undo.lacks(at)) {
+        if self.0[at].is_pinned() || undo.as_ref().is_some_and(|undo| undo.lacks(at)) {
             let fresh =
                 if written < SEGMENT_BYTES { copy_of(&self.0[at], allocator) } else { allocator.allocate_segment() };
             retire(std::mem::replace(&mut self.0[at], fresh), at, undo, allocator);

@@ -372,7 +372,7 @@ impl Allocator {
 
     pub fn free_segment(&mut self, segment: Segment) {
         self.counts.segments.add(-1);
-        segment.free(&self.heap);
+        segment.free();
         self.reservation.take_back(1, self.heap.pool());
     }
 

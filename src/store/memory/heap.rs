@@ -4,7 +4,7 @@
 //! Invariant: a page with a free slot is in its class's `partial` list, except while it is withdrawn,
 //! and a page with no slot in use goes back to the pool at once.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicIsize, AtomicU64, Ordering::Relaxed};
 
 use slab::Slab;
 
@@ -38,6 +38,8 @@ pub struct Heap {
     classes: [Padded<Lock<Class>>; ALL_CLASSES],
     /// A bit for each movable class that has a page's worth of free slots.
     loose: Padded<AtomicU64>,
+    /// The segments that replies share.
+    pinned: Padded<AtomicIsize>,
 }
 
 /// A page from which no slot is taken, so that its occupants can be moved out. Pass it to [`Heap::restore`].
@@ -115,11 +117,25 @@ impl Class {
 
 impl Heap {
     pub fn new(pool: Pool) -> Self {
-        Self { pool, classes: std::array::from_fn(|_| Padded::default()), loose: Padded::default() }
+        Self {
+            pool,
+            classes: std::array::from_fn(|_| Padded::default()),
+            loose: Padded::default(),
+            pinned: Padded::default(),
+        }
     }
 
     pub fn pool(&self) -> &Pool {
         &self.pool
+    }
+
+    pub fn count_pinned(&self, segments: isize) {
+        self.pinned.0.fetch_add(segments, Relaxed);
+    }
+
+    #[inline]
+    pub fn pinned_segments(&self) -> usize {
+        self.pinned.0.load(Relaxed).max(0) as usize
     }
 
     fn with_class<R>(&self, number: usize, work: impl FnOnce(&mut Class) -> R) -> R {

@@ -9,7 +9,6 @@
 use std::sync::atomic::{AtomicIsize, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard};
 
-use crate::store::count::Padded;
 use crate::sys::arena::{AddressSpace, PAGE_BYTES, Page};
 
 /// What a page costs against the limit: itself and the records kept about it.
@@ -18,6 +17,8 @@ pub const PAGE_COST: usize = PAGE_BYTES + 176;
 const SHRINK_STEP_PAGES: usize = 8;
 /// Free pages up to this many stay resident however long they go unused.
 const KEPT_FREE_PAGES: usize = (2 << 20) / PAGE_COST;
+/// The address space that orphans leave to the rest of the process.
+const ORPHANS_HEADROOM_BYTES: usize = 64 << 20;
 const IDLE_MS: u64 = 1000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,8 +34,6 @@ pub struct Pool {
     /// The pages that large writes are evicting for.
     pledged: AtomicUsize,
     margin: AtomicIsize,
-    /// The pages that only replies still hold. They do not count against the limit.
-    orphans: Padded<AtomicUsize>,
     limit_bytes: AtomicUsize,
     when_full: WhenFull,
     loops: usize,
@@ -49,6 +48,8 @@ struct Inner {
     /// Pages in use, and memory held elsewhere that counts as pages.
     used: isize,
     peak: isize,
+    /// The pages that only replies still hold. They do not count against the limit.
+    orphans: usize,
     /// Comes down to the limit in steps, so that no writer inherits a large debt.
     granted: usize,
     /// The fewest free pages that there were since `idle_since_ms`, and how many of those are still to be discarded.
@@ -60,8 +61,8 @@ struct Inner {
 impl Pool {
     /// It has no memory until [`Self::set_limit`].
     pub fn new(when_full: WhenFull, loops: usize) -> Self {
-        let (available, pledged, margin, orphans, limit_bytes, inner) = Default::default();
-        Self { available, pledged, margin, orphans, limit_bytes, when_full, loops, inner }
+        let (available, pledged, margin, limit_bytes, inner) = Default::default();
+        Self { available, pledged, margin, limit_bytes, when_full, loops, inner }
     }
 
     fn inner(&self) -> MutexGuard<'_, Inner> {
@@ -172,20 +173,24 @@ impl Pool {
         self.unclaim(1);
     }
 
-    /// Stops counting a page that is taken, until it comes back through [`Self::give_orphan`].
-    pub fn disown(&self) {
-        self.orphans.0.fetch_add(1, Relaxed);
-        self.charge(-1);
+    /// Stops counting a page that is taken, until it comes back through [`Self::give_orphan`]. Returns false, and
+    /// does nothing, if the system has no address space for a page to take its place.
+    pub fn disown(&self) -> bool {
+        let mut inner = self.inner();
+        let wanted = space_for(inner.granted) + inner.orphans + 1;
+        let has_space = inner.space.grow_to(wanted, ORPHANS_HEADROOM_BYTES) >= wanted;
+        if has_space {
+            inner.orphans += 1;
+            inner.add_used(-1);
+            self.unclaim(1);
+        }
+        has_space
     }
 
     pub fn give_orphan(&self, page: Page) {
-        self.orphans.0.fetch_sub(1, Relaxed);
-        self.inner().free.push(page);
-    }
-
-    #[inline]
-    pub fn orphaned_bytes(&self) -> usize {
-        self.orphans.0.load(Relaxed) * PAGE_COST
+        let mut inner = self.inner();
+        inner.orphans -= 1;
+        inner.free.push(page);
     }
 
     /// Counts memory held elsewhere against the limit, or with a negative number stops counting it.
@@ -208,8 +213,7 @@ impl Pool {
 
     /// The highest limit, up to `bytes`, that the system has address space for with `headroom_bytes` to spare.
     pub fn attainable(&self, bytes: usize, headroom_bytes: usize) -> usize {
-        // Sparse pages and an undo log can briefly take the pool past its limit.
-        let wanted = bytes / PAGE_COST + bytes / PAGE_COST / 4 + 64;
+        let wanted = space_for(bytes / PAGE_COST);
         let pages = self.inner().space.grow_to(wanted, headroom_bytes);
         if pages >= wanted { bytes } else { (pages.saturating_sub(64) / 5 * 4 * PAGE_COST) >> 20 << 20 }
     }
@@ -257,6 +261,11 @@ impl Pool {
         discarded.into_iter().for_each(Page::discard);
         lowers || count > 0
     }
+}
+
+/// Sparse pages and an undo log can briefly take the pool past its limit.
+fn space_for(limit_pages: usize) -> usize {
+    limit_pages + limit_pages / 4 + 64
 }
 
 impl Inner {

@@ -110,8 +110,12 @@ impl Worker<'_> {
             return owner.as_mut().set(key, NewItem::new(Kind::String, value)).map(drop);
         }
         let empty = NewItem::new(Kind::String, b"");
-        let bytes = owner.as_mut().cost_of(key, &empty) + len;
-        Self::reserved(owner, bytes, |owner| {
+        let worker = owner.as_mut();
+        let (bytes, replaced_bytes) =
+            (worker.cost_of(key, &empty) + len, worker.item(key).map_or(0, |item| item.memory_bytes()));
+        // A result that is no longer than the old value is welcome in a cache that is full.
+        worker.local.allocator.admit_replacing(bytes, if replaced_bytes >= len { bytes } else { replaced_bytes })?;
+        Self::admitted(owner, |owner| {
             let (mut chain, mut at) = (Extent::new(key.id), 0);
             chain.resize_chain(len, &mut owner.as_mut().local.allocator);
             while at < len {
@@ -120,7 +124,8 @@ impl Worker<'_> {
                 at += piece.len();
             }
             owner.as_mut().put(key, empty).expect("the room is reserved").adopt_blocks(chain, None);
-        })
+        });
+        Ok(())
     }
 
     /// Gives `to` the item of `from`, with its flags and deadline, in place of its own. The keys differ, and `from`
