@@ -173,11 +173,14 @@ impl Worker<'_> {
         }
     }
 
+    fn has_items(&self) -> bool {
+        self.store.databases_in_use().any(|db| self.store.census(db).keys() > 0)
+    }
+
     /// One step towards the margin, for upkeep. Returns whether there was anything to do.
     pub(super) fn pay_debt_step(&mut self) -> bool {
         let is_short = self.store.pool().surplus() < 0;
-        let has_victims = || self.store.databases_in_use().any(|db| self.store.census(db).keys() > 0);
-        let evicts = is_short && self.store.when_full() == WhenFull::Evict && has_victims();
+        let evicts = is_short && self.store.when_full() == WhenFull::Evict && self.has_items();
         is_short && self.reclaim_step() || evicts && self.evict_step(false)
     }
 
@@ -251,7 +254,9 @@ impl Worker<'_> {
                 continue;
             }
             self.local.allocator.empty_caches();
-            let is_alone = pool.pledged() <= pages && self.local.shared.graveyard.is_empty();
+            // The search may have missed items that other workers were adding, or had picked as their own victims.
+            let is_alone = pool.pledged() <= pages && !self.has_items() && self.local.shared.graveyard.is_empty();
+            let is_alone = is_alone && pool.claimed() <= self.local.allocator.claimed_pages() as isize;
             match self.room.search.start_again() {
                 Stuck::OnLocks if !is_overdue => return Progress::Blocked,
                 Stuck::OnOperands => {}
