@@ -132,7 +132,7 @@ impl Connection {
             // The last read happened to fill its buffer, which is no cause to wait.
             self.readable = false;
             return false;
-        } else if self.farewell.is_none() {
+        } else if self.farewell.is_none() && besides + copies * needed.max(len) > SMALL_BYTES {
             // The whole request is asked for at once, or uploads could each hold a part and wait for one another.
             let is_announced = must_grow && len >= FIRST_READ_BYTES / 2 && needed > len;
             let whole = if is_announced { capacity.max(needed + least_read + SLACK_BYTES) } else { capacity };

@@ -398,7 +398,7 @@ impl<'s> EventLoop<'s> {
         self.make_ready(number);
     }
 
-    /// For a connection that waited to read ahead, and whose client turns out to be reading.
+    /// Gives a connection another turn, in which it asks again if it still has to.
     fn stop_waiting(&mut self, number: usize) {
         self.budget.leave_queue(number, &mut self.connections[number].account);
         self.make_ready(number);
@@ -431,13 +431,22 @@ impl<'s> EventLoop<'s> {
         });
         let victims = self.budget.review(accounts, now_ms);
         reading.into_iter().for_each(|number| self.stop_waiting(number));
-        for number in victims {
-            if self.connections[number].holds_mostly_input() {
-                self.refuse_input(number, Loss::Dropped);
-            } else {
-                self.budget.record(Loss::Closed, &self.connections[number].session.client, now_ms);
-                self.close(number);
-            }
+        victims.into_iter().for_each(|number| self.take_back_memory(number));
+    }
+
+    /// Does as little harm to a stalled connection as will free most of what it holds.
+    fn take_back_memory(&mut self, number: usize) {
+        let connection = &mut self.connections[number];
+        // Its last turn may have come while memory was plenty, and left a few bytes in a large buffer.
+        let before = connection.account.counted();
+        connection.end_turn(&mut self.buffers, true);
+        if connection.heap_bytes().max(connection.account.granted()) <= before / 2 {
+            self.stop_waiting(number);
+        } else if connection.holds_mostly_input() {
+            self.refuse_input(number, Loss::Dropped);
+        } else {
+            self.budget.record(Loss::Closed, &connection.session.client, self.now_ms);
+            self.close(number);
         }
     }
 

@@ -15,7 +15,7 @@ use ostia::config::{Config, Listen};
 use ostia::instance::{Counter, default_budget};
 use ostia::mailbox::{Barrier, Mailbox, Message, WakeHandle};
 use ostia::server::Server;
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, SockRef, Socket, Type};
 
 use crate::misbehaving::room_for_sockets;
 use crate::support::client::{PATIENCE, Resp, resp_command};
@@ -225,15 +225,13 @@ fn in_a_full_budget_a_new_client_writes_within_two_seconds() {
     let start = &set_request(150_000)[..20_000];
     stalled.iter_mut().for_each(|client| _ = client.send(start));
     let mut newcomer = server.connect();
-    let mut sender = newcomer.stream().try_clone().unwrap();
-    eventually(|| server.count(Counter::BudgetPauses) > 500);
-    server.pass(100);
-    let before = (server.count(Counter::BudgetPauses), server.count(Counter::RespRequests));
-    let sending = thread::spawn(move || sender.write_all(&set_request(100_000)).unwrap());
-    eventually(|| before != (server.count(Counter::BudgetPauses), server.count(Counter::RespRequests)));
+    eventually(|| server.running.instance().connections() == 1001);
+    SockRef::from(newcomer.stream()).set_send_buffer_size(200_000).unwrap();
+    newcomer.send(set_request(100_000));
+    (0..10).for_each(|_| server.pass(0));
+    assert!(server.count(Counter::BudgetPauses) > 400, "the budget is full");
     (0..19).for_each(|_| server.pass(100));
     newcomer.expect("+OK\r\n");
-    sending.join().unwrap();
 }
 
 #[test]
@@ -291,11 +289,13 @@ fn only_a_request_that_has_waited_costs_a_connection_and_a_steady_reader_is_not_
     eventually(|| server.count(Counter::BudgetPauses) > 0);
     // Too little to let the server write again, so only the socket's queue shows it.
     let mut pieces = reply.chunks(150_000);
-    for step in 0..4 {
-        assert!(step == 3 || server.losses() == (0, 0), "at step {step}");
-        read_exactly(&steady, pieces.next().unwrap());
+    let mut waited_ms = 0;
+    while server.losses() == (0, 0) {
+        read_exactly(&steady, pieces.next().expect("the stalled one is closed before the steady one ends"));
         server.pass(400);
+        waited_ms += 400;
     }
+    assert!(waited_ms >= 1000, "it was closed after {waited_ms} ms");
     read_exactly(waiting.stream(), &reply);
     pieces.for_each(|piece| read_exactly(&steady, piece));
     assert_eq!(server.losses(), (0, 1));
@@ -352,6 +352,19 @@ fn a_stalled_request_or_transaction_gets_an_error_and_its_connection_goes_on() {
         stalled.send(rest).send("EXISTS upload\r\n").expect(reply).expect(":0\r\n");
         assert_eq!(server.losses(), (1, 0));
     }
+}
+
+#[test]
+fn a_stalled_connection_whose_buffer_is_mostly_empty_loses_only_that() {
+    let server = Timed::with_budget(8);
+    let stalled = server.senders(40, b"set k 0 0 2\r\nv");
+    server.pass(100);
+    thread::scope(|scope| {
+        let other = scope.spawn(|| server.store("other", 7 * MB));
+        server.pass_until(|| other.is_finished());
+    });
+    stalled.into_iter().for_each(|mut client| _ = client.send("v\r\n").expect("STORED\r\n"));
+    assert!(server.count(Counter::BudgetPauses) > 0);
 }
 
 #[test]
