@@ -438,9 +438,9 @@ impl<'s> EventLoop<'s> {
     fn take_back_memory(&mut self, number: usize) {
         let connection = &mut self.connections[number];
         // Its last turn may have come while memory was plenty, and left a few bytes in a large buffer.
-        let before = connection.account.counted();
+        let (before, pinned) = (connection.account.counted(), connection.output.pinned_bytes());
         connection.end_turn(&mut self.buffers, true);
-        if connection.heap_bytes().max(connection.account.granted()) <= before / 2 {
+        if connection.heap_bytes().max(connection.account.granted()) + pinned <= (before + pinned) / 2 {
             self.stop_waiting(number);
         } else if connection.holds_mostly_input() {
             self.refuse_input(number, Loss::Dropped);

@@ -368,6 +368,30 @@ fn a_stalled_connection_whose_buffer_is_mostly_empty_loses_only_that() {
 }
 
 #[test]
+fn readers_of_deleted_values_are_closed_only_as_far_as_the_budget_needs() {
+    let server = Timed::with_budget(24);
+    let read_and_delete = || {
+        server.connect().run("SETRANGE k 16000000 x");
+        let reader = server.reader(b"GET k\r\n");
+        assert_eq!(server.connect().run("DEL k"), Resp::Int(1));
+        reader
+    };
+    let _first = read_and_delete();
+    (0..4).for_each(|_| server.pass(5000));
+    assert_eq!(server.losses(), (0, 0), "it fits");
+
+    let _others = [(); 7].map(|()| read_and_delete());
+    server.pass_until(|| server.running.instance().connection_memory() <= 30 << 20);
+    let (_, closed_for_the_ceiling) = server.losses();
+    assert!((1..8).contains(&closed_for_the_ceiling), "{closed_for_the_ceiling} were closed");
+    thread::scope(|scope| {
+        let upload = scope.spawn(|| server.store("other", 16 * MB));
+        server.pass_until(|| upload.is_finished());
+    });
+    assert_eq!(server.losses().0, 0);
+}
+
+#[test]
 fn an_upload_that_can_never_fit_is_refused_at_once() {
     let server = Timed::with_budget(1);
     let value = vec![b'v'; 1 << 20];
