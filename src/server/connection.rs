@@ -21,6 +21,8 @@ use crate::sys::socket::undelivered_bytes;
 const FIRST_READ_BYTES: usize = 4 << 10;
 /// For what follows a request's long argument.
 const SLACK_BYTES: usize = 1 << 10;
+/// A transaction's queue doubles up to this size, and then grows by about this much at a time.
+const QUEUE_GROWTH_BYTES: usize = 256 << 10;
 
 pub struct Connection {
     pub socket: OwnedFd,
@@ -123,8 +125,9 @@ impl Connection {
         let must_grow = least - len < least_read;
         let mut capacity = if must_grow { grown_capacity(len, needed).max(len + least_read) } else { least };
 
-        // An open transaction copies what is read.
-        let (copies, besides) = (1 + usize::from(queued > 0), queued + self.output.heap_bytes());
+        // An open transaction copies what is read, and its queue may grow to take that.
+        let copies = 1 + usize::from(queued > 0);
+        let besides = queued + queued.min(QUEUE_GROWTH_BYTES) + self.output.heap_bytes();
         let granted = self.account.granted().saturating_sub(besides) / copies;
         if granted >= needed.max(len) + least_read {
             capacity = capacity.min(granted);

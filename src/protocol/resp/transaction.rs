@@ -16,7 +16,7 @@ const MAX_WATCHES: usize = 1 << 16;
 const WATCH_BYTES: usize = 80;
 const BULK_FRAMING_BYTES: usize = "$536870912\r\n\r\n".len();
 /// Past this size the queue grows in small steps.
-const DOUBLING_BYTES: usize = 1 << 20;
+const DOUBLING_BYTES: usize = 256 << 10;
 const DROPPED: &str = "EXECABORT Transaction discarded because of: it exceeds the memory budget for connections";
 
 #[derive(Default, PartialEq, Eq)]
@@ -120,7 +120,7 @@ impl Call<'_, '_> {
             // Doubling would take a lone transaction that is within its limit past the connection budget.
             let (words, most) = (&mut transaction.words, added + args.len() * BULK_FRAMING_BYTES);
             if words.len() > DOUBLING_BYTES && words.capacity() - words.len() < most {
-                words.reserve_exact(most.max(words.len() / 16));
+                words.reserve_exact(most.max(words.len() / 16).max(DOUBLING_BYTES));
             }
             args.iter().for_each(|arg| append_bulk(&mut transaction.words, arg));
             transaction.queue.push((command, transaction.words.len()));
