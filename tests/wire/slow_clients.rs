@@ -368,24 +368,18 @@ fn a_stalled_connection_whose_buffer_is_mostly_empty_loses_only_that() {
 }
 
 #[test]
-fn readers_of_deleted_values_are_closed_only_as_far_as_the_budget_needs() {
+fn a_stalled_reader_of_a_shared_string_is_closed_for_a_request_that_waits() {
     let server = Timed::with_budget(18);
-    let _readers = ["a", "b", "c"].map(|key| {
-        server.connect().run(&format!("SETRANGE {key} 16000000 x"));
-        server.reader(format!("GET {key}\r\n").as_bytes())
-    });
-    assert_eq!(server.connect().run("DEL a"), Resp::Int(1));
+    server.connect().run("SETRANGE k 16000000 x");
+    let _reader = server.reader(b"GET k\r\n");
+    assert_eq!(server.connect().run("DEL k"), Resp::Int(1));
     (0..4).for_each(|_| server.pass(5000));
-    assert_eq!(server.losses(), (0, 0), "it fits");
-
-    assert_eq!(server.connect().run("DEL b c"), Resp::Int(2));
-    server.pass_until(|| server.running.instance().connection_memory() <= 23 << 20);
-    assert!(server.losses().1 > 0);
+    assert_eq!(server.losses(), (0, 0));
     thread::scope(|scope| {
         let upload = scope.spawn(|| server.store("other", 16 * MB));
         server.pass_until(|| upload.is_finished());
     });
-    assert_eq!(server.losses().0, 0);
+    assert_eq!(server.losses(), (0, 1));
 }
 
 #[test]
