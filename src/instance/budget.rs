@@ -6,7 +6,9 @@ use super::{Instance, available_memory};
 
 const USUAL_MOST_BYTES: usize = 1 << 30;
 /// What a budget has besides the values of the largest size that it must fit.
-const MARGIN_BYTES: usize = 8 << 20;
+pub const MARGIN_BYTES: usize = 8 << 20;
+/// A modest request or reply. While memory is not short, a connection may hold at least this much without asking.
+pub const ORDINARY_BYTES: usize = 256 << 10;
 /// The program itself, and each loop's stack and pooled buffers.
 const PROGRAM_BYTES: usize = 16 << 20;
 const LOOP_BYTES: usize = 4 << 20;
@@ -29,9 +31,14 @@ impl Level {
         self.limit.saturating_sub(self.used)
     }
 
-    /// The most that a request may take ahead of others that wait. It is too little to keep them waiting.
-    pub fn free_out_of_turn(self) -> usize {
-        self.free() / 8
+    /// The most that a request of `total_bytes` in all may take now.
+    ///
+    /// Ahead of others that wait, that is too little to keep them waiting. A modest request may also pass the limit a
+    /// little, or a few slow but steady clients could keep out all the rest.
+    pub fn room_for(self, total_bytes: usize, is_in_turn: bool) -> usize {
+        let usual = if is_in_turn { self.free() } else { self.free() / 8 };
+        let beyond = self.limit.saturating_add(self.limit / 16).saturating_sub(self.used);
+        if total_bytes <= ORDINARY_BYTES { usual.max(beyond.min(total_bytes)) } else { usual }
     }
 
     /// Small requests never wait, so many of them can pass the limit, but only up to here.
@@ -58,7 +65,7 @@ impl Instance {
         Level { used: self.connection_memory() + building, limit: self.connection_budget() }
     }
 
-    /// The most that the process holds between requests. A running script or transaction has its own limits.
+    /// About the most that the process holds between requests. A running script or transaction has its own limits.
     pub fn most_memory(&self) -> usize {
         let fixed = self.store.memory_limit() + PROGRAM_BYTES + self.loops.len() * LOOP_BYTES;
         fixed.saturating_add(self.budget_level().ceiling())

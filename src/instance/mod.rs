@@ -16,7 +16,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 pub use available_memory::{available_memory, available_memory_under};
-pub use budget::{Level, default_budget};
+pub use budget::{Level, MARGIN_BYTES, ORDINARY_BYTES, default_budget};
 pub use class_counts::{ClassCounter, ClassCounts};
 pub use clients::{Buffered, Client, Clients, Interruption, Labels};
 pub use counters::{CommandCounter, Counter, Counters, KeyCounts, Peak, TRACKED_COMMANDS, Totals};

@@ -5,7 +5,7 @@
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
-use super::{Instance, Level};
+use super::{Instance, Level, ORDINARY_BYTES};
 
 /// A growing reply looks at the budget again after this much.
 const STEP_BYTES: usize = 256 << 10;
@@ -23,7 +23,7 @@ pub struct ReplyTerms {
 
 impl Default for ReplyTerms {
     fn default() -> Self {
-        Self { allowed_bytes: STEP_BYTES as u32, is_memory_short: false, is_out_of_turn: false }
+        Self { allowed_bytes: ORDINARY_BYTES as u32, is_memory_short: false, is_out_of_turn: false }
     }
 }
 
@@ -72,7 +72,7 @@ impl ReplyState {
         }
         let level = level();
         let others = Level { used: level.used.saturating_sub(taken), ..level };
-        let free = if terms.is_out_of_turn { others.free_out_of_turn() } else { others.free() };
+        let free = others.room_for(extra + terms.allowed_bytes as usize, !terms.is_out_of_turn);
         if extra <= free {
             self.building.store(free.min(extra + STEP_BYTES), Relaxed);
         }

@@ -203,7 +203,7 @@ impl Connection {
     #[inline]
     fn reply(&mut self, buffers: &mut Buffers, answer: impl FnOnce(&mut Self, &mut Replies) -> Progress) {
         let mut output = std::mem::take(&mut self.output);
-        output.fill(&mut buffers.outputs, |out| {
+        output.fill(&mut buffers.outputs, self.tls.is_some(), |out| {
             let progress = answer(self, out);
             self.consumed += progress.consumed;
             if progress.status == Status::NeedsInput || self.consumed >= self.input.len() / 2 {

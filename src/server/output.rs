@@ -59,9 +59,10 @@ impl Output {
         self.stream.as_ref().map_or(0, |stream| stream.backlog.pinned_bytes())
     }
 
-    /// Has `write` produce the next replies. Call it only when the last ones are sent.
+    /// Has `write` produce the next replies. Call it only when the last ones are sent. If they are to be
+    /// encrypted, which takes copies, long ones are streamed.
     #[inline]
-    pub fn fill<R>(&mut self, pool: &mut BufferPool, write: impl FnOnce(&mut Replies) -> R) -> R {
+    pub fn fill<R>(&mut self, pool: &mut BufferPool, is_encrypted: bool, write: impl FnOnce(&mut Replies) -> R) -> R {
         pool.exchange(&mut self.bytes, BUFFER_BYTES);
         let mut replies = Replies::sharing(std::mem::take(&mut self.bytes));
         let result = write(&mut replies);
@@ -70,7 +71,7 @@ impl Output {
         if bytes.capacity() > LARGEST_KEPT_BYTES {
             bytes.shrink_to_fit();
         }
-        if insertions.is_empty() {
+        if insertions.is_empty() && !(is_encrypted && bytes.len() > 4 * KEPT_STAGED_BYTES) {
             self.bytes = bytes;
         } else {
             let backlog = Backlog::new(cut_down(bytes, pool), insertions);

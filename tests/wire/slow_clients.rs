@@ -443,3 +443,14 @@ fn the_log_gives_the_most_memory_and_names_a_refused_peer_and_the_cure_but_not_e
     let peer = client.stream().local_addr().unwrap().to_string();
     assert!(warnings[0].contains(&peer) && warnings[0].contains("raise --connection-memory"), "{log}");
 }
+
+#[test]
+fn steady_uploads_that_fill_the_budget_do_not_hold_up_a_modest_write() {
+    let server = Timed::with_budget(40);
+    let start = |len: usize| server.senders(1, &set_request(len)[..100_000]);
+    let _uploads = [16 * MB, 16 * MB, 9_900_000].map(start);
+    eventually(|| server.running.instance().connection_memory() > (40 << 20) - 100_000);
+    // The clock stands still, so nobody has stalled.
+    server.connect().send(set_request(100_000)).expect("+OK\r\n");
+    assert_eq!(server.losses(), (0, 0));
+}

@@ -4,11 +4,9 @@ use super::call::Call;
 use super::error::Error;
 use super::{Resp, parse};
 use crate::command::Context;
-use crate::instance::Client;
+use crate::instance::{Client, MARGIN_BYTES};
 use crate::replies::Replies;
 
-/// What a request or a transaction may hold besides one value of the largest size.
-const MARGIN_BYTES: usize = 8 << 20;
 const NO_MEMORY: Error = Error::limit("ERR request exceeds the memory budget for connections");
 
 /// What it writes has to fit in the cache beside what it replaces.
@@ -33,7 +31,7 @@ impl Resp {
         client: &Client,
         out: &mut Replies,
     ) -> Option<usize> {
-        let has_dropped = self.drop_transaction();
+        let has_dropped = self.drop_transaction(cx);
         let Some((consumed, to_skip)) = parse::cut_short(input) else { return has_dropped.then_some(0) };
         self.to_skip = to_skip;
         let replied = out.len();

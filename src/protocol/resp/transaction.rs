@@ -34,6 +34,8 @@ enum Stage {
 pub struct Transaction {
     stage: Stage,
     watches: Vec<Watch>,
+    /// Its watches were dropped, so their keys may have changed.
+    has_lost_watches: bool,
     /// Each command, and where its words end in `words`.
     queue: Vec<(&'static Command, usize)>,
     words: Vec<u8>,
@@ -91,11 +93,16 @@ impl Resp {
         }
     }
 
-    /// Frees the queued commands, and returns whether there were any.
-    pub(super) fn drop_transaction(&mut self) -> bool {
-        let Some(transaction) = self.transaction.as_mut().filter(|open| !open.queue.is_empty()) else { return false };
-        (transaction.stage, transaction.queue, transaction.words) = (Stage::Dropped, Vec::new(), Vec::new());
-        true
+    /// Frees the queued commands and the watches, and returns whether there were any. The next `EXEC` fails.
+    pub(super) fn drop_transaction(&mut self, cx: &mut Context) -> bool {
+        let Some(transaction) = self.transaction.as_mut() else { return false };
+        let (has_queued, has_watches) = (!transaction.queue.is_empty(), !transaction.watches.is_empty());
+        if has_queued {
+            (transaction.stage, transaction.queue, transaction.words) = (Stage::Dropped, Vec::new(), Vec::new());
+        }
+        transaction.has_lost_watches |= has_watches;
+        keys::unwatch(cx, std::mem::take(&mut transaction.watches));
+        has_queued || has_watches
     }
 
     pub(super) fn end_transaction(&mut self, cx: &mut Context) {
@@ -167,7 +174,7 @@ fn run(call: &mut Call, transaction: &Transaction) -> Outcome {
     let (mut keys, reaches_everything) = transaction.keys(call.cx);
     transaction.watches.iter().for_each(|watch| keys.push(watch.key()));
     call.transaction(Scope::keys(&keys).exclusive(reaches_everything), |call| {
-        if !keys::are_unchanged(call.cx, &transaction.watches) {
+        if transaction.has_lost_watches || !keys::are_unchanged(call.cx, &transaction.watches) {
             call.out.null_array();
             return Ok(());
         }

@@ -15,16 +15,14 @@ use std::sync::{Mutex, MutexGuard};
 
 pub use account::Account;
 use account::{Size, Standing};
-use queue::{Id, Queue, Report, SHORTEST_STALL_MS, Stall, Waiter};
+use queue::{Id, Queue, Report, SHORTEST_STALL_MS, Stall, Turn, Waiter};
 pub use queue::{Purpose, SMALL_BYTES, Verdict};
 use throttle::Throttle;
 
-use crate::instance::{Client, Counter, Instance, Level, LoopState, ReplyTerms};
+use crate::instance::{Client, Counter, Instance, Level, LoopState, ORDINARY_BYTES, ReplyTerms};
 
 /// A loop tells the others of its holdings when they have changed by this much, or by less in a small budget.
 const PUBLISH_STEP_BYTES: usize = 256 << 10;
-/// While memory is not short, a connection may hold at least this much without asking.
-const ORDINARY_BYTES: usize = 256 << 10;
 
 /// What the loops share.
 pub struct Shared {
@@ -185,9 +183,14 @@ impl<'s> Budget<'s> {
         }
         let extra = bytes - account.counted();
         let is_granted = !self.is_short() && extra <= self.terms.allowed_bytes as usize || {
-            let level = self.instance.budget_level();
-            (!self.has_waiting || account.is_finisher || extra <= level.free_out_of_turn())
-                && extra + purpose.reserve(account.is_finisher, level.limit) <= level.free()
+            let turn = if account.is_finisher {
+                Turn::Finisher
+            } else if self.has_waiting {
+                Turn::Ahead
+            } else {
+                Turn::Own
+            };
+            purpose.fits(extra, bytes, turn, self.instance.budget_level())
         };
         account.granted = Size::of(bytes);
         if is_granted {
@@ -311,9 +314,10 @@ impl<'s> Budget<'s> {
         purpose
     }
 
-    /// Whether the queue needs to know who has stalled. If not, it forgets what this loop last told it.
+    /// Whether the queue may soon need to know who has stalled, which takes more than one look. If not,
+    /// it forgets what this loop last told it.
     pub fn wants_review(&mut self) -> bool {
-        let is_wanted = self.has_waiting || self.is_past_ceiling();
+        let is_wanted = self.is_short();
         if std::mem::replace(&mut self.has_reported, is_wanted) && !is_wanted {
             self.queue().report(self.loop_number, Report::default());
         }

@@ -39,9 +39,25 @@ pub enum Purpose {
     ReadAhead,
 }
 
+/// Where a request stands beside those that wait.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Turn {
+    Own,
+    /// It would go ahead of others.
+    Ahead,
+    /// It needs no turn, as it frees memory by finishing.
+    Finisher,
+}
+
 impl Purpose {
+    /// Whether a connection may take `wants` more now, and so hold `total_bytes`.
+    pub fn fits(self, wants: usize, total_bytes: usize, turn: Turn, level: Level) -> bool {
+        let reserve = self.reserve(turn == Turn::Finisher, level.limit);
+        wants <= level.room_for(total_bytes, turn != Turn::Ahead) && (reserve == 0 || wants + reserve <= level.free())
+    }
+
     /// What it has to leave free.
-    pub fn reserve(self, is_finisher: bool, limit: usize) -> usize {
+    fn reserve(self, is_finisher: bool, limit: usize) -> usize {
         if self == Self::ReadAhead || self == Self::Part && !is_finisher { limit / 4 } else { 0 }
     }
 }
@@ -170,22 +186,27 @@ impl Queue {
 
     /// Whoever's turn it is keeps it until there is room, or a large request would never get any.
     fn next_in_turn(&mut self, level: Level) -> Option<usize> {
+        // Reading ahead only helps a client that is not taking its replies, so everybody else comes first.
+        let reads_ahead = |waiter: &Waiter| waiter.purpose == Purpose::ReadAhead;
+        let all_read_ahead = self.hopeful(level).all(|(_, waiter)| reads_ahead(waiter));
+        let due = || self.hopeful(level).filter(|(_, waiter)| all_read_ahead || !reads_ahead(waiter));
         let (at, waiter) = match self.turns % 3 {
-            0 => self.hopeful(level).next(),
-            1 => self.hopeful(level).min_by_key(|(_, waiter)| self.needs(waiter, level)),
-            _ => self.hopeful(level).last(),
+            0 => due().next(),
+            1 => due().min_by_key(|(_, waiter)| self.needs(waiter, level)),
+            _ => due().last(),
         }?;
-        let fits = self.needs(waiter, level) <= level.free();
+        let fits = self.fits(waiter, Turn::Own, level);
         self.turns += usize::from(fits);
         fits.then_some(at)
     }
 
-    /// The finisher needs no turn, as it frees memory by finishing.
     fn next_out_of_turn(&self, level: Level) -> Option<usize> {
-        self.waiters.iter().position(|waiter| {
-            let has_leave = self.finisher == Some(waiter.id) || waiter.wants <= level.free_out_of_turn();
-            has_leave && self.needs(waiter, level) <= level.free()
-        })
+        self.waiters.iter().position(|waiter| self.fits(waiter, Turn::Ahead, level))
+    }
+
+    fn fits(&self, waiter: &Waiter, turn: Turn, level: Level) -> bool {
+        let turn = if self.finisher == Some(waiter.id) { Turn::Finisher } else { turn };
+        waiter.purpose.fits(waiter.wants, waiter.holds + waiter.wants, turn, level)
     }
 
     fn next_to_refuse(&self, level: Level, now_ms: u64) -> Option<usize> {
@@ -285,6 +306,21 @@ mod tests {
         assert_eq!(decide(&mut queue, 40, 10_000), (vec![], vec![]));
         assert_eq!(decide(&mut queue, 29, 10_000), (vec![0, 2, 4], vec![]));
         assert_eq!(decide(&mut queue, 36, 10_000), (vec![1], vec![]));
+    }
+
+    #[test]
+    fn modest_uploads_may_pass_the_limit_by_a_sixteenth() {
+        let mut queue = queue(&[(Upload, 0, 1)]);
+        for slot in 1..30 {
+            queue.join(Waiter { id: id(slot), purpose: Upload, holds: 0, wants: MIB / 8, since_ms: 10_000 });
+        }
+        assert_eq!(decide(&mut queue, 40, 10_000), ((1..=20).collect(), vec![]));
+    }
+
+    #[test]
+    fn reading_ahead_does_not_keep_the_turn_from_a_request() {
+        let mut queue = queue(&[(ReadAhead, 0, 1), (Upload, 0, 4)]);
+        assert_eq!(decide(&mut queue, 35, 10_000), (vec![1], vec![]));
     }
 
     #[test]

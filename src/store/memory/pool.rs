@@ -248,7 +248,7 @@ impl Pool {
             (inner.idle_since_ms, inner.fewest_free) = (now_ms, inner.free.len());
         }
         // Discarding breaks up huge pages, so a little excess is left alone.
-        let allowed = (inner.granted as isize - inner.used).max(0) as usize + inner.granted / 256 + 16;
+        let allowed = (inner.granted as isize - inner.used).max(0) as usize + inner.granted / 1024 + 16;
         let excess = inner.free.len().saturating_sub(allowed).max(inner.idle.min(inner.fewest_free));
         let count = excess.min(SHRINK_STEP_PAGES);
         (inner.idle, inner.fewest_free) = (inner.idle.saturating_sub(count), inner.fewest_free.saturating_sub(count));
