@@ -1,7 +1,8 @@
 //! What a start after a crash must know beside the last save: the CAS values issued since, and the flushes.
 //!
 //! The CAS counter orders flushes and saves. A flush takes a value from it and a save records it, each while it has
-//! the whole store, so a save is older than a flush exactly if its counter is below the flush's *stamp*.
+//! the whole store, so a save is older than a flush exactly if its counter is below the flush's *stamp*. That holds only
+//! for saves of the same server, so the journal also says which saves its flushes belong to.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -28,12 +29,23 @@ pub struct Entries {
     /// The stamp of the last request for a delayed flush of database 0, or 0, and when that is due.
     pub delayed_flush: u64,
     pub delayed_unix_ms: i64,
+    /// The instants of the save that is in place and of the one that may have replaced it.
+    saves_unix_ms: [i64; 2],
 }
 
 impl Entries {
+    /// The entries that hold for the save of this instant. No flush holds for a file that somebody put in its place.
+    pub fn of_save(self, saved_unix_ms: i64) -> Self {
+        let is_known = self.saves_unix_ms.contains(&saved_unix_ms);
+        let entries = if is_known { self } else { Self { cas_limit: self.cas_limit, ..Self::default() } };
+        Self { saves_unix_ms: [saved_unix_ms; 2], ..entries }
+    }
+
     /// Short enough that a disk writes it whole or not at all.
     fn encode(&self) -> Vec<u8> {
-        let numbers = [self.cas_limit, self.delayed_flush, self.delayed_unix_ms as u64].into_iter().chain(self.flushes);
+        let [saved, saving] = self.saves_unix_ms.map(i64::cast_unsigned);
+        let numbers = [self.cas_limit, self.delayed_flush, self.delayed_unix_ms as u64, saved, saving];
+        let numbers = numbers.into_iter().chain(self.flushes);
         let mut bytes: Vec<u8> = numbers.flat_map(u64::to_le_bytes).collect();
         bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
         bytes
@@ -41,8 +53,10 @@ impl Entries {
 
     fn decode(bytes: &[u8]) -> Option<Self> {
         let numbers: Vec<u64> = bytes.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect();
-        let (&[cas_limit, delayed_flush, due], flushes) = numbers.split_first_chunk()?;
-        let entries = Self { cas_limit, flushes: flushes.try_into().ok()?, delayed_flush, delayed_unix_ms: due as i64 };
+        let (&[cas_limit, delayed_flush, due, saved, saving], flushes) = numbers.split_first_chunk()?;
+        let (delayed_unix_ms, saves_unix_ms) = (due as i64, [saved as i64, saving as i64]);
+        let entries =
+            Self { cas_limit, flushes: flushes.try_into().ok()?, delayed_flush, delayed_unix_ms, saves_unix_ms };
         (entries.encode() == bytes && cas_limit < 1 << 63).then_some(entries)
     }
 }
@@ -76,9 +90,10 @@ impl Journal {
             }
             Entries::default()
         });
-        // From here on no write needs more of the disk.
-        file.write_all_at(&entries.encode(), 0)?;
-        file.set_len(entries.encode().len() as u64)?;
+        // The first entry gives the file its full length, and from then on no write needs more of the disk.
+        if bytes != entries.encode() {
+            file.set_len(0)?;
+        }
         File::open(path.parent().unwrap_or(&path))?.sync_all()?;
         let state = State { entries, reserve: FIRST_RESERVE, is_dirty: false, is_syncing: false, has_warned: false };
         Ok(Arc::new(Self { path, file, state: state.into(), synced_cas_limit: AtomicU64::new(0) }))
@@ -177,12 +192,15 @@ impl Journal {
         });
     }
 
-    /// Forgets the flushes that a finished save shows, so that they do not apply to an older file put in its place.
-    pub fn note_save(&self, next_cas: u64) {
-        self.change(|State { entries, .. }| {
-            let stamps = entries.flushes.iter_mut().chain([&mut entries.delayed_flush]);
-            stamps.filter(|stamp| **stamp <= next_cas).for_each(|stamp| *stamp = 0);
-        });
+    /// The file is now the save of this instant.
+    pub fn note_in_place(&self, saved_unix_ms: i64) {
+        self.change(|State { entries, .. }| *entries = entries.of_save(saved_unix_ms));
+    }
+
+    /// Runs `write`, which replaces the file. A crash meanwhile may leave either save, so flushes hold for both.
+    pub fn note_save<T>(&self, saved_unix_ms: i64, write: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+        self.change(|State { entries, .. }| entries.saves_unix_ms[1] = saved_unix_ms);
+        write().inspect(|_| self.note_in_place(saved_unix_ms))
     }
 
     /// For when the last save shows everything.

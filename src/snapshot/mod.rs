@@ -22,7 +22,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
 use format::{HEADER_BYTES, Header, Unreadable};
-use journal::{Entries, Journal};
+use journal::Journal;
 use load::Failure;
 use place::beside;
 use save::Save;
@@ -169,11 +169,11 @@ impl Snapshots {
         let (snapshots, now) = (Arc::clone(self), save.instant());
         self.state().last_started_ms = now.ms;
         let write = move || {
-            let (began, next_cas) = (Instant::now(), save.next_cas());
-            let written = save.write(&snapshots.settings);
-            if let Some(journal) = snapshots.journal.get().filter(|_| written.is_ok()) {
-                journal.note_save(next_cas);
-            }
+            let (began, write) = (Instant::now(), || save.write(&snapshots.settings.path));
+            let written = match snapshots.journal.get() {
+                Some(journal) => journal.note_save(now.unix_ms(), write),
+                None => write(),
+            };
             snapshots.finish(number, now, written, began.elapsed());
         };
         if let Err(error) = sync::spawn("ostia-save", write) {
@@ -239,7 +239,7 @@ impl Snapshots {
             _ => format!("cannot save to {path:?}: {error}"),
         })?;
         store.skip_cas_below(journal.entries().cas_limit);
-        match self.load_file(&journal.entries(), store, clock) {
+        match self.load_file(&journal, store, clock) {
             Ok(Loaded::Nothing) => log::info!("starting empty: {path:?} does not exist yet"),
             Ok(Loaded::Spent) => log::warn!(
                 "starting empty: {path:?} was served from and not saved again, so its values may be out of date \
@@ -260,7 +260,9 @@ impl Snapshots {
                 let mut names = place::set_aside_names(path);
                 let aside = names.find(|name| name.symlink_metadata().is_err()).expect("some number is unused");
                 fs::rename(path, &aside).map_err(|error| format!("{path:?} {fault}, and cannot be moved: {error}"))?;
-                log::warn!("starting empty: {path:?} {fault}, and is kept as {aside:?}");
+                log::warn!(
+                    "starting empty: {path:?} {fault}, and is kept as {aside:?}; remove it if saves need its room"
+                );
             }
             Err(Failure::DoesNotFit) => {
                 return Err(format!("{path:?} does not fit in -m, and -M forbids dropping items"));
@@ -282,11 +284,11 @@ impl Snapshots {
             fs::TryLockError::Error(error) => error,
         })?;
         self.state().lock = Some(lock);
-        Draft::create(&self.settings, Header::default())?;
+        Draft::create(path, Header::default())?;
         Journal::open(beside(path, ".journal"))
     }
 
-    fn load_file(&self, journal: &Entries, store: &Store, clock: &Arc<Clock>) -> Result<Loaded, Failure> {
+    fn load_file(&self, journal: &Journal, store: &Store, clock: &Arc<Clock>) -> Result<Loaded, Failure> {
         let spends = self.settings.save_every.is_none();
         let file = match File::options().read(true).write(spends).open(&self.settings.path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Loaded::Nothing),
@@ -296,15 +298,16 @@ impl Snapshots {
         store.skip_cas_below(header.next_cas + fastrand::u64(..CAS_GAP));
         let mut loaded = Loaded::Spent;
         if !header.spent {
-            let is_since = |stamp| stamp > header.next_cas;
-            let delayed_unix_ms = if is_since(journal.delayed_flush) { journal.delayed_unix_ms } else { i64::MAX };
+            let (noted, is_since) = (journal.entries().of_save(header.saved_unix_ms), |stamp| stamp > header.next_cas);
+            let delayed_unix_ms = if is_since(noted.delayed_flush) { noted.delayed_unix_ms } else { i64::MAX };
             let flush_unix_ms = header.flush_unix_ms.min(delayed_unix_ms);
             loaded = Loaded::Items { left_out: load::load(&file, &Header { flush_unix_ms, ..header }, store, clock)? };
-            let flushed = (0..DATABASES as u8).filter(|&db| is_since(journal.flushes[usize::from(db)]));
+            let flushed = (0..DATABASES as u8).filter(|&db| is_since(noted.flushes[usize::from(db)]));
             if flushed.clone().next().is_some() || delayed_unix_ms <= clock.now().unix_ms() {
                 log::info!("leaving out what was flushed after {:?} was saved", self.settings.path);
                 load::empty(flushed, store, clock);
             }
+            journal.note_in_place(header.saved_unix_ms);
         }
         // On disk before any client can delete or overwrite a value that a crash would then bring back.
         if spends {

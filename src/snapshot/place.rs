@@ -1,9 +1,13 @@
 //! The saved file's folder: what else is in it, and what kind of mount it is.
 
+use std::fs::{self, File};
+use std::io;
 use std::path::{Path, PathBuf};
-use std::{fs, io};
 
 use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags, statfs, statx};
+
+use super::format::Unreadable;
+use super::load::{Failure, read_header};
 
 /// The file that `path` becomes with a suffix.
 pub fn beside(path: &Path, suffix: &str) -> PathBuf {
@@ -32,14 +36,21 @@ pub fn check_replaceable(path: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// Removes one file to make room for a save, and returns whether there was one.
-///
-/// A RAM disk is sized for one copy of the cache, and nobody keeps anything of lasting worth on it. Elsewhere nothing is
-/// removed.
-pub fn make_room(path: &Path, keeps_last_save: bool) -> bool {
+/// Removes one damaged save from a RAM disk, which is sized for few copies of the cache. Without one it gives `full`,
+/// naming any file that the operator could remove. A good save, or another program's file, is never removed.
+pub fn make_room(path: &Path, full: io::Error) -> io::Result<()> {
     let is_ram_disk = statfs(path.parent().unwrap_or(path)).is_ok_and(|disk| disk.f_type == libc::TMPFS_MAGIC);
-    let set_aside = set_aside_names(path).take_while(|name| name.exists()).last();
-    let victim = set_aside.or((!keeps_last_save).then(|| path.to_owned())).filter(|_| is_ram_disk);
-    let removed = victim.filter(|victim| fs::remove_file(victim).is_ok());
-    removed.inspect(|victim| log::warn!("removed {victim:?} to make room on the RAM disk")).is_some()
+    let set_aside: Vec<_> = set_aside_names(path).take_while(|name| name.is_file()).collect();
+    match (set_aside.iter().rfind(|name| is_ram_disk && is_ours(name)), set_aside.first()) {
+        (Some(damaged), _) => {
+            fs::remove_file(damaged).inspect(|()| log::warn!("removed {damaged:?} to make room on the RAM disk"))
+        }
+        (None, Some(kept)) => Err(io::Error::new(full.kind(), format!("{full}; remove {kept:?} if it is not needed"))),
+        (None, None) => Err(full),
+    }
+}
+
+fn is_ours(path: &Path) -> bool {
+    let header = File::open(path).map_err(Failure::Io).and_then(|file| read_header(&file));
+    matches!(header, Ok(_) | Err(Failure::Unreadable(Unreadable::Damaged)))
 }

@@ -1,12 +1,13 @@
 //! One save: the loops copy out their partitions in bounded steps, and a thread of the save's own does the I/O.
 
 use std::io;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::format::Header;
+use super::record;
 use super::write::Draft;
-use super::{Settings, record};
 use crate::clock::Now;
 use crate::store::{Capture, Captured, WhenFull, Worker};
 use crate::sys::sync;
@@ -40,13 +41,9 @@ impl Save {
         self.capture.moment().now
     }
 
-    pub fn next_cas(&self) -> u64 {
-        self.header.next_cas
-    }
-
     /// Returns the file's size.
-    pub fn write(self, settings: &Settings) -> io::Result<u64> {
-        let mut draft = Draft::create(settings, self.header)?;
+    pub fn write(self, path: &Path) -> io::Result<u64> {
+        let mut draft = Draft::create(path, self.header)?;
         loop {
             match self.capture.take() {
                 Captured::Chunk(records) => draft.append(&records)?,

@@ -234,6 +234,43 @@ fn no_cas_value_is_issued_again_after_a_crash() {
 }
 
 #[test]
+fn a_flush_holds_for_the_servers_own_save_and_not_for_a_file_put_in_its_place() {
+    let (other, saved, every) = (Folder::new(), varied(64, 300), Some(Duration::from_secs(9)));
+    other.snapshots(None).save_at_exit(&saved, &at(Now { ms: START.ms - 1, ..START })).unwrap();
+    let all = contents(&saved, START).len();
+    for (is_replaced, expected) in [(false, 0), (true, all)] {
+        let (place, running) = (Folder::new(), store(64, 1, WhenFull::Evict));
+        place.save(&saved);
+        let snapshots = place.snapshots(every);
+        snapshots.load(&running, &at(START)).unwrap();
+        assert!(snapshots.note_flush(0..16, &running).is_some());
+        drop(snapshots);
+        if is_replaced {
+            fs::copy(other.path(), place.path()).unwrap();
+        }
+        for crash in 1..=2 {
+            let loaded = store(64, 1, WhenFull::Evict);
+            place.snapshots(every).load(&loaded, &at(START)).unwrap();
+            assert_eq!(contents(&loaded, START).len(), expected, "replaced: {is_replaced}, crash {crash}");
+        }
+    }
+}
+
+#[test]
+fn a_flush_during_a_save_holds_for_whichever_file_a_crash_leaves() {
+    let place = Folder::new();
+    let journal = Journal::open(place.path()).unwrap();
+    let stamps = || [1, 2, 3].map(|save| Journal::open(place.path()).unwrap().entries().of_save(save).flushes[0]);
+    journal.note_in_place(1);
+    let write = || {
+        _ = journal.note_flush(0..1, 7);
+        Ok(stamps())
+    };
+    assert_eq!(journal.note_save(2, write).unwrap(), [7, 7, 0]);
+    assert_eq!(stamps(), [0, 7, 0]);
+}
+
+#[test]
 fn a_file_that_was_served_from_gives_up_its_room() {
     let place = Folder::new();
     place.save(&varied(64, 3000));

@@ -3,9 +3,8 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use super::Settings;
 use super::format::{CHUNK_HEADER_BYTES, HEADER_BYTES, Header};
 use super::place::{beside, make_room};
 
@@ -13,32 +12,26 @@ use super::place::{beside, make_room};
 pub struct Draft {
     file: File,
     path: PathBuf,
-    settings: Settings,
+    target: PathBuf,
     header: Header,
 }
 
 impl Draft {
-    pub fn create(settings: &Settings, header: Header) -> io::Result<Self> {
-        let path = beside(&settings.path, ".new");
+    pub fn create(target: &Path, header: Header) -> io::Result<Self> {
+        let path = beside(target, ".new");
         // Opening what a crash left would keep its permissions, or follow a link.
         match fs::remove_file(&path) {
             Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
             _ => {}
         }
         let file = File::options().write(true).create_new(true).mode(0o600).open(&path)?;
-        Ok(Self {
-            file,
-            path,
-            settings: settings.clone(),
-            header: Header { file_bytes: HEADER_BYTES as u64, ..header },
-        })
+        Ok(Self { file, path, target: target.to_owned(), header: Header { file_bytes: HEADER_BYTES as u64, ..header } })
     }
 
     fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
-        let Settings { path, save_every } = &self.settings;
         loop {
             match self.file.write_all_at(bytes, offset) {
-                Err(error) if error.kind() == io::ErrorKind::StorageFull && make_room(path, save_every.is_some()) => {}
+                Err(error) if error.kind() == io::ErrorKind::StorageFull => make_room(&self.target, error)?,
                 outcome => return outcome,
             }
         }
@@ -56,7 +49,7 @@ impl Draft {
 
     /// Returns the file's size.
     pub fn finish(self) -> io::Result<u64> {
-        let target = &self.settings.path;
+        let target = &self.target;
         self.write_at(&self.header.encode(), 0)?;
         self.file.sync_all()?;
         fs::rename(&self.path, target)?;
