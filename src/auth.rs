@@ -10,11 +10,13 @@ use std::sync::{Arc, RwLock};
 use ring::digest::{Context, SHA256, SHA256_OUTPUT_LEN};
 use subtle::{Choice, ConstantTimeEq};
 
-use crate::text_file;
+use crate::text_file::check_rereadable;
 
 /// The longest `user:password` line. Any login then fits in the little that a connection may send
 /// before it has logged in.
 pub const MAX_LINE_BYTES: usize = 1024;
+
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 type Digest = [u8; SHA256_OUTPUT_LEN];
 
@@ -32,12 +34,12 @@ impl Passwords {
     }
 
     pub fn parse(file: &[u8]) -> Result<Self, String> {
-        Ok(Self { digests: Arc::new(digests(&text_file::normalize(file))?.into()), path: None })
+        Ok(Self { digests: Arc::new(digests(file)?.into()), path: None })
     }
 
     /// Reads the file again, and logs whether that worked. Connections that have logged in stay so.
     pub fn reload(&self) {
-        match self.path.as_deref().map(read) {
+        match self.path.as_deref().map(|path| check_rereadable(path).and_then(|()| read(path))) {
             Some(Ok(new)) => {
                 let count = new.len();
                 *self.digests.write().expect("no holder panics") = new;
@@ -62,15 +64,19 @@ impl fmt::Debug for Passwords {
 }
 
 fn read(path: &Path) -> Result<Vec<Digest>, String> {
-    text_file::read(path)
+    std::fs::read(path)
         .map_err(|error| error.to_string())
-        .and_then(|text| digests(&text))
+        .and_then(|file| digests(&file))
         .map_err(|reason| format!("cannot use the password file {}: {reason}", path.display()))
 }
 
-fn digests(text: &[u8]) -> Result<Vec<Digest>, String> {
+/// Clients send passwords as bytes, so the file is never decoded.
+fn digests(file: &[u8]) -> Result<Vec<Digest>, String> {
     let mut digests = Vec::new();
-    for (index, line) in text.split(|&byte| byte == b'\n').enumerate() {
+    for (index, line) in file.split(|&byte| byte == b'\n').enumerate() {
+        // Files that were joined with `cat` have a mark where each began.
+        let line = line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(line);
+        let line = line.strip_suffix(b"\r").unwrap_or(line);
         if matches!(line.trim_ascii_start(), [] | [b'#', ..]) {
             continue;
         }
@@ -128,6 +134,7 @@ mod tests {
             "app:合言葉 é\nweb:a:b",
             "\n\napp:合言葉 é\n \t\r\nweb:a:b\n\n",
             "\u{feff}app:合言葉 é\nweb:a:b\n",
+            "\u{feff}app:合言葉 é\r\n\u{feff}web:a:b",
             "# users\napp:合言葉 é\n#old:secret\nweb:a:b\n",
         ];
         let attempts = [

@@ -14,7 +14,7 @@ use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::version::{TLS12, TLS13};
 use rustls::{RootCertStore, ServerConfig, ServerConnection};
 
-use crate::text_file;
+use crate::text_file::check_rereadable;
 
 /// The curve's object identifier, as a key or a certificate holds it.
 const P521: &[u8] = b"\x06\x05\x2b\x81\x04\x00\x23";
@@ -36,6 +36,16 @@ pub struct TlsSettings {
     pub tls13_only: bool,
 }
 
+impl TlsSettings {
+    fn paths(&self) -> impl Iterator<Item = &Path> {
+        let authorities = match &self.clients {
+            ClientCertificates::NotAsked => None,
+            ClientCertificates::Optional(path) | ClientCertificates::Required(path) => Some(path),
+        };
+        [&self.chain, &self.key].into_iter().chain(authorities).map(PathBuf::as_path)
+    }
+}
+
 #[derive(Debug)]
 pub struct Certificates {
     settings: TlsSettings,
@@ -54,7 +64,8 @@ impl Certificates {
 
     /// Reads the files again, and logs and returns whether that worked. If not, the old certificates stay in use.
     pub fn reload(&self) -> bool {
-        let loaded = server_config(&self.settings).map(|new| *self.current.write().expect("no holder panics") = new);
+        let loaded = self.settings.paths().try_for_each(check_rereadable).and_then(|()| server_config(&self.settings));
+        let loaded = loaded.map(|new| *self.current.write().expect("no holder panics") = new);
         match &loaded {
             Ok(()) => log::info!("read the certificates again"),
             Err(reason) => log::warn!("keeping the old certificates: {reason}"),
@@ -162,12 +173,10 @@ pub fn authorities(path: &Path) -> Result<Arc<RootCertStore>, String> {
 }
 
 fn read(path: &Path) -> Result<Vec<u8>, pem::Error> {
-    let mut text = text_file::read(path).map_err(pem::Error::Io)?;
-    // `cat` joins two blocks on one line if the first file has no final newline.
-    while let Some(at) = memmem::find(&text, b"----------BEGIN ").or(memmem::find(&text, "-----\u{feff}".as_bytes())) {
-        text.insert(at + 5, b'\n');
-    }
-    Ok(text_file::normalize(&text))
+    let bytes = std::fs::read(path).map_err(pem::Error::Io)?;
+    // A block must begin a line. A byte-order mark hides it, and so does `cat` after a file with no final newline.
+    let text = String::from_utf8_lossy(&bytes).replace('\u{feff}', "\n");
+    Ok(text.replace("----------BEGIN ", "-----\n-----BEGIN ").into_bytes())
 }
 
 /// The parser's own messages can quote the file, which may hold a key.

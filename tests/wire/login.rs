@@ -205,6 +205,19 @@ fn the_most_verbose_log_holds_no_secret() {
 }
 
 #[test]
+fn sighup_does_not_wait_for_a_pipe() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("passwords");
+    std::fs::write(&file, "default:old\n").unwrap();
+    let mut program = Program::start(ostia(&["-Y"]).arg(&file));
+    std::fs::remove_file(&file).unwrap();
+    nix::unistd::mkfifo(&file, nix::sys::stat::Mode::S_IRWXU).unwrap();
+    program.signal(Signal::SIGHUP);
+    program.await_log("is not a regular file");
+    assert_eq!(program.connect().run("AUTH old"), Resp::ok());
+}
+
+#[test]
 fn a_changed_file_is_read_on_sighup_and_a_bad_one_changes_nothing() {
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("passwords");
