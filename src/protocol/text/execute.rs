@@ -80,7 +80,10 @@ fn execute_keyed(request: &Request, key: &Key, cx: &mut Context, out: &mut Vec<u
             memcached::refuse_too_large(cx, key, mode, if_cas);
             (if hash_name::is_present(sent, cx) { reply::NOT_STORED } else { reply::TOO_LARGE }, noreply)
         }
-        Request::Adjust { key: sent, by, noreply } => {
+        Request::Adjust { key: sent, is_negative: true, noreply, .. } if !hash_name::is_present(sent, cx) => {
+            (reply::BAD_DELTA, noreply)
+        }
+        Request::Adjust { key: sent, by, noreply, .. } => {
             let mut outcome = memcached::adjust(cx, key, by);
             if outcome.is_err() && hash_name::is_present(sent, cx) {
                 outcome = match outcome {

@@ -55,7 +55,7 @@ impl Protocol for Text {
         let mut parsed = parse(input, resume, cx.instance.store.item_limit());
         // ROMA has no limit on values, and its Java client cannot take an error.
         if let Parsed::Complete { request: Request::TooLarge { key, .. }, .. } = parsed
-            && hash_name::may_be_present(key)
+            && hash_name::is_present(key, cx)
         {
             parsed = parse_large(input, resume, cx);
         }

@@ -46,6 +46,8 @@ pub enum Request<'a> {
     Adjust {
         key: &'a [u8],
         by: Delta,
+        /// The amount was negative, which is for ROMA's clients alone.
+        is_negative: bool,
         noreply: bool,
     },
     Touch {
@@ -255,12 +257,13 @@ fn adjust(words: Words, delta: fn(u64) -> Delta, opposite: fn(u64) -> Delta) -> 
         Ok(words) => words,
         Err(request) => return request,
     };
-    let by = match by.strip_prefix(b"-") {
-        // ROMA takes negative amounts.
-        Some(digits) if hash_name::may_be_present(key) => number::unsigned(digits).map(opposite),
-        _ => number::lenient(by).map(delta),
+    let negative = by.strip_prefix(b"-").filter(|_| hash_name::may_be_present(key));
+    let by = match negative {
+        Some(digits) => number::unsigned(digits).map(opposite),
+        None => number::lenient(by).map(delta),
     };
-    by.map_or(invalid(reply::BAD_DELTA, noreply), |by| Request::Adjust { key, by, noreply })
+    let is_negative = negative.is_some();
+    by.map_or(invalid(reply::BAD_DELTA, noreply), |by| Request::Adjust { key, by, is_negative, noreply })
 }
 
 fn touch(words: Words) -> Request {
