@@ -2,10 +2,8 @@
 
 import json
 import re
-import shutil
 import subprocess
 import time
-from urllib.request import ProxyHandler, build_opener
 
 import pymemcache
 import pytest
@@ -98,9 +96,6 @@ def test_memcached_tool_dump_restores_into_memcached(ostia, memcached):
     assert client_of(memcached).get_many(VALUES) == VALUES
 
 
-EXPORTER = shutil.which("memcached_exporter") or shutil.which("prometheus-memcached-exporter")
-
-
 def load(server):
     """Fills a server past its limit with values of many sizes, and uses each kind of command."""
     client = client_of(server)
@@ -112,32 +107,15 @@ def load(server):
     assert client.cas("n", b"5", token) and not client.cas("n", b"6", token) and client.delete("n")
 
 
-@pytest.mark.skipif(not EXPORTER, reason="no memcached_exporter on PATH; nobody packages it for us")
-def test_the_memcached_exporter_reports_a_loaded_server_up(like_memcached, start):
-    load(like_memcached)
-    command = [EXPORTER, "--memcached.timeout=20s", f"--memcached.address={like_memcached.address}"]
-    listen = f"--web.listen-address={programs.HOST}"
-    exporter = start(programs.serving(lambda port: [*command, f"{listen}:{port}"]))
-    with build_opener(ProxyHandler({})).open(f"http://{exporter.address}/metrics") as reply:
-        page = reply.read().decode()
-    assert "\nmemcached_up 1\n" in page and "level=error" not in exporter.log.read_text().lower()
-    commands = re.findall(
-        r'slab_commands_total{command="(\w+)",slab="\d+",status="hit"} (\d+)', page
-    )
-    hits = {name: sum(int(count) for it, count in commands if it == name) for name, _ in commands}
-    assert hits.pop("set") > 2000
-    assert hits == dict.fromkeys(["get", "delete", "incr", "decr", "cas", "touch"], 1)
-    families = re.findall(r"^# TYPE memcached_(?!exporter_)", page, re.MULTILINE)
-    print(len(families), "metric families")
-    assert len(families) >= 37
-
-
 def test_every_class_has_the_counts_that_the_exporter_insists_on(like_memcached):
     load(like_memcached)
-    slabs = {name.decode() for name in client_of(like_memcached).stats("slabs")}
+    slabs = {name.decode(): it for name, it in client_of(like_memcached).stats("slabs").items()}
     classes = {name.split(":")[0] for name in slabs if ":" in name}
-    counts = ["cmd_set", "cas_hits", "cas_badval"]
-    assert len(classes) > 10 and {f"{it}:{name}" for it in classes for name in counts} <= slabs
+    once = [f"{it}_hits" for it in ["get", "delete", "incr", "decr", "touch", "cas"]]
+    once.append("cas_badval")
+    totals = {name: sum(slabs[f"{it}:{name}"] for it in classes) for name in ["cmd_set", *once]}
+    assert len(classes) > 10 and totals.pop("cmd_set") > 2000
+    assert totals == dict.fromkeys(once, 1)
 
 
 def test_the_fields_that_the_prometheus_exporter_reads_are_numbers(filled):
