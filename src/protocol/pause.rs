@@ -46,7 +46,7 @@ impl Pausable for Text {
             Meta(request) => request.only_reads(),
             Roma(request) => request.only_reads(),
             Admin(..) | Verbosity { .. } | MetaNoop | Version | RefreshCertificates | Quit => true,
-            EmptyLine | Invalid(_) | LineTooLong => true,
+            EmptyLine | Invalid(_) | Withheld(_) | Unknown { .. } | LineTooLong => true,
             _ => false,
         };
         held == Held::All || !only_reads

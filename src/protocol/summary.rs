@@ -35,7 +35,7 @@ impl Summarize for text::Request<'_> {
         };
         // The parser has matched the first word against our names, unless it has made nothing of the line.
         let name = match self {
-            Self::Invalid(_) | Self::Unknown(_) | Self::LineTooLong => None,
+            Self::Invalid(_) | Self::Unknown { .. } | Self::LineTooLong => None,
             _ => words(sent).next().and_then(|name| str::from_utf8(name).ok()),
         };
         summary(ProtocolName::Text, name.unwrap_or(UNKNOWN), key)

@@ -135,6 +135,21 @@ fn errors_are_counted_by_kind_and_unknown_commands_by_name() {
 }
 
 #[test]
+fn a_data_block_that_is_read_as_commands_is_not_named() {
+    let server = TestServer::start();
+    let mut client = server.connect();
+    let lines = ["set k 0 0 1", "set k 0 0 x", "set k 0 0 1 noreply", "set k", "set a b 0 0 1", "ms k", "sett k 0 0 5"];
+    for line in lines.into_iter().chain(["alist_push k 1", "alist_push k x"]) {
+        client.send(format!("{line}\r\nconfidential\r\n\r\nwords\r\nmn\r\nslabs\r\nmn\r\n")).lines_until("MN");
+        client.lines_until("MN");
+    }
+    assert_eq!(
+        stats(&mut client, "unsupported"),
+        pairs([("text:other", "18"), ("text:sett", "1"), ("text:slabs", "9")])
+    );
+}
+
+#[test]
 fn a_write_that_has_to_evict_first_is_no_error() {
     let server = TestServer::with(|config| config.memory_limit = 8 << 20);
     let mut client = server.connect();

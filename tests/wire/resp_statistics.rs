@@ -58,6 +58,20 @@ fn commands_count_if_their_writes_stay() {
 }
 
 #[test]
+fn a_scripts_error_cannot_name_a_key_when_keys_are_hidden() {
+    let server = TestServer::with(|config| config.allow_dumps = false);
+    let mut client = server.connect();
+    for script in ["return redis.error_reply(KEYS[1] .. ' is locked')", "error({err = KEYS[1] .. ' is locked'})"] {
+        assert_refused(client.eval(script, &["user_17"]), "user_17 is locked");
+    }
+    assert_refused(
+        client.eval("redis.call('set', KEYS[1], 1) return redis.call('llen', KEYS[1])", &["k"]),
+        "WRONGTYPE",
+    );
+    assert_eq!(section(&mut client, "errorstats"), ["errorstat_ERR:count=2", "errorstat_WRONGTYPE:count=1"]);
+}
+
+#[test]
 fn each_error_counts_once_under_its_kind_and_what_we_lack_under_its_name() {
     let cases: [(&[&str], &str, Option<&str>); _] = [
         (&["LPOP", "string"], "WRONGTYPE", None),

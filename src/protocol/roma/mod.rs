@@ -128,6 +128,12 @@ impl<'a> Request<'a> {
         (!matches!(self.command, Command::Routing(_)) && (1..=MAX_KEY_BYTES).contains(&key.len())).then_some(key)
     }
 
+    /// Whether some of its data block will be read as requests.
+    #[inline]
+    pub fn has_lost_its_block(&self) -> bool {
+        matches!(self.framing, Framing::BadLength | Framing::BadChunk)
+    }
+
     /// ROMA's clients follow these commands with an empty line, which must earn no reply.
     #[inline]
     pub fn excuses_empty_lines(&self) -> bool {

@@ -7,7 +7,6 @@ use super::parse::{Fetch, Request};
 use super::{Text, VERSION, admin, key_fits, reply};
 use crate::command::memcached::{self, Mode, Put};
 use crate::command::{Context, Refusal, keyspace, number, prefix};
-use crate::insight::ProtocolName;
 use crate::instance::Client;
 use crate::protocol::driver::{Flow, OUTPUT_HIGH_WATER, with_key};
 use crate::protocol::roma::hash_name;
@@ -147,13 +146,9 @@ fn execute_other(request: &Request, connection: &Text, cx: &mut Context, out: &m
                 None => (b"CLIENT_ERROR TLS is not enabled\r\n", false),
             }
         }
-        Request::EmptyLine => (reply::ERROR, false),
+        Request::EmptyLine | Request::Unknown { .. } => (reply::ERROR, false),
         Request::Invalid(line) => (line, false),
         Request::Withheld(line) => (line, true),
-        Request::Unknown(name) => {
-            cx.count_unsupported(ProtocolName::Text, &[name]);
-            (reply::ERROR, false)
-        }
         Request::Quit => return Flow::Close,
         Request::LineTooLong => {
             reply::finish(reply::LINE_TOO_LONG, false, cx, out);

@@ -14,6 +14,7 @@ use super::driver::{Flow, Parsed, Protocol, Resume};
 use super::roma::hash_name;
 use crate::command::Context;
 use crate::command::memcached::Mode;
+use crate::insight::{OTHER, ProtocolName};
 use crate::instance::{Client, Counter};
 use crate::replies::Replies;
 use crate::store::Key;
@@ -28,10 +29,20 @@ pub fn key_fits(sent: &[u8]) -> bool {
     sent.len() <= MAX_KEY_BYTES || hash_name::strip(sent).len() <= MAX_KEY_BYTES
 }
 
+/// What the last request leads us to expect.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Expected {
+    #[default]
+    Request,
+    /// ROMA's clients follow some requests with one.
+    EmptyLine,
+    /// The data block of a request that could not be read. Its words must stay out of the log and the statistics.
+    StrayData,
+}
+
 #[derive(Default)]
 pub struct Text {
-    /// Whether the last request was one that ROMA's clients follow with an empty line.
-    skips_empty_lines: bool,
+    expected: Expected,
     /// Whether the connection has shown that it is from one of ROMA's clients, which read `stats` in another form.
     is_roma_client: bool,
 }
@@ -39,6 +50,13 @@ pub struct Text {
 impl Text {
     pub fn opening_with(line: &[u8]) -> Self {
         Self { is_roma_client: line::Words(line).nth(1).is_some_and(hash_name::is_default), ..Self::default() }
+    }
+
+    #[cold]
+    fn count_unknown(&self, name: &[u8], has_length: bool, cx: &Context) -> Expected {
+        let is_stray = self.expected == Expected::StrayData;
+        cx.count_unsupported(ProtocolName::Text, &[if is_stray { OTHER.as_bytes() } else { name }]);
+        if is_stray || has_length { Expected::StrayData } else { Expected::Request }
     }
 }
 
@@ -103,13 +121,20 @@ impl Protocol for Text {
         client: &Client,
         out: &mut Replies,
     ) -> Flow {
-        self.skips_empty_lines = match request {
-            Request::EmptyLine if self.skips_empty_lines => return Flow::Next,
-            Request::Roma(request) => {
+        self.expected = match *request {
+            Request::EmptyLine if self.expected == Expected::EmptyLine => return Flow::Next,
+            Request::EmptyLine => self.expected,
+            Request::Invalid(_) | Request::Withheld(_) => Expected::StrayData,
+            Request::Unknown { name, has_length } => self.count_unknown(name, has_length, cx),
+            Request::Roma(ref request) => {
                 self.is_roma_client |= request.is_from_router();
-                request.excuses_empty_lines()
+                match (request.has_lost_its_block(), request.excuses_empty_lines()) {
+                    (true, _) => Expected::StrayData,
+                    (_, true) => Expected::EmptyLine,
+                    _ => Expected::Request,
+                }
             }
-            _ => false,
+            _ => Expected::Request,
         };
         let flow = execute::execute(request, key, self, cx, client, out);
         cx.counters.add(Counter::TextRequests, u64::from(!flow.repeats()));

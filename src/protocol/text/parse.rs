@@ -84,7 +84,11 @@ pub enum Request<'a> {
     /// The same under `noreply`.
     Withheld(&'static [u8]),
     /// A command of this name does not exist.
-    Unknown(&'a [u8]),
+    Unknown {
+        name: &'a [u8],
+        /// It has the form of a storage command, so a data block may follow.
+        has_length: bool,
+    },
     /// The stream cannot be followed any further.
     LineTooLong,
 }
@@ -180,7 +184,7 @@ fn parse_any<'a>(input: &'a [u8], resume: &mut Resume, item_limit: usize) -> Par
             Some(command) => return roma::parse(command, words, input, line_len, item_limit),
             // A web page can make a browser post commands to a loopback port.
             None if ends_as_http(words) => Request::Quit,
-            None => Request::Unknown(name),
+            None => Request::Unknown { name, has_length: words.nth(3).and_then(block_len).is_some() },
         },
     };
     Parsed::Complete { request, consumed: line_len }

@@ -58,15 +58,18 @@ fn run(call: &mut Call, args: Args, fetch: Fetch, read_only: bool) -> Outcome {
         let (client, replied) = (call.client, call.out.bytes.len());
         let mut host = ScriptHost { cx: call.cx, client, state, read_only, first_key, stop: None, last_error: None };
         let (outcome, ScriptHost { stop, last_error, .. }) = (script.run(invocation, &mut host, &mut call.out), host);
-        let is_counted = |line: &[u8]| last_error.as_ref().is_some_and(|last| line.starts_with(last));
-        if let (Ok(()), [b'-', line @ ..]) = (&outcome, &call.out.bytes[replied..])
-            && !is_counted(line)
-        {
-            call.cx.count_resp_error(line);
+        let error_line = match &outcome {
+            Ok(()) => call.out.bytes[replied..].strip_prefix(b"-"),
+            Err(Failure::Script(line)) => Some(line.as_bytes()),
+            Err(_) => None,
+        };
+        // An error that a command gave the script is counted already. One of its own may start with a key.
+        if let Some(line) = error_line.filter(|line| last_error.is_none_or(|last| !line.starts_with(&last))) {
+            call.cx.count_resp_error(if call.cx.instance.config.allow_dumps { line } else { b"ERR" });
         }
         call.state.select(call.state.db, call.cx, call.client);
         outcome.map_err(|failure| match failure {
-            Failure::Script(line) => Error { is_counted: is_counted(line.as_bytes()), ..line.into() },
+            Failure::Script(line) => Error { is_counted: true, ..line.into() },
             Failure::Limit(line) if line.starts_with(REPLY_TOO_LARGE_LINE) => REPLY_TOO_LARGE,
             Failure::Limit(line) => Error::from(line).into_limit(),
             Failure::Stopped => stop.expect("the host knows why it stopped"),
