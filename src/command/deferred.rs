@@ -1,5 +1,6 @@
 //! What a transaction counts, or does outside the store, only if it is kept. It may be undone, or run again.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::Context;
@@ -35,6 +36,8 @@ pub struct Deferred {
     times: Vec<(usize, Duration, u64)>,
     faults: Vec<(Fault, u64)>,
     effects: Vec<Effect>,
+    /// The ids of the clients that it has killed.
+    killed: BTreeSet<u64>,
 }
 
 impl Deferred {
@@ -117,10 +120,20 @@ impl Context<'_> {
         if self.is_in_scope() { self.deferred.effects.push(Box::new(effect)) } else { effect(self.instance, client) }
     }
 
+    /// Notes that the running transaction closes this client's connection. Returns whether that is news.
+    pub fn defer_kill(&mut self, client: &Client) -> bool {
+        self.deferred.killed.insert(client.id)
+    }
+
+    #[inline]
+    pub fn has_killed(&self, client: &Client) -> bool {
+        self.deferred.killed.contains(&client.id)
+    }
+
     #[inline]
     pub fn discard_deferred(&mut self) {
         self.deferred.calls.clear();
-        (self.deferred.times, self.deferred.faults, self.deferred.effects) = Default::default();
+        (self.deferred.times, self.deferred.faults, self.deferred.effects, self.deferred.killed) = Default::default();
     }
 
     /// Call it once the transaction's scope has ended, if its work is kept.

@@ -42,8 +42,9 @@ impl Pause {
         self.0.fetch_update(Release, Acquire, combined).expect("there is always a new value");
     }
 
-    pub fn end(&self) {
-        self.0.store(0, Release);
+    /// Returns whether there may have been a pause.
+    pub fn end(&self) -> bool {
+        self.0.swap(0, Release) != 0
     }
 }
 

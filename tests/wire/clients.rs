@@ -111,8 +111,36 @@ fn a_transaction_kills_only_if_it_is_kept() {
     // This answers only after every loop has read its mail.
     assert_eq!(operator.run("CLIENT KILL TYPE master"), Resp::Int(0));
     id(&mut victim);
-    assert_eq!(operator.transaction(&[&kill]), Resp::Array(vec![Resp::Int(1)]));
+    assert_eq!(operator.transaction(&[&kill, &kill]), Resp::Array(vec![Resp::Int(1), Resp::Int(0)]));
     victim.expect_closed();
+}
+
+#[test]
+fn a_transaction_that_kills_its_own_connection_is_answered_and_nothing_runs_after_it() {
+    let server = TestServer::start();
+    let mut client = server.connect();
+    client.send("MULTI\r\nCLIENT KILL TYPE normal SKIPME no\r\nINCR n\r\nEXEC\r\nINCR n\r\n");
+    client.expect("+OK\r\n+QUEUED\r\n+QUEUED\r\n*2\r\n:1\r\n:1\r\n").expect_closed();
+    assert_eq!(server.connect().run("GET n"), Resp::bulk("1"));
+}
+
+#[test]
+fn a_transaction_of_client_commands_takes_memory_in_proportion_to_its_length() {
+    const COMMANDS: usize = 10_000;
+    for line in ["CLIENT SETNAME a", "CLIENT UNPAUSE", "CLIENT KILL TYPE normal"] {
+        let server = Program::start(&mut ostia(&["-t", "1"]));
+        let mut clients = server.connect_in_turn(120);
+        let client = &mut clients[0];
+        for attribute in ["lib-name", "lib-ver"] {
+            assert_eq!(client.call(&["CLIENT", "SETINFO", attribute, &"x".repeat(1024)]), Resp::ok());
+        }
+        client.run("MULTI");
+        client.send(format!("{line}\r\n").repeat(COMMANDS)).expect("+QUEUED\r\n".repeat(COMMANDS));
+        let before = server.memory_bytes("VmHWM");
+        assert_eq!(client.run("EXEC").into_array().len(), COMMANDS);
+        let grown = server.memory_bytes("VmHWM").saturating_sub(before);
+        assert!(grown < 10 << 20, "{line}: {grown}");
+    }
 }
 
 #[test]
@@ -170,6 +198,7 @@ fn a_pause_holds_the_writes_of_every_protocol_and_with_all_the_reads_too() {
         "get k other\r\n".into(),
         "mg k v t\r\n".into(),
         "stats\r\n".into(),
+        "nonsense\r\n".into(),
         "alist_length list\r\n".into(),
         "map_get map f\r\n".into(),
         "mapcount_get counts\r\n".into(),
@@ -267,7 +296,8 @@ fn pause_answers_only_when_a_write_under_way_on_another_loop_is_over() {
 #[test]
 fn replies_can_be_dropped_while_the_commands_still_run() {
     let server = TestServer::start();
-    let cases: [(&[&str], &str); 5] = [
+    let cases: [(&[&str], &str); 6] = [
+        (&["CLIENT REPLY SKIP", "RESET", "PING"], "+PONG\r\n"),
         (&["CLIENT REPLY OFF", "SET k 1", "GET k", "NOTHING", "CLIENT REPLY ON", "GET k"], "+OK\r\n$1\r\n1\r\n"),
         (&["CLIENT REPLY SKIP", "SET k 2", "GET k"], "$1\r\n2\r\n"),
         (&["CLIENT REPLY SKIP", "CLIENT REPLY SKIP", "KEYS *", "PING"], "+PONG\r\n"),

@@ -9,6 +9,7 @@ use super::lookup::{Command, KeySpec, Role};
 use super::parse::{ARGUMENT_BYTES, Bulks};
 use super::reply::append_bulk;
 use crate::command::{Context, Keys, keys};
+use crate::protocol::driver::Flow;
 use crate::store::{Halt, Scope, Watch};
 
 const MAX_WATCHES: usize = 1 << 16;
@@ -173,7 +174,9 @@ fn run(call: &mut Call, transaction: &Transaction) -> Outcome {
     }
     let (mut keys, reaches_everything) = transaction.keys(call.cx);
     transaction.watches.iter().for_each(|watch| keys.push(watch.key()));
+    let mut is_killed = false;
     call.transaction(Scope::keys(&keys).exclusive(reaches_everything), |call| {
+        is_killed = false;
         if transaction.has_lost_watches || !keys::are_unchanged(call.cx, &transaction.watches) {
             call.out.null_array();
             return Ok(());
@@ -183,8 +186,14 @@ fn run(call: &mut Call, transaction: &Transaction) -> Outcome {
             call.run_nested_sampled(command, args)?;
             // Most replies are small one by one, but a transaction can hold a million of them.
             call.out.make_room(0)
-        })
-    })
+        })?;
+        is_killed = call.cx.has_killed(call.client);
+        Ok(())
+    })?;
+    if is_killed {
+        call.flow = Flow::Close;
+    }
+    Ok(())
 }
 
 pub fn watch(call: &mut Call, args: Args) -> Outcome {

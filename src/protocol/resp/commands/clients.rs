@@ -179,8 +179,12 @@ pub fn kill(call: &mut Call, args: Args) -> Outcome {
         all(cx.instance).into_iter().filter(|(_, client)| filter.takes(client, caller, cx)).collect::<Vec<_>>()
     };
     let count = if call.cx.is_in_scope() {
-        let doomed = chosen(call.cx);
+        let mut doomed = chosen(call.cx);
+        doomed.retain(|(_, client)| call.cx.defer_kill(client));
         let count = doomed.len();
+        // `EXEC` closes its own connection, once it has answered.
+        doomed.retain(|(_, client)| client.id != caller.id);
+        doomed.shrink_to_fit();
         call.cx.on_commit(caller, move |instance, _| send(instance, Message::Close, &doomed));
         count
     } else {
@@ -237,9 +241,10 @@ pub fn pause(call: &mut Call, args: Args) -> Outcome {
 
 pub fn unpause(call: &mut Call, _: Args) -> Outcome {
     call.cx.on_commit(call.client, |instance, _| {
-        instance.pause.end();
-        // All of them, since one may be about to park.
-        send(instance, Message::Wake, &all(instance));
+        if instance.pause.end() {
+            // All of them, since one may be about to park.
+            send(instance, Message::Wake, &all(instance));
+        }
     });
     call.out.ok();
     Ok(())

@@ -1,6 +1,5 @@
 //! Commands about the connection itself.
 
-use std::sync::MutexGuard;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::keys::database;
@@ -46,7 +45,10 @@ pub fn reset(call: &mut Call, _: Args) -> Outcome {
     call.state.end_transaction(call.cx);
     call.state.select(0, call.cx, call.client);
     call.state.choose_version(false, call.client);
-    call.state.replies = ReplyMode::On;
+    // A client that has asked to skip this reply does not read it.
+    if call.state.replies == ReplyMode::Off {
+        call.state.replies = ReplyMode::On;
+    }
     call.client.is_spared.store(false, Relaxed);
     if let Some(labels) = call.client.labels().as_mut() {
         labels.name = Box::default();
@@ -107,7 +109,7 @@ pub fn hello(call: &mut Call, args: Args) -> Outcome {
             .into());
     }
     if let Some(name) = name {
-        edit_labels(call).get_or_insert_default().name = name;
+        set_label(call, |labels| &mut labels.name, name);
     }
     call.state.choose_version(resp3, call.client);
     call.out.resp3 = resp3;
@@ -122,10 +124,12 @@ pub fn hello(call: &mut Call, args: Args) -> Outcome {
     Ok(())
 }
 
-fn edit_labels<'c>(call: &mut Call<'c, '_>) -> MutexGuard<'c, Option<Box<Labels>>> {
-    let old = call.client.labels().clone();
-    call.cx.on_rollback(|_, client| *client.labels() = old);
-    call.client.labels()
+type Place = fn(&mut Labels) -> &mut Box<[u8]>;
+
+/// A transaction keeps only the label that is replaced, so it holds no more than its commands did.
+fn set_label(call: &mut Call, place: Place, new: Box<[u8]>) {
+    let old = std::mem::replace(place(call.client.labels().get_or_insert_default()), new);
+    call.cx.on_rollback(move |_, client| *place(client.labels().get_or_insert_default()) = old);
 }
 
 /// Labels appear in `CLIENT LIST`, so they are single printable words.
@@ -145,7 +149,7 @@ pub fn id(call: &mut Call, _: Args) -> Outcome {
 }
 
 pub fn setname(call: &mut Call, args: Args) -> Outcome {
-    edit_labels(call).get_or_insert_default().name = label("Client names", args[2])?;
+    set_label(call, |labels| &mut labels.name, label("Client names", args[2])?);
     call.out.ok();
     Ok(())
 }
@@ -159,14 +163,13 @@ pub fn getname(call: &mut Call, _: Args) -> Outcome {
 }
 
 pub fn setinfo(call: &mut Call, args: Args) -> Outcome {
-    let (attribute, mut labels) = (quoted(args[2]), edit_labels(call));
-    let labels = labels.get_or_insert_default();
-    let place = match args[2] {
-        word if is(word, "lib-name") => &mut labels.library,
-        word if is(word, "lib-ver") => &mut labels.library_version,
+    let attribute = quoted(args[2]);
+    let place: Place = match args[2] {
+        word if is(word, "lib-name") => |labels| &mut labels.library,
+        word if is(word, "lib-ver") => |labels| &mut labels.library_version,
         _ => return Err(format!("ERR Unrecognized option '{attribute}'").into()),
     };
-    *place = label(&attribute, args[3])?;
+    set_label(call, place, label(&attribute, args[3])?);
     call.out.ok();
     Ok(())
 }
