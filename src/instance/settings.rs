@@ -269,6 +269,13 @@ impl Instance {
         self.live.max_connections.load(Relaxed)
     }
 
+    /// Lowering the limit and raising it again would be a flush, which `-F` forbids.
+    pub fn forbids_memory_limit(&self, bytes: usize) -> bool {
+        let store = &self.store;
+        let evicts = || store.when_full() == WhenFull::Evict && bytes < store.usage(self.clock.now()).used_bytes;
+        !self.config.allow_flush && bytes < store.memory_limit() && evicts()
+    }
+
     pub fn connection_budget(&self) -> usize {
         match self.live.connection_memory.load(Relaxed) {
             0 => self.default_connection_budget(),
@@ -312,9 +319,7 @@ fn set_memory_limit(instance: &Instance, bytes: i64) -> Result<(), String> {
     if !range.contains(&bytes) {
         return Err(format!("argument must be between {} and {} inclusive", range.start(), range.end()));
     }
-    // Lowering the limit and raising it again would be a flush.
-    let evicts = || store.when_full() == WhenFull::Evict && bytes < store.usage(instance.clock.now()).used_bytes;
-    if !instance.config.allow_flush && bytes < store.memory_limit() && evicts() {
+    if instance.forbids_memory_limit(bytes) {
         return Err("-F forbids a limit below the memory in use".into());
     }
     if store.set_memory_limit(bytes) { Ok(()) } else { Err("the system cannot give that much memory".into()) }

@@ -109,8 +109,13 @@ fn restrictions_and_files_are_out_of_reach() {
     for name in ["dir", "dbfilename", "memory-file", "logfile", "pidfile", "unixsocket", "auth-file", "tls-key-file"] {
         assert_refused(client.run(&format!("CONFIG SET {name} file")), "ERR Unknown option");
     }
-    client.fill("k", 8000, 1000);
+    client.fill("k", 8000, 1500);
     assert_refused(client.run("CONFIG SET maxmemory 4mb"), &format!("{FAILED} 'maxmemory') - -F forbids"));
+    assert_eq!(
+        server.connect().ask("cache_memlimit 8"),
+        "MEMLIMIT_TOO_SMALL -F forbids a limit below the memory in use"
+    );
+    assert_eq!(server.connect().ask("cache_memlimit 40"), "OK");
     assert_eq!(client.run("CONFIG SET maxmemory 32mb"), Resp::ok());
     for request in ["FLUSHALL", "KEYS *", "HOTKEYS GET"] {
         assert_refused(client.run(request), "ERR this command is turned off");

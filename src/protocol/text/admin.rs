@@ -73,6 +73,8 @@ fn set_memory_limit(mebibytes: &[u8], cx: &mut Context) -> &'static [u8] {
         b"MEMLIMIT_TOO_SMALL cannot set maxbytes to less than twice the item limit\r\n"
     } else if bytes > *range.end() {
         b"MEMLIMIT_ADJUST_FAILED input value is megabytes not bytes\r\n"
+    } else if cx.instance.forbids_memory_limit(bytes) {
+        b"MEMLIMIT_TOO_SMALL -F forbids a limit below the memory in use\r\n"
     } else if !cx.instance.store.set_memory_limit(bytes) {
         b"MEMLIMIT_ADJUST_FAILED the system cannot give that much memory\r\n"
     } else {
