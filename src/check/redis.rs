@@ -74,9 +74,15 @@ fn findings(label: &str, info: &Stats, settings: &Stats, has_passwords: bool) ->
     findings
 }
 
+/// Clients probe for features, as with `CLUSTER SLOTS`. A command that has never succeeded is not in use.
+fn calls_in_use(fields: &str) -> u64 {
+    let figure = |name| fields.split(',').find_map(|field| field.strip_prefix(name)?.parse::<u64>().ok()).unwrap_or(0);
+    let calls = figure("calls=");
+    if calls > figure("failed_calls=") { calls } else { 0 }
+}
+
 fn commands(findings: &mut Findings, label: &str, info: &Stats) {
-    let calls = |fields: &str| fields.split(',').find_map(|field| field.strip_prefix("calls=")?.parse::<u64>().ok());
-    let counted = info.under("cmdstat_").filter_map(|(name, fields)| Some((name.to_lowercase(), calls(fields)?)));
+    let counted = info.under("cmdstat_").map(|(name, fields)| (name.to_lowercase(), calls_in_use(fields)));
     let mut used: Vec<_> = counted.filter(|&(_, calls)| calls > 0).collect();
     used.sort_by_key(|&(_, calls)| Reverse(calls));
     let names = [("ostia", "ostia_version"), ("Valkey", "valkey_version"), ("Redis", "redis_version")];
@@ -219,7 +225,8 @@ mod tests {
     #[test]
     fn commands_that_we_lack_are_listed_by_their_calls() {
         let info = "cmdstat_get=calls=9 cmdstat_GEOADD=calls=2,usec=1 cmdstat_xadd=calls=5,failed_calls=1 \
-                    cmdstat_xlen=calls=0,rejected_calls=1 cmdstat_client|id=calls=1 cmdstat_acl|log=calls=1";
+                    cmdstat_xlen=calls=0,rejected_calls=1 cmdstat_client|id=calls=1 cmdstat_acl|log=calls=1 \
+                    cmdstat_cluster|slots=calls=3,rejected_calls=0,failed_calls=3";
         let findings = findings("", &Stats::of(info), &Stats::default(), false);
         assert_eq!(findings.lacking_commands, [("xadd".into(), 5), ("geoadd".into(), 2)]);
         assert!(findings.notes[0].ends_with("acl|log."), "{:?}", findings.notes);
