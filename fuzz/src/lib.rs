@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use ostia::replies::Replies;
 use ostia::clock::{Clock, Now};
 use ostia::command::Context;
 use ostia::config::{Config, Speaks};
 use ostia::instance::{Instance, Interruption};
 use ostia::protocol::Session;
 use ostia::protocol::driver::{Parsed, Protocol, Resume, Status};
+use ostia::replies::Replies;
 use ostia::store::{Options, Upkeep, WhenFull};
 
 /// So small that a short input reaches the limits. The hash seed is fixed, so that a finding repeats.
