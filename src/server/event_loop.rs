@@ -62,6 +62,8 @@ pub struct EventLoop<'s> {
     group_size: usize,
     buffers: Buffers,
     budget: Budget<'s>,
+    /// Whether connections' memory was short at the last read.
+    was_short: bool,
     opened: u64,
     next_tick_ms: u64,
     /// The time, for connections' sake. Commands read the clock for themselves.
@@ -95,6 +97,7 @@ impl<'s> EventLoop<'s> {
             group_size: 1,
             buffers: Buffers::default(),
             budget: Budget::new(instance, &control.budget, number),
+            was_short: false,
             opened: 0,
             next_tick_ms: 0,
             now_ms: instance.clock.now().ms,
@@ -235,7 +238,18 @@ impl<'s> EventLoop<'s> {
         self.serving = serving;
     }
 
+    /// Buffers come and go by the megabyte while memory is short, and the holes that they leave count against no budget.
+    #[cold]
+    fn follow_shortage(&mut self) {
+        self.was_short = self.budget.is_short();
+        crate::sys::heap::map_buffers_apart(self.was_short);
+        self.buffers.keep_huge(self.budget.spare_bytes());
+    }
+
     fn read(&mut self, group: &[usize]) {
+        if self.was_short != self.budget.is_short() {
+            self.follow_shortage();
+        }
         self.taking_part.clear();
         for &number in group {
             let connection = &mut self.connections[number];

@@ -14,10 +14,19 @@ const TRIM_THRESHOLD_BYTES: libc::c_int = 8 << 20;
 pub fn return_large_buffers() {
     #[cfg(target_env = "gnu")]
     {
-        set(libc::M_MMAP_THRESHOLD, 2 << 20);
+        map_buffers_apart(false);
         // It stops following the first setting once either is set.
         set(libc::M_TRIM_THRESHOLD, TRIM_THRESHOLD_BYTES);
     }
+}
+
+/// While `is_on`, buffers of 64 KiB are mapped by themselves too. That is slower, but they leave no holes, and what
+/// one thread frees another can use.
+pub fn map_buffers_apart(is_on: bool) {
+    #[cfg(target_env = "gnu")]
+    set(libc::M_MMAP_THRESHOLD, if is_on { 64 << 10 } else { 2 << 20 });
+    #[cfg(not(target_env = "gnu"))]
+    let _ = is_on;
 }
 
 /// Has all threads share one arena, as each further one reserves 64 MiB of address space. Call this before starting
@@ -50,8 +59,8 @@ fn trim_own_arena() {
 
 #[cfg(target_env = "gnu")]
 fn set(setting: libc::c_int, value: libc::c_int) {
-    // SAFETY: `mallopt` takes two integers, and these settings affect only later calls of the allocator. The one that
-    // we change while threads run is the trim threshold: a single word, any value of which is valid, and which by
-    // default glibc's own `free` changes while other threads read it.
+    // SAFETY: `mallopt` takes two integers, and these settings affect only later calls of the allocator. Those that we
+    // change while threads run are the two thresholds: single words, any values of which are valid, and which by
+    // default glibc's own `free` changes while other threads read them.
     unsafe { libc::mallopt(setting, value) };
 }
