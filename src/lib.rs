@@ -23,6 +23,7 @@ pub mod protocol;
 mod remote;
 pub mod replies;
 pub mod routing;
+pub mod score;
 pub mod script;
 pub mod server;
 #[cfg(test)]

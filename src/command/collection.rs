@@ -1,4 +1,4 @@
-//! What the commands on lists, maps and counters share: finding the key, checking its type and the
+//! What the commands on collections of every type share: finding the key, checking its type and the
 //! limits, and what a protocol wants done after a change.
 
 use super::sampling::count_read;

@@ -2,8 +2,11 @@
 
 use std::collections::HashSet;
 
+use fastrand::Rng;
+
 use super::collection::{AfterWrite, Limit, Plan, find, grow, look_up};
 use super::counters;
+use super::random::Population;
 use super::{Context, Refusal};
 use crate::store::collection::counters::{DATE_FIELD, is_name};
 use crate::store::collection::{Map, MapMut, Pair, Stored};
@@ -75,6 +78,26 @@ impl<'a> Fields<'a> {
     #[inline]
     fn shows(self, pair: &Pair) -> bool {
         !(self.has_date && pair.field.equals(DATE_FIELD))
+    }
+}
+
+impl<'a> Population<'a> for Fields<'a> {
+    type Member = Pair<'a>;
+
+    fn size(self) -> usize {
+        self.len()
+    }
+
+    fn all(self) -> impl Iterator<Item = Pair<'a>> {
+        self.iter()
+    }
+
+    fn any(self, random: &mut Rng) -> Pair<'a> {
+        std::iter::repeat_with(|| self.map.pick(random)).find(|pair| self.shows(pair)).expect("it draws for ever")
+    }
+
+    fn name(pair: Pair<'a>) -> Stored<'a> {
+        pair.field
     }
 }
 

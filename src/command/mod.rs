@@ -2,6 +2,7 @@
 //!
 //! Unless it says otherwise, a function here runs in a scope that has its keys: see [`Context::with_key`].
 
+pub mod algebra;
 pub mod bitfield;
 pub mod bits;
 pub mod collection;
@@ -18,13 +19,17 @@ pub mod lcs;
 pub mod list;
 pub mod login;
 pub mod map;
+pub mod members;
 pub mod memcached;
 pub mod number;
 mod parking;
 pub mod prefix;
+pub mod random;
 pub mod read;
 pub mod refresh;
 mod sampling;
+pub mod set;
+pub mod sorted_set;
 pub mod string;
 pub mod survey;
 mod upkeep;

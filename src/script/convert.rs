@@ -6,6 +6,7 @@ use smallvec::SmallVec;
 use super::limits::{Abort, Limits, MAX_DEPTH};
 use super::sandbox::Shared;
 use super::{Part, Sink};
+use crate::score;
 use crate::sys::lua::{Argument, Arguments};
 
 /// The names that mark a table as a reply of a special type, made once.
@@ -61,21 +62,8 @@ fn numeral(number: f64) -> SmallVec<[u8; 24]> {
         whole if whole as f64 == number && whole < i64::MAX => {
             SmallVec::from_slice(itoa::Buffer::new().format(whole).as_bytes())
         }
-        _ => SmallVec::from_slice(shortest(number).as_bytes()),
+        _ => SmallVec::from_slice(&score::format(number)),
     }
-}
-
-/// The fewest digits that read back as this number, with an exponent where Redis writes one.
-fn shortest(number: f64) -> String {
-    let scientific = format!("{number:e}");
-    let Some((digits, Ok(exponent))) = scientific.split_once('e').map(|(digits, power)| (digits, power.parse::<i32>()))
-    else {
-        return scientific.to_lowercase();
-    };
-    let decimals = digits.bytes().filter(u8::is_ascii_digit).count() as i32 - 1 - exponent;
-    let is_plain =
-        if decimals > 0 { decimals < 7 || exponent.abs() < 4 } else { number.abs() < 2_f64.powi(62) || decimals > -8 };
-    if is_plain { number.to_string() } else { format!("{digits}e{exponent:+}") }
 }
 
 /// The first line of one of our own replies, which needs no checking.
@@ -93,7 +81,7 @@ impl<'a> Header<'a> {
         let (marker, line) = (reply[0], &reply[1..end]);
         *reply = &reply[end + 2..];
         let (sign, digits) = match line {
-            _ if matches!(marker, b'+' | b'-') => (0, &[][..]),
+            _ if matches!(marker, b'+' | b'-' | b',') => (0, &[][..]),
             [b'-', digits @ ..] => (-1, digits),
             digits => (1, digits),
         };
@@ -123,6 +111,7 @@ pub fn from_resp(lua: &Lua, shared: &Shared, reply: &mut &[u8]) -> Result<Value>
         b':' => Ok(Value::Number(number as f64)),
         b'+' => marked(&fields.ok, Value::String(lua.create_string(line)?)),
         b'-' => marked(&fields.err, Value::String(lua.create_string(line)?)),
+        b',' => marked(&fields.double, Value::Number(score::parse(line).unwrap_or(f64::NAN))),
         b'_' => Ok(Value::Nil),
         _ if number < 0 => Ok(Value::Boolean(false)),
         b'$' | b'=' => {
@@ -185,7 +174,7 @@ fn write_table(table: &Table, shared: &Shared, sink: &mut dyn Sink, depth: usize
         emit(Part::Status(&line.as_bytes()), shared, sink)
     } else if let number @ (Value::Number(_) | Value::Integer(_)) = field(&fields.double)? {
         let number = number.as_f64().or(number.as_i64().map(|whole| whole as f64)).unwrap_or(0.0);
-        emit(Part::Double(&shortest(number)), shared, sink)
+        emit(Part::Double(number), shared, sink)
     } else if let Value::String(digits) = field(&fields.big_number)? {
         emit(Part::BigNumber(&digits.as_bytes()), shared, sink)
     } else if let Value::Table(parts) = field(&fields.verbatim_string)?
@@ -209,23 +198,4 @@ fn write_table(table: &Table, shared: &Shared, sink: &mut dyn Sink, depth: usize
 /// A table that holds itself is counted again at each level, before any value is written.
 fn count(mut members: impl Iterator, limits: &Limits) -> Result<usize> {
     members.try_fold(0, |count, _| limits.spend_on_value().map(|()| count + 1))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn numbers_are_written_as_redis_writes_them() {
-        let cases = [
-            (0.1, "0.1"),
-            (-2.0, "-2"),
-            (1e17, "100000000000000000"),
-            (1e100, "1e+100"),
-            (1.5e-7, "1.5e-7"),
-            (f64::NEG_INFINITY, "-inf"),
-            (f64::NAN, "nan"),
-        ];
-        cases.into_iter().for_each(|(number, text)| assert_eq!(shortest(number), text));
-    }
 }

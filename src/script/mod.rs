@@ -46,7 +46,7 @@ pub enum Part<'a> {
     Null,
     Boolean(bool),
     Integer(i64),
-    Double(&'a str),
+    Double(f64),
     BigNumber(&'a [u8]),
     Bulk(&'a [u8]),
     Verbatim { format: &'a [u8], text: &'a [u8] },

@@ -3,7 +3,8 @@
 use super::record::Reader;
 
 const MAGIC: [u8; 8] = *b"ostia\0\r\n";
-pub const VERSION: u32 = 1;
+/// Each earlier format is this one without some kinds of item.
+pub const VERSION: u32 = 2;
 pub const HEADER_BYTES: usize = 64;
 pub const CHUNK_HEADER_BYTES: usize = 12;
 const SPENT: u32 = 1;
@@ -36,16 +37,22 @@ fn is_ours_but_for_the_version(header: &[u8]) -> bool {
     let Some((fields, checksum)) = header.split_last_chunk().filter(|_| header.len() == HEADER_BYTES) else {
         return false;
     };
-    let restored = [&MAGIC[..], &VERSION.to_le_bytes(), &fields[MAGIC.len() + size_of_val(&VERSION)..]].concat();
-    crc32fast::hash(&restored).to_le_bytes() == *checksum
+    (1..=VERSION).any(|version| {
+        let restored = [&MAGIC[..], &version.to_le_bytes(), &fields[MAGIC.len() + size_of_val(&VERSION)..]].concat();
+        crc32fast::hash(&restored).to_le_bytes() == *checksum
+    })
 }
 
 impl Header {
     pub fn encode(&self) -> Vec<u8> {
+        self.encode_as(VERSION)
+    }
+
+    fn encode_as(&self, version: u32) -> Vec<u8> {
         let marks = (u32::from(self.spent) * SPENT) | (u32::from(self.refusing) * REFUSING);
         let mut bytes = [
             &MAGIC[..],
-            &VERSION.to_le_bytes(),
+            &version.to_le_bytes(),
             &marks.to_le_bytes(),
             &self.saved_unix_ms.to_le_bytes(),
             &self.file_bytes.to_le_bytes(),
@@ -63,11 +70,11 @@ impl Header {
     pub fn decode(bytes: &[u8]) -> Result<Self, Unreadable> {
         let mut reader = Reader(bytes.strip_prefix(&MAGIC).ok_or(Unreadable::Foreign)?);
         // Later formats keep the magic and the version where they are, and nothing else is assumed of them.
-        match reader.array().map(u32::from_le_bytes) {
-            Some(VERSION) => {}
-            Some(version @ 2..) if !is_ours_but_for_the_version(bytes) => return Err(Unreadable::Newer(version)),
+        let version = match reader.array().map(u32::from_le_bytes) {
+            Some(version @ 1..=VERSION) => version,
+            Some(version @ 1..) if !is_ours_but_for_the_version(bytes) => return Err(Unreadable::Newer(version)),
             _ => return Err(Unreadable::Damaged),
-        }
+        };
         let mut read = || {
             let marks = u32::from_le_bytes(reader.array()?);
             let header = Self {
@@ -79,7 +86,7 @@ impl Header {
                 next_cas: u64::from_le_bytes(reader.array()?),
                 flush_unix_ms: i64::from_le_bytes(reader.array()?),
             };
-            (header.encode() == bytes && header.next_cas < 1 << 63).then_some(header)
+            (header.encode_as(version) == bytes && header.next_cas < 1 << 63).then_some(header)
         };
         read().ok_or(Unreadable::Damaged)
     }

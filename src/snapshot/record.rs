@@ -1,10 +1,13 @@
 //! One item in a saved file. `docs/warm-restart.md` gives the layout, which must stay readable for ever.
 
 use crate::clock::{Deadline, Now};
-use crate::store::collection::{self, List, ListMut, Map, MapMut, Stored, counters};
+use crate::store::collection::{
+    self, List, ListMut, Map, MapMut, Member, Set, SetMut, SortedSet, SortedSetMut, Stored, counters,
+};
 use crate::store::{Item, Key, Kind, MAX_KEY_BYTES, NewItem, Popularity, Worker};
 
-const KINDS: [Kind; 4] = [Kind::String, Kind::List, Kind::Map, Kind::Counters];
+/// The low two bits of a kind's number are in a record's first byte, and the others at the top of its second.
+const KINDS: [Kind; 6] = [Kind::String, Kind::List, Kind::Map, Kind::Counters, Kind::Set, Kind::SortedSet];
 const HAS_DEADLINE: u8 = 1 << 2;
 const HAS_FLAGS: u8 = 1 << 3;
 const HAS_CAS: u8 = 1 << 4;
@@ -36,8 +39,8 @@ pub fn encode(item: Item, now: Now, out: &mut Vec<u8>) {
         (popularity.fetched, FETCHED),
     ];
     let kind = KINDS.iter().position(|&kind| kind == item.kind()).expect("every kind is listed") as u8;
-    let marks = marks.iter().fold(kind, |byte, &(is_set, bit)| byte | (u8::from(is_set) * bit));
-    out.extend_from_slice(&[marks, item.db() | popularity.hits << 4]);
+    let marks = marks.iter().fold(kind & 3, |byte, &(is_set, bit)| byte | (u8::from(is_set) * bit));
+    out.extend_from_slice(&[marks, item.db() | popularity.hits << 4 | kind >> 2 << 6]);
     out.extend_from_slice(&popularity.idle_secs.to_le_bytes());
     if let Some(unix_ms) = expires {
         out.extend_from_slice(&unix_ms.to_le_bytes());
@@ -61,6 +64,11 @@ pub fn encode(item: Item, now: Now, out: &mut Vec<u8>) {
         Kind::Map | Kind::Counters => Map::new(item).iter().for_each(|pair| {
             put_stored(out, pair.field);
             put_stored(out, pair.value);
+        }),
+        Kind::Set => Set::new(item).iter().for_each(|member| put_stored(out, member)),
+        Kind::SortedSet => SortedSet::new(item).iter().for_each(|scored| {
+            out.extend_from_slice(&scored.score.to_le_bytes());
+            put_stored(out, scored.member);
         }),
     }
     let len = u32::try_from(out.len() - length_at - 4).expect("the value limit is far lower");
@@ -92,6 +100,10 @@ impl<'a> Reader<'a> {
         Some((u32::from_le_bytes(self.array()?), self.counted()?))
     }
 
+    fn scored(&mut self) -> Option<(f64, &'a [u8])> {
+        Some((self.array().map(f64::from_le_bytes).filter(|score| !score.is_nan())?, self.counted()?))
+    }
+
     fn pair(&mut self) -> Option<(&'a [u8], &'a [u8])> {
         Some((self.counted()?, self.counted()?))
     }
@@ -108,6 +120,7 @@ pub struct Record<'a> {
     cas: u64,
     flags: u32,
     popularity: Popularity,
+    kind: Kind,
     marks: u8,
     pub db: u8,
 }
@@ -123,21 +136,24 @@ impl<'a> Record<'a> {
         let cas = u64::from_le_bytes(reader.optional(marks & HAS_CAS != 0)?);
         let (key, body) = (reader.counted().filter(|key| key.len() <= MAX_KEY_BYTES)?, reader.counted()?);
         let popularity = Popularity { hits: place >> 4 & 3, fetched: marks & FETCHED != 0, idle_secs };
-        let record = Self { key, body, weight: 0, expires_unix_ms, cas, flags, popularity, marks, db: place & 15 };
+        let kind = *KINDS.get(usize::from(marks & 3 | place >> 6 << 2))?;
+        if body.is_empty() && matches!(kind, Kind::Set | Kind::SortedSet) {
+            return None;
+        }
+        let db = place & 15;
+        let record = Self { key, body, weight: 0, expires_unix_ms, cas, flags, popularity, kind, marks, db };
         Some(Self { weight: record.weigh()?, ..record })
-    }
-
-    fn kind(&self) -> Kind {
-        KINDS[usize::from(self.marks & 3)]
     }
 
     #[inline]
     fn weigh(&self) -> Option<usize> {
         let (mut reader, mut weight) = (Reader(self.body), 0);
         while !reader.0.is_empty() {
-            weight += match self.kind() {
+            weight += match self.kind {
                 Kind::String => return Some(self.body.len()),
                 Kind::List => List::weight_of(reader.element()?.1.len()),
+                Kind::Set => Set::weight_of(reader.counted()?.len()),
+                Kind::SortedSet => SortedSet::weight_of(reader.scored()?.1.len()),
                 kind => {
                     let is_valid = |&(field, value): &_| kind == Kind::Map || counters::is_member(field, value);
                     let (field, value) = reader.pair().filter(is_valid)?;
@@ -161,7 +177,7 @@ impl<'a> Record<'a> {
     /// Stores the item in a scope that admits it. `down_secs` have passed since it was saved.
     #[inline]
     pub fn restore(&self, worker: &mut Worker, key: &Key, now: Now, down_secs: u32) {
-        let kind = self.kind();
+        let kind = self.kind;
         let value = if kind == Kind::String { self.body } else { &collection::EMPTY };
         let new = NewItem { flags: self.flags, deadline: self.deadline(now), ..NewItem::new(kind, value) };
         let mut entry = worker.put(key, new).expect("the room is reserved");
@@ -177,6 +193,16 @@ impl<'a> Record<'a> {
                 let mut map = MapMut::new(&mut entry);
                 while let Some((field, value)) = reader.pair() {
                     map.set(field, value);
+                }
+            }
+            Kind::Set => {
+                let mut set = SetMut::new(&mut entry);
+                std::iter::from_fn(|| reader.counted()).for_each(|name| _ = set.insert(Member::new(name)));
+            }
+            Kind::SortedSet => {
+                let mut set = SortedSetMut::new(&mut entry);
+                while let Some((score, member)) = reader.scored().map(|(score, name)| (score, Member::new(name))) {
+                    set.set(member, set.view().find(member), score);
                 }
             }
         }

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use super::*;
 use crate::clock::Deadline;
-use crate::store::collection::{self, ListMut, MapMut};
+use crate::store::collection::{self, ListMut, MapMut, Member, SetMut, SortedSetMut};
 use crate::store::tests::{alone, with_key};
-use crate::store::{Key, Kind, NewItem, NoRoom, Options, Popularity, WhenFull};
+use crate::store::{Entry, Key, Kind, NewItem, NoRoom, Options, Popularity, WhenFull};
 
 const START: Now = Now { ms: 1_000_000, skew_ms: 0 };
 
@@ -92,14 +92,33 @@ fn change(
             Kind::Map => (0..random.u8(..30))
                 .for_each(|field| _ = MapMut::new(&mut entry).set(&[field], &value[..value.len() / 9])),
             Kind::Counters => _ = MapMut::new(&mut entry).set(key.bytes, b"-12"),
+            Kind::Set | Kind::SortedSet => add_members(&mut entry, value, random),
         },
         _ => {
-            let kind = [Kind::String, Kind::String, Kind::List, Kind::Map, Kind::Counters][random.usize(..5)];
-            let value = if kind == Kind::String { value } else { &collection::EMPTY };
-            worker.put(key, NewItem { flags: random.u32(..2), deadline, ..NewItem::new(kind, value) })?;
+            let kinds = [Kind::String, Kind::String, Kind::List, Kind::Map, Kind::Counters, Kind::Set, Kind::SortedSet];
+            let kind = kinds[random.usize(..kinds.len())];
+            let payload = if kind == Kind::String { value } else { &collection::EMPTY };
+            let mut entry =
+                worker.put(key, NewItem { flags: random.u32(..2), deadline, ..NewItem::new(kind, payload) })?;
+            add_members(&mut entry, value, random);
         }
     }
     Ok(())
+}
+
+/// A set stays small, since a large one is saved in an order that loading need not keep.
+fn add_members(entry: &mut Entry, value: &[u8], random: &mut fastrand::Rng) {
+    for number in 0..random.u8(1..if value.len().is_multiple_of(8) { 200 } else { 10 }) {
+        let name = [&[number][..], &value[..value.len() / 40]].concat();
+        match (entry.kind(), Member::new(&name)) {
+            (Kind::Set, member) if number < 5 => _ = SetMut::new(entry).insert(member),
+            (Kind::SortedSet, member) => {
+                let mut set = SortedSetMut::new(entry);
+                set.set(member, set.view().find(member), f64::from(random.i8(..)) / 2.0);
+            }
+            _ => {}
+        }
+    }
 }
 
 fn varied(mebibytes: usize, changes: usize) -> Store {
@@ -301,7 +320,7 @@ fn a_damaged_file_is_set_aside_and_none_of_it_is_served() {
 
 #[test]
 fn a_newer_format_is_refused_and_left_alone() {
-    let (place, bytes) = (Folder::new(), b"ostia\0\r\n\x02\0\0\0whatever comes next");
+    let (place, bytes) = (Folder::new(), b"ostia\0\r\n\x03\0\0\0whatever comes next");
     fs::write(place.path(), bytes).unwrap();
     assert!(place.load(store(64, 1, WhenFull::Evict), START).err().unwrap().contains("newer ostia"));
     assert_eq!(fs::read(place.path()).unwrap(), bytes);

@@ -14,7 +14,7 @@
 //! | `index` | shards: the locks and the tables |
 //! | `graveyard`, `capture` | freeing in steps; copying out one instant |
 //! | `edit` | changing an item, and the undo log |
-//! | `collection` | the encodings of lists and maps |
+//! | `collection` | the encodings of lists, maps, sets and sorted sets |
 //! | `shared` | the [`Store`] |
 //! | `worker` | scopes, reads, making room and upkeep |
 

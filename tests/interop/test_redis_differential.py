@@ -67,6 +67,9 @@ WORDS = {
     "field": ["f", "g", "", "1", "n" * 100],
     "end": ["LEFT", "right"] * 4 + ["up"],
     "side": ["BEFORE", "after"] * 4 + ["under"],
+    "keys": ["1 <key>", "2 <key> <key>", "3 <key> <key> <key>"] * 3 + ["0", "-1 a", "x a", "9 a"],
+    "most": ["COUNT <int>", "count 2", "COUNT 2 <most>", "COUNT 3 <side>"],
+    "everything": ["0", "100000", "100000", "x", EXTREMES[0], EXTREMES[1]],
     "lpos": ["RANK <int>", "COUNT <int>", "MAXLEN <int>"],
 }
 
@@ -106,9 +109,12 @@ COLLECTIONS = """
     HSETNX <key> <field> <value> | HMSET <key> <field> <value> | HGET <key> <field>
     HMGET <key> <field>* | HGETALL <key> | HDEL <key> <field>* | HSTRLEN <key> <field>
     HEXISTS <key> <field> | HKEYS <key> | HVALS <key> | HINCRBY <key> <field> <int>
+    LMPOP <keys> <end> <most>? | HRANDFIELD <key> <everything> WITHVALUES?
     HINCRBYFLOAT <key> <field> <float> | HSCAN <key> 0 COUNT 1000 MATCH <glob> NOVALUES?
     HGETDEL <key> FIELDS <count> <field> <field>
 """
+UNORDERED = {"KEYS", "HKEYS", "HVALS", "HRANDFIELD", "ZRANDMEMBER"}
+UNORDERED |= {"SMEMBERS", "SUNION", "SINTER", "SDIFF", "SRANDMEMBER", "SPOP"}
 TRANSACTIONS = "MULTI | EXEC | EXEC | EXEC | EXEC | DISCARD | WATCH <key> <key>? | UNWATCH"
 
 MIXES = {
@@ -118,7 +124,7 @@ MIXES = {
 }
 
 
-def expand(template, rng):
+def expand(template, rng, vocabulary=WORDS):
     """Fills a template in. A word that ends in ? is optional, and one that ends in * repeats."""
     drawn = {
         "small": lambda: str(rng.randint(-40, 40)),
@@ -138,8 +144,11 @@ def expand(template, rng):
                 case found if found[1] in drawn:
                     words.append(drawn[found[1]]() + found[2])
                 case found:
-                    choice = rng.choice(WORDS[found[1]])
-                    words += expand(choice, rng) if "<" in choice else [choice]
+                    choice = rng.choice(vocabulary[found[1]])
+                    if callable(choice):
+                        words += choice(rng)
+                    else:
+                        words += expand(choice, rng, vocabulary) if "<" in choice else [choice]
     return words
 
 
@@ -192,11 +201,11 @@ def normalised(name, reply):
         return marker, re.sub(rb"(?s) script: \w{40}.*|(?<=beginning with: ).*", b"", contents)
     if marker == ":" and name.lstrip("P") in ("TTL", "EXPIRETIME") and int(contents) > 0:
         return Roughly(int(contents) * (1 if name[0] == "P" else 1000))
-    if isinstance(contents, list) and name in ("KEYS", "HKEYS", "HVALS"):
-        return marker, sorted(contents)
+    if isinstance(contents, list) and name in UNORDERED:
+        return marker, sorted(contents, key=repr)
     if isinstance(contents, list) and name == "HGETALL":
         return marker, sorted(zip(contents[::2], contents[1::2], strict=True))
-    if isinstance(contents, list) and name in ("SCAN", "HSCAN"):
+    if isinstance(contents, list) and name in ("SCAN", "HSCAN", "SSCAN"):
         return contents[0], sorted(contents[1][1])
     return reply
 

@@ -28,6 +28,7 @@ mod roma;
 mod saves;
 mod scripts;
 mod server;
+mod sets;
 mod settings;
 mod several_loops;
 mod slow_clients;

@@ -33,7 +33,7 @@ fn work_that_is_run_again_with_more_locks_counts_once() {
     let server = TestServer::start();
     let mut client = server.connect();
     // DBSIZE needs the whole store, so all that came before it is undone and run again.
-    let script = "redis.call('incr', KEYS[1]) redis.pcall('lpop', KEYS[1]) redis.pcall('sadd') redis.call('dbsize')";
+    let script = "redis.call('incr', KEYS[1]) redis.pcall('lpop', KEYS[1]) redis.pcall('xadd') redis.call('dbsize')";
     assert_eq!(client.eval(script, &["n"]), Resp::Nil);
     client.run("MULTI");
     client.run("INCR n");
@@ -43,7 +43,7 @@ fn work_that_is_run_again_with_more_locks_counts_once() {
     let counted = ["incr", "lpop", "dbsize", "eval", "exec"].map(|command| calls(&mut client, command));
     assert_eq!(counted, [(3, 0), (2, 2), (2, 0), (2, 0), (1, 0)]);
     assert_eq!(section(&mut client, "errorstats"), ["errorstat_ERR:count=2", "errorstat_WRONGTYPE:count=2"]);
-    assert_eq!(section(&mut client, "unsupported"), ["unsupported_sadd:count=2"]);
+    assert_eq!(section(&mut client, "unsupported"), ["unsupported_xadd:count=2"]);
     assert_eq!(client.run("LATENCY HISTOGRAM incr").into_array().remove(1).into_array()[1], Resp::Int(3));
 }
 
@@ -77,13 +77,13 @@ fn each_error_counts_once_under_its_kind_and_what_we_lack_under_its_name() {
         (&["LPOP", "string"], "WRONGTYPE", None),
         (&["GET"], "ERR", None),
         (&["EVALSHA", "none", "0"], "NOSCRIPT", None),
-        (&["ZADD", "z", "1", "secret"], "ERR", Some("zadd")),
+        (&["XADD", "z", "1", "secret"], "ERR", Some("xadd")),
         (&["CLIENT", "TRACKING", "ON"], "ERR", Some("client|tracking")),
         (&["CLIENT", "SETNAME"], "ERR", None),
         (&["\r\nforged:1"], "ERR", Some("other")),
         (&["EVAL", "return redis.call('lpop', 'string')", "0"], "WRONGTYPE", None),
         (&["EVAL", "return redis.pcall('lpop', 'string')", "0"], "WRONGTYPE", None),
-        (&["EVAL", "return redis.call('ZADD', 'z')", "0"], "ERR", Some("zadd")),
+        (&["EVAL", "return redis.call('XADD', 'z')", "0"], "ERR", Some("xadd")),
         (&["EVAL", "return redis.call('object', 'encoding', 'z')", "0"], "ERR", Some("object|encoding")),
         (&["EVAL", "return redis.error_reply('MINE alone')", "0"], "MINE", None),
         (&["EVAL", "error({err = 'MINE alone'})", "0"], "MINE", None),

@@ -22,7 +22,7 @@ pub fn start(file: &Path, flags: &[&str]) -> Program {
     Program::start(ostia(flags).arg("-e").arg(file))
 }
 
-fn stop(mut program: Program, signal: Signal) {
+pub fn stop(mut program: Program, signal: Signal) {
     program.signal(signal);
     let (status, log) = program.finish();
     assert!(status.success(), "{log}");

@@ -58,6 +58,10 @@ pub enum KeySpec {
     Counted,
     /// The second word counts the pairs of a key and a value that follow it.
     CountedPairs,
+    /// The word at `count` counts the keys that follow it. Any words between the name and that one are keys too.
+    Listed {
+        count: u8,
+    },
 }
 
 impl KeySpec {
@@ -68,6 +72,7 @@ impl KeySpec {
         match self {
             Self::At { first, last, .. } if last > 0 || count == 1 => words.nth(usize::from(first) - 1),
             Self::Counted if words.nth(1)? != b"0" => words.next(),
+            Self::Listed { count } => words.nth(usize::from(count == 1)),
             _ => None,
         }
     }
@@ -80,8 +85,13 @@ impl KeySpec {
             Self::At { first, last, step } => (first.into()..(args.len() + 1).saturating_add_signed(last.into()), step),
             Self::Counted => (3..(number::unsigned(args[2]).unwrap_or(0) as usize).saturating_add(3), 1),
             Self::CountedPairs => (2..(number::unsigned(args[1]).unwrap_or(0) as usize).min(args.len()) * 2 + 2, 2),
+            Self::Listed { count } => {
+                let at = usize::from(count);
+                (at + 1..(number::unsigned(args[at]).unwrap_or(0) as usize).saturating_add(at + 1), 1)
+            }
         };
-        args.get(range).unwrap_or_default().iter().copied().step_by(step.into())
+        let leading = if let Self::Listed { count } = self { &args[1..count.into()] } else { &[] };
+        leading.iter().chain(args.get(range).unwrap_or_default().iter().step_by(step.into())).copied()
     }
 }
 

@@ -6,6 +6,7 @@ use super::error::{Outcome, REPLY_TOO_LARGE};
 use crate::command::number;
 use crate::instance::ReplyBudget;
 use crate::replies::Replies;
+use crate::score;
 use crate::store::Value;
 use crate::store::collection::Stored;
 use crate::sys::append::Append;
@@ -154,6 +155,16 @@ impl Reply<'_> {
     /// A double or a big number, as RESP3's marker says.
     pub fn numeral(&mut self, marker: u8, digits: &[u8]) {
         if self.resp3 { self.line(marker, digits) } else { self.bulk(digits) }
+    }
+
+    #[inline]
+    pub fn score(&mut self, score: f64) {
+        let mut digits = itoa::Buffer::new();
+        let text = match score::as_whole(score) {
+            Some(whole) => digits.format(whole).as_bytes(),
+            None => &score::format(score),
+        };
+        if self.resp3 { self.bytes.append_all([b",", text, b"\r\n"]) } else { append_bulk(self.bytes, text) }
     }
 
     #[inline]

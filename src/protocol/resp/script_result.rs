@@ -18,7 +18,7 @@ impl Sink for Reply<'_> {
             Part::Null => self.null(),
             Part::Boolean(truth) => self.boolean(truth),
             Part::Integer(number) => self.int(number),
-            Part::Double(digits) => self.numeral(b',', digits.as_bytes()),
+            Part::Double(number) => self.score(number),
             Part::BigNumber(digits) => self.numeral(b'(', digits),
             Part::Bulk(text) => self.bulk(text),
             Part::Verbatim { format, text } => self.verbatim(format, text),

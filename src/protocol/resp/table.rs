@@ -2,7 +2,7 @@
 
 use super::commands::{
     bits, clients, config, connection, expiry, hashes, info, introspect, keys, latency, lcs, lists, operator,
-    replication, saving, scan, scripts, strings,
+    replication, saving, scan, scripts, sets, sorted_ranges, sorted_sets, strings,
 };
 use super::lookup::Role::{Alone, Control, Plain, Read, Session, Write};
 use super::lookup::{Command, Handler, KeySpec, Role, numbered};
@@ -12,6 +12,8 @@ const NONE: KeySpec = KeySpec::None;
 const STORE: KeySpec = KeySpec::Store;
 const COUNTED: KeySpec = KeySpec::Counted;
 const COUNTED_PAIRS: KeySpec = KeySpec::CountedPairs;
+const LISTED: KeySpec = KeySpec::Listed { count: 1 };
+const ONE_AND_LISTED: KeySpec = KeySpec::Listed { count: 2 };
 const ONE: KeySpec = KeySpec::At { first: 1, last: 1, step: 1 };
 const TWO: KeySpec = KeySpec::At { first: 1, last: 2, step: 1 };
 const ALL: KeySpec = KeySpec::At { first: 1, last: -1, step: 1 };
@@ -28,7 +30,7 @@ const fn row(
     run: Handler,
     summary: &'static str,
 ) -> Command {
-    let is_scoped = matches!(keys, KeySpec::At { .. } | KeySpec::CountedPairs);
+    let is_scoped = matches!(keys, KeySpec::At { .. } | KeySpec::CountedPairs | KeySpec::Listed { .. });
     Command { name, arity, role, keys, group, summary, run, is_scoped, id: 0, has_subcommands: false }
 }
 
@@ -79,6 +81,7 @@ pub static COMMANDS: &[Command] = &numbered([
     row("list", "rpushx", -3, Write, ONE, lists::rpushx, "Adds elements at the tail of a list that exists."),
     row("list", "lpop", -2, Write, ONE, lists::lpop, "Removes and returns one element, or several, from the head."),
     row("list", "rpop", -2, Write, ONE, lists::rpop, "Removes and returns one element, or several, from the tail."),
+    row("list", "lmpop", -4, Write, LISTED, lists::lmpop, "Pops from the first of several lists that has elements. Takes COUNT."),
     row("list", "llen", 2, Read, ONE, lists::llen, "Gives a list's length."),
     row("list", "lindex", 3, Read, ONE, lists::lindex, "Reads the element at an index."),
     row("list", "lrange", 4, Read, ONE, lists::lrange, "Reads a range of elements."),
@@ -106,6 +109,58 @@ pub static COMMANDS: &[Command] = &numbered([
     row("hash", "hincrby", 4, Write, ONE, hashes::hincrby, "Adds to the integer in a field."),
     row("hash", "hincrbyfloat", 4, Write, ONE, hashes::hincrbyfloat, "Adds to the number in a field, in extended precision."),
     row("hash", "hscan", -3, Read, ONE, hashes::hscan, "Lists fields a few at a time. Takes MATCH, COUNT and NOVALUES."),
+    row("hash", "hrandfield", -2, Read, ONE, hashes::hrandfield, "Picks fields at random. A negative count allows repeats. Takes WITHVALUES."),
+
+    row("set", "sadd", -3, Write, ONE, sets::sadd, "Adds members and counts the new ones."),
+    row("set", "srem", -3, Write, ONE, sets::srem, "Removes members."),
+    row("set", "smove", 4, Write, TWO, sets::smove, "Moves a member from one set to another."),
+    row("set", "spop", -2, Write, ONE, sets::spop, "Removes and returns one member, or several, at random."),
+    row("set", "scard", 2, Read, ONE, sets::scard, "Counts the members."),
+    row("set", "sismember", 3, Read, ONE, sets::sismember, "Says whether a member exists."),
+    row("set", "smismember", -3, Read, ONE, sets::smismember, "Says which of several members exist."),
+    row("set", "smembers", 2, Read, ONE, sets::smembers, "Lists the members, in no order."),
+    row("set", "srandmember", -2, Read, ONE, sets::srandmember, "Picks members at random. A negative count allows repeats."),
+    row("set", "sscan", -3, Read, ONE, sets::sscan, "Lists members a few at a time. Takes MATCH and COUNT."),
+    row("set", "sunion", -2, Read, ALL, sets::sunion, "Lists the members of any of the sets."),
+    row("set", "sinter", -2, Read, ALL, sets::sinter, "Lists the members of all of the sets."),
+    row("set", "sdiff", -2, Read, ALL, sets::sdiff, "Lists the members of the first set alone."),
+    row("set", "sunionstore", -3, Write, ALL, sets::sunionstore, "Stores what SUNION lists."),
+    row("set", "sinterstore", -3, Write, ALL, sets::sinterstore, "Stores what SINTER lists."),
+    row("set", "sdiffstore", -3, Write, ALL, sets::sdiffstore, "Stores what SDIFF lists."),
+    row("set", "sintercard", -3, Read, LISTED, sets::sintercard, "Counts what SINTER lists. Takes LIMIT."),
+
+    row("sorted-set", "zadd", -4, Write, ONE, sorted_sets::zadd, "Gives members scores. Takes NX, XX, GT, LT, CH and INCR."),
+    row("sorted-set", "zincrby", 4, Write, ONE, sorted_sets::zincrby, "Adds to a member's score."),
+    row("sorted-set", "zrem", -3, Write, ONE, sorted_sets::zrem, "Removes members."),
+    row("sorted-set", "zcard", 2, Read, ONE, sorted_sets::zcard, "Counts the members."),
+    row("sorted-set", "zscore", 3, Read, ONE, sorted_sets::zscore, "Reads a member's score."),
+    row("sorted-set", "zmscore", -3, Read, ONE, sorted_sets::zmscore, "Reads several members' scores."),
+    row("sorted-set", "zrank", -3, Read, ONE, sorted_sets::zrank, "Gives a member's rank from the lowest score. Takes WITHSCORE."),
+    row("sorted-set", "zrevrank", -3, Read, ONE, sorted_sets::zrevrank, "Gives a member's rank from the highest score. Takes WITHSCORE."),
+    row("sorted-set", "zrandmember", -2, Read, ONE, sorted_sets::zrandmember, "Picks members at random. A negative count allows repeats. Takes WITHSCORES."),
+    row("sorted-set", "zscan", -3, Read, ONE, sorted_sets::zscan, "Lists members and scores a few at a time. Takes MATCH, COUNT and NOSCORES."),
+    row("sorted-set", "zrange", -4, Read, ONE, sorted_ranges::zrange, "Lists a range of members. Takes BYSCORE, BYLEX, REV, LIMIT and WITHSCORES."),
+    row("sorted-set", "zrangestore", -5, Write, TWO, sorted_ranges::zrangestore, "Stores what ZRANGE lists."),
+    row("sorted-set", "zrevrange", -4, Read, ONE, sorted_ranges::zrevrange, "The same as ZRANGE with REV."),
+    row("sorted-set", "zrangebyscore", -4, Read, ONE, sorted_ranges::zrangebyscore, "The same as ZRANGE with BYSCORE."),
+    row("sorted-set", "zrevrangebyscore", -4, Read, ONE, sorted_ranges::zrevrangebyscore, "The same as ZRANGE with BYSCORE and REV."),
+    row("sorted-set", "zrangebylex", -4, Read, ONE, sorted_ranges::zrangebylex, "The same as ZRANGE with BYLEX."),
+    row("sorted-set", "zrevrangebylex", -4, Read, ONE, sorted_ranges::zrevrangebylex, "The same as ZRANGE with BYLEX and REV."),
+    row("sorted-set", "zcount", 4, Read, ONE, sorted_ranges::zcount, "Counts the members between two scores."),
+    row("sorted-set", "zlexcount", 4, Read, ONE, sorted_ranges::zlexcount, "Counts the members between two names, where all have one score."),
+    row("sorted-set", "zremrangebyrank", 4, Write, ONE, sorted_ranges::zremrangebyrank, "Removes the members between two ranks."),
+    row("sorted-set", "zremrangebyscore", 4, Write, ONE, sorted_ranges::zremrangebyscore, "Removes the members between two scores."),
+    row("sorted-set", "zremrangebylex", 4, Write, ONE, sorted_ranges::zremrangebylex, "Removes the members between two names, where all have one score."),
+    row("sorted-set", "zpopmin", -2, Write, ONE, sorted_ranges::zpopmin, "Removes and returns the members with the lowest scores."),
+    row("sorted-set", "zpopmax", -2, Write, ONE, sorted_ranges::zpopmax, "Removes and returns the members with the highest scores."),
+    row("sorted-set", "zmpop", -4, Write, LISTED, sorted_ranges::zmpop, "Pops from the first of several sorted sets that exists. Takes COUNT."),
+    row("sorted-set", "zunion", -3, Read, LISTED, sorted_sets::zunion, "Lists the members of any of the keys. Takes WEIGHTS, AGGREGATE and WITHSCORES."),
+    row("sorted-set", "zinter", -3, Read, LISTED, sorted_sets::zinter, "Lists the members of all of the keys. Takes WEIGHTS, AGGREGATE and WITHSCORES."),
+    row("sorted-set", "zdiff", -3, Read, LISTED, sorted_sets::zdiff, "Lists the members of the first key alone. Takes WITHSCORES."),
+    row("sorted-set", "zunionstore", -4, Write, ONE_AND_LISTED, sorted_sets::zunionstore, "Stores what ZUNION lists."),
+    row("sorted-set", "zinterstore", -4, Write, ONE_AND_LISTED, sorted_sets::zinterstore, "Stores what ZINTER lists."),
+    row("sorted-set", "zdiffstore", -4, Write, ONE_AND_LISTED, sorted_sets::zdiffstore, "Stores what ZDIFF lists."),
+    row("sorted-set", "zintercard", -3, Read, LISTED, sorted_sets::zintercard, "Counts what ZINTER lists. Takes LIMIT."),
 
     row("generic", "del", -2, Write, ALL, keys::del, "Deletes keys."),
     row("generic", "unlink", -2, Write, ALL, keys::del, "The same as DEL."),

@@ -1,22 +1,34 @@
-//! The encodings of lists and maps, in an item's payload and blocks.
+//! The encodings of lists, maps, sets and sorted sets, in an item's payload and blocks.
 //!
-//! A small collection is one [`pack`] in the payload. A large list is a B-tree of packs, and a large
-//! map a linked hash table; both are made of the item's blocks, so the store counts, moves and
-//! frees them without knowing what they hold. Counters are a map. Nothing here can fail: the
-//! caller reserves memory first.
+//! A small collection lies in the payload, as one [`pack`] or as [`tagged`] records. A large list is a B-tree of packs,
+//! a large map a linked hash table, a large set a hash table of tagged records, and a large sorted set a B-tree of them
+//! with an index. All are made of the item's blocks, so the store counts, moves and frees them without knowing what
+//! they hold. Counters are a map. Nothing here can fail: the caller reserves memory first.
 
+mod array;
+mod buckets;
 pub mod counters;
+mod linear;
 mod list;
 mod map;
+mod member;
+#[cfg(test)]
+mod member_tests;
 mod pack;
 mod root;
+mod set;
+mod sorted;
 mod spill;
+mod tagged;
 #[cfg(test)]
 mod tests;
 
 pub use self::list::{Element, Elements, List, ListMut};
 pub use self::map::{Map, MapMut, Pair, Pairs};
+pub use self::member::Member;
 use self::root::{HEADER_BYTES, Header, ROOT_MAX};
+pub use self::set::{Set, SetMut};
+pub use self::sorted::{Cut, Found, Scored, SortedSet, SortedSetMut};
 pub use self::spill::Stored;
 use super::edit::Entry;
 use super::item::{BLOCK_BYTES, Item};

@@ -3,6 +3,8 @@
 //! ```text
 //! | len: u32 | weight: u32 | form: u8 | pack ... |
 //! ```
+//!
+//! Sets and sorted sets have [`tagged`](super::tagged) records in the place of the pack.
 
 use super::pack::{self, Pack, PackMut};
 use super::{Entry, Item, WORD, set_word, word};
@@ -17,7 +19,7 @@ const _: () = assert!(HEADER_BYTES + ROOT_MAX <= crate::store::item::MAX_PAYLOAD
 
 #[derive(Clone, Copy)]
 pub struct Header {
-    /// The number of elements or fields.
+    /// The number of elements, fields or members.
     pub len: usize,
     /// The size that is held against the value limit. It does not depend on the form.
     pub weight: usize,
@@ -39,6 +41,11 @@ impl Header {
         set_word(bytes, 0, header.len as u32);
         set_word(bytes, 1, header.weight as u32);
         bytes[2 * WORD] = header.form;
+    }
+
+    #[inline]
+    pub fn grow(entry: &mut Entry, count: usize, weight: usize) {
+        Header::update(entry, |header| (header.len, header.weight) = (header.len + count, header.weight + weight));
     }
 
     #[inline]

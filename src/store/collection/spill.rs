@@ -1,4 +1,4 @@
-//! Elements, fields and values of any length.
+//! Elements, members, fields and values of any length.
 //!
 //! A short one lies where it belongs, as a *cell*. A long one *spills* into a chain of blocks, and
 //! its cell holds a reference:
@@ -8,6 +8,7 @@
 //! ```
 
 use std::borrow::Cow;
+use std::cmp::Ordering;
 use std::{fmt, iter};
 
 use super::{BLOCK_BYTES, BLOCK_OVERHEAD, Entry, Item, NO_BLOCK, WORD, set_word, word};
@@ -81,6 +82,21 @@ impl<'a> Stored<'a> {
             None => same_bytes(self.cell, other),
             Some(_) => self.len() == other.len() && self.pieces().eq(other.chunks(PIECE_BYTES)),
         }
+    }
+
+    /// Compares byte by byte.
+    #[inline]
+    pub fn compare(self, other: &[u8]) -> Ordering {
+        match self.spilled_in {
+            None => self.cell.cmp(other),
+            Some(_) => self.pieces().cmp(other.chunks(PIECE_BYTES)),
+        }
+    }
+
+    /// Tells it from every other string of its collection, while that is unchanged.
+    #[inline]
+    pub fn identity(self) -> (usize, usize) {
+        (self.cell.as_ptr().addr(), self.cell.len())
     }
 
     /// The first block of the spill, if there is one.

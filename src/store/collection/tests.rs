@@ -29,7 +29,7 @@ impl<'s> Fixture<'s> {
         Entry::of(found, self.key.id, &mut self.local)
     }
 
-    fn view(&mut self) -> Item<'_> {
+    pub fn view(&mut self) -> Item<'_> {
         self.entry().into_item()
     }
 
@@ -41,16 +41,16 @@ impl<'s> Fixture<'s> {
         result
     }
 
-    fn block_bytes(&mut self) -> usize {
+    pub fn block_bytes(&mut self) -> usize {
         self.view().stored_bytes() - self.view().payload().len()
     }
 }
 
 /// Lengths that are mostly `usual`, and now and then on either side of a spill or block border.
-fn random_bytes(rng: &mut Rng, usual: usize) -> Vec<u8> {
+pub fn random_bytes(rng: &mut Rng, usual: usize) -> Vec<u8> {
     let length = match rng.u8(..100) {
         0 => rng.usize(..10_000),
-        1 => [255, 396, 1024, 3054, 4092, 8184][rng.usize(..6)] + rng.usize(..2),
+        1 => [240, 255, 396, 1024, 3054, 4092, 8184][rng.usize(..7)] + rng.usize(..2),
         _ => rng.usize(..=usual),
     };
     let mut bytes = vec![0; length];

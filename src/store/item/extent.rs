@@ -20,7 +20,7 @@ use super::header::{read_u32, read_u64, write_u32};
 use super::segments::{Segments, SegmentsUndo};
 use crate::store::key::KeyId;
 use crate::store::memory::{Allocator, MAX_SLOT_BYTES, Purpose, SEGMENT_BYTES, Segment};
-use crate::sys::prefetch::Span;
+use crate::sys::prefetch::{Intent, Span};
 use crate::sys::slot::{Slot, SlotNumber};
 
 pub const BLOCK_BYTES: usize = 4096;
@@ -106,6 +106,11 @@ impl Extent {
     pub fn block(&self, block: u32) -> &[u8] {
         let slot = &**self.blocks[block as usize].as_ref().expect("the block exists");
         &slot[BLOCK_HEADER_BYTES..][..block_len(slot)]
+    }
+
+    #[inline]
+    pub fn prefetch_block(&self, block: u32) {
+        self.blocks[block as usize].iter().for_each(|slot| slot.span().prefetch(Intent::Read));
     }
 
     /// Where a chain begins.

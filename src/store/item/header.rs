@@ -23,13 +23,15 @@ pub const MAX_PAYLOAD_OFFSET: usize = HEADER_BYTES + fields_bytes(15) + LONG_KEY
 /// The longest payload, whatever the key and the fields.
 pub const MAX_PAYLOAD_BYTES: usize = MAX_SLOT_BYTES - MAX_PAYLOAD_OFFSET;
 
-/// Three more fit in the header.
+/// One more fits in the header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     String = 1,
     List = 2,
     Map = 3,
     Counters = 4,
+    Set = 5,
+    SortedSet = 6,
 }
 
 /// A run of bits in the header.
@@ -125,7 +127,9 @@ impl Header {
             1 => Kind::String,
             2 => Kind::List,
             3 => Kind::Map,
-            _ => Kind::Counters,
+            4 => Kind::Counters,
+            5 => Kind::Set,
+            _ => Kind::SortedSet,
         }
     }
 

@@ -152,6 +152,12 @@ impl<'a> Item<'a> {
         self.extents[self.extent().expect("the item has blocks")].block(block)
     }
 
+    /// Starts loading all of a block.
+    #[inline]
+    pub fn prefetch_block(&self, block: u32) {
+        self.extents[self.extent().expect("the item has blocks")].prefetch_block(block);
+    }
+
     /// The length of the payload and all blocks together.
     #[inline]
     pub fn stored_bytes(&self) -> usize {

@@ -1,7 +1,7 @@
 //! The locks of the running scope.
 //!
 //! A worker waits for shards only in the order of their points. One that is wanted out of order is only tried, so
-//! workers cannot deadlock. A worker that has the whole store needs no order, and holds one shard at a time.
+//! workers cannot deadlock. A worker that has the whole store needs no order, and holds only what it is using.
 
 use crate::store::index::{Index, Locked};
 use crate::store::key::Point;
@@ -71,9 +71,28 @@ impl<'s> Held<'s> {
         self.other_shard(index, point)
     }
 
+    /// The shards of several points that the scope covers, all at once, to read.
+    pub fn shards(
+        &mut self,
+        index: &'s Index,
+        points: impl Iterator<Item = Point> + Clone,
+    ) -> impl Iterator<Item = &Locked<'s>> {
+        if self.is_exclusive {
+            self.first = None;
+            self.others.clear();
+            self.lock_all(index, points.clone());
+        }
+        let held = &*self;
+        points.map(|point| match &held.first {
+            Some(first) if first.covers(point) => first,
+            _ => &held.others[held.search(point).expect("a command uses only the keys of its scope")],
+        })
+    }
+
     fn other_shard(&mut self, index: &'s Index, point: Point) -> &mut Locked<'s> {
         if self.is_exclusive {
             self.first = None;
+            self.others.clear();
             return self.first.insert(index.lock(point));
         }
         let at = self.search(point).expect("a command uses only the keys of its scope");

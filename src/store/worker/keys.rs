@@ -28,6 +28,12 @@ impl Worker<'_> {
         self.entry(key).map(Entry::into_item)
     }
 
+    /// Several keys' items at once. This scope has already looked each one up, so none has expired.
+    pub fn items<'w>(&'w mut self, keys: &[Key]) -> impl Iterator<Item = Option<Item<'w>>> {
+        let shards = self.held.shards(&self.store.index, keys.iter().map(|key| key.id.point()));
+        shards.zip(keys).map(|(shard, key)| Some(shard.item(shard.find_where(key.id, |item| item.has_key(key.bytes))?)))
+    }
+
     #[inline]
     pub fn remove(&mut self, key: &Key) -> bool {
         self.entry(key).map(Entry::remove).is_some()

@@ -2,7 +2,8 @@
 
 use std::collections::HashSet;
 
-use super::scan::{Found, ScanOptions};
+use super::collection_scan::Page;
+use super::drawing::Drawing;
 use super::strings::float_sum;
 use crate::command::collection::AfterWrite;
 use crate::command::float::Float;
@@ -14,10 +15,6 @@ use crate::store::Key;
 use crate::store::collection::{Pair, Stored};
 
 const AFTER: AfterWrite = AfterWrite::DROP_EMPTY;
-
-/// One `HSCAN` stops after this many fields or bytes, whatever its `COUNT`, since it holds a lock throughout.
-const FIELDS_PER_SCAN: usize = 8192;
-const BYTES_PER_SCAN: usize = 1 << 20;
 
 #[inline]
 fn read<'c>(cx: &'c mut Context, keys: &[Key]) -> Outcome<Option<Fields<'c>>> {
@@ -152,32 +149,22 @@ fn list_halves(call: &mut Call, half: impl Fn(Pair) -> Stored) -> Outcome {
     call.out.stored_array(fields.map_or(0, Fields::len), fields.into_iter().flat_map(Fields::iter).map(half))
 }
 
+pub fn hrandfield(call: &mut Call, args: Args) -> Outcome {
+    let drawing = Drawing::new(&args[2..], "withvalues")?;
+    drawing.answer(read(call.cx, call.keys)?, &mut call.out, |pair, out| out.stored(pair.value))
+}
+
 pub fn hscan(call: &mut Call, args: Args) -> Outcome {
-    let (mut options, mut found) = (ScanOptions::new(args[2])?, Found::default());
-    // Redis reads the options only if there is a hash.
-    let Some(fields) = read(call.cx, call.keys)? else { return found.write_after_cursor(0, &mut call.out) };
-    let (mut words, mut with_values) = (args[3..].iter().copied(), true);
-    while let Some(option) = words.next() {
-        if is(option, "novalues") { with_values = false } else { options.take(option, words.next())? }
-    }
-    let (mut cursor, mut seen_fields, mut seen_bytes) = (options.cursor as u32, 0, 0);
-    loop {
-        cursor = fields.scan(cursor, |pair| {
-            let field = pair.field.contiguous();
-            seen_fields += 1;
-            seen_bytes += field.len();
-            if options.matches(&field) {
-                found.push(&field);
-                if with_values {
-                    seen_bytes += pair.value.len();
-                    found.push(&pair.value.contiguous());
+    Page::new(args[2])?.answer(
+        read(call.cx, call.keys)?,
+        (&args[3..], Some("novalues")),
+        &mut call.out,
+        |fields, cursor, page| {
+            fields.scan(cursor, |pair| {
+                if page.offer(pair.field) && page.with_values {
+                    page.push(&pair.value.contiguous());
                 }
-            }
-        });
-        if cursor == 0 || seen_fields >= options.count.min(FIELDS_PER_SCAN) || seen_bytes >= BYTES_PER_SCAN {
-            break;
-        }
-    }
-    options.finish()?;
-    found.write_after_cursor(cursor.into(), &mut call.out)
+            })
+        },
+    )
 }

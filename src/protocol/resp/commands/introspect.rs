@@ -54,6 +54,7 @@ fn categories(command: &Command) -> impl Iterator<Item = &'static str> {
     let subject = match command.group {
         "generic" => Some("keyspace"),
         "transactions" => Some("transaction"),
+        "sorted-set" => Some("sortedset"),
         "server" => None,
         group => Some(group),
     };
@@ -69,7 +70,10 @@ fn describe(command: &Command, out: &mut Reply) {
         Role::Alone => vec!["noscript", "no_multi"],
     };
     flags.extend(command.needs_no_login().then_some("no_auth"));
-    flags.extend(matches!(command.keys, KeySpec::Counted | KeySpec::CountedPairs).then_some("movablekeys"));
+    flags.extend(
+        matches!(command.keys, KeySpec::Counted | KeySpec::CountedPairs | KeySpec::Listed { .. })
+            .then_some("movablekeys"),
+    );
     out.array(10);
     out.bulk(command.name);
     out.int(command.arity);
@@ -77,6 +81,7 @@ fn describe(command: &Command, out: &mut Reply) {
     flags.iter().for_each(|flag| out.status(flag));
     let positions = match command.keys {
         KeySpec::At { first, last, step } => [first.into(), last.into(), step.into()],
+        KeySpec::Listed { count: 2 } => [1; 3],
         _ => [0_i64; 3],
     };
     positions.into_iter().for_each(|position| out.int(position));
@@ -137,7 +142,12 @@ pub fn getkeys(call: &mut Call, args: Args) -> Outcome {
         return Err("ERR The command has no key arguments".into());
     }
     let keys = resolved.map_err(|_| "ERR Invalid number of arguments specified for command")?.keys;
-    if keys == KeySpec::CountedPairs && keys.among(words).next().is_none() {
+    let first_counted = match keys {
+        KeySpec::CountedPairs => Some(0),
+        KeySpec::Listed { count } => Some(usize::from(count) - 1),
+        _ => None,
+    };
+    if first_counted.is_some_and(|first| keys.among(words).nth(first).is_none()) {
         return Err("ERR Invalid arguments specified for command".into());
     }
     // A script can repeat one long string thousands of times.

@@ -21,6 +21,8 @@ pub fn type_name(kind: Kind) -> &'static str {
         Kind::String => "string",
         Kind::List => "list",
         Kind::Map | Kind::Counters => "hash",
+        Kind::Set => "set",
+        Kind::SortedSet => "zset",
     }
 }
 

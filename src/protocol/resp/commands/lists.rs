@@ -2,14 +2,17 @@
 
 use std::ops::Range;
 
+use super::arguments::{multiple_pop, not_negative, pop_count, signed_count, zero_is_all};
 use crate::command::collection::AfterWrite;
 use crate::command::list::{self, Added, End, IfMissing, Position, Steps};
-use crate::command::number;
 use crate::protocol::resp::call::{Args, Call, integer, is, keyword, optional};
 use crate::protocol::resp::error::{Outcome, SYNTAX};
+use crate::protocol::resp::reply::Reply;
+use crate::store::Key;
 use crate::store::collection::{Element, List};
 
 const AFTER: AfterWrite = AfterWrite::DROP_EMPTY;
+const ENDS: &[(&str, End)] = &[("left", End::Head), ("right", End::Tail)];
 
 pub fn lpush(call: &mut Call, args: Args) -> Outcome {
     push(call, args, End::Head, IfMissing::Create)
@@ -42,16 +45,48 @@ pub fn rpop(call: &mut Call, args: Args) -> Outcome {
 }
 
 fn pop(call: &mut Call, args: Args, end: End) -> Outcome {
-    let count = match args[2..] {
-        [] => None,
-        [count] => Some(not_negative(count, "ERR value is out of range, must be positive")?),
-        _ => return Err(call.arity_error()),
-    };
-    // Stays `None` if there is nothing to pop. Elements that do not fit in the reply stay in the list.
-    let (key, out, mut sent) = (call.key(), &mut call.out, None);
+    if args.len() > 3 {
+        return Err(call.arity_error());
+    }
+    match pop_count(&args[2..])? {
+        count if pop_from(call, &call.key(), (end, count), |_| {})? => {}
+        Some(_) => call.out.null_array(),
+        None => call.out.null(),
+    }
+    Ok(())
+}
+
+pub fn lmpop(call: &mut Call, args: Args) -> Outcome {
+    let (end, count) = multiple_pop(&args[1..], ENDS)?;
+    for key in call.keys {
+        let name_key = |out: &mut Reply| {
+            out.array(2);
+            out.bulk(key.bytes);
+        };
+        if pop_from(call, key, (end, Some(count)), name_key)? {
+            return Ok(());
+        }
+    }
+    call.out.null_array();
+    Ok(())
+}
+
+/// Says whether the list has elements, and if so replies with `preface` and one of them, or an array of `count`.
+/// Elements that do not fit in the reply stay in the list.
+#[inline]
+fn pop_from(
+    call: &mut Call,
+    key: &Key,
+    (end, count): (End, Option<usize>),
+    preface: impl FnOnce(&mut Reply),
+) -> Outcome<bool> {
+    let (out, mut sent) = (&mut call.out, None);
     let send = |list: List, range: Range<usize>| {
+        if list.is_empty() {
+            return false;
+        }
+        preface(out);
         let outcome = match (count, end) {
-            _ if list.is_empty() => return false,
             (None, _) => list.range(range).try_for_each(|element| out.stored(element.value)),
             (Some(_), End::Head) => out.stored_array(range.len(), list.range(range).map(|element| element.value)),
             (Some(_), End::Tail) => {
@@ -60,15 +95,8 @@ fn pop(call: &mut Call, args: Args, end: End) -> Outcome {
         };
         sent.insert(outcome).is_ok()
     };
-    optional(list::pop(call.cx, &key, (end, count.unwrap_or(1)), AFTER, send))?;
-    sent.unwrap_or_else(|| {
-        if count.is_some() {
-            call.out.null_array()
-        } else {
-            call.out.null()
-        }
-        Ok(())
-    })
+    optional(list::pop(call.cx, key, (end, count.unwrap_or(1)), AFTER, send))?;
+    Ok(sent.transpose()?.is_some())
 }
 
 pub fn llen(call: &mut Call, _: Args) -> Outcome {
@@ -170,7 +198,7 @@ pub fn lpos(call: &mut Call, args: Args) -> Outcome {
 }
 
 pub fn lmove(call: &mut Call, args: Args) -> Outcome {
-    let end = |word| keyword(word, &[("left", End::Head), ("right", End::Tail)]).ok_or(SYNTAX);
+    let end = |word| keyword(word, ENDS).ok_or(SYNTAX);
     transfer(call, [end(args[3])?, end(args[4])?])
 }
 
@@ -187,18 +215,7 @@ fn transfer(call: &mut Call, ends: [End; 2]) -> Outcome {
     Ok(())
 }
 
-fn not_negative(word: &[u8], complaint: &'static str) -> Outcome<usize> {
-    Ok(number::canonical(word).and_then(|number| number.try_into().ok()).ok_or(complaint)?)
-}
-
-fn zero_is_all(count: usize) -> usize {
-    if count == 0 { usize::MAX } else { count }
-}
-
 /// Reads a count whose sign names the end to count from.
 fn count_from_an_end(word: &[u8]) -> Outcome<(End, usize)> {
-    match integer(word)? {
-        i64::MIN => Err(format!("ERR value is out of range, value must between {} and {}", -i64::MAX, i64::MAX).into()),
-        count => Ok((if count < 0 { End::Tail } else { End::Head }, count.unsigned_abs() as usize)),
-    }
+    signed_count(word).map(|(is_negative, count)| (if is_negative { End::Tail } else { End::Head }, count))
 }

@@ -1,9 +1,12 @@
 //! The handlers that the command table names, by subject.
 
+mod arguments;
 pub mod bits;
 pub mod clients;
+mod collection_scan;
 pub mod config;
 pub mod connection;
+mod drawing;
 pub mod expiry;
 pub mod hashes;
 pub mod info;
@@ -17,4 +20,7 @@ pub mod replication;
 pub mod saving;
 pub mod scan;
 pub mod scripts;
+pub mod sets;
+pub mod sorted_ranges;
+pub mod sorted_sets;
 pub mod strings;

@@ -4,13 +4,14 @@
 //! `| field length: u8 | field | value |` for each field. One that outgrows this becomes a
 //! [`table`], and stays one until it is empty.
 
-mod array;
 mod table;
+
+use fastrand::Rng;
 
 use self::table::Table;
 use super::pack::{END_BYTES, Pack, Record, Records};
 use super::spill::{self, Stored, same_bytes};
-use super::{BLOCK_OVERHEAD, Entry, HEADER_BYTES, Header, Item, NO_BLOCK, ROOT_MAX, WORD, root};
+use super::{BLOCK_OVERHEAD, Entry, HEADER_BYTES, Header, Item, NO_BLOCK, ROOT_MAX, WORD, array, root};
 
 /// A search of this many packed fields costs about as much as one lookup in a table.
 const PACKED_FIELDS_MAX: usize = 64;
@@ -95,6 +96,14 @@ impl<'a> Map<'a> {
                 self.iter().for_each(visit);
                 0
             }
+        }
+    }
+
+    /// Any field of a map that is not empty.
+    pub fn pick(self, random: &mut Rng) -> Pair<'a> {
+        match self.table() {
+            Some(table) => table.pick(self.0, random),
+            None => packed_pair(root::pack(self.0).get(random.usize(..self.len()))),
         }
     }
 

@@ -1,5 +1,5 @@
 //! The large form of a map: one block for each field, linked in order of creation and indexed by
-//! linear hashing. The index splits or merges a bucket at a time, so it never rehashes as a whole.
+//! [`linear`](crate::store::collection::linear) hashing.
 //!
 //! ```text
 //! after the header: | oldest: u32 | newest: u32 | buckets' root: u32 | bucket count: u32 |
@@ -8,12 +8,14 @@
 //!
 //! `shape` is the length of the field's cell, and a bit for each cell that refers to a spill.
 
-use std::hash::BuildHasher;
 use std::iter;
-use std::sync::LazyLock;
+
+use fastrand::Rng;
+use smallvec::SmallVec;
 
 use super::Pair;
-use super::array::Array;
+use crate::store::collection::array::Array;
+use crate::store::collection::linear::hash_of;
 use crate::store::collection::spill::{self, Cell, Stored};
 use crate::store::collection::{HEADER_BYTES, NO_BLOCK, WORD, set_word, word};
 use crate::store::edit::Entry;
@@ -36,20 +38,6 @@ const VALUE_INLINE_MAX: usize = BLOCK_BYTES - CELLS_AT - FIELD_INLINE_MAX;
 
 /// Buckets merge once there are this many for each field.
 const SPARSE: usize = 4;
-
-/// Seeded at random, so that clients cannot choose fields that share a bucket.
-#[cfg(not(test))]
-type FieldHasher = hashbrown::DefaultHashBuilder;
-/// A test's seed must give the same run in another process.
-#[cfg(test)]
-type FieldHasher = foldhash::fast::FixedState;
-
-static HASHER: LazyLock<FieldHasher> = LazyLock::new(FieldHasher::default);
-
-#[inline]
-fn hash_of(field: &[u8]) -> u32 {
-    HASHER.hash_one(field) as u32
-}
 
 #[inline]
 pub fn pair(item: Item<'_>, id: u32) -> Pair<'_> {
@@ -136,7 +124,7 @@ impl Table {
     #[inline]
     pub fn find(self, item: Item, field: &[u8]) -> Option<u32> {
         let hash = hash_of(field);
-        self.chain(item, self.bucket_of(hash))
+        self.chain(item, self.buckets.bucket_of(hash))
             .find(|&id| word(item.block(id), HASH) == hash && pair(item, id).field.equals(field))
     }
 
@@ -156,7 +144,7 @@ impl Table {
         self.join(entry, id, NO_BLOCK);
         self.enter_bucket(entry, id);
         if len > self.buckets.len {
-            let splitting = self.buckets.len - (1 << self.buckets.len.ilog2());
+            let splitting = self.buckets.next_to_split();
             let chain = self.buckets.get(entry.item(), splitting);
             self.buckets.set(entry, splitting, NO_BLOCK);
             self.buckets.push(entry, NO_BLOCK);
@@ -171,7 +159,7 @@ impl Table {
         let [older, newer, next, hash] = [OLDER, NEWER, NEXT_IN_BUCKET, HASH].map(|index| word(view.block(id), index));
         let Pair { field, value } = pair(view, id);
         let spills = [field.spill(), value.spill()];
-        let bucket = self.bucket_of(hash);
+        let bucket = self.buckets.bucket_of(hash);
         match self.chain(view, bucket).take_while(|&other| other != id).last() {
             Some(before) => set_word(entry.block_mut(before), NEXT_IN_BUCKET, next),
             None => self.buckets.set(entry, bucket, next),
@@ -189,24 +177,21 @@ impl Table {
     }
 
     /// Visits the bucket that `cursor` names, and gives the next cursor, or 0 after the last.
-    ///
-    /// The cursor counts through the hashes with their bits reversed. In that order each bucket is
-    /// one interval, and a split or a merge only moves the borders between intervals, so a scan
-    /// misses no field that stays throughout.
     pub fn scan<'a>(self, item: Item<'a>, cursor: u32, visit: impl FnMut(Pair<'a>)) -> u32 {
-        let bucket = self.bucket_of(cursor);
-        self.chain(item, bucket).map(|id| pair(item, id)).for_each(visit);
-        let half = 1 << self.buckets.len.ilog2();
-        let is_split = bucket >= half || bucket + half < self.buckets.len;
-        let mask = (if is_split { 2 * half } else { half } - 1) as u32;
-        (cursor | !mask).reverse_bits().wrapping_add(1).reverse_bits()
+        self.chain(item, self.buckets.bucket_of(cursor)).map(|id| pair(item, id)).for_each(visit);
+        self.buckets.cursor_after(cursor)
     }
 
-    #[inline]
-    fn bucket_of(self, hash: u32) -> usize {
-        let half = 1 << self.buckets.len.ilog2();
-        let bucket = hash as usize % (2 * half);
-        if bucket < self.buckets.len { bucket } else { bucket - half }
+    /// Draws a bucket and a place in it until that holds a pair. Those of the few longer chains are a little less likely.
+    pub fn pick<'a>(self, item: Item<'a>, random: &mut Rng) -> Pair<'a> {
+        const PLACES: usize = 4;
+        loop {
+            let (bucket, place) = (random.usize(..self.buckets.len), random.usize(..PLACES));
+            let candidates: SmallVec<[u32; 2]> = self.chain(item, bucket).skip(place).step_by(PLACES).collect();
+            if let Some(&id) = random.choice(&candidates) {
+                return pair(item, id);
+            }
+        }
     }
 
     #[inline]
@@ -229,7 +214,7 @@ impl Table {
     }
 
     fn enter_bucket(self, entry: &mut Entry, id: u32) {
-        let bucket = self.bucket_of(word(entry.item().block(id), HASH));
+        let bucket = self.buckets.bucket_of(word(entry.item().block(id), HASH));
         let next = self.buckets.get(entry.item(), bucket);
         set_word(entry.block_mut(id), NEXT_IN_BUCKET, next);
         self.buckets.set(entry, bucket, id);

@@ -1,6 +1,6 @@
 //! A growable array of `u32` in a radix tree of blocks. Growing copies one block at most.
 
-use crate::store::collection::{WORD, set_word, word};
+use super::{WORD, set_word, word};
 use crate::store::edit::Entry;
 use crate::store::item::{BLOCK_BYTES, Item};
 
