@@ -110,7 +110,7 @@ pub struct Load {
     /// Seconds for which a stored value lives: one number or a range
     #[arg(long, alias = "ttl", value_name = "LOW-HIGH", value_parser = range::<LONGEST_TTL>)]
     pub expiry_range: Option<(u32, u32)>,
-    /// Elements in a list, or fields in a map
+    /// Elements in a list, fields in a map, or members in a set; also the number of different scores
     #[arg(long, default_value_t = 50, value_parser = value_parser!(u32).range(1..=500_000))]
     pub elements: u32,
 

@@ -62,6 +62,12 @@ impl Against {
 const STANDARD: &str = "--key-maximum 1000000";
 const LISTS: &str = "-w fill-list -d 16";
 const MAPS: &str = "-w fill-map -d 16 --elements 10";
+const SETS: &str = "-w fill-set --elements 10";
+const SORTED_SETS: &str = "-w fill-zset --elements 10";
+const SORTED_SETS_OF_100: &str = "-w fill-zset --elements 100 --key-maximum 10000";
+/// 1M members of 20 B.
+const LARGE_SET: &str = "-w large-sadd --key-maximum 1000000";
+const LARGE_SORTED_SET: &str = "-w large-zadd --key-maximum 1000000 --elements 500000";
 const NUMBERS: &str = "-w incr --key-maximum 1000000";
 const BLOBS: &str = "-w fill-blob";
 
@@ -98,6 +104,19 @@ const fn large(name: &'static str, data: &'static str, load: &'static str, ratio
 
 const fn family(name: &'static str, data: &'static str, load: &'static str) -> Scenario {
     Scenario { protocols: ALL, ..speed("families", name, data, load, 1.0) }
+}
+
+const fn sets(name: &'static str, data: &'static str, load: &'static str, ratio: f64) -> Scenario {
+    only(&[Resp], speed("sets", name, data, load, ratio))
+}
+
+const fn set_memory(
+    name: &'static str,
+    load: &'static [&'static str],
+    figures: &'static [(Figure, Target)],
+) -> Scenario {
+    let against = Against::Peers(&[Program::Valkey]);
+    Scenario { against, protocols: &[Resp], ..stages("sets", name, ROOMY, load, figures) }
 }
 
 const fn latency(name: &'static str, method: Method, load: &'static str) -> Scenario {
@@ -189,6 +208,45 @@ pub const SCENARIOS: &[Scenario] = &[
     only(&[Resp], large("bitcount-8MB", "-w bitcount --key-maximum 1 -d 8388608 -c 4", "", 1.0)),
     only(&[Resp], large("bitop-8MB", "-w bitop --key-maximum 2 -d 8388608 -c 4", "", 1.0)),
     only(&[Resp], large("rename-long-list", "-w rename-list --key-maximum 2 -d 16 --elements 50000 -c 1", "--pipeline 16", 1.0)),
+
+    sets("sadd", SETS, "-w sadd --pipeline 16", 1.75),
+    sets("sismember", SETS, "-w sismember --pipeline 16", 1.75),
+    sets("srandmember", SETS, "-w srandmember --pipeline 16", 1.0),
+    sets("srem-sadd", SETS, "-w srem,sadd --pipeline 16", 1.0),
+    sets("spop-sadd", SETS, "-w spop,sadd --pipeline 16", 1.0),
+    sets("large-sadd", LARGE_SET, "-w large-sadd --pipeline 16", 1.75),
+    sets("large-sismember", LARGE_SET, "-w large-sismember --pipeline 16", 1.75),
+    sets("large-srandmember", LARGE_SET, "-w large-srandmember --pipeline 16", 1.0),
+    sets("large-srem-sadd", LARGE_SET, "-w large-srem,large-sadd --pipeline 16", 1.0),
+    sets("large-spop-sadd", LARGE_SET, "-w large-spop,large-sadd --pipeline 16", 1.0),
+    afresh(sets("large-sadd-new", LARGE_SET, "-w large-sadd --pipeline 16 --key-maximum 99999999 -n 40000", 1.75)),
+    sets("zrank", SORTED_SETS, "-w zrank --pipeline 16", 1.75),
+    sets("zscore", SORTED_SETS, "-w zscore --pipeline 16", 1.0),
+    sets("zadd", SORTED_SETS, "-w zadd --pipeline 16", 1.75),
+    sets("zincrby", SORTED_SETS, "-w zincrby --pipeline 16", 1.75),
+    sets("zrem-zadd", SORTED_SETS, "-w zrem,zadd --pipeline 16", 1.0),
+    sets("zpopmin-zadd", SORTED_SETS, "-w zpopmin,zadd --pipeline 16", 1.0),
+    sets("large-zrank", LARGE_SORTED_SET, "-w large-zrank --pipeline 16", 1.75),
+    sets("large-zscore", LARGE_SORTED_SET, "-w large-zscore --pipeline 16", 1.0),
+    sets("large-zrange", LARGE_SORTED_SET, "-w large-zrange --pipeline 16", 1.75),
+    sets("large-zadd", LARGE_SORTED_SET, "-w large-zadd --pipeline 16", 1.75),
+    sets("large-zincrby", LARGE_SORTED_SET, "-w large-zincrby --pipeline 16", 1.75),
+    sets("large-zrem-zadd", LARGE_SORTED_SET, "-w large-zrem,large-zadd --pipeline 16", 1.0),
+    sets("large-zpopmin-zadd", LARGE_SORTED_SET, "-w large-zpopmin,large-zadd --pipeline 16", 1.0),
+    sets("zrange", SORTED_SETS_OF_100, "-w zrange --pipeline 16", 1.75),
+    sets("zadd-100", SORTED_SETS_OF_100, "-w zadd --pipeline 16", 1.75),
+    set_memory("small-sets-bytes",
+        &["-w fill-set -n allkeys --key-pattern sequential -c 4 --pipeline 16 --elements 10 --key-maximum 500000"],
+        &[(BytesPerKey, RatioAtMost(1.0))]),
+    set_memory("small-zsets-bytes",
+        &["-w fill-zset -n allkeys --key-pattern sequential -c 4 --pipeline 16 --elements 10 --key-maximum 500000"],
+        &[(BytesPerKey, RatioAtMost(1.0))]),
+    set_memory("large-set-bytes",
+        &["-w large-sadd -n allkeys --key-pattern sequential -c 4 --pipeline 128 --key-maximum 4000000"],
+        &[(BytesPerKey, AtMost(32.0))]),
+    set_memory("large-zset-bytes",
+        &["-w large-zadd -n allkeys --key-pattern sequential -c 4 --pipeline 128 --key-maximum 4000000 --elements 500000"],
+        &[(BytesPerKey, AtMost(52.0))]),
 
     latency("half-load", Method::LatencyAtHalfLoad, ""),
     Scenario { setup: Setup { loops: 2, apart: true, ..ROOMY }, ..latency("lone-request", Method::Latency, "-c 1") },

@@ -28,6 +28,11 @@ const LISTS: Family = Family { prefix: "list:", fill: "fill-list" };
 const MAPS: Family = Family { prefix: "map:", fill: "fill-map" };
 const COUNTERS: Family = Family { prefix: "count:", fill: "countup" };
 const TALLIES: Family = Family { prefix: "tally:", fill: "hincrby" };
+const SETS: Family = Family { prefix: "set:", fill: "fill-set" };
+const SORTED_SETS: Family = Family { prefix: "zset:", fill: "fill-zset" };
+/// In these two the keys are the members of one collection.
+const LARGE_SET: Family = Family { prefix: "member:", fill: "large-sadd" };
+const LARGE_SORTED_SET: Family = Family { prefix: "member:", fill: "large-zadd" };
 const LIMITS: Family = Family { prefix: "limit:", fill: "rate-limit" };
 
 /// What a correct server may answer.
@@ -217,6 +222,88 @@ pub const COMMANDS: &[Command] = &[
     Command { name: "countup", family: &COUNTERS, answer: Always, forms: &[
         (Text, "mapcount_countup __key__ 0 5\r\na,b,c", "VALUE"),
         (Resp, "HINCRBY __key__ a 1 ; HINCRBY __key__ b 1 ; HINCRBY __key__ c 1 ; HGETALL __key__", ":"),
+    ] },
+
+    Command { name: "fill-set", family: &SETS, answer: Always, forms: &[
+        (Resp, "SADD __key__{ __member__}", ":"),
+    ] },
+    Command { name: "sadd", family: &SETS, answer: Always, forms: &[
+        (Resp, "SADD __key__ __member__", ":"),
+    ] },
+    Command { name: "srem", family: &SETS, answer: HitOrMiss, forms: &[
+        (Resp, "SREM __key__ __member__", ":1"),
+    ] },
+    Command { name: "sismember", family: &SETS, answer: HitOrMiss, forms: &[
+        (Resp, "SISMEMBER __key__ __member__", ":1"),
+    ] },
+    Command { name: "srandmember", family: &SETS, answer: HitOrMiss, forms: &[
+        (Resp, "SRANDMEMBER __key__", "$"),
+    ] },
+    Command { name: "spop", family: &SETS, answer: HitOrMiss, forms: &[
+        (Resp, "SPOP __key__", "$"),
+    ] },
+
+    Command { name: "large-sadd", family: &LARGE_SET, answer: Always, forms: &[
+        (Resp, "SADD large:set __key__", ":"),
+    ] },
+    Command { name: "large-srem", family: &LARGE_SET, answer: HitOrMiss, forms: &[
+        (Resp, "SREM large:set __key__", ":1"),
+    ] },
+    Command { name: "large-sismember", family: &LARGE_SET, answer: HitOrMiss, forms: &[
+        (Resp, "SISMEMBER large:set __key__", ":1"),
+    ] },
+    Command { name: "large-srandmember", family: &LARGE_SET, answer: HitOrMiss, forms: &[
+        (Resp, "SRANDMEMBER large:set", "$"),
+    ] },
+    Command { name: "large-spop", family: &LARGE_SET, answer: HitOrMiss, forms: &[
+        (Resp, "SPOP large:set", "$"),
+    ] },
+
+    Command { name: "fill-zset", family: &SORTED_SETS, answer: Always, forms: &[
+        (Resp, "ZADD __key__{ __score__ __member__}", ":"),
+    ] },
+    Command { name: "zadd", family: &SORTED_SETS, answer: Always, forms: &[
+        (Resp, "ZADD __key__ __score__ __member__", ":"),
+    ] },
+    Command { name: "zincrby", family: &SORTED_SETS, answer: Always, forms: &[
+        (Resp, "ZINCRBY __key__ 1 __member__", "$"),
+    ] },
+    Command { name: "zrem", family: &SORTED_SETS, answer: HitOrMiss, forms: &[
+        (Resp, "ZREM __key__ __member__", ":1"),
+    ] },
+    Command { name: "zscore", family: &SORTED_SETS, answer: HitOrMiss, forms: &[
+        (Resp, "ZSCORE __key__ __member__", "$"),
+    ] },
+    Command { name: "zrank", family: &SORTED_SETS, answer: HitOrMiss, forms: &[
+        (Resp, "ZRANK __key__ __member__", ":"),
+    ] },
+    Command { name: "zrange", family: &SORTED_SETS, answer: Always, forms: &[
+        (Resp, "ZRANGE __key__ 0 49", "*"),
+    ] },
+    Command { name: "zpopmin", family: &SORTED_SETS, answer: Always, forms: &[
+        (Resp, "ZPOPMIN __key__", "*"),
+    ] },
+
+    Command { name: "large-zadd", family: &LARGE_SORTED_SET, answer: Always, forms: &[
+        (Resp, "ZADD large:zset __score__ __key__", ":"),
+    ] },
+    Command { name: "large-zincrby", family: &LARGE_SORTED_SET, answer: Always, forms: &[
+        (Resp, "ZINCRBY large:zset 1 __key__", "$"),
+    ] },
+    Command { name: "large-zrem", family: &LARGE_SORTED_SET, answer: HitOrMiss, forms: &[
+        (Resp, "ZREM large:zset __key__", ":1"),
+    ] },
+    Command { name: "large-zscore", family: &LARGE_SORTED_SET, answer: HitOrMiss, forms: &[
+        (Resp, "ZSCORE large:zset __key__", "$"),
+    ] },
+    Command { name: "large-zrank", family: &LARGE_SORTED_SET, answer: HitOrMiss, forms: &[
+        (Resp, "ZRANK large:zset __key__", ":"),
+    ] },
+    Command { name: "large-zrange", family: &LARGE_SORTED_SET, answer: Always, forms: &[
+        (Resp, "ZRANGE large:zset __score__ +inf BYSCORE LIMIT 0 50", "*"),
+    ] },
+    Command { name: "large-zpopmin", family: &LARGE_SORTED_SET, answer: Always, forms: &[
+        (Resp, "ZPOPMIN large:zset", "*"),
     ] },
 
     Command { name: "rate-limit", family: &LIMITS, answer: Always, forms: &[

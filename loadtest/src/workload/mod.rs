@@ -289,7 +289,9 @@ mod tests {
                     let template = plan.operations[0].template(0);
                     template.write(&[[b'7'; 8]; 10], &mut fastrand::Rng::with_seed(1), &mut request);
                     let request = request.escape_ascii().to_string();
-                    assert!(request.contains("77777777"), "{options}: {request}");
+                    let name = plan.operations[0].name.as_str();
+                    let names_no_member = ["large-srandmember", "large-spop", "large-zrange", "large-zpopmin"];
+                    assert_eq!(request.contains("77777777"), !names_no_member.contains(&name), "{options}: {request}");
                     assert!(!request.contains("__") && !request.contains("\\xfe"), "{options}: {request}");
                 }
             }

@@ -9,6 +9,7 @@
 //! | `__ttl__`, `__ex__` | the expiry in seconds; `EX` and that number, unless it is 0 |
 //! | `__elements__`, `__last__` | the size of a collection, and its last index |
 //! | `__field__` | one of that many field names |
+//! | `__member__`, `__score__` | one of that many members of 20 bytes; a random number below that many |
 //! | `__limiter__` | the SHA-1 of the rate-limiter script |
 
 use anyhow::Result;
@@ -139,6 +140,8 @@ impl Shape<'_> {
         }
         let field = field.map_or_else(|| hole(FIELD_SLOT), |field| digits(field).to_vec());
         let bytes = replace(text.into_bytes(), "__field__", || [b"f", &field[..]].concat());
+        let bytes = replace(bytes, "__member__", || [b"member:00000", &field[..]].concat());
+        let bytes = replace(bytes, "__score__", || hole(FIELD_SLOT));
         let bytes = replace(bytes, "__data__", || self.value(slot));
         replace(bytes, "__key__", || self.key(slot))
     }
