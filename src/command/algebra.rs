@@ -13,6 +13,9 @@ use super::{Context, Refusal};
 use crate::store::collection::{Member, Set, SortedSet, Stored};
 use crate::store::{Item, Key, Kind};
 
+/// For a member's places in a table that has just doubled, and in the result.
+const WORKING_BYTES_PER_MEMBER: usize = 96;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
     Union,
@@ -152,6 +155,18 @@ impl Formula<'_> {
 
     // The methods below follow `look_up`, in the same scope.
 
+    /// The most memory that [`Self::evaluate`] takes outside the store, for the caller to ask the connections' budget.
+    pub fn working_bytes(&self, cx: &mut Context) -> usize {
+        let operands = self.operands(cx);
+        let lens = operands.iter().map(|operand| operand.len);
+        let members = match self.operation {
+            Operation::Intersection => lens.min().unwrap_or(0),
+            Operation::Union => lens.sum(),
+            Operation::Difference => lens.filter(|&len| len <= operands[0].len).sum(),
+        };
+        members * WORKING_BYTES_PER_MEMBER
+    }
+
     /// A sorted set's members are in order.
     pub fn evaluate<'c>(&self, cx: &'c mut Context) -> Members<'c> {
         let (operands, mut members) = (self.operands(cx), Members::new());
@@ -190,6 +205,12 @@ impl Formula<'_> {
         let weights = self.weights.iter().copied().chain(std::iter::repeat(1.0));
         let mut operands: Operands =
             cx.worker.items(self.keys).zip(weights).map(|(it, by)| Operand::new(it, by)).collect();
+        if self.kind == Kind::Set && operands.len() > 2 {
+            // A set that is named again changes nothing, but would be walked again. The first of a difference is apart.
+            let (mut seen, mut keys) = (HashSet::new(), self.keys.iter().enumerate());
+            let is_apart = |at| at == 0 && self.operation == Operation::Difference;
+            operands.retain(|_| keys.next().is_some_and(|(at, key)| is_apart(at) || seen.insert(key.bytes)));
+        }
         if self.operation != Operation::Difference {
             operands.sort_by_key(|operand| operand.len);
         }

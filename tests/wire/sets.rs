@@ -358,3 +358,19 @@ fn a_file_of_format_2_loads_whole() {
     assert_eq!(sorted(client.run("SMEMBERS large-set")), numbers);
     assert_eq!(texts(client.run("ZRANGE large-sorted 0 -1 REV")), numbers);
 }
+
+#[test]
+fn a_union_asks_the_budget_for_its_working_memory() {
+    let server = TestServer::with(|config| config.connection_memory = Some(12 << 20));
+    let mut client = server.connect();
+    for key in ["a", "b"] {
+        let members = (0..80_000).map(|number| format!("{key}{number}"));
+        client.call(&["SADD".to_owned(), key.to_owned()].into_iter().chain(members).collect::<Vec<_>>());
+    }
+    for request in ["SUNION a b", "SUNIONSTORE c a b", "ZUNION 2 a b", "ZUNIONSTORE c 2 a b"] {
+        crate::resp::assert_refused(client.run(request), "ERR reply exceeds the memory budget");
+    }
+    assert_eq!(client.run("EXISTS c"), Resp::Int(0));
+    assert_eq!(client.run("SUNIONSTORE c a a a a"), Resp::Int(80_000));
+    assert_eq!(client.run("SDIFFSTORE c a b a"), Resp::Int(0));
+}

@@ -133,13 +133,17 @@ fn formula<'f>(call: &mut Call, operation: Operation, keys: &'f [Key<'f>]) -> Ou
 }
 
 fn combine(call: &mut Call, operation: Operation) -> Outcome {
-    let members = formula(call, operation, call.keys)?.evaluate(call.cx);
+    let formula = formula(call, operation, call.keys)?;
+    call.out.make_room(formula.working_bytes(call.cx))?;
+    let members = formula.evaluate(call.cx);
     call.out.set(members.len());
     members.iter().try_for_each(|(member, _)| call.out.stored(member[..].into()))
 }
 
 fn store(call: &mut Call, operation: Operation) -> Outcome {
-    let len = formula(call, operation, &call.keys[1..])?.store(call.cx, &call.key())?;
+    let formula = formula(call, operation, &call.keys[1..])?;
+    call.out.make_room(formula.working_bytes(call.cx))?;
+    let len = formula.store(call.cx, &call.key())?;
     call.out.count(len);
     Ok(())
 }

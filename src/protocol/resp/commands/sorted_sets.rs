@@ -254,6 +254,9 @@ fn combine(call: &mut Call, args: Args, operation: Operation, purpose: Use) -> O
     }
     formula.weights = &weights;
     let out = &mut call.out;
+    if purpose != Use::Count {
+        out.make_room(formula.working_bytes(call.cx))?;
+    }
     match purpose {
         Use::Store => out.count(formula.store(call.cx, &call.keys[0])?),
         Use::Count => out.count(formula.count_common(call.cx, most)),
