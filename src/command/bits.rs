@@ -12,6 +12,7 @@ use super::{Context, Refusal};
 use crate::clock::Deadline;
 use crate::instance::Counter;
 use crate::store::{Key, Value, Worker};
+use crate::sys::prefetch::prefetch;
 
 fn bit(value: Value, at: usize) -> bool {
     value.chunks(at / 8..at / 8 + 1).any(|byte| byte[0] << (at % 8) >= 0x80)
@@ -32,8 +33,10 @@ pub fn count(value: Value, bits: Range<usize>) -> usize {
 
 #[multiversion(targets("x86_64+avx512f+avx512vpopcntdq+popcnt", "x86_64+avx2+popcnt", "x86_64+popcnt"))]
 fn count_in_bytes(value: Value, bytes: Range<usize>) -> usize {
-    let mut ones = 0;
-    for chunk in value.chunks(bytes) {
+    let (mut ones, mut chunks) = (0, value.chunks(bytes).peekable());
+    while let Some(chunk) = chunks.next() {
+        // Finding the next piece takes loads of its own, which overlap with counting this one.
+        chunks.peek().into_iter().for_each(|next| prefetch(next.as_ptr()));
         ones += count_ones(chunk);
     }
     ones
