@@ -11,6 +11,8 @@ const ROUND_KEYS: usize = 8192;
 /// A round begins no sooner than this after the last began.
 const ROUND_MS: u64 = 1000;
 const AVERAGED_ROUNDS: f64 = 16.0;
+/// The walk rests once the store has not changed for this many rounds, so that an idle server is idle.
+const SETTLING_ROUNDS: u64 = 48;
 const LARGE_ITEM_BYTES: usize = 8 << 10;
 /// Large items are averaged over as many rounds as it takes to see this many.
 const AVERAGED_LARGE_ITEMS: f64 = 1024.0;
@@ -38,6 +40,9 @@ pub struct Census {
     surveys: [Survey; DATABASES],
     round: Round,
     next_round_ms: u64,
+    /// The items ever stored, those held and their bytes, and for how many rounds these have not changed.
+    totals: (u64, usize, usize),
+    still_rounds: u64,
     average: Tree,
     /// How many rounds are in the average.
     age: f64,
@@ -53,7 +58,14 @@ impl Census {
                 return None;
             }
             self.next_round_ms = now_ms + ROUND_MS;
-            let left: Vec<_> = (0..).zip(usage(worker).databases.map(|db| db.keys)).filter(|db| db.1 > 0).collect();
+            let usage = usage(worker);
+            let totals = (usage.tally.stored, usage.items(), usage.item_bytes);
+            self.still_rounds =
+                if std::mem::replace(&mut self.totals, totals) == totals { self.still_rounds + 1 } else { 0 };
+            if self.still_rounds > SETTLING_ROUNDS {
+                return None;
+            }
+            let left: Vec<_> = (0..).zip(usage.databases.map(|db| db.keys)).filter(|db| db.1 > 0).collect();
             self.round = Round { keys: left.iter().map(|db| db.1).sum(), left, ..Round::default() };
             self.surveys.iter_mut().for_each(Survey::begin_lap);
         }
