@@ -162,7 +162,7 @@ impl Formula<'_> {
         let members = match self.operation {
             Operation::Intersection => lens.min().unwrap_or(0),
             Operation::Union => lens.sum(),
-            Operation::Difference => lens.filter(|&len| len <= operands[0].len).sum(),
+            Operation::Difference => operands[0].len + lens.filter(|&len| len < operands[0].len / 2).sum::<usize>(),
         };
         members * WORKING_BYTES_PER_MEMBER
     }

@@ -4,7 +4,7 @@ use std::net::TcpStream;
 
 use crate::resp::assert_refused;
 use crate::slow_clients::{MB, Timed, bulk, read_exactly, reader};
-use crate::support::client::{Resp, resp_command};
+use crate::support::client::Resp;
 use crate::support::frames::frame;
 use crate::support::program::{Program, eventually, ostia};
 
@@ -96,6 +96,8 @@ fn values_that_stalled_readers_hold_count_against_the_budget_and_evict_nothing()
     let server = Timed::with_budget(40);
     let mut writer = server.connect();
     writer.fill("small", 1000, 100);
+    // More than the readers below leave free.
+    let wanted = ["a", "b"].map(|key| server.store(key, 11 * MB));
     let stall = |_| {
         server.store("k", 12 * MB);
         server.reader(b"GET k\r\n")
@@ -107,12 +109,10 @@ fn values_that_stalled_readers_hold_count_against_the_budget_and_evict_nothing()
     server.pass(5000);
     assert_eq!(server.losses(), (0, 0), "nobody needs the memory yet");
 
-    let upload = resp_command(&[b"SET".as_slice(), b"k", &noise(16 * MB, 1)]);
     std::thread::scope(|scope| {
-        for _ in 0..2 {
-            scope.spawn(|| _ = server.connect().send(&upload).expect("+OK\r\n"));
-        }
-        server.pass_until(|| store.usage(ostia::clock::Now::at(0)).tally.stored >= 1005);
+        let waiting = scope.spawn(|| server.connect().run("MGET a b") == Resp::bulks(&wanted));
+        server.pass_until(|| waiting.is_finished());
+        assert!(waiting.join().unwrap());
     });
     assert_eq!(writer.info("evicted_keys"), 0);
     assert!(matches!(server.losses(), (0, 1..)), "{:?}", server.losses());
