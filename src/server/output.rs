@@ -74,7 +74,8 @@ impl Output {
         if insertions.is_empty() && !(is_encrypted && bytes.len() > 4 * KEPT_STAGED_BYTES) {
             self.bytes = bytes;
         } else {
-            let backlog = Backlog::new(cut_down(bytes, pool), insertions);
+            cut_down(&mut bytes, &mut 0, pool);
+            let backlog = Backlog::new(bytes, insertions);
             self.stream = Some(Stream { backlog, is_previewed: false, step_bytes: MOST_STAGED_BYTES }.into());
         }
         result
@@ -150,24 +151,15 @@ impl Output {
             self.sent = 0;
             pool.put_back(std::mem::take(&mut self.bytes));
         } else if tight || self.is_streaming() {
-            self.keep_unsent(pool);
-        }
-    }
-
-    fn keep_unsent(&mut self, pool: &mut BufferPool) {
-        if self.unsent().len() < self.bytes.capacity() / 2 {
-            let unsent = self.bytes[std::mem::take(&mut self.sent)..].to_vec();
-            pool.put_back(std::mem::replace(&mut self.bytes, unsent));
+            cut_down(&mut self.bytes, &mut self.sent, pool);
         }
     }
 }
 
-/// Gives a mostly empty buffer back, and returns its contents.
-fn cut_down(bytes: Vec<u8>, pool: &mut BufferPool) -> Vec<u8> {
-    if bytes.len() >= bytes.capacity() / 2 {
-        return bytes;
+/// If less than half of a buffer is unsent bytes, gives it back and keeps a copy of those.
+fn cut_down(bytes: &mut Vec<u8>, sent: &mut usize, pool: &mut BufferPool) {
+    if bytes.len() - *sent < bytes.capacity() / 2 {
+        let unsent = bytes[std::mem::take(sent)..].to_vec();
+        pool.put_back(std::mem::replace(bytes, unsent));
     }
-    let contents = bytes.to_vec();
-    pool.put_back(bytes);
-    contents
 }
