@@ -89,7 +89,7 @@ pub enum CommandCounter {
     TimedNs,
 }
 
-pub const TRACKED_COMMANDS: usize = 224;
+pub const TRACKED_COMMANDS: usize = 288;
 const COUNTERS: usize = place_of(TRACKED_COMMANDS, CommandCounter::Calls);
 
 /// The commands' counts follow the general ones.
