@@ -1,4 +1,4 @@
-//! The one event that leaves the store, and the first of its listeners: `WATCH`.
+//! The event for a key that is watched or sampled, and `WATCH` itself. To hear of all keys, see `listener`.
 //!
 //! An event is made only for a key that somebody listens to, and is delivered when its command commits, while the key
 //! is still locked. A command that is undone has no events.
@@ -12,12 +12,25 @@ use crate::clock::Deadline;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cause {
-    /// The key was created, or its value, flags or deadline changed.
+    /// The key had no item, and was given one.
+    Created,
+    /// The item was replaced, or its value or flags changed.
     Written,
+    /// Only the deadline changed.
+    Retimed,
+    /// Only the deadline was taken away.
+    Persisted,
     Deleted,
     Expired,
     Evicted,
     Flushed,
+}
+
+impl Cause {
+    /// Whether it leaves the key with an item.
+    pub fn is_write(self) -> bool {
+        matches!(self, Self::Created | Self::Written | Self::Retimed | Self::Persisted)
+    }
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -11,6 +11,7 @@
 //! | `memory` | pages, slots, the limit and reservations |
 //! | `item` | the layout of items and of their blocks |
 //! | `change`, `eviction`, `usage`, `sample` | events and watches; the choice of victims; statistics; samples of keys |
+//! | `listener` | hearing of every change, with its key's bytes |
 //! | `index` | shards: the locks and the tables |
 //! | `graveyard`, `capture` | freeing in steps; copying out one instant |
 //! | `edit` | changing an item, and the undo log |
@@ -30,6 +31,7 @@ mod graveyard;
 mod index;
 mod item;
 mod key;
+mod listener;
 mod memory;
 mod sample;
 mod shared;
@@ -44,6 +46,7 @@ pub use change::{Cause, Change, Footprint, Watch};
 pub use edit::{Entry, NewItem};
 pub use item::{BLOCK_BYTES, Item, Kind, MAX_PAYLOAD_BYTES, Piece, Popularity, SIZE_CLASSES, SizeClass, Value};
 pub use key::{DATABASES, Key, KeyId, MAX_KEY_BYTES};
+pub use listener::{Commit, Label, Listener, Notice};
 pub use memory::{CLASSES, Excerpt, NoRoom, SEGMENT_BYTES, WhenFull};
 pub use sample::KeyStart;
 pub use shared::{Options, Store};

@@ -14,6 +14,7 @@ use super::gate::Gate;
 use super::graveyard::Remains;
 use super::index::{Index, Partition};
 use super::key::{DATABASES, Hasher, Key, POSITIONS, Point};
+use super::listener::Listener;
 use super::memory::{Heap, PAGE_COST, Pool, SEGMENT_BYTES, WhenFull};
 use super::usage::{Census, Ledger, Tally, Usage};
 use crate::clock::{Deadline, Now};
@@ -69,6 +70,8 @@ pub(super) struct Settings {
     pub capture: Option<Arc<Capture>>,
     /// When database 0 is to be flushed.
     pub flush_at: Deadline,
+    /// These may change at any time.
+    pub listeners: Vec<Arc<dyn Listener>>,
 }
 
 pub struct Store {
@@ -120,7 +123,12 @@ impl Store {
             gate: Gate::new(loops + SPARE_WORKERS),
             partitions: (0..loops).map(partition).collect(),
             index,
-            settings: Lock::new(Settings { parity: 0, capture: None, flush_at: Deadline::NEVER }),
+            settings: Lock::new(Settings {
+                parity: 0,
+                capture: None,
+                flush_at: Deadline::NEVER,
+                listeners: Vec::new(),
+            }),
             epoch: Padded::default(),
             ledgers: (0..loops + SPARE_WORKERS).map(|_| Arc::default()).collect(),
             lanes_in_use: (0..loops + SPARE_WORKERS).map(|_| AtomicBool::new(false)).collect(),
@@ -222,6 +230,15 @@ impl Store {
         self.change_settings(|_| {
             self.pool().set_limit(bytes);
             self.value_limit.store((bytes / 4).min(self.max_value_bytes).max(self.item_limit) as u64, Relaxed);
+        });
+    }
+
+    /// Adds a listener, or takes it away. Each worker follows when it next passes the gate, so all have done so by the
+    /// end of any exclusive scope that begins later.
+    pub fn listen(&self, listener: &Arc<impl Listener + 'static>, is_on: bool) {
+        self.change_settings(|settings| {
+            settings.listeners.retain(|known| !std::ptr::addr_eq(Arc::as_ptr(known), Arc::as_ptr(listener)));
+            settings.listeners.extend(is_on.then(|| Arc::clone(listener) as Arc<dyn Listener>));
         });
     }
 

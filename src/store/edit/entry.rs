@@ -109,9 +109,21 @@ impl<'a> Entry<'a> {
     /// As [`Self::will_change`], for the value, the flags or the deadline.
     #[inline(always)]
     pub(super) fn will_write(&mut self) {
+        self.will_write_as(Cause::Written);
+    }
+
+    #[inline(always)]
+    fn will_write_as(&mut self, cause: Cause) {
         self.will_change();
         self.local.writes.changed += 1;
-        self.local.emit(self.key, Cause::Written, self.slot.is_watched());
+        self.emit(cause);
+    }
+
+    #[inline(always)]
+    fn emit(&mut self, cause: Cause) {
+        if self.local.is_heard(self.key, self.slot.is_watched()) {
+            self.local.announce_item(self.key, self.slot.item(), cause, self.slot.is_watched());
+        }
     }
 
     /// Withdraws the CAS value and announces the write, once.
@@ -189,10 +201,11 @@ impl<'a> Entry<'a> {
 
     /// A deadline that has passed leaves the item readable through this entry alone.
     pub fn set_deadline(&mut self, deadline: Deadline) {
+        let cause = if deadline == Deadline::NEVER { Cause::Persisted } else { Cause::Retimed };
         if self.local.is_unlogged(self.header()) && self.slot.is_alone_with_id(self.key, &self.local.shared.hasher) {
-            self.will_retime();
+            self.will_retime(cause);
         } else {
-            self.will_write();
+            self.will_write_as(cause);
         }
         self.swap_deadline(self.item().deadline(), deadline);
         self.set_field(Field::Deadline, deadline.0, deadline != Deadline::NEVER);
@@ -201,8 +214,8 @@ impl<'a> Entry<'a> {
     /// As [`Self::will_write`], but logs the old deadline alone. Copies of whole items would have a transaction that
     /// only sets deadlines evict as much as it touches.
     #[cold]
-    fn will_retime(&mut self) {
-        self.announce_without_log(Cause::Written);
+    fn will_retime(&mut self, cause: Cause) {
+        self.announce_without_log(cause);
         let step = Step::Retimed(self.key, self.item().deadline());
         self.local.log(|| step);
     }
@@ -212,7 +225,7 @@ impl<'a> Entry<'a> {
         self.slot.advance_version();
         let (slot, extents) = self.slot.parts();
         self.local.capture_item(slot, extents);
-        self.local.emit(self.key, cause, self.slot.is_watched());
+        self.emit(cause);
     }
 
     /// Keeps the counts and the sweep's hint. The caller writes the field.

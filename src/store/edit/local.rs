@@ -16,7 +16,8 @@ use crate::store::graveyard::Graveyard;
 use crate::store::index::Locked;
 use crate::store::item::header::{JOURNALED, TICKET};
 use crate::store::item::{Extent, Extents, Header, Item};
-use crate::store::key::{DATABASES, Hasher, KeyId};
+use crate::store::key::{DATABASES, Hasher, Key, KeyId};
+use crate::store::listener::{Listener, Notes};
 use crate::store::memory::{Allocator, Heap};
 use crate::store::sample::Victims;
 use crate::store::usage::Ledger;
@@ -62,6 +63,9 @@ pub struct Local {
     pub changes: Vec<Change>,
     /// The worker's owner hears of every key whose id has none of these bits.
     pub follow_mask: u64,
+    /// The same, or 0 while the store has listeners.
+    emit_mask: u64,
+    pub notes: Notes,
     pub writes: Writes,
     /// The keys whose blocks may still be labelled with another.
     pub renamed: HashSet<KeyId, FixedState>,
@@ -86,6 +90,8 @@ impl Local {
             keeps_old_items: false,
             changes: Vec::with_capacity(64),
             follow_mask: u64::MAX,
+            emit_mask: u64::MAX,
+            notes: Notes::default(),
             writes: Writes::default(),
             renamed: HashSet::default(),
             crowded: 0,
@@ -114,8 +120,9 @@ impl Local {
         std::mem::replace(&mut self.undo_log, log)
     }
 
+    /// With the notes for listeners, which also last as long as the transaction.
     pub fn undo_log_bytes(&self) -> usize {
-        self.undo_log_bytes
+        self.undo_log_bytes + self.notes.heap_bytes()
     }
 
     /// Does nothing outside a transaction.
@@ -153,16 +160,41 @@ impl Local {
         }
     }
 
-    /// Makes an event if anybody listens.
+    pub fn follow(&mut self, mask: u64) {
+        (self.follow_mask, self.emit_mask) = (mask, if self.notes.are_wanted() { 0 } else { mask });
+    }
+
+    pub fn set_listeners(&mut self, listeners: &Vec<Arc<dyn Listener>>) {
+        self.notes.listeners.clone_from(listeners);
+        self.follow(self.follow_mask);
+    }
+
+    /// Whether a change of the key has to be announced.
     #[inline(always)]
-    pub fn emit(&mut self, key: KeyId, cause: Cause, is_watched: bool) {
-        if is_watched || key.bits() & self.follow_mask == 0 {
-            self.push_change(key, cause, is_watched);
-        }
+    pub(super) fn is_heard(&self, key: KeyId, is_watched: bool) -> bool {
+        is_watched || key.bits() & self.emit_mask == 0
     }
 
     #[cold]
-    fn push_change(&mut self, key: KeyId, cause: Cause, is_watched: bool) {
+    #[inline(never)]
+    pub(super) fn announce_item(&mut self, id: KeyId, item: Item, cause: Cause, is_watched: bool) {
+        let bytes = if self.notes.are_wanted() { item.key() } else { Default::default() };
+        self.announce(Key { bytes: &bytes, id }, cause, is_watched);
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub(super) fn announce(&mut self, key: Key, cause: Cause, is_watched: bool) {
+        if self.notes.are_wanted() {
+            self.notes.add(key, cause);
+        }
+        if is_watched || key.id.bits() & self.follow_mask == 0 {
+            // A sampled key counts once for a command, however the command writes it.
+            self.push_change(key.id, if cause.is_write() { Cause::Written } else { cause }, is_watched);
+        }
+    }
+
+    pub fn push_change(&mut self, key: KeyId, cause: Cause, is_watched: bool) {
         let is_repeat = self.changes.last().is_some_and(|last| (last.key, last.cause) == (key, cause));
         if !is_repeat && (is_watched || self.changes.len() < MAX_FOLLOWED_CHANGES) {
             if self.changes.len() == self.changes.capacity() && self.changes.len() >= MAX_FOLLOWED_CHANGES {

@@ -116,7 +116,9 @@ impl Local {
         write_key(bytes, header, key, 0);
         let bucket = self.link(shard, key.id, slot);
         self.log(|| Step::Created(key.id));
-        self.emit(key.id, Cause::Written, shard.watches().is_some());
+        if self.is_heard(key.id, shard.watches().is_some()) {
+            self.announce(*key, Cause::Created, shard.watches().is_some());
+        }
         shard.note_deadline(new.deadline);
         if chained_bytes > 0 {
             Entry::new(shard, bucket, key.id, self).write_chains(key, new, None, None);

@@ -6,7 +6,7 @@ use crate::store::change::Cause;
 use crate::store::edit::{Flushed, Step};
 use crate::store::gate::Exclusive;
 use crate::store::graveyard::Remains;
-use crate::store::key::{KeyId, POSITIONS, Point};
+use crate::store::key::{Key, KeyId, POSITIONS, Point};
 
 impl Worker<'_> {
     /// The scope is exclusive.
@@ -15,6 +15,9 @@ impl Worker<'_> {
         let (index, end) = (&self.store.index, Point::new(db, POSITIONS));
         let mut flush = Flushed { db, census: self.store.census(db), shards: Vec::new() };
         let mut next = Point::new(db, 0);
+        if self.has_listeners() {
+            self.local.notes.add(Key { bytes: &[], id: KeyId::at(next) }, Cause::Flushed);
+        }
         loop {
             next = index.skip_to(next..end, |shard| !shard.is_surely_empty());
             if next == end {
@@ -24,7 +27,7 @@ impl Worker<'_> {
             let watched: Vec<KeyId> = shard.watches().into_iter().flat_map(|watches| watches.keys()).collect();
             for key in watched {
                 if shard.find_by_id(key, &self.local.shared.hasher).is_some() {
-                    self.local.emit(key, Cause::Flushed, true);
+                    self.local.push_change(key, Cause::Flushed, true);
                 }
             }
             flush.shards.push((next, shard.replace_contents(None, &mut self.local.allocator)));

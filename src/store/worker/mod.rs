@@ -12,6 +12,7 @@ mod flush;
 mod held;
 mod hot;
 mod keys;
+mod listen;
 mod prefetch;
 mod read;
 mod relabel;
@@ -53,6 +54,8 @@ pub struct Worker<'s> {
     flush_at: Deadline,
     /// The events of finished commands, for the worker's owner.
     changes: Vec<Change>,
+    /// What the running transaction does if it commits.
+    effects: Vec<Box<dyn FnOnce() + Send>>,
     /// Watches that are over, and that their shards have yet to hear of.
     ended_watches: Vec<Watch>,
     to_relabel: Vec<KeyId>,
@@ -90,6 +93,7 @@ impl<'s> Worker<'s> {
             epoch: u64::MAX,
             flush_at: Deadline::NEVER,
             changes: Vec::with_capacity(64),
+            effects: Vec::new(),
             ended_watches: Vec::new(),
             to_relabel: Vec::new(),
             hot: hot::HotCopies::default(),
@@ -173,13 +177,14 @@ impl<'s> Worker<'s> {
             let settings = self.store.settings.lock();
             (self.epoch, self.flush_at) = (self.store.epoch.0.load(Relaxed), settings.flush_at);
             self.local.set_capture(settings.capture.clone(), settings.parity);
+            self.local.set_listeners(&settings.listeners);
             self.local.allocator.follow_limit();
         }
     }
 
     /// Asks for the events of every key whose id has none of these bits.
     pub fn follow(&mut self, mask: u64) {
-        self.local.follow_mask = mask;
+        self.local.follow(mask);
     }
 
     #[inline(always)]

@@ -110,8 +110,8 @@ impl<'s> Worker<'s> {
         let result = work(owner);
         let worker = owner.as_mut();
         let local = &worker.local;
-        if local.allocator.is_unsettled() | (local.crowded != 0) | !local.changes.is_empty() | worker.scope.has_conflict
-        {
+        let has_events = !local.changes.is_empty() | local.notes.is_used();
+        if local.allocator.is_unsettled() | (local.crowded != 0) | has_events | worker.scope.has_conflict {
             let outcome = worker.close(scope);
             if !matches!(outcome, Outcome::Finished) {
                 return Self::run_slowly(owner, scope, Some((result, outcome)), work);
@@ -278,6 +278,10 @@ impl<'s> Worker<'s> {
             self.publish_changes();
         } else {
             self.local.changes.clear();
+            self.local.notes.clear();
+        }
+        if !self.effects.is_empty() {
+            std::mem::take(&mut self.effects).into_iter().filter(|_| is_kept).for_each(|effect| effect());
         }
         let (State { has_conflict, is_aborted, .. }, (taken, refused)) = (self.unlock(), self.end_command());
         match (has_conflict, is_aborted) {
@@ -306,6 +310,7 @@ impl<'s> Worker<'s> {
             deliver(shard, &self.local, at, &mut self.changes);
         }
         self.local.changes.clear();
+        self.tell_listeners();
     }
 
     /// For upkeep, which changes a shard outside any scope.
@@ -315,6 +320,7 @@ impl<'s> Worker<'s> {
             (0..self.local.changes.len()).for_each(|at| deliver(shard, &self.local, at, &mut self.changes));
             self.local.changes.clear();
         }
+        self.tell_listeners_in(shard);
     }
 
     /// A CAS value for an item that expired as it was stored.

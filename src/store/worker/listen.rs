@@ -1,0 +1,65 @@
+//! A worker's side of the store's listeners: labelling its changes, and showing them while their keys are locked.
+
+use super::Worker;
+use super::held::Held;
+use crate::store::index::{Index, Locked};
+use crate::store::item::Item;
+use crate::store::key::Key;
+use crate::store::listener::Items;
+
+impl Items for Locked<'_> {
+    fn item(&mut self, key: &Key) -> Option<Item<'_>> {
+        self.get(key)
+    }
+}
+
+impl<'s> Items for (&mut Held<'s>, &'s Index) {
+    fn item(&mut self, key: &Key) -> Option<Item<'_>> {
+        self.0.shard(self.1, key.id.point()).get(key)
+    }
+}
+
+impl Worker<'_> {
+    /// Takes up a change of the store's listeners now, and not at the next pass through the gate.
+    pub fn follow_listeners(&mut self) {
+        self.local.set_listeners(&self.store.settings.lock().listeners);
+    }
+
+    #[inline(always)]
+    pub fn has_listeners(&self) -> bool {
+        self.local.notes.are_wanted()
+    }
+
+    /// Labels the changes from now on, until it is called again.
+    pub fn set_author(&mut self, author: u64) {
+        self.local.notes.set_author(author);
+    }
+
+    /// Labels the running scope's changes from now on.
+    #[inline(always)]
+    pub fn name_changes(&mut self, name: u8) {
+        if self.has_listeners() && self.is_in_scope() {
+            self.local.notes.begin_step(name);
+        }
+    }
+
+    /// Has `effect` run if the running transaction commits: after the listeners, and while its keys are still locked.
+    pub fn before_unlocking(&mut self, effect: impl FnOnce() + Send + 'static) {
+        assert!(self.local.is_undoable(), "only a transaction has to put its effects off");
+        self.effects.push(Box::new(effect));
+    }
+
+    #[inline]
+    pub(super) fn tell_listeners(&mut self) {
+        if self.local.notes.is_used() {
+            self.local.notes.tell(&mut (&mut self.held, &self.store.index));
+        }
+    }
+
+    #[inline]
+    pub(super) fn tell_listeners_in(&mut self, shard: &mut Locked) {
+        if self.local.notes.is_used() {
+            self.local.notes.tell(shard);
+        }
+    }
+}
