@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::Refusal;
 use super::deferred::Deferred;
 use super::parking::Parking;
 use crate::clock::{Deadline, Now};
@@ -200,6 +201,11 @@ impl<'s> Context<'s> {
             let compensations = std::mem::take(&mut self.compensations).into_iter().rev();
             compensations.filter(|_| !is_kept).for_each(|undo| undo(self.instance, client));
         }
+    }
+
+    /// Refuses, in a scope, if the cache would refuse even the smallest write.
+    pub fn require_room(&mut self) -> Result<(), Refusal> {
+        Ok(Worker::reserved(&mut Owner(self), 1, |_| ())?)
     }
 
     /// Has the running transaction undone when it ends, unless it is to be run again anyway.

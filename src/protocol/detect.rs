@@ -49,7 +49,7 @@ fn is_inline_resp(line: &[u8]) -> bool {
     match words.next().unwrap_or_default() {
         // ElastiCache's memcached clients open with `config get cluster`, and go on without it after an error.
         b"config" => words.nth(1) != Some(b"cluster"),
-        word => resp::find(word).is_some() && !SHARED.contains(&word),
+        word => resp::find(word).is_some() && !SHARED.contains(&word) || resp::part_with(word).is_some(),
     }
 }
 

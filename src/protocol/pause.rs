@@ -15,7 +15,7 @@ const MOST_ADMITTED: usize = 256;
 
 pub(super) trait Pausable: Protocol {
     /// No request before this one in the same turn has been held.
-    fn is_held(&self, request: &Self::Request<'_>, held: Held) -> bool;
+    fn is_held(&self, request: &Self::Request<'_>, held: Held, cx: &Context) -> bool;
 }
 
 /// How much of the input may be served now.
@@ -31,7 +31,7 @@ pub(super) fn admitted_bytes<P: Pausable>(
         let Some(rest @ [_, ..]) = input.get(end..) else { break };
         match protocol.parse(rest, &mut std::mem::take(&mut resume), cx) {
             Parsed::Incomplete { .. } => return input.len(),
-            Parsed::Complete { request, .. } if protocol.is_held(&request, held) => break,
+            Parsed::Complete { request, .. } if protocol.is_held(&request, held, cx) => break,
             Parsed::Complete { consumed, .. } => end += consumed,
         }
     }
@@ -39,7 +39,7 @@ pub(super) fn admitted_bytes<P: Pausable>(
 }
 
 impl Pausable for Text {
-    fn is_held(&self, request: &text::Request, held: Held) -> bool {
+    fn is_held(&self, request: &text::Request, held: Held, _: &Context) -> bool {
         use text::Request::*;
         let only_reads = match request {
             Get { fetch, .. } | GetMany { fetch, .. } => fetch.exptime.is_none(),
@@ -54,7 +54,7 @@ impl Pausable for Text {
 }
 
 impl Pausable for Binary {
-    fn is_held(&self, request: &frame::Request, held: Held) -> bool {
+    fn is_held(&self, request: &frame::Request, held: Held, _: &Context) -> bool {
         use Operation::*;
         let only_reads = matches!(
             request.operation,

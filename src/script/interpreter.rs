@@ -11,7 +11,7 @@ use super::sandbox::Sandbox;
 use super::{Failure, Host, Invocation, Sink};
 
 /// Compiling cannot be interrupted, and some shapes of code take quadratic time.
-const MAX_SOURCE_BYTES: usize = 64 << 10;
+pub const MAX_SOURCE_BYTES: usize = 64 << 10;
 /// The most that an interpreter keeps between scripts.
 const MAX_KEPT_BYTES: usize = 8 << 20;
 const MAX_COMPILED: usize = 1024;
@@ -107,6 +107,10 @@ impl Script {
             Some(script) => Ok(script),
             None => interpreter.compile(sha, &library.source(sha).ok_or(NO_SCRIPT)?, library),
         })
+    }
+
+    pub fn source(&self) -> &[u8] {
+        &self.source
     }
 
     /// Runs the script and writes its result. The host may not load or run scripts meanwhile.

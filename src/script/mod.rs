@@ -3,6 +3,7 @@
 //! Each loop makes its own interpreter on first use, and the [`Library`] tells them all of the loaded scripts.
 //! The runtime knows nothing of the server: a [`Host`] runs a script's commands, and a [`Sink`] takes its result.
 
+mod arguments;
 mod bit;
 mod call;
 mod convert;
@@ -10,15 +11,17 @@ mod interpreter;
 mod json;
 mod library;
 mod limits;
+mod msgpack;
 mod pattern;
 mod sandbox;
+mod structs;
 #[cfg(test)]
 mod tests;
 
 use std::ops::ControlFlow;
 use std::time::Duration;
 
-pub use interpreter::{Script, release_if_idle};
+pub use interpreter::{MAX_SOURCE_BYTES, Script, release_if_idle};
 pub use library::{Library, Sha};
 
 /// What one run of a script is given.

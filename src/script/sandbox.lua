@@ -189,6 +189,30 @@ end
 local string_methods = getmetatable("")
 string_methods.__index, string_methods.__metatable = strings, false
 
+-- Binary formats. Their functions take the arguments in a table, and give several results in another.
+
+local function spreading(unpacker)
+    return function(...)
+        local results, count = unpacker({ ... })
+        return unpack(results, 1, count)
+    end
+end
+
+local struct = {
+    pack = function(...) return (native.struct_pack({ ... })) end,
+    size = function(format) return (native.struct_size({ format })) end,
+    unpack = spreading(native.struct_unpack),
+}
+
+local cmsgpack = {
+    _NAME = "cmsgpack",
+    _VERSION = "lua-cmsgpack 0.4.0",
+    pack = function(...) return (native.msgpack_pack({ ... }, select("#", ...))) end,
+    unpack = spreading(native.msgpack_unpack),
+    unpack_one = spreading(native.msgpack_unpack_one),
+    unpack_limit = spreading(native.msgpack_unpack_limit),
+}
+
 -- The `redis` table
 
 local redis = {
@@ -220,6 +244,8 @@ function redis.log(...)
     end
     native.log(concat(words, " "))
 end
+
+function redis.acl_check_cmd() fail("ostia does not support ACLs") end
 
 function redis.sha1hex(...)
     if select("#", ...) ~= 1 then fail("wrong number of arguments") end
@@ -261,10 +287,12 @@ local cjson, reset_cjson = native.new_cjson()
 local globals = {
     bit = freeze(native.bit),
     cjson = freeze(cjson),
+    cmsgpack = freeze(cmsgpack),
     math = freeze(math),
     os = freeze { clock = native.clock },
     redis = freeze(redis),
     string = freeze(strings),
+    struct = freeze(struct),
     table = freeze(tables),
     pcall = guarded_pcall,
     rawset = guarded_rawset,

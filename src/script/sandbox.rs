@@ -11,7 +11,7 @@ use mlua::{
 use super::call::{self, Call};
 use super::convert::{self, Fields};
 use super::limits::{Abort, Limits, MAX_DEPTH, MEMORY_LIMIT_BYTES, processor_time};
-use super::{Failure, Host, Invocation, Sha, Sink, bit, json, pattern};
+use super::{Failure, Host, Invocation, Sha, Sink, bit, json, msgpack, pattern, structs};
 use crate::{REDIS_VERSION, sys};
 
 const CHUNK_NAME: &str = "@user_script";
@@ -91,7 +91,9 @@ impl Sandbox {
     /// The function is kept in Lua's registry. As a handle it would take one of the 8,000 places that mlua also
     /// needs for the arguments of a call.
     pub fn compile(&self, source: &[u8]) -> std::result::Result<RegistryKey, String> {
-        let chunk = self.lua.load(source).set_name(CHUNK_NAME).set_mode(ChunkMode::Text);
+        // A shebang is for the host. The end of its line stays, so that errors give the right line numbers.
+        let shebang = source.strip_prefix(b"#!").and_then(|_| memchr::memchr(b'\n', source));
+        let chunk = self.lua.load(&source[shebang.unwrap_or(0)..]).set_name(CHUNK_NAME).set_mode(ChunkMode::Text);
         let compiled = chunk.set_environment(self.environment.clone()).into_function();
         let compiled = compiled.and_then(|function| self.lua.create_registry_value(function));
         compiled.map_err(|error| format!("ERR Error compiling script (new function): {}", message(&error)))
@@ -262,6 +264,13 @@ fn native_functions(lua: &Lua, shared: &Rc<Shared>) -> Result<Table> {
         ("substitute", with_shared(lua, shared, pattern::substitute)?),
         ("encode", with_shared(lua, shared, json::encode)?),
         ("decode", with_shared(lua, shared, json::decode)?),
+        ("msgpack_pack", with_shared(lua, shared, msgpack::pack)?),
+        ("msgpack_unpack", with_shared(lua, shared, msgpack::unpack)?),
+        ("msgpack_unpack_one", with_shared(lua, shared, msgpack::unpack_one)?),
+        ("msgpack_unpack_limit", with_shared(lua, shared, msgpack::unpack_limit)?),
+        ("struct_pack", with_shared(lua, shared, structs::pack)?),
+        ("struct_unpack", with_shared(lua, shared, structs::unpack)?),
+        ("struct_size", with_shared(lua, shared, structs::size)?),
         ("log", lua.create_function(log)?),
         ("clock", lua.create_function(|_, ()| Ok(processor_time().as_secs_f64()))?),
         ("sha1hex", with_shared(lua, shared, sha1hex)?),

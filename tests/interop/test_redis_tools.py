@@ -176,3 +176,18 @@ def test_the_docs_list_what_we_lack_of_the_version_that_we_claim(ostia, redis_se
     table = page.split("## What is missing")[1].split("\n## ")[0]
     rows = "\n".join(line for line in table.splitlines() if line.startswith("|"))
     assert set(re.findall(r"`(.+?)`", rows)) == missing
+
+
+def test_each_command_that_is_out_of_scope_says_so(ostia, redis_server):
+    groups = {"stream": "streams", "geo": "geospatial indexes", "hyperloglog": "HyperLogLog"}
+    groups |= {"module": "modules", "hash": "the expiry of hash fields", "scripting": "functions"}
+    parts = {name: groups.get(docs["group"]) for name, docs in command_docs(redis_server).items()}
+    parts |= {"ACL": "ACLs", "MODULE": "modules", "JSON.SET": "modules", "FT._LIST": "modules"}
+    ours, client = command_docs(ostia), connect(ostia)
+    refused = [name for name in parts if parts[name] and name not in ours and " " not in name]
+    assert len(refused) > 60
+    for name in refused:
+        error = f"^unknown command '{name}', as ostia does not support {parts[name]}$"
+        with pytest.raises(redis.ResponseError, match=error):
+            client.execute_command(name, "word")
+    assert client.ping()

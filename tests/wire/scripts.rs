@@ -109,6 +109,8 @@ fn scripts_reach_nothing_outside_and_leave_nothing_behind() {
         "rawset(_G, 'left', 1)",
         "rawset(redis, 'call', 1)",
         "string.left = 1",
+        "struct.pack = 1",
+        "cmsgpack.pack = 1",
         "table.insert(math, 1)",
         "setmetatable(_G, nil)",
         "getmetatable('').__index.left = 1",
@@ -155,6 +157,21 @@ fn library_functions_answer_as_in_redis() {
 }
 
 #[test]
+fn a_shebang_decides_whether_a_script_may_write() {
+    let server = TestServer::start();
+    let mut client = server.connect();
+    let cases = [
+        ("EVAL", "#!lua flags=no-writes", "ERR Write commands are not allowed from read-only scripts"),
+        ("EVAL_RO", "#!lua", "ERR Can not execute a script with write flag"),
+        ("EVAL", "#!lua flags=writes", "ERR Unexpected flag in script shebang: writes"),
+    ];
+    for (command, shebang, error) in cases {
+        assert_refused(client.call(&[command, &format!("{shebang}\nreturn redis.call('incr', 'n')"), "0"]), error);
+    }
+    assert_eq!(client.eval("#!lua\nreturn redis.call('incr', 'n')", &[]), Resp::Int(1));
+}
+
+#[test]
 fn garbage_of_large_strings_is_collected_before_it_reaches_the_memory_limit() {
     let server = TestServer::start();
     let script = "local kept, large = {}, ('x'):rep(2e6) for i = 1, 5000 do kept[i] = {} end \
@@ -184,6 +201,10 @@ fn oversized_things_are_errors() {
         "local t = {} t[1] = t return t".into(),
         "local t = {} t[1] = t return cjson.encode(t)".into(),
         "return cjson.decode(('['):rep(100000))".into(),
+        "return cmsgpack.unpack(('\\145'):rep(100000))".into(),
+        "return cmsgpack.unpack(('\\144'):rep(100000))".into(),
+        "return struct.unpack(('c'):rep(9000), ('x'):rep(9000))".into(),
+        format!("#!lua {}\nreturn 1", "flags= ".repeat(10_000)),
         "return ('a'):rep(1000):find(('a?'):rep(1000))".into(),
         "local function f() return f() + 1 end f()".into(),
         "local function f() return (('a'):gsub('a', f)) end f()".into(),
@@ -230,6 +251,11 @@ fn a_script_that_breaks_a_limit_ends_and_frees_its_locks() {
         ("local t = {} while true do pcall(function() t[#t + 1] = {('x'):rep(99) .. #t} end) end", EITHER),
         ("local t = {} for i = 1, 60 do t = {t, t} end return cjson.encode(t)", EITHER),
         ("local t = {} for i = 1, 60 do t = {t, t} end return t", EITHER),
+        ("local t = {} for i = 1, 9 do t[i] = t end return pcall(cmsgpack.pack, t)", EITHER),
+        ("local s, t = ('x'):rep(1e6), {} for i = 1, 99 do t[i] = s end return pcall(cmsgpack.pack, t)", EITHER),
+        ("return pcall(cmsgpack.unpack, ('\\144'):rep(5e6))", EITHER),
+        ("local s, t = ('x'):rep(1e6), {} for i = 1, 99 do t[i] = s end struct.pack(('s'):rep(99), unpack(t))", EITHER),
+        ("local format = ('x'):rep(2e6) while true do struct.size(format) end", TIME),
     ];
     std::thread::scope(|scope| {
         for (script, error) in cases {

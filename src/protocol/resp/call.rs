@@ -5,10 +5,10 @@ use std::time::Instant;
 
 use smallvec::SmallVec;
 
-use super::Resp;
 use super::error::{self, Error, ErrorKind, Outcome, quoted};
 use super::lookup::{self, Command, KeySpec, Role};
 use super::reply::Reply;
+use super::{Resp, out_of_scope};
 use crate::command::{Context, Keys, Refusal, number, string};
 use crate::instance::{Client, CommandCounter, Counter};
 use crate::protocol::driver::Flow;
@@ -316,6 +316,9 @@ fn subcommand(parent: &Command, word: &[u8]) -> Outcome<&'static Command> {
 
 #[cold]
 fn unknown_command(args: Args) -> Error {
+    if let Some(reason) = out_of_scope::reason(args[0]) {
+        return format!("ERR unknown command '{}'{reason}", quoted(args[0])).into();
+    }
     let mut shown = String::new();
     for arg in &args[1..] {
         let Some(room @ 1..) = 128_usize.checked_sub(shown.len()) else { break };

@@ -1,9 +1,10 @@
 //! What the command table says of a command, and how a name finds its row.
 
 use super::call::{Args, Call};
+use super::commands::scripts;
 use super::error::Outcome;
 use super::table::COMMANDS;
-use crate::command::number;
+use crate::command::{Context, number};
 use crate::instance::TRACKED_COMMANDS;
 
 pub(super) type Handler = fn(&mut Call, Args) -> Outcome;
@@ -108,6 +109,11 @@ impl Command {
     /// Whether it may change a key by itself, which `EXEC` does not.
     pub(super) fn may_write(&self) -> bool {
         self.role == Role::Write || matches!(self.name, "eval" | "evalsha" | "delprefix")
+    }
+
+    /// As [`Self::may_write`], but heeds a script's `no-writes`. `word` is the one after the name.
+    pub(super) fn may_write_given(&self, word: &[u8], cx: &Context) -> bool {
+        self.may_write() && !scripts::declares_no_writes(self, word, cx)
     }
 
     pub fn is_subcommand(&self) -> bool {

@@ -9,15 +9,18 @@ mod error;
 mod inline;
 mod limits;
 mod lookup;
+mod out_of_scope;
 mod parse;
 mod reply;
 mod script_result;
+mod shebang;
 mod table;
 mod transaction;
 
 pub use crate::REDIS_VERSION;
 pub use error::{Error, Outcome};
 pub use lookup::{Command, KeySpec, find};
+pub use out_of_scope::part_with;
 pub use parse::{Request, parse};
 pub use reply::Reply;
 pub use table::COMMANDS;
@@ -133,10 +136,11 @@ impl Resp {
 }
 
 impl Pausable for Resp {
-    fn is_held(&self, request: &Request, held: Held) -> bool {
+    fn is_held(&self, request: &Request, held: Held, cx: &Context) -> bool {
         let named = |name: Option<&[u8]>, word: Option<&[u8]>| {
             let command = find(name?)?;
-            word.and_then(|word| command.subcommand(word)).or(Some(command))
+            let command = word.and_then(|word| command.subcommand(word)).unwrap_or(command);
+            Some((command.name, command.may_write_given(word.unwrap_or_default(), cx)))
         };
         let command = match *request {
             Request::Set { .. } => return true,
@@ -145,12 +149,12 @@ impl Pausable for Resp {
                 .and_then(|words| named(words.first().map(Vec::as_slice), words.get(1).map(Vec::as_slice))),
             _ => None,
         };
-        match command.map(|command| command.name) {
+        match command.map(|(name, _)| name) {
             // Unlike Redis, which leaves no way to end a pause of all requests.
             Some("client|pause" | "client|unpause") => false,
             _ if held == Held::All => true,
-            Some("exec") => self.transaction.as_ref().is_some_and(|transaction| transaction.may_write()),
-            _ => command.is_some_and(Command::may_write),
+            Some("exec") => self.transaction.as_ref().is_some_and(|transaction| transaction.may_write(cx)),
+            _ => command.is_some_and(|(_, may_write)| may_write),
         }
     }
 }

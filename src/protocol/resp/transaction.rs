@@ -52,8 +52,11 @@ impl Transaction {
         ((self.stage != Stage::Watching).then_some(self.queue.len()), self.watches.len())
     }
 
-    pub fn may_write(&self) -> bool {
-        self.queue.iter().any(|(command, _)| command.may_write())
+    pub fn may_write(&self, cx: &Context) -> bool {
+        let starts = std::iter::once(0).chain(self.queue.iter().map(|&(_, end)| end));
+        self.queue.iter().zip(starts).any(|(&(command, end), start)| {
+            command.may_write_given(Bulks(&self.words[start..end]).nth(1).unwrap_or_default(), cx)
+        })
     }
 
     fn try_for_each_queued<'a>(&'a self, mut visit: impl FnMut(&'static Command, &[&'a [u8]]) -> Outcome) -> Outcome {

@@ -8,10 +8,11 @@ use std::time::Duration;
 use super::keys::is_flush_mode;
 use crate::command::Context;
 use crate::instance::Client;
-use crate::protocol::resp::Resp;
 use crate::protocol::resp::call::{Args, Call, integer, resolve};
 use crate::protocol::resp::error::{Error, ErrorKind, Outcome, REPLY_TOO_LARGE, REPLY_TOO_LARGE_LINE};
 use crate::protocol::resp::lookup::{Command, KeySpec, Role, find};
+use crate::protocol::resp::shebang::{self, Flags};
+use crate::protocol::resp::{Resp, out_of_scope};
 use crate::replies::Replies;
 use crate::script::{Failure, Host, Invocation, Library, Script, Sha};
 use crate::store::{ClassUsage, Key, Scope};
@@ -28,31 +29,69 @@ fn library<'s>(cx: &Context<'s>) -> Outcome<&'s Library> {
 }
 
 pub fn eval(call: &mut Call, args: Args) -> Outcome {
-    run(call, args, Script::load, false)
+    run(call, args, compile, false)
 }
 
 pub fn eval_ro(call: &mut Call, args: Args) -> Outcome {
-    run(call, args, Script::load, true)
+    run(call, args, compile, true)
 }
 
 pub fn evalsha(call: &mut Call, args: Args) -> Outcome {
-    run(call, args, Script::find, false)
+    run(call, args, recall, false)
 }
 
 pub fn evalsha_ro(call: &mut Call, args: Args) -> Outcome {
-    run(call, args, Script::find, true)
+    run(call, args, recall, true)
 }
 
-type Fetch = fn(&[u8], &Library) -> Result<Script, String>;
+type Fetch = fn(&[u8], &Library) -> Outcome<(Script, Option<Flags>)>;
+
+fn compile(source: &[u8], library: &Library) -> Outcome<(Script, Option<Flags>)> {
+    // A script with a bad shebang must not reach the library.
+    let flags = shebang::flags(source)?;
+    Ok((Script::load(source, library)?, flags))
+}
+
+fn recall(name: &[u8], library: &Library) -> Outcome<(Script, Option<Flags>)> {
+    let script = Script::find(name, library)?;
+    let flags = shebang::flags(script.source())?;
+    Ok((script, flags))
+}
+
+/// Whether a request runs a script that has declared that it does not write. `script` is the word after the name.
+pub fn declares_no_writes(command: &Command, script: &[u8], cx: &Context) -> bool {
+    let declares = |source: &[u8]| matches!(shebang::flags(source), Ok(Some(Flags { no_writes: true, .. })));
+    match command.name {
+        "eval" => declares(script),
+        "evalsha" => Sha::parse(script).and_then(|sha| cx.instance.scripts.source(sha)).is_some_and(|it| declares(&it)),
+        _ => false,
+    }
+}
+
+/// Refuses a script, before it starts, if what it has declared cannot be done here and now.
+fn admit(flags: Flags, read_only: bool, cx: &mut Context) -> Outcome {
+    if flags.no_writes {
+        return Ok(());
+    }
+    if read_only {
+        return Err("ERR Can not execute a script with write flag using *_ro command.".into());
+    }
+    if !flags.allow_oom {
+        cx.require_room()?;
+    }
+    Ok(())
+}
 
 fn run(call: &mut Call, args: Args, fetch: Fetch, read_only: bool) -> Outcome {
     let library = library(call.cx)?;
     let count = usize::try_from(integer(args[2])?).map_err(|_| "ERR Number of keys can't be negative")?;
     let (declared, values) =
         args[3..].split_at_checked(count).ok_or("ERR Number of keys can't be greater than number of args")?;
-    let (keys, script) = (call.keys_among(args), fetch(args[1], library)?);
+    let (keys, (script, flags)) = (call.keys_among(args), fetch(args[1], library)?);
     let invocation = Invocation { keys: declared, args: values, time_limit: call.cx.instance.script_time_limit() };
     call.transaction(Scope::keys(&keys), |call| {
+        flags.map_or(Ok(()), |flags| admit(flags, read_only, call.cx))?;
+        let read_only = read_only || flags.is_some_and(|flags| flags.no_writes);
         // A script's SELECT does not outlast it.
         let (state, first_key) = (Resp { db: call.state.db, ..Resp::default() }, keys.first().copied());
         let (client, replied) = (call.client, call.out.bytes.len());
@@ -128,7 +167,10 @@ impl Host for ScriptHost<'_, '_> {
 
 /// The command that a script's words name, if it may call that.
 fn permit(words: Args, read_only: bool) -> Outcome<&'static Command> {
-    let named = find(words[0]).ok_or("ERR Unknown Redis command called from script")?;
+    let unknown = || {
+        format!("ERR Unknown Redis command called from script{}", out_of_scope::reason(words[0]).unwrap_or_default())
+    };
+    let named = find(words[0]).ok_or_else(unknown)?;
     if !named.accepts(words.len()) {
         return Err("ERR Wrong number of args calling Redis command from script".into());
     }
@@ -141,7 +183,7 @@ fn permit(words: Args, read_only: bool) -> Outcome<&'static Command> {
 }
 
 pub fn load(call: &mut Call, args: Args) -> Outcome {
-    call.out.bulk(Script::load(args[2], library(call.cx)?)?.sha.as_bytes());
+    call.out.bulk(compile(args[2], library(call.cx)?)?.0.sha.as_bytes());
     Ok(())
 }
 
