@@ -29,6 +29,11 @@ def redis_server(start):
     return start(programs.redis())
 
 
+@pytest.fixture
+def valkey(start):
+    return start(programs.redis(program="valkey-server"))
+
+
 @pytest.fixture(params=["ostia", "memcached"])
 def like_memcached(request):
     """ostia, then memcached itself, which proves that the test expects the right things."""
@@ -38,6 +43,12 @@ def like_memcached(request):
 @pytest.fixture(params=["ostia", "redis_server"])
 def like_redis(request):
     """ostia, then Redis itself, which proves that the test expects the right things."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["ostia", "valkey"])
+def like_valkey(request):
+    """ostia, then Valkey, which proves that the test expects the right things."""
     return request.getfixturevalue(request.param)
 
 
