@@ -8,6 +8,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::Refusal;
+use super::blocking::Serving;
 use super::deferred::Deferred;
 use super::parking::Parking;
 use crate::clock::{Deadline, Now};
@@ -29,6 +30,7 @@ pub struct Context<'s> {
     pub(super) counts: KeyCounts,
     pub(super) sampler: Sampler<'s>,
     pub(super) parking: Parking,
+    pub(super) serving: Serving,
     /// What takes back the running transaction's effects outside the store.
     compensations: Vec<Compensation>,
     pub(super) deferred: Deferred,
@@ -73,6 +75,7 @@ impl<'s> Context<'s> {
             counts: KeyCounts::default(),
             sampler,
             parking: Parking::new(Arc::clone(&state.mailbox)),
+            serving: Serving::default(),
             compensations: Vec::new(),
             deferred: Deferred::default(),
             state,
@@ -302,7 +305,7 @@ impl<F: Fn(&mut KeyCounts)> Mark<F> {
             self.rewind(cx, out);
         }
         if cx.worker.has_changes() {
-            cx.sample_changes();
+            cx.follow_changes();
         }
         result
     }

@@ -54,6 +54,12 @@ impl Float {
         self.0.is_finite()
     }
 
+    /// Rounded up, and into range.
+    pub fn thousandths(self) -> i64 {
+        let scaled = (self.0 * X87DoubleExtended::from_u128(1000).value).value;
+        scaled.to_i128_r(64, Round::TowardPositive, &mut false).value as i64
+    }
+
     /// `None` if the sum is not finite.
     pub fn checked_add(self, other: Self) -> Option<Self> {
         Some(Self((self.0 + other.0).value)).filter(|sum| sum.is_finite())

@@ -5,6 +5,7 @@
 pub mod algebra;
 pub mod bitfield;
 pub mod bits;
+pub mod blocking;
 pub mod collection;
 mod context;
 pub mod counters;

@@ -5,7 +5,7 @@
 //! so it checks again for what it waits for.
 
 use std::any::Any;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Weak};
 
 use super::Context;
@@ -33,12 +33,14 @@ pub struct Parking {
     awaiting_room: Vec<ConnectionId>,
     /// By the connection's slot, so that those which have gone cannot pile up.
     alarms: BTreeMap<usize, (ConnectionId, Deadline)>,
+    /// The same slots, in the order in which they are due.
+    due: BTreeSet<(Deadline, usize)>,
 }
 
 impl Parking {
     pub fn new(mailbox: Arc<Mailbox>) -> Self {
-        let (connection, awaiting_room, alarms) = Default::default();
-        Self { mailbox, connection, continuation: None, awaiting_room, alarms }
+        let (connection, awaiting_room, alarms, due) = Default::default();
+        Self { mailbox, connection, continuation: None, awaiting_room, alarms, due }
     }
 
     fn handle(&self, connection: ConnectionId) -> WakeHandle {
@@ -79,24 +81,40 @@ impl Context<'_> {
         self.parking.handle(self.parking.connection)
     }
 
-    /// Has a connection of this loop woken on the first tick after the deadline.
+    /// Has a connection of this loop woken at the deadline, in place of any earlier alarm of its own.
     pub fn wake_at(&mut self, connection: ConnectionId, deadline: Deadline) {
-        self.parking.alarms.insert(connection.slot, (connection, deadline));
+        let Parking { alarms, due, .. } = &mut self.parking;
+        if let Some((_, old)) = alarms.remove(&connection.slot) {
+            due.remove(&(old, connection.slot));
+        }
+        if deadline != Deadline::NEVER {
+            alarms.insert(connection.slot, (connection, deadline));
+            due.insert((deadline, connection.slot));
+        }
     }
 
-    pub(super) fn wake_if_due(&mut self) {
-        let (now, Parking { alarms, mailbox, .. }) = (self.now(), &mut self.parking);
-        let before = alarms.len();
-        alarms.retain(|_, &mut (connection, deadline)| {
-            let is_due = now.has_reached(deadline);
-            if is_due {
-                mailbox.leave(Message::Wake(connection));
-            }
-            !is_due
-        });
-        if alarms.len() < before {
+    /// When to call [`Self::wake_if_due`].
+    #[inline]
+    pub fn next_alarm(&self) -> Deadline {
+        self.parking.due.first().map_or(Deadline::NEVER, |&(deadline, _)| deadline)
+    }
+
+    pub fn wake_if_due(&mut self) {
+        let (now, Parking { alarms, due, mailbox, .. }) = (self.now(), &mut self.parking);
+        let before = due.len();
+        while let Some(&(_, slot)) = due.first().filter(|&&(deadline, _)| now.has_reached(deadline)) {
+            due.pop_first();
+            mailbox.leave(Message::Wake(alarms.remove(&slot).expect("each alarm is in both").0));
+        }
+        if due.len() < before {
             mailbox.wake();
         }
+    }
+
+    /// Whether the running request has run before, and has left a continuation that it must be let collect.
+    #[inline]
+    pub fn is_resuming(&self) -> bool {
+        self.parking.continuation.is_some()
     }
 
     /// Calls `start` on the request's first run. Gives its result once every loop has since ended a turn and read its

@@ -36,7 +36,7 @@ pub fn delete_step(cx: &mut Context, prefix: &[u8]) -> Result<Option<usize>, Ref
             walk.deleted +=
                 usize::from(Worker::with_key(&mut cx.worker, &key, |worker| worker.remove(&key)) == Ok(true));
         }
-        cx.sample_changes();
+        cx.follow_changes();
         if walk.cursor == 0 {
             return Ok(Some(walk.deleted));
         }

@@ -101,15 +101,20 @@ impl Context<'_> {
         }
     }
 
+    /// Gives the store's events to the sampler, and to the clients that are blocked on their keys.
     #[cold]
-    pub(super) fn sample_changes(&mut self) {
+    pub(super) fn follow_changes(&mut self) {
         for change in self.worker.take_changes() {
             match (change.cause, change.after) {
+                _ if change.is_awaited => self.serving.keys.push_back(change.key),
                 // The models evict and expire for themselves, and hear of a flush once.
                 (Cause::Evicted | Cause::Expired | Cause::Flushed, _) => {}
                 (_, Some(footprint)) => self.sampler.add_event(change.key, Event::Write(shape(footprint))),
                 (_, None) => self.sampler.add_event(change.key, Event::Delete),
             }
+        }
+        if !self.serving.keys.is_empty() {
+            self.serve_lines();
         }
     }
 

@@ -10,6 +10,7 @@ impl Context<'_> {
         self.worker.tick();
         self.tick_samples();
         self.wake_if_due();
+        self.end_abandoned_watches();
         if let Some(snapshots) = self.instance.snapshots.as_ref().filter(|_| self.loop_number == 0) {
             snapshots.tick(&self.instance.store, self.now());
         }
@@ -26,7 +27,7 @@ impl Context<'_> {
             }
         }
         left = left.max(self.worker.upkeep_step(self.loop_number, self.instance.loops.len()));
-        self.sample_changes();
+        self.follow_changes();
         self.wake_if_room_is_made();
         left
     }

@@ -97,6 +97,11 @@ impl Client {
         self.is_paused.load(Relaxed) || self.block.load(Relaxed) != NOT_BLOCKED
     }
 
+    /// Asks the kernel, for a loop other than the client's own.
+    pub fn has_hung_up(&self) -> bool {
+        crate::sys::socket::has_hung_up(self.fd)
+    }
+
     pub fn begin_block(&self) {
         self.block.store(BLOCKED, Relaxed);
     }
@@ -159,6 +164,10 @@ impl Clients {
 
     pub fn remove(&self, number: usize) {
         self.all().remove(number);
+    }
+
+    pub fn get(&self, connection: ConnectionId) -> Option<Arc<Client>> {
+        self.all().get(connection.slot).filter(|client| client.connection() == connection).cloned()
     }
 
     pub fn count_blocked(&self) -> usize {

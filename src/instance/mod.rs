@@ -10,6 +10,7 @@ mod pause;
 mod reply_budget;
 mod resources;
 pub mod settings;
+mod waiters;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
@@ -23,6 +24,7 @@ pub use counters::{CommandCounter, Counter, Counters, KeyCounts, Peak, TRACKED_C
 pub use pause::{Held, Pause};
 pub use reply_budget::{ReplyBudget, ReplyState, ReplyTerms};
 pub use resources::Resources;
+pub use waiters::{Answer, Line, Stage, Waiter, Waiters};
 
 use crate::clock::Clock;
 use crate::config::Config;
@@ -65,6 +67,7 @@ pub struct Instance {
     pub config: Config,
     live: settings::Live,
     pub pause: Pause,
+    pub waiters: Arc<Waiters>,
     pub store: Store,
     pub clock: Arc<Clock>,
     pub insight: Insight,
@@ -102,6 +105,7 @@ impl Instance {
         Self {
             live: settings::Live::new(&config),
             pause: Pause::default(),
+            waiters: Arc::default(),
             insight,
             store,
             snapshots: config.snapshot.clone().map(|settings| Snapshots::new(settings, clock.now())),

@@ -318,6 +318,8 @@ impl Connection {
     pub fn end_turn(&mut self, buffers: &mut Buffers, tight: bool) -> Next {
         self.output.release(&mut buffers.outputs, tight);
         let oversized = tight || self.input.capacity() > BUFFER_BYTES && self.session.needed() < BUFFER_BYTES;
+        // A blocked request may keep its input for hours.
+        let oversized = oversized || self.status == Status::Parked && self.session.client.is_blocked();
         if self.input.is_empty() || oversized && self.input.len() < self.input.capacity() / 4 {
             buffers.trim_input(&mut self.input);
         }

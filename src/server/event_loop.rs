@@ -129,7 +129,7 @@ impl<'s> EventLoop<'s> {
         } else if self.budget.is_past_ceiling() {
             Duration::from_millis(URGENT_REVIEW_MS)
         } else {
-            Duration::from_millis(self.next_tick_ms.saturating_sub(self.now_ms))
+            Duration::from_millis(self.next_tick_ms.min(self.cx.next_alarm().0).saturating_sub(self.now_ms))
         }
     }
 
@@ -153,6 +153,9 @@ impl<'s> EventLoop<'s> {
         if self.acceptor.backlog == Backlog::Waiting {
             self.acceptor.accept(self.number, self.cx.instance, self.control, self.waiter.registry());
             has_mail = true;
+        }
+        if self.now_ms >= self.cx.next_alarm().0 {
+            self.cx.wake_if_due();
         }
         if has_mail {
             self.read_mail();

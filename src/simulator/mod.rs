@@ -10,6 +10,7 @@ mod frontier;
 mod history;
 mod limit;
 mod model;
+mod queues;
 mod reply;
 mod request;
 mod run;

@@ -132,7 +132,8 @@ impl Request {
 
     /// Any other request takes effect in the turn in which it is answered, however often it was put off.
     pub fn spans_turns(&self) -> bool {
-        self.is_multi_get() || matches!(self, Self::Ballast { .. } | Self::Save)
+        let blocks = matches!(self, Self::Redis(Words(words)) if words[0].starts_with(b"B"));
+        blocks || self.is_multi_get() || matches!(self, Self::Ballast { .. } | Self::Save)
     }
 
     pub fn is_plain_read(&self) -> bool {

@@ -97,9 +97,10 @@ impl<'s> Loop<'s> {
     }
 
     pub fn connect(&mut self) -> Connection {
-        let client = Client { slot: self.is_parked.len() as u32, ..Client::default() };
+        let client = Arc::new(Client { slot: self.is_parked.len() as u32, fd: -1, ..Client::default() });
         self.is_parked.push(false);
-        Connection(Session::new(Speaks::Any, Arc::new(client)))
+        self.server.instance.loops[self.number].clients.add(Arc::clone(&client));
+        Connection(Session::new(Speaks::Any, client))
     }
 
     pub fn close(&mut self, connection: Connection) {

@@ -47,10 +47,11 @@ macro_rules! words {
 }
 
 /// The kinds of batch, with their usual weights.
-const KINDS: [(Protocol, u32, Draw); 25] = [
+const KINDS: [(Protocol, u32, Draw); 26] = [
     (Protocol::Resp, 40, |w, to| w.several(|w| Request::Redis(w.string_command(to)))),
     (Protocol::Resp, 20, |w, to| w.several(|w| Request::Redis(w.key_command(to)))),
     (Protocol::Resp, 20, |w, _| w.several(|w| Request::Redis(w.collection_command()))),
+    (Protocol::Resp, 10, |w, _| vec![Request::Redis(w.blocking_command())]),
     (Protocol::Resp, 25, |w, _| w.hot_reads(|key| Request::redis(&format!("GET {key}")))),
     (Protocol::Resp, 30, |w, _| w.several(|w| Request::redis(&format!("MGET {}", w.twins().join(" "))))),
     (Protocol::Resp, 20, |w, to| vec![w.write_twins(to)]),
@@ -303,6 +304,16 @@ impl Workload {
             14 => words!("HGET {hash} f{first}"),
             15 => words!("HLEN {hash}"),
             _ => words!("HGETALL {hash}"),
+        }
+    }
+
+    fn blocking_command(&mut self) -> Words {
+        let (list, secs) = (self.key_of(&LISTS), self.pick(&[0.005, 0.05, 0.5]));
+        let other = self.other_key(list, |w| w.key_of(&LISTS));
+        match self.rng.u32(..3) {
+            0 => words!("BLPOP {list} {secs}"),
+            1 => words!("BRPOP {list} {other} {secs}"),
+            _ => words!("BLMOVE {list} {other} LEFT RIGHT {secs}"),
         }
     }
 

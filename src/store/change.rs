@@ -40,6 +40,8 @@ pub struct Change {
     pub cause: Cause,
     /// What the key holds once the command is over.
     pub after: Option<Footprint>,
+    /// It tells of a write for which clients are blocked, and is no part of the sample.
+    pub is_awaited: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -60,6 +62,7 @@ impl Footprint {
 pub struct Watch {
     key: KeyId,
     changes: u64,
+    is_waiter: bool,
 }
 
 impl Watch {
@@ -73,6 +76,8 @@ impl Watch {
 struct Watched {
     changes: u64,
     watchers: usize,
+    /// How many of those are blocked until it is written.
+    waiters: usize,
 }
 
 /// The watched keys of one shard. Two keys with one id could only make a transaction retry. Ids are seeded hashes
@@ -89,15 +94,21 @@ impl Watches {
         self.0.keys().copied()
     }
 
-    pub fn add(&mut self, key: KeyId) -> Watch {
+    pub fn add(&mut self, key: KeyId, is_waiter: bool) -> Watch {
         let watched = self.0.entry(key).or_default();
         watched.watchers += 1;
-        Watch { key, changes: watched.changes }
+        watched.waiters += usize::from(is_waiter);
+        Watch { key, changes: watched.changes, is_waiter }
+    }
+
+    pub fn is_awaited(&self, key: KeyId) -> bool {
+        self.0.get(&key).is_some_and(|watched| watched.waiters > 0)
     }
 
     pub fn remove(&mut self, watch: Watch) {
         let watched = self.0.get_mut(&watch.key).expect("a watch keeps its record");
         watched.watchers -= 1;
+        watched.waiters -= usize::from(watch.is_waiter);
         if watched.watchers == 0 {
             self.0.remove(&watch.key);
         }

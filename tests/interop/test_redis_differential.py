@@ -10,6 +10,7 @@ OSTIA_DIFFERENTIAL_SEEDS sets how many seeds to run.
 import os
 import random
 import re
+import select
 import time
 
 import pytest
@@ -159,11 +160,17 @@ class Peer:
         self.queued = []
         self.ask("HELLO", protocol)
 
-    def ask(self, *words):
+    def send(self, *words):
         words = [str(word).encode("latin-1") for word in words]
         bulks = b"".join(b"$%d\r\n%b\r\n" % (len(word), word) for word in words)
         self.socket.sendall(b"*%d\r\n%b" % (len(words), bulks))
+
+    def ask(self, *words):
+        self.send(*words)
         return self.read()
+
+    def has_reply(self):
+        return bool(select.select([self.socket], [], [], 0)[0])
 
     def read(self):
         """A reply as its type's marker and its contents."""

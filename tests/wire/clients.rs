@@ -15,7 +15,7 @@ use crate::support::{Client, TestServer};
 /// Longer than any test.
 const PAUSE: &str = "CLIENT PAUSE 900000";
 
-fn id(client: &mut Client) -> i64 {
+pub fn id(client: &mut Client) -> i64 {
     let Resp::Int(id) = client.run("CLIENT ID") else { panic!("no id") };
     id
 }
@@ -25,14 +25,14 @@ fn address(client: &Client) -> String {
 }
 
 /// The fields of a connection's line in the list. There are none if it is not listed.
-fn listed(operator: &mut Client, client: &Client) -> HashMap<String, String> {
+pub fn listed(operator: &mut Client, client: &Client) -> HashMap<String, String> {
     let list = operator.run("CLIENT LIST").text();
     let line = list.lines().find(|line| line.contains(&format!(" addr={} ", address(client))));
     let fields = line.into_iter().flat_map(|line| line.split(' ')).map(|field| field.split_once('=').unwrap());
     fields.map(|(name, value)| (name.into(), value.into())).collect()
 }
 
-fn await_blocked(server: &TestServer, count: usize) {
+pub fn await_blocked(server: &TestServer, count: usize) {
     let loops = &server.running.instance().loops;
     eventually(|| loops.iter().map(|state| state.clients.count_blocked()).sum::<usize>() == count);
 }

@@ -5,6 +5,7 @@ mod support;
 mod admin;
 mod atomicity;
 mod binary;
+mod blocking;
 mod check;
 mod clients;
 mod collections_model;

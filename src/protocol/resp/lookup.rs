@@ -55,7 +55,7 @@ pub enum KeySpec {
         last: i8,
         step: u8,
     },
-    /// The third word counts the keys that follow it. It may reach any other too.
+    /// The third word counts the keys that follow it. A script may reach any other too.
     Counted,
     /// The second word counts the pairs of a key and a value that follow it.
     CountedPairs,

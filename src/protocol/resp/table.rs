@@ -1,7 +1,7 @@
 //! Every command. Dispatch, arity, locking, `COMMAND` and the manual's list all come from these rows.
 
 use super::commands::{
-    bits, clients, config, connection, expiry, hashes, info, introspect, keys, latency, lcs, lists, operator,
+    bits, blocking, clients, config, connection, expiry, hashes, info, introspect, keys, latency, lcs, lists, operator,
     replication, saving, scan, scripts, sets, sorted_ranges, sorted_sets, strings,
 };
 use super::lookup::Role::{Alone, Control, Plain, Read, Session, Write};
@@ -17,6 +17,7 @@ const ONE_AND_LISTED: KeySpec = KeySpec::Listed { count: 2 };
 const ONE: KeySpec = KeySpec::At { first: 1, last: 1, step: 1 };
 const TWO: KeySpec = KeySpec::At { first: 1, last: 2, step: 1 };
 const ALL: KeySpec = KeySpec::At { first: 1, last: -1, step: 1 };
+const ALL_BUT_LAST: KeySpec = KeySpec::At { first: 1, last: -2, step: 1 };
 const PAIRS: KeySpec = KeySpec::At { first: 1, last: -1, step: 2 };
 const SECOND: KeySpec = KeySpec::At { first: 2, last: 2, step: 1 };
 const FROM_SECOND: KeySpec = KeySpec::At { first: 2, last: -1, step: 1 };
@@ -92,6 +93,11 @@ pub static COMMANDS: &[Command] = &numbered([
     row("list", "lpos", -3, Read, ONE, lists::lpos, "Finds the indices of a value. Takes RANK, COUNT and MAXLEN."),
     row("list", "lmove", 5, Write, TWO, lists::lmove, "Moves an element from an end of one list to an end of another."),
     row("list", "rpoplpush", 3, Write, TWO, lists::rpoplpush, "Moves the tail of one list to the head of another."),
+    unscoped(row("list", "blpop", -3, Write, ALL_BUT_LAST, blocking::blpop, "Pops the head of the first of several lists that has elements, or waits for one.")),
+    unscoped(row("list", "brpop", -3, Write, ALL_BUT_LAST, blocking::brpop, "Pops the tail of the first of several lists that has elements, or waits for one.")),
+    row("list", "blmpop", -5, Write, COUNTED, blocking::blmpop, "The same as LMPOP, but waits for an element."),
+    unscoped(row("list", "blmove", 6, Write, TWO, blocking::blmove, "The same as LMOVE, but waits for an element.")),
+    unscoped(row("list", "brpoplpush", 4, Write, TWO, blocking::brpoplpush, "The same as RPOPLPUSH, but waits for an element.")),
 
     row("hash", "hset", -4, Write, ONE, hashes::hset, "Sets fields and counts the new ones."),
     row("hash", "hsetnx", 4, Write, ONE, hashes::hsetnx, "Sets a field if it is missing."),
@@ -154,6 +160,9 @@ pub static COMMANDS: &[Command] = &numbered([
     row("sorted-set", "zpopmin", -2, Write, ONE, sorted_ranges::zpopmin, "Removes and returns the members with the lowest scores."),
     row("sorted-set", "zpopmax", -2, Write, ONE, sorted_ranges::zpopmax, "Removes and returns the members with the highest scores."),
     row("sorted-set", "zmpop", -4, Write, LISTED, sorted_ranges::zmpop, "Pops from the first of several sorted sets that exists. Takes COUNT."),
+    unscoped(row("sorted-set", "bzpopmin", -3, Write, ALL_BUT_LAST, blocking::bzpopmin, "Pops the lowest member of the first of several sorted sets that exists, or waits for one.")),
+    unscoped(row("sorted-set", "bzpopmax", -3, Write, ALL_BUT_LAST, blocking::bzpopmax, "Pops the highest member of the first of several sorted sets that exists, or waits for one.")),
+    row("sorted-set", "bzmpop", -5, Write, COUNTED, blocking::bzmpop, "The same as ZMPOP, but waits for a member."),
     row("sorted-set", "zunion", -3, Read, LISTED, sorted_sets::zunion, "Lists the members of any of the keys. Takes WEIGHTS, AGGREGATE and WITHSCORES."),
     row("sorted-set", "zinter", -3, Read, LISTED, sorted_sets::zinter, "Lists the members of all of the keys. Takes WEIGHTS, AGGREGATE and WITHSCORES."),
     row("sorted-set", "zdiff", -3, Read, LISTED, sorted_sets::zdiff, "Lists the members of the first key alone. Takes WITHSCORES."),
@@ -223,7 +232,7 @@ pub static COMMANDS: &[Command] = &numbered([
     row("connection", "client|info", 2, Session, NONE, clients::info, "Describes this connection."),
     row("connection", "client|list", -2, Session, NONE, clients::list, "Describes the connections of all protocols. Takes TYPE or ID."),
     row("connection", "client|kill", -3, Session, NONE, clients::kill, "Closes connections. Takes ID, ADDR, LADDR, USER, TYPE, MAXAGE and SKIPME."),
-    row("connection", "client|unblock", -3, Alone, NONE, clients::unblock, "Ends a connection's WAIT. Takes TIMEOUT or ERROR."),
+    row("connection", "client|unblock", -3, Alone, NONE, clients::unblock, "Ends a connection's blocking pop or WAIT. Takes TIMEOUT or ERROR."),
     row("connection", "client|pause", -3, Alone, NONE, clients::pause, "Holds the requests of all protocols for some milliseconds. Takes ALL or WRITE."),
     row("connection", "client|unpause", 2, Session, NONE, clients::unpause, "Ends a pause."),
     row("connection", "client|reply", 3, Alone, NONE, connection::reply, "Turns replies ON or OFF, or with SKIP drops the next."),

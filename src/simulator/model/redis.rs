@@ -25,6 +25,7 @@ impl Step<'_> {
         let words = command.slices();
         let outcome = match words[0] {
             [b'L', ..] | b"RPUSH" | b"RPOP" => self.list_command(&words, &command.0),
+            b"BLPOP" | b"BRPOP" | b"BLMOVE" => self.blocking_command(&command.0),
             [b'H', ..] => self.hash_command(&words, &command.0),
             _ => self.key_command(&words).unwrap_or_else(|| self.string_command(&words, &command.0)),
         };
@@ -196,6 +197,21 @@ impl Step<'_> {
         };
         self.set_list(name, list);
         Ok(reply)
+    }
+
+    /// It takes effect at one instant between its start and its reply. One that times out did so at its start.
+    fn blocking_command(&mut self, blobs: &[Blob]) -> Outcome {
+        let [name, words @ .., _] = blobs else { panic!("{blobs:?} has no timeout") };
+        let plain = Words(vec![Blob::new(name[1..].to_vec())]);
+        if **name == *b"BLMOVE" {
+            return Ok(self.redis(&plain.with(words.iter().cloned())));
+        }
+        for key in words {
+            if !self.list(key)?.is_empty() {
+                return Ok(Reply::Array(vec![Reply::Bulk(key.clone()), self.redis(&plain.with([key.clone()]))]));
+            }
+        }
+        Ok(Reply::Nil)
     }
 
     fn hash_command(&mut self, words: &[&[u8]], blobs: &[Blob]) -> Outcome {

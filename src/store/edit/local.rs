@@ -203,7 +203,7 @@ impl Local {
                 self.changes.dedup_by_key(|change| (change.key, change.cause));
                 self.changes.reserve(self.changes.len());
             }
-            self.changes.push(Change { key, cause, after: None });
+            self.changes.push(Change { key, cause, after: None, is_awaited: false });
         }
     }
 

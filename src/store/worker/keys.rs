@@ -5,7 +5,7 @@ use crate::clock::Deadline;
 use crate::store::change::Watch;
 use crate::store::edit::{Entry, NewItem};
 use crate::store::item::{Extent, Item, Kind, MAX_PAYLOAD_BYTES, SizeClass};
-use crate::store::key::Key;
+use crate::store::key::{Key, KeyId};
 use crate::store::memory::NoRoom;
 use crate::store::usage::Event;
 
@@ -167,9 +167,20 @@ impl Worker<'_> {
             // An item that has already expired goes now, so that its removal is not taken for a change.
             worker.entry(key);
             worker.publish_changes();
-            worker.held.shard(&worker.store.index, key.id.point()).edit_watches(|watches| watches.add(key.id))
+            worker.held.shard(&worker.store.index, key.id.point()).edit_watches(|watches| watches.add(key.id, false))
         };
         Self::with_key(self, key, watch).expect("watching writes nothing")
+    }
+
+    /// Starts a watch on a key of the scope. While it lasts, whoever writes the key gets an event that says so.
+    pub fn await_key(&mut self, key: KeyId) -> Watch {
+        self.held.shard(&self.store.index, key.point()).edit_watches(|watches| watches.add(key, true))
+    }
+
+    /// Whether a key of the scope has such a watch.
+    #[inline]
+    pub fn is_awaited(&mut self, key: KeyId) -> bool {
+        self.held.shard(&self.store.index, key.point()).watches().is_some_and(|watches| watches.is_awaited(key))
     }
 
     /// Whether the key has been left unchanged since the watch began. The scope has the watch's key.

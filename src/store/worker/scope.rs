@@ -10,7 +10,7 @@ use std::cell::Cell;
 use super::Worker;
 use super::room::Progress;
 use crate::clock::{Deadline, Now, Reader};
-use crate::store::change::{Change, Footprint};
+use crate::store::change::{Cause, Change, Footprint};
 use crate::store::edit::Local;
 use crate::store::gate::Exclusive;
 use crate::store::index::Locked;
@@ -334,6 +334,9 @@ fn deliver(shard: &mut Locked, local: &Local, at: usize, followed: &mut Vec<Chan
     let mut change = local.changes[at];
     if shard.watches().is_some() {
         shard.edit_watches(|watches| watches.on_change(&change));
+        if change.cause == Cause::Written && shard.watches().is_some_and(|watches| watches.is_awaited(change.key)) {
+            followed.push(Change { is_awaited: true, ..change });
+        }
     }
     if change.key.bits() & local.follow_mask == 0 && followed.len() < MAX_UNTAKEN_CHANGES {
         let item = shard.find_by_id(change.key, &local.shared.hasher).map(|bucket| shard.item(bucket));

@@ -144,6 +144,7 @@ pub fn getkeys(call: &mut Call, args: Args) -> Outcome {
     let keys = resolved.map_err(|_| "ERR Invalid number of arguments specified for command")?.keys;
     let first_counted = match keys {
         KeySpec::CountedPairs => Some(0),
+        KeySpec::Counted if named.group != "scripting" => Some(0),
         KeySpec::Listed { count } => Some(usize::from(count) - 1),
         _ => None,
     };

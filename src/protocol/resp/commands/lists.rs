@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::arguments::{multiple_pop, not_negative, pop_count, signed_count, zero_is_all};
+use crate::command::Context;
 use crate::command::collection::AfterWrite;
 use crate::command::list::{self, Added, End, IfMissing, Position, Steps};
 use crate::protocol::resp::call::{Args, Call, integer, is, keyword, optional};
@@ -12,7 +13,7 @@ use crate::store::Key;
 use crate::store::collection::{Element, List};
 
 const AFTER: AfterWrite = AfterWrite::DROP_EMPTY;
-const ENDS: &[(&str, End)] = &[("left", End::Head), ("right", End::Tail)];
+pub const ENDS: &[(&str, End)] = &[("left", End::Head), ("right", End::Tail)];
 
 pub fn lpush(call: &mut Call, args: Args) -> Outcome {
     push(call, args, End::Head, IfMissing::Create)
@@ -49,7 +50,7 @@ fn pop(call: &mut Call, args: Args, end: End) -> Outcome {
         return Err(call.arity_error());
     }
     match pop_count(&args[2..])? {
-        count if pop_from(call, &call.key(), (end, count), |_| {})? => {}
+        count if pop_from(call.cx, &call.key(), (end, count), &mut call.out, |_| {})? => {}
         Some(_) => call.out.null_array(),
         None => call.out.null(),
     }
@@ -63,7 +64,7 @@ pub fn lmpop(call: &mut Call, args: Args) -> Outcome {
             out.array(2);
             out.bulk(key.bytes);
         };
-        if pop_from(call, key, (end, Some(count)), name_key)? {
+        if pop_from(call.cx, key, (end, Some(count)), &mut call.out, name_key)? {
             return Ok(());
         }
     }
@@ -74,13 +75,14 @@ pub fn lmpop(call: &mut Call, args: Args) -> Outcome {
 /// Says whether the list has elements, and if so replies with `preface` and one of them, or an array of `count`.
 /// Elements that do not fit in the reply stay in the list.
 #[inline]
-fn pop_from(
-    call: &mut Call,
+pub fn pop_from(
+    cx: &mut Context,
     key: &Key,
     (end, count): (End, Option<usize>),
+    out: &mut Reply,
     preface: impl FnOnce(&mut Reply),
 ) -> Outcome<bool> {
-    let (out, mut sent) = (&mut call.out, None);
+    let mut sent = None;
     let send = |list: List, range: Range<usize>| {
         if list.is_empty() {
             return false;
@@ -95,7 +97,7 @@ fn pop_from(
         };
         sent.insert(outcome).is_ok()
     };
-    optional(list::pop(call.cx, key, (end, count.unwrap_or(1)), AFTER, send))?;
+    optional(list::pop(cx, key, (end, count.unwrap_or(1)), AFTER, send))?;
     Ok(sent.transpose()?.is_some())
 }
 
@@ -198,19 +200,23 @@ pub fn lpos(call: &mut Call, args: Args) -> Outcome {
 }
 
 pub fn lmove(call: &mut Call, args: Args) -> Outcome {
+    transfer(call.cx, [call.keys[0], call.keys[1]], ends(&args[3..])?, &mut call.out)
+}
+
+/// The ends that a move takes from and adds to.
+pub fn ends(words: Args) -> Outcome<[End; 2]> {
     let end = |word| keyword(word, ENDS).ok_or(SYNTAX);
-    transfer(call, [end(args[3])?, end(args[4])?])
+    Ok([end(words[0])?, end(words[1])?])
 }
 
 pub fn rpoplpush(call: &mut Call, _: Args) -> Outcome {
-    transfer(call, [End::Tail, End::Head])
+    transfer(call.cx, [call.keys[0], call.keys[1]], [End::Tail, End::Head], &mut call.out)
 }
 
-fn transfer(call: &mut Call, ends: [End; 2]) -> Outcome {
-    let keys = [call.keys[0], call.keys[1]];
+pub fn transfer(cx: &mut Context, keys: [Key; 2], ends: [End; 2], out: &mut Reply) -> Outcome {
     // An element that does not fit in the reply stays where it is.
-    if !list::transfer(call.cx, keys, ends, |value| call.out.stored(value))? {
-        call.out.null();
+    if !list::transfer(cx, keys, ends, |value| out.stored(value))? {
+        out.null();
     }
     Ok(())
 }

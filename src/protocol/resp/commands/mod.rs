@@ -2,6 +2,7 @@
 
 mod arguments;
 pub mod bits;
+pub mod blocking;
 pub mod clients;
 mod collection_scan;
 pub mod config;

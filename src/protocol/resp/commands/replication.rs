@@ -37,7 +37,7 @@ pub fn wait(call: &mut Call, args: Args) -> Outcome {
             return Ok(());
         }
         if client.end_block() == Some(Interruption::Error) {
-            return Err("UNBLOCKED client unblocked via CLIENT UNBLOCK".into());
+            return Err(super::blocking::UNBLOCKED);
         }
     }
     call.out.int(0);

@@ -11,6 +11,9 @@ use crate::score;
 use crate::store::Key;
 use crate::store::collection::Cut;
 
+/// Whether each is the end with the highest scores.
+pub const ENDS: &[(&str, bool)] = &[("min", false), ("max", true)];
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum By {
     Rank,
@@ -165,18 +168,20 @@ pub fn zpopmax(call: &mut Call, args: Args) -> Outcome {
 fn pop(call: &mut Call, args: Args, highest: bool) -> Outcome {
     let count = pop_count(&args[2..])?;
     let scores = if count.is_some() { Scores::shown_if(true, &call.out) } else { Scores::Flat };
-    if !pop_from(call.cx, &call.key(), (highest, count.unwrap_or(1)), scores, &mut call.out, |_| {})? {
+    let begin = |len, out: &mut Reply| scores.begin(len, out);
+    if !pop_from(call.cx, &call.key(), (highest, count.unwrap_or(1)), scores, &mut call.out, begin)? {
         call.out.array(0);
     }
     Ok(())
 }
 
 pub fn zmpop(call: &mut Call, args: Args) -> Outcome {
-    let wanted = multiple_pop(&args[1..], &[("min", false), ("max", true)])?;
+    let wanted = multiple_pop(&args[1..], ENDS)?;
     for key in call.keys {
-        let name_key = |out: &mut Reply| {
+        let name_key = |len, out: &mut Reply| {
             out.array(2);
             out.bulk(key.bytes);
+            out.array(len);
         };
         if pop_from(call.cx, key, wanted, Scores::Paired, &mut call.out, name_key)? {
             return Ok(());
@@ -186,20 +191,20 @@ pub fn zmpop(call: &mut Call, args: Args) -> Outcome {
     Ok(())
 }
 
-/// Says whether the key exists, and if so replies with `preface` and the members. They stay if they do not fit.
+/// Says whether the key exists, and if so replies with the members, after a `preface` that is told their number.
+/// They stay if they do not fit.
 #[inline]
-fn pop_from(
+pub fn pop_from(
     cx: &mut Context,
     key: &Key,
     (highest, count): (bool, usize),
     scores: Scores,
     out: &mut Reply,
-    preface: impl FnOnce(&mut Reply),
+    preface: impl FnOnce(usize, &mut Reply),
 ) -> Outcome<bool> {
     let selection = Selection { is_reversed: highest, take: count, ..Selection::of(Bounds::Ranks(0, -1)) };
     let popped = sorted_set::remove_range(cx, key, &selection, |set, ranks| {
-        preface(out);
-        scores.begin(ranks.len(), out);
+        preface(ranks.len(), out);
         selection.visit(set, ranks, |scored| scores.write(scored, out))
     });
     Ok(optional(popped)?.transpose()?.is_some())
