@@ -156,7 +156,7 @@ pub struct Driving {
     /// Poll for replies without sleeping, so that the server never pays for waking the generator
     #[arg(long)]
     pub busy_poll: bool,
-    /// Give up when the server is silent for this long
+    /// Give up when the server is silent, or cannot be reached again, for this long
     #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = seconds)]
     pub timeout: Duration,
 }

@@ -26,6 +26,9 @@ pub struct Options {
     prefill: bool,
     #[command(flatten)]
     driving: Driving,
+    /// End the load when a connection breaks, instead of opening it again
+    #[arg(long, help_heading = "Generator")]
+    no_reconnect: bool,
     #[command(flatten)]
     output: Output,
 }
@@ -49,7 +52,7 @@ struct Output {
     #[arg(short, long)]
     quiet: bool,
     /// memtier_benchmark's switches for what is always so here.
-    #[arg(long = "hide-histogram", alias = "distinct-client-seed", hide = true)]
+    #[arg(long = "hide-histogram", aliases = ["distinct-client-seed", "cluster-mode"], hide = true)]
     _always_so: bool,
 }
 
@@ -73,6 +76,7 @@ pub fn run(options: &Options) -> Result<()> {
         }
     };
     let mut run = Run::connect(&plan, endpoint, *driving)?;
+    run.reconnects = !options.no_reconnect;
     let abandoned = run.abandoned.clone();
     process::on_interrupt(move |_| abandoned.store(true, Ordering::Relaxed))?;
     let outcome = run.send(tick(&plan), progress)?;

@@ -3,6 +3,7 @@
 //! Replies may arrive cut anywhere. They are read where they lie: only an unfinished small
 //! element is copied, and the middle of a large value is skipped as it passes.
 
+use std::fmt::Display;
 use std::mem;
 
 use anyhow::{Result, bail, ensure};
@@ -13,7 +14,7 @@ use crate::protocol::Protocol;
 use crate::protocol::reply::{self, Element, Kind, Stop};
 use crate::workload::Plan;
 use crate::workload::catalog::Answer;
-use crate::workload::template::{DIGITS, Digits, is_value_of};
+use crate::workload::template::{DIGITS, Digits, decimal, is_value_of};
 
 /// A value at least this long is not kept while the rest of it arrives.
 const LARGE_VALUE: usize = 1024;
@@ -21,7 +22,14 @@ const LARGE_VALUE: usize = 1024;
 #[derive(Clone, Copy)]
 pub struct Request {
     pub operation: usize,
+    /// Set to 0 once it has been redirected.
     pub replies: usize,
+}
+
+impl Request {
+    pub fn was_redirected(&self) -> bool {
+        self.replies == 0
+    }
 }
 
 /// How far the oldest unanswered request's reply has come.
@@ -33,6 +41,7 @@ struct Progress {
     first_key: usize,
     next_key: usize,
     faulty: bool,
+    is_redirected: bool,
 }
 
 /// The rest of a large value whose start has been checked.
@@ -52,7 +61,12 @@ pub struct Batch {
     /// Under set-on-miss, the keys that the next batch must set, and get. They outlive `clear`.
     pub missed: Vec<Digits>,
     pub deferred: Vec<u32>,
+    /// The operations and keys that a cluster has redirected, for the next batch to repeat, and the last node named.
+    pub redirected: Vec<(usize, u32)>,
+    pub redirect: Option<String>,
     answered: usize,
+    /// How many of those were errors or redirections.
+    failed: usize,
     progress: Progress,
     passing: Option<Passing>,
     unfinished: Vec<u8>,
@@ -63,18 +77,40 @@ impl Batch {
         self.answered
     }
 
+    pub fn failed(&self) -> usize {
+        self.failed
+    }
+
     pub fn is_answered(&self) -> bool {
         self.answered == self.requests.len()
     }
 
     pub fn has_sequel(&self) -> bool {
-        !self.missed.is_empty() || !self.deferred.is_empty()
+        !self.missed.is_empty() || !self.deferred.is_empty() || !self.redirected.is_empty()
+    }
+
+    pub fn take_sequel_of(&mut self, part: &mut Self) {
+        self.missed.append(&mut part.missed);
+        self.redirected.append(&mut part.redirected);
+        self.redirect = part.redirect.take().or(self.redirect.take());
+    }
+
+    /// Counts the unanswered requests as errors, and forgets any part of a reply.
+    pub fn give_up(&mut self, why: &dyn Display, stats: &mut Stats) {
+        for request in &self.requests[self.answered..] {
+            stats.tallies[request.operation].requests += 1;
+            stats.tallies[request.operation].errors += 1;
+            stats.first_error.get_or_insert_with(|| format!("no reply: {why}"));
+            self.failed += 1;
+        }
+        (self.answered, self.passing) = (self.requests.len(), None);
+        self.unfinished.clear();
     }
 
     pub fn clear(&mut self) {
         self.requests.clear();
         self.keys.clear();
-        self.answered = 0;
+        (self.answered, self.failed) = (0, 0);
         self.progress = Progress::default();
     }
 
@@ -240,17 +276,40 @@ impl Batch {
                 self.miss(request, plan, stats);
             }
         }
-        let tally = &mut stats.tallies[request.operation];
-        tally.requests += 1;
-        tally.errors += u64::from(self.progress.faulty);
+        if self.progress.faulty {
+            self.finish_faulty(request, stats);
+        } else {
+            stats.tallies[request.operation].requests += 1;
+        }
         self.answered += 1;
-        self.progress = Progress { owed: 0, first_key: keys_end, next_key: keys_end, faulty: false };
+        self.progress = Progress { first_key: keys_end, next_key: keys_end, ..Progress::default() };
+    }
+
+    /// A request that was redirected is counted when it has been repeated.
+    #[cold]
+    fn finish_faulty(&mut self, request: Request, stats: &mut Stats) {
+        self.failed += 1;
+        if self.progress.is_redirected {
+            self.redirected.push((request.operation, decimal(&self.keys[self.progress.first_key]) as u32));
+            self.requests[self.answered].replies = 0;
+            stats.redirections += 1;
+        } else {
+            stats.tallies[request.operation].requests += 1;
+            stats.tallies[request.operation].errors += 1;
+        }
     }
 
     #[cold]
     fn fault(&mut self, what: &str, bytes: &[u8], stats: &mut Stats) {
         self.progress.faulty = true;
-        stats.first_error.get_or_insert_with(|| format!("{what}: {}", quote(bytes)));
+        if let Some(place) = bytes.strip_prefix(b"-MOVED ") {
+            self.progress.is_redirected = true;
+            self.redirect = String::from_utf8_lossy(place).split_whitespace().last().map(String::from);
+        }
+        // A transaction that was redirected ends with an error.
+        if !self.progress.is_redirected {
+            stats.first_error.get_or_insert_with(|| format!("{what}: {}", quote(bytes)));
+        }
     }
 }
 

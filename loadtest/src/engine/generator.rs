@@ -23,6 +23,9 @@ impl<'a> Generator<'a> {
     /// Starts `batch` afresh with `count` drawn requests.
     pub fn fill(&mut self, batch: &mut Batch, count: usize, output: &mut Vec<u8>) {
         batch.clear();
+        while let Some((operation, key)) = batch.redirected.pop() {
+            self.push(batch, operation, key, output);
+        }
         if let Some(refill) = self.plan.refill {
             return self.fill_after_misses(batch, refill, count, output);
         }

@@ -1,7 +1,9 @@
 //! Runs a plan: opens the connections, starts the threads and adds up what they count.
 
 mod batch;
+mod cluster;
 mod generator;
+mod links;
 pub mod stats;
 #[cfg(test)]
 mod tests;
@@ -23,8 +25,10 @@ use crate::net::{self, Connection, Transport};
 use crate::options::{Driving, Endpoint, Io, Load};
 use crate::sys::ring::Ring;
 use crate::workload::{self, Plan};
+use cluster::SlotMap;
+use links::Links;
 use stats::{Stats, Tally};
-use worker::{Assignment, Finish, Report};
+use worker::{Assignment, Finish, Report, Worker};
 
 /// The tick of a load whose timeline nobody reads.
 pub const QUIET_TICK: Duration = Duration::from_secs(1);
@@ -51,6 +55,8 @@ pub struct Outcome {
     pub cpu: Duration,
     pub busy: Duration,
     pub unsent: u64,
+    /// The longest time for which a thread wanted replies and no request succeeded.
+    pub longest_gap: Duration,
 }
 
 impl Outcome {
@@ -66,7 +72,11 @@ impl Outcome {
 pub struct Run<'a> {
     plan: &'a Plan,
     driving: Driving,
-    connections: Vec<Connection>,
+    endpoint: Endpoint,
+    /// By thread.
+    links: Vec<Links>,
+    /// Whether a connection that breaks is opened again. If not, that ends the load.
+    pub reconnects: bool,
     /// Setting this ends the load early, with the counts so far.
     pub abandoned: Arc<AtomicBool>,
 }
@@ -74,21 +84,24 @@ pub struct Run<'a> {
 impl<'a> Run<'a> {
     pub fn connect(plan: &'a Plan, endpoint: &Endpoint, driving: Driving) -> Result<Self> {
         let count = plan.threads * plan.clients_per_thread;
-        let connections = net::connect(endpoint, plan.protocol, plan.setup.as_deref(), count, driving.timeout)?;
-        Ok(Self { plan, driving, connections, abandoned: Arc::default() })
+        let mut all = net::connect(endpoint, plan.protocol, plan.setup.as_deref(), count, driving.timeout)?.into_iter();
+        let share = |_| Links { connections: all.by_ref().take(plan.clients_per_thread).collect(), map: None };
+        let (endpoint, links) = (endpoint.clone(), (0..plan.threads).map(share).collect());
+        Ok(Self { plan, driving, endpoint, links, reconnects: false, abandoned: Arc::default() })
     }
 
     /// Sends the load, once, and calls `progress` after each whole tick.
     pub fn send(&mut self, tick: Duration, progress: impl FnMut(&Sample)) -> Result<Outcome> {
-        let (plan, driving) = (self.plan, self.driving);
+        let (plan, driving, endpoint, reconnects) = (self.plan, self.driving, &self.endpoint, self.reconnects);
         let (abandoned, start, ready) = (&*self.abandoned, &OnceLock::new(), &Barrier::new(plan.threads));
         let (ticks, reports) = mpsc::channel();
         thread::scope(|scope| {
-            let shares = self.connections.chunks_mut(plan.clients_per_thread).enumerate();
-            let spawn = move |(thread, connections)| {
-                let assignment = Assignment { plan, driving, thread, tick, ticks: ticks.clone(), start, abandoned };
+            let shares = self.links.iter_mut().enumerate();
+            let spawn = move |(thread, links)| {
+                let ticks = ticks.clone();
+                let assignment = Assignment { plan, endpoint, driving, reconnects, thread, tick, ticks, start, abandoned };
                 scope.spawn(move || {
-                    serve(connections, &assignment, ready).inspect_err(|_| abandoned.store(true, Ordering::Relaxed))
+                    serve(links, &assignment, ready).inspect_err(|_| abandoned.store(true, Ordering::Relaxed))
                 })
             };
             let threads: Vec<_> = shares.map(spawn).collect();
@@ -101,6 +114,7 @@ impl<'a> Run<'a> {
                 outcome.cpu += finish.cpu;
                 outcome.busy += finish.busy;
                 outcome.unsent += finish.unsent;
+                outcome.longest_gap = outcome.longest_gap.max(finish.longest_gap);
             }
             Ok(outcome)
         })
@@ -161,30 +175,44 @@ fn collect(
     (total, timeline)
 }
 
-/// Chooses the transport for one thread's connections, and runs its loop once all threads are ready.
-fn serve(connections: &mut [Connection], assignment: &Assignment, ready: &Barrier) -> Result<Finish> {
-    let sessions = connections.iter_mut().filter_map(|connection| connection.tls.take());
-    let sessions: Vec<_> = sessions.map(|session| *session).collect();
-    let sockets: Vec<_> = connections.iter().map(|connection| &connection.socket).collect();
+/// Runs one thread's loop once all threads are ready, with a new transport after each mending of its connections.
+fn serve(links: &mut Links, assignment: &Assignment, ready: &Barrier) -> Result<Finish> {
     let wants_ring = match assignment.driving.io {
         // Polling with larger batches is the one case in which plain calls drive a server faster, by up to 5%.
         Io::Auto => assignment.plan.has_tiny_batches || !assignment.driving.busy_poll,
         chosen => chosen == Io::Uring,
     };
-    let ring = wants_ring.then(|| Ring::new(&sockets));
-    // Nothing above returns early, which would leave the others waiting.
-    ready.wait();
-    match ring {
-        Some(Ok(ring)) => serve_over(ring, sessions, assignment),
-        Some(Err(error)) if assignment.driving.io == Io::Uring => Err(error).context("io_uring is not available"),
-        _ => serve_over(Epoll::new(&sockets)?, sessions, assignment),
+    let mut resumed = None;
+    loop {
+        let halves = links.connections.iter_mut().map(|Connection { socket, tls }| (&*socket, tls.as_deref_mut()));
+        let (sockets, sessions): (Vec<_>, Vec<_>) = halves.unzip();
+        let (sessions, map) = (sessions.into_iter().flatten().collect(), links.map.as_ref());
+        let ring = wants_ring.then(|| Ring::new(&sockets));
+        let mut worker = resumed.take().map_or_else(
+            || {
+                // Nothing above returns early, which would leave the others waiting.
+                ready.wait();
+                Worker::new(assignment)
+            },
+            Ok,
+        )?;
+        match ring {
+            Some(Ok(ring)) => serve_over(&mut worker, ring, sessions, map),
+            Some(Err(error)) if assignment.driving.io == Io::Uring => Err(error).context("io_uring is not available"),
+            _ => serve_over(&mut worker, Epoll::new(&sockets)?, sessions, map),
+        }?;
+        if !worker.mend(links)? {
+            return worker.finish();
+        }
+        resumed = Some(worker);
     }
 }
 
-fn serve_over(transport: impl Transport, sessions: Vec<ClientConnection>, assignment: &Assignment) -> Result<Finish> {
-    if sessions.is_empty() {
-        worker::run(transport, assignment)
-    } else {
-        worker::run(Encrypted::new(transport, sessions), assignment)
-    }
+fn serve_over(
+    worker: &mut Worker,
+    transport: impl Transport,
+    sessions: Vec<&mut ClientConnection>,
+    map: Option<&SlotMap>,
+) -> Result<()> {
+    if sessions.is_empty() { worker.run(transport, map) } else { worker.run(Encrypted::new(transport, sessions), map) }
 }

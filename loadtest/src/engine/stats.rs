@@ -57,6 +57,9 @@ pub struct Stats {
     pub tallies: Vec<Tally>,
     pub bytes_sent: u64,
     pub bytes_received: u64,
+    pub broken_connections: u64,
+    /// The requests that a cluster's node sent on to another.
+    pub redirections: u64,
     pub first_error: Option<String>,
 }
 
@@ -69,6 +72,8 @@ impl Stats {
         self.tallies.iter_mut().zip(&other.tallies).for_each(|(ours, theirs)| ours.add(theirs));
         self.bytes_sent += other.bytes_sent;
         self.bytes_received += other.bytes_received;
+        self.broken_connections += other.broken_connections;
+        self.redirections += other.redirections;
         self.first_error = self.first_error.take().or_else(|| other.first_error.clone());
     }
 

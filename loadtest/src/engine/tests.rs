@@ -17,12 +17,15 @@ enum Flaw {
     /// Sleeps before its first answer to a get.
     Stalls(Duration),
     HangsUp,
+    /// Hangs up at the first get of any connection, and is slow to greet the next one.
+    Restarts(Duration),
 }
 
 #[derive(Clone, Default)]
 struct Cache {
     items: Arc<Mutex<HashMap<String, Vec<u8>>>>,
     flaw: Flaw,
+    has_restarted: Arc<AtomicBool>,
     tls: Option<Arc<ServerConfig>>,
 }
 
@@ -51,7 +54,12 @@ impl Cache {
             stream.read_line(&mut line)?;
             let mut reply = Vec::new();
             match line.split_whitespace().collect::<Vec<_>>()[..] {
-                ["version"] => reply.extend(b"VERSION 1\r\n"),
+                ["version"] => {
+                    if let (Flaw::Restarts(time), true) = (self.flaw, self.has_restarted.load(Ordering::Relaxed)) {
+                        thread::sleep(time);
+                    }
+                    reply.extend(b"VERSION 1\r\n")
+                }
                 ["set", key, _, _, len] => {
                     let mut block = vec![0; len.parse::<usize>().unwrap() + 2];
                     stream.read_exact(&mut block)?;
@@ -62,7 +70,8 @@ impl Cache {
                     match std::mem::take(&mut self.flaw) {
                         Flaw::None => {}
                         Flaw::Stalls(time) => thread::sleep(time),
-                        Flaw::HangsUp => return Ok(()),
+                        Flaw::Restarts(_) if self.has_restarted.swap(true, Ordering::Relaxed) => {}
+                        Flaw::HangsUp | Flaw::Restarts(_) => return Ok(()),
                     }
                     let items = self.items.lock().unwrap();
                     for (key, block) in keys.iter().filter_map(|&key| items.get_key_value(key)) {
@@ -184,6 +193,23 @@ fn a_server_that_stops_answering_ends_the_load() {
             }
             let error = run.send(Duration::from_millis(20), |_| {}).err().unwrap();
             assert!(error.to_string().contains(reason), "{io:?}: {error}");
+        }
+    }
+}
+
+#[test]
+fn a_broken_connection_costs_its_own_requests_and_is_opened_again() {
+    const AWAY: Duration = Duration::from_millis(100);
+    for io in transports() {
+        for options in ["--pipeline 4", "--rate 100000"] {
+            let endpoint = Cache { flaw: Flaw::Restarts(AWAY), ..Cache::default() }.listen();
+            let plan = Plan::new(&Load::from_words(&format!("-w get -c 3 -n 4000 {options}")).unwrap()).unwrap();
+            let mut run = Run { reconnects: true, ..Run::connect(&plan, &endpoint, driving(io)).unwrap() };
+            let outcome = run.send(Duration::from_millis(20), |_| {}).unwrap();
+            let lost = plan.depth as u64;
+            assert_eq!(counts(&outcome), [12_000, 0, 12_000 - lost, lost], "{options} on {io:?}");
+            assert_eq!(outcome.stats.broken_connections, 1);
+            assert!(outcome.longest_gap >= AWAY, "{:?}", outcome.longest_gap);
         }
     }
 }

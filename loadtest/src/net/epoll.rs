@@ -8,7 +8,7 @@ use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 use socket2::Socket;
 
-use super::{Transport, closed, uninterrupted};
+use super::{Broken, Transport, closed, uninterrupted};
 
 #[derive(Default)]
 struct Outbox {
@@ -69,7 +69,7 @@ impl Transport for Epoll<'_> {
 
     fn send(&mut self, connection: usize) -> io::Result<()> {
         let (outbox, socket) = (&mut self.outboxes[connection], self.sockets[connection]);
-        if outbox.flush(socket)? && !outbox.watched {
+        if outbox.flush(socket).map_err(|error| Broken::error(connection, error))? && !outbox.watched {
             outbox.watched = true;
             let both = Interest::READABLE | Interest::WRITABLE;
             self.poll.registry().reregister(&mut SourceFd(&socket.as_raw_fd()), Token(connection), both)?;
@@ -84,10 +84,9 @@ impl Transport for Epoll<'_> {
         }
         for event in &self.events {
             let Token(connection) = event.token();
-            if event.is_writable() {
-                self.outboxes[connection].flush(self.sockets[connection])?;
-            }
-            let hung_up = event.is_read_closed() || event.is_error();
+            // The read that follows reports a failure, so that no other connection's event is lost.
+            let has_failed = event.is_writable() && self.outboxes[connection].flush(self.sockets[connection]).is_err();
+            let hung_up = has_failed || event.is_read_closed() || event.is_error();
             if event.is_readable() || hung_up {
                 self.readable.push((connection, hung_up));
             }
@@ -101,9 +100,9 @@ impl Transport for Epoll<'_> {
         while let Some((connection, hung_up)) = self.readable.pop() {
             let mut socket = self.sockets[connection];
             let len = match uninterrupted(|| socket.read(&mut self.buffer)) {
-                Ok(0) => return Err(closed()),
+                Ok(0) => return Err(Broken::error(connection, closed())),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => continue,
-                read => read?,
+                read => read.map_err(|error| Broken::error(connection, error))?,
             };
             // A short read has drained the socket, which saves the read that would only say so.
             if len == self.buffer.len() || hung_up {

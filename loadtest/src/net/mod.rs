@@ -3,12 +3,13 @@
 pub mod epoll;
 pub mod tls;
 
+use std::fmt;
 use std::io::{self, Read, Write};
 use std::net::{TcpStream, ToSocketAddrs};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use rustls::ClientConnection;
 use socket2::Socket;
 
@@ -37,6 +38,32 @@ pub fn closed() -> io::Error {
     io::Error::new(io::ErrorKind::UnexpectedEof, "the server closed a connection")
 }
 
+/// An error of one connection, after which a transport goes on with the others.
+#[derive(Debug)]
+pub struct Broken {
+    connection: usize,
+    cause: io::Error,
+}
+
+impl Broken {
+    #[cold]
+    pub fn error(connection: usize, cause: io::Error) -> io::Error {
+        io::Error::new(cause.kind(), Self { connection, cause })
+    }
+
+    pub fn connection_of(error: &io::Error) -> Option<usize> {
+        error.get_ref()?.downcast_ref::<Self>().map(|broken| broken.connection)
+    }
+}
+
+impl fmt::Display for Broken {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        self.cause.fmt(out)
+    }
+}
+
+impl std::error::Error for Broken {}
+
 /// Repeats a call for as long as it is interrupted. That needs no signal handler: a socket with a
 /// timeout also reports it after a stop and continue, or when io_uring has work for the thread.
 pub fn uninterrupted<T>(mut call: impl FnMut() -> io::Result<T>) -> io::Result<T> {
@@ -54,6 +81,22 @@ pub struct Connection {
     pub tls: Option<Box<ClientConnection>>,
 }
 
+impl Connection {
+    fn ask(&mut self, protocol: Protocol, request: &[u8]) -> Result<Vec<u8>> {
+        match &mut self.tls {
+            Some(tls) => ask(&mut rustls::Stream::new(&mut **tls, &mut self.socket), protocol, request),
+            None => ask(&mut self.socket, protocol, request),
+        }
+    }
+}
+
+/// The value that answers a request, on a connection of its own.
+pub fn ask_once(endpoint: &Endpoint, protocol: Protocol, request: &[u8], timeout: Duration) -> Result<Vec<u8>> {
+    let mut connection = connect(endpoint, protocol, None, 1, timeout)?.remove(0);
+    connection.socket.set_nonblocking(false)?;
+    connection.ask(protocol, request)
+}
+
 /// Opens `count` connections. Each has had a reply, so the server has accepted it.
 pub fn connect(
     endpoint: &Endpoint,
@@ -67,16 +110,13 @@ pub fn connect(
     let ping = request::ping(protocol);
     let greeting = [login.as_deref(), Some(&ping), setup];
     let open = |_| {
-        let mut socket = uninterrupted(|| open_socket(endpoint, timeout))?;
-        let mut tls = tls.as_ref().map(tls::Connector::start).transpose()?;
+        let socket = uninterrupted(|| open_socket(endpoint, timeout))?;
+        let mut connection = Connection { socket, tls: tls.as_ref().map(tls::Connector::start).transpose()? };
         for request in greeting.into_iter().flatten() {
-            match &mut tls {
-                Some(tls) => ask(&mut rustls::Stream::new(&mut **tls, &mut socket), protocol, request)?,
-                None => ask(&mut socket, protocol, request)?,
-            }
+            connection.ask(protocol, request)?;
         }
-        socket.set_nonblocking(true)?;
-        Ok(Connection { socket, tls })
+        connection.socket.set_nonblocking(true)?;
+        Ok(connection)
     };
     (0..count).map(open).collect::<Result<_>>().with_context(|| match &endpoint.unix_socket {
         Some(path) => format!("cannot connect to {path:?}"),
@@ -102,33 +142,31 @@ fn open_socket(endpoint: &Endpoint, timeout: Duration) -> io::Result<Socket> {
     Ok(socket)
 }
 
-/// Sends a request whose reply is one element, which must not be a refusal.
-fn ask(stream: &mut (impl Read + Write), protocol: Protocol, request: &[u8]) -> Result<()> {
+/// Sends a request whose reply is one element, which must not be a refusal. Returns its value, if it has one.
+fn ask(stream: &mut (impl Read + Write), protocol: Protocol, request: &[u8]) -> Result<Vec<u8>> {
+    const LONGEST_REPLY: usize = 16 << 20;
     stream.write_all(request)?;
-    let mut input = [0; 1024];
-    let mut filled = 0;
+    let (mut input, mut piece) = (Vec::new(), [0; 4096]);
     loop {
-        filled += match uninterrupted(|| stream.read(&mut input[filled..])) {
+        match uninterrupted(|| stream.read(&mut piece)) {
             Ok(0) => return Err(closed().into()),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                 bail!("the server does not answer")
             }
-            read => read?,
-        };
-        let accepted = match reply::element(protocol, &input[..filled], None) {
-            Ok(element) if element.len() <= filled => {
-                matches!(element.kind, Kind::Status | Kind::Value)
+            read => input.extend_from_slice(&piece[..read?]),
+        }
+        match reply::element(protocol, &input, None) {
+            Ok(element) if (input.len() + 1..LONGEST_REPLY).contains(&element.len()) => {}
+            Err(Stop::Incomplete) => {}
+            Ok(element) if element.len() <= input.len() && matches!(element.kind, Kind::Status | Kind::Value) => {
+                return Ok(input[element.header_len..][..element.value_len].to_vec());
             }
-            Ok(_) | Err(Stop::Incomplete) if filled < input.len() => continue,
-            _ => false,
-        };
-        ensure!(
-            accepted,
-            "the server answered {}; check --protocol (now {}) and --authenticate",
-            quote(&input[..filled]),
-            protocol.name()
-        );
-        return Ok(());
+            _ => bail!(
+                "the server answered {}; check --protocol (now {}) and --authenticate",
+                quote(&input),
+                protocol.name()
+            ),
+        }
     }
 }
 
@@ -181,7 +219,7 @@ mod tests {
             let result = ask(&mut stream, Protocol::Text, b"version\r\n");
             assert_eq!(stream.request, b"version\r\n", "{reply:?}");
             match failure {
-                None => result.unwrap(),
+                None => assert_eq!(result.unwrap(), b""),
                 Some(reason) => assert!(result.unwrap_err().to_string().contains(reason), "{reply:?}"),
             }
         }

@@ -13,7 +13,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::{ClientConfig, ClientConnection, DigitallySignedStruct, RootCertStore, SignatureScheme};
 
-use super::{Transport, closed};
+use super::{Broken, Transport, closed};
 use crate::options::Endpoint;
 
 pub struct Connector {
@@ -78,30 +78,31 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
 }
 
 /// Carries plain bytes over `inner`, through one established session for each connection.
-pub struct Encrypted<T> {
+pub struct Encrypted<'a, T> {
     inner: T,
-    sessions: Vec<ClientConnection>,
-    outgoing: Vec<u8>,
+    sessions: Vec<&'a mut ClientConnection>,
+    /// By connection.
+    outgoing: Vec<Vec<u8>>,
     incoming: Vec<u8>,
 }
 
-impl<T> Encrypted<T> {
-    pub fn new(inner: T, sessions: Vec<ClientConnection>) -> Self {
-        Self { inner, sessions, outgoing: Vec::new(), incoming: Vec::new() }
+impl<'a, T> Encrypted<'a, T> {
+    pub fn new(inner: T, sessions: Vec<&'a mut ClientConnection>) -> Self {
+        Self { inner, outgoing: vec![Vec::new(); sessions.len()], sessions, incoming: Vec::new() }
     }
 }
 
-impl<T: Transport> Transport for Encrypted<T> {
+impl<T: Transport> Transport for Encrypted<'_, T> {
     const NAME: &'static str = T::NAME;
 
-    fn outbox(&mut self, _: usize) -> &mut Vec<u8> {
-        &mut self.outgoing
+    fn outbox(&mut self, connection: usize) -> &mut Vec<u8> {
+        &mut self.outgoing[connection]
     }
 
     fn send(&mut self, connection: usize) -> io::Result<()> {
         let session = &mut self.sessions[connection];
-        session.writer().write_all(&self.outgoing)?;
-        self.outgoing.clear();
+        session.writer().write_all(&self.outgoing[connection])?;
+        self.outgoing[connection].clear();
         while session.wants_write() {
             session.write_tls(self.inner.outbox(connection))?;
         }
@@ -124,7 +125,7 @@ impl<T: Transport> Transport for Encrypted<T> {
             let mut reader = session.reader();
             loop {
                 let plain = match reader.fill_buf() {
-                    Ok([]) => return Err(closed()),
+                    Ok([]) => return Err(Broken::error(connection, closed())),
                     Err(error) if error.kind() == ErrorKind::WouldBlock => break,
                     plain => plain?,
                 };

@@ -25,6 +25,9 @@ pub struct Summary<'a> {
     bytes_sent: u64,
     bytes_received: u64,
     unsent: u64,
+    broken_connections: u64,
+    redirections: u64,
+    longest_gap_ms: f64,
     generator_ns_per_request: f64,
     first_error: Option<&'a str>,
     timeline: &'a [Sample],
@@ -83,6 +86,9 @@ impl<'a> Summary<'a> {
             bytes_sent: stats.bytes_sent,
             bytes_received: stats.bytes_received,
             unsent: outcome.unsent,
+            broken_connections: stats.broken_connections,
+            redirections: stats.redirections,
+            longest_gap_ms: outcome.longest_gap.as_secs_f64() * 1e3,
             generator_ns_per_request: outcome.busy.as_nanos() as f64 / total.requests.max(1) as f64,
             total,
             first_error: stats.first_error.as_deref(),
@@ -113,6 +119,14 @@ impl<'a> Summary<'a> {
             format!("Sent {}B/s, received {}B/s.", per_second(self.bytes_sent), per_second(self.bytes_received)),
         ];
         remarks.extend(self.total.hit_percent.map(|percent| format!("Hit ratio {percent:.2}%.")));
+        let Self { broken_connections, redirections, longest_gap_ms, .. } = self;
+        remarks.push(format!(
+            "Errors {}, broken connections {broken_connections}, longest gap {longest_gap_ms:.1} ms.",
+            self.total.errors
+        ));
+        if *redirections > 0 {
+            remarks.push(format!("A cluster redirected {redirections} requests, which were repeated."));
+        }
         let busy = self.generator_ns_per_request * self.total.requests_per_second / 1e7 / *threads as f64;
         let cost = self.generator_ns_per_request;
         remarks.push(format!("Generator: {io}, threads {threads}, {cost:.0} ns a request, {busy:.0}% busy."));

@@ -15,7 +15,7 @@ use io_uring::types::{BufRingEntry, CancelBuilder, Fixed, SubmitArgs, Timespec};
 use io_uring::{IoUring, cqueue, opcode, squeue};
 use socket2::Socket;
 
-use crate::net::{Transport, closed, uninterrupted};
+use crate::net::{Broken, Transport, closed, uninterrupted};
 
 const BUFFERS: u16 = 128;
 /// Not a power of two, so that the buffers' first lines do not compete for one cache set.
@@ -173,14 +173,15 @@ impl Transport for Ring {
             };
             let connection = completion.user_data() as u32;
             let is_send = completion.user_data() & SEND != 0;
-            if !is_send && !cqueue::more(completion.flags()) {
+            let is_open = completion.result() > 0 || completion.result() == -libc::ENOBUFS;
+            if !is_send && is_open && !cqueue::more(completion.flags()) {
                 self.unarmed.push_back(connection);
             }
             let len = match completion.result() {
-                0 => return Err(closed()),
+                0 => return Err(Broken::error(connection as usize, closed())),
                 len @ 1.. => len as usize,
                 error if !is_send && -error == libc::ENOBUFS => continue,
-                error => return Err(io::Error::from_raw_os_error(-error)),
+                error => return Err(Broken::error(connection as usize, io::Error::from_raw_os_error(-error))),
             };
             if is_send {
                 self.outboxes[connection as usize].sent += len;
