@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use crate::auth::Passwords;
 use crate::certificates::Certificates;
+use crate::cluster::Cluster;
 use crate::insight::{Latency, SlowLog};
 use crate::routing::RoutingTable;
 use crate::store::{self, WhenFull};
@@ -59,6 +60,30 @@ impl Listen {
     pub fn loopback(port: u16) -> Self {
         Self { endpoint: Endpoint::Tcp((Ipv4Addr::LOCALHOST, port).into()), speaks: Speaks::Any, tls: false }
     }
+
+    pub fn port(&self) -> Option<u16> {
+        if let Endpoint::Tcp(address) = self.endpoint { Some(address.port()) } else { None }
+    }
+}
+
+/// A kind of key that an import from Redis may leave out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Skip {
+    Types,
+    Limits,
+    Memory,
+}
+
+impl Skip {
+    pub const ALL: [Self; 3] = [Self::Types, Self::Limits, Self::Memory];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Types => "types",
+            Self::Limits => "limits",
+            Self::Memory => "memory",
+        }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -95,6 +120,9 @@ pub struct Config {
     pub certificates: Option<Arc<Certificates>>,
     /// The servers that ROMA's clients shard over. Without it, this one names itself alone.
     pub nodes: Option<RoutingTable>,
+    /// The servers that Redis Cluster's clients shard over, if this is one of them.
+    pub cluster: Option<Box<Cluster>>,
+    pub import_skips: Vec<Skip>,
 }
 
 impl Default for Config {
@@ -124,6 +152,8 @@ impl Default for Config {
             passwords: None,
             certificates: None,
             nodes: None,
+            cluster: None,
+            import_skips: Vec::new(),
         }
     }
 }

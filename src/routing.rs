@@ -14,6 +14,7 @@ const DIGEST_BITS: u32 = 32;
 
 /// 1,024 virtual nodes. Changing this would move keys between the servers of every cluster.
 const DIVISION_BITS: u32 = 10;
+pub const VIRTUAL_NODES: u32 = 1 << DIVISION_BITS;
 
 /// A table, in each of the forms in which it is served.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -104,12 +105,12 @@ fn node_id(node: &str) -> Result<String, String> {
 
 /// Rendezvous hashing: each virtual node goes to the server that scores highest for it, so a new
 /// server takes its share from the others and nothing else moves.
-fn owners(ids: &[String]) -> Vec<usize> {
+pub fn owners(ids: &[String]) -> Vec<usize> {
     let owner = |virtual_node: u32| {
         let score = |&index: &usize| Sha1::from(format!("{} {virtual_node}", ids[index])).digest();
         (0..ids.len()).max_by_key(score).expect("there is a node")
     };
-    (0..1 << DIVISION_BITS).map(owner).collect()
+    (0..VIRTUAL_NODES).map(owner).collect()
 }
 
 #[cfg(test)]

@@ -113,7 +113,6 @@ fn features(findings: &mut Findings, info: &Stats, settings: &Stats) {
     let has_high_database = info.under("db").any(|(db, _)| db.parse().is_ok_and(|db: usize| db >= DATABASES));
     let has_events = settings.text("notify-keyspace-events").is_some_and(|events| events.contains(['K', 'E']));
     let features = [
-        (info.is("cluster_enabled", "1"), "cluster mode: clients or a proxy must shard over the servers"),
         (is_replicated, "replication"),
         (info.is("aof_enabled", "1"), "the append-only file: a crash loses the writes since the last save"),
         (has_events, "keyspace notifications"),
@@ -121,6 +120,10 @@ fn features(findings: &mut Findings, info: &Stats, settings: &Stats) {
         (has_high_database, "databases above 15"),
     ];
     features.into_iter().filter(|(is_used, _)| *is_used).for_each(|(_, feature)| findings.lack(feature));
+    if info.is("cluster_enabled", "1") {
+        findings.flag(format_args!("--cluster-nodes HOST:PORT,..."));
+        findings.note("ostia's cluster has a fixed map of slots: they do not migrate, and nodes do not fail over.");
+    }
 }
 
 fn network_flags(findings: &mut Findings, info: &Stats, settings: &Stats, has_passwords: bool) {

@@ -8,8 +8,9 @@ use std::path::PathBuf;
 use clap::{Arg, ArgAction, Args, Parser, Subcommand, ValueHint};
 
 use super::changeable::Changeable;
+use super::cluster::ClusterFlags;
 use super::values;
-use crate::config::{Speaks, Syscalls};
+use crate::config::{Skip, Speaks, Syscalls};
 use crate::routing::RoutingTable;
 
 /// A cache server for memcached, ROMA and Redis clients, on one port
@@ -103,6 +104,19 @@ pub struct Flags {
     #[arg(long, help_heading = "Memory", value_name = "SECONDS", requires = "memory_file")]
     #[arg(env = "OSTIA_SAVE_EVERY", value_parser = values::between(1, u64::from(u32::MAX)))]
     pub save_every: Option<u64>,
+
+    /// Start with the keys of this Redis dump.rdb
+    #[arg(long, help_heading = "Memory", value_name = "FILE")]
+    #[arg(env = "OSTIA_IMPORT_RDB", value_parser = values::path, value_hint = ValueHint::FilePath)]
+    pub import_rdb: Option<PathBuf>,
+
+    /// What an import may leave out: types, limits, memory
+    #[arg(long, help_heading = "Memory", value_name = "LIST", value_delimiter = ',')]
+    #[arg(env = "OSTIA_IMPORT_SKIP", value_parser = skip)]
+    pub import_skip: Vec<Skip>,
+
+    #[command(flatten)]
+    pub cluster: ClusterFlags,
 
     /// Require a login from this user:password file
     #[arg(short = 'Y', long, help_heading = "Access", value_name = "FILE")]
@@ -250,6 +264,10 @@ fn syscalls(value: &str) -> Result<Syscalls, &'static str> {
         "plain" => Ok(Syscalls::Plain),
         _ => Err("expected auto, uring or plain"),
     }
+}
+
+fn skip(value: &str) -> Result<Skip, &'static str> {
+    Skip::ALL.into_iter().find(|skip| skip.name() == value.trim()).ok_or("expected types, limits or memory")
 }
 
 fn no_udp(value: &str) -> Result<u16, String> {

@@ -2,6 +2,7 @@
 
 mod changeable;
 mod check;
+mod cluster;
 mod extended;
 mod flags;
 mod listen;

@@ -37,10 +37,12 @@ pub fn from_flags(flags: Flags) -> Result<Launch, String> {
         allow_scripts: !flags.no_scripts,
         allow_shutdown: flags.enable_shutdown,
         nodes: flags.nodes.clone(),
+        import_skips: flags.import_skip.clone(),
         passwords: flags.auth_file.as_deref().map(Passwords::load).transpose()?,
         certificates: tls_settings(&flags, &extended, &places)?.map(Certificates::load).transpose()?.map(Arc::new),
         ..Config::default()
     };
+    config.cluster = flags.cluster.cluster(&config.listen)?;
     for &(setting, value) in flags.changeable.0.iter().chain(&extended.settings) {
         (setting.configure)(&mut config, value);
     }
@@ -55,6 +57,7 @@ pub fn from_flags(flags: Flags) -> Result<Launch, String> {
     Ok(Launch {
         config,
         listens_by_default: flags.listen.is_empty() && flags.unix_socket.is_none(),
+        import: flags.import_rdb,
         metrics: flags.metrics,
         user: flags.user,
         daemon: flags.daemon,

@@ -42,7 +42,7 @@ pub struct Fields<'a> {
 
 impl<'a> Fields<'a> {
     #[inline]
-    fn new(item: Item<'a>) -> Self {
+    pub(super) fn new(item: Item<'a>) -> Self {
         Self { map: Map::new(item), has_date: item.kind() == Kind::Counters }
     }
 

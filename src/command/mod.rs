@@ -28,6 +28,7 @@ pub mod prefix;
 pub mod random;
 pub mod read;
 pub mod refresh;
+pub mod restore;
 mod sampling;
 pub mod set;
 pub mod sorted_set;

@@ -131,6 +131,11 @@ impl Instance {
         self.snapshots.as_ref().map_or(Ok(()), save)
     }
 
+    #[inline(always)]
+    pub fn is_cluster_node(&self) -> bool {
+        self.config.cluster.is_some()
+    }
+
     /// Whether the server was given a routing table, or has been asked for one.
     #[inline(always)]
     pub fn has_roma_clients(&self) -> bool {

@@ -1,5 +1,6 @@
 //! The life of the server's process, from the limits and the user to the signal that ends it.
 
+mod cluster;
 mod daemon;
 mod limits;
 pub mod logging;
@@ -24,6 +25,8 @@ pub struct Launch {
     pub config: Config,
     /// No address was given. memcached would listen on all of them, so the start-up line explains.
     pub listens_by_default: bool,
+    /// An RDB file to start from.
+    pub import: Option<PathBuf>,
     pub metrics: Option<SocketAddr>,
     pub user: Option<String>,
     pub daemon: bool,
@@ -67,7 +70,7 @@ pub fn run(mut launch: Launch) -> Result<(), String> {
     });
     let instance = Arc::clone(server.instance());
     let set_phase = |phase| metrics.iter().for_each(|metrics| metrics.set_phase(phase));
-    instance.load()?;
+    fill(&instance, launch.import)?;
     let served = serve(server, signals, || {
         set_phase(Phase::Ready);
         announce(&instance, launch.listens_by_default);
@@ -79,6 +82,20 @@ pub fn run(mut launch: Launch) -> Result<(), String> {
         (Err(not_served), Err(not_saved)) => Err(format!("{not_served}; {not_saved}")),
         (served, saved) => served.and(saved),
     }
+}
+
+/// Loads the saved file, or else the RDB file.
+fn fill(instance: &Instance, import: Option<PathBuf>) -> Result<(), String> {
+    let saved = instance.config.snapshot.as_ref().map(|settings| &settings.path).filter(|path| path.exists());
+    instance.load()?;
+    cluster::drop_moved_keys(instance)?;
+    match (import, saved) {
+        // The flag may stay in a unit file, and the old values must not come back with each restart.
+        (Some(path), Some(saved)) => log::info!("not importing {path:?}, since {saved:?} shows an earlier run"),
+        (Some(path), None) => crate::import::load_file(&path, instance)?,
+        (None, _) => {}
+    }
+    Ok(())
 }
 
 /// Starts the loops, calls `on_ready`, and returns once they have all ended.

@@ -80,7 +80,7 @@ impl Stream {
     }
 
     #[cold]
-    fn serve_stranger<P: Login>(
+    pub(super) fn serve_stranger<P: Login>(
         &mut self,
         protocol: &mut P,
         input: &[u8],

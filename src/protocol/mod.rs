@@ -3,6 +3,7 @@
 pub mod binary;
 mod detect;
 pub mod driver;
+mod keyless;
 pub mod login;
 pub mod meta;
 mod pause;
@@ -54,6 +55,9 @@ impl Session {
                 Ok(dialect) => self.dialect = dialect,
                 Err(status) => return Progress { consumed: 0, status },
             }
+            if let Dialect::Resp(resp) = &mut self.dialect {
+                resp.begin(cx);
+            }
             self.client.resp_version.store(if matches!(self.dialect, Dialect::Resp(_)) { 2 } else { 0 }, Relaxed);
         }
         let may_be_paused = cx.instance.pause.may_be_on() | self.client.is_paused.load(Relaxed);
@@ -63,6 +67,10 @@ impl Session {
         let (input, has_more) = (&input[..admitted], admitted < input.len());
         let (stream, client) = (&mut self.stream, &*self.client);
         let mut progress = cx.serving(client.connection(), &mut self.continuation, |cx| match &mut self.dialect {
+            Dialect::Text(text) if cx.instance.is_cluster_node() => stream.serve_keyless(text, input, cx, client, out),
+            Dialect::Binary if cx.instance.is_cluster_node() => {
+                stream.serve_keyless(&mut binary::Binary, input, cx, client, out)
+            }
             Dialect::Text(text) => stream.serve_guarded(text, input, cx, client, out),
             Dialect::Resp(resp) => stream.serve_guarded(resp, input, cx, client, out),
             Dialect::Binary => stream.serve_guarded(&mut binary::Binary, input, cx, client, out),

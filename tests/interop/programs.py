@@ -39,9 +39,9 @@ def free_port() -> int:
 
 
 @contextmanager
-def serving(command_for_port: Callable[[int], list]) -> Iterator[Server]:
+def serving(command_for_port: Callable[[int], list], port: int | None = None) -> Iterator[Server]:
     """Runs a server until the block ends. One that has died by then fails the test."""
-    port = free_port()
+    port = port or free_port()
     command = [str(word) for word in command_for_port(port)]
     with tempfile.TemporaryDirectory() as directory:
         log = Path(directory, "log")

@@ -64,7 +64,14 @@ impl SlotMap {
 
     /// Deals out the requests of `batch`, whose bytes are `wire`, to one part for each node. `send` is given each
     /// request's node and bytes.
-    pub fn split(&self, batch: &Batch, mut wire: &[u8], plan: &Plan, parts: &mut [Part], mut send: impl FnMut(usize, &[u8])) {
+    pub fn split(
+        &self,
+        batch: &Batch,
+        mut wire: &[u8],
+        plan: &Plan,
+        parts: &mut [Part],
+        mut send: impl FnMut(usize, &[u8]),
+    ) {
         for part in parts.iter_mut() {
             part.batch.clear();
             part.places.clear();

@@ -39,7 +39,8 @@ impl Links {
             unix_socket: None,
             ..seed.clone()
         };
-        let connect = |endpoint: &Endpoint, count| net::connect(endpoint, plan.protocol, plan.setup.as_deref(), count, timeout);
+        let connect =
+            |endpoint: &Endpoint, count| net::connect(endpoint, plan.protocol, plan.setup.as_deref(), count, timeout);
         // A node whose connection has broken may have left the cluster, so the map is fetched then too.
         let mut map = None;
         for node in damage.redirect.iter().chain(self.map.iter().flat_map(|map| &map.nodes)) {

@@ -99,7 +99,8 @@ impl<'a> Run<'a> {
             let shares = self.links.iter_mut().enumerate();
             let spawn = move |(thread, links)| {
                 let ticks = ticks.clone();
-                let assignment = Assignment { plan, endpoint, driving, reconnects, thread, tick, ticks, start, abandoned };
+                let assignment =
+                    Assignment { plan, endpoint, driving, reconnects, thread, tick, ticks, start, abandoned };
                 scope.spawn(move || {
                     serve(links, &assignment, ready).inspect_err(|_| abandoned.store(true, Ordering::Relaxed))
                 })

@@ -316,7 +316,8 @@ impl<'a> Worker<'a> {
         count: usize,
         now: u64,
     ) -> Result<()> {
-        let (client, connections) = (&mut self.clients[number], number * map.nodes.len()..(number + 1) * map.nodes.len());
+        let (client, connections) =
+            (&mut self.clients[number], number * map.nodes.len()..(number + 1) * map.nodes.len());
         self.wire.clear();
         self.generator.fill(&mut client.batch, count, &mut self.wire);
         self.stats.bytes_sent += self.wire.len() as u64;

@@ -84,6 +84,8 @@ pub enum Status {
     Invalid = 0x04,
     NotStored = 0x05,
     NotANumber = 0x06,
+    /// The protocol's own name for it is "the vbucket belongs to another server".
+    ClusterNode = 0x07,
     Forbidden = 0x20,
     Unknown = 0x81,
     NoRoom = 0x82,
@@ -99,6 +101,7 @@ impl Status {
             Self::Invalid => "Invalid arguments",
             Self::NotStored => "Not stored.",
             Self::NotANumber => "Non-numeric server-side value for incr or decr",
+            Self::ClusterNode => "Only Redis Cluster clients can use this node's keys",
             Self::Forbidden => "Auth failure.",
             Self::Unknown => "Unknown command",
             Self::NoRoom => "Out of memory",

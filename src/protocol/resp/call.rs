@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 use super::error::{self, Error, ErrorKind, Outcome, quoted};
 use super::lookup::{self, Command, KeySpec, Role};
 use super::reply::Reply;
+use super::slots;
 use super::{Resp, out_of_scope};
 use crate::command::{Context, Keys, Refusal, number, string};
 use crate::instance::{Client, CommandCounter, Counter};
@@ -54,7 +55,7 @@ impl<'c, 's> Call<'c, 's> {
     /// Answers a client's request, or queues it in the open transaction. `key` is its main key, if that is at hand.
     #[inline]
     pub fn dispatch(&mut self, named: Option<&'static Command>, args: Args, key: Option<&Key>) {
-        match resolve(named, args) {
+        match resolve(named, args).and_then(|command| self.route(command, args)) {
             Ok(command) if self.state.is_queueing() && command.role != Role::Control => self.queue(command, args),
             Ok(command) => _ = self.answer(command, |call| call.run_handler(args, key)),
             // A web page can make a browser post commands to a loopback port.
@@ -64,6 +65,11 @@ impl<'c, 's> Call<'c, 's> {
                 self.reject(named, error);
             }
         }
+    }
+
+    #[inline(always)]
+    fn route(&self, command: &'static Command, args: Args) -> Outcome<&'static Command> {
+        if self.state.is_routed { slots::admit(self.cx, command, args).map(|()| command) } else { Ok(command) }
     }
 
     /// Call it for a request that has been refused.

@@ -14,6 +14,7 @@ mod parse;
 mod reply;
 mod script_result;
 mod shebang;
+mod slots;
 mod table;
 mod transaction;
 
@@ -56,6 +57,8 @@ pub struct Resp {
     replies: ReplyMode,
     /// There is a transaction, or replies are not on. It spares `GET` and `SET` from asking both.
     is_in_a_mode: bool,
+    /// The server is a cluster's node, which counts as a mode.
+    is_routed: bool,
     /// How many arguments of a refused request are still to be thrown away.
     to_skip: u32,
     /// Present from `WATCH` or `MULTI` until the transaction ends.
@@ -65,6 +68,23 @@ pub struct Resp {
 impl Resp {
     pub(super) fn heap_bytes(&self) -> usize {
         self.transaction.as_ref().map_or(0, |transaction| transaction.heap_bytes())
+    }
+
+    /// Call it before the first request.
+    pub(super) fn begin(&mut self, cx: &Context) {
+        self.is_routed = cx.instance.is_cluster_node();
+        self.is_in_a_mode = self.is_routed;
+    }
+
+    /// Whether `GET` and `SET` may take their short path although there is a mode: it is only that of a cluster's
+    /// node, and the key is that node's.
+    #[inline(never)]
+    fn is_only_routed(&self, key: &Key, cx: &Context) -> bool {
+        !self.has_own_mode() && cx.instance.config.cluster.as_ref().is_some_and(|cluster| cluster.owns(key.bytes))
+    }
+
+    fn has_own_mode(&self) -> bool {
+        self.transaction.is_some() || self.replies != ReplyMode::On
     }
 
     pub(super) fn close(mut self, cx: &mut Context) {
@@ -90,7 +110,7 @@ impl Resp {
             self.replies = if count > 1 { ReplyMode::Skip(count - 1) } else { ReplyMode::On };
         }
         client.set_transaction(self.transaction.as_ref().map_or((None, 0), |transaction| transaction.sizes()));
-        self.is_in_a_mode = self.transaction.is_some() || self.replies != ReplyMode::On;
+        self.is_in_a_mode = self.is_routed || self.has_own_mode();
     }
 
     #[inline(never)]
@@ -127,7 +147,7 @@ impl Resp {
             Request::Broken(fault) => call.hang_up(&fault.to_string()),
         }
         let flow = call.flow;
-        if self.is_in_a_mode || self.transaction.is_some() || self.replies != ReplyMode::On {
+        if self.is_in_a_mode || self.has_own_mode() {
             let is_answered = !flow.repeats() && !matches!(request, Request::Skipped | Request::Empty);
             self.update_mode(is_answered, client, out, replied);
         }
@@ -196,11 +216,13 @@ impl Protocol for Resp {
         out: &mut Replies,
     ) -> Flow {
         match (*request, key) {
-            (Request::Get { .. }, Some(key)) if !self.is_in_a_mode => {
+            (Request::Get { .. }, Some(key)) if !self.is_in_a_mode || self.is_only_routed(key, cx) => {
                 Call::new(self, cx, client, out).answer(lookup::GET, |call| commands::strings::get_key(call, key))
             }
-            (Request::Set { value, .. }, Some(key)) if !self.is_in_a_mode => Call::new(self, cx, client, out)
-                .answer(lookup::SET, |call| commands::strings::set_plain(call, key, value)),
+            (Request::Set { value, .. }, Some(key)) if !self.is_in_a_mode || self.is_only_routed(key, cx) => {
+                Call::new(self, cx, client, out)
+                    .answer(lookup::SET, |call| commands::strings::set_plain(call, key, value))
+            }
             _ => self.execute_other(request, key, cx, client, out),
         }
     }

@@ -1,8 +1,8 @@
 //! Every command. Dispatch, arity, locking, `COMMAND` and the manual's list all come from these rows.
 
 use super::commands::{
-    bits, blocking, clients, config, connection, expiry, hashes, info, introspect, keys, latency, lcs, lists, operator,
-    replication, saving, scan, scripts, sets, sorted_ranges, sorted_sets, strings,
+    bits, blocking, clients, cluster, config, connection, expiry, hashes, info, introspect, keys, latency, lcs, lists,
+    operator, payloads, replication, saving, scan, scripts, sets, sorted_ranges, sorted_sets, strings,
 };
 use super::lookup::Role::{Alone, Control, Plain, Read, Session, Write};
 use super::lookup::{Command, Handler, KeySpec, Role, numbered};
@@ -181,6 +181,9 @@ pub static COMMANDS: &[Command] = &numbered([
     row("generic", "renamenx", 3, Write, TWO, keys::renamenx, "Renames a key if the new name is free."),
     row("generic", "copy", -3, Write, TWO, keys::copy, "Copies a key. Takes DB and REPLACE."),
     row("generic", "move", 3, Write, ONE, keys::move_to_db, "Moves a key to another database."),
+    row("generic", "dump", 2, Read, ONE, payloads::dump, "Gives a key's value in a form that RESTORE takes, here or in Redis."),
+    row("generic", "restore", -4, Write, ONE, payloads::restore, "Stores what DUMP gave, here or in Redis. Takes REPLACE, ABSTTL, IDLETIME and FREQ."),
+    row("generic", "restore-asking", -4, Write, ONE, payloads::restore, "The same as RESTORE. The MIGRATE of a Redis Cluster sends it."),
     row("generic", "randomkey", 1, Read, STORE, keys::randomkey, "Picks a key."),
     row("generic", "keys", 2, Read, STORE, scan::keys, "Lists the keys that match a pattern."),
     row("generic", "scan", -2, Read, STORE, scan::scan, "Lists keys a few at a time. Takes MATCH, COUNT and TYPE."),
@@ -238,6 +241,22 @@ pub static COMMANDS: &[Command] = &numbered([
     row("connection", "client|reply", 3, Alone, NONE, connection::reply, "Turns replies ON or OFF, or with SKIP drops the next."),
     row("connection", "client|no-evict", 3, Session, NONE, connection::no_evict, "With ON, this connection keeps its memory even if it stalls."),
     row("connection", "client|help", 2, Plain, NONE, introspect::help, "Lists the subcommands."),
+
+    row("cluster", "asking", 1, Plain, NONE, cluster::asking, "Changes nothing, as slots do not migrate."),
+    row("cluster", "cluster", -2, Plain, NONE, introspect::help, "Looks at the map of slots that --cluster-nodes gives."),
+    row("cluster", "cluster|info", 2, Plain, NONE, cluster::info, "Counts the nodes and slots."),
+    row("cluster", "cluster|myid", 2, Plain, NONE, cluster::myid, "Gives this node's id."),
+    row("cluster", "cluster|myshardid", 2, Plain, NONE, cluster::myid, "The same as CLUSTER MYID."),
+    row("cluster", "cluster|slots", 2, Plain, NONE, cluster::slots, "Lists the ranges of slots, each with its node."),
+    row("cluster", "cluster|shards", 2, Plain, NONE, cluster::shards, "Lists the nodes, each with its slots."),
+    row("cluster", "cluster|nodes", 2, Plain, NONE, cluster::nodes, "Gives the same as text."),
+    row("cluster", "cluster|keyslot", 3, Plain, NONE, cluster::keyslot, "Gives a key's slot."),
+    row("cluster", "cluster|countkeysinslot", 3, Plain, STORE, cluster::countkeysinslot, "Counts a slot's keys, by walking all the keys."),
+    row("cluster", "cluster|getkeysinslot", 4, Plain, STORE, cluster::getkeysinslot, "Lists some of a slot's keys, by walking all the keys."),
+    row("cluster", "cluster|replicas", 3, Plain, NONE, cluster::replicas, "Lists a node's replicas. The map has none."),
+    row("cluster", "cluster|slaves", 3, Plain, NONE, cluster::replicas, "The old name of CLUSTER REPLICAS."),
+    row("cluster", "cluster|links", 2, Plain, NONE, cluster::links, "Lists the connections to other nodes. There are none."),
+    row("cluster", "cluster|help", 2, Plain, NONE, introspect::help, "Lists the subcommands."),
 
     row("server", "dbsize", 1, Read, STORE, keys::dbsize, "Counts the keys in this database."),
     row("server", "flushdb", -1, Write, STORE, keys::flushdb, "Empties this database."),

@@ -8,6 +8,7 @@ use super::limits::{request_limit, transaction_limit};
 use super::lookup::{Command, KeySpec, Role};
 use super::parse::{ARGUMENT_BYTES, Bulks};
 use super::reply::append_bulk;
+use super::slots;
 use crate::command::{Context, Keys, keys};
 use crate::protocol::driver::Flow;
 use crate::store::{Halt, Scope, Watch};
@@ -176,6 +177,9 @@ fn run(call: &mut Call, transaction: &Transaction) -> Outcome {
         Stage::Watching | Stage::Queueing => {}
     }
     let (mut keys, reaches_everything) = transaction.keys(call.cx);
+    if call.state.is_routed {
+        slots::shared_slot(keys.iter().map(|key| key.bytes))?;
+    }
     transaction.watches.iter().for_each(|watch| keys.push(watch.key()));
     let mut is_killed = false;
     call.transaction(Scope::keys(&keys).exclusive(reaches_everything), |call| {

@@ -9,7 +9,7 @@ use crate::instance::Labels;
 use crate::protocol::driver::Flow;
 use crate::protocol::resp::call::{Args, Call, is, keyword};
 use crate::protocol::resp::error::{Outcome, SYNTAX, quoted};
-use crate::protocol::resp::{REDIS_VERSION, ReplyMode};
+use crate::protocol::resp::{REDIS_VERSION, ReplyMode, slots};
 
 const MAX_LABEL_BYTES: usize = 1024;
 pub const DEFAULT_USER: &[u8] = b"default";
@@ -24,7 +24,7 @@ pub fn ping(call: &mut Call, args: Args) -> Outcome {
 }
 
 pub fn select(call: &mut Call, args: Args) -> Outcome {
-    call.state.select(database(args[1])?, call.cx, call.client);
+    call.state.select(slots::permit_database(call.cx, database(args[1])?, "SELECT")?, call.cx, call.client);
     call.out.ok();
     Ok(())
 }
@@ -119,7 +119,9 @@ pub fn hello(call: &mut Call, args: Args) -> Outcome {
     out.int(if resp3 { 3 } else { 2 });
     out.bulk("id");
     out.int(call.client.id as i64);
-    ["mode", "standalone", "role", "master", "modules"].iter().for_each(|word| out.bulk(word));
+    ["mode", super::cluster::mode(call.cx.instance), "role", "master", "modules"]
+        .iter()
+        .for_each(|word| out.bulk(word));
     out.array(0);
     Ok(())
 }

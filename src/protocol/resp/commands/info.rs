@@ -42,7 +42,7 @@ const SECTIONS: [Section; 13] = [
     ("Errorstats", errorstats),
     ("Unsupported", unsupported),
     ("Prefixes", prefixes),
-    ("Cluster", |report| report.field("cluster_enabled", 0)),
+    ("Cluster", |report| report.field("cluster_enabled", u8::from(report.instance.is_cluster_node()))),
     ("Keyspace", keyspace),
 ];
 
@@ -101,7 +101,7 @@ fn server(report: &mut Report) {
     report.field("redis_version", REDIS_VERSION);
     report.field("ostia_version", env!("CARGO_PKG_VERSION"));
     report.field("redis_build_id", concat!("ostia-", env!("CARGO_PKG_VERSION")));
-    report.field("redis_mode", "standalone");
+    report.field("redis_mode", super::cluster::mode(report.instance));
     report.field("os", format_args!("{} {}", std::env::consts::OS, std::env::consts::ARCH));
     report.field("arch_bits", usize::BITS);
     report.field("process_id", std::process::id());

@@ -55,7 +55,7 @@ fn categories(command: &Command) -> impl Iterator<Item = &'static str> {
         "generic" => Some("keyspace"),
         "transactions" => Some("transaction"),
         "sorted-set" => Some("sortedset"),
-        "server" => None,
+        "server" | "cluster" => None,
         group => Some(group),
     };
     effect.into_iter().chain(subject)

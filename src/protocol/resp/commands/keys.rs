@@ -4,6 +4,7 @@ use crate::command::keys::{self, Transfer};
 use crate::command::{Refusal, keyspace};
 use crate::protocol::resp::call::{Args, Call, integer, is};
 use crate::protocol::resp::error::{Error, Outcome, SYNTAX};
+use crate::protocol::resp::slots;
 use crate::store::{DATABASES, Item, Key, Kind};
 
 const SAME_OBJECT: Error = Error::fixed("ERR source and destination objects are the same");
@@ -107,6 +108,7 @@ pub fn copy(call: &mut Call, args: Args) -> Outcome {
             _ => return Err(SYNTAX),
         }
     }
+    slots::permit_database(call.cx, to.db(), "Copying to another database")?;
     transfer(call, to, Transfer { keep_source: true, replace })
 }
 

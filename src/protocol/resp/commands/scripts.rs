@@ -12,6 +12,7 @@ use crate::protocol::resp::call::{Args, Call, integer, resolve};
 use crate::protocol::resp::error::{Error, ErrorKind, Outcome, REPLY_TOO_LARGE, REPLY_TOO_LARGE_LINE};
 use crate::protocol::resp::lookup::{Command, KeySpec, Role, find};
 use crate::protocol::resp::shebang::{self, Flags};
+use crate::protocol::resp::slots;
 use crate::protocol::resp::{Resp, out_of_scope};
 use crate::replies::Replies;
 use crate::script::{Failure, Host, Invocation, Library, Script, Sha};
@@ -70,6 +71,9 @@ pub fn declares_no_writes(command: &Command, script: &[u8], cx: &Context) -> boo
 
 /// Refuses a script, before it starts, if what it has declared cannot be done here and now.
 fn admit(flags: Flags, read_only: bool, cx: &mut Context) -> Outcome {
+    if flags.no_cluster && cx.instance.is_cluster_node() {
+        return Err("ERR Can not run script on cluster, 'no-cluster' flag is set.".into());
+    }
     if flags.no_writes {
         return Ok(());
     }
@@ -134,7 +138,8 @@ impl Host for ScriptHost<'_, '_> {
         let first_key = self.first_key.filter(|key| key.db() == self.state.db && words.get(1) == Some(&key.bytes));
         let outcome = Replies::copied_to(reply, |reply| {
             let mut inner = Call::new(&mut self.state, self.cx, self.client, reply);
-            match permit(words, self.read_only) {
+            let admit = |command| slots::admit_from_script(inner.cx, command, words).map(|()| command);
+            match permit(words, self.read_only).and_then(admit) {
                 // The script as a whole is sampled under its first key.
                 Ok(command) if first_key.is_some() && matches!(command.keys, KeySpec::At { first: 1, .. }) => {
                     inner.run_nested(command, words, first_key)
