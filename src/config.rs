@@ -98,6 +98,8 @@ pub struct Config {
     /// At most half the memory limit.
     pub item_limit: usize,
     pub when_full: WhenFull,
+    /// Which of Redis's names for `when_full` was given, if any.
+    pub eviction_policy: Option<i64>,
     pub max_connections: usize,
     /// For all connections' buffers and queues together. The default is a share of the memory that is left.
     pub connection_memory: Option<usize>,
@@ -137,6 +139,7 @@ impl Default for Config {
             memory_limit: store.memory_limit,
             item_limit: store.item_limit,
             when_full: store.when_full,
+            eviction_policy: None,
             max_connections: DEFAULT_MAX_CONNECTIONS,
             connection_memory: None,
             idle_timeout: None,

@@ -189,8 +189,7 @@ fn memory_flags(findings: &mut Findings, info: &Stats) {
         findings
             .note("-M refuses writes when memory is full, since this server never evicts. Leave it out for a cache.");
     } else if policy.starts_with("volatile") {
-        findings
-            .note(format_args!("{policy} spares keys that have no expiry. ostia may evict any key, or with -M none."));
+        findings.flag("--maxmemory-policy volatile-lru");
     }
 }
 

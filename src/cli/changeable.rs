@@ -13,6 +13,11 @@ pub fn parse(setting: &Setting, value: &str) -> Result<i64, String> {
     let range = setting.values.range();
     match setting.values {
         Values::Bytes => values::memory_limit(value).map(|bytes| bytes.try_into().unwrap_or(i64::MAX)),
+        Values::Names(names) => {
+            let named = names.iter().find(|(name, _)| name.eq_ignore_ascii_case(value));
+            let all = || names.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", ");
+            named.map(|&(_, value)| value).ok_or_else(|| format!("it must be one of {}", all()))
+        }
         _ => values::between(*range.start(), *range.end())(value),
     }
 }

@@ -46,6 +46,9 @@ pub fn from_flags(flags: Flags) -> Result<Launch, String> {
     for &(setting, value) in flags.changeable.0.iter().chain(&extended.settings) {
         (setting.configure)(&mut config, value);
     }
+    if flags.disable_evictions && config.when_full.evicts() {
+        return Err("-M never evicts, so it cannot go with this --maxmemory-policy".into());
+    }
     if config.item_limit > config.memory_limit / 2 {
         let needed_mib = (2 * config.item_limit).div_ceil(1 << 20);
         return Err(format!("-I may be at most half of -m; lower -I or give -m {needed_mib}"));

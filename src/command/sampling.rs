@@ -7,7 +7,7 @@ use crate::insight::{Delay, Event, ProtocolName, Sampler, Shape};
 use crate::instance::{Counter, KeyCounts};
 use crate::store::{Cause, Footprint, Item, Key};
 
-/// About what an item costs in the index and the eviction state.
+/// About what an item costs in the index.
 const ITEM_OVERHEAD_BYTES: usize = 11;
 
 fn shape(Footprint { memory_bytes, deadline }: Footprint) -> Shape {

@@ -1,23 +1,24 @@
 //! Scale models of the cache at several memory limits, fed with the same few keys.
 //!
-//! A cache that is shown one key in n and has an nth of the memory misses about as often as the
-//! real one. Each model follows the store's policy: a probation queue, ghosts of the keys that
-//! failed it, and a clock over the rest. All models share one table, so a sample costs one lookup.
-
-use std::collections::VecDeque;
+//! A cache that is shown one key in n and has an nth of the memory misses about as often as the real one. Each model
+//! evicts by the store's own rules. All models share one table, so a sample costs one lookup.
 
 use hashbrown::HashTable;
+
+use crate::store::eviction_rules::{Findings, Landlord, Record, Verdict, written_bytes};
 
 /// The modelled limits, in halves of the real one.
 pub const HALVES: [u64; 4] = [1, 2, 4, 8];
 /// Which of them is the real limit.
 pub const ACTUAL: usize = 1;
 
-/// The models take under 1.5 MiB, and a sweep of them well under a millisecond, if kept to about this many entries.
+/// The models take under 1 MiB, and a sweep of them well under a millisecond, if kept to about this many entries.
 pub const MAX_ENTRIES: usize = 6000;
 
-const PROBATION_PERCENT: u64 = 10;
-const MAX_READS: u8 = 3;
+/// How many items a model's hand passes between reviews of the rent.
+const STRETCH_ITEMS: usize = 16;
+/// What an item takes beyond its key and value.
+const OVERHEAD_BYTES: u32 = 20;
 
 /// What a model needs to know of an item.
 #[derive(Clone, Copy, Debug)]
@@ -27,110 +28,93 @@ pub struct Shape {
     pub deadline_ms: u64,
 }
 
-#[derive(Clone, Copy, Default, PartialEq)]
-enum Place {
-    #[default]
-    Absent,
-    Probation,
-    Main,
-    Ghost,
-}
-
-/// A key's residency in one model.
-#[derive(Clone, Copy, Default)]
-struct Residency {
-    place: Place,
-    reads: u8,
-    /// For a ghost, the model's count of ghosts when it became one.
-    ghost_number: u16,
-}
-
 struct Key {
     hash: u64,
-    /// Tells this key's queue entries from those of a deleted key with the same hash.
-    birth: u32,
     shape: Shape,
-    residency: [Residency; HALVES.len()],
+    /// Whether the real cache's last read of it missed, with no write since.
+    was_missed: bool,
+    /// For each model that holds the key, its place among that model's items.
+    places: [Option<u16>; HALVES.len()],
 }
 
-/// A place in a queue. Deleting a key leaves its tickets behind, to be skipped.
-#[derive(Clone, Copy)]
-struct Ticket {
+struct Item {
     hash: u64,
-    birth: u32,
-}
-
-impl Ticket {
-    fn holder(self, keys: &mut HashTable<Key>) -> Option<&mut Key> {
-        keys.find_mut(self.hash, |key| key.hash == self.hash).filter(|key| key.birth == self.birth)
-    }
+    bytes: u32,
+    record: Record,
 }
 
 #[derive(Default)]
 struct Model {
-    probation: VecDeque<Ticket>,
-    main: VecDeque<Ticket>,
-    probation_bytes: u64,
+    /// The hand goes round these. A new item takes the place of one that has gone.
+    items: Vec<Option<Item>>,
+    vacant: Vec<u16>,
+    hand: usize,
+    landlord: Landlord,
+    limit_bytes: u64,
     bytes: u64,
-    items: usize,
-    ghosts_made: u16,
 }
 
 impl Model {
-    /// A model remembers as many ghosts as it holds items.
-    fn remembers(&self, residency: Residency) -> bool {
-        let age = self.ghosts_made.wrapping_sub(residency.ghost_number);
-        match residency.place {
-            Place::Absent => false,
-            Place::Ghost => usize::from(age) <= self.items,
-            Place::Probation | Place::Main => true,
-        }
+    fn item(&mut self, place: u16) -> &mut Item {
+        self.items[usize::from(place)].as_mut().expect("a key's places are in use")
     }
 
-    fn charge(&mut self, place: Place, bytes: u32) {
-        if matches!(place, Place::Probation | Place::Main) {
-            self.items += 1;
-            self.bytes += u64::from(bytes);
-            self.probation_bytes += u64::from(bytes) * u64::from(place == Place::Probation);
-        }
+    fn len(&self) -> usize {
+        self.items.len() - self.vacant.len()
     }
 
-    fn refund(&mut self, place: Place, bytes: u32) {
-        if matches!(place, Place::Probation | Place::Main) {
-            self.items -= 1;
-            self.bytes -= u64::from(bytes);
-            self.probation_bytes -= u64::from(bytes) * u64::from(place == Place::Probation);
+    /// Returns the item's place, unless there are too many.
+    fn write(&mut self, old: Option<u16>, hash: u64, bytes: u32) -> Option<u16> {
+        let old_record = old.map(|place| self.remove(place).record);
+        if old_record.is_none_or(|record| record.tenure != self.landlord.epoch().tenure()) {
+            self.landlord.count_written(written_bytes(bytes.saturating_sub(OVERHEAD_BYTES) as usize) as i64);
         }
+        let epoch = self.landlord.epoch();
+        let record = old_record.map_or(Record::new(Some(epoch)), |record| record.renewed(epoch).used());
+        let place =
+            self.vacant.pop().or_else(|| self.items.len().try_into().ok().inspect(|_| self.items.push(None)))?;
+        self.items[usize::from(place)] = Some(Item { hash, bytes, record });
+        self.bytes += u64::from(bytes);
+        Some(place)
     }
 
-    /// Evicts until the model, which is number `index` in each key's residency, fits `limit`.
-    fn shrink(&mut self, index: usize, limit: u64, keys: &mut HashTable<Key>) {
-        while self.bytes > limit {
-            let from_probation = self.probation_bytes * 100 >= limit * PROBATION_PERCENT || self.main.is_empty();
-            let queue = match from_probation {
-                true => &mut self.probation,
-                false => &mut self.main,
-            };
-            let Some(ticket) = queue.pop_front() else {
-                return;
-            };
-            let Some(key) = ticket.holder(keys) else {
-                continue;
-            };
-            let residency = &mut key.residency[index];
-            self.refund(residency.place, key.shape.bytes);
-            if residency.reads > 0 {
-                residency.reads -= 1;
-                residency.place = Place::Main;
-                self.main.push_back(ticket);
-            } else if from_probation {
-                self.ghosts_made = self.ghosts_made.wrapping_add(1);
-                residency.ghost_number = self.ghosts_made;
-                residency.place = Place::Ghost;
-            } else {
-                residency.place = Place::Absent;
+    fn remove(&mut self, place: u16) -> Item {
+        let item = self.items[usize::from(place)].take().expect("a key's places are in use");
+        self.bytes -= u64::from(item.bytes);
+        self.vacant.push(place);
+        item
+    }
+
+    /// Evicts until the model fits its limit, and shows each victim's hash.
+    fn shrink(&mut self, mut evicted: impl FnMut(u64)) {
+        let (mut young_looks, mut looks) = (0, 0);
+        while self.bytes > self.limit_bytes {
+            let (terms, mut findings) = (self.landlord.terms(self.len()), Findings::default());
+            // As in the store, a search that goes on for long takes items that have credit.
+            let surcharge = (looks / self.items.len()).try_into().unwrap_or(u8::MAX);
+            for _ in 0..STRETCH_ITEMS.min(self.items.len()) {
+                self.hand = (self.hand + 1) % self.items.len();
+                if self.hand == 0 {
+                    self.landlord.end_lap();
+                }
+                (young_looks, looks) = (young_looks + 1, looks + 1);
+                let Some(item) = &mut self.items[self.hand] else { continue };
+                let tenant = (item.record, item.bytes as usize, item.hash.rotate_left(12) as u32);
+                match terms.collect(tenant, self.landlord.epoch(), surcharge, &mut findings) {
+                    Verdict::Young => {}
+                    Verdict::Stays(record) => (item.record, young_looks) = (record, 0),
+                    Verdict::Victim => {
+                        evicted(self.remove(self.hand as u16).hash);
+                        (young_looks, looks) = (0, 0);
+                        break;
+                    }
+                }
             }
-            self.charge(residency.place, key.shape.bytes);
+            self.landlord.learn(findings, self.len());
+            if young_looks >= self.items.len() {
+                young_looks = 0;
+                self.landlord.end_epoch();
+            }
         }
     }
 }
@@ -138,125 +122,108 @@ impl Model {
 pub struct Miniatures {
     keys: HashTable<Key>,
     models: [Model; HALVES.len()],
-    /// The sample's share of the real limit.
-    limit_bytes: u64,
-    births: u32,
 }
 
 /// Everything is allocated at the start, so that a request never is what makes the models grow.
 impl Default for Miniatures {
     fn default() -> Self {
-        let queue = || VecDeque::with_capacity(MAX_ENTRIES + MAX_ENTRIES / 8);
-        Self {
-            // A table that is at most half full gets rid of its tombstones in place.
-            keys: HashTable::with_capacity(2 * MAX_ENTRIES),
-            models: HALVES.map(|_| Model { probation: queue(), main: queue(), ..Model::default() }),
-            limit_bytes: 0,
-            births: 0,
-        }
+        const ITEMS: usize = MAX_ENTRIES + MAX_ENTRIES / 8;
+        let model =
+            |_| Model { items: Vec::with_capacity(ITEMS), vacant: Vec::with_capacity(ITEMS), ..Model::default() };
+        // A table that is at most half full gets rid of its tombstones in place.
+        Self { keys: HashTable::with_capacity(2 * MAX_ENTRIES), models: HALVES.map(model) }
     }
 }
 
 impl Miniatures {
+    /// `limit_bytes` is the sample's share of the real limit.
     pub fn set_limit(&mut self, limit_bytes: u64) {
-        self.limit_bytes = limit_bytes;
+        for (model, halves) in self.models.iter_mut().zip(HALVES) {
+            model.limit_bytes = limit_bytes * halves / 2;
+            model.landlord.set_capacity(model.limit_bytes);
+        }
         self.shrink();
     }
 
-    /// Keys in the table and, at most, tickets left behind: what [`Self::retain`] can reduce.
     pub fn entries(&self) -> usize {
-        let tickets = |model: &Model| model.probation.len() + model.main.len();
-        let longest = self.models.iter().map(tickets).max();
-        self.keys.len().max(longest.unwrap_or(0))
+        self.keys.len()
     }
 
     /// Tells which models miss. `found` is what the real cache had. A client that is answered does
     /// not store the value again, so a model that lacks it stores it on the client's behalf.
-    pub fn read(&mut self, hash: u64, found: Option<Shape>, now_ms: u64) -> [bool; HALVES.len()] {
+    pub fn read(&mut self, hash: u64, mut found: Option<Shape>, now_ms: u64) -> [bool; HALVES.len()] {
         let mut missed = [true; HALVES.len()];
         if let Some(key) = self.keys.find_mut(hash, |key| key.hash == hash) {
             if found.is_none() && key.shape.deadline_ms <= now_ms {
                 self.remove(hash);
                 return missed;
             }
-            if let Some(shape) = found {
-                key.shape.deadline_ms = shape.deadline_ms;
+            key.was_missed = found.is_none();
+            if let Some(shape) = &mut found {
+                (key.shape.deadline_ms, shape.bytes) = (shape.deadline_ms, key.shape.bytes);
             }
-            for (residency, missed) in key.residency.iter_mut().zip(&mut missed) {
-                if matches!(residency.place, Place::Probation | Place::Main) {
-                    residency.reads = MAX_READS.min(residency.reads + 1);
-                    *missed = false;
+            for ((model, place), missed) in self.models.iter_mut().zip(key.places).zip(&mut missed) {
+                if let Some(item) = place.map(|place| model.item(place)) {
+                    (item.record, *missed) = (item.record.used(), false);
                 }
             }
         }
         if let Some(shape) = found.filter(|_| missed.contains(&true)) {
-            self.write(hash, shape);
+            self.write_where(hash, shape, missed);
         }
         missed
     }
 
+    /// If the real cache has just missed the key, this is its refill, which the models that hit would not have seen.
     pub fn write(&mut self, hash: u64, shape: Shape) {
+        let key = self.keys.find(hash, |key| key.hash == hash).filter(|key| key.was_missed);
+        self.write_where(hash, shape, key.map_or([true; HALVES.len()], |key| key.places.map(|place| place.is_none())));
+    }
+
+    fn write_where(&mut self, hash: u64, shape: Shape, wanted: [bool; HALVES.len()]) {
         let entry = self.keys.entry(hash, |key| key.hash == hash, |key| key.hash);
-        let key = entry.or_insert_with(|| {
-            self.births = self.births.wrapping_add(1);
-            Key { hash, birth: self.births, shape, residency: Default::default() }
-        });
-        let key = key.into_mut();
-        let birth = key.birth;
-        for (model, residency) in self.models.iter_mut().zip(&mut key.residency) {
-            match residency.place {
-                Place::Probation | Place::Main => model.refund(residency.place, key.shape.bytes),
-                Place::Ghost if model.remembers(*residency) => {
-                    residency.place = Place::Main;
-                    model.main.push_back(Ticket { hash, birth });
-                }
-                Place::Ghost | Place::Absent => {
-                    residency.place = Place::Probation;
-                    model.probation.push_back(Ticket { hash, birth });
-                }
-            }
-            model.charge(residency.place, shape.bytes);
+        let key =
+            entry.or_insert_with(|| Key { hash, shape, was_missed: false, places: Default::default() }).into_mut();
+        (key.shape, key.was_missed) = (shape, false);
+        for ((model, place), _) in self.models.iter_mut().zip(&mut key.places).zip(wanted).filter(|&(_, wanted)| wanted)
+        {
+            *place = model.write(*place, hash, shape.bytes);
         }
-        key.shape = shape;
         self.shrink();
     }
 
     pub fn remove(&mut self, hash: u64) {
         if let Ok(entry) = self.keys.find_entry(hash, |key| key.hash == hash) {
-            refund_everywhere(&mut self.models, &entry.remove().0);
+            remove_everywhere(&mut self.models, &entry.remove().0);
         }
     }
 
-    /// Forgets the keys that are not `wanted`, have expired or that no model remembers.
+    /// Forgets the keys that are not `wanted` or have expired.
     pub fn retain(&mut self, now_ms: u64, wanted: impl Fn(u64) -> bool) {
         self.keys.retain(|key| {
-            let mut standings = self.models.iter().zip(key.residency);
-            let keep = wanted(key.hash)
-                && key.shape.deadline_ms > now_ms
-                && standings.any(|(model, residency)| model.remembers(residency));
-            if !keep {
-                refund_everywhere(&mut self.models, key);
+            let keeps = wanted(key.hash) && key.shape.deadline_ms > now_ms;
+            if !keeps {
+                remove_everywhere(&mut self.models, key);
             }
-            keep
+            keeps
         });
-        for model in &mut self.models {
-            if model.probation.len() + model.main.len() > model.items {
-                for queue in [&mut model.probation, &mut model.main] {
-                    queue.retain(|ticket| ticket.holder(&mut self.keys).is_some());
-                }
-            }
-        }
     }
 
     fn shrink(&mut self) {
-        for (index, model) in self.models.iter_mut().enumerate() {
-            model.shrink(index, self.limit_bytes * HALVES[index] / 2, &mut self.keys);
+        for (number, model) in self.models.iter_mut().enumerate() {
+            model.shrink(|hash| {
+                let mut entry = self.keys.find_entry(hash, |key| key.hash == hash).ok().expect("an item has its key");
+                entry.get_mut().places[number] = None;
+                if entry.get().places == [None; HALVES.len()] {
+                    entry.remove();
+                }
+            });
         }
     }
 }
 
-fn refund_everywhere(models: &mut [Model], key: &Key) {
-    for (model, residency) in models.iter_mut().zip(key.residency) {
-        model.refund(residency.place, key.shape.bytes);
+fn remove_everywhere(models: &mut [Model], key: &Key) {
+    for (model, place) in models.iter_mut().zip(key.places) {
+        place.into_iter().for_each(|place| _ = model.remove(place));
     }
 }

@@ -23,6 +23,21 @@ const LOG_LEVELS: [(&str, i64); 5] = [
     ("nothing", LevelFilter::Off as i64),
 ];
 
+/// Redis's names say which keys may go and in what order. The order is always our own.
+pub const EVICTION_POLICIES: [(&str, i64); 11] = [
+    ("allkeys-s3fifo", 0),
+    ("allkeys-lru", 1),
+    ("allkeys-lfu", 2),
+    ("allkeys-lrm", 3),
+    ("allkeys-random", 4),
+    ("volatile-lru", 5),
+    ("volatile-lfu", 6),
+    ("volatile-lrm", 7),
+    ("volatile-random", 8),
+    ("volatile-ttl", 9),
+    ("noeviction", 10),
+];
+
 pub struct Setting {
     /// Redis's, if it has the setting.
     pub name: &'static str,
@@ -64,6 +79,7 @@ pub struct Flag {
 }
 
 pub const MEMORY_LIMIT: &str = "maxmemory";
+pub const EVICTION_POLICY: &str = "maxmemory-policy";
 pub const IDLE_TIMEOUT: &str = "timeout";
 
 /// Those that can fail come first. A lower memory limit cannot be taken back once it has evicted, so it is their last.
@@ -83,6 +99,24 @@ pub static SETTINGS: &[Setting] = &[
         configure: |config, count| config.max_connections = count as usize,
         read: |instance| instance.max_connections() as i64,
         write: set_max_connections,
+    },
+    Setting {
+        name: EVICTION_POLICY,
+        values: Values::Names(&EVICTION_POLICIES),
+        flag: Some(Flag {
+            short: None,
+            long: "maxmemory-policy",
+            variable: "OSTIA_MAXMEMORY_POLICY",
+            value_name: "NAME",
+            default: None,
+            heading: "Memory",
+            help: "volatile-lru evicts only keys with an expiry",
+        }),
+        configure: |config, policy| {
+            (config.when_full, config.eviction_policy) = (when_full_under(policy), Some(policy))
+        },
+        read: |instance| instance.live.eviction_policy.load(Relaxed) as i64,
+        write: set_eviction_policy,
     },
     Setting {
         name: MEMORY_LIMIT,
@@ -244,6 +278,8 @@ impl Setting {
 #[repr(align(128))]
 pub(super) struct Live {
     max_connections: AtomicUsize,
+    /// As in [`EVICTION_POLICIES`].
+    eviction_policy: AtomicU64,
     /// 0 for the default.
     connection_memory: AtomicUsize,
     /// 0 for none.
@@ -254,8 +290,12 @@ pub(super) struct Live {
 
 impl Live {
     pub fn new(config: &Config) -> Self {
+        let mut policies = EVICTION_POLICIES.iter().map(|&(_, policy)| policy);
+        let policy =
+            config.eviction_policy.or_else(|| policies.find(|&policy| when_full_under(policy) == config.when_full));
         Self {
             max_connections: config.max_connections.into(),
+            eviction_policy: (policy.expect("there is a name for each case") as u64).into(),
             connection_memory: config.connection_memory.unwrap_or(0).into(),
             idle_timeout_ms: (config.idle_timeout.unwrap_or_default().as_millis() as u64).into(),
             script_time_limit_ms: (config.script_time_limit.as_millis() as u64).into(),
@@ -272,8 +312,12 @@ impl Instance {
     /// Lowering the limit and raising it again would be a flush, which `-F` forbids.
     pub fn forbids_memory_limit(&self, bytes: usize) -> bool {
         let store = &self.store;
-        let evicts = || store.when_full() == WhenFull::Evict && bytes < store.usage(self.clock.now()).used_bytes;
+        let evicts = || store.when_full().evicts() && bytes < store.usage(self.clock.now()).used_bytes;
         !self.config.allow_flush && bytes < store.memory_limit() && evicts()
+    }
+
+    pub fn eviction_policy(&self) -> &'static str {
+        EVICTION_POLICIES[self.live.eviction_policy.load(Relaxed) as usize].0
     }
 
     pub fn connection_budget(&self) -> usize {
@@ -310,6 +354,26 @@ fn set_max_connections(instance: &Instance, count: i64) -> Result<(), String> {
         open_files::allow_for(&instance.config, count as usize).map_err(|shortfall| format!("that {shortfall}"))?;
     }
     instance.live.max_connections.store(count as usize, Relaxed);
+    Ok(())
+}
+
+fn when_full_under(policy: i64) -> WhenFull {
+    match EVICTION_POLICIES[policy as usize].0.split_once('-') {
+        Some(("allkeys", _)) => WhenFull::Evict,
+        Some(_) => WhenFull::EvictExpiring,
+        None => WhenFull::Refuse,
+    }
+}
+
+fn set_eviction_policy(instance: &Instance, policy: i64) -> Result<(), String> {
+    let (store, when_full) = (&instance.store, when_full_under(policy));
+    // With the limit lowered meanwhile, going back to evicting would be a flush.
+    let is_over_limit = || store.usage(instance.clock.now()).used_bytes > store.memory_limit();
+    if !instance.config.allow_flush && when_full != store.when_full() && when_full.evicts() && is_over_limit() {
+        return Err("-F forbids this while more memory is in use than the limit".into());
+    }
+    instance.live.eviction_policy.store(policy as u64, Relaxed);
+    store.set_when_full(when_full);
     Ok(())
 }
 

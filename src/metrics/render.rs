@@ -147,8 +147,7 @@ fn memory(page: &mut Page, instance: &Instance, usage: &Usage) {
     let uses = [
         ("items", usage.item_bytes),
         ("index", usage.index_bytes),
-        ("eviction", usage.eviction_bytes),
-        ("free_slots", usage.used_bytes.saturating_sub(usage.item_bytes + usage.index_bytes + usage.eviction_bytes)),
+        ("free_slots", usage.used_bytes.saturating_sub(usage.item_bytes + usage.index_bytes)),
     ];
     page.by("ostia_memory_bytes", "use", "Memory that counts against the limit.", uses);
     let held = instance.connection_memory();

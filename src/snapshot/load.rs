@@ -11,7 +11,7 @@ use arrayvec::ArrayVec;
 use super::format::{CHUNK_HEADER_BYTES, HEADER_BYTES, Header, Unreadable};
 use super::record::{HEATS, Reader, Record};
 use crate::clock::{Clock, Now};
-use crate::store::{DATABASES, Key, PREFETCH_KEYS, Scope, Store, Upkeep, WhenFull, Worker};
+use crate::store::{DATABASES, Key, PREFETCH_KEYS, Scope, Store, Upkeep, Worker};
 
 const PROGRESS_EVERY: Duration = Duration::from_secs(1);
 
@@ -42,7 +42,7 @@ pub fn load(file: &File, header: &Header, store: &Store, clock: &Arc<Clock>) -> 
     if file.metadata()?.len() != header.file_bytes {
         return Err(DAMAGED);
     }
-    let (refusing, now) = (store.when_full() == WhenFull::Refuse, clock.now());
+    let (refusing, now) = (store.when_full().may_refuse(), clock.now());
     let load_in = |heats: &[Option<u8>], spare_bytes| {
         let outcome = heats.iter().try_fold(0, |left_out, &heat| {
             let next = Mutex::new((HEADER_BYTES as u64, Instant::now()));

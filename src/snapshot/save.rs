@@ -9,7 +9,7 @@ use super::format::Header;
 use super::record;
 use super::write::Draft;
 use crate::clock::Now;
-use crate::store::{Capture, Captured, WhenFull, Worker};
+use crate::store::{Capture, Captured, Worker};
 use crate::sys::sync;
 
 /// How long the writer sleeps when the loops have nothing for it.
@@ -27,7 +27,7 @@ impl Save {
         let moment = capture.moment();
         let header = Header {
             spent: false,
-            refusing: store.when_full() == WhenFull::Refuse,
+            refusing: store.when_full().may_refuse(),
             saved_unix_ms: moment.now.unix_ms(),
             file_bytes: 0,
             memory_limit: moment.memory_limit as u64,

@@ -9,8 +9,9 @@
 //! | --- | --- |
 //! | `key`, `cas`, `count`, `gate` | ids; CAS values; per-worker numbers; having the whole store to oneself |
 //! | `memory` | pages, slots, the limit and reservations |
+//! | `eviction` | the choice of victims |
 //! | `item` | the layout of items and of their blocks |
-//! | `change`, `eviction`, `usage`, `sample` | events and watches; the choice of victims; statistics; samples of keys |
+//! | `change`, `usage`, `sample` | events and watches; statistics; samples of keys |
 //! | `listener` | hearing of every change, with its key's bytes |
 //! | `index` | shards: the locks and the tables |
 //! | `graveyard`, `capture` | freeing in steps; copying out one instant |
@@ -44,6 +45,7 @@ pub(crate) mod tests;
 pub use capture::{Capture, Captured, Moment};
 pub use change::{Cause, Change, Footprint, Watch};
 pub use edit::{Entry, NewItem};
+pub use eviction::rules as eviction_rules;
 pub use item::{BLOCK_BYTES, Item, Kind, MAX_PAYLOAD_BYTES, Piece, Popularity, SIZE_CLASSES, SizeClass, Value};
 pub use key::{DATABASES, Key, KeyId, MAX_KEY_BYTES};
 pub use listener::{Commit, Label, Listener, Notice};

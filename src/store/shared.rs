@@ -138,7 +138,7 @@ impl Store {
             max_value_bytes,
             headroom_bytes,
         };
-        store.apply_limit(limit);
+        store.apply(|| limit);
         store
     }
 
@@ -220,15 +220,24 @@ impl Store {
         assert!(self.memory_limit_range().contains(&bytes));
         let is_attainable = self.pool().attainable(bytes, self.headroom_bytes) == bytes;
         if is_attainable {
-            self.apply_limit(bytes);
+            self.apply(|| bytes);
         }
         is_attainable
     }
 
-    fn apply_limit(&self, bytes: usize) {
-        // The lock keeps two changes from leaving the limit of one and the value limit of the other.
+    pub fn set_when_full(&self, when_full: WhenFull) {
+        self.apply(|| {
+            self.pool().set_when_full(when_full);
+            self.memory_limit()
+        });
+    }
+
+    /// Sets the limit that `choose` gives. The lock keeps two changes from leaving a part of each.
+    fn apply(&self, choose: impl FnOnce() -> usize) {
         self.change_settings(|_| {
+            let bytes = choose();
             self.pool().set_limit(bytes);
+            self.shared.policy.set_limit(bytes, self.when_full() == WhenFull::EvictExpiring);
             self.value_limit.store((bytes / 4).min(self.max_value_bytes).max(self.item_limit) as u64, Relaxed);
         });
     }
@@ -273,13 +282,13 @@ impl Drop for Store {
         if std::thread::panicking() {
             return;
         }
-        let (Local { mut allocator, mut evictor, .. }, graveyard) =
+        let (Local { mut allocator, .. }, graveyard) =
             (Local::new(self.shared.clone(), Arc::default()), &self.shared.graveyard);
         for db in self.databases_in_use() {
             let mut next = Point::new(db, 0);
             while next < Point::new(db, POSITIONS) {
                 let mut shard = self.index.lock(next);
-                graveyard.bury(Remains::Shard(shard.replace_contents(None, &mut allocator)));
+                graveyard.bury(Remains::Shard(shard.replace_contents(None)));
                 next = shard.end();
             }
         }
@@ -288,8 +297,5 @@ impl Drop for Store {
             while capture.walk_flushed(|contents| graveyard.bury(Remains::Shard(contents))) {}
         }
         while graveyard.free_step(&mut allocator) {}
-        while evictor.take_from_queue(&mut allocator) {
-            while evictor.next_candidate().is_some() {}
-        }
     }
 }

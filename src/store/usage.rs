@@ -27,7 +27,6 @@ const EVENTS: usize = Event::ExpiredOnAccess as usize + 1;
 #[derive(Clone, Copy)]
 enum Figure {
     Keys,
-    OnProbation,
     Expiring,
     DeadlinesHigh,
     DeadlinesLow,
@@ -50,10 +49,6 @@ impl Census {
 
     pub fn keys(self) -> usize {
         self.0[Figure::Keys as usize].max(0) as usize
-    }
-
-    pub fn on_probation(self) -> usize {
-        self.0[Figure::OnProbation as usize].max(0) as usize
     }
 
     pub fn expiring(self) -> usize {
@@ -110,9 +105,8 @@ impl Ledger {
     }
 
     #[inline(always)]
-    pub fn count_keys(&self, db: u8, keys: i64, on_probation: i64) {
+    pub fn count_keys(&self, db: u8, keys: i64) {
         self.add(db, Figure::Keys, keys);
-        self.add(db, Figure::OnProbation, on_probation);
     }
 
     /// `sign` is 1 for a deadline that comes, and -1 for one that goes.
@@ -230,7 +224,6 @@ pub struct Usage {
     /// The part of `item_bytes` that is in the whole pages of long strings.
     pub segment_bytes: usize,
     pub index_bytes: usize,
-    pub eviction_bytes: usize,
 }
 
 impl Usage {
@@ -257,7 +250,6 @@ impl Usage {
             segment_bytes,
             item_bytes: slot_bytes + segment_bytes + bytes_for(Purpose::Extents),
             index_bytes: bytes_for(Purpose::Index),
-            eviction_bytes: bytes_for(Purpose::Eviction),
             classes,
             used_bytes,
             peak_bytes,

@@ -3,7 +3,7 @@
 
 use std::alloc::Layout;
 use std::cell::Cell;
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -189,6 +189,20 @@ impl Table {
     /// Starts loading all of it.
     pub fn prefetch(&self) {
         self.memory.iter().for_each(|slot| slot.span().prefetch(Intent::Read));
+    }
+
+    /// Starts loading some buckets' control bytes and entries.
+    #[inline]
+    pub fn prefetch_buckets(&self, buckets: Range<usize>) {
+        let Some(memory) = &self.memory else { return };
+        let control = memory.span().address + self.buckets() * ENTRY_BYTES;
+        Span { address: control + buckets.start, len: buckets.len() }.prefetch(Intent::Write);
+        Span { address: control - buckets.end * ENTRY_BYTES, len: buckets.len() * ENTRY_BYTES }.prefetch(Intent::Read);
+    }
+
+    #[inline(always)]
+    pub fn is_used(&self, index: usize) -> bool {
+        self.entries.get_bucket(index).is_some()
     }
 
     /// The buckets that are in use.

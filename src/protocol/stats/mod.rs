@@ -17,7 +17,6 @@ use crate::command::{Context, Refusal};
 use crate::config::{Config, Endpoint, Speaks, Syscalls};
 use crate::insight::Estimate;
 use crate::instance::{Counter, Instance, Peak, Resources};
-use crate::store::WhenFull;
 
 /// What `verbosity` and `-v` count up through.
 const VERBOSITY_LEVELS: [LevelFilter; 3] = [LevelFilter::Info, LevelFilter::Debug, LevelFilter::Trace];
@@ -149,7 +148,7 @@ fn settings(instance: &Instance, report: &mut Report) {
     report.add("maxconns", instance.max_connections());
     endpoints(config, report);
     report.add("verbosity", VERBOSITY_LEVELS.iter().rposition(|&level| level <= log::max_level()).unwrap_or(0));
-    report.add("evictions", if config.when_full == WhenFull::Evict { "on" } else { "off" });
+    report.add("evictions", if instance.store.when_full().evicts() { "on" } else { "off" });
     report.add("num_threads", config.loops);
     report.add("tcp_backlog", config.backlog);
     report.add("item_size_max", config.item_limit);

@@ -4,6 +4,7 @@ use super::local::Local;
 use super::undo_log::{ExtentRef, Step};
 use crate::clock::Deadline;
 use crate::store::change::Cause;
+use crate::store::eviction::rules::{Record, written_bytes};
 use crate::store::index::{Found, Locked};
 use crate::store::item::header::{self, Bits, Field};
 use crate::store::item::{Extent, Header, Item, Kind, MAX_PAYLOAD_BYTES, Popularity};
@@ -30,14 +31,16 @@ enum Announcement {
     Made,
 }
 
-/// The slot size for an item. A cache that does not evict leaves room for a deadline and a CAS value,
+/// The slot size for an item. A cache that may refuse writes leaves room for a deadline and a CAS value,
 /// so that `touch` and `gets` work when it is full.
 #[inline(always)]
 pub(super) fn slot_bytes_for(header: Header, allocator: &Allocator) -> usize {
     const LATE_FIELDS: u64 = Field::Deadline as u64 | Field::Cas as u64;
     match allocator.when_full() {
         WhenFull::Evict => header.size(),
-        WhenFull::Refuse => header.with(header::FIELDS, header.get(header::FIELDS) | LATE_FIELDS).size(),
+        WhenFull::EvictExpiring | WhenFull::Refuse => {
+            header.with(header::FIELDS, header.get(header::FIELDS) | LATE_FIELDS).size()
+        }
     }
 }
 
@@ -131,6 +134,9 @@ impl<'a> Entry<'a> {
     pub(super) fn change_value(&mut self) {
         if std::mem::replace(&mut self.announcement, Announcement::Made) == Announcement::Due {
             self.will_write();
+            if self.is_due_for_renewal() {
+                self.renew();
+            }
             let header = self.header().used_at(self.local.now_secs);
             header.with(header::STALE, 0).with(header::REFRESH_WON, 0).write(&mut self.slot);
             header.set_field(&mut self.slot, Field::Cas, 0);
@@ -157,15 +163,13 @@ impl<'a> Entry<'a> {
     }
 
     #[inline]
-    pub(in crate::store) fn evict(mut self, idle_secs: u64) {
-        let (item, from_main) = (self.item(), self.header().get(header::TICKET) == 0);
+    pub(in crate::store) fn evict(self, idle_secs: u64) {
+        let item = self.item();
         self.local.ledger.count_eviction(item.size_class().0, idle_secs, item.was_fetched());
-        self.local.evictor.count_eviction(from_main);
         if self.local.victims.wants(self.key) {
             let start = KeyStart::of(Key { bytes: &self.item().key(), id: self.key });
             self.local.victims.keep(start);
         }
-        self.slot.leave_ghost(self.key, from_main);
         self.discard(Cause::Evicted);
     }
 
@@ -186,15 +190,35 @@ impl<'a> Entry<'a> {
         }
     }
 
-    /// Moves the item from probation to the main set. That spends a hit, or an item that was used in one short burst
-    /// would outlast an extra lap.
-    #[inline]
-    pub(in crate::store) fn promote(mut self) {
+    // Age. Each write that makes an item young counts, or the young could come to fill the cache.
+
+    #[inline(always)]
+    pub(super) fn is_due_for_renewal(&self) -> bool {
+        self.local.evictor.epoch_of_writes().is_some_and(|epoch| epoch.tenure() != self.header().record().tenure)
+    }
+
+    #[inline(always)]
+    pub(super) fn renewed_record(&self) -> Record {
+        let record = self.header().record();
+        self.local.evictor.epoch_of_writes().map_or(record, |epoch| record.renewed(epoch))
+    }
+
+    /// After an edit. To count all of a large item for each small edit would age the others too fast, so it stays as
+    /// old as it is, and has only the hit.
+    #[inline(never)]
+    fn renew(&mut self) {
         let header = self.header();
-        let hits = header.get(header::HITS).saturating_sub(1);
-        header.with(header::TICKET, 0).with(header::HITS, hits).write(&mut self.slot);
-        self.local.ledger.count_keys(header.db(), 0, -1);
-        self.local.evictor.count(0, -1);
+        if !header.has(Field::Extent) {
+            self.local.evictor.count_written(written_bytes(header.size() - header.key_offset()) as isize);
+            header.with_record(self.renewed_record()).write(&mut self.slot);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn count_growth(&mut self, old_len: usize, len: usize) {
+        if len > old_len {
+            self.local.evictor.count_written((len - old_len) as isize);
+        }
     }
 
     // Fields.
@@ -373,7 +397,11 @@ impl<'a> Entry<'a> {
     /// Gives a new item the blocks that were made for it, or taken `from` another.
     pub(in crate::store) fn adopt_blocks(&mut self, mut extent: Extent, from: Option<ExtentRef>) {
         let number = match from {
-            None => self.add_extent(extent),
+            None => {
+                self.count_growth(0, extent.bytes());
+                self.header().with_record(self.renewed_record()).write(&mut self.slot);
+                self.add_extent(extent)
+            }
             Some(from) => {
                 self.local.renamed.remove(&from.owner);
                 self.local.set_owner(&mut extent, self.key);
@@ -401,6 +429,7 @@ impl<'a> Entry<'a> {
         assert!(len <= MAX_PAYLOAD_BYTES);
         self.change_value();
         let (old, new) = (self.header(), self.header().with(header::PAYLOAD_LEN, len as u64));
+        self.count_growth(old.size(), new.size());
         self.fit(new, old.size().min(new.size()));
         new.write(&mut self.slot);
         &mut self.slot[new.payload_offset()..new.size()]
@@ -420,6 +449,7 @@ impl<'a> Entry<'a> {
     /// Adds a block of up to `BLOCK_BYTES` of rubbish and returns its number. An item's first blocks are
     /// numbered from 0 in order; later ones reuse freed numbers.
     pub(in crate::store) fn add_block(&mut self, len: usize) -> u32 {
+        self.count_growth(0, len);
         let (extent, allocator) = self.blocks();
         extent.add_block(len, 0, allocator)
     }
@@ -432,6 +462,7 @@ impl<'a> Entry<'a> {
 
     /// Keeps the block's first bytes. Any new ones are rubbish.
     pub(in crate::store) fn resize_block(&mut self, block: u32, len: usize) -> &mut [u8] {
+        self.count_growth(self.item().block(block).len(), len);
         let (extent, allocator) = self.blocks();
         extent.resize_block(block, len, allocator);
         extent.block_mut(block, allocator)

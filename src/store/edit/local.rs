@@ -14,7 +14,7 @@ use crate::store::count::Padded;
 use crate::store::eviction::{Evictor, Policy};
 use crate::store::graveyard::Graveyard;
 use crate::store::index::Locked;
-use crate::store::item::header::{JOURNALED, TICKET};
+use crate::store::item::header::JOURNALED;
 use crate::store::item::{Extent, Extents, Header, Item};
 use crate::store::key::{DATABASES, Hasher, Key, KeyId};
 use crate::store::listener::{Listener, Notes};
@@ -216,10 +216,9 @@ impl Local {
     /// Counts an item that comes, or with a `sign` of -1 one that goes.
     #[inline(always)]
     pub(super) fn count_item(&mut self, header: Header, deadline: Deadline, sign: i64) {
-        let on_probation = sign * i64::from(header.get(TICKET) != 0);
-        self.ledger.count_keys(header.db(), sign, on_probation);
+        self.ledger.count_keys(header.db(), sign);
         self.ledger.count_deadline(header.db(), deadline, sign);
-        self.evictor.count(sign as isize, on_probation as isize);
+        self.evictor.count_items(sign as isize);
     }
 
     /// Adds a whole item to its shard, and tells nobody. Returns its bucket.

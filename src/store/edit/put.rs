@@ -5,13 +5,14 @@ use super::local::Local;
 use super::undo_log::Step;
 use crate::clock::Deadline;
 use crate::store::change::Cause;
+use crate::store::eviction::rules::{Record, written_bytes};
 use crate::store::index::Locked;
 use crate::store::item::header::{self, Field, LONG_KEY, write_u32};
 use crate::store::item::{Extent, Header, Kind, MAX_PAYLOAD_BYTES, SizeClass};
 use crate::store::key::Key;
-use crate::store::memory::{Allocator, CLASS_BYTES, NoRoom, WhenFull, class_of};
+use crate::store::memory::{Allocator, CLASS_BYTES, NoRoom, class_of};
 
-/// The most that an item costs in the index and the eviction state.
+/// The most that an item costs in the index.
 const BOOKKEEPING_BYTES: usize = 32;
 
 /// What [`Worker::put`](crate::store::Worker::put) stores. A collection's `value` is its first payload.
@@ -93,7 +94,7 @@ impl Local {
     #[inline(always)]
     fn admit_item(&mut self, header: Header, more_bytes: usize, kept_bytes: usize) -> Result<(), NoRoom> {
         let slot_bytes = slot_bytes_for(header, &self.allocator);
-        let takes_no_page = self.allocator.when_full() == WhenFull::Refuse
+        let takes_no_page = self.allocator.when_full().may_refuse()
             && more_bytes == 0
             // While the limit is passed, free slots are left to add up to pages.
             && self.allocator.pool().surplus() >= 0
@@ -102,14 +103,17 @@ impl Local {
     }
 
     #[inline(always)]
+    fn count_put(&mut self, key: &Key, new: &NewItem) {
+        self.evictor.count_written(written_bytes(key.bytes.len() + new.value.len()) as isize);
+    }
+
+    #[inline(always)]
     fn create(&mut self, shard: &mut Locked, key: &Key, mut header: Header, new: &NewItem) -> Result<usize, NoRoom> {
         let chained_bytes = usize::from(header.has(Field::Extent)) * new.value.len()
             + usize::from(header.has_long_key()) * key.bytes.len();
         self.admit_item(header, chained_bytes + shard.growth_bytes(), 0)?;
-        if self.evictor.has_queue() {
-            let ghost = shard.take_ghost(key.id, self.evictor.items(), &mut self.allocator);
-            header = header.with(header::TICKET, self.evictor.enrol(key.id, ghost, &mut self.allocator).into());
-        }
+        self.count_put(key, new);
+        header = header.with_record(Record::new(self.evictor.epoch_of_writes()));
         let mut slot = self.allocator.allocate(slot_bytes_for(header, &self.allocator));
         let bytes = &mut *slot;
         new.write(header, bytes);
@@ -148,6 +152,9 @@ impl Entry<'_> {
         if !is_plain || !Allocator::suits(self.slot.len(), slot_bytes_for(header, &self.local.allocator)) {
             return None;
         }
+        if self.is_due_for_renewal() {
+            self.local.count_put(key, new);
+        }
         let header = self.succeed(header, new);
         if header.key_offset() != old.key_offset() {
             write_key(&mut self.slot, header, key, 0);
@@ -156,14 +163,13 @@ impl Entry<'_> {
         Some(SizeClass::of_slots(class_of(self.slot.len())))
     }
 
-    /// Announces the write, and returns its header. A new value takes over the old one's place in eviction.
+    /// Announces the write, and returns its header. A new value takes over the old one's hits, and is young.
     #[inline(always)]
     fn succeed(&mut self, header: Header, new: &NewItem) -> Header {
         self.will_write();
         let old = self.header();
         self.swap_deadline(old.deadline(&self.slot), new.deadline);
-        let header = header.with(header::HITS, old.get(header::HITS)).with(header::TICKET, old.get(header::TICKET));
-        header.used_at(self.local.now_secs)
+        header.with_record(self.renewed_record()).used_at(self.local.now_secs)
     }
 
     fn overwrite_elsewhere(&mut self, key: &Key, header: Header, new: &NewItem) -> Result<(), NoRoom> {
@@ -179,6 +185,7 @@ impl Entry<'_> {
             let chained_bytes = if is_chained { new.value.len().saturating_sub(old_bytes) } else { 0 };
             self.local.admit_item(header, chained_bytes, kept_bytes)?;
         }
+        self.local.count_put(key, new);
         let header = self.succeed(header, new);
         old_extent.filter(|_| reused_chain.is_none()).into_iter().for_each(|extent| self.destroy_extent(extent));
         self.fit(header, 0);

@@ -88,6 +88,7 @@ impl Entry<'_> {
             head.extend_from_slice(self.item().payload());
             self.resize_payload(0);
         }
+        self.count_growth(head.len() + self.item().stored_bytes(), len);
         let (chain, allocator) = self.blocks();
         chain.resize_chain(len, allocator);
         chain.write_chain(0, &head, allocator);

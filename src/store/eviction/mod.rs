@@ -1,16 +1,18 @@
-//! Chooses what to evict: S3-FIFO's idea without list pointers. It deals in ids, and never touches an item.
+//! Chooses what to evict. It deals in numbers, and never touches an item.
 //!
-//! A new item waits in a probation queue. If it is used there it joins the main set, which a CLOCK hand sweeps
-//! through the index; otherwise it is evicted and leaves a ghost, and goes straight to the main set if it returns.
-//! Returning ghosts also steer the queue's length, so that workloads ruled by recency get a long one.
+//! An item is *young* until a third of the memory limit has been written behind it, and a young item is not evicted.
+//! After that it pays *rent* in proportion to its size, out of the *credit* that its hits earn, as in the Landlord
+//! algorithm. A CLOCK hand sweeps the index and collects the rent, and an item that cannot pay is a victim. Items that
+//! nobody has used owe more, so a scan evicts its own keys. The rent rises and falls so that the hand finds a victim
+//! among every few items.
 //!
-//! There is one queue and one hand, so the choice does not depend on the number of loops. Each worker's [`Evictor`]
-//! visits the shared [`Policy`] once for some hundreds of items.
+//! There is no queue, and an item's whole state is six bits of its header. [`rules`] is the policy itself, which the
+//! hit-ratio estimate runs too. The workers share one [`Policy`], so the victims do not depend on their number, and
+//! each worker's [`Evictor`] visits it once for some hundreds of items.
 
 mod evictor;
-mod ghosts;
 mod policy;
+pub mod rules;
 
-pub use evictor::{Candidate, Evictor, Task};
-pub use ghosts::Ghosts;
+pub use evictor::Evictor;
 pub use policy::{PASSES, Policy};

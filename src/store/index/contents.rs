@@ -29,7 +29,7 @@ impl Contents {
 
     /// See [`visit_items`].
     pub fn visit_items(&mut self, visit: impl FnMut(Item) -> Option<Header>) -> bool {
-        visit_items(&mut self.table, &self.extents, |_| true, visit)
+        visit_items(&mut self.table, &self.extents, visit)
     }
 
     /// Frees the table and the items' own slots, and returns what is left.
@@ -40,23 +40,29 @@ impl Contents {
     }
 }
 
-/// Shows each item whose bucket is `wanted`, and gives it the header that `visit` returns. Stops if that is `None`.
-/// Returns whether it reached the end.
-pub(super) fn visit_items(
-    table: &mut Table,
-    extents: &Extents,
-    wanted: impl Fn(usize) -> bool,
-    mut visit: impl FnMut(Item) -> Option<Header>,
-) -> bool {
+/// Shows each item, and gives it the header that `visit` returns. Stops if that is `None`. Returns whether it reached
+/// the end.
+pub(super) fn visit_items(table: &mut Table, extents: &Extents, mut visit: impl FnMut(Item) -> Option<Header>) -> bool {
     let mut buckets = SmallVec::<[Bucket; 1024]>::new();
     table.prefetch();
-    buckets.extend(table.used_buckets().filter(|&index| wanted(index)).filter_map(|index| table.bucket(index)));
+    buckets.extend(table.used_buckets().filter_map(|index| table.bucket(index)));
+    visit_buckets(table, extents, &buckets, |item, _| visit(item))
+}
+
+/// As [`visit_items`], for some of them.
+#[inline(always)]
+pub(super) fn visit_buckets(
+    table: &mut Table,
+    extents: &Extents,
+    buckets: &[Bucket],
+    mut visit: impl FnMut(Item, Bucket) -> Option<Header>,
+) -> bool {
     buckets.iter().take(ITEMS_AHEAD).for_each(|bucket| bucket.span().prefetch_head());
     buckets.iter().enumerate().all(|(at, &bucket)| {
         buckets.get(at + ITEMS_AHEAD).into_iter().for_each(|ahead| ahead.span().prefetch_head());
         let mut slot = table.at(bucket);
         let old = Header::read(&slot);
-        visit(Item::new(&slot, extents)).map(|new| (new != old).then(|| new.write(&mut slot))).is_some()
+        visit(Item::new(&slot, extents), bucket).map(|new| (new != old).then(|| new.write(&mut slot))).is_some()
     })
 }
 

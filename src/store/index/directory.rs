@@ -13,7 +13,7 @@ use super::shard::{Cell, Hints, Locked, Shard};
 use crate::store::key::{DATABASES, Hasher, POSITIONS, Point};
 use crate::store::memory::{Allocator, Purpose};
 
-/// A shard spans at least this many bits of position. The ghosts and the largest tables use those.
+/// A shard spans at least this many bits of position. The largest tables use those.
 const MIN_SPAN_BITS: u32 = 6;
 const LEVELS: usize = 32;
 const SHARD_BYTES: usize = size_of::<Cell>() + size_of::<Hints>();

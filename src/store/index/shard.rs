@@ -7,16 +7,19 @@ use std::ops::{Deref, DerefMut};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::contents::{Contents, buckets_for, drain_with_ids, free_table, is_sparse, new_table, visit_items};
+use smallvec::SmallVec;
+
+use super::contents::{
+    Contents, buckets_for, drain_with_ids, free_table, is_sparse, new_table, visit_buckets, visit_items,
+};
 use crate::clock::Deadline;
 use crate::store::cas::CasCounter;
 use crate::store::change::Watches;
-use crate::store::eviction::Ghosts;
 use crate::store::item::header::{FETCHED, Field, write_u32};
 use crate::store::item::{Extents, Header, Item};
-use crate::store::key::{Hasher, Key, KeyId, POSITIONS, Point};
+use crate::store::key::{Hasher, Key, KeyId, Point};
 use crate::store::memory::Allocator;
-use crate::sys::prefetch::{Intent, prefetch, prefetch_for_write};
+use crate::sys::prefetch::{Intent, prefetch_for_write};
 use crate::sys::slot::{Slot, SlotNumber};
 use crate::sys::sync::{Guard, Lock};
 use crate::sys::table::{Bucket, Occupied, Probe, Table, TableHint};
@@ -24,6 +27,7 @@ use crate::sys::table::{Bucket, Occupied, Probe, Table, TableHint};
 /// A shard with more keys than this wants its database to have more shards. It is just short of filling a table.
 const CROWDED_KEYS: usize = 880;
 const CROWDED_BUCKETS: usize = 1024;
+const PART_RUNS: usize = 4;
 /// How many CAS values a shard takes from the shared counter at a time. A key's values must rise, so they cannot be
 /// leased by loop.
 const CAS_LEASE: u8 = 64;
@@ -41,14 +45,13 @@ pub(super) struct Cell {
 /// What is known of a shard without its lock. It seldom changes, so every loop keeps it in its cache.
 pub(super) struct Hints {
     table: TableHint,
-    ghosts: AtomicU64,
     /// No item here expires before this.
     earliest: AtomicU64,
 }
 
 impl Default for Hints {
     fn default() -> Self {
-        Self { table: TableHint::default(), ghosts: AtomicU64::new(0), earliest: Deadline::NEVER.0.into() }
+        Self { table: TableHint::default(), earliest: Deadline::NEVER.0.into() }
     }
 }
 
@@ -71,7 +74,6 @@ struct Annex {
     watches: Option<Box<Watches>>,
     next_cas: u64,
     cas_left: u8,
-    ghosts: Ghosts,
 }
 
 const _: () = assert!(size_of::<Cell>() == 128);
@@ -131,13 +133,6 @@ impl<'s> Shard<'s> {
     #[inline(always)]
     pub fn prefetch_table(self, key: KeyId, intent: Intent) -> Option<Probe> {
         self.hints.table.prefetch(key.bits(), intent)
-    }
-
-    /// Loads what adding or evicting the key needs beyond what a lookup does.
-    #[inline(always)]
-    pub fn prefetch_ghost(self, key: KeyId, intent: Intent) {
-        prefetch(self.lock_address().wrapping_add(64));
-        Ghosts::prefetch(self.hints.ghosts.load(Relaxed), key, intent);
     }
 
     /// Other cores read this line, and would have to fetch it again after any write.
@@ -273,11 +268,30 @@ impl<'s> Locked<'s> {
         slots.map(|slot| Item::new(slot, extents))
     }
 
-    /// Shows each item whose bucket is `wanted`, and gives it the header that `visit` returns. Stops if that is
-    /// `None`. Returns whether it reached the end.
-    pub fn visit_items(&mut self, wanted: impl Fn(usize) -> bool, visit: impl FnMut(Item) -> Option<Header>) -> bool {
+    /// See [`visit_items`].
+    pub fn visit_items(&mut self, visit: impl FnMut(Item) -> Option<Header>) -> bool {
         let state = &mut *self.state;
-        visit_items(&mut state.table, &state.annex.extents, wanted, visit)
+        visit_items(&mut state.table, &state.annex.extents, visit)
+    }
+
+    /// Shows the items in one of so many `parts` of the table, and gives each the header that `visit` returns.
+    #[inline(always)]
+    pub fn visit_part(&mut self, part: usize, parts: usize, mut visit: impl FnMut(Item, Bucket) -> Header) {
+        let State { table, annex, .. } = &mut *self.state;
+        // A part is a few runs of buckets. One run would be crowded before its turn, and single buckets would take
+        // every line of the table.
+        let run = (table.buckets() / parts / PART_RUNS).max(1);
+        let runs = (part * run..table.buckets()).step_by(parts * run).map(|start| start..start + run);
+        runs.clone().for_each(|run| table.prefetch_buckets(run));
+        let (mut used, mut count) = (SmallVec::<[u32; 256]>::from_elem(0, table.buckets() / parts + 1), 0);
+        for index in runs.flatten() {
+            // Half of the buckets are empty, so a branch here could not be foreseen.
+            used[count] = index as u32;
+            count += usize::from(table.is_used(index));
+        }
+        let buckets: SmallVec<[Bucket; 256]> =
+            used[..count].iter().filter_map(|&at| table.bucket(at as usize)).collect();
+        visit_buckets(table, &annex.extents, &buckets, |item, bucket| Some(visit(item, bucket)));
     }
 
     #[inline(always)]
@@ -311,18 +325,6 @@ impl<'s> Locked<'s> {
     #[inline(always)]
     pub fn is_crowded(&self) -> bool {
         self.state.table.len() > CROWDED_KEYS || self.state.table.buckets() > CROWDED_BUCKETS
-    }
-
-    /// Forgets the key's ghost, and returns its mark if it had one. The store has about `items` items.
-    #[inline]
-    pub fn take_ghost(&mut self, key: KeyId, items: usize, allocator: &mut Allocator) -> Option<bool> {
-        // The shard's own count wavers when it is small, and its share by span ignores how keys really fall.
-        let share = (items as u64).saturating_mul(1 << self.state.span_bits) / POSITIONS;
-        let keys = if self.len() < 64 { (share as usize).min(2 * self.len() + 16) } else { self.len() };
-        if self.state.annex.ghosts.fit(keys, allocator) {
-            self.shard.hints.ghosts.store(self.state.annex.ghosts.hint(), Relaxed);
-        }
-        self.state.annex.ghosts.take(key)
     }
 
     pub fn extents(&self) -> &Extents {
@@ -366,13 +368,12 @@ impl<'s> Locked<'s> {
     }
 
     /// Takes all the items out, and puts `contents` in their place.
-    pub fn replace_contents(&mut self, contents: Option<Contents>, allocator: &mut Allocator) -> Contents {
+    pub fn replace_contents(&mut self, contents: Option<Contents>) -> Contents {
         self.shard.advance_version(INSERTION + 1);
         self.set_earliest(if contents.is_some() { Deadline::PAST } else { Deadline::NEVER });
         let (table, extents) = contents.map(Contents::into_parts).unwrap_or_default();
         self.shard.hints.table.publish(&table);
         let state = &mut *self.state;
-        state.annex.clear_ghosts(self.shard, allocator);
         Contents::new(std::mem::replace(&mut state.table, table), std::mem::replace(&mut state.annex.extents, extents))
     }
 
@@ -442,11 +443,6 @@ impl Annex {
         }
         (self.next_cas, self.cas_left) = (self.next_cas + 1, self.cas_left - 1);
         self.next_cas - 1
-    }
-
-    fn clear_ghosts(&mut self, shard: Shard, allocator: &mut Allocator) {
-        self.ghosts.clear(allocator);
-        shard.hints.ghosts.store(0, Relaxed);
     }
 }
 
@@ -528,11 +524,6 @@ impl<'a> Found<'a> {
     }
 
     #[inline]
-    pub fn leave_ghost(&mut self, key: KeyId, mark: bool) {
-        self.annex.ghosts.insert(key, mark);
-    }
-
-    #[inline]
     pub fn replace(&mut self, slot: Slot) -> Slot {
         self.slot.replace(slot)
     }
@@ -543,9 +534,6 @@ impl<'a> Found<'a> {
         let (slot, table) = self.slot.remove();
         if is_sparse(table) {
             rebuild(table, self.shard, hasher, allocator);
-            if table.len() >= 64 {
-                self.annex.clear_ghosts(self.shard, allocator);
-            }
         }
         slot
     }

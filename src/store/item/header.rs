@@ -5,12 +5,13 @@
 //!
 //! header bits  0..3   kind            27..31 database     35     stale             41     journaled
 //!              3..11  key length      31     save parity  36     refresh won       42..64 last access, seconds
-//!              11..23 payload length  32..34 hits         37..41 probation ticket
+//!              11..23 payload length  32..34 hits         37..41 tenure
 //!              23..27 fields present  34     fetched
 //! ```
 //! A block starts with kind 0, which tells it from an item.
 
 use crate::clock::Deadline;
+use crate::store::eviction::rules::Record;
 use crate::store::key::{Hasher, KeyId};
 use crate::store::memory::MAX_SLOT_BYTES;
 
@@ -57,8 +58,8 @@ pub const HITS: Bits = Bits { shift: 32, width: 2 };
 pub const FETCHED: Bits = Bits { shift: 34, width: 1 };
 pub const STALE: Bits = Bits { shift: 35, width: 1 };
 pub const REFRESH_WON: Bits = Bits { shift: 36, width: 1 };
-/// Zero for an item that is not on probation.
-pub const TICKET: Bits = Bits { shift: 37, width: 4 };
+/// With [`HITS`], the item's [`Record`] in eviction.
+pub const TENURE: Bits = Bits { shift: 37, width: 4 };
 /// Set while the running transaction can already undo whatever it does to the item.
 pub const JOURNALED: Bits = Bits { shift: 41, width: 1 };
 pub const ACCESSED: Bits = Bits { shift: 42, width: 22 };
@@ -114,6 +115,17 @@ impl Header {
     #[must_use]
     pub fn used_at(self, now_secs: u64) -> Self {
         self.with(HITS, (self.get(HITS) + 1).min(HITS.max())).with(ACCESSED, now_secs)
+    }
+
+    #[inline(always)]
+    pub fn record(self) -> Record {
+        Record { tenure: self.get(TENURE) as u8, hits: self.get(HITS) as u8 }
+    }
+
+    #[inline(always)]
+    #[must_use]
+    pub fn with_record(self, record: Record) -> Self {
+        self.with(TENURE, record.tenure.into()).with(HITS, record.hits.into())
     }
 
     #[inline(always)]

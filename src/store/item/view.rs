@@ -128,7 +128,7 @@ impl<'a> Item<'a> {
     }
 
     pub fn popularity(&self, now: Now) -> Popularity {
-        let hits = self.header.get(header::HITS) as u8;
+        let hits = self.header.record().recent_uses();
         Popularity { hits, fetched: self.was_fetched(), idle_secs: self.idle_secs(now) as u32 }
     }
 

@@ -25,7 +25,6 @@ pub struct NoRoom;
 #[derive(Clone, Copy)]
 pub enum Purpose {
     Index,
-    Eviction,
     /// The lists of large items' blocks.
     Extents,
 }
@@ -37,8 +36,8 @@ pub struct MemoryCounts {
     pub blocks: [Count; CLASSES],
     pub segments: Count,
     /// Bytes in slots and on the process's heap, by [`Purpose`].
-    pub pinned_bytes: [Count; 3],
-    pub heap_bytes: [Count; 3],
+    pub pinned_bytes: [Count; 2],
+    pub heap_bytes: [Count; 2],
 }
 
 impl Default for MemoryCounts {
@@ -156,8 +155,9 @@ impl Allocator {
         allocator
     }
 
-    /// Fits the caches and the allowance to the memory limit.
+    /// Fits the caches and the allowance to the memory limit, and to what happens at it.
     pub fn follow_limit(&mut self) {
+        self.when_full = self.pool().when_full();
         self.cache_limits = std::array::from_fn(|class| cache_limit(class, self.pool().cache_bytes()));
         self.allowance_bytes = self.pool().allowance_pages() * PAGE_COST;
     }
@@ -184,7 +184,7 @@ impl Allocator {
     /// As [`Self::admit`], in a transaction whose undo log will keep the `replaced_bytes` that the write does away with.
     #[inline(always)]
     pub fn admit_replacing(&mut self, bytes: usize, replaced_bytes: usize) -> Result<(), NoRoom> {
-        let may_borrow = replaced_bytes > 0 && self.when_full == WhenFull::Refuse && !self.is_admitted;
+        let may_borrow = replaced_bytes > 0 && self.when_full.may_refuse() && !self.is_admitted;
         if may_borrow { self.borrow_to_replace(bytes, replaced_bytes) } else { self.admit(bytes) }
     }
 
@@ -230,7 +230,9 @@ impl Allocator {
     fn credit_pages(&self) -> usize {
         match self.when_full {
             WhenFull::Evict => 0,
-            WhenFull::Refuse => (self.reservation.retained_bytes / PAGE_COST).min(self.pool().most_lent_pages()),
+            WhenFull::EvictExpiring | WhenFull::Refuse => {
+                (self.reservation.retained_bytes / PAGE_COST).min(self.pool().most_lent_pages())
+            }
         }
     }
 
@@ -466,7 +468,7 @@ impl Allocator {
         (0..CLASSES).for_each(|class| self.empty_cache(class));
     }
 
-    // The index and the eviction state.
+    // The index.
 
     /// `None` for more than a page holds.
     pub fn allocate_pinned(&mut self, bytes: usize, purpose: Purpose) -> Option<Slot> {

@@ -6,7 +6,7 @@
 //! A cache that evicts keeps a few pages free, its *margin*. Small writes draw on the margin without a claim, and
 //! evict afterwards to restore it.
 
-use std::sync::atomic::{AtomicIsize, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicIsize, AtomicU8, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard};
 
 use crate::sys::arena::{AddressSpace, PAGE_BYTES, Page};
@@ -24,7 +24,24 @@ const IDLE_MS: u64 = 1000;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WhenFull {
     Evict,
+    /// Evicts only items that have a deadline, and refuses once those are gone.
+    EvictExpiring,
     Refuse,
+}
+
+impl WhenFull {
+    const ALL: [Self; 3] = [Self::Evict, Self::EvictExpiring, Self::Refuse];
+
+    #[inline(always)]
+    pub fn evicts(self) -> bool {
+        self != Self::Refuse
+    }
+
+    /// If so there is no margin, and every write claims what it needs.
+    #[inline(always)]
+    pub fn may_refuse(self) -> bool {
+        self != Self::Evict
+    }
 }
 
 #[repr(align(128))]
@@ -35,7 +52,7 @@ pub struct Pool {
     pledged: AtomicUsize,
     margin: AtomicIsize,
     limit_bytes: AtomicUsize,
-    when_full: WhenFull,
+    when_full: AtomicU8,
     loops: usize,
     inner: Mutex<Inner>,
 }
@@ -62,7 +79,7 @@ impl Pool {
     /// It has no memory until [`Self::set_limit`].
     pub fn new(when_full: WhenFull, loops: usize) -> Self {
         let (available, pledged, margin, limit_bytes, inner) = Default::default();
-        Self { available, pledged, margin, limit_bytes, when_full, loops, inner }
+        Self { available, pledged, margin, limit_bytes, when_full: (when_full as u8).into(), loops, inner }
     }
 
     fn inner(&self) -> MutexGuard<'_, Inner> {
@@ -70,7 +87,12 @@ impl Pool {
     }
 
     pub fn when_full(&self) -> WhenFull {
-        self.when_full
+        WhenFull::ALL[usize::from(self.when_full.load(Relaxed))]
+    }
+
+    /// Call [`Self::set_limit`] next.
+    pub fn set_when_full(&self, when_full: WhenFull) {
+        self.when_full.store(when_full as u8, Relaxed);
     }
 
     pub fn limit_bytes(&self) -> usize {
@@ -88,7 +110,7 @@ impl Pool {
 
     /// How much one command may take without a claim.
     pub fn allowance_pages(&self) -> usize {
-        if self.when_full == WhenFull::Evict { (self.limit_pages() / 512 / self.loops).clamp(1, 32) } else { 0 }
+        if self.when_full().may_refuse() { 0 } else { (self.limit_pages() / 512 / self.loops).clamp(1, 32) }
     }
 
     /// The most bytes of one size class that a worker keeps to itself.
@@ -163,6 +185,11 @@ impl Pool {
         inner.add_used(1);
         let page = inner.free.pop();
         inner.fewest_free = inner.fewest_free.min(inner.free.len());
+        // Items that were stored while the cache evicted have no room for late fields, and can outgrow any reserve.
+        let wanted = inner.used.max(0) as usize + inner.orphans;
+        if page.is_none() && wanted > space_for(inner.granted) {
+            inner.space.grow_to(wanted, 0);
+        }
         page.or_else(Page::take).expect("the address space for the limit was set aside")
     }
 

@@ -3,7 +3,7 @@
 use super::{Scope, Worker};
 use crate::clock::Deadline;
 use crate::store::count::Count;
-use crate::store::item::header::{JOURNALED, TICKET};
+use crate::store::item::header::JOURNALED;
 use crate::store::key::{POSITIONS, Point};
 use crate::store::memory::{CLASS_BYTES, CLASSES, MemoryCounts, class_of};
 
@@ -18,7 +18,7 @@ impl Worker<'_> {
         while store.shared.graveyard.free_step(&mut self.local.allocator) {}
         let (mut items, mut blocks, mut segments) = ([0; CLASSES], [0; CLASSES], 0);
         for db in store.databases_in_use() {
-            let (mut next, mut counted) = (Point::new(db, 0), [0; 3]);
+            let (mut next, mut counted) = (Point::new(db, 0), [0; 2]);
             while next < Point::new(db, POSITIONS) {
                 let shard = self.held.shard(&store.index, next);
                 assert!(shard.start() == next && store.index.shard_and_range(next).1.end == shard.end());
@@ -32,7 +32,7 @@ impl Worker<'_> {
                     assert!(found.is_some_and(|found| std::ptr::eq(found, item.slot())), "a key has one item");
                     assert!(header.size() <= item.slot().len() && header.get(JOURNALED) == 0);
                     assert!(shard.earliest() <= item.deadline(), "a shard knows its earliest deadline");
-                    let facts = [true, header.get(TICKET) != 0, item.deadline() != Deadline::NEVER];
+                    let facts = [true, item.deadline() != Deadline::NEVER];
                     counted.iter_mut().zip(facts).for_each(|(count, fact)| *count += usize::from(fact));
                     items[item.class()] += 1;
                     for extent in [item.extent(), item.key_extent()].into_iter().flatten() {
@@ -46,7 +46,7 @@ impl Worker<'_> {
                 next = shard.end();
             }
             let census = store.census(db);
-            assert_eq!(counted, [census.keys(), census.on_probation(), census.expiring()], "database {db}");
+            assert_eq!(counted, [census.keys(), census.expiring()], "database {db}");
         }
         // A capture may be keeping flushed items.
         if self.local.capture().is_none_or(|capture| capture.is_finished()) {

@@ -1,24 +1,27 @@
-//! Finds the victims that the policy names, and evicts them. A shard that is in use is passed over.
-
-use std::ops::Range;
+//! Moves the hand over the index, and evicts the victims that the policy names. A shard that is in use is passed over.
 
 use super::Worker;
-use super::prefetch::{Lead, Leads, prefetch_heads};
+use crate::clock::Deadline;
 use crate::store::edit::Entry;
-use crate::store::eviction::{Candidate, PASSES, Task};
-use crate::store::index::Locked;
-use crate::store::item::header::{HITS, TICKET};
+use crate::store::eviction::PASSES;
+use crate::store::eviction::rules::{Record, Verdict};
+use crate::store::item::Item;
 use crate::store::key::{KeyId, Point};
+use crate::store::memory::WhenFull;
 use crate::sys::table::Bucket;
 
-/// How many candidates are prefetched together.
-const GROUP: usize = 32;
 /// A step ends once it has freed this much. The victims may be far larger than the write, so their bytes count.
 const STEP_BYTES: usize = 2048;
-/// An urgent search takes an item with one more hit each time that it has looked at this many in vain.
-const LOOKS_PER_HIT: usize = 1024;
+/// An urgent search charges one more credit each time that it has looked at this many items in vain.
+const LOOKS_PER_SURCHARGE: usize = 1024;
+/// After a lap, or this many items, of which all were young, the oldest lose their protection.
+const MOST_YOUNG_LOOKS: usize = 64 << 10;
+/// A search gives up after this many laps, which are enough for every item to come of age.
+const MOST_LAPS: usize = 10;
 /// The most shards with no victim that the hand passes in one step.
 const STEP_SHARDS: usize = 16;
+/// How many items with a deadline stand for all of them, and how many items are read to find those.
+const SAMPLED_ITEMS: (usize, usize) = (4096, 64 << 10);
 
 /// The search for the next victim.
 #[derive(Default)]
@@ -28,6 +31,15 @@ pub struct Search {
     /// Since the last victim: the items and shards looked at, and whether any shard was in use.
     looks: usize,
     has_met_lock: bool,
+    /// Those of `looks` that came after the last item that was past its youth and paid its rent.
+    young_looks: usize,
+}
+
+/// The items that could not pay, all in one shard. Each is checked again when its turn comes.
+#[derive(Default)]
+pub struct Victims {
+    shard: Point,
+    buckets: Vec<Bucket>,
 }
 
 /// Why a search found nothing.
@@ -45,7 +57,7 @@ impl Search {
     }
 
     pub fn start_again(&mut self) -> Stuck {
-        self.looks = 0;
+        (self.looks, self.young_looks) = (0, 0);
         if std::mem::take(&mut self.has_met_lock) {
             Stuck::OnLocks
         } else if std::mem::take(&mut self.spared).is_empty() {
@@ -56,143 +68,133 @@ impl Search {
     }
 }
 
-impl<'s> Worker<'s> {
+#[inline(always)]
+fn is_evictable(item: Item, when_full: WhenFull) -> bool {
+    when_full == WhenFull::Evict || when_full == WhenFull::EvictExpiring && item.deadline() != Deadline::NEVER
+}
+
+impl Worker<'_> {
     /// Does a bounded part of the search. Returns false once it has looked everywhere several times in vain.
     /// If it `is_urgent`, it takes recently used items rather than go on looking for long.
     pub(super) fn evict_step(&mut self, is_urgent: bool) -> bool {
-        let looks = self.room.search.looks;
-        let tolerance = if is_urgent { (looks / LOOKS_PER_HIT) as u64 } else { 0 };
-        if looks > 4 * LOOKS_PER_HIT
-            && looks > 6 * (self.local.evictor.items() + PASSES * self.store.index.shard_count())
-        {
+        if !self.room.victims.buckets.is_empty() {
+            self.evict_victims();
+            return true;
+        }
+        let Search { looks, young_looks, .. } = self.room.search;
+        if looks > MOST_LAPS * LOOKS_PER_SURCHARGE && looks > MOST_LAPS * (self.lap_looks() + LOOKS_PER_SURCHARGE) {
             if !self.is_making_room() {
                 self.room.search.start_again();
             }
             return false;
         }
-        let prefers_queue = tolerance > HITS.max() && (looks / LOOKS_PER_HIT).is_multiple_of(2);
-        let databases = self.store.index.databases_in_use();
-        match self.local.evictor.next_task(databases, prefers_queue, &mut self.local.allocator) {
-            Task::TryCandidates => self.try_candidates(tolerance),
-            Task::Sweep(stretch, pass) => self.move_hand(stretch, pass, tolerance),
+        if young_looks > STEP_SHARDS && young_looks > self.lap_looks().min(MOST_YOUNG_LOOKS) {
+            self.room.search.young_looks = 0;
+            self.local.evictor.end_epoch(self.local.shared.policy.epoch());
         }
+        self.move_hand(if is_urgent { (looks / LOOKS_PER_SURCHARGE).try_into().unwrap_or(u8::MAX) } else { 0 });
         true
     }
 
-    fn prefetch_candidates(&mut self, leads: &mut Leads<'s>) {
-        prefetch_heads(&self.store.index, self.local.evictor.candidates().take(GROUP).map(Candidate::key), leads);
+    fn lap_looks(&self) -> usize {
+        self.local.evictor.items() + PASSES * self.store.index.shard_count()
     }
 
-    /// Runs `work` on the candidate's item, if it still is that and its shard is free.
-    #[inline(always)]
-    fn with_candidate<R>(
-        &mut self,
-        lead: &Lead,
-        work: impl FnOnce(&mut Self, &mut Locked, Bucket, Candidate) -> R,
-    ) -> Option<R> {
-        let candidate = self.local.evictor.next_candidate()?;
-        let Some(mut shard) = lead.shard.try_lock().filter(|shard| shard.covers(lead.key.point())) else {
-            self.room.search.has_met_lock = true;
-            if candidate.ticket() != 0 {
-                self.local.evictor.queue(candidate, &mut self.local.allocator);
-            }
-            return None;
+    fn evict_victims(&mut self) {
+        let (victims, search) = (&mut self.room.victims, &mut self.room.search);
+        let Some(mut shard) = self.store.index.try_lock(victims.shard) else {
+            search.has_met_lock = true;
+            return victims.buckets.clear();
         };
-        let hasher = &self.local.shared.hasher;
-        let is_guessed =
-            shard.guessed(lead.guess).is_some_and(|item| item.header().id(item.slot(), hasher) == lead.key);
-        let bucket = if is_guessed { lead.guess } else { shard.find_by_id(lead.key, hasher)? };
-        let is_current = shard.item(bucket).header().get(TICKET) == u64::from(candidate.ticket());
-        let result = is_current.then(|| work(self, &mut shard, bucket, candidate));
-        self.publish_changes_in(&mut shard);
-        result
-    }
-
-    fn try_candidates(&mut self, tolerance: u64) {
-        let (now, mut freed) = (self.clock.now(), 0);
-        let mut leads = Leads::new();
-        self.prefetch_candidates(&mut leads);
-        for lead in &leads {
-            self.room.search.looks += 1;
-            self.with_candidate(lead, |worker, shard, bucket, candidate| {
-                let entry = Entry::new(shard, bucket, candidate.key(), &mut worker.local);
-                let (item, search) = (entry.item(), &mut worker.room.search);
-                let (is_on_probation, bytes) = (candidate.ticket() != 0, item.memory_bytes());
-                let is_used = item.header().get(HITS) > if is_on_probation { 0 } else { tolerance };
-                if now.has_reached(item.deadline()) {
-                    entry.expire();
-                } else if !is_used && search.spared.binary_search(&candidate.key()).is_err() {
-                    let idle_secs = item.idle_secs(now);
-                    entry.evict(idle_secs);
-                } else {
-                    if is_on_probation {
-                        entry.promote();
-                    }
-                    return;
-                }
-                (freed, search.looks, search.has_met_lock) = (freed + bytes, 0, false);
-            });
-            if freed >= STEP_BYTES {
-                break;
+        let (now, when_full, mut freed) = (self.clock.now(), self.local.allocator.when_full(), 0);
+        while freed < STEP_BYTES
+            && let Some(bucket) = victims.buckets.pop()
+        {
+            let is_victim = |item: &Item| item.header().record().is_bankrupt() && is_evictable(*item, when_full);
+            let Some(item) = shard.guessed(bucket).filter(is_victim) else { continue };
+            let key = item.header().id(item.slot(), &self.local.shared.hasher);
+            let (bytes, idle_secs) = (item.memory_bytes(), item.idle_secs(now));
+            if now.has_reached(item.deadline()) {
+                Entry::new(&mut shard, bucket, key, &mut self.local).expire();
+            } else if search.spared.binary_search(&key).is_err() {
+                Entry::new(&mut shard, bucket, key, &mut self.local).evict(idle_secs);
+            } else {
+                continue;
             }
+            (freed, search.looks, search.young_looks, search.has_met_lock) = (freed + bytes, 0, 0, false);
         }
+        self.publish_changes_in(&mut shard);
     }
 
-    /// Takes a hit from each main item that it passes, and nominates those that have no more than `tolerance`.
-    fn move_hand(&mut self, Range { mut start, end }: Range<Point>, pass: usize, tolerance: u64) {
-        let (index, hasher, search) = (&self.store.index, &self.store.shared.hasher, &mut self.room.search);
-        let mut has_nominated = false;
+    /// Collects the rent, and `surcharge` more, until it has passed a shard with victims.
+    fn move_hand(&mut self, surcharge: u8) {
+        let (index, search, victims) = (&self.store.index, &mut self.room.search, &mut self.room.victims);
+        let (stretch, when_full) =
+            (self.local.evictor.stretch(index.databases_in_use()), self.local.allocator.when_full());
+        let mut next = stretch.points.start;
         for _ in 0..STEP_SHARDS {
-            if start >= end || has_nominated {
+            if next >= stretch.points.end || !victims.buckets.is_empty() {
                 break;
             }
-            let (shard, range) = index.shard_and_range(start);
-            search.looks += 1;
+            let (shard, range) = index.shard_and_range(next);
+            let has_none =
+                shard.is_surely_empty() || when_full != WhenFull::Evict && shard.earliest() == Deadline::NEVER;
+            let (mut looks, mut has_paid) = (1, false);
             // A shard that began before the stretch was its last owner's.
-            if range.start == start && !shard.is_surely_empty() {
-                let visited = index.try_lock(start).map(|mut shard| {
+            if range.start == next && !has_none {
+                let visited = index.try_lock(next).map(|mut shard| {
+                    let (epoch, mut findings) = (self.local.shared.policy.epoch(), *self.local.evictor.findings());
                     shard.outdate_copies();
-                    shard.visit_items(
-                        |bucket| bucket % PASSES == pass,
-                        |item| {
-                            let (header, hits) = (item.header(), item.header().get(HITS));
-                            search.looks += 1;
-                            if header.get(TICKET) != 0 {
-                                return Some(header);
+                    shard.visit_part(stretch.pass, PASSES, |item, bucket| {
+                        let header = item.header();
+                        looks += 1;
+                        if !is_evictable(item, when_full) {
+                            return header;
+                        }
+                        let phase = (bucket.span().address as u64).wrapping_mul(0xd6e8_feb8_6659_fd93) >> 32;
+                        let tenant = (header.record(), item.memory_bytes(), phase as u32);
+                        match stretch.terms.collect(tenant, epoch, surcharge, &mut findings) {
+                            Verdict::Young => header,
+                            Verdict::Stays(record) => {
+                                has_paid = true;
+                                header.with_record(record)
                             }
-                            if hits <= tolerance {
-                                self.local.evictor.nominate(header.id(item.slot(), hasher));
-                                has_nominated = true;
+                            Verdict::Victim => {
+                                victims.buckets.push(bucket);
+                                header.with_record(Record::default())
                             }
-                            Some(header.with(HITS, hits.saturating_sub(1)))
-                        },
-                    )
+                        }
+                    });
+                    (*self.local.evictor.findings(), victims.shard) = (findings, next);
                 });
                 search.has_met_lock |= visited.is_none();
             }
-            start = range.end;
+            search.looks += looks;
+            search.young_looks = if has_paid { 0 } else { search.young_looks + looks };
+            next = range.end;
         }
-        self.local.evictor.move_hand(start);
+        victims.buckets.iter().take(32).for_each(|bucket| bucket.span().prefetch_to_reuse());
+        self.local.evictor.move_hand(next);
     }
 
-    /// While nothing is evicted, only this keeps dead entries from piling up in the queue. It also empties a queue
-    /// that is no longer wanted. Returns whether there was anything to do.
-    pub(super) fn weed_queue_step(&mut self) -> bool {
-        let (evictor, is_wanted) = (&mut self.local.evictor, self.local.shared.policy.has_queue());
-        if is_wanted && !evictor.is_cluttered() || !evictor.take_from_queue(&mut self.local.allocator) {
-            return false;
-        }
-        let mut leads = Leads::new();
-        while self.local.evictor.candidates().next().is_some() {
-            self.prefetch_candidates(&mut leads);
-            for lead in &leads {
-                self.with_candidate(lead, |worker, shard, bucket, candidate| match candidate.ticket() {
-                    0 => {}
-                    _ if is_wanted => worker.local.evictor.queue(candidate, &mut worker.local.allocator),
-                    _ => Entry::new(shard, bucket, candidate.key(), &mut worker.local).promote(),
-                });
+    /// About how much memory the items with a deadline take. It is exact while there are few.
+    pub(super) fn expiring_bytes(&self) -> usize {
+        let (index, mut found, mut bytes, mut looks) = (&self.store.index, 0, 0, 0);
+        let expiring: usize = self.store.databases_in_use().map(|db| self.store.census(db).expiring()).sum();
+        for db in self.store.databases_in_use().filter(|&db| self.store.census(db).expiring() > 0) {
+            let mut next = Point::new(db, 0);
+            while next.db() == db && found < SAMPLED_ITEMS.0 && (looks < SAMPLED_ITEMS.1 || found == 0) {
+                let (shard, range) = index.shard_and_range(next);
+                if let Some(shard) = (shard.earliest() != Deadline::NEVER).then(|| index.try_lock(next)).flatten() {
+                    looks += shard.len();
+                    for item in shard.items_from(0).filter(|item| item.deadline() != Deadline::NEVER) {
+                        (found, bytes) = (found + 1, bytes + item.memory_bytes());
+                    }
+                }
+                next = range.end;
             }
         }
-        true
+        // If all of them are locked, their size is unknown, and a write must not be refused for that.
+        bytes.checked_div(found).map_or(usize::MAX, |mean| mean + 1).saturating_mul(expiring)
     }
 }

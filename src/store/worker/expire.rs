@@ -11,7 +11,6 @@ use crate::store::edit::Entry;
 use crate::store::index::{Locked, Shard};
 use crate::store::item::Item;
 use crate::store::key::KeyId;
-use crate::store::memory::WhenFull;
 
 /// After a lap the sweep rests a millisecond for every so many items that it read in vain. This keeps
 /// scattered deadlines from costing more than a few percent of a core.
@@ -50,7 +49,7 @@ impl Worker<'_> {
         let Some(point) = point else {
             let rest_ms = (std::mem::take(&mut *walk).wasted / WASTED_PER_MS_OF_REST).max(0) as u64;
             // Every writer that evicts helps every partition, so together they make at most a lap each millisecond.
-            let least_ms = if self.store.when_full() == WhenFull::Evict { self.store.loops() as u64 } else { 1 };
+            let least_ms = if self.store.when_full().evicts() { self.store.loops() as u64 } else { 1 };
             partition.rests_until_ms.store(now.ms + rest_ms.max(least_ms), Relaxed);
             return Swept::Nothing;
         };
@@ -73,18 +72,15 @@ impl Worker<'_> {
     fn sweep(&mut self, shard: &mut Locked, now: Now) -> bool {
         let (mut due, mut bytes, mut earliest) = (SmallVec::<[KeyId; 1024]>::new(), 0, Deadline::NEVER);
         let hasher = &self.store.shared.hasher;
-        let is_finished = shard.visit_items(
-            |_| true,
-            |item| {
-                if now.has_reached(item.deadline()) {
-                    due.push(item.header().id(item.slot(), hasher));
-                    bytes += item.memory_bytes();
-                } else {
-                    earliest = earliest.min(item.deadline());
-                }
-                (bytes < STEP_BYTES).then(|| item.header())
-            },
-        );
+        let is_finished = shard.visit_items(|item| {
+            if now.has_reached(item.deadline()) {
+                due.push(item.header().id(item.slot(), hasher));
+                bytes += item.memory_bytes();
+            } else {
+                earliest = earliest.min(item.deadline());
+            }
+            (bytes < STEP_BYTES).then(|| item.header())
+        });
         for key in due {
             let is_it = |item: Item| now.has_reached(item.deadline()) && item.header().id(item.slot(), hasher) == key;
             let bucket = shard.find_where(key, is_it).expect("the item was just seen");

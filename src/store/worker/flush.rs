@@ -30,7 +30,7 @@ impl Worker<'_> {
                     self.local.push_change(key, Cause::Flushed, true);
                 }
             }
-            flush.shards.push((next, shard.replace_contents(None, &mut self.local.allocator)));
+            flush.shards.push((next, shard.replace_contents(None)));
             next = shard.end();
         }
         if flush.shards.is_empty() {
@@ -47,8 +47,8 @@ impl Worker<'_> {
 
     fn count_flush(&mut self, flush: &Flushed, sign: isize) {
         self.local.ledger.count_census(flush.db, flush.census, sign as i64);
-        self.local.evictor.count(sign * flush.census.keys() as isize, sign * flush.census.on_probation() as isize);
-        self.local.evictor.hand_in(&mut self.local.allocator);
+        self.local.evictor.count_items(sign * flush.census.keys() as isize);
+        self.local.evictor.hand_in();
     }
 
     pub(super) fn dispose_of(&mut self, flush: Flushed) {
@@ -65,7 +65,7 @@ impl Worker<'_> {
         self.count_flush(&flush, 1);
         for (point, contents) in flush.shards {
             let shard = self.held.shard(&self.store.index, point);
-            let emptied = shard.replace_contents(Some(contents), &mut self.local.allocator);
+            let emptied = shard.replace_contents(Some(contents));
             self.local.shared.graveyard.bury(Remains::Shard(emptied));
         }
     }

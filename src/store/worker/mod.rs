@@ -202,7 +202,7 @@ impl Drop for Worker<'_> {
     fn drop(&mut self) {
         if !std::thread::panicking() {
             self.drop_goal();
-            self.local.evictor.give_back(&mut self.local.allocator);
+            self.local.evictor.hand_in();
             self.pass = None;
             self.store.lanes_in_use[self.lane].store(false, Release);
         }

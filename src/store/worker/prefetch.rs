@@ -118,10 +118,8 @@ fn find_leads<'s>(
         let guess = probe.guess();
         lead.guess = guess.unwrap_or_default();
         if plan == Plan::Remove {
-            lead.shard.prefetch_ghost(lead.key, Intent::Write);
             probe.prefetch_to_remove(lead.guess);
         } else if plan == Plan::Insert || guess.is_none() && may_insert {
-            lead.shard.prefetch_ghost(lead.key, Intent::Read);
             probe.prefetch_to_insert();
         }
     }

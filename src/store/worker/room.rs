@@ -3,7 +3,7 @@
 //! Memory that loses nothing comes first: what is flushed or expired, and free slots that add up to a page.
 
 use super::Worker;
-use super::evict::{Search, Stuck};
+use super::evict::{Search, Stuck, Victims};
 use super::expire::Swept;
 use crate::store::key::KeyId;
 use crate::store::memory::{PAGE_COST, Spending, WhenFull};
@@ -42,6 +42,7 @@ struct Goal {
 pub struct State {
     goal: Option<Goal>,
     pub search: Search,
+    pub victims: Victims,
     /// The size class that compaction tries first, and the partition that is next looked at for expired items.
     pub next_class: usize,
     next_partition: usize,
@@ -107,7 +108,7 @@ impl Worker<'_> {
             return false;
         }
         let has_freed = self.compact_step(1);
-        if has_freed == Some(false) && self.store.when_full() == WhenFull::Evict {
+        if has_freed == Some(false) && self.store.when_full().evicts() {
             self.room.steps_until_compaction = STEPS_WITHOUT_COMPACTION;
         }
         has_freed == Some(true)
@@ -116,7 +117,7 @@ impl Worker<'_> {
     fn expire_some(&mut self) -> bool {
         // Owners look after their partitions a few times a second, so a writer that can evict need not visit them all.
         let partitions = self.store.partitions.len();
-        let evicts = self.store.when_full() == WhenFull::Evict;
+        let evicts = self.store.when_full().evicts();
         (0..if evicts { partitions.min(2) } else { partitions }).any(|_| {
             let mut swept = self.expire_step(self.room.next_partition);
             while swept == Swept::InVain && !evicts {
@@ -132,17 +133,18 @@ impl Worker<'_> {
     pub(super) fn restore_margin(&mut self) {
         let (pool, when_full) = (self.store.pool(), self.store.when_full());
         if self.room.goal.is_none() {
-            // With a page in hand, a cache that cannot evict admits small writes without a visit to the pool.
-            self.local.allocator.release_claim(usize::from(when_full == WhenFull::Refuse));
+            // With a page in hand, a cache that may refuse admits small writes without a visit to the pool.
+            self.local.allocator.release_claim(usize::from(when_full.may_refuse()));
         }
         self.store.index.charge_new_levels(&mut self.local.allocator);
         self.if_gate_is_open(|worker| {
             worker.split_crowded();
-            if when_full == WhenFull::Refuse || worker.room.never_evicts {
-                return;
+            // What is written before this point has over half of the limit written behind it by the time of any eviction.
+            if pool.surplus() < pool.limit_pages() as isize * 9 / 16 {
+                worker.local.shared.policy.set_running(true);
             }
-            if pool.surplus() < pool.limit_pages() as isize / 3 {
-                worker.local.shared.policy.set_has_queue(true);
+            if !when_full.evicts() || worker.room.never_evicts {
+                return;
             }
             for step in 0.. {
                 let is_short = pool.surplus() < 0 || pool.surplus() == 0 && worker.local.allocator.is_out_of_slots();
@@ -151,9 +153,6 @@ impl Worker<'_> {
                 if !is_short || gives_up || !(worker.reclaim_step() || worker.evict_step(is_urgent)) {
                     break;
                 }
-            }
-            if worker.local.evictor.is_cluttered() {
-                worker.weed_queue_step();
             }
         });
         self.local.allocator.forget_exhausted();
@@ -173,14 +172,19 @@ impl Worker<'_> {
         }
     }
 
-    fn has_items(&self) -> bool {
-        self.store.databases_in_use().any(|db| self.store.census(db).keys() > 0)
+    fn has_evictable_items(&self) -> bool {
+        let mut censuses = self.store.databases_in_use().map(|db| self.store.census(db));
+        match self.store.when_full() {
+            WhenFull::Evict => censuses.any(|census| census.keys() > 0),
+            WhenFull::EvictExpiring => censuses.any(|census| census.expiring() > 0),
+            WhenFull::Refuse => false,
+        }
     }
 
     /// One step towards the margin, for upkeep. Returns whether there was anything to do.
     pub(super) fn pay_debt_step(&mut self) -> bool {
         let is_short = self.store.pool().surplus() < 0;
-        let evicts = is_short && self.store.when_full() == WhenFull::Evict && self.has_items();
+        let evicts = is_short && self.has_evictable_items();
         is_short && self.reclaim_step() || evicts && self.evict_step(false)
     }
 
@@ -194,7 +198,7 @@ impl Worker<'_> {
     ) -> Progress {
         let (limit, needed) = (self.store.pool().limit_pages(), taken + refused);
         self.enter_gate();
-        if self.store.when_full() == WhenFull::Refuse {
+        if self.is_beyond_eviction(needed) {
             return self.reclaim_for(needed);
         }
         let most = if is_transaction { limit / 2 + limit / 16 } else { limit / 8 * 7 };
@@ -205,7 +209,7 @@ impl Worker<'_> {
             }
             return Progress::Impossible;
         }
-        self.local.shared.policy.set_has_queue(true);
+        self.local.shared.policy.set_running(true);
         let waiting = self.room.goal.as_ref().map_or(0, |goal| if goal.is_reached { 0 } else { goal.pages });
         // A transaction does not say how much more it will want. It gets a sixteenth more than it has taken, and a
         // larger share each time that it falls short, up to a half.
@@ -220,7 +224,16 @@ impl Worker<'_> {
         self.pursue_goal(STEPS_PER_TURN)
     }
 
-    /// In a cache that cannot evict. Whatever is freed may be just the slot that the command needs.
+    /// Whether evicting all that may be evicted would not make room for so many pages. Such a write evicts nothing.
+    fn is_beyond_eviction(&self, pages: usize) -> bool {
+        let free_pages = self.store.pool().surplus() + self.local.allocator.claimed_pages() as isize;
+        // One page is asked for by a write of any small size, which a single victim's slot may do for.
+        let missing_bytes = if pages > 1 { (pages as isize - free_pages).max(0) as usize * PAGE_COST } else { 0 };
+        self.store.when_full().may_refuse()
+            && (!self.has_evictable_items() || missing_bytes > 0 && self.expiring_bytes() < missing_bytes)
+    }
+
+    /// Without evicting. Whatever is freed may be just the slot that the command needs.
     fn reclaim_for(&mut self, pages: usize) -> Progress {
         let mut has_freed = false;
         if pages * PAGE_COST <= self.store.memory_limit() {
@@ -250,16 +263,20 @@ impl Worker<'_> {
             if self.local.allocator.gather(pages) {
                 return self.reach_goal();
             }
-            if self.reclaim_step() || self.evict_step(true) {
+            let may_refuse = self.store.when_full().may_refuse();
+            if self.reclaim_step() || (!may_refuse || self.has_evictable_items()) && self.evict_step(true) {
                 continue;
             }
             self.local.allocator.empty_caches();
             // The search may have missed items that other workers were adding, or had picked as their own victims.
-            let is_alone = pool.pledged() <= pages && !self.has_items() && self.local.shared.graveyard.is_empty();
+            let is_alone =
+                pool.pledged() <= pages && !self.has_evictable_items() && self.local.shared.graveyard.is_empty();
             let is_alone = is_alone && pool.claimed() <= self.local.allocator.claimed_pages() as isize;
             match self.room.search.start_again() {
                 Stuck::OnLocks if !is_overdue => return Progress::Blocked,
                 Stuck::OnOperands => {}
+                // The command tries again with what has come free, and is refused if there is still no room.
+                _ if may_refuse && (is_overdue || !self.has_evictable_items()) => return self.reach_goal(),
                 _ if !is_alone && !is_overdue => return Progress::Blocked,
                 // All that is left is the store's own state. A cache that evicts does not refuse.
                 _ => {

@@ -60,7 +60,7 @@ impl Worker<'_> {
             return Upkeep::Busy;
         };
         let Some(mut shard) = index.try_lock(point) else { return Upkeep::Stalled };
-        if capture.walk(|visit| shard.visit_items(|_| true, visit)) {
+        if capture.walk(|visit| shard.visit_items(visit)) {
             *next = Some(shard.end());
         }
         Upkeep::Busy

@@ -52,7 +52,7 @@ impl<'s> Worker<'s> {
                 Some(item.header())
             };
             if from == shard.start() && shard.len() <= most {
-                shard.visit_items(|_| true, visit);
+                shard.visit_items(visit);
                 return shard.end();
             }
             let hasher = &worker.store.shared.hasher;
@@ -102,13 +102,10 @@ impl<'s> Cache<'s> {
     fn ids_of(&mut self, shard: &mut Locked<'s>, hasher: &Hasher) -> &[KeyId] {
         if !self.stamp.is_some_and(|earlier| shard.stamp().has_no_key_beyond(earlier)) {
             self.ids.clear();
-            shard.visit_items(
-                |_| true,
-                |item| {
-                    self.ids.push(item.header().id(item.slot(), hasher));
-                    Some(item.header())
-                },
-            );
+            shard.visit_items(|item| {
+                self.ids.push(item.header().id(item.slot(), hasher));
+                Some(item.header())
+            });
             self.ids.sort_unstable_by_key(|id| (id.point(), *id));
             self.ids.dedup();
             self.stamp = Some(shard.stamp());

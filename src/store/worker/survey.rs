@@ -56,13 +56,10 @@ impl Worker<'_> {
                 let (shard, range) = index.shard_and_range(point);
                 if let Some(mut shard) = (!shard.is_surely_empty()).then(|| index.try_lock(point)).flatten() {
                     seen += shard.len();
-                    shard.visit_items(
-                        |_| true,
-                        |item| {
-                            visit(item);
-                            Some(item.header())
-                        },
-                    );
+                    shard.visit_items(|item| {
+                        visit(item);
+                        Some(item.header())
+                    });
                 }
                 survey.pass_to(db, range.end);
             }

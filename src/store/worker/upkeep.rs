@@ -51,11 +51,11 @@ impl<'s> Worker<'s> {
         self.age_goal();
         self.unwatch([]);
         self.start_relabelling();
-        self.local.evictor.give_back_if_idle(&mut self.local.allocator);
+        self.local.evictor.hand_in();
         self.local.allocator.empty_caches();
         self.store.index.charge_new_levels(&mut self.local.allocator);
         if self.store.pool().surplus() > self.store.pool().limit_pages() as isize / 3 * 2 {
-            self.local.shared.policy.set_has_queue(false);
+            self.local.shared.policy.set_running(false);
         }
     }
 
@@ -124,7 +124,7 @@ impl<'s> Worker<'s> {
         if owner == 0 {
             is_busy |= self.store.pool().shrink_step(self.clock.now().ms) | self.pay_debt_step();
             // What the graveyard holds cannot be moved.
-            is_busy = is_busy || self.compact_step(SPARE_PAGES) == Some(true) || self.weed_queue_step();
+            is_busy = is_busy || self.compact_step(SPARE_PAGES) == Some(true);
         }
         self.local.allocator.end_command();
         if is_busy { Upkeep::Busy } else { left }

@@ -1,10 +1,10 @@
 //! `CONFIG`: the settings that can change, and beside them those that are fixed at the start.
 
-use super::info::{eviction_policy, tcp_addresses, tcp_port};
+use super::info::{tcp_addresses, tcp_port};
 use super::scan::pattern;
 use crate::command::number;
 use crate::instance::Instance;
-use crate::instance::settings::{MEMORY_LIMIT, SETTINGS, Setting, Values};
+use crate::instance::settings::{EVICTION_POLICY, MEMORY_LIMIT, SETTINGS, Setting, Values};
 use crate::protocol::resp::call::{Args, Call, is, keyword};
 use crate::protocol::resp::error::{Error, Outcome, SYNTAX, quoted};
 use crate::store::DATABASES;
@@ -34,7 +34,6 @@ fn fixed(instance: &Instance) -> Vec<(&'static str, String)> {
         ("port", tcp_port(instance).to_string()),
         ("tcp-backlog", config.backlog.to_string()),
         ("io-threads", config.loops.to_string()),
-        ("maxmemory-policy", eviction_policy(instance).into()),
         ("proto-max-bulk-len", instance.store.value_limit().to_string()),
         ("appendonly", "no".into()),
         ("save", save_every.map_or(String::new(), |every| format!("{} 0", every.as_secs()))),
@@ -129,9 +128,10 @@ fn restore(instance: &Instance, old: Vec<(&Setting, i64)>) {
 pub fn set(call: &mut Call, args: Args) -> Outcome {
     let (instance, mut old) = (call.cx.instance, Vec::new());
     let changes = changes(instance, &args[2..])?;
-    // A transaction may be undone, and what a lower limit evicts cannot be.
-    if call.cx.is_in_scope() && changes.iter().any(|(setting, _)| setting.name == MEMORY_LIMIT) {
-        return Err(failed(MEMORY_LIMIT, "can't be set inside a transaction"));
+    // A transaction may be undone, and what a lower limit or another policy evicts cannot be.
+    let mut names = changes.iter().map(|(setting, _)| setting.name);
+    if let Some(name) = names.find(|name| [MEMORY_LIMIT, EVICTION_POLICY].contains(name) && call.cx.is_in_scope()) {
+        return Err(failed(name, "can't be set inside a transaction"));
     }
     for &(setting, value) in &changes {
         let before = (setting.read)(instance);

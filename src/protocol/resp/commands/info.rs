@@ -13,7 +13,7 @@ use crate::instance::{CommandCounter, Counter, Held, Instance, Peak, Resources, 
 use crate::protocol::resp::call::{Args, Call, is};
 use crate::protocol::resp::error::Outcome;
 use crate::protocol::resp::{COMMANDS, REDIS_VERSION};
-use crate::store::{Usage, WhenFull};
+use crate::store::Usage;
 
 /// Changes with every start, which is how monitors notice one.
 static RUN_ID: LazyLock<String> =
@@ -92,10 +92,6 @@ pub fn tcp_port(instance: &Instance) -> u16 {
     tcp_addresses(instance).next().map_or(0, |address| address.port())
 }
 
-pub fn eviction_policy(instance: &Instance) -> &'static str {
-    if instance.store.when_full() == WhenFull::Evict { "allkeys-s3fifo" } else { "noeviction" }
-}
-
 fn server(report: &mut Report) {
     let uptime_secs = report.instance.clock.uptime_secs();
     report.field("redis_version", REDIS_VERSION);
@@ -134,7 +130,7 @@ fn memory(report: &mut Report) {
     report.size("used_memory_peak", report.usage.peak_bytes);
     report.field("used_memory_dataset", report.usage.item_bytes);
     report.size("maxmemory", report.usage.limit_bytes);
-    report.field("maxmemory_policy", eviction_policy(report.instance));
+    report.field("maxmemory_policy", report.instance.eviction_policy());
     report.field("mem_clients_normal", report.instance.connection_memory());
     let (scripts, script_bytes) = report.instance.scripts.usage();
     report.field("number_of_cached_scripts", scripts);

@@ -1,0 +1,251 @@
+//! The eviction policy's arithmetic, for any cache that has a hand to sweep its items.
+
+/// An item stays young for this many whole epochs after its own.
+const YOUNG_EPOCHS: u8 = 6;
+/// Epochs are numbered round and round. An item that the hand does not reach in time looks young again.
+const EPOCHS: u8 = 12;
+/// So the young epochs are a little over a third of the capacity, which allows for writes that are reported late.
+const EPOCHS_IN_CAPACITY: f64 = 17.5;
+/// A write counts as its key and value. For a small item the overhead is too large a part to leave out.
+const SMALL_WRITE_BYTES: usize = 100;
+const OVERHEAD_BYTES: usize = 20;
+
+/// The rent is steered so that the hand passes about this many bytes for each that it frees.
+const LOOKS_PER_VICTIM: f32 = 6.0;
+/// How much the pressure changes when the hand has freed a whole capacity too little or too much.
+const GAIN: f32 = 20.0;
+/// At this pressure every unused item gets a reprieve.
+const LEAST_PRESSURE: f32 = -4.0;
+/// The scale of the rent, in credit that an item of the mean size pays in a lap, and the most that a byte pays.
+const BASE_RENT: f32 = 0.01;
+const MOST_RENT_PER_BYTE: f32 = 0.1;
+/// Less than the hits that one lap can count, so that an item of any size can pay if it is used often enough.
+const MOST_DUE: u64 = 2;
+
+const MAX_HITS: u8 = 3;
+const MAX_CREDIT: u8 = 7;
+/// The values of [`Record::tenure`]. A used item has one of three, for 0, 2 or 4 credit beyond its hits.
+const UNUSED: u8 = 0;
+const USED: u8 = 1;
+const FIRST_EPOCH: u8 = 4;
+
+/// One, in the fixed-point numbers of [`Terms`].
+const ONE: f32 = (1_u64 << 32) as f32;
+/// Its multiples are spread evenly, so an item that owes a third pays in every third lap and not at random.
+const GOLDEN_RATIO: u32 = 0x9e37_79b9;
+
+/// What the policy knows of an item.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Record {
+    /// Four bits: unused, used, or young since some [`Epoch`].
+    pub tenure: u8,
+    /// Two bits, which a use adds to.
+    pub hits: u8,
+}
+
+impl Record {
+    /// For an item that is written in this epoch, or before the epochs have begun.
+    #[inline(always)]
+    pub fn new(epoch: Option<Epoch>) -> Self {
+        Self { tenure: epoch.map_or(UNUSED, Epoch::tenure), hits: 0 }
+    }
+
+    #[must_use]
+    pub fn used(self) -> Self {
+        Self { hits: (self.hits + 1).min(MAX_HITS), ..self }
+    }
+
+    /// For an item that is written again.
+    #[must_use]
+    #[inline]
+    pub fn renewed(self, epoch: Epoch) -> Self {
+        Self { tenure: epoch.tenure(), hits: self.recent_uses() }
+    }
+
+    /// From 0 to 3.
+    #[inline]
+    pub fn recent_uses(self) -> u8 {
+        self.credit().min(MAX_HITS)
+    }
+
+    /// Whether it is past its youth and has nothing to pay with.
+    #[inline(always)]
+    pub fn is_bankrupt(self) -> bool {
+        self.tenure <= USED && self.hits == 0
+    }
+
+    #[inline(always)]
+    fn credit(self) -> u8 {
+        self.hits + if self.tenure < FIRST_EPOCH { 2 * self.tenure.saturating_sub(USED) } else { 0 }
+    }
+
+    /// As much as can be is moved out of the hits, to leave room for the next lap's.
+    #[inline(always)]
+    fn with_credit(credit: u8) -> Self {
+        let pairs = (credit / 2).min(FIRST_EPOCH - 1 - USED);
+        Self { tenure: USED + pairs, hits: credit - 2 * pairs }
+    }
+}
+
+/// A stretch of writes that adds up to about a seventeenth of the capacity.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Epoch(pub(super) u8);
+
+impl Epoch {
+    #[inline(always)]
+    pub fn tenure(self) -> u8 {
+        FIRST_EPOCH + self.0
+    }
+
+    #[inline(always)]
+    fn spares(self, tenure: u8) -> bool {
+        let age = if self.tenure() >= tenure { self.tenure() - tenure } else { self.tenure() + EPOCHS - tenure };
+        (tenure >= FIRST_EPOCH) & (age <= YOUNG_EPOCHS)
+    }
+}
+
+/// What a write of a key and a value of these bytes together counts as.
+#[inline(always)]
+pub fn written_bytes(bytes: usize) -> usize {
+    bytes.max((bytes + OVERHEAD_BYTES).min(SMALL_WRITE_BYTES))
+}
+
+/// What the hand has met since it last reported, in bytes of memory.
+#[derive(Clone, Copy, Default)]
+pub struct Findings {
+    pub passed: u64,
+    freed: u64,
+    /// The sum of the sizes of the unused items past their youth, and of the sizes' squares.
+    unused: u64,
+    unused_squares: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Young,
+    Stays(Record),
+    /// If it is not evicted after all, its record is the default one.
+    Victim,
+}
+
+/// What items owe in one stretch of a lap. The numbers are fixed-point, with 32 bits of fraction.
+#[derive(Clone, Copy, Default)]
+pub struct Terms {
+    rent_per_byte: u64,
+    unused_rent_per_byte: u64,
+    /// The share of unused items that are let off in the lap in which their youth ends.
+    reprieve: u64,
+    lap_phase: u32,
+}
+
+impl Terms {
+    /// Collects an item's rent, and `surcharge` more. Its `phase` is any hash that stays the same from lap to lap.
+    #[inline(always)]
+    pub fn collect(
+        &self,
+        (record, bytes, phase): (Record, usize, u32),
+        epoch: Epoch,
+        surcharge: u8,
+        findings: &mut Findings,
+    ) -> Verdict {
+        let (bytes, phase) = (bytes.min(1 << 30) as u64, u64::from(phase.wrapping_add(self.lap_phase)));
+        findings.passed += bytes;
+        if epoch.spares(record.tenure) {
+            return Verdict::Young;
+        }
+        let comes_of_age = record.tenure >= FIRST_EPOCH;
+        let is_unused = (comes_of_age | (record.tenure == UNUSED)) & (record.hits == 0);
+        let unused_bytes = bytes * u64::from(is_unused);
+        findings.unused += unused_bytes;
+        findings.unused_squares = findings.unused_squares.saturating_add(unused_bytes * bytes);
+        let is_reprieved = is_unused & comes_of_age & (phase < self.reprieve);
+        let rent = if is_unused { self.unused_rent_per_byte * u64::from(!is_reprieved) } else { self.rent_per_byte };
+        let due = (((bytes * rent + phase) >> 32).min(MOST_DUE) as u8).saturating_add(surcharge);
+        // Coming of age costs a hit, or an item that was used in one short burst would stay too long.
+        let credit = record.credit().saturating_sub(comes_of_age.into()).min(MAX_CREDIT);
+        if due > credit {
+            findings.freed += bytes;
+            return Verdict::Victim;
+        }
+        Verdict::Stays(if is_unused { Record::default() } else { Record::with_credit(credit - due) })
+    }
+}
+
+/// Keeps the epochs and sets the rent.
+#[derive(Clone, Default)]
+pub struct Landlord {
+    capacity_bytes: f32,
+    epoch: Epoch,
+    /// What has been written in this epoch.
+    written_bytes: i64,
+    /// Above zero it sets the rent, and below zero the share of reprieves.
+    pressure: f32,
+    /// One over the size of the item that a typical unused byte belongs to.
+    unused_rent_per_byte: f32,
+    laps: u32,
+}
+
+impl Landlord {
+    pub fn set_capacity(&mut self, bytes: u64) {
+        self.capacity_bytes = bytes.max(1) as f32;
+    }
+
+    pub fn epoch(&self) -> Epoch {
+        self.epoch
+    }
+
+    pub fn epoch_bytes(&self) -> i64 {
+        (f64::from(self.capacity_bytes) / EPOCHS_IN_CAPACITY) as i64 + 1
+    }
+
+    /// Memory that comes free without a loss, as compression frees it, counts as less than nothing.
+    pub fn count_written(&mut self, bytes: i64) {
+        let epoch_bytes = self.epoch_bytes();
+        self.written_bytes = (self.written_bytes + bytes).max(-epoch_bytes);
+        (0..(self.written_bytes / epoch_bytes).min((YOUNG_EPOCHS + 1).into())).for_each(|_| self.end_epoch());
+        if self.written_bytes > 0 {
+            self.written_bytes %= epoch_bytes;
+        }
+    }
+
+    /// Also for a cache in which every item is young: the oldest then come of age early.
+    pub fn end_epoch(&mut self) {
+        self.epoch = Epoch((self.epoch.0 + 1) % EPOCHS);
+    }
+
+    pub fn end_lap(&mut self) {
+        self.laps = self.laps.wrapping_add(1);
+    }
+
+    fn base_rent_per_byte(&self, items: usize) -> f32 {
+        BASE_RENT * items.max(1) as f32 / self.capacity_bytes
+    }
+
+    /// Learns from the hand, in a cache of so many items.
+    pub fn learn(&mut self, findings: Findings, items: usize) {
+        if findings.passed == 0 {
+            return;
+        }
+        let capacity = self.capacity_bytes;
+        let shortfall = findings.passed as f32 / LOOKS_PER_VICTIM - findings.freed as f32;
+        let most_pressure = (MOST_RENT_PER_BYTE / self.base_rent_per_byte(items)).ln_1p();
+        self.pressure = (self.pressure + GAIN * shortfall / capacity).clamp(LEAST_PRESSURE, most_pressure);
+        if findings.unused > 0 {
+            let seen = findings.unused as f32 / findings.unused_squares as f32;
+            let weight = (64.0 * findings.unused as f32 / capacity).min(1.0);
+            let is_first = self.unused_rent_per_byte == 0.0;
+            self.unused_rent_per_byte += if is_first { seen } else { weight * (seen - self.unused_rent_per_byte) };
+        }
+    }
+
+    /// For the hand's next stretch.
+    pub fn terms(&self, items: usize) -> Terms {
+        let rent_per_byte = self.base_rent_per_byte(items) * self.pressure.max(0.0).exp_m1();
+        Terms {
+            rent_per_byte: (rent_per_byte * ONE) as u64,
+            unused_rent_per_byte: (self.unused_rent_per_byte.max(rent_per_byte) * ONE) as u64,
+            reprieve: (self.pressure / LEAST_PRESSURE * ONE) as u64,
+            lap_phase: self.laps.wrapping_mul(GOLDEN_RATIO),
+        }
+    }
+}
