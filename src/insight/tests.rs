@@ -68,8 +68,10 @@ fn only_a_key_that_still_exists_counts_for_a_larger_cache() {
         (0..100).for_each(|number| estimator.record(hash(number), Event::Miss, 10));
         estimator.count_reads(0, 100);
         let Estimate { half, actual, double, quadruple } = estimator.estimate().unwrap();
-        assert_eq!((half, actual, double), (0.0, 0.0, 0.0), "{fate}");
-        assert!(if helps { quadruple > 0.98 } else { quadruple == 0.0 }, "{fate}: {quadruple}");
+        assert_eq!((half, actual), (0.0, 0.0), "{fate}");
+        // Twice the memory holds two thirds of the keys, and more of the newer than of these.
+        let is_right = if helps { double < 0.67 && quadruple > 0.98 } else { (double, quadruple) == (0.0, 0.0) };
+        assert!(is_right, "{fate}: {double} {quadruple}");
     }
 }
 

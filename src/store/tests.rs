@@ -1,5 +1,7 @@
 //! The store against a plain map, on a fake clock, and its promises about memory.
 
+mod eviction;
+
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
@@ -425,7 +427,7 @@ fn a_watch_sees_every_change_and_nothing_else() {
 }
 
 #[test]
-fn no_single_write_pays_for_all_the_ghosts() {
+fn no_single_write_evicts_much() {
     let store = Store::new(&Options { memory_limit: 16 << 20, seed: 1, ..Options::default() });
     let (mut worker, mut most_evicted) = (Worker::new(&store, &clock()), 0);
     for number in 0..900_000_u32 {

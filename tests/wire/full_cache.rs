@@ -39,3 +39,40 @@ fn a_full_cache_that_does_not_evict_lets_an_item_reuse_its_own_memory() {
     let replies = client.transaction(&["DEL a", &format!("SET a {}", &value[..9_000_000])]).into_array();
     assert_eq!(replies, [Resp::Int(1), Resp::ok()]);
 }
+
+#[test]
+fn the_policy_says_which_keys_may_go_and_changes_while_the_server_runs() {
+    let server = TestServer::with(|config| config.memory_limit = 8 << 20);
+    let (mut client, value) = (server.connect(), "v".repeat(50_000));
+    let mut write = |policy: &str, words: &[&str]| {
+        assert_eq!(client.call(&["CONFIG", "SET", "maxmemory-policy", policy]), Resp::ok());
+        assert_eq!(client.run("CONFIG GET maxmemory-policy"), Resp::bulks(&["maxmemory-policy", policy]));
+        assert_eq!(client.run("INFO").field::<String>("maxmemory_policy"), policy);
+        let key = |number| format!("{policy}:{}:{number}", words.len());
+        let set = |&number: &usize| client.call(&[&["SET", &key(number), &value], words].concat()) == Resp::ok();
+        let stored = (0..400).filter(set).count();
+        (stored, (0..400).filter(|&number| client.call(&["EXISTS", &key(number)]) == Resp::Int(1)).count())
+    };
+    assert!(matches!(write("volatile-lru", &["EX", "1000"]), (400, 140..170)));
+    assert!(matches!(write("noeviction", &[]), (0..3, 0..3)));
+    let (stored, kept) = write("volatile-lru", &[]);
+    assert!(stored == kept && (140..170).contains(&kept), "{stored} {kept}");
+    assert!(matches!(write("volatile-ttl", &["EX", "1000"]).1, 0..3));
+    assert!(matches!(write("allkeys-lru", &[]), (400, 100..170)));
+}
+
+#[test]
+fn items_stored_while_the_cache_evicted_can_gain_deadlines_after_it_has_stopped() {
+    let server = TestServer::with(|config| config.memory_limit = 4 << 20);
+    let mut client = server.connect();
+    client.fill("", 150_000, 12);
+    assert_eq!(client.run("CONFIG SET maxmemory-policy noeviction"), Resp::ok());
+    let (keys, mut memcached) = (client.run("DBSIZE"), server.connect());
+    for first in (0..150_000).step_by(1000) {
+        let names: Vec<_> = (first..first + 1000).map(|number| number.to_string()).collect();
+        memcached.send(format!("gats 1000 {}\r\n", names.join(" "))).lines_until("END");
+    }
+    assert_eq!(client.run("DBSIZE"), keys);
+    let Resp::Int(keys) = keys else { panic!("{keys:?}") };
+    assert!(client.run("INFO").text().contains(&format!("expires={keys},")));
+}

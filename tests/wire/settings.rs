@@ -85,7 +85,8 @@ fn a_refused_config_set_changes_nothing() {
         ("slowlog-max-len 10001", "argument must be between 0 and 10000 inclusive"),
         ("loglevel loud", "must be one of the following: debug, verbose, notice, warning, nothing"),
         ("TIMEOUT 6", "duplicate parameter"),
-        ("maxmemory-policy noeviction", "can't set immutable config"),
+        ("databases 32", "can't set immutable config"),
+        ("maxmemory-policy some", "must be one of the following: allkeys-s3fifo, allkeys-lru"),
         ("nothing 1", "Unknown option or number of arguments for CONFIG SET - 'nothing'"),
         ("spin", "ERR syntax error"),
     ];
