@@ -328,7 +328,7 @@ fn expired_items_go_without_being_read() {
 
 #[test]
 fn a_full_cache_evicts_or_refuses_as_told() {
-    for when_full in [WhenFull::Evict, WhenFull::Refuse] {
+    for when_full in [WhenFull::Evict, WhenFull::EvictExpiring, WhenFull::Refuse] {
         let server = TestServer::with(|config| (config.memory_limit, config.when_full) = (2 << 20, when_full));
         let mut client = server.connect();
         let replies: Vec<String> = (0..200).map(|key| set(&mut client, &key.to_string(), &[0; 30_000])).collect();
@@ -336,7 +336,7 @@ fn a_full_cache_evicts_or_refuses_as_told() {
         assert_eq!(server.stat("curr_items") + server.stat("evictions"), stored);
         match when_full {
             WhenFull::Evict => assert_eq!(stored, 200),
-            WhenFull::Refuse => {
+            WhenFull::EvictExpiring | WhenFull::Refuse => {
                 assert_eq!(
                     (server.stat("evictions"), &*replies[199]),
                     (0, "SERVER_ERROR out of memory storing object")

@@ -256,6 +256,7 @@ impl Bench<'_> {
                 Figure::Held => last.hits as f64,
                 Figure::HitShare => hit_percent()?,
                 Figure::MissShare => 100.0 - hit_percent()?,
+                Figure::MissedBytes => last.missed_bytes as f64 / (last.hits + last.misses) as f64,
                 Figure::IdleCpu => idle_percent(&server)?,
                 timed => unreachable!("{timed:?} is read in rounds"),
             };

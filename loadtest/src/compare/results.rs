@@ -24,6 +24,8 @@ pub enum Figure {
     Held,
     HitShare,
     MissShare,
+    /// The bytes of the values that were missed and set again, over the keys read.
+    MissedBytes,
     IdleCpu,
 }
 
@@ -41,6 +43,7 @@ impl Figure {
             Self::Held => "items held",
             Self::HitShare => "hits, %",
             Self::MissShare => "misses, %",
+            Self::MissedBytes => "bytes missed a get",
             Self::IdleCpu => "idle CPU, %",
         }
     }

@@ -149,6 +149,27 @@ const MIXED_ZIPF: &[&str] = &[
     "--set-on-miss -c 128 --pipeline 16 --key-pattern zipf --key-maximum 4000000 -n 16000 --data-size-range 8-5000 --data-size-log --seed 2",
 ];
 
+/// A full cache of 64 MiB; 10,000 sessions, which follow a miss; a third of the limit in all; the sessions again.
+const FLOOR_ZIPF: &[&str] = &[
+    "--set-on-miss -c 16 --pipeline 16 -d 1000 --key-pattern zipf --key-maximum 1000000 -n 60000",
+    "--set-on-miss -c 16 --pipeline 16 -d 200 --key-pattern sequential --key-minimum 5000001 --key-maximum 5010000 -n allkeys",
+    "--set-on-miss -c 16 --pipeline 16 -d 1000 --key-pattern zipf --key-maximum 1000000 -n 5500 --seed 2",
+    READ_SESSIONS,
+];
+const FLOOR_UNREAD: &[&str] = &[
+    "-w set -c 16 --pipeline 16 -d 8000 --key-pattern sequential --key-maximum 20000 -n allkeys",
+    "-w set -c 16 --pipeline 16 -d 200 --key-pattern sequential --key-minimum 5000001 --key-maximum 5010000 -n allkeys",
+    "-w set -c 16 --pipeline 16 -d 8000 --key-pattern sequential --key-minimum 20001 --key-maximum 22520 -n allkeys",
+    READ_SESSIONS,
+];
+const READ_SESSIONS: &str =
+    "-w get -c 1 --pipeline 64 --key-pattern sequential --key-minimum 5000001 --key-maximum 5010000 -n allkeys";
+
+const fn floor(name: &'static str, loops: usize, loads: &'static [&'static str]) -> Scenario {
+    let setup = Setup { loops, ..evicting(64, "allkeys-lru") };
+    Scenario { against: MEMCACHED_AND_VALKEY, ..stages("hits", name, setup, loads, &[(HitShare, AtLeast(99.0))]) }
+}
+
 const fn capacity(
     name: &'static str,
     loops: usize,
@@ -277,6 +298,14 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario { against: MEMCACHED_AND_VALKEY, ..stages("hits", "trace", evicting(32, "allkeys-lfu"),
         &["--set-on-miss -c 1 --pipeline 64 -d 2048 --trace TRACE"],
         &[(MissShare, RatioAtMost(1.0)), (Resident, Open)]) },
+    stages("hits", "mixed-sizes", evicting(64, "allkeys-lfu"), &[
+        "--set-on-miss -c 1 --pipeline 64 --key-pattern zipf --key-maximum 1000000 --data-size-range 8-5000 --data-size-log -n 5000000",
+        "--set-on-miss -c 1 --pipeline 64 --key-pattern zipf --key-maximum 1000000 --data-size-range 8-5000 --data-size-log -n 1000000 --seed 2",
+    ], &[(MissShare, RatioAtMost(0.7)), (MissedBytes, Open), (Resident, Open)]),
+    floor("floor-zipf", 1, FLOOR_ZIPF),
+    floor("floor-zipf-8", 8, FLOOR_ZIPF),
+    floor("floor-unread", 1, FLOOR_UNREAD),
+    floor("floor-unread-8", 8, FLOOR_UNREAD),
     // A hot set, one pass over cold keys of three times the limit, and the hot set again.
     Scenario { against: MEMCACHED_AND_VALKEY, ..stages("hits", "scan", evicting(32, "allkeys-lfu"), &[
         "--set-on-miss -c 1 --pipeline 64 -d 200 --key-maximum 30000 -n 300000",

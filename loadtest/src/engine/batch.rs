@@ -261,8 +261,11 @@ impl Batch {
     #[inline(always)]
     fn miss(&mut self, request: Request, plan: &Plan, stats: &mut Stats) {
         stats.tallies[request.operation].misses += 1;
-        if plan.refill.is_some() {
-            self.missed.push(self.keys[self.progress.next_key]);
+        if let Some(refill) = plan.refill {
+            let key = self.keys[self.progress.next_key];
+            self.missed.push(key);
+            stats.tallies[request.operation].missed_bytes +=
+                plan.operations[refill].template(decimal(&key) as u32).value_len as u64;
         }
         self.progress.next_key += 1;
     }

@@ -16,13 +16,15 @@ pub struct Tally {
     pub requests: u64,
     pub hits: u64,
     pub misses: u64,
+    /// Under set-on-miss, the missed values' lengths.
+    pub missed_bytes: u64,
     pub errors: u64,
     pub latencies: Latencies,
 }
 
 impl Default for Tally {
     fn default() -> Self {
-        Self { requests: 0, hits: 0, misses: 0, errors: 0, latencies: latencies() }
+        Self { requests: 0, hits: 0, misses: 0, missed_bytes: 0, errors: 0, latencies: latencies() }
     }
 }
 
@@ -31,6 +33,7 @@ impl Tally {
         self.requests += other.requests;
         self.hits += other.hits;
         self.misses += other.misses;
+        self.missed_bytes += other.missed_bytes;
         self.errors += other.errors;
         self.latencies += &other.latencies;
     }

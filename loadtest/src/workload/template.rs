@@ -63,6 +63,7 @@ pub struct Template {
     elements: u32,
     /// How many replies the request earns.
     pub replies: usize,
+    pub value_len: usize,
 }
 
 impl Template {
@@ -85,7 +86,7 @@ impl Template {
         // A length in a binary header may equal the mark, but no digit follows it.
         let is_hole = |at: &usize| bytes.get(at + MARK.len()).is_some_and(u8::is_ascii_digit);
         let holes = memchr::memmem::find_iter(&bytes, MARK).filter(is_hole).map(|at| (at, slot_at(at))).collect();
-        Ok(Self { bytes, holes, elements: shape.elements, replies: frames.len() })
+        Ok(Self { bytes, holes, elements: shape.elements, replies: frames.len(), value_len: shape.value_len })
     }
 
     /// Appends the request for `keys` to `output`.

@@ -10,8 +10,10 @@ const EPOCHS_IN_CAPACITY: f64 = 17.5;
 const SMALL_WRITE_BYTES: usize = 100;
 const OVERHEAD_BYTES: usize = 20;
 
-/// The rent is steered so that the hand passes about this many bytes for each that it frees.
-const LOOKS_PER_VICTIM: f32 = 6.0;
+/// The rent is steered so that the hand passes so many bytes for each that it frees. More looks choose better, and
+/// one is allowed for every so many bytes of the mean item.
+const LOOKS_PER_VICTIM: (f32, f32) = (6.0, 16.0);
+const BYTES_PER_LOOK: f32 = 32.0;
 /// How much the pressure changes when the hand has freed a whole capacity too little or too much.
 const GAIN: f32 = 20.0;
 /// At this pressure every unused item gets a reprieve.
@@ -22,6 +24,8 @@ const MOST_RENT_PER_BYTE: f32 = 0.1;
 /// Less than the hits that one lap can count, so that an item of any size can pay if it is used often enough.
 const MOST_DUE: u64 = 2;
 
+/// Otherwise an item that was used in one short burst would stay too long.
+const HITS_TO_COME_OF_AGE: u8 = 2;
 const MAX_HITS: u8 = 3;
 const MAX_CREDIT: u8 = 7;
 /// The values of [`Record::tenure`]. A used item has one of three, for 0, 2 or 4 credit beyond its hits.
@@ -132,7 +136,7 @@ pub enum Verdict {
 #[derive(Clone, Copy, Default)]
 pub struct Terms {
     rent_per_byte: u64,
-    unused_rent_per_byte: u64,
+    per_typical_byte: u64,
     /// The share of unused items that are let off in the lap in which their youth ends.
     reprieve: u64,
     lap_phase: u32,
@@ -159,10 +163,11 @@ impl Terms {
         findings.unused += unused_bytes;
         findings.unused_squares = findings.unused_squares.saturating_add(unused_bytes * bytes);
         let is_reprieved = is_unused & comes_of_age & (phase < self.reprieve);
-        let rent = if is_unused { self.unused_rent_per_byte * u64::from(!is_reprieved) } else { self.rent_per_byte };
-        let due = (((bytes * rent + phase) >> 32).min(MOST_DUE) as u8).saturating_add(surcharge);
-        // Coming of age costs a hit, or an item that was used in one short burst would stay too long.
-        let credit = record.credit().saturating_sub(comes_of_age.into()).min(MAX_CREDIT);
+        // An unused item of the typical size owes a whole credit, and one of half that size a quarter.
+        let unused_rent = ((unused_bytes * self.per_typical_byte) >> 16).min(2 << 16).pow(2);
+        let rent = (bytes * self.rent_per_byte).max(unused_rent) * u64::from(!is_reprieved);
+        let due = (((rent + phase) >> 32).min(MOST_DUE) as u8).saturating_add(surcharge);
+        let credit = record.credit().saturating_sub(HITS_TO_COME_OF_AGE * u8::from(comes_of_age)).min(MAX_CREDIT);
         if due > credit {
             findings.freed += bytes;
             return Verdict::Victim;
@@ -181,7 +186,7 @@ pub struct Landlord {
     /// Above zero it sets the rent, and below zero the share of reprieves.
     pressure: f32,
     /// One over the size of the item that a typical unused byte belongs to.
-    unused_rent_per_byte: f32,
+    per_typical_byte: f32,
     laps: u32,
 }
 
@@ -227,14 +232,15 @@ impl Landlord {
             return;
         }
         let capacity = self.capacity_bytes;
-        let shortfall = findings.passed as f32 / LOOKS_PER_VICTIM - findings.freed as f32;
+        let looks = (capacity / items.max(1) as f32 / BYTES_PER_LOOK).clamp(LOOKS_PER_VICTIM.0, LOOKS_PER_VICTIM.1);
+        let shortfall = findings.passed as f32 / looks - findings.freed as f32;
         let most_pressure = (MOST_RENT_PER_BYTE / self.base_rent_per_byte(items)).ln_1p();
         self.pressure = (self.pressure + GAIN * shortfall / capacity).clamp(LEAST_PRESSURE, most_pressure);
         if findings.unused > 0 {
             let seen = findings.unused as f32 / findings.unused_squares as f32;
             let weight = (64.0 * findings.unused as f32 / capacity).min(1.0);
-            let is_first = self.unused_rent_per_byte == 0.0;
-            self.unused_rent_per_byte += if is_first { seen } else { weight * (seen - self.unused_rent_per_byte) };
+            let is_first = self.per_typical_byte == 0.0;
+            self.per_typical_byte += if is_first { seen } else { weight * (seen - self.per_typical_byte) };
         }
     }
 
@@ -243,7 +249,7 @@ impl Landlord {
         let rent_per_byte = self.base_rent_per_byte(items) * self.pressure.max(0.0).exp_m1();
         Terms {
             rent_per_byte: (rent_per_byte * ONE) as u64,
-            unused_rent_per_byte: (self.unused_rent_per_byte.max(rent_per_byte) * ONE) as u64,
+            per_typical_byte: (self.per_typical_byte * ONE) as u64,
             reprieve: (self.pressure / LEAST_PRESSURE * ONE) as u64,
             lap_phase: self.laps.wrapping_mul(GOLDEN_RATIO),
         }
