@@ -117,6 +117,10 @@ pub struct Config {
     pub slow_log_len: usize,
     /// With 0, no latency spike is recorded.
     pub latency_threshold_ms: u64,
+    /// The classes of key events that are published, as a bit for each.
+    pub key_events: u16,
+    /// The most keys that are tracked for clients' caches; 0 for no limit but that on memory.
+    pub tracked_keys: usize,
     /// If set, every connection has to log in.
     pub passwords: Option<Passwords>,
     pub certificates: Option<Arc<Certificates>>,
@@ -152,6 +156,8 @@ impl Default for Config {
             slow_log_threshold_us: Some(SlowLog::DEFAULT_THRESHOLD_US),
             slow_log_len: SlowLog::DEFAULT_LEN,
             latency_threshold_ms: Latency::DEFAULT_THRESHOLD_MS,
+            key_events: 0,
+            tracked_keys: 1_000_000,
             passwords: None,
             certificates: None,
             nodes: None,

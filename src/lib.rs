@@ -14,6 +14,7 @@ pub mod clock;
 pub mod cluster;
 pub mod command;
 pub mod config;
+pub mod glob;
 pub mod import;
 pub mod insight;
 pub mod instance;

@@ -6,7 +6,7 @@ use mio::Waker;
 use socket2::{SockAddr, Socket};
 
 /// A connection's place in its loop. The place is reused, and the generation tells its holders apart.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ConnectionId {
     pub slot: usize,
     pub generation: u64,

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::io;
 
 use super::{Findings, LEAST_MEBIBYTES, MIB, word};
+use crate::instance::post::EventClasses;
 use crate::protocol::resp::COMMANDS;
 use crate::remote::resp::Client;
 use crate::remote::{Stats, Target};
@@ -25,10 +26,14 @@ const SETTINGS: &[&str] = &[
     "timeout",
     "save",
     "notify-keyspace-events",
+    "tracking-table-max-keys",
     "slowlog-log-slower-than",
     "slowlog-max-len",
     "latency-monitor-threshold",
 ];
+
+/// The classes of key events that only Redis has.
+const OTHER_EVENT_CLASSES: [char; 2] = ['o', 'c'];
 
 /// Commands that operators and replicas send, and applications do not.
 const OPERATORS_COMMANDS: &[&str] = &[
@@ -108,15 +113,19 @@ fn commands(findings: &mut Findings, label: &str, info: &Stats) {
     findings.note("Commands are compared by name. Redis does not count their options.");
 }
 
+/// The classes of key events, if any are published.
+fn key_events(settings: &Stats) -> Option<&str> {
+    settings.text("notify-keyspace-events").filter(|events| events.contains(['K', 'E']))
+}
+
 fn features(findings: &mut Findings, info: &Stats, settings: &Stats) {
     let is_replicated = info.count("connected_slaves") > 0.0 || info.is("role", "slave");
     let has_high_database = info.under("db").any(|(db, _)| db.parse().is_ok_and(|db: usize| db >= DATABASES));
-    let has_events = settings.text("notify-keyspace-events").is_some_and(|events| events.contains(['K', 'E']));
+    let has_other_events = key_events(settings).is_some_and(|events| events.contains(OTHER_EVENT_CLASSES));
     let features = [
         (is_replicated, "replication"),
         (info.is("aof_enabled", "1"), "the append-only file: a crash loses the writes since the last save"),
-        (has_events, "keyspace notifications"),
-        (info.count("tracking_clients") > 0.0, "client-side caching"),
+        (has_other_events, "key events for overwritten keys and changed types"),
         (has_high_database, "databases above 15"),
     ];
     features.into_iter().filter(|(is_used, _)| *is_used).for_each(|(_, feature)| findings.lack(feature));
@@ -207,7 +216,15 @@ fn other_flags(findings: &mut Findings, info: &Stats, settings: &Stats) {
         findings.flag(format_args!("-e SAVE_FILE --save-every {}", secs.max(1)));
         findings.note("SAVE_FILE is a new file. ostia does not read Redis's, and starts empty.");
     }
+    if let Some(events) = key_events(settings) {
+        let ours: String = events
+            .chars()
+            .filter(|&letter| EventClasses::parse(&[letter as u8]).is_ok() && letter.is_ascii())
+            .collect();
+        findings.flag(format_args!("--notify-keyspace-events='{ours}'"));
+    }
     let same_names = [
+        ("tracking-table-max-keys", 1_000_000, 0..=i64::MAX),
         ("slowlog-log-slower-than", 10_000, -1..=i64::MAX),
         ("slowlog-max-len", 128, 0..=crate::insight::SlowLog::LONGEST as i64),
         ("latency-monitor-threshold", 0, 0..=i64::MAX),

@@ -3,6 +3,7 @@
 use clap::{Arg, ArgMatches, Args, Command, Error, FromArgMatches};
 
 use super::values;
+use crate::instance::post::EventClasses;
 use crate::instance::settings::{SETTINGS, Setting, Values};
 
 /// The values that were given, or that the flags have by default.
@@ -18,6 +19,7 @@ pub fn parse(setting: &Setting, value: &str) -> Result<i64, String> {
             let all = || names.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", ");
             named.map(|&(_, value)| value).ok_or_else(|| format!("it must be one of {}", all()))
         }
+        Values::EventClasses => Ok(EventClasses::parse(value.as_bytes())?.0.into()),
         _ => values::between(*range.start(), *range.end())(value),
     }
 }

@@ -54,7 +54,7 @@ pub fn main() -> ExitCode {
 fn with_short_help(command: Command) -> Command {
     let variables = command.get_arguments().filter_map(|flag| flag.get_env());
     let names: Vec<_> = variables.map(|name| name.to_string_lossy()).collect();
-    let rows: Vec<_> = names.chunks(4).map(|row| row.join(" ")).collect();
+    let rows: Vec<_> = names.chunks(3).map(|row| row.join(" ")).collect();
     let footer = format!(
         "These variables stand in for the flag of the same name:\n  {}\n\n\
          Flags that only tune memcached's internals are accepted and ignored.",

@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 use super::collection::{Limit, look_up};
 use super::members::Copied;
 use super::{Context, Refusal};
+use crate::instance::post::Event;
 use crate::store::collection::{Member, Set, SortedSet, Stored};
 use crate::store::{Item, Key, Kind};
 
@@ -197,6 +198,12 @@ impl Formula<'_> {
 
     /// Replaces whatever `target` holds with the result, and gives its size.
     pub fn store(&self, cx: &mut Context, target: &Key) -> Result<usize, Refusal> {
+        let [of_sets, of_sorted_sets] = match self.operation {
+            Operation::Union => [Event::SUnionStore, Event::ZUnionStore],
+            Operation::Intersection => [Event::SInterStore, Event::ZInterStore],
+            Operation::Difference => [Event::SDiffStore, Event::ZDiffStore],
+        };
+        cx.name_event(if self.kind == Kind::Set { of_sets } else { of_sorted_sets });
         Copied::within(Limit::of(cx), self.kind, self.evaluate(cx))?.store(cx, target, self.kind)
     }
 

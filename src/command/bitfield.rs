@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::{Context, Refusal, string};
+use crate::instance::post::Event;
 use crate::store::{Entry, Key, Value};
 
 #[derive(Clone, Copy, Debug)]
@@ -37,6 +38,7 @@ pub fn run(
     actions: &[(Field, Action)],
     mut show: impl FnMut(Option<i64>),
 ) -> Result<(), Refusal> {
+    cx.name_event(Event::SetBit);
     let written = actions.iter().filter(|(_, action)| !matches!(action, Action::Get));
     let Some(len) = written.clone().map(|(field, _)| field.bytes().end).max() else {
         let value = string::value_or_empty(cx, key)?;

@@ -11,6 +11,7 @@ use super::string::{self, Expiry, Write};
 use super::{Context, Refusal};
 use crate::clock::Deadline;
 use crate::instance::Counter;
+use crate::instance::post::Event;
 use crate::store::{Key, Value, Worker};
 use crate::sys::prefetch::prefetch;
 
@@ -98,6 +99,7 @@ pub enum Operator {
 
 /// Stores under the first key what the others combine to, and returns its length. An empty result deletes the key.
 pub fn combine(cx: &mut Context, operator: Operator, keys: &[Key]) -> Result<usize, Refusal> {
+    cx.name_event(Event::Set);
     let (destination, sources) = (&keys[0], &keys[1..]);
     let with_len = |source| Ok((source, string::value_or_empty(cx, source)?.len()));
     let mut sources = sources.iter().map(with_len).collect::<Result<Vec<_>, Refusal>>()?;

@@ -191,6 +191,8 @@ impl Context<'_> {
         if self.is_in_scope() || std::mem::replace(&mut self.serving.is_running, true) {
             return;
         }
+        // These pops are not the writer's own doing.
+        let author = self.worker.set_author(0);
         while let Some(key) = self.serving.keys.pop_front() {
             let mut from = Some(Line(key, 0));
             while let Some((line, waiter)) = from.and_then(|from| self.instance.waiters.first_from(from)) {
@@ -205,6 +207,7 @@ impl Context<'_> {
             }
         }
         self.serving.to_wake.drain(..).for_each(|mailbox| mailbox.wake());
+        self.worker.set_author(author);
         self.serving.is_running = false;
     }
 

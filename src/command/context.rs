@@ -11,8 +11,10 @@ use super::Refusal;
 use super::blocking::Serving;
 use super::deferred::Deferred;
 use super::parking::Parking;
+use super::pushes::Receivers;
 use crate::clock::{Deadline, Now};
 use crate::insight::Sampler;
+use crate::instance::post::Inbox;
 use crate::instance::{Client, Counters, Instance, KeyCounts, LoopState, ReplyBudget, ReplyTerms};
 use crate::replies::Replies;
 use crate::store::{Halt, Item, Key, PREFETCH_KEYS, Scope, Usage, Worker};
@@ -31,6 +33,8 @@ pub struct Context<'s> {
     pub(super) sampler: Sampler<'s>,
     pub(super) parking: Parking,
     pub(super) serving: Serving,
+    pub(super) receivers: Receivers,
+    pub(super) inbox: &'s Inbox,
     /// What takes back the running transaction's effects outside the store.
     compensations: Vec<Compensation>,
     pub(super) deferred: Deferred,
@@ -76,6 +80,8 @@ impl<'s> Context<'s> {
             sampler,
             parking: Parking::new(Arc::clone(&state.mailbox)),
             serving: Serving::default(),
+            receivers: Receivers::default(),
+            inbox: instance.post.inbox(loop_number),
             compensations: Vec::new(),
             deferred: Deferred::default(),
             state,
@@ -200,6 +206,9 @@ impl<'s> Context<'s> {
     /// Call it when a transaction's run has ended. Unless that `is_kept`, its effects outside the store are taken back.
     #[inline]
     pub fn end_run(&mut self, is_kept: bool, client: &Client) {
+        if self.receivers.has_undo {
+            self.settle_receiver(is_kept, client);
+        }
         if !self.compensations.is_empty() {
             let compensations = std::mem::take(&mut self.compensations).into_iter().rev();
             compensations.filter(|_| !is_kept).for_each(|undo| undo(self.instance, client));

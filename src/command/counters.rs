@@ -9,6 +9,7 @@ use super::collection::{AfterWrite, Limit, Plan, find, grow, look_up};
 use super::map::Growth;
 use super::{Context, Refusal, number};
 use crate::clock::{Deadline, Now};
+use crate::instance::post::Event;
 use crate::store::collection::counters::DATE_FIELD;
 use crate::store::collection::{Map, MapMut, Stored};
 use crate::store::{Item, Key, Kind};
@@ -89,6 +90,7 @@ pub fn count<R>(
     deadline: Deadline,
     show: impl FnOnce(Counters) -> R,
 ) -> Result<R, Refusal> {
+    cx.name_event(Event::HIncrBy);
     let (now, limit) = (cx.now(), Limit::of(cx));
     let plan = |item: Option<Item>| {
         let (map, mut growth) = (item.map(Map::new), Growth::default());

@@ -38,6 +38,8 @@ pub struct Deferred {
     effects: Vec<Effect>,
     /// The ids of the clients that it has killed.
     killed: BTreeSet<u64>,
+    /// The memory of the messages that it is to publish.
+    bytes: usize,
 }
 
 impl Deferred {
@@ -120,6 +122,12 @@ impl Context<'_> {
         if self.is_in_scope() { self.deferred.effects.push(Box::new(effect)) } else { effect(self.instance, client) }
     }
 
+    /// Adds to the memory that the running transaction holds for its messages, and returns the total.
+    pub(super) fn defer_bytes(&mut self, bytes: usize) -> usize {
+        self.deferred.bytes += bytes;
+        self.deferred.bytes
+    }
+
     /// Notes that the running transaction closes this client's connection. Returns whether that is news.
     pub fn defer_kill(&mut self, client: &Client) -> bool {
         self.deferred.killed.insert(client.id)
@@ -133,6 +141,7 @@ impl Context<'_> {
     #[inline]
     pub fn discard_deferred(&mut self) {
         self.deferred.calls.clear();
+        self.deferred.bytes = 0;
         (self.deferred.times, self.deferred.faults, self.deferred.effects, self.deferred.killed) = Default::default();
     }
 

@@ -3,6 +3,7 @@
 use super::{Context, Refusal};
 use crate::clock::Deadline;
 use crate::instance::Counter;
+use crate::instance::post::Event;
 use crate::store::{Entry, Halt, Key, Scope, Watch, Worker};
 
 #[inline]
@@ -100,6 +101,13 @@ pub struct Transfer {
 
 /// Renames, moves or copies an item of any type, with its flags and deadline. It adds `to` to the scope.
 pub fn transfer(cx: &mut Context, from: Key, to: Key, how: Transfer) -> Result<Result<(), Refusal>, Halt> {
+    cx.name_event(if how.keep_source {
+        Event::CopyTo
+    } else if from.db() == to.db() {
+        Event::RenameTo
+    } else {
+        Event::MoveTo
+    });
     Worker::atomically(&mut cx.worker, Scope::keys(&[from, to]), |worker| {
         worker.entry(&from).ok_or(Refusal::Missing)?;
         if worker.entry(&to).is_some() && !how.replace {

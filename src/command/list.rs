@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::collection::{AfterWrite, Limit, Plan, find, grow, look_up};
 use super::{Context, Refusal};
+use crate::instance::post::Event;
 use crate::store::collection::{Element, List, ListMut, Stored};
 use crate::store::{Item, Key, Kind};
 
@@ -16,6 +17,14 @@ pub enum End {
 }
 
 impl End {
+    fn push_event(self) -> Event {
+        if self == Self::Head { Event::LPush } else { Event::RPush }
+    }
+
+    fn pop_event(self) -> Event {
+        if self == Self::Head { Event::LPop } else { Event::RPop }
+    }
+
     /// The indices of the `count` elements at this end of a list of `len`.
     #[inline]
     fn span(self, count: usize, len: usize) -> Range<usize> {
@@ -141,6 +150,7 @@ impl Survivors {
 /// Adds one element by way of `steps`. A missing key is an empty list.
 #[inline]
 pub fn add(cx: &mut Context, key: &Key, value: &[u8], steps: &Steps, after: AfterWrite) -> Result<Added, Refusal> {
+    cx.name_event(if let Position::End(end) = steps.place { end.push_event() } else { Event::LInsert });
     let (now, limit, weight) = (time_of(cx), Limit::of(cx), List::weight_of(value.len()));
     // Age 0 takes all, even an element that the wall clock has since stepped back behind.
     let is_old =
@@ -204,6 +214,7 @@ pub enum IfMissing {
 /// Adds each value in turn at one end, all or none. Gives the new length, and keeps the expiry.
 #[inline]
 pub fn push(cx: &mut Context, key: &Key, end: End, values: &[&[u8]], missing: IfMissing) -> Result<usize, Refusal> {
+    cx.name_event(end.push_event());
     let (now, limit) = (time_of(cx), Limit::of(cx));
     let weight = values.iter().map(|value| List::weight_of(value.len())).sum();
     let plan = |item: Option<Item>| {
@@ -225,6 +236,7 @@ pub fn push(cx: &mut Context, key: &Key, end: End, values: &[&[u8]], missing: If
 
 /// Gives the element at `index` another value, and the present time.
 pub fn replace(cx: &mut Context, key: &Key, index: i64, value: &[u8], after: AfterWrite) -> Result<(), Refusal> {
+    cx.name_event(Event::LSet);
     let (now, limit, weight) = (time_of(cx), Limit::of(cx), List::weight_of(value.len()));
     let plan = |item: Option<Item>| {
         let list = List::new(item.ok_or(Refusal::Missing)?);
@@ -269,6 +281,7 @@ pub fn pop(
     after: AfterWrite,
     take: impl FnOnce(List, Range<usize>) -> bool,
 ) -> Result<usize, Refusal> {
+    cx.name_event(end.pop_event());
     shrink(cx, key, after, |list, len| {
         if take(list.view(), end.span(count, len)) {
             list.remove(end.span(count, len));
@@ -277,6 +290,7 @@ pub fn pop(
 }
 
 pub fn remove_at(cx: &mut Context, key: &Key, index: i64, after: AfterWrite) -> Result<usize, Refusal> {
+    cx.name_event(Event::LRem);
     shrink(cx, key, after, |list, len| list.remove(resolve(index, len).map_or(0..0, |index| index..index + 1)))
 }
 
@@ -288,6 +302,7 @@ pub fn remove_value(
     (from, most): (End, usize),
     after: AfterWrite,
 ) -> Result<usize, Refusal> {
+    cx.name_event(Event::LRem);
     let is_copy = |element: Element| element.value.equals(value);
     shrink(cx, key, after, |list, len| {
         let start = match from {
@@ -306,6 +321,7 @@ pub fn remove_value(
 /// Keeps the elements from `first` to `last`, as [`resolve_range`] reads those.
 #[inline]
 pub fn trim(cx: &mut Context, key: &Key, first: i64, last: i64, after: AfterWrite) -> Result<usize, Refusal> {
+    cx.name_event(Event::LTrim);
     shrink(cx, key, after, |list, len| match resolve_range(first, last, len) {
         kept if kept.is_empty() && len > 0 => list.clear(),
         kept => {
@@ -317,6 +333,7 @@ pub fn trim(cx: &mut Context, key: &Key, first: i64, last: i64, after: AfterWrit
 
 /// Empties the list. This counts as a change even if it was empty.
 pub fn clear(cx: &mut Context, key: &Key, after: AfterWrite) -> Result<(), Refusal> {
+    cx.name_event(Event::LTrim);
     let mut entry = find(cx, key, LIST)?;
     ListMut::new(&mut entry).clear();
     after.apply(entry, true);
@@ -347,10 +364,12 @@ fn move_value(cx: &mut Context, [source, target]: [Key; 2], [from, to]: [End; 2]
     if source.bytes == target.bytes {
         // A rotation adds no weight, so no limit may refuse it.
         let now = time_of(cx);
+        cx.name_event(to.push_event());
         shrink(cx, &source, AfterWrite::DROP_EMPTY, |list, len| {
             list.remove(from.span(1, len));
             list.insert(to.span(0, len - 1).start, value, now);
         })?;
+        cx.add_event(from.pop_event(), &source);
     } else {
         push(cx, &target, to, &[value], IfMissing::Create)?;
         pop(cx, &source, (from, 1), AfterWrite::DROP_EMPTY, |_, _| true)?;

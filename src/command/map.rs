@@ -8,6 +8,7 @@ use super::collection::{AfterWrite, Limit, Plan, find, grow, look_up};
 use super::counters;
 use super::random::Population;
 use super::{Context, Refusal};
+use crate::instance::post::Event;
 use crate::store::collection::counters::{DATE_FIELD, is_name};
 use crate::store::collection::{Map, MapMut, Pair, Stored};
 use crate::store::{Item, Key, Kind};
@@ -140,6 +141,7 @@ impl Growth {
 /// Sets each field to its value, all or none, and gives the number of new fields.
 #[inline]
 pub fn set(cx: &mut Context, key: &Key, pairs: &[[&[u8]; 2]], after: AfterWrite) -> Result<usize, Refusal> {
+    cx.name_event(Event::HSet);
     let limit = Limit::of(cx);
     let weight: usize = pairs.iter().map(|[field, value]| Map::weight_of(field.len(), value.len())).sum();
     let plan = |item: Option<Item>| {
@@ -200,6 +202,7 @@ pub fn remove(
     fields: &[&[u8]],
     after: AfterWrite,
 ) -> Result<usize, Refusal> {
+    cx.name_event(Event::HDel);
     let now = cx.now();
     let mut entry = find(cx, key, types.kinds())?;
     check_names(Some(entry.item()), fields)?;
@@ -216,6 +219,7 @@ pub fn remove(
 
 /// Empties the map and keeps its expiry.
 pub fn clear(cx: &mut Context, key: &Key) -> Result<(), Refusal> {
+    cx.name_event(Event::HDel);
     find(cx, key, MAP).map(|mut entry| MapMut::new(&mut entry).clear())
 }
 

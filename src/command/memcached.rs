@@ -4,6 +4,7 @@ use super::keys::NewDeadline;
 use super::string::{self, Condition, Delta, End, Expiry, Extend, OnMissing, Write};
 use super::{Context, Refusal, keys, read};
 use crate::clock::Deadline;
+use crate::instance::post::Event;
 use crate::instance::{ClassCounter, Counter};
 use crate::store::{Entry, Item, Key, Kind, SizeClass};
 
@@ -326,6 +327,7 @@ pub fn adjust(cx: &mut Context, key: &Key, by: Delta) -> Result<u64, Refusal> {
 
 /// As [`adjust`], for a string that is no number. As in ROMA, it counts as the digits that it starts with, or as 0.
 pub fn adjust_from_digits(cx: &mut Context, key: &Key, by: Delta) -> Result<u64, Refusal> {
+    cx.name_event(Event::IncrBy);
     let mut entry = string::string_entry(cx.worker.entry(key))?;
     let value = entry.item().value();
     let start = value.chunks(0..value.len()).next().unwrap_or_default();

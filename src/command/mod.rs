@@ -13,7 +13,6 @@ pub mod cursor;
 mod deferred;
 pub mod digest;
 pub mod float;
-pub mod glob;
 pub mod keys;
 pub mod keyspace;
 pub mod lcs;
@@ -25,6 +24,8 @@ pub mod memcached;
 pub mod number;
 mod parking;
 pub mod prefix;
+pub mod pubsub;
+mod pushes;
 pub mod random;
 pub mod read;
 pub mod refresh;
@@ -34,10 +35,12 @@ pub mod set;
 pub mod sorted_set;
 pub mod string;
 pub mod survey;
+pub mod tracking;
 mod upkeep;
 
 pub use context::{Context, Keys, deadline_of_exptime};
 pub use parking::Continuation;
+pub use pushes::Reception;
 
 use crate::store::NoRoom;
 

@@ -5,6 +5,7 @@ use super::sampling::count_read;
 use super::{Context, Refusal};
 use crate::clock::Deadline;
 use crate::instance::Counter;
+use crate::instance::post::Event;
 use crate::rdb::{Value, payload};
 use crate::store::collection::{EMPTY, List, ListMut, Map, MapMut, Member, Set, SetMut, SortedSet, SortedSetMut};
 use crate::store::{Entry, Item, Key, Kind, NewItem, NoRoom, Popularity, Worker};
@@ -75,6 +76,7 @@ fn fill(entry: &mut Entry, value: &Value, time: u32) {
 
 /// As [`put`], for a client. A deadline that has passed removes the key instead.
 pub fn restore(cx: &mut Context, key: &Key, value: &Value, details: Details) -> Result<(), Refusal> {
+    cx.name_event(Event::Restore);
     cx.counts.count(Counter::Stores);
     if cx.has_reached(details.deadline) {
         cx.worker.remove(key);

@@ -6,6 +6,7 @@ use super::collection::{AfterWrite, Limit, Plan, find, grow, look_up};
 use super::members::{Copied, ahead, check_growth};
 use super::random::Draw;
 use super::{Context, Refusal};
+use crate::instance::post::Event;
 use crate::store::collection::{Member, Set, SetMut, Stored};
 use crate::store::{Entry, Item, Key, Kind};
 
@@ -19,6 +20,7 @@ pub fn read<'a>(cx: &'a mut Context, key: &Key) -> Result<Set<'a>, Refusal> {
 /// Adds the members, all or none, and gives the number that were new.
 #[inline]
 pub fn add(cx: &mut Context, key: &Key, names: &[&[u8]]) -> Result<usize, Refusal> {
+    cx.name_event(Event::SAdd);
     let limit = Limit::of(cx);
     let plan = |item: Option<Item>| {
         let set = item.map(Set::new);
@@ -56,6 +58,7 @@ fn drop_if_empty(entry: Entry) {
 /// Gives the number of members that were there.
 #[inline]
 pub fn remove(cx: &mut Context, key: &Key, names: &[&[u8]]) -> Result<usize, Refusal> {
+    cx.name_event(Event::SRem);
     let mut entry = find(cx, key, SET)?;
     let removed = names.iter().filter(|name| SetMut::new(&mut entry).remove(Member::new(name))).count();
     drop_if_empty(entry);
@@ -76,6 +79,7 @@ pub fn pop<E>(
     count: usize,
     mut show: impl FnMut(Popped) -> Result<(), E>,
 ) -> Result<Result<(), E>, Refusal> {
+    cx.name_event(Event::SPop);
     let mut entry = find(cx, key, SET)?;
     let set = Set::new(entry.item());
     let (len, mut drawn) = (set.len(), Copied::default());

@@ -6,6 +6,7 @@ use super::collection::{AfterWrite, Limit, Plan, find, grow, look_up};
 use super::list::resolve_range;
 use super::members::{Copied, ahead, check_growth};
 use super::{Context, Refusal};
+use crate::instance::post::Event;
 use crate::store::collection::{Cut, Member, Scored, SortedSet, SortedSetMut};
 use crate::store::{Item, Key, Kind};
 
@@ -61,6 +62,7 @@ impl Scoring {
 /// Gives one member a score, with one search.
 #[inline]
 pub fn score_one(cx: &mut Context, key: &Key, (given, name): (f64, &[u8]), rule: Rule) -> Result<Scoring, Refusal> {
+    cx.name_event(if rule.increments { Event::ZIncr } else { Event::ZAdd });
     let (limit, member, weight) = (Limit::of(cx), Member::new(name), SortedSet::weight_of(name.len()));
     let plan = |item: Option<Item>| {
         let (set, mut scoring) = (item.map(SortedSet::new), Scoring::default());
@@ -90,6 +92,7 @@ pub fn score_one(cx: &mut Context, key: &Key, (given, name): (f64, &[u8]), rule:
 
 /// Gives each member in turn its score, all or none. The rule does not increment.
 pub fn score_all(cx: &mut Context, key: &Key, pairs: &[(f64, &[u8])], rule: Rule) -> Result<Scoring, Refusal> {
+    cx.name_event(Event::ZAdd);
     let limit = Limit::of(cx);
     let plan = |item: Option<Item>| {
         let set = item.map(SortedSet::new);
@@ -134,6 +137,7 @@ pub fn score_all(cx: &mut Context, key: &Key, pairs: &[(f64, &[u8])], rule: Rule
 /// Gives the number of members that were there.
 #[inline]
 pub fn remove(cx: &mut Context, key: &Key, names: &[&[u8]]) -> Result<usize, Refusal> {
+    cx.name_event(Event::ZRem);
     let mut entry = find(cx, key, SORTED_SET)?;
     let removed = names.iter().filter(|name| SortedSetMut::new(&mut entry).remove(Member::new(name))).count();
     let is_empty = SortedSet::new(entry.item()).is_empty();
@@ -219,6 +223,7 @@ pub fn remove_range<E>(
 
 /// Replaces whatever `target` holds with a run of the source's members, and gives their number.
 pub fn store_range(cx: &mut Context, [target, source]: [Key; 2], selection: &Selection) -> Result<usize, Refusal> {
+    cx.name_event(Event::ZRangeStore);
     let limit = Limit::of(cx);
     let copied = match read(cx, &source) {
         Err(Refusal::Missing) => Copied::default(),

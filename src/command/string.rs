@@ -7,6 +7,7 @@ use super::keys::{self, NewDeadline};
 use super::sampling::count_read;
 use super::{Context, Refusal, number};
 use crate::clock::Deadline;
+use crate::instance::post::Event;
 use crate::instance::{Counter, Counters};
 use crate::store::{Entry, Item, Key, Kind, NewItem, SizeClass, Value, Worker};
 
@@ -198,6 +199,11 @@ pub(super) fn store_for_cas<'c>(cx: &'c mut Context, key: &Key, write: Write) ->
 /// Checks a write's condition. If its deadline has already passed, it removes the key and there is nothing to store.
 #[inline(always)]
 fn item_to_store<'v>(cx: &mut Context, key: &Key, write: Write<'v>) -> Result<Option<NewItem<'v>>, Refusal> {
+    cx.name_event(if matches!(write.expiry, Expiry::At(Deadline::NEVER) | Expiry::Keep) {
+        Event::Set
+    } else {
+        Event::Expire
+    });
     cx.counts.count(Counter::Stores);
     if write.when != Condition::Always {
         write.when.check(cx, key)?;
@@ -271,6 +277,7 @@ pub fn extend(cx: &mut Context, key: &Key, extend: Extend) -> Result<usize, Refu
 }
 
 pub(super) fn extend_entry<'c>(cx: &'c mut Context, key: &Key, extend: Extend) -> Result<Entry<'c>, Refusal> {
+    cx.name_event(Event::Append);
     let Extend { bytes, end, limit, when, missing } = extend;
     cx.counts.count(Counter::Stores);
     if when != Condition::Always {
@@ -312,6 +319,7 @@ pub(super) fn padded_to<'c>(cx: &'c mut Context, key: &Key, len: usize) -> Resul
 
 /// Overwrites part of a string, padding it with zeros to reach that. Returns its new length. `bytes` are not empty.
 pub fn write_at(cx: &mut Context, key: &Key, offset: usize, bytes: &[u8]) -> Result<usize, Refusal> {
+    cx.name_event(Event::SetRange);
     let overwritten = len_or_zero(cx, key)?.saturating_sub(offset).min(bytes.len());
     let mut entry = padded_to(cx, key, offset + bytes.len())?;
     entry.reserve_overwrite(overwritten, 1)?;
@@ -326,6 +334,7 @@ pub fn update<E: From<Refusal>>(
     key: &Key,
     change: impl FnOnce(Option<Value>) -> Result<String, E>,
 ) -> Result<String, E> {
+    cx.name_event(Event::IncrByFloat);
     match string_entry(cx.worker.entry(key)) {
         Err(Refusal::Missing) => {
             let text = change(None)?;
@@ -374,6 +383,7 @@ impl Delta {
 /// to which the delta is not applied. Returns the new number.
 #[inline]
 pub fn adjust(cx: &mut Context, key: &Key, by: Delta, missing: OnMissing<i128>) -> Result<i128, Refusal> {
+    cx.name_event(Event::IncrBy);
     let ((hits, misses), mut digits) = (by.counters(), itoa::Buffer::new());
     let mut entry = match string_entry(cx.worker.entry(key)) {
         Err(Refusal::Missing) => {

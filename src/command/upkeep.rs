@@ -11,6 +11,10 @@ impl Context<'_> {
         self.tick_samples();
         self.wake_if_due();
         self.end_abandoned_watches();
+        if self.loop_number == 0 {
+            self.instance.post.set_budget(self.instance.connection_budget());
+            self.instance.tracking.follow_trackers(&self.instance.store);
+        }
         if let Some(snapshots) = self.instance.snapshots.as_ref().filter(|_| self.loop_number == 0) {
             snapshots.tick(&self.instance.store, self.now());
         }
@@ -27,6 +31,9 @@ impl Context<'_> {
             }
         }
         left = left.max(self.worker.upkeep_step(self.loop_number, self.instance.loops.len()));
+        if self.loop_number == 0 && self.instance.tracking.upkeep_step() {
+            left = Upkeep::Busy;
+        }
         self.follow_changes();
         self.wake_if_room_is_made();
         left

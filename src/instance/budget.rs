@@ -56,7 +56,7 @@ impl Instance {
     /// All that counts against the budget, but for replies that are still being built.
     #[inline]
     pub fn connection_memory(&self) -> usize {
-        self.connection_bytes.load(Relaxed) + self.store.pinned_bytes() + self.waiters.reply_bytes()
+        self.connection_bytes.load(Relaxed) + self.store.pinned_bytes() + self.waiters.reply_bytes() + self.post.bytes()
     }
 
     /// It visits every loop, so it is for large requests only.

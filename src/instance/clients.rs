@@ -16,6 +16,30 @@ pub struct Labels {
     pub library_version: Box<[u8]>,
     /// Whom it last logged in as.
     pub user: Box<[u8]>,
+    pub listening: Listening,
+}
+
+/// What a client has asked to be sent unasked.
+#[derive(Clone, Copy, Default)]
+pub struct Listening {
+    /// To channels, patterns and shard channels.
+    pub subscriptions: [u32; 3],
+    pub is_tracking: bool,
+    pub is_broadcast: bool,
+    /// The id of the client that gets its invalidations; 0 if it gets them itself.
+    pub redirect: u64,
+    pub has_broken_redirect: bool,
+}
+
+impl Listening {
+    pub fn is_subscriber(self) -> bool {
+        self.subscriptions != [0; 3]
+    }
+
+    /// As Redis gives it.
+    pub fn shown_redirect(self) -> i64 {
+        if self.is_tracking { self.redirect as i64 } else { -1 }
+    }
 }
 
 /// The bytes that a connection held at the end of its last turn.
@@ -68,6 +92,10 @@ pub struct Client {
     pub queued: AtomicU32,
     pub watched: AtomicU32,
     pub buffered: [AtomicU32; 4],
+    /// The memory of the letters that are queued for it, which it may share with others.
+    pub push_bytes: AtomicU32,
+    /// It takes no more letters.
+    pub is_closed: AtomicBool,
 }
 
 impl Client {
@@ -91,6 +119,20 @@ impl Client {
 
     pub fn labels(&self) -> MutexGuard<'_, Option<Box<Labels>>> {
         self.labels.lock().expect("no loop panics while it holds a client's labels")
+    }
+
+    pub fn listening(&self) -> Listening {
+        self.labels().as_ref().map(|labels| labels.listening).unwrap_or_default()
+    }
+
+    #[inline(always)]
+    pub fn push_bytes(&self) -> usize {
+        self.push_bytes.load(Relaxed) as usize
+    }
+
+    #[inline(always)]
+    pub fn has_pushes(&self) -> bool {
+        self.push_bytes() > 0
     }
 
     pub fn is_blocked(&self) -> bool {
@@ -168,6 +210,14 @@ impl Clients {
 
     pub fn get(&self, connection: ConnectionId) -> Option<Arc<Client>> {
         self.all().get(connection.slot).filter(|client| client.connection() == connection).cloned()
+    }
+
+    pub fn with_id(&self, id: u64) -> Option<Arc<Client>> {
+        self.all().iter().find(|(_, client)| client.id == id).map(|(_, client)| Arc::clone(client))
+    }
+
+    pub fn count_subscribers(&self) -> usize {
+        self.all().iter().filter(|(_, client)| client.listening().is_subscriber()).count()
     }
 
     pub fn count_blocked(&self) -> usize {

@@ -7,6 +7,7 @@ mod clients;
 mod counters;
 pub mod open_files;
 mod pause;
+pub mod post;
 mod reply_budget;
 mod resources;
 pub mod settings;
@@ -19,13 +20,14 @@ use std::time::Duration;
 pub use available_memory::{available_memory, available_memory_under};
 pub use budget::{Level, MARGIN_BYTES, ORDINARY_BYTES, default_budget};
 pub use class_counts::{ClassCounter, ClassCounts};
-pub use clients::{Buffered, Client, Clients, Interruption, Labels};
+pub use clients::{Buffered, Client, Clients, Interruption, Labels, Listening};
 pub use counters::{CommandCounter, Counter, Counters, KeyCounts, Peak, TRACKED_COMMANDS, Totals};
 pub use pause::{Held, Pause};
 pub use reply_budget::{ReplyBudget, ReplyState, ReplyTerms};
 pub use resources::Resources;
 pub use waiters::{Answer, Line, Stage, Waiter, Waiters};
 
+use self::post::{KeyEvents, Post, Recipient, Tracking};
 use crate::clock::Clock;
 use crate::config::Config;
 use crate::insight::Insight;
@@ -68,6 +70,9 @@ pub struct Instance {
     live: settings::Live,
     pub pause: Pause,
     pub waiters: Arc<Waiters>,
+    pub post: Arc<Post>,
+    pub tracking: Arc<Tracking>,
+    pub key_events: Arc<KeyEvents>,
     pub store: Store,
     pub clock: Arc<Clock>,
     pub insight: Insight,
@@ -102,7 +107,12 @@ impl Instance {
         insight.slow_log.set_threshold_us(config.slow_log_threshold_us);
         insight.slow_log.set_max_len(config.slow_log_len);
         insight.latency.set_threshold_ms(config.latency_threshold_ms);
-        Self {
+        let loops: Box<[LoopState]> = (0..config.loops).map(|_| LoopState::default()).collect();
+        let post = Arc::new(Post::new(loops.iter().map(|state| Arc::clone(&state.mailbox))));
+        let instance = Self {
+            tracking: Tracking::new(&post, config.tracked_keys).into(),
+            key_events: KeyEvents::new(&post).into(),
+            post,
             live: settings::Live::new(&config),
             pause: Pause::default(),
             waiters: Arc::default(),
@@ -110,13 +120,16 @@ impl Instance {
             store,
             snapshots: config.snapshot.clone().map(|settings| Snapshots::new(settings, clock.now())),
             clock: clock.into(),
-            loops: (0..config.loops).map(|_| LoopState::default()).collect(),
+            loops,
             scripts: Library::default(),
             has_roma_clients: config.nodes.is_some().into(),
             connection_bytes: AtomicUsize::new(0),
             has_waiting: AtomicBool::new(false),
             config,
-        }
+        };
+        instance.post.set_budget(instance.connection_budget());
+        instance.key_events.set_classes(post::EventClasses(instance.config.key_events), &instance.store);
+        instance
     }
 
     /// Fills the store from its file, if it has one. Call it before the loops start.
@@ -150,6 +163,11 @@ impl Instance {
 
     pub fn connections(&self) -> usize {
         self.loops.iter().map(|state| state.connections.load(Relaxed)).sum()
+    }
+
+    pub fn find_client(&self, id: u64) -> Option<Recipient> {
+        let mut loops = self.loops.iter().enumerate();
+        loops.find_map(|(loop_number, state)| Some(Recipient { loop_number, client: state.clients.with_id(id)? }))
     }
 
     pub fn totals(&self) -> Totals {

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use log::LevelFilter;
 
+use super::post::EventClasses;
 use super::{Instance, open_files};
 use crate::config::Config;
 use crate::insight::SlowLog;
@@ -56,6 +57,8 @@ pub enum Values {
     /// At least 1 MiB.
     Bytes,
     Names(&'static [(&'static str, i64)]),
+    /// The letters of [`EventClasses`].
+    EventClasses,
 }
 
 impl Values {
@@ -63,7 +66,7 @@ impl Values {
         match self {
             Self::Numbers(range) => range.clone(),
             Self::Bytes => MIB..=i64::MAX,
-            Self::Names(_) => i64::MIN..=i64::MAX,
+            Self::Names(_) | Self::EventClasses => i64::MIN..=i64::MAX,
         }
     }
 }
@@ -152,6 +155,7 @@ pub static SETTINGS: &[Setting] = &[
             // Putting back the default that was read must not stop it from following the memory limit.
             let chosen = if bytes as usize == instance.default_connection_budget() { 0 } else { bytes as usize };
             instance.live.connection_memory.store(chosen, Relaxed);
+            instance.post.set_budget(bytes as usize);
             Ok(())
         },
     },
@@ -250,6 +254,44 @@ pub static SETTINGS: &[Setting] = &[
         read: |instance| instance.insight.latency.threshold_ms() as i64,
         write: |instance, ms| {
             instance.insight.latency.set_threshold_ms(ms as u64);
+            Ok(())
+        },
+    },
+    Setting {
+        name: "notify-keyspace-events",
+        values: Values::EventClasses,
+        flag: Some(Flag {
+            short: None,
+            long: "notify-keyspace-events",
+            variable: "OSTIA_NOTIFY_KEYSPACE_EVENTS",
+            value_name: "CLASSES",
+            default: None,
+            heading: "Monitoring",
+            help: "Key events to publish, in Redis's letters, such as Ex",
+        }),
+        configure: |config, classes| config.key_events = classes as u16,
+        read: |instance| instance.key_events.classes().0.into(),
+        write: |instance, classes| {
+            instance.key_events.set_classes(EventClasses(classes as u16), &instance.store);
+            Ok(())
+        },
+    },
+    Setting {
+        name: "tracking-table-max-keys",
+        values: Values::Numbers(0..=i64::MAX),
+        flag: Some(Flag {
+            short: None,
+            long: "tracking-table-max-keys",
+            variable: "OSTIA_TRACKING_TABLE_MAX_KEYS",
+            value_name: "N",
+            default: Some("1000000"),
+            heading: "Memory",
+            help: "Most keys to track for client-side caches",
+        }),
+        configure: |config, count| config.tracked_keys = count as usize,
+        read: |instance| instance.tracking.max_keys() as i64,
+        write: |instance, count| {
+            instance.tracking.set_max_keys(count as usize);
             Ok(())
         },
     },

@@ -21,7 +21,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use driver::{Progress, Scouted, Status, Stream};
 
 use crate::clock::Deadline;
-use crate::command::{Context, Continuation};
+use crate::command::{Context, Continuation, Reception};
 use crate::config::Speaks;
 use crate::instance::Client;
 use crate::replies::Replies;
@@ -72,7 +72,10 @@ impl Session {
                 stream.serve_keyless(&mut binary::Binary, input, cx, client, out)
             }
             Dialect::Text(text) => stream.serve_guarded(text, input, cx, client, out),
-            Dialect::Resp(resp) => stream.serve_guarded(resp, input, cx, client, out),
+            Dialect::Resp(resp) => {
+                resp.follow_key_events(cx);
+                stream.serve_guarded(resp, input, cx, client, out)
+            }
             Dialect::Binary => stream.serve_guarded(&mut binary::Binary, input, cx, client, out),
             Dialect::Undecided(_) => unreachable!("it was just decided"),
         });
@@ -80,6 +83,13 @@ impl Session {
             progress.status = Status::Busy;
         }
         progress
+    }
+
+    /// Starts the output with what the client is sent unasked. If it `has_requests`, returns whether they may be served
+    /// now. Call it whenever the client has pushes, and so before [`Self::serve`].
+    pub fn push(&mut self, has_requests: bool, cx: &mut Context, out: &mut Replies) -> bool {
+        let reception = if let Dialect::Resp(resp) = &self.dialect { resp.reception() } else { Reception::Deaf };
+        cx.write_pushes(&self.client, reception, has_requests, out)
     }
 
     /// How much of the input a pause lets through. With `None` the first request is held, and is woken at the end.
@@ -135,8 +145,9 @@ impl Session {
         queued + self.continuation.as_ref().map_or(0, |continuation| continuation.heap_bytes())
     }
 
-    /// Gives back what the connection holds in the store.
+    /// Gives back what the connection holds in the store, and ends its subscriptions.
     pub fn close(self, cx: &mut Context) {
+        cx.close_receiver(&self.client);
         if let Dialect::Resp(resp) = self.dialect {
             resp.close(cx);
         }

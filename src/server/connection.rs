@@ -178,7 +178,15 @@ impl Connection {
 
     #[inline]
     pub fn wants_execute(&self) -> bool {
-        self.status == Status::Busy && self.output.is_empty()
+        (self.status == Status::Busy || self.has_pushes()) && self.output.is_empty()
+    }
+
+    /// Whether there are letters to send it. Nothing follows its last words.
+    #[inline]
+    pub fn has_pushes(&self) -> bool {
+        self.session.client.has_pushes()
+            && matches!(self.farewell, None | Some(Farewell::Owed))
+            && matches!(self.status, Status::NeedsInput | Status::Busy | Status::Parked)
     }
 
     #[inline]
@@ -188,23 +196,26 @@ impl Connection {
 
     #[inline]
     pub fn execute(&mut self, cx: &mut Context, buffers: &mut Buffers, now_ms: u64) {
-        self.session.client.last_active_ms.store(now_ms, Relaxed);
         self.reply(buffers, |connection, out| {
+            if connection.has_pushes() && !connection.session.push(connection.status == Status::Busy, cx, out) {
+                return None;
+            }
+            connection.session.client.last_active_ms.store(now_ms, Relaxed);
             if connection.farewell.is_none() {
-                return connection.session.serve(&connection.input[connection.consumed..], cx, out);
+                return Some(connection.session.serve(&connection.input[connection.consumed..], cx, out));
             }
             connection.farewell = Some(Farewell::Sending);
             connection.session.say_last_words(cx, out);
-            Progress { consumed: 0, status: Status::NeedsInput }
+            Some(Progress { consumed: 0, status: Status::NeedsInput })
         });
     }
 
-    /// Has `answer` consume some of the input and produce the next output.
+    /// Has `answer` consume some of the input and produce the next output. It gives `None` if it has only pushed.
     #[inline]
-    fn reply(&mut self, buffers: &mut Buffers, answer: impl FnOnce(&mut Self, &mut Replies) -> Progress) {
+    fn reply(&mut self, buffers: &mut Buffers, answer: impl FnOnce(&mut Self, &mut Replies) -> Option<Progress>) {
         let mut output = std::mem::take(&mut self.output);
         output.fill(&mut buffers.outputs, self.tls.is_some(), |out| {
-            let progress = answer(self, out);
+            let Some(progress) = answer(self, out) else { return };
             self.consumed += progress.consumed;
             if progress.status == Status::NeedsInput || self.consumed >= self.input.len() / 2 {
                 self.input.drain(..std::mem::take(&mut self.consumed));
@@ -239,11 +250,11 @@ impl Connection {
     /// Frees its input and its transaction, and answers with an error. It goes on if its protocol can.
     pub fn refuse_input(&mut self, cx: &mut Context, buffers: &mut Buffers) {
         let mut goes_on = false;
-        if self.output.is_empty() {
+        if self.output.is_empty() && !cx.is_within_push(&self.session.client) {
             self.reply(buffers, |connection, out| {
                 let consumed = connection.session.refuse_input(&connection.input[connection.consumed..], cx, out);
                 goes_on = consumed.is_some();
-                Progress { consumed: consumed.unwrap_or(0), status: Status::Busy }
+                Some(Progress { consumed: consumed.unwrap_or(0), status: Status::Busy })
             });
         }
         if !goes_on {
@@ -259,8 +270,12 @@ impl Connection {
     pub fn holds_mostly_input(&self) -> bool {
         let is_open = self.farewell.is_none() && matches!(self.status, Status::NeedsInput | Status::Busy);
         is_open
-            && (self.output.is_empty()
-                || self.output.heap_bytes() + self.output.pinned_bytes() < self.account.counted() / 2)
+            && (self.output.is_empty() || self.output.heap_bytes() + self.shared_bytes() < self.account.counted() / 2)
+    }
+
+    /// The memory that its unsent output keeps, and that is counted elsewhere, as others may keep it too.
+    pub fn shared_bytes(&self) -> usize {
+        self.output.pinned_bytes() + self.session.client.push_bytes()
     }
 
     /// Whether nothing can happen until the client sends or reads.
@@ -335,8 +350,9 @@ impl Connection {
             _ if !self.output.is_empty() => Next::Turn,
             Status::Close | Status::Shutdown => Next::Close,
             Status::NeedsInput if self.ended => Next::Close,
-            Status::NeedsInput if !self.readable => Next::Event,
             Status::Parked if self.hung_up && self.session.ends_with_its_client() => Next::Close,
+            Status::NeedsInput | Status::Parked if self.has_pushes() => Next::Turn,
+            Status::NeedsInput if !self.readable => Next::Event,
             Status::Parked | Status::NeedsMemory => Next::Event,
             Status::NeedsInput | Status::Busy => Next::Turn,
         }

@@ -70,6 +70,9 @@ pub struct EventLoop<'s> {
     now_ms: u64,
     upkeep: Upkeep,
     reviewed_ms: u64,
+    /// In this turn and in the last, whether a connection that takes what it is sent was left far behind with its pushes.
+    is_behind: bool,
+    was_behind: bool,
 }
 
 impl<'s> EventLoop<'s> {
@@ -103,11 +106,14 @@ impl<'s> EventLoop<'s> {
             now_ms: instance.clock.now().ms,
             upkeep: Upkeep::Done,
             reviewed_ms: 0,
+            is_behind: false,
+            was_behind: false,
         }
     }
 
     pub fn run(mut self) {
         let mut events = Events::with_capacity(EVENTS_PER_TURN);
+        self.cx.instance.post.attend(self.number);
         while !self.control.is_stopping() {
             let timeout = self.timeout();
             self.waiter.wait(&mut events, timeout, self.cx.instance.spin());
@@ -171,6 +177,36 @@ impl<'s> EventLoop<'s> {
         if self.upkeep != Upkeep::Done || self.cx.has_urgent_upkeep() {
             self.keep_up();
         }
+        self.finish_post();
+    }
+
+    /// Gives a turn to the connections for which letters have come.
+    #[inline]
+    fn collect_post(&mut self) {
+        self.cx.collect_post();
+        while let Some(id) = self.cx.next_with_pushes() {
+            // One that waits for memory has its turn when that ends.
+            if self.is_open(id) && self.connections[id.slot].account.waits_for().is_none() {
+                self.make_ready(id.slot);
+            }
+        }
+    }
+
+    /// Ends a turn, in any part of which letters may have been posted.
+    fn finish_post(&mut self) {
+        let post = &self.cx.instance.post;
+        post.wake_recipients();
+        self.collect_post();
+        while let Some(id) = self.cx.next_overrun() {
+            if self.is_open(id) {
+                self.budget.record(Loss::Closed, &self.connections[id.slot].session.client, self.now_ms);
+                self.close(id.slot);
+            }
+        }
+        let is_behind = std::mem::take(&mut self.is_behind) && !self.ready.is_empty();
+        if std::mem::replace(&mut self.was_behind, is_behind) != is_behind {
+            post.inbox(self.number).set_behind(is_behind);
+        }
     }
 
     #[inline]
@@ -225,7 +261,9 @@ impl<'s> EventLoop<'s> {
         let mut rest = &serving[..];
         while let Some(group) = rest.split_off(..self.group_size.min(rest.len())).filter(|group| !group.is_empty()) {
             self.read(group);
+            self.collect_post();
             let bytes = self.execute(group);
+            self.cx.instance.post.wake_recipients();
             self.write(group);
             // The time that a large reply took us must not count as its reader's stall.
             if bytes > LARGE_OUTPUT_BYTES {
@@ -270,8 +308,8 @@ impl<'s> EventLoop<'s> {
         let (mut scouted, mut count) = (Scouted::new(), 0);
         for &number in numbers {
             let connection = &mut self.connections[number];
-            let keys =
-                if connection.wants_execute() && numbers.len() > 1 { connection.session.keys_to_scout() } else { 0 };
+            let has_requests = connection.status == Status::Busy && connection.wants_execute();
+            let keys = if has_requests && numbers.len() > 1 { connection.session.keys_to_scout() } else { 0 };
             // One that prefetches for itself would push the others' items out of the cache before their turn.
             if count > 0 && (keys == 0 || keys > scouted.remaining_capacity()) {
                 break;
@@ -336,6 +374,9 @@ impl<'s> EventLoop<'s> {
         let connection = &mut self.connections[number];
         connection.queued = false;
         let next = connection.end_turn(&mut self.buffers, self.budget.is_short());
+        if next == Next::Turn && connection.has_pushes() {
+            self.is_behind |= connection.session.client.push_bytes() > self.cx.instance.post.window();
+        }
         // Until now it held nothing, so it has kept nobody waiting.
         let is_awaited = connection.account.counted() > 0 && connection.awaits_client();
         connection.account.note_progress(is_awaited, self.now_ms);
@@ -437,7 +478,7 @@ impl<'s> EventLoop<'s> {
         self.reviewed_ms = now_ms;
         let holders = self.connections.iter_mut().filter(|(_, connection)| connection.account.counted() > 0);
         let accounts = holders.map(|(number, connection)| {
-            let holds = connection.account.counted() + connection.output.pinned_bytes();
+            let holds = connection.account.counted() + connection.shared_bytes();
             let is_spared = holds <= NEGLIGIBLE_BYTES || connection.session.client.is_spared.load(Relaxed);
             let is_awaited = !is_spared && connection.check_on_client(now_ms);
             let account = &connection.account;
@@ -455,7 +496,7 @@ impl<'s> EventLoop<'s> {
     fn take_back_memory(&mut self, number: usize) {
         let connection = &mut self.connections[number];
         // Its last turn may have come while memory was plenty, and left a few bytes in a large buffer.
-        let (before, pinned) = (connection.account.counted(), connection.output.pinned_bytes());
+        let (before, pinned) = (connection.account.counted(), connection.shared_bytes());
         connection.end_turn(&mut self.buffers, true);
         if connection.heap_bytes().max(connection.account.granted()) + pinned <= (before + pinned) / 2 {
             self.stop_waiting(number);
@@ -491,6 +532,7 @@ impl<'s> EventLoop<'s> {
                 u128::from(now_ms.saturating_sub(active_ms)) > timeout.as_millis()
                     && connection.status != Status::Parked
                     && connection.account.waits_for().is_none()
+                    && !connection.session.client.listening().is_subscriber()
             };
             let idle = self.numbers_of(is_idle);
             self.cx.counters.add(Counter::IdleKicks, idle.len() as u64);

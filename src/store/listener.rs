@@ -100,8 +100,8 @@ impl Notes {
         self.list.len() * size_of::<Note>() + self.keys.len()
     }
 
-    pub fn set_author(&mut self, author: u64) {
-        self.label.author = author;
+    pub fn set_author(&mut self, author: u64) -> u64 {
+        std::mem::replace(&mut self.label.author, author)
     }
 
     pub fn begin_step(&mut self, name: u8) {

@@ -242,10 +242,11 @@ impl Store {
         });
     }
 
-    /// Adds a listener, or takes it away. Each worker follows when it next passes the gate, so all have done so by the
-    /// end of any exclusive scope that begins later.
-    pub fn listen(&self, listener: &Arc<impl Listener + 'static>, is_on: bool) {
+    /// Adds a listener or takes it away, as `decide` says, which runs for one caller at a time. Each worker
+    /// follows when it next passes the gate, so all have done so by the end of any exclusive scope that begins later.
+    pub fn listen_if(&self, listener: &Arc<impl Listener + 'static>, decide: impl FnOnce() -> bool) {
         self.change_settings(|settings| {
+            let is_on = decide();
             settings.listeners.retain(|known| !std::ptr::addr_eq(Arc::as_ptr(known), Arc::as_ptr(listener)));
             settings.listeners.extend(is_on.then(|| Arc::clone(listener) as Arc<dyn Listener>));
         });

@@ -58,7 +58,7 @@ def test_lacking_commands_are_listed_and_nothing_is_changed(start, program):
     status, text = check(f"redis://{server.address}")
     lacking = [line.split()[:2] for line in section(text, "Commands in use that ostia lacks")]
     assert status == 1 and lacking == [["xadd", "2"], ["pfadd", "1"]], text
-    assert section(text, "Features in use that ostia lacks") == ["keyspace notifications"]
+    assert "--notify-keyspace-events='xE'" in text and "Features in use" not in text
     assert "acl|whoami" in text
     sent = {name for name, now in client.info("commandstats").items() if now != calls.get(name)}
     assert sent == {"cmdstat_info", "cmdstat_config|get"} and state() == before

@@ -233,7 +233,10 @@ fn every_command_survives_awkward_arguments_inside_and_outside_a_transaction() {
             let again = if ["wait", "client|pause"].contains(&command.name) { &["PING"][..] } else { &request };
             let requests = [&["MULTI"][..], &request, &["EXEC"], again, &["RESET"]];
             client.send(requests.map(resp_command).concat());
-            assert_eq!(requests.map(|_| client.resp())[4], Resp::Simple("RESET".into()), "{request:?}");
+            // As in Redis, these give a reply for each name, in a transaction too.
+            let names = if command.name.ends_with("subscribe") { len.max(2) - 1 } else { 1 };
+            let last = (0..requests.len() + 2 * (names - 1)).map(|_| client.resp()).last();
+            assert_eq!(last, Some(Resp::Simple("RESET".into())), "{request:?}");
         }
     }
 }

@@ -78,7 +78,7 @@ fn each_error_counts_once_under_its_kind_and_what_we_lack_under_its_name() {
         (&["GET"], "ERR", None),
         (&["EVALSHA", "none", "0"], "NOSCRIPT", None),
         (&["XADD", "z", "1", "secret"], "ERR", Some("xadd")),
-        (&["CLIENT", "TRACKING", "ON"], "ERR", Some("client|tracking")),
+        (&["CLIENT", "NO-TOUCH", "ON"], "ERR", Some("client|no-touch")),
         (&["CLIENT", "SETNAME"], "ERR", None),
         (&["\r\nforged:1"], "ERR", Some("other")),
         (&["EVAL", "return redis.call('lpop', 'string')", "0"], "WRONGTYPE", None),

@@ -29,6 +29,8 @@ fn a_flag_and_config_set_reach_the_same_setting() {
         ("slowlog-log-slower-than", "--slowlog-log-slower-than -1", "-1", "0", "0"),
         ("slowlog-max-len", "--slowlog-max-len=3", "3", "10000", "10000"),
         ("latency-monitor-threshold", "--latency-monitor-threshold=0", "0", "7", "7"),
+        ("notify-keyspace-events", "--notify-keyspace-events=Ex", "xE", "KA", "AK"),
+        ("tracking-table-max-keys", "--tracking-table-max-keys=0", "0", "9", "9"),
         ("loglevel", "-v", "verbose", "NOTICE", "notice"),
     ];
     assert!(SETTINGS.iter().map(|setting| setting.name).eq(cases.map(|case| case.0)));

@@ -6,11 +6,13 @@ use std::time::Instant;
 use smallvec::SmallVec;
 
 use super::error::{self, Error, ErrorKind, Outcome, quoted};
+use super::listening::refusal_when_confined;
 use super::lookup::{self, Command, KeySpec, Role};
 use super::reply::Reply;
 use super::slots;
 use super::{Resp, out_of_scope};
 use crate::command::{Context, Keys, Refusal, number, string};
+use crate::instance::post::Event;
 use crate::instance::{Client, CommandCounter, Counter};
 use crate::protocol::driver::Flow;
 use crate::replies::Replies;
@@ -56,6 +58,9 @@ impl<'c, 's> Call<'c, 's> {
     #[inline]
     pub fn dispatch(&mut self, named: Option<&'static Command>, args: Args, key: Option<&Key>) {
         match resolve(named, args).and_then(|command| self.route(command, args)) {
+            Ok(command) if self.state.is_confined() && !command.is_for_subscribers() => {
+                self.reject(Some(command), refusal_when_confined(command));
+            }
             Ok(command) if self.state.is_queueing() && command.role != Role::Control => self.queue(command, args),
             Ok(command) => _ = self.answer(command, |call| call.run_handler(args, key)),
             // A web page can make a browser post commands to a loopback port.
@@ -184,6 +189,10 @@ impl<'c, 's> Call<'c, 's> {
     /// Runs the command's handler, in the scope of its keys if it wants that.
     #[inline]
     fn run_handler(&mut self, args: Args, key: Option<&Key>) -> Outcome {
+        if self.cx.observes_reads() {
+            self.observe_reads(args);
+        }
+        self.cx.name_event(Event::Unnamed);
         let (command, state, client) = (self.command, &mut *self.state, self.client);
         if !command.is_scoped {
             return (command.run)(self, args);

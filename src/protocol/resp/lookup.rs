@@ -151,10 +151,10 @@ pub(super) const GET: &Command = &COMMANDS[0];
 pub(super) const SET: &Command = &COMMANDS[1];
 
 const SLOTS: usize = 1024;
-const VACANT: u8 = u8::MAX;
+const VACANT: u16 = u16::MAX;
 
 /// Open addressing over the rows' ids.
-static INDEX: [u8; SLOTS] = {
+static INDEX: [u16; SLOTS] = {
     let mut index = [VACANT; SLOTS];
     let mut id = 0;
     while id < COMMANDS.len() {
@@ -162,7 +162,7 @@ static INDEX: [u8; SLOTS] = {
         while index[slot] != VACANT {
             slot = (slot + 1) % SLOTS;
         }
-        index[slot] = id as u8;
+        index[slot] = id as u16;
         id += 1;
     }
     index

@@ -8,6 +8,7 @@ mod commands;
 mod error;
 mod inline;
 mod limits;
+mod listening;
 mod lookup;
 mod out_of_scope;
 mod parse;
@@ -30,6 +31,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use call::Call;
 use limits::request_limit;
+use listening::Listening;
 use transaction::Transaction;
 
 use super::driver::{Flow, Parsed, Protocol, Resume};
@@ -55,7 +57,8 @@ pub struct Resp {
     db: u8,
     resp3: bool,
     replies: ReplyMode,
-    /// There is a transaction, or replies are not on. It spares `GET` and `SET` from asking both.
+    listening: Listening,
+    /// There is a transaction, it is listening, or replies are not on. It spares `GET` and `SET` from asking all that.
     is_in_a_mode: bool,
     /// The server is a cluster's node, which counts as a mode.
     is_routed: bool,
@@ -80,15 +83,23 @@ impl Resp {
     /// node, and the key is that node's.
     #[inline(never)]
     fn is_only_routed(&self, key: &Key, cx: &Context) -> bool {
-        !self.has_own_mode() && cx.instance.config.cluster.as_ref().is_some_and(|cluster| cluster.owns(key.bytes))
+        !self.has_own_mode()
+            && !cx.observes_reads()
+            && cx.instance.config.cluster.as_ref().is_some_and(|cluster| cluster.owns(key.bytes))
     }
 
     fn has_own_mode(&self) -> bool {
-        self.transaction.is_some() || self.replies != ReplyMode::On
+        self.transaction.is_some() || self.replies != ReplyMode::On || self.listening.is_on
     }
 
     pub(super) fn close(mut self, cx: &mut Context) {
         self.end_transaction(cx);
+    }
+
+    /// While misses are published, `GET` takes the path of other commands, which looks for them.
+    #[inline(always)]
+    pub(super) fn follow_key_events(&mut self, cx: &Context) {
+        self.is_in_a_mode |= cx.instance.key_events.wants_misses();
     }
 
     fn select(&mut self, db: u8, cx: &mut Context, client: &Client) {
@@ -103,7 +114,7 @@ impl Resp {
 
     /// Follows a request that ran in a mode, or entered one. Its reply starts at `replied`.
     fn update_mode(&mut self, is_answered: bool, client: &Client, out: &mut Replies, replied: usize) {
-        if self.replies != ReplyMode::On {
+        if self.replies != ReplyMode::On && !self.listening.has_pushed {
             out.truncate(replied);
         }
         if let (ReplyMode::Skip(count), true) = (self.replies, is_answered) {
@@ -123,6 +134,9 @@ impl Resp {
         out: &mut Replies,
     ) -> Flow {
         let replied = out.len();
+        if self.listening.is_on {
+            cx.begin_tracked_request(client);
+        }
         let mut call = Call::new(self, cx, client, out);
         match *request {
             Request::Get { key: name } => call.dispatch(Some(lookup::GET), &[b"GET", name], key),
@@ -146,11 +160,15 @@ impl Resp {
             Request::Empty => {}
             Request::Broken(fault) => call.hang_up(&fault.to_string()),
         }
-        let flow = call.flow;
+        let (command, flow) = (call.command, call.flow);
         if self.is_in_a_mode || self.has_own_mode() {
             let is_answered = !flow.repeats() && !matches!(request, Request::Skipped | Request::Empty);
             self.update_mode(is_answered, client, out, replied);
+            if self.listening.is_on {
+                self.update_listening((command, flow), cx, client, out);
+            }
         }
+        self.follow_key_events(cx);
         flow
     }
 }

@@ -172,6 +172,11 @@ impl Reply<'_> {
         append_header(self.bytes, b'*', len as i64);
     }
 
+    /// What a client may be sent unasked.
+    pub fn push(&mut self, len: usize) {
+        append_header(self.bytes, if self.resp3 { b'>' } else { b'*' }, len as i64);
+    }
+
     pub fn set(&mut self, len: usize) {
         append_header(self.bytes, if self.resp3 { b'~' } else { b'*' }, len as i64);
     }

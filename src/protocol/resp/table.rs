@@ -2,7 +2,8 @@
 
 use super::commands::{
     bits, blocking, clients, cluster, config, connection, expiry, hashes, info, introspect, keys, latency, lcs, lists,
-    operator, payloads, replication, saving, scan, scripts, sets, sorted_ranges, sorted_sets, strings,
+    operator, payloads, pubsub, replication, saving, scan, scripts, sets, sorted_ranges, sorted_sets, strings,
+    tracking,
 };
 use super::lookup::Role::{Alone, Control, Plain, Read, Session, Write};
 use super::lookup::{Command, Handler, KeySpec, Role, numbered};
@@ -202,6 +203,22 @@ pub static COMMANDS: &[Command] = &numbered([
     row("generic", "object|freq", 3, Read, SECOND, keys::freq, "Rates a key's recent use from 0 to 255."),
     row("generic", "object|help", 2, Plain, NONE, introspect::help, "Lists the subcommands."),
 
+    row("pubsub", "subscribe", -2, Session, NONE, pubsub::subscribe, "Listens for the messages of channels."),
+    row("pubsub", "unsubscribe", -1, Session, NONE, pubsub::unsubscribe, "Stops listening to some channels, or to all."),
+    row("pubsub", "psubscribe", -2, Session, NONE, pubsub::psubscribe, "Listens to the channels that match patterns."),
+    row("pubsub", "punsubscribe", -1, Session, NONE, pubsub::punsubscribe, "Stops listening to some patterns, or to all."),
+    row("pubsub", "ssubscribe", -2, Session, NONE, pubsub::ssubscribe, "Listens for the messages of shard channels."),
+    row("pubsub", "sunsubscribe", -1, Session, NONE, pubsub::sunsubscribe, "Stops listening to some shard channels, or to all."),
+    row("pubsub", "publish", 3, Plain, NONE, pubsub::publish, "Sends a message to a channel, and counts who gets it."),
+    row("pubsub", "spublish", 3, Plain, NONE, pubsub::spublish, "Sends a message to a shard channel, and counts who gets it."),
+    row("pubsub", "pubsub", -2, Plain, NONE, introspect::help, "Looks at subscriptions."),
+    row("pubsub", "pubsub|channels", -2, Plain, NONE, pubsub::channels, "Lists the channels that have subscribers. Takes a pattern."),
+    row("pubsub", "pubsub|numsub", -2, Plain, NONE, pubsub::numsub, "Counts the subscribers of each of some channels."),
+    row("pubsub", "pubsub|numpat", 2, Plain, NONE, pubsub::numpat, "Counts the patterns that have subscribers."),
+    row("pubsub", "pubsub|shardchannels", -2, Plain, NONE, pubsub::shardchannels, "Lists the shard channels that have subscribers. Takes a pattern."),
+    row("pubsub", "pubsub|shardnumsub", -2, Plain, NONE, pubsub::shardnumsub, "Counts the subscribers of each of some shard channels."),
+    row("pubsub", "pubsub|help", 2, Plain, NONE, introspect::help, "Lists the subcommands."),
+
     row("transactions", "multi", 1, Control, NONE, transaction::multi, "Starts queueing commands."),
     row("transactions", "exec", 1, Control, NONE, transaction::exec, "Runs the queued commands at one instant."),
     row("transactions", "discard", 1, Control, NONE, transaction::discard, "Drops the queued commands."),
@@ -240,6 +257,10 @@ pub static COMMANDS: &[Command] = &numbered([
     row("connection", "client|unpause", 2, Session, NONE, clients::unpause, "Ends a pause."),
     row("connection", "client|reply", 3, Alone, NONE, connection::reply, "Turns replies ON or OFF, or with SKIP drops the next."),
     row("connection", "client|no-evict", 3, Session, NONE, connection::no_evict, "With ON, this connection keeps its memory even if it stalls."),
+    row("connection", "client|tracking", -3, Session, NONE, tracking::tracking, "Turns invalidations ON or OFF. Takes REDIRECT, BCAST, PREFIX, OPTIN, OPTOUT and NOLOOP."),
+    row("connection", "client|caching", 3, Session, NONE, tracking::caching, "Says with YES or NO whether the next command's keys are tracked."),
+    row("connection", "client|getredir", 2, Session, NONE, tracking::getredir, "Gives the connection that gets this one's invalidations."),
+    row("connection", "client|trackinginfo", 2, Session, NONE, tracking::trackinginfo, "Gives this connection's options for tracking."),
     row("connection", "client|help", 2, Plain, NONE, introspect::help, "Lists the subcommands."),
 
     row("cluster", "asking", 1, Plain, NONE, cluster::asking, "Changes nothing, as slots do not migrate."),

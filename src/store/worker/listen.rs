@@ -2,6 +2,7 @@
 
 use super::Worker;
 use super::held::Held;
+use crate::store::change::Cause;
 use crate::store::index::{Index, Locked};
 use crate::store::item::Item;
 use crate::store::key::Key;
@@ -30,9 +31,9 @@ impl Worker<'_> {
         self.local.notes.are_wanted()
     }
 
-    /// Labels the changes from now on, until it is called again.
-    pub fn set_author(&mut self, author: u64) {
-        self.local.notes.set_author(author);
+    /// Labels the changes from now on, until it is called again. Returns the last author.
+    pub fn set_author(&mut self, author: u64) -> u64 {
+        self.local.notes.set_author(author)
     }
 
     /// Labels the running scope's changes from now on.
@@ -40,6 +41,13 @@ impl Worker<'_> {
     pub fn name_changes(&mut self, name: u8) {
         if self.has_listeners() && self.is_in_scope() {
             self.local.notes.begin_step(name);
+        }
+    }
+
+    /// Tells the listeners once more that the running scope has written the key, under the present label.
+    pub fn note_written(&mut self, key: &Key) {
+        if self.has_listeners() {
+            self.local.notes.add(*key, Cause::Written);
         }
     }
 

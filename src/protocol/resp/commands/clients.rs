@@ -43,18 +43,24 @@ fn describe(client: &Client, instance: &Instance, now_ms: u64, text: &mut String
     let [name, library, version] =
         [&labels.name, &labels.library, &labels.library_version].map(|label| String::from_utf8_lossy(label));
     let ((queued, watched), Buffered { input, input_room, output, total }) = (client.transaction(), client.buffered());
+    let (listening, output) = (labels.listening, output + client.push_bytes());
+    let [channels, patterns, shard_channels] = listening.subscriptions;
     let states = [
+        (listening.is_subscriber(), 'P'),
         (queued.is_some(), 'x'),
         (client.is_blocked(), 'b'),
+        (listening.is_tracking, 't'),
+        (listening.has_broken_redirect, 'R'),
+        (listening.is_broadcast, 'B'),
         (client.peer.is_none(), 'U'),
         (client.is_spared.load(Relaxed), 'e'),
     ];
     let flags: String = states.into_iter().filter_map(|(is_so, letter)| is_so.then_some(letter)).collect();
     let _ = writeln!(
         text,
-        "id={} addr={} laddr={} fd={} name={name} age={} idle={} flags={} db={} sub=0 psub=0 ssub=0 multi={} \
-         watch={watched} qbuf={input} qbuf-free={input_room} argv-mem=0 obl=0 oll=0 omem={output} tot-mem={total} \
-         user={} redir=-1 resp={} lib-name={library} lib-ver={version}",
+        "id={} addr={} laddr={} fd={} name={name} age={} idle={} flags={} db={} sub={channels} psub={patterns} \
+         ssub={shard_channels} multi={} watch={watched} qbuf={input} qbuf-free={input_room} argv-mem=0 obl=0 \
+         oll=0 omem={output} tot-mem={} user={} redir={} resp={} lib-name={library} lib-ver={version}",
         client.id,
         address(client.peer),
         address(client.local_address()),
@@ -64,7 +70,9 @@ fn describe(client: &Client, instance: &Instance, now_ms: u64, text: &mut String
         if flags.is_empty() { "N" } else { &flags },
         client.db.load(Relaxed),
         queued.map_or(-1, i64::from),
+        total + client.push_bytes(),
         percent_encode(&user(client, instance), ESCAPED),
+        listening.shown_redirect(),
         client.resp_version.load(Relaxed),
     );
 }
@@ -82,10 +90,25 @@ fn send(instance: &Instance, message: fn(ConnectionId) -> Message, clients: &[(u
     instance.loops.iter().for_each(|state| state.mailbox.wake());
 }
 
-/// Whether this is the type that all our clients have.
-fn is_normal(kind: &[u8]) -> Outcome<bool> {
-    let kinds = [("normal", true), ("master", false), ("replica", false), ("slave", false), ("pubsub", false)];
-    Ok(keyword(kind, &kinds).ok_or_else(|| format!("ERR Unknown client type '{}'", quoted(kind)))?)
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum ClientType {
+    Normal,
+    Subscriber,
+    /// A link between servers, which is not among the loops' connections.
+    Link,
+}
+
+impl ClientType {
+    fn named(word: &[u8]) -> Outcome<Self> {
+        let (normal, link) = (Self::Normal, Self::Link);
+        let types =
+            [("normal", normal), ("pubsub", Self::Subscriber), ("master", link), ("replica", link), ("slave", link)];
+        Ok(keyword(word, &types).ok_or_else(|| format!("ERR Unknown client type '{}'", quoted(word)))?)
+    }
+
+    fn of(client: &Client) -> Self {
+        if client.listening().is_subscriber() { Self::Subscriber } else { Self::Normal }
+    }
 }
 
 pub fn info(call: &mut Call, _: Args) -> Outcome {
@@ -99,7 +122,10 @@ pub fn list(call: &mut Call, args: Args) -> Outcome {
     let mut clients = all(call.cx.instance);
     match args[2..] {
         [] => {}
-        [option, kind] if is(option, "type") => clients.truncate(if is_normal(kind)? { usize::MAX } else { 0 }),
+        [option, kind] if is(option, "type") => {
+            let wanted = ClientType::named(kind)?;
+            clients.retain(|(_, client)| ClientType::of(client) == wanted);
+        }
         [option, _, ..] if is(option, "id") => {
             let ids: Option<HashSet<_>> = args[3..].iter().map(|id| number::canonical(id)).collect();
             let ids = ids.ok_or("ERR Invalid client ID")?;
@@ -122,7 +148,7 @@ struct Filter<'a> {
     local: Option<&'a [u8]>,
     user: Option<&'a [u8]>,
     least_age_secs: u64,
-    wants_other_type: bool,
+    kind: Option<ClientType>,
     takes_caller: bool,
 }
 
@@ -151,7 +177,7 @@ impl<'a> Filter<'a> {
                     return Err(format!("ERR No such user '{}'", quoted(value)).into());
                 }
                 _ if is(option, "user") => filter.user = Some(value),
-                _ if is(option, "type") => filter.wants_other_type = !is_normal(value)?,
+                _ if is(option, "type") => filter.kind = Some(ClientType::named(value)?),
                 _ if is(option, "skipme") => {
                     filter.takes_caller = keyword(value, &[("yes", false), ("no", true)]).ok_or(SYNTAX)?;
                 }
@@ -167,7 +193,7 @@ impl<'a> Filter<'a> {
             && self.local.is_none_or(|local| local == address(client.local_address()).as_bytes())
             && self.user.is_none_or(|name| *name == *user(client, cx.instance))
             && secs_since(client.connected_ms, cx.now().ms) >= self.least_age_secs
-            && !self.wants_other_type
+            && self.kind.is_none_or(|kind| kind == ClientType::of(client))
             && (self.takes_caller || client.id != caller.id)
     }
 }

@@ -4,6 +4,7 @@ use super::info::{tcp_addresses, tcp_port};
 use super::scan::pattern;
 use crate::command::number;
 use crate::instance::Instance;
+use crate::instance::post::EventClasses;
 use crate::instance::settings::{EVICTION_POLICY, MEMORY_LIMIT, SETTINGS, Setting, Values};
 use crate::protocol::resp::call::{Args, Call, is, keyword};
 use crate::protocol::resp::error::{Error, Outcome, SYNTAX, quoted};
@@ -45,6 +46,9 @@ fn fixed(instance: &Instance) -> Vec<(&'static str, String)> {
 }
 
 fn show(setting: &Setting, value: i64) -> String {
+    if let Values::EventClasses = setting.values {
+        return EventClasses(value as u16).to_string();
+    }
     let names = if let Values::Names(names) = setting.values { names } else { &[] };
     names.iter().find(|(_, meant)| *meant == value).map_or(value.to_string(), |(name, _)| (*name).into())
 }
@@ -58,6 +62,7 @@ fn parse(setting: &Setting, word: &[u8]) -> Result<i64, String> {
             let bytes = count.zip(keyword(unit, &SIZE_UNITS)).and_then(|(count, unit)| count.checked_mul(unit));
             bytes.ok_or("argument must be a memory value")?
         }
+        Values::EventClasses => EventClasses::parse(word)?.0.into(),
         Values::Names(names) => keyword(word, names).ok_or_else(|| {
             let names: Vec<_> = names.iter().map(|(name, _)| *name).collect();
             format!("argument(s) must be one of the following: {}", names.join(", "))
@@ -141,6 +146,7 @@ pub fn set(call: &mut Call, args: Args) -> Outcome {
         }
         old.push((setting, before));
     }
+    call.cx.follow_listeners();
     call.cx.on_rollback(|instance, _| restore(instance, old));
     call.cx.on_commit(call.client, move |_, client| {
         for (setting, value) in changes {

@@ -3,8 +3,9 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::keys::database;
+use super::pubsub;
 use crate::command::login::log_in;
-use crate::command::number;
+use crate::command::{number, tracking};
 use crate::instance::Labels;
 use crate::protocol::driver::Flow;
 use crate::protocol::resp::call::{Args, Call, is, keyword};
@@ -16,6 +17,10 @@ pub const DEFAULT_USER: &[u8] = b"default";
 
 pub fn ping(call: &mut Call, args: Args) -> Outcome {
     match args {
+        [_] | [_, _] if call.state.is_confined() => {
+            call.out.array(2);
+            [b"pong", args.get(1).copied().unwrap_or_default()].into_iter().for_each(|word| call.out.bulk(word));
+        }
         [_] => call.out.status("PONG"),
         [_, message] => call.out.bulk(message),
         _ => return Err(call.arity_error()),
@@ -30,12 +35,19 @@ pub fn select(call: &mut Call, args: Args) -> Outcome {
 }
 
 pub fn quit(call: &mut Call, _: Args) -> Outcome {
+    // Those who redirect to it must know by the time that this is answered.
+    call.client.is_closed.store(true, Relaxed);
     call.out.ok();
     call.flow = Flow::Close;
     Ok(())
 }
 
 pub fn reset(call: &mut Call, _: Args) -> Outcome {
+    if !pubsub::leave_all(call) {
+        call.flow = Flow::Again;
+        return Ok(());
+    }
+    tracking::stop(call.cx, call.client);
     if call.cx.instance.config.passwords.is_some() && !call.client.must_log_in() {
         // Running again, behind the login gate, keeps the rest of this batch from slipping past it.
         call.client.set_must_log_in(true);

@@ -9,6 +9,7 @@ use crate::command::collection::AfterWrite;
 use crate::command::float::Float;
 use crate::command::map::{self, Fields, Types};
 use crate::command::{Context, Refusal, number};
+use crate::instance::post::Event;
 use crate::protocol::resp::call::{Args, Call, integer, is, optional};
 use crate::protocol::resp::error::{Error, NOT_A_FLOAT, Outcome};
 use crate::store::Key;
@@ -44,6 +45,7 @@ fn set_pairs(call: &mut Call, args: Args) -> Outcome<usize> {
 }
 
 pub fn hsetnx(call: &mut Call, args: Args) -> Outcome {
+    call.cx.name_event(Event::HSet);
     let if_absent = |old: Option<Stored>| Ok::<_, Refusal>(old.is_none().then_some(args[3]));
     let stored = map::update(call.cx, &call.key(), Types::Maps, args[2], if_absent)?;
     call.out.int(stored.is_some());
@@ -51,6 +53,7 @@ pub fn hsetnx(call: &mut Call, args: Args) -> Outcome {
 }
 
 pub fn hincrby(call: &mut Call, args: Args) -> Outcome {
+    call.cx.name_event(Event::HIncrBy);
     let (by, mut digits, mut sum) = (integer(args[3])?, itoa::Buffer::new(), 0);
     let digits = &mut digits;
     map::update(call.cx, &call.key(), Types::MapsAndCounters, args[2], |old| {
@@ -63,6 +66,7 @@ pub fn hincrby(call: &mut Call, args: Args) -> Outcome {
 }
 
 pub fn hincrbyfloat(call: &mut Call, args: Args) -> Outcome {
+    call.cx.name_event(Event::HIncrByFloat);
     let by = Float::parse(args[3]).ok_or(NOT_A_FLOAT)?;
     if !by.is_finite() {
         return Err("ERR value is NaN or Infinity".into());

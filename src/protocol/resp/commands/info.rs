@@ -9,6 +9,7 @@ use super::saving;
 use crate::clock;
 use crate::config::Endpoint;
 use crate::insight::{Count, Estimate, ProtocolName};
+use crate::instance::post::TopicKind;
 use crate::instance::{CommandCounter, Counter, Held, Instance, Peak, Resources, Totals};
 use crate::protocol::resp::call::{Args, Call, is};
 use crate::protocol::resp::error::Outcome;
@@ -114,6 +115,9 @@ fn clients(report: &mut Report) {
     report.field("maxclients", report.instance.max_connections());
     let blocked: usize = report.instance.loops.iter().map(|state| state.clients.count_blocked()).sum();
     report.field("blocked_clients", blocked);
+    let subscribers: usize = report.instance.loops.iter().map(|state| state.clients.count_subscribers()).sum();
+    report.field("pubsub_clients", subscribers);
+    report.field("tracking_clients", report.instance.tracking.counts()[0]);
     let now_ms = report.instance.clock.now().ms;
     let (actions, until_ms) = match report.instance.pause.at(now_ms) {
         None => ("none", now_ms),
@@ -170,6 +174,13 @@ fn stats(report: &mut Report) {
     COUNTS.into_iter().for_each(|(name, counter)| report.field(name, report.totals[counter]));
     report.field("expired_keys", report.usage.tally.expired);
     report.field("evicted_keys", report.usage.tally.evicted);
+    for (name, kind) in ["pubsub_channels", "pubsub_patterns", "pubsubshard_channels"].into_iter().zip(TopicKind::ALL) {
+        report.field(name, report.instance.post.count_topics(kind));
+    }
+    let [_, keys, items, prefixes] = report.instance.tracking.counts();
+    report.field("tracking_total_keys", keys);
+    report.field("tracking_total_items", items);
+    report.field("tracking_total_prefixes", prefixes);
     report.field("longest_turn_us", report.totals[Peak::TurnUs]);
     report.field("longest_upkeep_us", report.totals[Peak::UpkeepUs]);
     for (name, ratio) in report.instance.insight.estimate().iter().flat_map(Estimate::named) {

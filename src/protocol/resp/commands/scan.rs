@@ -1,8 +1,8 @@
 //! Listing keys: `SCAN` and `KEYS`.
 
 use super::keys::type_name;
-use crate::command::glob::{Glob, MAX_PATTERN_BYTES};
 use crate::command::{Refusal, cursor, keyspace, number};
+use crate::glob::{Glob, MAX_PATTERN_BYTES};
 use crate::protocol::driver::Flow;
 use crate::protocol::resp::call::{Args, Call, integer, is};
 use crate::protocol::resp::error::{Error, Outcome, SYNTAX};

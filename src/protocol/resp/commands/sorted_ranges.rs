@@ -4,6 +4,7 @@ use super::arguments::{multiple_pop, pop_count};
 use super::sorted_sets::Scores;
 use crate::command::Context;
 use crate::command::sorted_set::{self, Bounds, Selection};
+use crate::instance::post::Event;
 use crate::protocol::resp::call::{Args, Call, integer, is, optional};
 use crate::protocol::resp::error::{Error, Outcome, SYNTAX};
 use crate::protocol::resp::reply::Reply;
@@ -139,14 +140,17 @@ fn count(call: &mut Call, args: Args, by: By) -> Outcome {
 }
 
 pub fn zremrangebyrank(call: &mut Call, args: Args) -> Outcome {
+    call.cx.name_event(Event::ZRemRangeByRank);
     remove(call, args, By::Rank)
 }
 
 pub fn zremrangebyscore(call: &mut Call, args: Args) -> Outcome {
+    call.cx.name_event(Event::ZRemRangeByScore);
     remove(call, args, By::Score)
 }
 
 pub fn zremrangebylex(call: &mut Call, args: Args) -> Outcome {
+    call.cx.name_event(Event::ZRemRangeByLex);
     remove(call, args, By::Name)
 }
 
@@ -202,6 +206,7 @@ pub fn pop_from(
     out: &mut Reply,
     preface: impl FnOnce(usize, &mut Reply),
 ) -> Outcome<bool> {
+    cx.name_event(if highest { Event::ZPopMax } else { Event::ZPopMin });
     let selection = Selection { is_reversed: highest, take: count, ..Selection::of(Bounds::Ranks(0, -1)) };
     let popped = sorted_set::remove_range(cx, key, &selection, |set, ranks| {
         preface(ranks.len(), out);

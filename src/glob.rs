@@ -60,6 +60,11 @@ impl Glob {
         }
     }
 
+    /// The memory that [`Self::new`] takes for this pattern.
+    pub fn heap_bytes_for(pattern: &[u8]) -> usize {
+        (pattern.len() / 64 + 1) * size_of::<[u64; 257]>()
+    }
+
     fn words(&self) -> usize {
         self.last_state / 64 + 1
     }

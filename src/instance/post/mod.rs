@@ -1,0 +1,136 @@
+//! Carries what clients are sent unasked: published messages, key events and invalidations.
+//!
+//! A [`Letter`] is encoded once. It is left in the inbox of each loop that has a recipient, with the list of that
+//! loop's recipients, and the loop then queues it for their connections. Whoever posts a letter does so before its own
+//! reply is sent, and a loop collects its inbox between reading requests and running them. So a request that follows
+//! that reply is answered after the letter, on whatever connection.
+//!
+//! Locks are taken in this order: the store's, the tracking table's or the topics', a tracker's, an inbox's.
+
+mod inbox;
+mod key_events;
+mod letter;
+mod meter;
+mod table;
+mod topics;
+mod tracking;
+
+use std::cell::Cell;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+pub use inbox::{Collected, Inbox, Recipients};
+pub use key_events::{Event, EventClasses, KeyEvents};
+pub use letter::Letter;
+pub use meter::{Charge, Meter};
+use topics::Topics;
+pub use topics::{MAX_CHANNEL_BYTES, Subscription, TopicKind};
+pub use tracking::{Enrolment, Recipient, Tracker, Tracking, TrackingMode, TrackingOptions};
+
+use crate::mailbox::{Mailbox, WakeHandle};
+
+/// Publishers wait while a loop has more than this to hand on, or less in a small budget.
+const WINDOW_BYTES: usize = 1 << 20;
+/// Publishers that wait in time leave a prompt reader no further behind than this many windows.
+const WINDOWS_OF_GRACE: usize = 4;
+
+thread_local! {
+    /// The address of the inbox that this thread collects at the end of each turn, if it is a loop.
+    static OWN_INBOX: Cell<usize> = const { Cell::new(0) };
+    /// It has left letters for loops that it has yet to wake.
+    static OWES_WAKING: Cell<bool> = const { Cell::new(false) };
+}
+
+pub struct Post {
+    inboxes: Box<[Inbox]>,
+    topics: Topics,
+    /// The letters, wherever they are, and the queues that hold them.
+    pub letters: Meter,
+    subscriptions: Meter,
+    tracked_keys: Meter,
+    /// The connections' budget, of which each of the three has a share.
+    budget: AtomicUsize,
+}
+
+impl Post {
+    pub fn new(mailboxes: impl Iterator<Item = Arc<Mailbox>>) -> Self {
+        let (topics, letters, subscriptions, tracked_keys, budget) = Default::default();
+        Self { inboxes: mailboxes.map(Inbox::new).collect(), topics, letters, subscriptions, tracked_keys, budget }
+    }
+
+    pub fn set_budget(&self, bytes: usize) {
+        if self.budget.load(Relaxed) != bytes {
+            self.budget.store(bytes, Relaxed);
+        }
+    }
+
+    /// What it holds of the connections' budget.
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        self.letters.bytes() + self.subscriptions.bytes() + self.tracked_keys.bytes()
+    }
+
+    pub fn letter_limit(&self) -> usize {
+        self.budget.load(Relaxed) / 2
+    }
+
+    fn table_limit(&self) -> usize {
+        self.budget.load(Relaxed) / 4
+    }
+
+    /// Whether subscriptions and prefixes may take this much more.
+    pub fn has_room_to_subscribe(&self, bytes: usize) -> bool {
+        self.subscriptions.bytes() + bytes <= self.budget.load(Relaxed) / 8
+    }
+
+    pub fn window(&self) -> usize {
+        WINDOW_BYTES.min(self.letter_limit() / 16)
+    }
+
+    /// How far behind a connection may be when another letter comes for it. The more that letters take in all, the
+    /// less that is, so any number of slow readers leave room for the prompt ones.
+    pub fn backlog_limit(&self) -> usize {
+        let (limit, used) = (self.letter_limit(), self.letters.bytes());
+        let grace = if used <= 2 * limit { WINDOWS_OF_GRACE * self.window() } else { 0 };
+        limit.saturating_sub(used).max(grace)
+    }
+
+    #[inline(always)]
+    pub fn inbox(&self, loop_number: usize) -> &Inbox {
+        &self.inboxes[loop_number]
+    }
+
+    /// Says that this thread is the loop. It must then end each turn with [`Self::wake_recipients`] and a look at its
+    /// inbox. Other threads wake the recipients of each letter at once.
+    pub fn attend(&self, loop_number: usize) {
+        OWN_INBOX.set(std::ptr::from_ref(self.inbox(loop_number)).addr());
+    }
+
+    fn deliver(&self, loop_number: usize, recipients: Recipients, letter: &Arc<Letter>) {
+        let (inbox, is_full) = (self.inbox(loop_number), self.letters.bytes() > self.letter_limit());
+        if inbox.add(recipients, letter, self.window(), is_full) {
+            match OWN_INBOX.get() {
+                0 => inbox.wake(),
+                own if own == std::ptr::from_ref(inbox).addr() => {}
+                _ => {
+                    inbox.ask_for_waking();
+                    OWES_WAKING.set(true);
+                }
+            }
+        }
+    }
+
+    /// Waking is put off until here, so that no lock is held meanwhile, and a batch of letters is collected together.
+    #[inline]
+    pub fn wake_recipients(&self) {
+        if OWES_WAKING.take() {
+            self.inboxes.iter().for_each(Inbox::wake_if_asked);
+        }
+    }
+
+    /// Whether a publisher has to wait for a loop to catch up. If so, it is woken then.
+    #[inline]
+    pub fn holds_back(&self, publisher: impl Fn() -> WakeHandle) -> bool {
+        self.inboxes.iter().any(|inbox| inbox.holds_back(&publisher))
+    }
+}

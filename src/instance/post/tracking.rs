@@ -1,0 +1,335 @@
+//! Client-side caching: tells clients when a key that they may have copied has changed.
+//!
+//! A key is entered in the table *before* it is read, and a writer looks there *after* its change. So whichever way a
+//! read finds its value, a write that it does not see finds the entry. A write that it does see may find the entry
+//! too, and use it up, but then the invalidation follows the reply, and the client drops its copy.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, RwLock, RwLockReadGuard, RwLockWriteGuard};
+
+use hashbrown::HashMap;
+
+use super::Post;
+use super::inbox::Recipients;
+use super::letter::Letter;
+use super::meter::Charge;
+use super::table::{Table, Trackers};
+use crate::instance::clients::Client;
+use crate::store::{Cause, Commit, Key, Listener, Notice, Store};
+
+/// A prefix's places in the registry and in its tracker's options, besides its bytes in each.
+const PREFIX_BYTES: usize = 192;
+/// A read that finds the table full frees more than it takes, so the table follows a limit that falls.
+const EVICTIONS_PER_READ: usize = 2;
+const EVICTIONS_PER_STEP: usize = 64;
+
+#[derive(Clone)]
+pub struct Recipient {
+    pub loop_number: usize,
+    pub client: Arc<Client>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TrackingMode {
+    /// The keys that the client reads.
+    Default,
+    /// Only those that it asks for.
+    OptIn,
+    /// Apart from those that it asks to leave out.
+    OptOut,
+    /// All keys with one of its prefixes, read or not.
+    Broadcast,
+}
+
+#[derive(Clone)]
+pub struct TrackingOptions {
+    pub mode: TrackingMode,
+    pub redirect: Option<Recipient>,
+    /// It is not told of its own writes.
+    pub no_loop: bool,
+    /// None starts with another.
+    pub prefixes: Vec<Arc<[u8]>>,
+}
+
+impl TrackingOptions {
+    pub fn prefix_bytes(prefix: &[u8]) -> usize {
+        PREFIX_BYTES + prefix.len()
+    }
+}
+
+/// One client, from when it turns tracking on until it turns it off.
+pub struct Tracker {
+    owner: Recipient,
+    is_on: AtomicBool,
+    options: Mutex<TrackingOptions>,
+}
+
+impl Tracker {
+    pub(super) fn is_on(&self) -> bool {
+        self.is_on.load(Relaxed)
+    }
+
+    pub fn options(&self) -> MutexGuard<'_, TrackingOptions> {
+        self.options.lock().expect("nothing panics while it holds a tracker")
+    }
+
+    /// Whether it has asked not to hear of this author's changes.
+    fn ignores(&self, author: u64) -> bool {
+        author != 0 && author == self.owner.client.id && self.options().no_loop
+    }
+}
+
+/// Keeps a tracker on until it is dropped.
+pub struct Enrolment {
+    tracking: Arc<Tracking>,
+    pub tracker: Arc<Tracker>,
+}
+
+impl Enrolment {
+    /// Replaces the options. The keys that are tracked stay so.
+    pub fn set_options(&self, options: TrackingOptions) {
+        let (mut registry, tracker) = (self.tracking.write(), &self.tracker);
+        let old = std::mem::replace(&mut *tracker.options(), options.clone());
+        old.prefixes.iter().for_each(|prefix| registry.remove_prefix(prefix, tracker));
+        options.prefixes.iter().for_each(|prefix| registry.add_prefix(prefix, tracker));
+        self.tracking.has_prefixes.store(!registry.prefixes.is_empty(), Relaxed);
+    }
+}
+
+impl Drop for Enrolment {
+    fn drop(&mut self) {
+        // The table may keep the tracker for a long time, so it is left with little.
+        let (mode, prefixes) = (TrackingMode::Default, Vec::new());
+        self.tracker.is_on.store(false, Relaxed);
+        self.set_options(TrackingOptions { mode, redirect: None, no_loop: false, prefixes });
+        self.tracking.write().trackers.remove(&Arc::as_ptr(&self.tracker).addr());
+    }
+}
+
+struct Registry {
+    /// By address.
+    trackers: HashMap<usize, Arc<Tracker>>,
+    /// By length, so that a key is looked up once for each length that is in use.
+    prefixes: BTreeMap<usize, HashMap<Arc<[u8]>, Vec<Arc<Tracker>>>>,
+    charge: Charge,
+    is_listening: bool,
+    /// Every worker of the store knows that it is.
+    is_heard_by_all: bool,
+}
+
+impl Registry {
+    fn add_prefix(&mut self, prefix: &Arc<[u8]>, tracker: &Arc<Tracker>) {
+        self.prefixes.entry(prefix.len()).or_default().entry(Arc::clone(prefix)).or_default().push(Arc::clone(tracker));
+        self.charge.set(self.charge.bytes() + TrackingOptions::prefix_bytes(prefix));
+    }
+
+    fn remove_prefix(&mut self, prefix: &[u8], tracker: &Arc<Tracker>) {
+        let of_length = self.prefixes.get_mut(&prefix.len()).expect("a tracker's prefixes are entered");
+        let trackers = of_length.get_mut(prefix).expect("a tracker's prefixes are entered");
+        trackers.retain(|other| !Arc::ptr_eq(other, tracker));
+        if trackers.is_empty() {
+            of_length.remove(prefix);
+        }
+        if of_length.is_empty() {
+            self.prefixes.remove(&prefix.len());
+        }
+        self.charge.set(self.charge.bytes() - TrackingOptions::prefix_bytes(prefix));
+    }
+}
+
+pub struct Tracking {
+    post: Arc<Post>,
+    registry: RwLock<Registry>,
+    /// Spares writers the registry's lock.
+    has_prefixes: AtomicBool,
+    /// Made for the first tracker.
+    table: OnceLock<Table>,
+    /// 0 for no limit but that on memory.
+    max_keys: AtomicUsize,
+}
+
+impl Tracking {
+    pub fn new(post: &Arc<Post>, max_keys: usize) -> Self {
+        let (trackers, prefixes, is_listening, is_heard_by_all) = Default::default();
+        let charge = post.subscriptions.charge(0);
+        let registry = Registry { trackers, prefixes, charge, is_listening, is_heard_by_all }.into();
+        let (has_prefixes, table) = Default::default();
+        Self { post: Arc::clone(post), registry, has_prefixes, table, max_keys: max_keys.into() }
+    }
+
+    fn read(&self) -> RwLockReadGuard<'_, Registry> {
+        self.registry.read().expect("nothing panics while it holds the trackers")
+    }
+
+    fn write(&self) -> RwLockWriteGuard<'_, Registry> {
+        self.registry.write().expect("nothing panics while it holds the trackers")
+    }
+
+    fn table(&self) -> &Table {
+        self.table.get_or_init(|| Table::new(&self.post.tracked_keys))
+    }
+
+    pub fn max_keys(&self) -> usize {
+        self.max_keys.load(Relaxed)
+    }
+
+    pub fn set_max_keys(&self, count: usize) {
+        self.max_keys.store(count, Relaxed);
+    }
+
+    /// The numbers of trackers, of tracked keys, of pairs of those, and of prefixes.
+    pub fn counts(&self) -> [usize; 4] {
+        let (keys, items) = self.table.get().map_or((0, 0), |table| (table.keys(), table.items()));
+        let registry = self.read();
+        [registry.trackers.len(), keys, items, registry.prefixes.values().map(HashMap::len).sum()]
+    }
+
+    /// The tracker may miss changes until [`Self::is_heard_by_all`].
+    pub fn enrol(self: &Arc<Self>, owner: Recipient, options: TrackingOptions, store: &Store) -> Enrolment {
+        let bare = TrackingOptions { prefixes: Vec::new(), ..options.clone() };
+        let tracker = Arc::new(Tracker { owner, is_on: true.into(), options: bare.into() });
+        let was_listening = {
+            let mut registry = self.write();
+            registry.trackers.insert(Arc::as_ptr(&tracker).addr(), Arc::clone(&tracker));
+            registry.is_listening
+        };
+        if !was_listening {
+            self.follow_trackers(store);
+        }
+        let enrolment = Enrolment { tracking: Arc::clone(self), tracker };
+        enrolment.set_options(options);
+        enrolment
+    }
+
+    /// Listens to the store while there are trackers, and otherwise stops and forgets their keys.
+    pub fn follow_trackers(self: &Arc<Self>, store: &Store) {
+        let is_settled = |registry: &Registry| registry.is_listening != registry.trackers.is_empty();
+        if is_settled(&self.read()) {
+            return;
+        }
+        store.listen_if(self, || {
+            let mut registry = self.write();
+            registry.is_listening = !registry.trackers.is_empty();
+            registry.is_heard_by_all &= registry.is_listening;
+            if !registry.is_listening {
+                self.table().clear();
+            }
+            registry.is_listening
+        });
+    }
+
+    pub fn is_heard_by_all(&self) -> bool {
+        self.read().is_heard_by_all
+    }
+
+    /// Call it, with an enrolment, once every worker has passed the gate since that was made.
+    pub fn note_heard_by_all(&self) {
+        self.write().is_heard_by_all = true;
+    }
+
+    /// Call it before the key is read.
+    pub fn track(&self, key: &Key, tracker: &Arc<Tracker>) {
+        self.table().add(key, tracker);
+        self.evict(EVICTIONS_PER_READ);
+    }
+
+    /// Invalidates up to `most` keys while the table is over a limit. Returns whether it did so many.
+    fn evict(&self, most: usize) -> bool {
+        let (table, post) = (self.table(), &self.post);
+        let is_over = || {
+            (1..table.keys()).contains(&self.max_keys())
+                || table.keys() > 0 && post.tracked_keys.bytes() > post.table_limit()
+        };
+        let evict_one = || table.free_step() || table.invalidate_any(|name, trackers| self.tell(name, trackers, 0));
+        (0..most).all(|_| is_over() && evict_one())
+    }
+
+    /// Returns whether there may be more to do.
+    pub fn upkeep_step(&self) -> bool {
+        self.table.get().is_some_and(|table| table.free_step() || self.evict(EVICTIONS_PER_STEP))
+    }
+
+    /// A tracker that ignores its own write goes on tracking the key. It may have read it again in the same
+    /// transaction, or keep the value that it wrote.
+    fn tell(&self, name: &[u8], trackers: &mut Trackers, author: u64) {
+        let letter = Letter::invalidation(&[name], &self.post.letters);
+        trackers.retain(|tracker| {
+            let is_ignored = tracker.ignores(author);
+            if !is_ignored {
+                self.send(tracker, &letter);
+            }
+            is_ignored
+        });
+    }
+
+    fn send(&self, tracker: &Tracker, letter: &Arc<Letter>) {
+        let deliver = |to: &Recipient, letter: &Arc<Letter>| {
+            self.post.deliver(to.loop_number, Recipients::One(to.client.connection()), letter)
+        };
+        match &tracker.options().redirect {
+            _ if !tracker.is_on() => {}
+            Some(target) if target.client.is_closed.load(Relaxed) => {
+                tracker.owner.client.labels().get_or_insert_default().listening.has_broken_redirect = true;
+                deliver(&tracker.owner, &Letter::broken_redirect(target.client.id, &self.post.letters));
+            }
+            Some(target) => deliver(target, letter),
+            None if tracker.owner.client.resp_version.load(Relaxed) == 3 => deliver(&tracker.owner, letter),
+            // RESP2 cannot tell a push from a reply.
+            None => {}
+        }
+    }
+
+    /// Sends one letter for each prefix, with all its keys that have changed.
+    fn broadcast<'n>(&self, notices: impl Iterator<Item = Notice<'n>>) {
+        let (registry, mut matches) = (self.read(), Vec::new());
+        for notice in notices {
+            let name = notice.key.bytes;
+            for (&len, of_length) in registry.prefixes.range(..=name.len()) {
+                matches.extend(of_length.contains_key(&name[..len]).then_some((
+                    &name[..len],
+                    name,
+                    author_of(&notice),
+                )));
+            }
+        }
+        // Of a key's repeats, one with no author comes first, and is the one that is kept.
+        matches.sort_unstable();
+        matches.dedup_by_key(|&mut (prefix, name, _)| (prefix, name));
+        for group in matches.chunk_by(|one, other| one.0 == other.0) {
+            let letter_without = |ignored: Option<u64>| {
+                let names = group.iter().filter(|(.., author)| Some(*author) != ignored).map(|(_, name, _)| *name);
+                let names: Vec<_> = names.collect();
+                (!names.is_empty()).then(|| Letter::invalidation(&names, &self.post.letters))
+            };
+            let (prefix, whole) = (group[0].0, letter_without(None));
+            let author = group.iter().map(|(.., author)| *author).max().unwrap_or(0);
+            for tracker in &registry.prefixes[&prefix.len()][prefix] {
+                let letter = if tracker.ignores(author) { &letter_without(Some(author)) } else { &whole };
+                letter.iter().for_each(|letter| self.send(tracker, letter));
+            }
+        }
+    }
+}
+
+/// A key that expires or is evicted during a client's command is not that client's doing.
+fn author_of(notice: &Notice) -> u64 {
+    if matches!(notice.cause, Cause::Expired | Cause::Evicted) { 0 } else { notice.label.author }
+}
+
+impl Listener for Tracking {
+    fn hear(&self, commit: &mut Commit) {
+        if commit.notices().any(|notice| notice.cause == Cause::Flushed) {
+            // In this order, whoever loses an entry is sent the letter, even if it enrols meanwhile.
+            self.table().clear();
+            let letter = Letter::flush(&self.post.letters);
+            return self.read().trackers.values().for_each(|tracker| self.send(tracker, &letter));
+        }
+        for notice in commit.notices() {
+            self.table().invalidate(&notice.key, |name, trackers| self.tell(name, trackers, author_of(&notice)));
+        }
+        if self.has_prefixes.load(Relaxed) {
+            self.broadcast(commit.notices());
+        }
+    }
+}
