@@ -1,5 +1,6 @@
 """Lua's struct and cmsgpack, and the flags of a shebang, beside Redis's."""
 
+import os
 import random
 import re
 import select
@@ -195,6 +196,21 @@ def test_a_shebang_means_the_same(pair, shebang):
         pair.agree("SCRIPT", "LOAD", script)
         for words in [["MULTI"], ["EVALSHA", sha, 1, "n"], ["EVALSHA_RO", sha, 1, "n"], ["EXEC"]]:
             pair.agree(*words)
+
+
+def test_flags_mean_the_same_on_a_clusters_node(start):
+    def lone_node(port):
+        return [os.environ["OSTIA_BIN"], "-p", port, "--cluster-nodes", f"{programs.HOST}:{port}"]
+
+    theirs = programs.redis("--cluster-enabled", "yes", "--cluster-port", programs.free_port())
+    pair = Pair(start(programs.serving(lone_node)), start(theirs), 2)
+    pair.theirs.ask("CLUSTER", "ADDSLOTSRANGE", 0, 16383)
+    programs.wait_for(lambda: b"cluster_state:ok" in pair.theirs.ask("CLUSTER", "INFO")[1])
+    body = "return {redis.pcall('incr', ARGV[1]), redis.pcall('incr', ARGV[2])}"
+    for shebang in SHEBANGS:
+        for declared in [[0], [1, "a"]]:
+            for used in [["a", "{a}2"], ["a", "b"], ["b", "a"]]:
+                pair.agree("EVAL", shebang + body, *declared, *used)
 
 
 @pytest.mark.parametrize("name", ["ostia", "redis"])

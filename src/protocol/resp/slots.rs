@@ -31,13 +31,26 @@ pub fn admit(cx: &Context, command: &Command, args: Args) -> Outcome {
     }
 }
 
-/// For a command of a script. As in Redis, it may reach any slot of this node.
+/// The slots of this node that a script may use.
+#[derive(Clone, Copy)]
+pub enum Reach {
+    Any,
+    /// That of the first key that it declares or uses.
+    One(Option<u16>),
+}
+
+/// For a command of a script.
 #[inline]
-pub fn admit_from_script(cx: &Context, command: &Command, args: Args) -> Outcome {
+pub fn admit_from_script(cx: &Context, command: &Command, args: Args, reach: &mut Reach) -> Outcome {
     let Some(cluster) = &cx.instance.config.cluster else { return Ok(()) };
     let channel = (command.name == "spublish").then(|| args[1]);
     if !command.keys.among(args).chain(channel).all(|key| cluster.owns(key)) {
         return Err("ERR Script attempted to access a non local key in a cluster node".into());
+    }
+    if let Reach::One(slot) = reach
+        && !command.keys.among(args).chain(channel).map(slot_of).all(|used| used == *slot.get_or_insert(used))
+    {
+        return Err("ERR Script attempted to access keys that do not hash to the same slot".into());
     }
     permit(cluster, command, args)
 }

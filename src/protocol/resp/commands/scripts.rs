@@ -6,6 +6,7 @@ use std::ops::ControlFlow;
 use std::time::Duration;
 
 use super::keys::is_flush_mode;
+use crate::cluster::slot_of;
 use crate::command::Context;
 use crate::instance::Client;
 use crate::protocol::resp::call::{Args, Call, integer, resolve};
@@ -13,6 +14,7 @@ use crate::protocol::resp::error::{Error, ErrorKind, Outcome, REPLY_TOO_LARGE, R
 use crate::protocol::resp::lookup::{Command, KeySpec, Role, find};
 use crate::protocol::resp::shebang::{self, Flags};
 use crate::protocol::resp::slots;
+use crate::protocol::resp::slots::Reach;
 use crate::protocol::resp::{Resp, out_of_scope};
 use crate::replies::Replies;
 use crate::script::{Failure, Host, Invocation, Library, Script, Sha};
@@ -99,7 +101,14 @@ fn run(call: &mut Call, args: Args, fetch: Fetch, read_only: bool) -> Outcome {
         // A script's SELECT does not outlast it.
         let (state, first_key) = (Resp { db: call.state.db, ..Resp::default() }, keys.first().copied());
         let (client, replied) = (call.client, call.out.bytes.len());
-        let mut host = ScriptHost { cx: call.cx, client, state, read_only, first_key, stop: None, last_error: None };
+        let reach = match flags {
+            Some(flags) if !flags.allow_cross_slot_keys && call.cx.instance.is_cluster_node() => {
+                Reach::One(declared.first().map(|key| slot_of(key)))
+            }
+            _ => Reach::Any,
+        };
+        let mut host =
+            ScriptHost { cx: call.cx, client, state, read_only, reach, first_key, stop: None, last_error: None };
         let (outcome, ScriptHost { stop, last_error, .. }) = (script.run(invocation, &mut host, &mut call.out), host);
         let error_line = match &outcome {
             Ok(()) => call.out.bytes[replied..].strip_prefix(b"-"),
@@ -125,6 +134,7 @@ struct ScriptHost<'h, 's> {
     client: &'h Client,
     state: Resp,
     read_only: bool,
+    reach: Reach,
     first_key: Option<Key<'h>>,
     /// The error that ended the script, which it could not catch.
     stop: Option<Error>,
@@ -138,7 +148,7 @@ impl Host for ScriptHost<'_, '_> {
         let first_key = self.first_key.filter(|key| key.db() == self.state.db && words.get(1) == Some(&key.bytes));
         let outcome = Replies::copied_to(reply, |reply| {
             let mut inner = Call::new(&mut self.state, self.cx, self.client, reply);
-            let admit = |command| slots::admit_from_script(inner.cx, command, words).map(|()| command);
+            let admit = |command| slots::admit_from_script(inner.cx, command, words, &mut self.reach).map(|()| command);
             match permit(words, self.read_only).and_then(admit) {
                 // The script as a whole is sampled under its first key.
                 Ok(command) if first_key.is_some() && matches!(command.keys, KeySpec::At { first: 1, .. }) => {
