@@ -73,6 +73,8 @@ def test_redis_py_lock_admits_one_at_a_time(client):
     assert int(client.get("n")) == WORKERS * ROUNDS and not client.exists("lock")
 
 
+@pytest.mark.framework("Django 5.2", "the built-in cache backend")
+@pytest.mark.framework("django-redis 7", "the cache backend")
 @pytest.mark.parametrize("backend", [RedisCache, DjangoRedisCache], ids=["django", "django-redis"])
 def test_django_caches(url, backend):
     cache = backend(url, {})
@@ -86,6 +88,7 @@ def test_django_caches(url, backend):
     assert cache.get("k") is None
 
 
+@pytest.mark.framework("django-redis 7", "locks and key patterns")
 def test_django_redis_locks_and_patterns(url):
     cache = DjangoRedisCache(url, {})
 
@@ -100,6 +103,17 @@ def test_django_redis_locks_and_patterns(url):
     assert cache.keys("*") == ["n"]
 
 
+@pytest.mark.framework("django-redis 7", "sets and sorted sets")
+def test_django_redis_sets(url):
+    cache = DjangoRedisCache(url, {})
+    assert cache.sadd("a", 1, "x", (2, 3)) == 3 and cache.sadd("b", "x") == 1
+    assert cache.sdiff("a", "b") == {1, (2, 3)} and cache.sinter("a", "b") == {"x"}
+    assert cache.zadd("scores", {"ann": 2, "bob": 1}) == 2
+    assert cache.zincrby("scores", 1.5, "bob") == 2.5
+    assert cache.zrange("scores", 0, -1, withscores=True) == [("ann", 2), ("bob", 2.5)]
+
+
+@pytest.mark.framework("Flask-Caching 2", "the Redis backend")
 def test_flask_caching(like_redis):
     cache = FlaskCache(like_redis.host, like_redis.port, key_prefix="app:")
     assert cache.set_many({"a": 1, "b": [2]}) and cache.get_many("a", "b") == [1, [2]]
@@ -107,6 +121,7 @@ def test_flask_caching(like_redis):
     assert cache.clear() and not cache.has("a")
 
 
+@pytest.mark.framework("limits 5", "every strategy")
 @pytest.mark.parametrize("strategy", limits.strategies.STRATEGIES)
 def test_limits_admits_exactly_the_limit(url, strategy):
     limiter = limits.strategies.STRATEGIES[strategy](limits.storage.storage_from_string(url))

@@ -179,7 +179,7 @@ class Peer:
         marker, rest = chr(line[0]), line[1:-2]
         if marker in "$=" and rest != b"-1":
             return marker, self.replies.read(int(rest) + 2)[:-2]
-        if marker in "*~%" and rest != b"-1":
+        if marker in "*~%>" and rest != b"-1":
             return marker, [self.read() for _ in range(int(rest) * (2 if marker == "%" else 1))]
         return marker, rest
 
