@@ -1,6 +1,7 @@
 //! Unions, intersections and differences, of sets and of sorted sets.
 
 use std::borrow::Cow;
+use std::iter::repeat;
 use std::ops::ControlFlow;
 
 use arrayvec::ArrayVec;
@@ -16,6 +17,9 @@ use crate::store::{Item, Key, Kind};
 
 /// For a member's places in a table that has just doubled, and in the result.
 const WORKING_BYTES_PER_MEMBER: usize = 96;
+
+/// With more keys than this, those that repeat are brought together, although that changes the order of a sum.
+const FEW_KEYS: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
@@ -75,14 +79,22 @@ struct Operand<'a> {
     item: Option<Item<'a>>,
     len: usize,
     weight: f64,
+    /// Neighbours with one number are one key, which is read once for them all.
+    number: usize,
+}
+
+/// Each key's operands.
+#[inline]
+fn by_key<'o, 'a>(operands: &'o [Operand<'a>]) -> impl DoubleEndedIterator<Item = &'o [Operand<'a>]> {
+    operands.chunk_by(|one, next| one.number == next.number)
 }
 
 type Operands<'a> = SmallVec<[Operand<'a>; 4]>;
 
 impl<'a> Operand<'a> {
-    fn new(item: Option<Item<'a>>, weight: f64) -> Self {
+    fn new(item: Option<Item<'a>>, weight: f64, number: usize) -> Self {
         let len = |item: Item| if item.kind() == Kind::Set { Set::new(item).len() } else { SortedSet::new(item).len() };
-        Self { item, len: item.map_or(0, len), weight }
+        Self { item, len: item.map_or(0, len), weight, number }
     }
 
     /// Gives members' scores.
@@ -158,8 +170,8 @@ impl Formula<'_> {
 
     /// The most memory that [`Self::evaluate`] takes outside the store, for the caller to ask the connections' budget.
     pub fn working_bytes(&self, cx: &mut Context) -> usize {
-        let operands = self.operands(cx);
-        let lens = operands.iter().map(|operand| operand.len);
+        let operands = self.operands(cx, false);
+        let lens = by_key(&operands).map(|same| same[0].len);
         let members = match self.operation {
             Operation::Intersection => lens.min().unwrap_or(0),
             Operation::Union => lens.sum(),
@@ -170,7 +182,7 @@ impl Formula<'_> {
 
     /// A sorted set's members are in order.
     pub fn evaluate<'c>(&self, cx: &'c mut Context) -> Members<'c> {
-        let (operands, mut members) = (self.operands(cx), Members::new());
+        let (operands, mut members) = (self.operands(cx, self.kind == Kind::SortedSet), Members::new());
         match self.operation {
             Operation::Union => members = self.unite(&operands),
             Operation::Intersection => self.intersect(&operands, |member, score| {
@@ -189,7 +201,7 @@ impl Formula<'_> {
     /// The size of the intersection, or `most` if it is larger.
     pub fn count_common(&self, cx: &mut Context, most: usize) -> usize {
         let mut count = 0;
-        self.intersect(&self.operands(cx), |_, _| {
+        self.intersect(&self.operands(cx, false), |_, _| {
             count += 1;
             if count < most { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         });
@@ -208,49 +220,73 @@ impl Formula<'_> {
     }
 
     /// Smallest first, except in a difference. Redis adds scores in that order, which decides how they are rounded.
-    fn operands<'c>(&self, cx: &'c mut Context) -> Operands<'c> {
-        let weights = self.weights.iter().copied().chain(std::iter::repeat(1.0));
-        let mut operands: Operands =
-            cx.worker.items(self.keys).zip(weights).map(|(it, by)| Operand::new(it, by)).collect();
-        if self.kind == Kind::Set && operands.len() > 2 {
-            // A set that is named again changes nothing, but would be walked again. The first of a difference is apart.
-            let (mut seen, mut keys) = (HashSet::new(), self.keys.iter().enumerate());
-            let is_apart = |at| at == 0 && self.operation == Operation::Difference;
-            operands.retain(|_| keys.next().is_some_and(|(at, key)| is_apart(at) || seen.insert(key.bytes)));
+    /// A key that is named again counts only towards scores, so it is left out unless the result `has_scores`.
+    fn operands<'c>(&self, cx: &'c mut Context, has_scores: bool) -> Operands<'c> {
+        let (weights, is_difference) =
+            (self.weights.iter().chain(repeat(&1.0)), self.operation == Operation::Difference);
+        let mut operands = Operands::new();
+        for ((item, &weight), number) in cx.worker.items(self.keys).zip(weights).zip(0..) {
+            operands.push(Operand::new(item, weight, number));
         }
-        if self.operation != Operation::Difference {
-            operands.sort_by_key(|operand| operand.len);
+        // The first of a difference is apart.
+        let (start, is_few, mut firsts) = (usize::from(is_difference), operands.len() <= FEW_KEYS, None);
+        for (at, key) in self.keys.iter().enumerate().skip(start) {
+            operands[at].number = match is_few {
+                true => (start..at).find(|&before| self.keys[before].bytes == key.bytes).unwrap_or(at),
+                false => *firsts.get_or_insert_with(HashMap::new).entry(key.bytes).or_insert(at),
+            };
+        }
+        if !has_scores || is_difference {
+            let mut places = 0..;
+            operands.retain(|operand| places.next() == Some(operand.number));
+        }
+        if !is_difference {
+            operands.sort_by_key(|operand| (operand.len, if is_few { 0 } else { operand.number }));
         }
         operands
     }
 
+    /// Adds a member's score in one key to what it has so far, once for each time that the key is named.
+    #[inline]
+    fn fold(&self, so_far: Option<f64>, same: &[Operand], score: f64) -> f64 {
+        let is_union = self.operation == Operation::Union;
+        let add = |so_far: Option<f64>, operand: &Operand| {
+            let next = self.aggregate.weigh(score, operand.weight);
+            let next = if is_union || so_far.is_none() { nan_as_zero(next) } else { next };
+            Some(so_far.map_or(next, |so_far| self.aggregate.combine(so_far, next)))
+        };
+        same.iter().fold(so_far, add).expect("a key has an operand")
+    }
+
     fn unite<'a>(&self, operands: &[Operand<'a>]) -> Members<'a> {
-        let Some((largest, others)) = operands.split_last() else { return Members::new() };
-        let weighted = |operand: &Operand, score| nan_as_zero(self.aggregate.weigh(score, operand.weight));
-        let mut scores = HashMap::with_capacity(others.last().map_or(0, |operand| operand.len));
-        for operand in others {
-            operand.visit_all(|member, score| {
-                let score = weighted(operand, score);
-                scores.entry(member).and_modify(|old| *old = self.aggregate.combine(*old, score)).or_insert(score);
+        let mut others = by_key(operands);
+        let Some(largest) = others.next_back() else { return Members::new() };
+        let next_largest = operands[..operands.len() - largest.len()].last();
+        let mut scores = HashMap::with_capacity(next_largest.map_or(0, |operand| operand.len));
+        for same in others {
+            same[0].visit_all(|member, score| {
+                let known = scores.entry(member).and_modify(|old| *old = self.fold(Some(*old), same, score));
+                known.or_insert_with(|| self.fold(None, same, score));
             });
         }
         // The largest need not enter the table.
-        let mut members = Members::with_capacity(largest.len + scores.len());
-        largest.visit_all(|member, score| {
-            let (score, earlier) = (weighted(largest, score), scores.remove(&member));
-            members.push((member, earlier.map_or(score, |earlier| self.aggregate.combine(earlier, score))));
+        let mut members = Members::with_capacity(largest[0].len + scores.len());
+        largest[0].visit_all(|member, score| {
+            let score = self.fold(scores.remove(&member), largest, score);
+            members.push((member, score));
         });
         members.extend(scores);
         members
     }
 
     fn intersect<'a>(&self, operands: &[Operand<'a>], mut show: impl FnMut(Cow<'a, [u8]>, f64) -> ControlFlow<()>) {
-        let Some((smallest, others)) = operands.split_first() else { return };
-        let mut probers: SmallVec<[_; 2]> = others.iter().map(|other| (other.prober(), other.weight)).collect();
-        smallest.visit_for(others.first(), |name, score| {
-            let (member, first) = (Member::new(&name), nan_as_zero(self.aggregate.weigh(score, smallest.weight)));
-            let score = probers.iter_mut().try_fold(first, |so_far, (score_of, weight)| {
-                Some(self.aggregate.combine(so_far, self.aggregate.weigh(score_of(member)?, *weight)))
+        let mut others = by_key(operands);
+        let Some(smallest) = others.next() else { return };
+        let mut probers: SmallVec<[_; 2]> = others.map(|same| (same[0].prober(), same)).collect();
+        smallest[0].visit_for(operands.get(smallest.len()), |name, score| {
+            let member = Member::new(&name);
+            let score = probers.iter_mut().try_fold(self.fold(None, smallest, score), |so_far, (score_of, same)| {
+                Some(self.fold(Some(so_far), same, score_of(member)?))
             });
             score.map_or(ControlFlow::Continue(()), |score| show(name, score))
         });

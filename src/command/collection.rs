@@ -65,8 +65,17 @@ pub(super) fn look_up<'c>(cx: &'c mut Context, key: &Key, kinds: &[Kind]) -> Res
 pub(super) enum Plan<P, R> {
     /// Make the change, which takes at most `room` more bytes.
     Change { room: usize, details: P },
+    /// As `Change`, where nothing is added, and `room` is only for how the contents may fall.
+    Rearrange { room: usize, details: P },
     /// Answer without changing or creating anything.
     Leave(R),
+}
+
+impl<P, R> Plan<P, R> {
+    #[inline(always)]
+    pub fn of(adds: bool, room: usize, details: P) -> Self {
+        if adds { Self::Change { room, details } } else { Self::Rearrange { room, details } }
+    }
 }
 
 /// Runs a write in two parts: `plan` may refuse but changes nothing, and `change` cannot fail. Between them its memory
@@ -84,16 +93,33 @@ pub(super) fn grow<P, R, E: From<Refusal>>(
     if found.as_ref().is_some_and(|entry| !kinds.contains(&entry.kind())) {
         return Err(Refusal::WrongType.into());
     }
-    let (room, details) = match plan(found.as_ref().map(Entry::item))? {
-        Plan::Change { room, details } => (room, details),
+    let (room, details, adds) = match plan(found.as_ref().map(Entry::item))? {
+        Plan::Change { room, details } => (room, details, true),
+        Plan::Rearrange { room, details } => (room, details, false),
         Plan::Leave(answer) => return Ok(answer),
     };
     let entry = match found {
         Some(entry) if room == 0 => Ok(entry),
-        Some(mut entry) => entry.reserve(room).map(|()| entry),
-        None => cx.worker.put_to_grow(key, NewItem::new(kinds[0], &EMPTY), room),
+        Some(mut entry) if adds => entry.reserve(room).map(|()| entry),
+        Some(mut entry) => entry.reserve_to_rearrange(room).map(|()| entry),
+        None => cx.worker.put_to_grow(key, NewItem::new(kinds[0], &EMPTY), room, 0),
     };
     Ok(change(entry.map_err(Refusal::from)?, details))
+}
+
+/// Stores an empty collection in place of whatever the key holds, with `room` to grow. `is_no_smaller` judges an old one
+/// of the same kind: a cache that is full takes a result that is no larger.
+pub(super) fn start_anew<'c>(
+    cx: &'c mut Context,
+    key: &Key,
+    kind: Kind,
+    room: usize,
+    is_no_smaller: impl FnOnce(Item) -> bool,
+) -> Result<Entry<'c>, Refusal> {
+    cx.counts.count(Counter::Stores);
+    let freed = |old: Item| if old.kind() == kind && is_no_smaller(old) { usize::MAX } else { old.memory_bytes() };
+    let replaced_bytes = cx.worker.item(key).map_or(0, freed);
+    Ok(cx.worker.put_to_grow(key, NewItem::new(kind, &EMPTY), room, replaced_bytes)?)
 }
 
 /// The most that a collection may weigh.
@@ -112,6 +138,6 @@ impl<'s> Limit<'s> {
     /// Refuses growth past the limit, and counts the refusal. A collection above a lowered limit may shrink.
     #[inline]
     pub fn check(self, before: usize, after: usize) -> Result<(), Refusal> {
-        check_len(self.counters, after, self.weight.max(before))
+        check_len(self.counters, after, self.weight.max(before)).map_err(|_| Refusal::CollectionTooLarge)
     }
 }

@@ -191,6 +191,11 @@ impl<'s> Context<'s> {
         self.worker.is_in_scope()
     }
 
+    /// Whether the running scope is that of a transaction or script.
+    pub fn is_in_transaction(&self) -> bool {
+        self.worker.is_undoable()
+    }
+
     /// Whether the running scope has the whole store.
     pub fn is_alone(&self) -> bool {
         self.worker.is_alone()

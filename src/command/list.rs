@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::collection::{AfterWrite, Limit, Plan, find, grow, look_up};
+use super::collection::{AfterWrite, Limit, Plan, find, grow, look_up, start_anew};
 use super::{Context, Refusal};
 use crate::instance::post::Event;
 use crate::store::collection::{Element, List, ListMut, Stored};
@@ -232,6 +232,21 @@ pub fn push(cx: &mut Context, key: &Key, end: End, values: &[&[u8]], missing: If
         }
         len + values.len()
     })
+}
+
+/// Replaces whatever the key holds, and its expiry. No values at all remove the key.
+pub fn store(cx: &mut Context, key: &Key, values: &[&[u8]]) -> Result<(), Refusal> {
+    cx.name_event(Event::SortStore);
+    if values.is_empty() {
+        cx.worker.remove(key);
+        return Ok(());
+    }
+    let (now, weight) = (time_of(cx), values.iter().map(|value| List::weight_of(value.len())).sum());
+    let room = room_for(None, values.len(), weight, 0, Limit::of(cx))?;
+    let mut entry = start_anew(cx, key, Kind::List, room, |old| weight <= List::new(old).weight())?;
+    let mut list = ListMut::new(&mut entry);
+    values.iter().enumerate().for_each(|(index, value)| list.insert(index, value, now));
+    Ok(())
 }
 
 /// Gives the element at `index` another value, and the present time.

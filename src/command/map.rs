@@ -100,6 +100,10 @@ impl<'a> Population<'a> for Fields<'a> {
     fn name(pair: Pair<'a>) -> Stored<'a> {
         pair.field
     }
+
+    fn value_len(pair: Pair<'a>) -> usize {
+        pair.value.len()
+    }
 }
 
 #[inline]

@@ -2,11 +2,10 @@
 
 use hashbrown::HashSet;
 
-use super::collection::Limit;
+use super::collection::{Limit, start_anew};
 use super::{Context, Refusal};
-use crate::instance::Counter;
-use crate::store::collection::{EMPTY, Member, Set, SetMut, SortedSet, SortedSetMut};
-use crate::store::{Key, Kind, NewItem};
+use crate::store::collection::{Member, Set, SetMut, SortedSet, SortedSetMut};
+use crate::store::{Item, Key, Kind};
 
 /// Hashes each name, and shows it to `prefetch` some turns before it is given.
 #[inline]
@@ -89,13 +88,20 @@ impl Copied {
             cx.worker.remove(key);
             return Ok(0);
         }
-        cx.counts.count(Counter::Stores);
         let room = if kind == Kind::Set {
             Set::room_for(None, count, weight)
         } else {
             SortedSet::room_for(None, count, weight)
         };
-        let mut entry = cx.worker.put_to_grow(key, NewItem::new(kind, &EMPTY), room)?;
+        let is_no_smaller = |old: Item| match kind {
+            Kind::Set => weight <= Set::new(old).weight(),
+            // A weight says nothing of how long the scores are.
+            _ => {
+                let bytes = self.members.iter().map(|&(len, score)| SortedSet::least_bytes_of(len, score));
+                weight <= SortedSet::new(old).weight() && bytes.sum::<usize>() <= old.stored_bytes()
+            }
+        };
+        let mut entry = start_anew(cx, key, kind, room, is_no_smaller)?;
         match kind {
             Kind::Set => SetMut::new(&mut entry).fill(self.iter().map(|(member, _)| member)),
             _ => SortedSetMut::new(&mut entry).fill(self.iter()),

@@ -32,6 +32,7 @@ pub mod refresh;
 pub mod restore;
 mod sampling;
 pub mod set;
+pub mod sort;
 pub mod sorted_set;
 pub mod string;
 pub mod survey;
@@ -61,6 +62,7 @@ pub enum Refusal {
     NoSuchIndex,
     Overflow,
     TooLarge,
+    CollectionTooLarge,
     NoRoom,
     /// The operator has turned the command off.
     Disabled,

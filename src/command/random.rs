@@ -14,6 +14,11 @@ pub trait Population<'a>: Copy {
     /// There is at least one.
     fn any(self, random: &mut Rng) -> Self::Member;
     fn name(member: Self::Member) -> Stored<'a>;
+
+    /// The length of what goes with the name, if that may be long.
+    fn value_len(_: Self::Member) -> usize {
+        0
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -30,6 +35,13 @@ impl Draw {
             Self::Repeating(count) if size > 0 => count,
             Self::Distinct(count) | Self::Repeating(count) => count.min(size),
         }
+    }
+
+    /// About how many bytes the members that are drawn will have, where repeats make that more than the collection has.
+    pub fn repeated_bytes<'a, P: Population<'a>>(self, from: P, with_values: bool) -> usize {
+        let rounds = self.count(from.size()).checked_div(from.size()).unwrap_or(0);
+        let len = |member| P::name(member).len() + if with_values { P::value_len(member) } else { 0 };
+        if rounds < 2 { 0 } else { from.all().map(len).sum::<usize>().saturating_mul(rounds) }
     }
 
     /// Shows the members that are drawn, until `show` refuses one.

@@ -35,7 +35,7 @@ pub fn put(worker: &mut Worker, key: &Key, value: &Value, details: Details) -> R
     let mut entry = match value.kind() {
         Kind::String => worker.put(key, NewItem { deadline, ..NewItem::new(Kind::String, value.bytes()) })?,
         kind => {
-            let mut entry = worker.put_to_grow(key, NewItem::new(kind, &EMPTY), room_for(value))?;
+            let mut entry = worker.put_to_grow(key, NewItem::new(kind, &EMPTY), room_for(value), 0)?;
             fill(&mut entry, value, now.unix_secs().clamp(0, u32::MAX.into()) as u32);
             if deadline != Deadline::NEVER {
                 entry.set_deadline(deadline);

@@ -79,7 +79,7 @@ pub fn score_one(cx: &mut Context, key: &Key, (given, name): (f64, &[u8]), rule:
             Scoring { added: 0, updated: 0, .. } => 0,
             _ => SortedSet::room_for(set, 1, if found.is_some() { SortedSet::weight_of(0) } else { weight }),
         };
-        Ok(Plan::Change { room, details: (found, scoring) })
+        Ok(Plan::of(scoring.added > 0, room, (found, scoring)))
     };
     grow(cx, key, SORTED_SET, plan, |mut entry, (found, scoring)| {
         match scoring.score.filter(|_| scoring.added + scoring.updated > 0) {
@@ -111,7 +111,7 @@ pub fn score_all(cx: &mut Context, key: &Key, pairs: &[(f64, &[u8])], rule: Rule
         }
         let room = SortedSet::room_for(set, changed, weight + (changed - new.len()) * SortedSet::weight_of(0));
         check_growth(limit, (set.map_or(0, SortedSet::weight), weight), new.into_iter(), SortedSet::weight_of)?;
-        Ok(Plan::Change { room, details: () })
+        Ok(Plan::of(weight > 0, room, ()))
     };
     grow(cx, key, SORTED_SET, plan, |mut entry, ()| {
         let (mut set, mut scoring) = (SortedSetMut::new(&mut entry), Scoring::default());

@@ -97,6 +97,7 @@ fn of_redis_command<'a>(words: impl Iterator<Item = &'a [u8]> + Clone) -> Summar
     let key = match command.keys {
         KeySpec::At { first, .. } => word(first.into()),
         KeySpec::Counted if word(2).is_some_and(|count| matches!(count, [b'1'..=b'9', ..])) => word(3),
+        KeySpec::Sorted => word(1),
         KeySpec::Listed { count } => word(3 - usize::from(count)),
         KeySpec::CountedPairs if word(1).is_some_and(|count| matches!(count, [b'1'..=b'9', ..])) => word(2),
         _ => None,

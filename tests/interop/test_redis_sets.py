@@ -159,6 +159,50 @@ def test_scores_are_written_digit_for_digit_the_same(pair, seed):  # noqa: F811
         pair.agree("ZPOPMIN", "z", len(scores))
 
 
+SORTING = VOCABULARY | {
+    "c": ["list", "set", "zset"] * 3 + ["none", "w1"],
+    "e": [lambda rng: [str(rng.randrange(12))]] * 30 + ["-1.5", "1e2", " 3", "", "x", "1e999"],
+    "pattern": ["w*", "w*", "h*->f", "h*->", "h*->g", "*", "#", "none"],
+    "order": ["DESC", "asc", "ALPHA", "LIMIT <int> <int>", "GET <pattern>", "get <pattern>"] * 3
+    + ["STORE <c>", "store w1", "BY", "what"],
+    "w": [lambda rng: [f"w{rng.randrange(12)}"]],
+    "h": [lambda rng: [f"h{rng.randrange(12)}"]],
+    "numeric": ["DESC", "LIMIT <int> <int>", "GET <pattern>", "STORE list"],
+    "weighed": ["w*", "h*->f"],
+}
+# Redis leaves the order of a set open without sorting, and among texts that are equal.
+SORTS = """
+    RPUSH list <e> <e>* | SADD set <e> <e>* | ZADD zset <small> <e> | DEL <c> | SET <w> <e>
+    HSET <h> f <e> | SORT <c> <order>* <order>? | SORT_RO <c> <order>* | LRANGE list 0 -1
+    SORT <c> BY <weighed> <numeric>* | SORT list BY <pattern> GET # ALPHA? DESC?
+    SORT zset BY none <order>* | SORT list BY # <order>* | SORT set BY none DESC? STORE list
+    COMMAND GETKEYS SORT <c> <order>*
+"""
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_collections_are_sorted_the_same(pair, seed):  # noqa: F811
+    rng = random.Random(seed)
+    for _ in range(4000):
+        words = expand(rng.choice(templates(SORTS)), rng, SORTING)
+        if words[1:4] not in (["list", "BY", "#"], ["zset", "BY", "none"]) or (
+            pair.ours.ask("TYPE", words[1])[1] != b"set"
+        ):
+            pair.agree(*words)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_keys_that_are_named_again_count_again(pair, seed):  # noqa: F811
+    rng = random.Random(seed)
+    for _ in range(300):
+        pair.agree(*expand("ZADD <z> <small> <field> <small> <field>", rng, VOCABULARY))
+        keys = rng.choices(["z1", "z2", "z3"], k=rng.randrange(1, 9))
+        weights = ["WEIGHTS", *(rng.randrange(1, 9) for _ in keys)]
+        how = ["AGGREGATE", rng.choice(["SUM", "MIN", "MAX", "COUNT"]), "WITHSCORES"]
+        pair.agree(rng.choice(["ZUNION", "ZINTER"]), len(keys), *keys, *weights, *how)
+        pair.agree(rng.choice(["ZDIFF", "ZINTERCARD"]), len(keys), *keys)
+
+
 def test_a_scan_gives_every_member_and_score(ostia):
     peer, expected = Peer(ostia, 2), {b"m%d" % number: number / 8 for number in range(3000)}
     peer.ask("ZADD", "z", *(word for name, it in expected.items() for word in (it, name.decode())))

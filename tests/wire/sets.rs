@@ -11,6 +11,7 @@ use crate::resp::assert_refused;
 use crate::restart::{place, start, stop};
 use crate::support::client::Resp;
 use crate::support::program::eventually;
+use crate::support::program::{Program, ostia};
 use crate::support::{Client, TestServer, Transcript, play};
 
 fn texts(reply: Resp) -> Vec<String> {
@@ -222,7 +223,12 @@ fn a_full_cache_refuses_growth_whole_and_takes_the_rest() {
         (format!("SMISMEMBER s new {first}"), Resp::Array(vec![count(0), count(1)])),
         (format!("SADD s {first}"), count(0)),
         (format!("ZADD z CH 0 {first}"), count(0)),
-        ("ZREMRANGEBYRANK z 1 -1".into(), count(19_999)),
+        (format!("ZADD z CH 9000.5 {first}"), count(1)),
+        (format!("ZINCRBY z -9000.5 {first}"), Resp::bulk("0")),
+        (format!("ZADD z CH 77 {first} 78 {:020}", 1), count(2)),
+        ("SINTERSTORE s s s".into(), count(20_000)),
+        ("ZRANGESTORE z z 1 -1".into(), count(19_999)),
+        ("ZREMRANGEBYRANK z 1 -1".into(), count(19_998)),
         ("SINTERSTORE target s none".into(), count(0)),
     ] {
         assert_eq!(client.run(&command), expected, "{command}");
@@ -241,15 +247,53 @@ fn the_value_limit_and_the_reply_budget_lose_nothing() {
     }
     client.run(&format!("SADD other {}", large(9)));
     for command in ["SADD s small", "ZADD z 1 small 2", "ZINCRBY z 1", "SMOVE other s"] {
-        assert_refused(client.run(&format!("{command} {}", large(9))), "ERR string exceeds");
+        assert_refused(client.run(&format!("{command} {}", large(9))), "ERR collection exceeds");
     }
     for command in ["SUNIONSTORE s s other", "ZUNIONSTORE z 2 z other"] {
-        assert_refused(client.run(command), "ERR string exceeds");
+        assert_refused(client.run(command), "ERR collection exceeds");
     }
     for command in ["SPOP s 4", "ZPOPMAX z 4", "ZMPOP 1 z MIN COUNT 9", "SRANDMEMBER s -9223372036854775807"] {
         assert_refused(client.run(command), "ERR reply exceeds");
     }
     assert_eq!(["SCARD s", "ZCARD z", "SCARD other"].map(|command| client.run(command)), [4, 4, 1].map(count));
+}
+
+#[test]
+fn a_drawing_that_cannot_fit_is_refused_before_its_reply_is_built() {
+    let program = Program::start(&mut ostia(&[]));
+    let (mut client, long) = (program.connect(), "x".repeat(100_000));
+    for words in [["SADD", "s", &long, "short"], ["ZADD", "z", "1", &long], ["HSET", "h", "f", &long]] {
+        client.call(&words);
+    }
+    let before = program.memory_bytes("VmHWM");
+    for command in ["SRANDMEMBER s -2000000", "ZRANDMEMBER z -1000000", "HRANDFIELD h -1000000 WITHVALUES"] {
+        assert_refused(client.run(command), "ERR reply exceeds");
+    }
+    assert!(program.memory_bytes("VmHWM") < before + (16 << 20));
+    assert_eq!(client.run("HRANDFIELD h -20000").into_array().len(), 20_000);
+}
+
+#[test]
+fn sort_sees_its_weights_at_one_instant_and_stores_for_a_blocked_client() {
+    let server = TestServer::start();
+    let [mut sorter, mut writer, mut waiter] = [(); 3].map(|()| server.connect());
+    let weights = |value: usize| (0..20).map(|number| format!(" w{number} {value}")).collect::<String>();
+    (0..20).for_each(|number| _ = sorter.run(&format!("SADD ids {number}")));
+    writer.run(&format!("MSET{}", weights(0)));
+    std::thread::scope(|threads| {
+        threads.spawn(|| (1..500).for_each(|value| _ = writer.run(&format!("MSET{}", weights(value)))));
+        for _ in 0..300 {
+            let seen = texts(sorter.run("SORT_RO ids BY w* GET w*"));
+            assert_eq!(seen, [seen[0].as_str(); 20]);
+        }
+    });
+    waiter.send("BLPOP sorted 0\r\n");
+    crate::clients::await_blocked(&server, 1);
+    assert_eq!(sorter.run("SORT ids DESC LIMIT 1 2 STORE sorted"), count(2));
+    assert_eq!(
+        [waiter.resp(), sorter.run("LRANGE sorted 0 -1")],
+        [Resp::bulks(&["sorted", "18"]), Resp::bulks(&["17"])]
+    );
 }
 
 #[test]

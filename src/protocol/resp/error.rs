@@ -90,6 +90,9 @@ impl From<Refusal> for Error {
             Refusal::NoSuchIndex => "ERR index out of range".into(),
             Refusal::Overflow => "ERR increment or decrement would overflow".into(),
             Refusal::TooLarge => TOO_LARGE,
+            Refusal::CollectionTooLarge => {
+                Self::limit("ERR collection exceeds maximum allowed size (proto-max-bulk-len)")
+            }
             Refusal::NoRoom => NO_ROOM_LINE.into(),
             Refusal::Disabled => "ERR this command is turned off on this server".into(),
         }

@@ -1,6 +1,8 @@
 //! What the command table says of a command, and how a name finds its row.
 
-use super::call::{Args, Call};
+use std::ops::Range;
+
+use super::call::{Args, Call, is, keyword};
 use super::commands::scripts;
 use super::error::Outcome;
 use super::table::COMMANDS;
@@ -63,6 +65,20 @@ pub enum KeySpec {
     Listed {
         count: u8,
     },
+    /// The second word, and the one after the last `STORE` among `SORT`'s options.
+    Sorted,
+}
+
+/// Where `SORT`'s target is, if it has one.
+fn sort_target(args: &[&[u8]]) -> Range<usize> {
+    let (mut at, mut target) = (2, 0..0);
+    while let Some(option) = args.get(at) {
+        if is(option, "store") {
+            target = at + 1..at + 2;
+        }
+        at += 1 + keyword(option, &[("limit", 2), ("store", 1), ("by", 1), ("get", 1)]).unwrap_or(0);
+    }
+    target
 }
 
 impl KeySpec {
@@ -74,6 +90,7 @@ impl KeySpec {
             Self::At { first, last, .. } if last > 0 || count == 1 => words.nth(usize::from(first) - 1),
             Self::Counted if words.nth(1)? != b"0" => words.next(),
             Self::Listed { count } => words.nth(usize::from(count == 1)),
+            Self::Sorted => words.next(),
             _ => None,
         }
     }
@@ -86,12 +103,17 @@ impl KeySpec {
             Self::At { first, last, step } => (first.into()..(args.len() + 1).saturating_add_signed(last.into()), step),
             Self::Counted => (3..(number::unsigned(args[2]).unwrap_or(0) as usize).saturating_add(3), 1),
             Self::CountedPairs => (2..(number::unsigned(args[1]).unwrap_or(0) as usize).min(args.len()) * 2 + 2, 2),
+            Self::Sorted => (sort_target(args), 1),
             Self::Listed { count } => {
                 let at = usize::from(count);
                 (at + 1..(number::unsigned(args[at]).unwrap_or(0) as usize).saturating_add(at + 1), 1)
             }
         };
-        let leading = if let Self::Listed { count } = self { &args[1..count.into()] } else { &[] };
+        let leading = match self {
+            Self::Listed { count } => &args[1..count.into()],
+            Self::Sorted => &args[1..2],
+            _ => &[],
+        };
         leading.iter().chain(args.get(range).unwrap_or_default().iter().step_by(step.into())).copied()
     }
 }

@@ -2,7 +2,7 @@
 
 use super::commands::{
     bits, blocking, clients, cluster, config, connection, expiry, hashes, info, introspect, keys, latency, lcs, lists,
-    operator, payloads, pubsub, replication, saving, scan, scripts, sets, sorted_ranges, sorted_sets, strings,
+    operator, payloads, pubsub, replication, saving, scan, scripts, sets, sort, sorted_ranges, sorted_sets, strings,
     tracking,
 };
 use super::lookup::Role::{Alone, Control, Plain, Read, Session, Write};
@@ -13,6 +13,7 @@ const NONE: KeySpec = KeySpec::None;
 const STORE: KeySpec = KeySpec::Store;
 const COUNTED: KeySpec = KeySpec::Counted;
 const COUNTED_PAIRS: KeySpec = KeySpec::CountedPairs;
+const SORTED: KeySpec = KeySpec::Sorted;
 const LISTED: KeySpec = KeySpec::Listed { count: 1 };
 const ONE_AND_LISTED: KeySpec = KeySpec::Listed { count: 2 };
 const ONE: KeySpec = KeySpec::At { first: 1, last: 1, step: 1 };
@@ -32,7 +33,8 @@ const fn row(
     run: Handler,
     summary: &'static str,
 ) -> Command {
-    let is_scoped = matches!(keys, KeySpec::At { .. } | KeySpec::CountedPairs | KeySpec::Listed { .. });
+    let is_scoped =
+        matches!(keys, KeySpec::At { .. } | KeySpec::CountedPairs | KeySpec::Listed { .. } | KeySpec::Sorted);
     Command { name, arity, role, keys, group, summary, run, is_scoped, id: 0, has_subcommands: false }
 }
 
@@ -181,6 +183,8 @@ pub static COMMANDS: &[Command] = &numbered([
     row("generic", "rename", 3, Write, TWO, keys::rename, "Renames a key."),
     row("generic", "renamenx", 3, Write, TWO, keys::renamenx, "Renames a key if the new name is free."),
     row("generic", "copy", -3, Write, TWO, keys::copy, "Copies a key. Takes DB and REPLACE."),
+    row("generic", "sort", -2, Write, SORTED, sort::sort, "Sorts a list, set or sorted set. Takes BY, GET, LIMIT, ASC, DESC, ALPHA and STORE."),
+    row("generic", "sort_ro", -2, Read, ONE, sort::sort_ro, "The same as SORT, without STORE."),
     row("generic", "move", 3, Write, ONE, keys::move_to_db, "Moves a key to another database."),
     row("generic", "dump", 2, Read, ONE, payloads::dump, "Gives a key's value in a form that RESTORE takes, here or in Redis."),
     row("generic", "restore", -4, Write, ONE, payloads::restore, "Stores what DUMP gave, here or in Redis. Takes REPLACE, ABSTTL, IDLETIME and FREQ."),

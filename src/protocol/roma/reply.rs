@@ -175,7 +175,7 @@ impl<'a> Reply<'a> {
             (Fault::OverBudget, _) => b"SERVER_ERROR reply too large for the connection memory; ask for less\r\n",
             (Fault::Refused(Refusal::Missing), _) => NOT_FOUND,
             (Fault::Refused(Refusal::NoRoom), _) => NO_ROOM,
-            (Fault::Refused(Refusal::TooLarge), _) => TOO_LARGE,
+            (Fault::Refused(Refusal::TooLarge | Refusal::CollectionTooLarge), _) => TOO_LARGE,
             (Fault::Refused(Refusal::NoSuchIndex), _) => b"SERVER_ERROR index out of range\r\n",
             (Fault::Refused(Refusal::Overflow), _) => b"CLIENT_ERROR counter out of range\r\n",
             (_, Command::List(_)) => b"SERVER_ERROR data other than alist's format already exist.\r\n",

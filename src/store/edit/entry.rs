@@ -97,6 +97,12 @@ impl<'a> Entry<'a> {
         self.local.allocator.admit(bytes)
     }
 
+    /// As [`Self::reserve`], for a change that adds nothing and so will most likely take none of them.
+    #[inline]
+    pub fn reserve_to_rearrange(&mut self, bytes: usize) -> Result<(), NoRoom> {
+        self.local.allocator.admit_rearranging(bytes)
+    }
+
     // Announcing a change.
 
     /// Call it before anything that a client could see changes.

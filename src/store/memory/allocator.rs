@@ -188,6 +188,18 @@ impl Allocator {
         if may_borrow { self.borrow_to_replace(bytes, replaced_bytes) } else { self.admit(bytes) }
     }
 
+    /// As [`Self::admit`], but a cache that cannot evict lends it the room.
+    #[inline(always)]
+    pub fn admit_rearranging(&mut self, bytes: usize) -> Result<(), NoRoom> {
+        let missing = pages_for(bytes).saturating_sub(self.reservation.claimed);
+        if self.when_full == WhenFull::Refuse && missing > 0 && self.pool().lend_a_little(missing) {
+            self.reservation.lent += missing;
+            self.is_unsettled = true;
+            return Ok(());
+        }
+        self.admit(bytes)
+    }
+
     fn borrow_to_replace(&mut self, bytes: usize, replaced_bytes: usize) -> Result<(), NoRoom> {
         if bytes > replaced_bytes {
             self.admit(bytes - replaced_bytes)?;

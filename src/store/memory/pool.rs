@@ -139,6 +139,11 @@ impl Pool {
         self.claim_leaving(pages, -(self.most_lent_pages() as isize))
     }
 
+    /// As [`Self::lend`], but for pages that may not come back, so the debt stays very small.
+    pub fn lend_a_little(&self, pages: usize) -> bool {
+        self.claim_leaving(pages, -((self.limit_pages() / 256 + 2) as isize))
+    }
+
     /// A transaction that replaces a value needs room for the old and the new until it commits, as any write does.
     pub fn most_lent_pages(&self) -> usize {
         self.limit_pages() / 4 + 1

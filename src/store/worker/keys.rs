@@ -94,10 +94,17 @@ impl Worker<'_> {
         result
     }
 
-    /// Stores an item that is to be given `growth` more bytes, with room for those reserved.
+    /// Stores an item that is to be given `growth` more bytes, with room for those reserved. The key's old item
+    /// makes up for `replaced_bytes` of them.
     #[inline]
-    pub fn put_to_grow(&mut self, key: &Key, new: NewItem, growth: usize) -> Result<Entry<'_>, NoRoom> {
-        self.local.allocator.admit(self.cost_of(key, &new) + growth)?;
+    pub fn put_to_grow(
+        &mut self,
+        key: &Key,
+        new: NewItem,
+        growth: usize,
+        replaced_bytes: usize,
+    ) -> Result<Entry<'_>, NoRoom> {
+        self.local.allocator.admit_replacing(self.cost_of(key, &new) + growth, replaced_bytes)?;
         Self::admitted(self, |worker| worker.set(key, new))?;
         Ok(self.entry(key).expect("the item was just stored, with no deadline"))
     }

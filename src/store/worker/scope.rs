@@ -248,6 +248,10 @@ impl<'s> Worker<'s> {
         self.scope.is_aborted
     }
 
+    pub fn is_undoable(&self) -> bool {
+        self.local.is_undoable()
+    }
+
     pub fn is_alone(&self) -> bool {
         self.held.is_exclusive()
     }

@@ -71,7 +71,7 @@ fn describe(command: &Command, out: &mut Reply) {
     };
     flags.extend(command.needs_no_login().then_some("no_auth"));
     flags.extend(
-        matches!(command.keys, KeySpec::Counted | KeySpec::CountedPairs | KeySpec::Listed { .. })
+        matches!(command.keys, KeySpec::Counted | KeySpec::CountedPairs | KeySpec::Listed { .. } | KeySpec::Sorted)
             .then_some("movablekeys"),
     );
     out.array(10);
@@ -81,7 +81,7 @@ fn describe(command: &Command, out: &mut Reply) {
     flags.iter().for_each(|flag| out.status(flag));
     let positions = match command.keys {
         KeySpec::At { first, last, step } => [first.into(), last.into(), step.into()],
-        KeySpec::Listed { count: 2 } => [1; 3],
+        KeySpec::Listed { count: 2 } | KeySpec::Sorted => [1; 3],
         _ => [0_i64; 3],
     };
     positions.into_iter().for_each(|position| out.int(position));

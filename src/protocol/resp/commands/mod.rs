@@ -25,6 +25,7 @@ pub mod saving;
 pub mod scan;
 pub mod scripts;
 pub mod sets;
+pub mod sort;
 pub mod sorted_ranges;
 pub mod sorted_sets;
 pub mod strings;

@@ -54,6 +54,11 @@ impl<'a> SortedSet<'a> {
         length + record::SCORE_MAX + tree::INDEX_RECORD_BYTES + 2 * RECORD_OVERHEAD
     }
 
+    /// What such a member takes with this score, without any index.
+    pub fn least_bytes_of(length: usize, score: f64) -> usize {
+        length + record::begin(score).len() + RECORD_OVERHEAD
+    }
+
     #[inline]
     pub fn len(self) -> usize {
         Header::read(self.0).len
