@@ -64,15 +64,28 @@ impl fmt::Debug for Passwords {
 }
 
 fn read(path: &Path) -> Result<Vec<Digest>, String> {
+    read_with(path, digests)
+}
+
+fn read_with<T>(path: &Path, parse: impl FnOnce(&[u8]) -> Result<T, String>) -> Result<T, String> {
     std::fs::read(path)
         .map_err(|error| error.to_string())
-        .and_then(|file| digests(&file))
+        .and_then(|file| parse(&file))
         .map_err(|reason| format!("cannot use the password file {}: {reason}", path.display()))
 }
 
-/// Clients send passwords as bytes, so the file is never decoded.
+/// The user and password that a replica logs in with.
+pub fn first_login(path: &Path) -> Result<[Vec<u8>; 2], String> {
+    read_with(path, |file| Ok(logins(file)?[0].map(<[u8]>::to_vec)))
+}
+
 fn digests(file: &[u8]) -> Result<Vec<Digest>, String> {
-    let mut digests = Vec::new();
+    Ok(logins(file)?.into_iter().map(|[user, password]| digest(user, password)).collect())
+}
+
+/// Clients send passwords as bytes, so the file is never decoded.
+fn logins(file: &[u8]) -> Result<Vec<[&[u8]; 2]>, String> {
+    let mut logins = Vec::new();
     for (index, line) in file.split(|&byte| byte == b'\n').enumerate() {
         // Files that were joined with `cat` have a mark where each began.
         let line = line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(line);
@@ -81,12 +94,12 @@ fn digests(file: &[u8]) -> Result<Vec<Digest>, String> {
             continue;
         }
         let (user, password) = split_line(line).map_err(|fault| format!("line {} {fault}", index + 1))?;
-        digests.push(digest(user, password));
+        logins.push([user, password]);
     }
-    if digests.is_empty() {
+    if logins.is_empty() {
         return Err("it has no user:password line".to_owned());
     }
-    Ok(digests)
+    Ok(logins)
 }
 
 fn split_line(line: &[u8]) -> Result<(&[u8], &[u8]), String> {

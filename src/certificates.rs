@@ -12,7 +12,7 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::version::{TLS12, TLS13};
-use rustls::{RootCertStore, ServerConfig, ServerConnection};
+use rustls::{ClientConfig, RootCertStore, ServerConfig, ServerConnection};
 
 use crate::text_file::check_rereadable;
 
@@ -94,6 +94,18 @@ fn server_config(settings: &TlsSettings) -> Result<Arc<ServerConfig>, String> {
         .with_client_cert_verifier(verifier.map_err(|error| error.to_string())?)
         .with_cert_resolver(identity(&settings.chain, &settings.key)?);
     Ok(Arc::new(config))
+}
+
+/// For connecting to a server that these authorities vouch for. `own` is a chain and its key, to show if asked.
+pub fn client_config(trusted: &Path, own: Option<(&Path, &Path)>) -> Result<Arc<ClientConfig>, String> {
+    let builder = ClientConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()
+        .expect("ring has ciphers for both versions")
+        .with_root_certificates(authorities(trusted)?);
+    Ok(Arc::new(match own {
+        None => builder.with_no_client_auth(),
+        Some((chain, key)) => builder.with_client_cert_resolver(identity(chain, key)?),
+    }))
 }
 
 /// A certificate chain with its key. rustls would refuse to show a certificate of version 1, which is for the peer to judge.

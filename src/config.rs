@@ -9,6 +9,7 @@ use crate::auth::Passwords;
 use crate::certificates::Certificates;
 use crate::cluster::Cluster;
 use crate::insight::{Latency, SlowLog};
+use crate::primary::{Address, Credentials};
 use crate::routing::RoutingTable;
 use crate::store::{self, WhenFull};
 
@@ -27,6 +28,12 @@ pub enum Speaks {
     Text,
     Resp,
     Binary,
+}
+
+impl Speaks {
+    pub fn includes_resp(self) -> bool {
+        matches!(self, Self::Any | Self::Resp)
+    }
 }
 
 /// How sockets are read and written.
@@ -129,6 +136,13 @@ pub struct Config {
     /// The servers that Redis Cluster's clients shard over, if this is one of them.
     pub cluster: Option<Box<Cluster>>,
     pub import_skips: Vec<Skip>,
+    pub replica_of: Option<Address>,
+    /// Where others reach this server while it is a replica, if that is not where its primary sees it.
+    pub replica_announce: Option<Address>,
+    pub replica_priority: u32,
+    /// How many bytes of changes are kept for replicas. The default follows the memory limit.
+    pub replication_buffer: Option<usize>,
+    pub primary_credentials: Arc<Credentials>,
 }
 
 impl Default for Config {
@@ -163,14 +177,27 @@ impl Default for Config {
             nodes: None,
             cluster: None,
             import_skips: Vec::new(),
+            replica_of: None,
+            replica_announce: None,
+            replica_priority: 100,
+            replication_buffer: None,
+            primary_credentials: Arc::default(),
         }
     }
 }
 
 impl Config {
     pub fn store_options(&self) -> store::Options {
-        let Self { memory_limit, item_limit, when_full, loops, .. } = *self;
+        let Self { memory_limit, item_limit, when_full, loops, replication_buffer: feed_limit, .. } = *self;
         let headroom_bytes = BASE_HEADROOM_BYTES + loops * LOOP_HEADROOM_BYTES;
-        store::Options { memory_limit, item_limit, when_full, loops, headroom_bytes, ..store::Options::default() }
+        store::Options {
+            memory_limit,
+            item_limit,
+            when_full,
+            loops,
+            headroom_bytes,
+            feed_limit,
+            ..store::Options::default()
+        }
     }
 }

@@ -5,6 +5,9 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use mio::Waker;
 use socket2::{SockAddr, Socket};
 
+use crate::primary::Address;
+use crate::store::Position;
+
 /// A connection's place in its loop. The place is reused, and the generation tells its holders apart.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ConnectionId {
@@ -19,6 +22,13 @@ pub struct Accepted {
     pub listener: usize,
 }
 
+/// A connection on which a replica has asked for the stream.
+pub struct Detachment {
+    pub connection: ConnectionId,
+    pub address: Address,
+    pub reached: Position,
+}
+
 pub enum Message {
     /// A connection that another loop accepted on this one's behalf.
     Accepted(Box<Accepted>),
@@ -26,6 +36,8 @@ pub enum Message {
     Wake(ConnectionId),
     /// Closes the connection at once, whatever it is doing. Replies that its socket has not taken are lost.
     Close(ConnectionId),
+    /// The loop gives the connection's socket to a thread that feeds the replica.
+    Detach(Box<Detachment>),
     /// The loop has only to drop it.
     Barrier(Arc<Barrier>),
     /// There is upkeep that should not wait for the next tick.

@@ -51,8 +51,6 @@ const OPERATORS_COMMANDS: &[&str] = &[
     "monitor",
     "psync",
     "replconf",
-    "replicaof",
-    "slaveof",
     "slowlog",
     "sync",
 ];
@@ -119,11 +117,12 @@ fn key_events(settings: &Stats) -> Option<&str> {
 }
 
 fn features(findings: &mut Findings, info: &Stats, settings: &Stats) {
-    let is_replicated = info.count("connected_slaves") > 0.0 || info.is("role", "slave");
+    if info.count("connected_slaves") > 0.0 || info.is("role", "slave") {
+        findings.note("It is replicated. An ostia feeds only other ostias, so replace its replicas too.");
+    }
     let has_high_database = info.under("db").any(|(db, _)| db.parse().is_ok_and(|db: usize| db >= DATABASES));
     let has_other_events = key_events(settings).is_some_and(|events| events.contains(OTHER_EVENT_CLASSES));
     let features = [
-        (is_replicated, "replication"),
         (info.is("aof_enabled", "1"), "the append-only file: a crash loses the writes since the last save"),
         (has_other_events, "key events for overwritten keys and changed types"),
         (has_high_database, "databases above 15"),

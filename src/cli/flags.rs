@@ -9,6 +9,7 @@ use clap::{Arg, ArgAction, Args, Parser, Subcommand, ValueHint};
 
 use super::changeable::Changeable;
 use super::cluster::ClusterFlags;
+use super::replication::ReplicationFlags;
 use super::values;
 use crate::config::{Skip, Speaks, Syscalls};
 use crate::routing::RoutingTable;
@@ -198,6 +199,9 @@ pub struct Flags {
 
     #[command(flatten)]
     pub tuning: Tuning,
+
+    #[command(flatten)]
+    pub replication: ReplicationFlags,
 }
 
 // Flags that only tune memcached's internals.

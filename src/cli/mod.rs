@@ -7,6 +7,7 @@ mod extended;
 mod flags;
 mod listen;
 mod remote;
+mod replication;
 mod settings;
 mod top;
 mod values;

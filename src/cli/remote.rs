@@ -1,10 +1,8 @@
 //! The flags by which `ostia top` and `ostia check` get into a server.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use clap::Args;
-use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
 
 use super::values;
@@ -57,15 +55,8 @@ impl RemoteFlags {
         let Some(authorities) = &self.tls_ca else {
             return Ok(None);
         };
-        let builder = ClientConfig::builder_with_provider(certificates::provider())
-            .with_safe_default_protocol_versions()
-            .expect("ring has ciphers for both versions")
-            .with_root_certificates(certificates::authorities(authorities)?);
-        let config = match &self.tls_cert {
-            None => builder.with_no_client_auth(),
-            Some(chain) => builder
-                .with_client_cert_resolver(certificates::identity(chain, self.tls_key.as_ref().unwrap_or(chain))?),
-        };
+        let own = self.tls_cert.as_deref().map(|chain| (chain, self.tls_key.as_deref().unwrap_or(chain)));
+        let config = certificates::client_config(authorities, own)?;
         let host = label.split(':').next().unwrap_or_default();
         let name = match (&self.tls_name, address) {
             (Some(name), _) => ServerName::try_from(name.clone()),
@@ -74,6 +65,6 @@ impl RemoteFlags {
             (None, _) => ServerName::try_from(host.to_owned()),
         };
         let name = name.map_err(|_| "give the server's host name with --tls-name")?;
-        Ok(Some((Arc::new(config), name)))
+        Ok(Some((config, name)))
     }
 }

@@ -49,6 +49,10 @@ pub fn from_flags(flags: Flags) -> Result<Launch, String> {
     if flags.disable_evictions && config.when_full.evicts() {
         return Err("-M never evicts, so it cannot go with this --maxmemory-policy".into());
     }
+    flags.replication.configure(&mut config)?;
+    if config.replica_of.is_some() && config.cluster.is_some() {
+        return Err("a node of --cluster-nodes cannot be a replica".into());
+    }
     if config.item_limit > config.memory_limit / 2 {
         let needed_mib = (2 * config.item_limit).div_ceil(1 << 20);
         return Err(format!("-I may be at most half of -m; lower -I or give -m {needed_mib}"));

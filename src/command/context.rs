@@ -15,6 +15,7 @@ use super::pushes::Receivers;
 use crate::clock::{Deadline, Now};
 use crate::insight::Sampler;
 use crate::instance::post::Inbox;
+use crate::instance::replication::Access;
 use crate::instance::{Client, Counters, Instance, KeyCounts, LoopState, ReplyBudget, ReplyTerms};
 use crate::replies::Replies;
 use crate::store::{Halt, Item, Key, PREFETCH_KEYS, Scope, Usage, Worker};
@@ -44,6 +45,8 @@ pub struct Context<'s> {
     pub counters: &'s Counters,
     /// The database of the connection being served.
     pub db: u8,
+    /// What it may do with keys: see [`Self::follow_role`].
+    pub access: Access,
     /// How far that connection's output may grow.
     pub reply_terms: ReplyTerms,
 }
@@ -89,6 +92,7 @@ impl<'s> Context<'s> {
             instance,
             counters: &state.counters,
             db: 0,
+            access: Access::Open,
             reply_terms: ReplyTerms::default(),
         }
     }

@@ -29,6 +29,7 @@ mod pushes;
 pub mod random;
 pub mod read;
 pub mod refresh;
+mod replication;
 pub mod restore;
 mod sampling;
 pub mod set;

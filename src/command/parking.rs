@@ -76,6 +76,11 @@ impl Context<'_> {
         Some(*state.downcast().expect("a continuation is resumed by the request that left it"))
     }
 
+    /// For a request that is refused after it has begun.
+    pub fn forget_continuation(&mut self) {
+        self.parking.continuation = None;
+    }
+
     /// For whoever will know when the running request can go on.
     pub fn wake_handle(&self) -> WakeHandle {
         self.parking.handle(self.parking.connection)

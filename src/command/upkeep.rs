@@ -18,6 +18,9 @@ impl Context<'_> {
         if let Some(snapshots) = self.instance.snapshots.as_ref().filter(|_| self.loop_number == 0) {
             snapshots.tick(&self.instance.store, self.now());
         }
+        if self.loop_number == 0 {
+            self.instance.replication.tick(&self.instance.store, self.now().ms);
+        }
         self.worker.release_lists() | (self.loop_number == 0 && self.worker.has_shrunk())
     }
 

@@ -8,6 +8,7 @@ mod counters;
 pub mod open_files;
 mod pause;
 pub mod post;
+pub mod replication;
 mod reply_budget;
 mod resources;
 pub mod settings;
@@ -69,6 +70,7 @@ pub struct Instance {
     pub config: Config,
     live: settings::Live,
     pub pause: Pause,
+    pub replication: replication::Replication,
     pub waiters: Arc<Waiters>,
     pub post: Arc<Post>,
     pub tracking: Arc<Tracking>,
@@ -115,6 +117,7 @@ impl Instance {
             post,
             live: settings::Live::new(&config),
             pause: Pause::default(),
+            replication: replication::Replication::new(&config),
             waiters: Arc::default(),
             insight,
             store,

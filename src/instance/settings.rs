@@ -167,6 +167,25 @@ pub static SETTINGS: &[Setting] = &[
         read: |instance| instance.idle_timeout().unwrap_or_default().as_secs() as i64,
         write: |instance, secs| store(&instance.live.idle_timeout_ms, secs * 1000),
     },
+    Setting {
+        name: "replica-priority",
+        values: Values::Numbers(0..=i32::MAX as i64),
+        flag: Some(Flag {
+            short: None,
+            long: "replica-priority",
+            variable: "OSTIA_REPLICA_PRIORITY",
+            value_name: "N",
+            default: Some("100"),
+            heading: "Replication",
+            help: "Sentinel promotes the lowest, and never 0",
+        }),
+        configure: |config, priority| config.replica_priority = priority as u32,
+        read: |instance| instance.replication.priority.load(Relaxed).into(),
+        write: |instance, priority| {
+            instance.replication.priority.store(priority as u32, Relaxed);
+            Ok(())
+        },
+    },
     // Redis's `lua-time-limit` is another thing: it never stops a script.
     Setting {
         name: "script-time-limit",

@@ -109,6 +109,7 @@ fn serve(server: Server, signals: Signals, on_ready: impl FnOnce() -> Result<(),
         if let Some(passwords) = &instance.config.passwords {
             passwords.reload();
         }
+        instance.config.primary_credentials.reload();
     };
     signals.handle(move || control.stop(), reload).map_err(|error| format!("cannot wait for signals: {error}"))?;
     on_ready()?;

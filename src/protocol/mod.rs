@@ -8,6 +8,7 @@ pub mod login;
 pub mod meta;
 mod pause;
 pub mod refusal;
+mod replica;
 pub mod resp;
 pub mod roma;
 pub mod stats;
@@ -66,17 +67,19 @@ impl Session {
         };
         let (input, has_more) = (&input[..admitted], admitted < input.len());
         let (stream, client) = (&mut self.stream, &*self.client);
+        cx.follow_role();
         let mut progress = cx.serving(client.connection(), &mut self.continuation, |cx| match &mut self.dialect {
             Dialect::Text(text) if cx.instance.is_cluster_node() => stream.serve_keyless(text, input, cx, client, out),
             Dialect::Binary if cx.instance.is_cluster_node() => {
                 stream.serve_keyless(&mut binary::Binary, input, cx, client, out)
             }
-            Dialect::Text(text) => stream.serve_guarded(text, input, cx, client, out),
+            Dialect::Text(text) => stream.serve_in_role(text, input, cx, client, out),
             Dialect::Resp(resp) => {
                 resp.follow_key_events(cx);
+                resp.follow_access(cx);
                 stream.serve_guarded(resp, input, cx, client, out)
             }
-            Dialect::Binary => stream.serve_guarded(&mut binary::Binary, input, cx, client, out),
+            Dialect::Binary => stream.serve_in_role(&mut binary::Binary, input, cx, client, out),
             Dialect::Undecided(_) => unreachable!("it was just decided"),
         });
         if has_more && progress.status == Status::NeedsInput {

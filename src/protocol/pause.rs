@@ -26,12 +26,23 @@ pub(super) fn admitted_bytes<P: Pausable>(
     held: Held,
     cx: &Context,
 ) -> usize {
+    admitted_bytes_until(protocol, stream, input, cx, |request| protocol.is_held(request, held, cx))
+}
+
+/// How much of the input comes before the first request that `is_held`.
+pub(super) fn admitted_bytes_until<P: Protocol>(
+    protocol: &P,
+    stream: &Stream,
+    input: &[u8],
+    cx: &Context,
+    is_held: impl Fn(&P::Request<'_>) -> bool,
+) -> usize {
     let (mut end, mut resume) = (stream.to_discard(), stream.resume());
     for _ in 0..if protocol.may_batch() { MOST_ADMITTED } else { 1 } {
         let Some(rest @ [_, ..]) = input.get(end..) else { break };
         match protocol.parse(rest, &mut std::mem::take(&mut resume), cx) {
             Parsed::Incomplete { .. } => return input.len(),
-            Parsed::Complete { request, .. } if protocol.is_held(&request, held, cx) => break,
+            Parsed::Complete { request, .. } if is_held(&request) => break,
             Parsed::Complete { consumed, .. } => end += consumed,
         }
     }

@@ -85,6 +85,11 @@ impl Library {
         self.cache().scripts.get(&sha).map(|stored| Arc::clone(&stored.source))
     }
 
+    pub fn sources(&self) -> Vec<Arc<[u8]>> {
+        let cache = self.cache();
+        cache.order.iter().map(|sha| Arc::clone(&cache.scripts[sha].source)).collect()
+    }
+
     /// Returns the scripts that it had.
     pub fn clear(&self) -> Vec<(Sha, Arc<[u8]>)> {
         let scripts = std::mem::take(&mut *self.cache()).scripts;

@@ -27,7 +27,7 @@ const QUEUE_GROWTH_BYTES: usize = 256 << 10;
 pub struct Connection {
     pub socket: OwnedFd,
     pub session: Session,
-    tls: Option<Box<TlsFilter>>,
+    pub tls: Option<Box<TlsFilter>>,
     /// It has no capacity while it is empty between turns.
     pub input: Vec<u8>,
     /// How much of `input` is answered. It is dropped once that is cheap, so a long backlog costs linear time.

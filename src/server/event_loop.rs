@@ -1,6 +1,6 @@
 //! One loop: it serves its connections in turns, and between turns keeps its partition of the store in order.
 
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -20,8 +20,9 @@ use super::tls::TlsFilter;
 use super::wait::Waiter;
 use crate::command::Context;
 use crate::insight::Delay;
+use crate::instance::replication::Task;
 use crate::instance::{Client, Counter, Instance, LoopState, Peak};
-use crate::mailbox::{Accepted, ConnectionId, Message};
+use crate::mailbox::{Accepted, ConnectionId, Detachment, Message};
 use crate::protocol::Session;
 use crate::protocol::driver::{Scouted, Status};
 use crate::store::Upkeep;
@@ -233,7 +234,8 @@ impl<'s> EventLoop<'s> {
                 Message::Accepted(accepted) => self.open(*accepted),
                 Message::Wake(connection) => self.wake(connection),
                 Message::Close(connection) if self.is_open(connection) => self.close(connection.slot),
-                Message::Close(_) | Message::Barrier(_) => {}
+                Message::Detach(detachment) if self.is_open(detachment.connection) => self.detach(*detachment),
+                Message::Close(_) | Message::Detach(_) | Message::Barrier(_) => {}
                 Message::Upkeep => self.upkeep = Upkeep::Busy,
             }
         }
@@ -430,6 +432,18 @@ impl<'s> EventLoop<'s> {
     }
 
     fn close(&mut self, number: usize) {
+        let (socket, _) = self.remove(number);
+        self.io.close(socket);
+    }
+
+    fn detach(&mut self, Detachment { connection, address, reached }: Detachment) {
+        let (replication, (socket, tls)) = (&self.cx.instance.replication, self.remove(connection.slot));
+        let Some(replica) = replication.add_replica(address, self.now_ms) else { return self.io.close(socket) };
+        self.io.detach(&socket);
+        replication.spawn(Task::Feed { socket, tls: tls.map(|tls| tls.into_session().into()), replica, reached });
+    }
+
+    fn remove(&mut self, number: usize) -> (OwnedFd, Option<Box<TlsFilter>>) {
         let mut connection = self.connections.remove(number);
         log::trace!("connection {} closed", connection.session.client.id);
         if connection.queued {
@@ -443,7 +457,7 @@ impl<'s> EventLoop<'s> {
         if let Err(error) = self.waiter.registry().deregister(&mut SourceFd(&connection.socket.as_raw_fd())) {
             log::warn!("cannot stop watching a connection: {error}");
         }
-        self.io.close(connection.socket);
+        (connection.socket, connection.tls)
     }
 
     fn end_wait(&mut self, number: usize, verdict: Verdict) {

@@ -68,11 +68,16 @@ impl Io {
     }
 
     pub fn close(&mut self, socket: OwnedFd) {
-        if self.ring.as_mut().is_some_and(|ring| ring.detach(&socket)) {
+        if self.detach(&socket) {
             // Some kernels let go of it a second later, and the client must not wait for that. It may be gone already.
             let _ = shutdown(&socket, Shutdown::Write);
         }
         drain_and_close(socket);
+    }
+
+    /// Returns whether the ring had the socket.
+    pub fn detach(&mut self, socket: &OwnedFd) -> bool {
+        self.ring.as_mut().is_some_and(|ring| ring.detach(socket))
     }
 
     /// Reads into the spare capacity of each connection's input.

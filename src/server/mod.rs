@@ -97,6 +97,7 @@ impl Server {
                 }
             })?);
         }
+        crate::replication::start(&running.instance);
         Ok(running)
     }
 }
@@ -128,6 +129,7 @@ impl Running {
     /// Waits until something stops the server and all its loops have ended.
     pub fn wait(&mut self) {
         self.threads.drain(..).for_each(|thread| thread.join().expect("a loop that panics ends the process"));
+        crate::replication::stop(&self.instance);
     }
 }
 

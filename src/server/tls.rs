@@ -24,6 +24,10 @@ impl TlsFilter {
         Self { session, failed: false }
     }
 
+    pub fn into_session(self) -> ServerConnection {
+        self.session
+    }
+
     /// Whether the peer broke the protocol. The next `encrypt` tells it so.
     pub fn has_failed(&self) -> bool {
         self.failed

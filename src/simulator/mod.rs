@@ -11,6 +11,7 @@ mod history;
 mod limit;
 mod model;
 mod queues;
+mod replica;
 mod reply;
 mod request;
 mod run;
@@ -40,6 +41,8 @@ struct Coverage {
     evictions: usize,
     refusals: usize,
     saves: usize,
+    /// Of a replica with its primary.
+    comparisons: usize,
     undecided_seeds: Vec<u64>,
 }
 
@@ -49,6 +52,7 @@ impl Coverage {
             |counts: fn(&Operation) -> bool| run.history.connections.iter().flatten().filter(|op| counts(op)).count();
         self.seeds += 1;
         self.switches += run.switches;
+        self.comparisons += run.comparisons;
         self.operations += count(|_| true);
         match run.verdict {
             Verdict::Linearizable(evictions) => self.evictions += evictions,
@@ -87,8 +91,11 @@ fn every_schedule_gives_a_history_that_the_model_allows() {
     // A few right histories are too ambiguous for the search. More than a few point to a fault.
     assert!(coverage.undecided_seeds.len() <= coverage.seeds.div_ceil(200), "too many are undecided: {coverage:?}");
     if (seed, seconds) == (None, None) {
-        let Coverage { evictions, refusals, saves, .. } = coverage;
-        assert!(evictions.min(refusals).min(saves) >= 10, "the workload no longer reaches every case: {coverage:?}");
+        let Coverage { evictions, refusals, saves, comparisons, .. } = coverage;
+        assert!(
+            evictions.min(refusals).min(saves).min(comparisons) >= 10,
+            "the workload no longer reaches every case: {coverage:?}"
+        );
     }
 }
 

@@ -8,6 +8,7 @@ use fastrand::Rng;
 use super::checker::{self, Verdict};
 use super::client::Client;
 use super::history::History;
+use super::replica;
 use super::scenario::Scenario;
 use super::scheduler::{self, Scheduler};
 use super::server::{Loop, Memory, Server};
@@ -24,6 +25,7 @@ pub struct Run {
     pub history: History,
     pub switches: u64,
     pub verdict: Verdict,
+    pub comparisons: usize,
 }
 
 /// What the loops share. Only the thread with the baton touches it.
@@ -35,6 +37,8 @@ struct World {
     history: Mutex<History>,
     /// How many loops still have requests to send.
     busy_loops: AtomicUsize,
+    /// Zero until the replica, if there is one, has caught up for the last time.
+    comparisons: AtomicUsize,
 }
 
 pub fn run(seed: u64) -> Result<Run, String> {
@@ -53,16 +57,24 @@ fn simulate(scenario: Scenario, mut rng: Rng) -> Result<Run, String> {
         workload: Mutex::new(Workload::new(scenario, rng.fork())),
         history: Mutex::new(History { connections, instants_ms: Vec::new() }),
         busy_loops: AtomicUsize::new(scenario.loops),
+        comparisons: AtomicUsize::new(0),
     });
     for number in 0..scenario.loops {
         let (shared, rng) = (Arc::clone(&world), rng.fork());
         world.scheduler.spawn(move || Driver::new(&shared, number, rng).run());
     }
+    if scenario.has_replica {
+        let (world, rng) = (Arc::clone(&world), rng.fork());
+        Arc::clone(&world.scheduler).spawn(move || {
+            let is_busy = || world.busy_loops.load(Relaxed) > 0;
+            world.comparisons.store(replica::follow(world.server.instance(), rng, is_busy), Relaxed);
+        });
+    }
     world.scheduler.run()?;
     let mut history = std::mem::take(&mut *world.history.lock().unwrap());
     history.instants_ms = world.scheduler.instants_ms();
     let verdict = checker::check(&history, scenario.rules())?;
-    Ok(Run { history, switches: world.scheduler.switches(), verdict })
+    Ok(Run { history, switches: world.scheduler.switches(), verdict, comparisons: world.comparisons.load(Relaxed) })
 }
 
 /// Stands in for an event loop.
@@ -104,7 +116,7 @@ impl<'w> Driver<'w> {
         }
         world.busy_loops.fetch_sub(1, Relaxed);
         // The others may need this loop's upkeep.
-        while world.busy_loops.load(Relaxed) > 0 {
+        while world.busy_loops.load(Relaxed) > 0 || world.scenario.has_replica && world.comparisons.load(Relaxed) == 0 {
             self.turn();
             scheduler::rest();
         }

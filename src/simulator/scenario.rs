@@ -25,6 +25,7 @@ pub struct Scenario {
     pub refuses: bool,
     /// Whether the store gets full. If not, nothing may be evicted or refused.
     pub is_tight: bool,
+    pub has_replica: bool,
     /// How many batches of requests each loop is sent.
     pub batches: usize,
     /// A thread mostly runs for up to this many steps at a time.
@@ -42,6 +43,7 @@ impl Scenario {
             first_shards: [Some(loops.next_power_of_two()), Some(4), Some(16), None][rng.usize(..4)],
             refuses: seed % 2 == 1,
             is_tight: seed % 6 >= 2,
+            has_replica: seed % 5 < 2,
             batches: 360 / loops,
             quantum: [3, 8, 24][rng.usize(..3)],
             switches_per_tick: [3, 6, 16, 100][rng.usize(..4)],

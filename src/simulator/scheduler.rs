@@ -116,6 +116,14 @@ pub fn striding<R>(is_bulk: bool, work: impl FnOnce() -> R) -> R {
     result
 }
 
+/// Runs `work`, which shares nothing with other threads, as one step.
+pub fn unscheduled<R>(work: impl FnOnce() -> R) -> R {
+    let cost = STEP_COST.replace(0);
+    let result = work();
+    STEP_COST.set(cost);
+    result
+}
+
 impl Scheduler {
     pub fn new(scenario: Scenario, rng: Rng, server: Arc<Server>) -> Arc<Self> {
         let (outcome, awaited_outcome) = channel();

@@ -75,6 +75,10 @@ impl Server {
         Self { instance, scenario, directory }
     }
 
+    pub fn instance(&self) -> &Instance {
+        &self.instance
+    }
+
     pub fn advance_clock(&self, ms: u64) {
         self.instance.clock.advance(ms);
     }

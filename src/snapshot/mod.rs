@@ -6,7 +6,7 @@ pub mod format;
 mod journal;
 pub mod load;
 mod place;
-mod record;
+pub mod record;
 mod save;
 #[cfg(test)]
 mod tests;

@@ -18,7 +18,7 @@ const FETCHED: u8 = 1 << 7;
 /// How many grades of use [`Record::heat`] tells apart.
 pub const HEATS: u8 = 5;
 
-fn put_len(out: &mut Vec<u8>, len: usize) {
+pub fn put_len(out: &mut Vec<u8>, len: usize) {
     out.extend_from_slice(&u32::try_from(len).expect("the value limit is far lower").to_le_bytes());
 }
 
@@ -85,7 +85,7 @@ impl<'a> Reader<'a> {
     }
 
     #[inline]
-    fn counted(&mut self) -> Option<&'a [u8]> {
+    pub fn counted(&mut self) -> Option<&'a [u8]> {
         let len = u32::from_le_bytes(self.array()?);
         self.0.split_off(..len as usize)
     }
@@ -100,7 +100,7 @@ impl<'a> Reader<'a> {
         Some((u32::from_le_bytes(self.array()?), self.counted()?))
     }
 
-    fn scored(&mut self) -> Option<(f64, &'a [u8])> {
+    pub fn scored(&mut self) -> Option<(f64, &'a [u8])> {
         Some((self.array().map(f64::from_le_bytes).filter(|score| !score.is_nan())?, self.counted()?))
     }
 
@@ -113,7 +113,7 @@ impl<'a> Reader<'a> {
 pub struct Record<'a> {
     pub key: &'a [u8],
     /// A string's bytes, or a collection's elements.
-    body: &'a [u8],
+    pub body: &'a [u8],
     /// What the value limit applies to.
     pub weight: usize,
     expires_unix_ms: i64,
@@ -179,7 +179,8 @@ impl<'a> Record<'a> {
     pub fn restore(&self, worker: &mut Worker, key: &Key, now: Now, down_secs: u32) {
         let kind = self.kind;
         let value = if kind == Kind::String { self.body } else { &collection::EMPTY };
-        let new = NewItem { flags: self.flags, deadline: self.deadline(now), ..NewItem::new(kind, value) };
+        let (flags, wants_cas) = (self.flags, self.marks & HAS_CAS != 0);
+        let new = NewItem { flags, deadline: self.deadline(now), wants_cas, ..NewItem::new(kind, value) };
         let mut entry = worker.put(key, new).expect("the room is reserved");
         let mut reader = Reader(self.body);
         match kind {

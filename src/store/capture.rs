@@ -2,7 +2,8 @@
 //!
 //! Each item has a parity bit. Starting a capture flips the store's parity, which marks all items as not yet copied.
 //! Each loop walks its partition and copies them, and so does anything about to change or remove one first. The copies
-//! wait here for whoever writes them out. When too many bytes wait, so do those who would add more.
+//! wait here for whoever writes them out. When too many bytes wait, so do those who would add more. A capture
+//! for a replica is abandoned instead.
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
@@ -57,12 +58,35 @@ pub struct Capture {
     /// The partitions and flushed shards that have yet to be walked to their end.
     unfinished: AtomicUsize,
     is_abandoned: AtomicBool,
+    replica_limit: Option<usize>,
+    /// The most that was added in one piece.
+    longest_bytes: AtomicUsize,
 }
 
 impl Capture {
-    pub(super) fn new(encode: Encoder, moment: Moment, parity: u64, partitions: usize) -> Self {
-        let (chunks, waiting_bytes, flushed, is_abandoned) = Default::default();
-        Self { encode, moment, parity, chunks, waiting_bytes, flushed, unfinished: partitions.into(), is_abandoned }
+    /// One that has a `replica_limit` holds no writer up, and is abandoned if writers push out more bytes than that. It
+    /// includes the items that have expired, whose removal is still to come in the feed.
+    pub(super) fn new(
+        encode: Encoder,
+        moment: Moment,
+        parity: u64,
+        partitions: usize,
+        replica_limit: Option<usize>,
+    ) -> Self {
+        let ((chunks, waiting_bytes, flushed, is_abandoned, longest_bytes), unfinished) =
+            (Default::default(), partitions.into());
+        Self {
+            encode,
+            moment,
+            parity,
+            chunks,
+            waiting_bytes,
+            flushed,
+            unfinished,
+            is_abandoned,
+            replica_limit,
+            longest_bytes,
+        }
     }
 
     pub fn moment(&self) -> Moment {
@@ -82,6 +106,14 @@ impl Capture {
             None if self.is_abandoned.load(Relaxed) => Captured::Abandoned,
             None => Captured::End,
         }
+    }
+
+    /// Takes all that has been copied so far, and says whether that is the end. `None` if it was abandoned.
+    pub fn take_all(&self) -> Option<(VecDeque<Vec<u8>>, bool)> {
+        let is_finished = self.is_finished();
+        let mut chunks = self.chunks.lock();
+        self.waiting_bytes.store(0, Relaxed);
+        (!self.is_abandoned.load(Relaxed)).then_some((std::mem::take(&mut *chunks), is_finished))
     }
 
     /// Copies nothing more. The walk goes on, as every item must have the new parity before the next capture.
@@ -107,7 +139,8 @@ impl Capture {
     }
 
     fn encode(&self, item: Item, bytes: &mut Vec<u8>) -> Header {
-        if !self.moment.now.has_reached(item.deadline()) && !self.is_abandoned.load(Relaxed) {
+        let is_wanted = self.replica_limit.is_some() || !self.moment.now.has_reached(item.deadline());
+        if is_wanted && !self.is_abandoned.load(Relaxed) {
             (self.encode)(item, self.moment.now, bytes);
         }
         item.header().with(PARITY, self.parity)
@@ -142,6 +175,13 @@ impl Capture {
         let (mut round, mut began) = (0, None);
         let mut chunks = loop {
             let chunks = self.chunks.lock();
+            if let Some(limit) = self.replica_limit {
+                // The walk alone can leave a long value waiting while the one before it is being sent.
+                if self.waiting_bytes.load(Relaxed) > RESTING_BYTES + limit + 2 * self.longest_bytes.load(Relaxed) {
+                    self.abandon();
+                }
+                break chunks;
+            }
             if self.waiting_bytes.load(Relaxed) < MAX_WAITING_BYTES || self.is_abandoned.load(Relaxed) {
                 break chunks;
             }
@@ -159,6 +199,7 @@ impl Capture {
         let before = chunk.len();
         let result = write(chunk);
         self.waiting_bytes.fetch_add(chunk.len() - before, Relaxed);
+        self.longest_bytes.fetch_max(chunk.len() - before, Relaxed);
         result
     }
 

@@ -13,6 +13,7 @@
 //! | `item` | the layout of items and of their blocks |
 //! | `change`, `usage`, `sample` | events and watches; statistics; samples of keys |
 //! | `listener` | hearing of every change, with its key's bytes |
+//! | `effect`, `feed` | what a command did, for replicas; the latest of that, in order |
 //! | `index` | shards: the locks and the tables |
 //! | `graveyard`, `capture` | freeing in steps; copying out one instant |
 //! | `edit` | changing an item, and the undo log |
@@ -26,7 +27,9 @@ mod change;
 pub mod collection;
 mod count;
 mod edit;
+mod effect;
 mod eviction;
+mod feed;
 mod gate;
 mod graveyard;
 mod index;
@@ -44,8 +47,10 @@ pub(crate) mod tests;
 
 pub use capture::{Capture, Captured, Moment};
 pub use change::{Cause, Change, Footprint, Watch};
-pub use edit::{Entry, NewItem};
+pub use edit::{Entry, NewItem, Role};
+pub use effect::{Attributes, Edit, Effect};
 pub use eviction::rules as eviction_rules;
+pub use feed::{Alarm, EFFECTS, Feed, Lost, MESSAGE_HEADER_BYTES, Position, message_header};
 pub use item::{BLOCK_BYTES, Item, Kind, MAX_PAYLOAD_BYTES, Piece, Popularity, SIZE_CLASSES, SizeClass, Value};
 pub use key::{DATABASES, Key, KeyId, MAX_KEY_BYTES};
 pub use listener::{Commit, Label, Listener, Notice};

@@ -3,13 +3,15 @@
 use std::hash::{BuildHasher, RandomState};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use super::capture::Capture;
 use super::cas::CasCounter;
 use super::count::Padded;
-use super::edit::{Local, Shared};
+use super::edit::{Local, Role, Shared};
+use super::effect::EffectEncoder;
 use super::eviction::Policy;
+use super::feed::Feed;
 use super::gate::Gate;
 use super::graveyard::Remains;
 use super::index::{Index, Partition};
@@ -27,8 +29,10 @@ const SHARDS_PER_LOOP: usize = 1024;
 const OTHER_SHARDS_PER_LOOP: usize = 32;
 /// A small cache has fewer, as each takes about 150 bytes.
 const MIN_SHARD_BYTES: usize = 32 << 10;
-/// Workers beyond one for each loop, for tests and tools.
-const SPARE_WORKERS: usize = 2;
+/// Workers beyond one for each loop, for replication, tests and tools.
+const SPARE_WORKERS: usize = 4;
+/// Unless the feed is given a limit, it has a sixteenth of the store's, within these bounds.
+const FEED_BYTES: RangeInclusive<usize> = 16 << 20..=256 << 20;
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -45,6 +49,8 @@ pub struct Options {
     pub seed: u64,
     /// How many shards a database starts with: a power of two. Tests ask for few, so that few keys make them split.
     pub first_shards: Option<usize>,
+    /// How much of the feed is kept for replicas.
+    pub feed_limit: Option<usize>,
 }
 
 impl Default for Options {
@@ -59,6 +65,7 @@ impl Default for Options {
             headroom_bytes: 0,
             seed,
             first_shards: None,
+            feed_limit: None,
         }
     }
 }
@@ -70,6 +77,9 @@ pub(super) struct Settings {
     pub capture: Option<Arc<Capture>>,
     /// When database 0 is to be flushed.
     pub flush_at: Deadline,
+    pub role: Role,
+    /// There while effects are recorded. It may be taken away at any time.
+    pub effects: Option<EffectEncoder>,
     /// These may change at any time.
     pub listeners: Vec<Arc<dyn Listener>>,
 }
@@ -88,6 +98,9 @@ pub struct Store {
     baseline: Ledger,
     /// Read by parsers, so it is not on the pool's line, which writers change.
     value_limit: AtomicU64,
+    /// The pool's limit, less a replica's allowance.
+    memory_limit: AtomicUsize,
+    feed_limit: Option<usize>,
     item_limit: usize,
     max_value_bytes: usize,
     headroom_bytes: usize,
@@ -119,6 +132,7 @@ impl Store {
                 graveyard: Arc::default(),
                 next_cas: Padded(CasCounter::new(first_cas())).into(),
                 hasher: Hasher::new(options.seed),
+                feed: Arc::default(),
             },
             gate: Gate::new(loops + SPARE_WORKERS),
             partitions: (0..loops).map(partition).collect(),
@@ -127,6 +141,8 @@ impl Store {
                 parity: 0,
                 capture: None,
                 flush_at: Deadline::NEVER,
+                role: Role::Primary,
+                effects: None,
                 listeners: Vec::new(),
             }),
             epoch: Padded::default(),
@@ -134,6 +150,8 @@ impl Store {
             lanes_in_use: (0..loops + SPARE_WORKERS).map(|_| AtomicBool::new(false)).collect(),
             baseline: Ledger::default(),
             value_limit: AtomicU64::new(0),
+            memory_limit: AtomicUsize::new(0),
+            feed_limit: options.feed_limit,
             item_limit,
             max_value_bytes,
             headroom_bytes,
@@ -188,7 +206,31 @@ impl Store {
     }
 
     pub fn memory_limit(&self) -> usize {
-        self.pool().limit_bytes()
+        self.memory_limit.load(Relaxed)
+    }
+
+    /// How far past its limit the store may go while it is a replica. Its pages never fill just as its primary's do,
+    /// and it should not have to evict what the primary keeps.
+    pub fn allowance_bytes(&self) -> usize {
+        self.pool().limit_bytes().saturating_sub(self.memory_limit())
+    }
+
+    pub fn feed(&self) -> &Feed {
+        &self.shared.feed
+    }
+
+    pub fn feed_limit(&self) -> usize {
+        self.feed_limit.unwrap_or((self.memory_limit() / 16).clamp(*FEED_BYTES.start(), *FEED_BYTES.end()))
+    }
+
+    /// Stops recording effects, and frees those that are kept.
+    pub fn close_feed(&self) {
+        self.change_settings(|settings| settings.effects = None);
+        self.feed().close();
+    }
+
+    pub fn role(&self) -> Role {
+        self.settings.lock().role
     }
 
     /// The memory that is free under the limit. It is negative while more is in use.
@@ -225,6 +267,16 @@ impl Store {
         is_attainable
     }
 
+    pub(super) fn follow_role(&self) {
+        self.change_settings(|settings| self.limit_pool(settings.role));
+    }
+
+    fn limit_pool(&self, role: Role) {
+        let limit = self.memory_limit();
+        let allowed = || self.pool().attainable(limit + limit / 8 + (2 << 20), self.headroom_bytes).max(limit);
+        self.pool().set_limit(if role == Role::Primary { limit } else { allowed() });
+    }
+
     pub fn set_when_full(&self, when_full: WhenFull) {
         self.apply(|| {
             self.pool().set_when_full(when_full);
@@ -234,9 +286,11 @@ impl Store {
 
     /// Sets the limit that `choose` gives. The lock keeps two changes from leaving a part of each.
     fn apply(&self, choose: impl FnOnce() -> usize) {
-        self.change_settings(|_| {
+        self.change_settings(|settings| {
             let bytes = choose();
-            self.pool().set_limit(bytes);
+            self.memory_limit.store(bytes, Relaxed);
+            self.limit_pool(settings.role);
+            self.feed().set_limit(self.feed_limit());
             self.shared.policy.set_limit(bytes, self.when_full() == WhenFull::EvictExpiring);
             self.value_limit.store((bytes / 4).min(self.max_value_bytes).max(self.item_limit) as u64, Relaxed);
         });
@@ -260,7 +314,7 @@ impl Store {
 
     /// Takes no shard's lock, so the sums are not of one instant.
     pub fn usage(&self, now: Now) -> Usage {
-        Usage::of(&self.ledgers, &self.baseline, &self.shared.heap, now)
+        Usage { limit_bytes: self.memory_limit(), ..Usage::of(&self.ledgers, &self.baseline, &self.shared.heap, now) }
     }
 
     pub(super) fn census(&self, db: u8) -> Census {

@@ -195,7 +195,7 @@ fn the_open_file_limit_is_raised_to_fit_or_the_log_says_why_not() {
 #[test]
 fn the_help_fits_a_terminal_and_the_docs_have_every_flag() {
     let help = String::from_utf8(ostia(&["--help"]).output().unwrap().stdout).unwrap();
-    assert!(help.lines().count() <= 90 && help.lines().all(|line| line.len() <= 100), "{help}");
+    assert!(help.lines().count() <= 110 && help.lines().all(|line| line.len() <= 100), "{help}");
     let docs = include_str!("../../docs/command-line.md");
     let flags = help.lines().filter_map(|line| line.split([' ', ',']).find(|word| !word.is_empty()));
     let variables = help.split_whitespace().filter(|word| word.starts_with("OSTIA_"));

@@ -25,6 +25,8 @@ mod metrics;
 mod misbehaving;
 mod prefixes;
 mod pubsub;
+mod replication;
+mod replication_model;
 mod resp;
 mod resp_collections;
 mod resp_statistics;

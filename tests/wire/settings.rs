@@ -24,6 +24,7 @@ fn a_flag_and_config_set_reach_the_same_setting() {
         ("maxmemory", "-m32", "33554432", "48mb", "50331648"),
         ("maxmemory-clients", "--connection-memory=9", "9437184", "20M", "20000000"),
         ("timeout", "-oidle_timeout=700", "700", "0", "0"),
+        ("replica-priority", "--replica-priority=0", "0", "9", "9"),
         ("script-time-limit", "--script-time-limit=70", "70", "80", "80"),
         ("spin", "--spin=0", "0", "5", "5"),
         ("slowlog-log-slower-than", "--slowlog-log-slower-than -1", "-1", "0", "0"),

@@ -212,3 +212,18 @@ fn pem_files_read_the_same_however_they_were_saved() {
         }
     }
 }
+
+#[test]
+fn a_replica_follows_over_tls_and_shows_its_own_certificate() {
+    let (authority, stranger) = (Authority::new(), Authority::new());
+    let primary = authority.serve(&["-o", "ssl_ca_cert=ca.pem,ssl_verify_mode=2"]);
+    let mut writer = authority.connect_as(primary.addresses()[0], &TLS13, Some(&authority));
+    exchange(&mut writer, "SETRANGE k 9000000 x\r\n", ":9000001\r\n").unwrap();
+    let address = primary.addresses()[0].to_string();
+    let flags = ["--replica-of", &address, "--primary-tls-ca", "ca.pem", "--primary-tls-name", "server"];
+    stranger.serve(&flags).await_log("no link to the primary");
+
+    let replica = authority.serve(&flags);
+    exchange(&mut writer, "APPEND k y\r\nWAIT 1 0\r\n", ":9000002\r\n:1\r\n").unwrap();
+    exchange(&mut authority.connect(&replica), "GETRANGE k -2 -1\r\n", "$2\r\nxy\r\n").unwrap();
+}

@@ -89,6 +89,8 @@ pub enum Status {
     Forbidden = 0x20,
     Unknown = 0x81,
     NoRoom = 0x82,
+    /// The protocol's temporary failure.
+    Replica = 0x86,
 }
 
 impl Status {
@@ -105,6 +107,7 @@ impl Status {
             Self::Forbidden => "Auth failure.",
             Self::Unknown => "Unknown command",
             Self::NoRoom => "Out of memory",
+            Self::Replica => "This server is a replica",
         }
     }
 }
@@ -112,13 +115,14 @@ impl Status {
 /// The name of the error that `responses` start with. A miss or a failed condition is an answer, not an error.
 #[inline(always)]
 pub fn error_name(responses: &[u8]) -> Option<&'static str> {
-    const ERRORS: [(Status, &str); 6] = [
+    const ERRORS: [(Status, &str); 7] = [
         (Status::TooLarge, "TOO_LARGE"),
         (Status::Invalid, "INVALID_ARGUMENTS"),
         (Status::NotANumber, "NOT_A_NUMBER"),
         (Status::Forbidden, "AUTH_ERROR"),
         (Status::Unknown, "UNKNOWN_COMMAND"),
         (Status::NoRoom, "OUT_OF_MEMORY"),
+        (Status::Replica, "TEMPORARY_FAILURE"),
     ];
     let status = responses.get(7).filter(|&&status| status > Status::Exists as u8)?;
     ERRORS.iter().find(|(error, _)| *error as u8 == *status).map(|&(_, name)| name)

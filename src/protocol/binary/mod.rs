@@ -20,7 +20,7 @@ use crate::store::Key;
 pub struct Binary;
 
 #[inline(always)]
-fn count_if_error(responses: &[u8], cx: &Context) {
+pub(super) fn count_if_error(responses: &[u8], cx: &Context) {
     if let Some(name) = frame::error_name(responses) {
         cx.count_error(ProtocolName::Binary, name.as_bytes());
     }

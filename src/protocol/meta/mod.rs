@@ -33,6 +33,10 @@ impl Request<'_> {
         self.command == Command::Get && { self.flags }.any(|flag| flag.starts_with(b"v"))
     }
 
+    pub fn asks_to_refresh(&self) -> bool {
+        self.command == Command::Get && { self.flags }.any(|flag| flag[0] == b'R')
+    }
+
     /// Whether it can neither change an item's value or expiry, nor create one.
     pub fn only_reads(&self) -> bool {
         matches!(self.command, Command::Get | Command::Debug) && !{ self.flags }.any(|flag| b"NT".contains(&flag[0]))

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use smallvec::SmallVec;
 
+use super::commands::replication;
 use super::error::{self, Error, ErrorKind, Outcome, quoted};
 use super::listening::refusal_when_confined;
 use super::lookup::{self, Command, KeySpec, Role};
@@ -13,6 +14,7 @@ use super::slots;
 use super::{Resp, out_of_scope};
 use crate::command::{Context, Keys, Refusal, number, string};
 use crate::instance::post::Event;
+use crate::instance::replication::Access;
 use crate::instance::{Client, CommandCounter, Counter};
 use crate::protocol::driver::Flow;
 use crate::replies::Replies;
@@ -61,6 +63,7 @@ impl<'c, 's> Call<'c, 's> {
             Ok(command) if self.state.is_confined() && !command.is_for_subscribers() => {
                 self.reject(Some(command), refusal_when_confined(command));
             }
+            Ok(command) if self.cx.access != Access::Open && replication::refuse(self, command) => {}
             Ok(command) if self.state.is_queueing() && command.role != Role::Control => self.queue(command, args),
             Ok(command) => _ = self.answer(command, |call| call.run_handler(args, key)),
             // A web page can make a browser post commands to a loopback port.
@@ -139,7 +142,10 @@ impl<'c, 's> Call<'c, 's> {
     pub fn run_nested(&mut self, command: &'static Command, args: Args, key: Option<Key>) -> Outcome {
         let calls = self.cx.counters.of_command(command.id, CommandCounter::Calls) + self.cx.deferred_calls(command.id);
         let mut call = Call::new(self.state, self.cx, self.client, self.out.bytes);
-        let outcome = call.attempt(command, calls, |call| call.run_handler(args, key.as_ref()));
+        let outcome = match replication::refusal(command, call.cx.access) {
+            None => call.attempt(command, calls, |call| call.run_handler(args, key.as_ref())),
+            Some(error) => Err(error),
+        };
         call.cx.defer_call(command.id, outcome.is_err());
         match outcome {
             Err(error) if error.kind == ErrorKind::Command => call.fail(error),

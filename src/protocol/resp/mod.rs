@@ -38,6 +38,7 @@ use super::driver::{Flow, Parsed, Protocol, Resume};
 use super::login::Login;
 use super::pause::Pausable;
 use crate::command::Context;
+use crate::instance::replication::Access;
 use crate::instance::{Client, Counter, Held};
 use crate::replies::Replies;
 use crate::store::Key;
@@ -100,6 +101,12 @@ impl Resp {
     #[inline(always)]
     pub(super) fn follow_key_events(&mut self, cx: &Context) {
         self.is_in_a_mode |= cx.instance.key_events.wants_misses();
+    }
+
+    /// A replica's `GET` and `SET` take the path of other commands, which refuses what it must.
+    #[inline(always)]
+    pub(super) fn follow_access(&mut self, cx: &Context) {
+        self.is_in_a_mode |= cx.access != Access::Open;
     }
 
     fn select(&mut self, db: u8, cx: &mut Context, client: &Client) {
@@ -169,6 +176,9 @@ impl Resp {
             }
         }
         self.follow_key_events(cx);
+        // This request may have changed the role.
+        cx.follow_role();
+        self.follow_access(cx);
         flow
     }
 }

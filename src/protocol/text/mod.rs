@@ -52,6 +52,15 @@ impl Text {
         Self { is_roma_client: line::Words(line).nth(1).is_some_and(hash_name::is_default), ..Self::default() }
     }
 
+    /// Follows a request that is not executed.
+    pub(super) fn note_refused(&mut self, request: &Request) {
+        self.expected = match request {
+            Request::Roma(request) if request.has_lost_its_block() => Expected::StrayData,
+            Request::Roma(request) if request.excuses_empty_lines() => Expected::EmptyLine,
+            _ => Expected::Request,
+        };
+    }
+
     #[cold]
     fn count_unknown(&self, name: &[u8], has_length: bool, cx: &Context) -> Expected {
         let is_stray = self.expected == Expected::StrayData;

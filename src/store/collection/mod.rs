@@ -8,6 +8,7 @@
 mod array;
 mod buckets;
 pub mod counters;
+mod described;
 mod linear;
 mod list;
 mod map;
@@ -23,12 +24,13 @@ mod tagged;
 #[cfg(test)]
 mod tests;
 
-pub use self::list::{Element, Elements, List, ListMut};
-pub use self::map::{Map, MapMut, Pair, Pairs};
+pub use self::described::{ListMut, MapMut, SetMut, SortedSetMut};
+pub use self::list::{Element, Elements, List};
+pub use self::map::{Map, Pair, Pairs};
 pub use self::member::Member;
 use self::root::{HEADER_BYTES, Header, ROOT_MAX};
-pub use self::set::{Set, SetMut};
-pub use self::sorted::{Cut, Found, Scored, SortedSet, SortedSetMut};
+pub use self::set::Set;
+pub use self::sorted::{Cut, Found, Scored, SortedSet};
 pub use self::spill::Stored;
 use super::edit::Entry;
 use super::item::{BLOCK_BYTES, Item};

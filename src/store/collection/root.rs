@@ -83,8 +83,10 @@ pub fn tighten(entry: &mut Entry) {
     let pack = pack(entry.item());
     let (used, gap) = (pack.used(), pack.gap());
     if gap > 0 {
-        pack_mut(entry).refit(used + gap, used);
-        entry.resize_payload(HEADER_BYTES + used);
+        entry.relayout(|entry| {
+            pack_mut(entry).refit(used + gap, used);
+            entry.resize_payload(HEADER_BYTES + used);
+        });
     }
 }
 

@@ -142,7 +142,7 @@ impl<'a> Set<'a> {
 }
 
 /// A set to change. Memory for what is added must have been reserved: see [`Set::room_for`].
-pub struct SetMut<'e, 's>(&'e mut Entry<'s>);
+pub struct SetMut<'e, 's>(pub(super) &'e mut Entry<'s>);
 
 impl<'e, 's> SetMut<'e, 's> {
     pub fn new(entry: &'e mut Entry<'s>) -> Self {

@@ -1,9 +1,10 @@
 //! Changing one item: its fields, its payload and its blocks.
 
-use super::local::Local;
+use super::local::{Local, Role};
 use super::undo_log::{ExtentRef, Step};
 use crate::clock::Deadline;
 use crate::store::change::Cause;
+use crate::store::effect::Due;
 use crate::store::eviction::rules::{Record, written_bytes};
 use crate::store::index::{Found, Locked};
 use crate::store::item::header::{self, Bits, Field};
@@ -19,16 +20,18 @@ pub struct Entry<'a> {
     pub(super) slot: Found<'a>,
     pub(super) local: &'a mut Local,
     pub(super) key: KeyId,
-    announcement: Announcement,
+    pub(super) announcement: Announcement,
 }
 
 /// Whether an entry has already announced a change of value. A whole word: as one byte it made entries be copied in
 /// pieces that did not match how they were written, which stalled every write.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u64)]
-enum Announcement {
+pub(super) enum Announcement {
     Due,
     Made,
+    /// As `Made`, but replicas have only been told of the edits so far.
+    Described,
 }
 
 /// The slot size for an item. A cache that may refuse writes leaves room for a deadline and a CAS value,
@@ -109,6 +112,7 @@ impl<'a> Entry<'a> {
     #[inline(always)]
     fn will_change(&mut self) {
         self.slot.advance_version();
+        self.local.mark(self.key, Due::Attributes);
         if self.local.keeps_old_items {
             let (slot, extents) = self.slot.parts();
             self.local.keep_old_item(self.key, slot, extents);
@@ -138,7 +142,11 @@ impl<'a> Entry<'a> {
     /// Withdraws the CAS value and announces the write, once.
     #[inline(always)]
     pub(super) fn change_value(&mut self) {
-        if std::mem::replace(&mut self.announcement, Announcement::Made) == Announcement::Due {
+        let announcement = std::mem::replace(&mut self.announcement, Announcement::Made);
+        if announcement != Announcement::Made {
+            self.local.mark(self.key, Due::Whole);
+        }
+        if announcement == Announcement::Due {
             self.will_write();
             if self.is_due_for_renewal() {
                 self.renew();
@@ -156,6 +164,20 @@ impl<'a> Entry<'a> {
         self.discard(Cause::Deleted);
     }
 
+    /// Removes what a primary has removed.
+    pub fn remove_as(self, cause: Cause) {
+        self.discard(cause);
+    }
+
+    /// On a replica, the primary keeps the item.
+    #[inline]
+    fn give_up(self, cause: Cause) {
+        if self.local.role != Role::Primary {
+            self.local.shared.feed.note_loss();
+        }
+        self.discard(cause);
+    }
+
     #[cold]
     pub(in crate::store) fn expire_on_access(self) {
         self.local.ledger.count(Event::ExpiredOnAccess, 1);
@@ -165,7 +187,7 @@ impl<'a> Entry<'a> {
     pub(in crate::store) fn expire(self) {
         self.local.ledger.count(Event::Expired, 1);
         self.local.ledger.count(Event::ExpiredUnfetched, !self.item().was_fetched());
-        self.discard(Cause::Expired);
+        self.give_up(Cause::Expired);
     }
 
     #[inline]
@@ -176,12 +198,15 @@ impl<'a> Entry<'a> {
             let start = KeyStart::of(Key { bytes: &self.item().key(), id: self.key });
             self.local.victims.keep(start);
         }
-        self.discard(Cause::Evicted);
+        self.give_up(Cause::Evicted);
     }
 
     #[inline]
     fn discard(mut self, cause: Cause) {
         self.announce_without_log(cause);
+        if let Some(recorder) = &mut self.local.recorder {
+            recorder.note_removal(self.slot.item(), cause);
+        }
         let (item, is_unlogged) = (self.item(), self.local.is_unlogged(self.header()));
         let (header, deadline, extents) = (item.header(), item.deadline(), [item.extent(), item.key_extent()]);
         extents.into_iter().flatten().for_each(|extent| self.destroy_extent(extent));
@@ -246,6 +271,7 @@ impl<'a> Entry<'a> {
     #[cold]
     fn will_retime(&mut self, cause: Cause) {
         self.announce_without_log(cause);
+        self.local.mark(self.key, Due::Attributes);
         let step = Step::Retimed(self.key, self.item().deadline());
         self.local.log(|| step);
     }
@@ -275,7 +301,11 @@ impl<'a> Entry<'a> {
     #[inline]
     pub fn cas(&mut self) -> u64 {
         self.item().cas().unwrap_or_else(|| {
-            let cas = self.slot.issue_cas(&self.local.shared.next_cas.0);
+            let cas = match self.local.role {
+                // The primary goes on issuing values, and never gets this far.
+                Role::Replica => fastrand::u64(1 << 62..1 << 63),
+                _ => self.slot.issue_cas(&self.local.shared.next_cas.0),
+            };
             self.set_cas(cas);
             cas
         })

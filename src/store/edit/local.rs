@@ -11,7 +11,9 @@ use crate::store::capture::Capture;
 use crate::store::cas::CasCounter;
 use crate::store::change::{Cause, Change};
 use crate::store::count::Padded;
+use crate::store::effect::{Due, EffectEncoder, Recorder};
 use crate::store::eviction::{Evictor, Policy};
+use crate::store::feed::Feed;
 use crate::store::graveyard::Graveyard;
 use crate::store::index::Locked;
 use crate::store::item::header::JOURNALED;
@@ -35,6 +37,18 @@ pub struct Shared {
     pub graveyard: Arc<Graveyard>,
     pub next_cas: Arc<Padded<CasCounter>>,
     pub hasher: Hasher,
+    pub feed: Arc<Feed>,
+}
+
+/// Who decides what the store holds. Unless it is the store itself, expired items are hidden and not removed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Role {
+    #[default]
+    Primary,
+    /// It applies another store's effects, and passes them on as they came.
+    Replica,
+    /// It runs another program's commands, and has effects and CAS values of its own.
+    Importer,
 }
 
 /// How many items were changed and added since the last batch was prefetched.
@@ -66,6 +80,10 @@ pub struct Local {
     /// The same, or 0 while the store has listeners.
     emit_mask: u64,
     pub notes: Notes,
+    /// There while the running command's effects are wanted.
+    pub recorder: Option<Box<Recorder>>,
+    pub role: Role,
+    pub serves_primary: bool,
     pub writes: Writes,
     /// The keys whose blocks may still be labelled with another.
     pub renamed: HashSet<KeyId, FixedState>,
@@ -92,6 +110,9 @@ impl Local {
             follow_mask: u64::MAX,
             emit_mask: u64::MAX,
             notes: Notes::default(),
+            recorder: None,
+            role: Role::Primary,
+            serves_primary: false,
             writes: Writes::default(),
             renamed: HashSet::default(),
             crowded: 0,
@@ -106,6 +127,24 @@ impl Local {
     pub fn set_capture(&mut self, capture: Option<Arc<Capture>>, parity: u64) {
         (self.capture, self.parity) = (capture, parity);
         self.keeps_old_items = self.capture.is_some() || self.undo_log.is_some();
+    }
+
+    pub fn set_role(&mut self, role: Role, effects: Option<EffectEncoder>, most_bytes: usize) {
+        self.role = role;
+        match effects.filter(|_| role != Role::Replica) {
+            Some(encode) => {
+                self.recorder.get_or_insert_with(|| Recorder::new(encode).into()).set_most_bytes(most_bytes)
+            }
+            None => self.recorder = None,
+        }
+    }
+
+    /// Has the key's item sent to replicas when the command ends.
+    #[inline(always)]
+    pub fn mark(&mut self, key: KeyId, due: Due) {
+        if let Some(recorder) = &mut self.recorder {
+            recorder.mark(key, due);
+        }
     }
 
     #[inline(always)]

@@ -4,8 +4,9 @@
 //! worker's allocator, so a refused command changes nothing.
 //!
 //! Every change starts in [`Entry`], which tells all who need to know: readers of hot copies, a running capture, the
-//! undo log, and those who listen for [`Change`](super::Change) events.
+//! undo log, the recorder of effects, and those who listen for [`Change`](super::Change) events.
 
+mod describe;
 mod entry;
 mod local;
 mod put;
@@ -13,6 +14,6 @@ mod string;
 mod undo_log;
 
 pub use entry::Entry;
-pub use local::{Local, Shared, Writes};
+pub use local::{Local, Role, Shared, Writes};
 pub use put::NewItem;
 pub use undo_log::{ExtentRef, Flushed, Step};

@@ -5,6 +5,7 @@ use super::local::Local;
 use super::undo_log::Step;
 use crate::clock::Deadline;
 use crate::store::change::Cause;
+use crate::store::effect::Due;
 use crate::store::eviction::rules::{Record, written_bytes};
 use crate::store::index::Locked;
 use crate::store::item::header::{self, Field, LONG_KEY, write_u32};
@@ -120,6 +121,7 @@ impl Local {
         write_key(bytes, header, key, 0);
         let bucket = self.link(shard, key.id, slot);
         self.log(|| Step::Created(key.id));
+        self.mark(key.id, Due::Whole);
         if self.is_heard(key.id, shard.watches().is_some()) {
             self.announce(*key, Cause::Created, shard.watches().is_some());
         }
@@ -166,6 +168,7 @@ impl Entry<'_> {
     /// Announces the write, and returns its header. A new value takes over the old one's hits, and is young.
     #[inline(always)]
     fn succeed(&mut self, header: Header, new: &NewItem) -> Header {
+        self.local.mark(self.key, Due::Whole);
         self.will_write();
         let old = self.header();
         self.swap_deadline(old.deadline(&self.slot), new.deadline);

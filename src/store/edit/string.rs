@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::entry::{Entry, slot_bytes_for};
+use crate::store::effect::Edit;
 use crate::store::item::MAX_PAYLOAD_BYTES;
 use crate::store::item::header::PAYLOAD_LEN;
 use crate::store::memory::{NoRoom, SEGMENT_BYTES};
@@ -27,8 +28,10 @@ impl Entry<'_> {
         let old_len = self.item().value().len();
         if len > old_len {
             self.reserve_string(len, len - old_len)?;
+            let description = self.begin_edit(|| Edit::Write { offset: len, bytes: &[] });
             self.resize_string(len);
             self.edit(old_len..len, |piece| piece.fill(0));
+            self.end_edit(description);
         }
         Ok(())
     }
@@ -36,8 +39,10 @@ impl Entry<'_> {
     pub fn append(&mut self, bytes: &[u8]) -> Result<(), NoRoom> {
         let old_len = self.item().value().len();
         self.reserve_string(old_len + bytes.len(), bytes.len())?;
+        let description = self.begin_edit(|| Edit::Write { offset: old_len, bytes });
         self.resize_string(old_len + bytes.len());
         self.write_at(old_len, bytes);
+        self.end_edit(description);
         Ok(())
     }
 
@@ -50,9 +55,11 @@ impl Entry<'_> {
 
     /// Overwrites bytes within a string.
     pub fn write_at(&mut self, offset: usize, mut bytes: &[u8]) {
+        let description = self.begin_edit(|| Edit::Write { offset, bytes });
         self.edit(offset..offset + bytes.len(), |piece| {
             piece.copy_from_slice(bytes.split_off(..piece.len()).expect("the pieces add up to the range"));
         });
+        self.end_edit(description);
     }
 
     /// Calls `edit` on each piece of a range within a string, in order.

@@ -354,6 +354,10 @@ impl<'s> Locked<'s> {
         self.state.annex.issue_cas(counter)
     }
 
+    pub fn end_cas_lease(&mut self) {
+        self.state.annex.cas_left = 0;
+    }
+
     #[inline(always)]
     pub fn watches(&self) -> Option<&Watches> {
         if self.state.is_watched { self.state.annex.watches.as_deref() } else { None }

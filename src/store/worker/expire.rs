@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::Worker;
 use crate::clock::{Deadline, Now};
-use crate::store::edit::Entry;
+use crate::store::edit::{Entry, Role};
 use crate::store::index::{Locked, Shard};
 use crate::store::item::Item;
 use crate::store::key::KeyId;
@@ -34,7 +34,7 @@ impl Worker<'_> {
     /// Sweeps one shard of a partition.
     pub(super) fn expire_step(&mut self, partition: usize) -> Swept {
         let (partition, now) = (&self.store.partitions[partition].0, self.clock.now());
-        if partition.rests_until_ms.load(Relaxed) > now.ms {
+        if partition.rests_until_ms.load(Relaxed) > now.ms || self.local.role != Role::Primary {
             return Swept::Nothing;
         }
         let Some(mut walk) = partition.expiry.try_lock() else { return Swept::Nothing };

@@ -3,7 +3,8 @@
 use super::Worker;
 use crate::clock::Deadline;
 use crate::store::change::Cause;
-use crate::store::edit::{Flushed, Step};
+use crate::store::edit::{Flushed, Role, Step};
+use crate::store::effect::Effect;
 use crate::store::gate::Exclusive;
 use crate::store::graveyard::Remains;
 use crate::store::key::{Key, KeyId, POSITIONS, Point};
@@ -15,6 +16,7 @@ impl Worker<'_> {
         let (index, end) = (&self.store.index, Point::new(db, POSITIONS));
         let mut flush = Flushed { db, census: self.store.census(db), shards: Vec::new() };
         let mut next = Point::new(db, 0);
+        self.local.recorder.iter_mut().for_each(|recorder| recorder.add(&Effect::Flush(db)));
         if self.has_listeners() {
             self.local.notes.add(Key { bytes: &[], id: KeyId::at(next) }, Cause::Flushed);
         }
@@ -73,11 +75,14 @@ impl Worker<'_> {
     /// Empties database 0 at `deadline`, in place of any flush still to come. The scope is exclusive.
     pub fn flush_at(&mut self, deadline: Deadline) {
         assert!(self.held.is_exclusive() && !self.local.is_undoable());
-        let is_due = self.now().has_reached(deadline);
+        let is_due = self.local.role == Role::Primary && self.now().has_reached(deadline);
         if is_due {
             self.flush(0);
         }
-        self.store.change_settings(|settings| settings.flush_at = if is_due { Deadline::NEVER } else { deadline });
+        let deadline = if is_due { Deadline::NEVER } else { deadline };
+        let effect = Effect::FlushAt(self.now().unix_ms_of(deadline));
+        self.local.recorder.iter_mut().for_each(|recorder| recorder.add(&effect));
+        self.store.change_settings(|settings| settings.flush_at = deadline);
         self.follow_settings();
     }
 

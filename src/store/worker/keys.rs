@@ -3,20 +3,26 @@
 use super::Worker;
 use crate::clock::Deadline;
 use crate::store::change::Watch;
-use crate::store::edit::{Entry, NewItem};
+use crate::store::edit::{Entry, NewItem, Role};
+use crate::store::effect::{Due, Effect};
 use crate::store::item::{Extent, Item, Kind, MAX_PAYLOAD_BYTES, SizeClass};
 use crate::store::key::{Key, KeyId};
 use crate::store::memory::NoRoom;
 use crate::store::usage::Event;
 
 impl Worker<'_> {
-    /// The key's item, of any kind. One that has expired is removed. Looking does not count as a use.
+    /// The key's item, of any kind. One that has expired is removed, or on a replica hidden. Looking does not count as a use.
     #[inline(always)]
     pub fn entry(&mut self, key: &Key) -> Option<Entry<'_>> {
         let found = self.held.shard(&self.store.index, key.id.point()).find(key, self.prefetched.guess())?;
         let deadline = found.item().deadline();
-        if deadline != Deadline::NEVER && self.scope.now(&self.clock).has_reached(deadline) {
-            Entry::of(found, key.id, &mut self.local).expire_on_access();
+        if deadline != Deadline::NEVER
+            && self.scope.now(&self.clock).has_reached(deadline)
+            && !self.local.serves_primary
+        {
+            if self.local.role == Role::Primary {
+                Entry::of(found, key.id, &mut self.local).expire_on_access();
+            }
             return None;
         }
         Some(Entry::of(found, key.id, &mut self.local))
@@ -28,10 +34,12 @@ impl Worker<'_> {
         self.entry(key).map(Entry::into_item)
     }
 
-    /// Several keys' items at once. This scope has already looked each one up, so none has expired.
+    /// Several keys' items at once. This scope has already looked each one up, so only a replica has expired ones.
     pub fn items<'w>(&'w mut self, keys: &[Key]) -> impl Iterator<Item = Option<Item<'w>>> {
+        let hides_from = (self.local.role != Role::Primary && !self.local.serves_primary).then(|| self.now());
+        let is_shown = move |item: &Item| hides_from.is_none_or(|now| !now.has_reached(item.deadline()));
         let shards = self.held.shards(&self.store.index, keys.iter().map(|key| key.id.point()));
-        shards.zip(keys).map(|(shard, key)| Some(shard.item(shard.find_where(key.id, |item| item.has_key(key.bytes))?)))
+        shards.zip(keys).map(move |(shard, key)| shard.get(key).filter(is_shown))
     }
 
     #[inline]
@@ -153,6 +161,7 @@ impl Worker<'_> {
             self.local.allocator.admit(longer + if is_kept { copied_bytes } else { 0 })?;
         }
         let mut source = self.entry(from).expect("the source exists");
+        let is_described = !is_kept && source.describe(&Effect::Move { db: to.db(), key: to.bytes });
         let blocks = if is_kept {
             source.copy_blocks(to.id).map(|blocks| (blocks, None))
         } else {
@@ -164,7 +173,13 @@ impl Worker<'_> {
             let mut entry = worker.put(to, new)?;
             blocks.into_iter().for_each(|(blocks, place)| entry.adopt_blocks(blocks, place));
             Ok(())
-        })
+        })?;
+        if let Some(recorder) = self.local.recorder.as_mut().filter(|_| is_described) {
+            recorder.end_description();
+            // The source's may have changed earlier in this command.
+            recorder.mark(to.id, Due::Attributes);
+        }
+        Ok(())
     }
 
     /// Starts a watch. Call it outside any scope.

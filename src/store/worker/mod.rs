@@ -8,6 +8,7 @@ mod check;
 mod compact;
 mod evict;
 mod expire;
+mod feeding;
 mod flush;
 mod held;
 mod hot;
@@ -33,7 +34,7 @@ pub use survey::Survey;
 pub use upkeep::Upkeep;
 
 use super::change::{Change, Watch};
-use super::edit::Local;
+use super::edit::{Local, Role};
 use super::gate::Pass;
 use super::key::KeyId;
 use super::shared::Store;
@@ -175,7 +176,10 @@ impl<'s> Worker<'s> {
         self.hot.age(now);
         if self.store.epoch.0.load(Relaxed) != self.epoch {
             let settings = self.store.settings.lock();
-            (self.epoch, self.flush_at) = (self.store.epoch.0.load(Relaxed), settings.flush_at);
+            // A replica keeps the time of a delayed flush only for its promotion.
+            let flush_at = if settings.role == Role::Primary { settings.flush_at } else { Deadline::NEVER };
+            (self.epoch, self.flush_at) = (self.store.epoch.0.load(Relaxed), flush_at);
+            self.local.set_role(settings.role, settings.effects, self.store.memory_limit().min(1 << 30));
             self.local.set_capture(settings.capture.clone(), settings.parity);
             self.local.set_listeners(&settings.listeners);
             self.local.allocator.follow_limit();

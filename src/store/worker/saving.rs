@@ -16,15 +16,24 @@ impl Worker<'_> {
             return None;
         }
         let _alone = self.try_close_gate()?;
+        self.begin_capture_alone(encode, None)
+    }
+
+    /// Nobody else is working in the store. For `replica_limit`, see [`Capture::new`].
+    pub(super) fn begin_capture_alone(
+        &mut self,
+        encode: Encoder,
+        replica_limit: Option<usize>,
+    ) -> Option<Arc<Capture>> {
         let store = self.store;
         let capture = store.change_settings(|settings| {
             if settings.capture.as_ref().is_some_and(|capture| !capture.is_finished()) {
                 return None;
             }
-            let (now, memory_limit) = (self.clock.now(), store.pool().granted_bytes());
+            let (now, memory_limit) = (self.clock.now(), store.pool().granted_bytes() - store.allowance_bytes());
             let moment = Moment { now, flush_at: settings.flush_at, next_cas: store.next_cas(), memory_limit };
             settings.parity ^= 1;
-            let capture = Capture::new(encode, moment, settings.parity, store.partitions.len());
+            let capture = Capture::new(encode, moment, settings.parity, store.partitions.len(), replica_limit);
             Some(Arc::clone(settings.capture.insert(capture.into())))
         })?;
         store.partitions.iter().for_each(|partition| *partition.0.capture.lock() = Some(Point::default()));

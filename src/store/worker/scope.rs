@@ -117,6 +117,7 @@ impl<'s> Worker<'s> {
                 return Self::run_slowly(owner, scope, Some((result, outcome)), work);
             }
         } else {
+            worker.publish_effects();
             worker.held.release_one();
             worker.scope.is_open = false;
             worker.scope.instant.set(None);
@@ -283,6 +284,7 @@ impl<'s> Worker<'s> {
         } else {
             self.local.changes.clear();
             self.local.notes.clear();
+            self.local.recorder.iter_mut().for_each(|recorder| recorder.clear());
         }
         if !self.effects.is_empty() {
             std::mem::take(&mut self.effects).into_iter().filter(|_| is_kept).for_each(|effect| effect());
@@ -314,6 +316,7 @@ impl<'s> Worker<'s> {
             deliver(shard, &self.local, at, &mut self.changes);
         }
         self.local.changes.clear();
+        self.publish_effects();
         self.tell_listeners();
     }
 
@@ -324,6 +327,7 @@ impl<'s> Worker<'s> {
             (0..self.local.changes.len()).for_each(|at| deliver(shard, &self.local, at, &mut self.changes));
             self.local.changes.clear();
         }
+        self.publish_effects_in(shard);
         self.tell_listeners_in(shard);
     }
 

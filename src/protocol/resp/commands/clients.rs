@@ -94,15 +94,21 @@ fn send(instance: &Instance, message: fn(ConnectionId) -> Message, clients: &[(u
 enum ClientType {
     Normal,
     Subscriber,
-    /// A link between servers, which is not among the loops' connections.
-    Link,
+    /// The links between servers are not among the loops' connections.
+    Primary,
+    Replica,
 }
 
 impl ClientType {
     fn named(word: &[u8]) -> Outcome<Self> {
-        let (normal, link) = (Self::Normal, Self::Link);
-        let types =
-            [("normal", normal), ("pubsub", Self::Subscriber), ("master", link), ("replica", link), ("slave", link)];
+        let (normal, link) = (Self::Normal, Self::Replica);
+        let types = [
+            ("normal", normal),
+            ("pubsub", Self::Subscriber),
+            ("master", Self::Primary),
+            ("replica", link),
+            ("slave", link),
+        ];
         Ok(keyword(word, &types).ok_or_else(|| format!("ERR Unknown client type '{}'", quoted(word)))?)
     }
 
@@ -201,6 +207,9 @@ impl<'a> Filter<'a> {
 /// Outside a transaction it answers once the other connections are closed.
 pub fn kill(call: &mut Call, args: Args) -> Outcome {
     let (filter, caller) = (Filter::parse(&args[2..], call.cx.instance)?, call.client);
+    if let (Some(kind @ (ClientType::Primary | ClientType::Replica)), 4) = (filter.kind, args.len()) {
+        return super::replication::kill_links(call, kind == ClientType::Primary);
+    }
     let chosen = |cx: &Context| {
         all(cx.instance).into_iter().filter(|(_, client)| filter.takes(client, caller, cx)).collect::<Vec<_>>()
     };

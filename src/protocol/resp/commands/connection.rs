@@ -125,15 +125,14 @@ pub fn hello(call: &mut Call, args: Args) -> Outcome {
     }
     call.state.choose_version(resp3, call.client);
     call.out.resp3 = resp3;
+    let role = if call.cx.instance.replication.is_restricted() { "replica" } else { "master" };
     let out = &mut call.out;
     out.map(7);
     ["server", "redis", "version", REDIS_VERSION, "proto"].iter().for_each(|word| out.bulk(word));
     out.int(if resp3 { 3 } else { 2 });
     out.bulk("id");
     out.int(call.client.id as i64);
-    ["mode", super::cluster::mode(call.cx.instance), "role", "master", "modules"]
-        .iter()
-        .for_each(|word| out.bulk(word));
+    ["mode", super::cluster::mode(call.cx.instance), "role", role, "modules"].iter().for_each(|word| out.bulk(word));
     out.array(0);
     Ok(())
 }

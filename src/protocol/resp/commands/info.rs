@@ -10,6 +10,7 @@ use crate::clock;
 use crate::config::Endpoint;
 use crate::insight::{Count, Estimate, ProtocolName};
 use crate::instance::post::TopicKind;
+use crate::instance::replication::Access;
 use crate::instance::{CommandCounter, Counter, Held, Instance, Peak, Resources, Totals};
 use crate::protocol::resp::call::{Args, Call, is};
 use crate::protocol::resp::error::Outcome;
@@ -136,6 +137,7 @@ fn memory(report: &mut Report) {
     report.size("maxmemory", report.usage.limit_bytes);
     report.field("maxmemory_policy", report.instance.eviction_policy());
     report.field("mem_clients_normal", report.instance.connection_memory());
+    report.field("mem_replication_backlog", report.instance.store.feed().usage().1);
     let (scripts, script_bytes) = report.instance.scripts.usage();
     report.field("number_of_cached_scripts", scripts);
     report.field("used_memory_scripts", script_bytes);
@@ -147,8 +149,8 @@ fn memory(report: &mut Report) {
 }
 
 fn persistence(report: &mut Report) {
-    // No connection is served before loading is over.
-    report.field("loading", 0);
+    // No connection is served while a file is being loaded.
+    report.field("loading", u8::from(report.instance.replication.access() == Access::Loading));
     report.field("aof_enabled", 0);
     let saves = saving::report(report.instance);
     report.field("rdb_bgsave_in_progress", u8::from(saves.requested > saves.finished));
@@ -172,6 +174,9 @@ fn stats(report: &mut Report) {
     ];
     report.field("total_commands_processed", report.totals.requests());
     COUNTS.into_iter().for_each(|(name, counter)| report.field(name, report.totals[counter]));
+    let syncs = report.instance.replication.syncs();
+    report.field("sync_full", syncs.full);
+    report.field("sync_partial_ok", syncs.resumed);
     report.field("expired_keys", report.usage.tally.expired);
     report.field("evicted_keys", report.usage.tally.evicted);
     for (name, kind) in ["pubsub_channels", "pubsub_patterns", "pubsubshard_channels"].into_iter().zip(TopicKind::ALL) {
@@ -189,9 +194,7 @@ fn stats(report: &mut Report) {
 }
 
 fn replication(report: &mut Report) {
-    report.field("role", "master");
-    report.field("connected_slaves", 0);
-    report.field("master_repl_offset", 0);
+    super::replication::fields(report.instance).into_iter().for_each(|(name, value)| report.field(name, value));
 }
 
 fn cpu(report: &mut Report) {

@@ -9,6 +9,7 @@ use super::keys::is_flush_mode;
 use crate::cluster::slot_of;
 use crate::command::Context;
 use crate::instance::Client;
+use crate::instance::replication::{Access, SCRIPT_LOADED, SCRIPTS_FLUSHED};
 use crate::protocol::resp::call::{Args, Call, integer, resolve};
 use crate::protocol::resp::error::{Error, ErrorKind, Outcome, REPLY_TOO_LARGE, REPLY_TOO_LARGE_LINE};
 use crate::protocol::resp::lookup::{Command, KeySpec, Role, find};
@@ -81,6 +82,9 @@ fn admit(flags: Flags, read_only: bool, cx: &mut Context) -> Outcome {
     }
     if read_only {
         return Err("ERR Can not execute a script with write flag using *_ro command.".into());
+    }
+    if cx.access != Access::Open {
+        return Err(super::replication::READ_ONLY);
     }
     if !flags.allow_oom {
         cx.require_room()?;
@@ -199,6 +203,7 @@ fn permit(words: Args, read_only: bool) -> Outcome<&'static Command> {
 
 pub fn load(call: &mut Call, args: Args) -> Outcome {
     call.out.bulk(compile(args[2], library(call.cx)?)?.0.sha.as_bytes());
+    tell_replicas(call, SCRIPT_LOADED, args[2]);
     Ok(())
 }
 
@@ -217,6 +222,12 @@ pub fn flush(call: &mut Call, args: Args) -> Outcome {
     call.cx.on_rollback(move |instance, _| {
         scripts.iter().for_each(|(sha, source)| _ = instance.scripts.add(*sha, source))
     });
+    tell_replicas(call, SCRIPTS_FLUSHED, b"");
     call.out.ok();
     Ok(())
+}
+
+fn tell_replicas(call: &mut Call, kind: u8, body: &[u8]) {
+    let body = body.to_vec();
+    call.cx.on_commit(call.client, move |instance, _| instance.replication.tell_replicas(&instance.store, kind, &body));
 }

@@ -149,7 +149,7 @@ impl<'a> Iterator for Elements<'a> {
 impl ExactSizeIterator for Elements<'_> {}
 
 /// A list to change. Memory for what is added must have been reserved: see [`List::room_for`].
-pub struct ListMut<'e, 's>(&'e mut Entry<'s>);
+pub struct ListMut<'e, 's>(pub(super) &'e mut Entry<'s>);
 
 impl<'e, 's> ListMut<'e, 's> {
     pub fn new(entry: &'e mut Entry<'s>) -> Self {
@@ -194,21 +194,6 @@ impl<'e, 's> ListMut<'e, 's> {
             // The store's table of the item's blocks is still as long as it ever was.
             self.0.free_all_blocks();
         }
-    }
-
-    /// Removes the elements from `start` on that `doomed` picks, up to `most` of them, and says
-    /// how many they were.
-    pub fn remove_where(&mut self, mut start: usize, most: usize, doomed: impl Fn(Element) -> bool) -> usize {
-        let mut removed = 0;
-        while removed < most {
-            let mut elements = self.view().range(start..usize::MAX);
-            let Some(spared) = elements.position(&doomed) else { break };
-            let run = 1 + elements.take(most - removed - 1).take_while(|e| doomed(*e)).count();
-            start += spared;
-            self.remove(start..start + run);
-            removed += run;
-        }
-        removed
     }
 
     pub fn clear(&mut self) {

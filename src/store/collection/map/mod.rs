@@ -161,7 +161,7 @@ impl<'a> Iterator for Pairs<'a> {
 }
 
 /// A map to change. Memory for what is set must have been reserved: see [`Map::room_for`].
-pub struct MapMut<'e, 's>(&'e mut Entry<'s>);
+pub struct MapMut<'e, 's>(pub(super) &'e mut Entry<'s>);
 
 impl<'e, 's> MapMut<'e, 's> {
     pub fn new(entry: &'e mut Entry<'s>) -> Self {

@@ -191,7 +191,7 @@ impl<'a> SortedSet<'a> {
 }
 
 /// A sorted set to change. Memory must have been reserved: see [`SortedSet::room_for`].
-pub struct SortedSetMut<'e, 's>(&'e mut Entry<'s>);
+pub struct SortedSetMut<'e, 's>(pub(super) &'e mut Entry<'s>);
 
 impl<'e, 's> SortedSetMut<'e, 's> {
     pub fn new(entry: &'e mut Entry<'s>) -> Self {

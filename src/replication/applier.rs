@@ -1,0 +1,402 @@
+//! The replica's end of the stream.
+//!
+//! Each message of effects is applied in one scope, so readers see it whole. An effect that the replica cannot apply
+//! removes its key, so the replica may lack an item but never holds a wrong one.
+
+use std::io;
+use std::ops::Range;
+
+use arrayvec::ArrayVec;
+
+use super::message::{Message, decode_effect, measure};
+use super::role;
+use crate::clock::Deadline;
+use crate::instance::Instance;
+use crate::instance::replication::{Access, Replica};
+use crate::script::Sha;
+use crate::snapshot::record::{Reader, Record};
+use crate::store::collection::{List, ListMut, MapMut, Member, Set, SetMut, SortedSet, SortedSetMut, counters};
+use crate::store::{
+    Attributes, Cause, EFFECTS, Edit, Effect, Entry, Key, Kind, MESSAGE_HEADER_BYTES, PREFETCH_KEYS, Scope, Worker,
+};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Starting,
+    /// With a bit for each database that has been flushed since the copy began. Its records are out of date.
+    Copying {
+        flushed: u16,
+    },
+    Following,
+    Ended,
+}
+
+pub struct Applier<'s> {
+    instance: &'s Instance,
+    worker: Worker<'s>,
+    stage: Stage,
+    is_answer_due: bool,
+    /// Losses up to this count need no word.
+    known_losses: u64,
+}
+
+/// Messages of effects that have been read, and whose keys are prefetched together.
+#[derive(Default)]
+struct Batch<'a> {
+    effects: Vec<Effect<'a, Record<'a>>>,
+    /// One for each effect that names a key.
+    keys: Vec<Key<'a>>,
+    messages: Vec<Commit<'a>>,
+}
+
+struct Commit<'a> {
+    body: &'a [u8],
+    effects: Range<usize>,
+    keys: Range<usize>,
+    is_exclusive: bool,
+}
+
+fn damaged() -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, "the stream is damaged")
+}
+
+fn too_large() -> io::Error {
+    io::Error::new(io::ErrorKind::OutOfMemory, "the primary's items do not fit in -m")
+}
+
+impl<'s> Applier<'s> {
+    /// The store has been [demoted](super::demote).
+    pub fn new(instance: &'s Instance) -> Self {
+        let mut worker = Worker::new(&instance.store, &instance.clock);
+        worker.serve_primary();
+        Self {
+            instance,
+            worker,
+            stage: Stage::Starting,
+            is_answer_due: false,
+            known_losses: instance.store.feed().losses(),
+        }
+    }
+
+    pub fn is_copying(&self) -> bool {
+        matches!(self.stage, Stage::Copying { .. })
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.stage == Stage::Ended
+    }
+
+    /// How far the store has come, once it holds a whole copy.
+    pub fn offset(&self) -> Option<u64> {
+        matches!(self.stage, Stage::Following | Stage::Ended).then(|| self.instance.store.feed().end().offset)
+    }
+
+    /// What to send to the primary now, if anything.
+    pub fn answer(&mut self) -> Option<[u8; 8]> {
+        std::mem::take(&mut self.is_answer_due).then(|| self.offset().unwrap_or(Replica::COPYING).to_le_bytes())
+    }
+
+    /// Applies the whole messages that `bytes` begin with, and returns their length.
+    pub fn apply(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        // After a fault the store's position says nothing of what it holds.
+        self.apply_messages(bytes).inspect_err(|_| self.instance.store.feed().close())
+    }
+
+    fn apply_messages(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let (mut rest, mut batch) = (bytes, Batch::default());
+        while let Some((kind, len)) = measure(rest) {
+            if len > 2 * self.instance.store.memory_limit() + (16 << 20) {
+                return Err(too_large());
+            }
+            let Some(whole) = rest.split_off(..len) else { break };
+            let body = &whole[MESSAGE_HEADER_BYTES..];
+            if kind != EFFECTS || batch.keys.len() >= PREFETCH_KEYS {
+                self.commit_batch(&mut batch)?;
+            }
+            match (Message::decode(kind, body).ok_or_else(damaged)?, self.stage) {
+                (Message::Effects(_), Stage::Copying { .. } | Stage::Following) => {
+                    self.add_to(&mut batch, body).ok_or_else(damaged)?;
+                }
+                (
+                    message @ (Message::ScriptLoaded(_) | Message::ScriptsFlushed),
+                    Stage::Copying { .. } | Stage::Following,
+                ) => {
+                    self.edit_scripts(message);
+                    self.instance.store.feed().append(kind, body);
+                }
+                (message, _) => self.control(message)?,
+            }
+        }
+        self.commit_batch(&mut batch)?;
+        self.make_room()?;
+        Ok(bytes.len() - rest.len())
+    }
+
+    fn control(&mut self, message: Message) -> io::Result<()> {
+        let (instance, feed) = (self.instance, self.instance.store.feed());
+        match (message, self.stage) {
+            (Message::Copy { position, flush_unix_ms, has_losses }, Stage::Starting) => {
+                role::begin_copy(instance, &mut self.worker);
+                let flush_at = |worker: &mut Worker| role::flush_at(instance, worker, flush_unix_ms);
+                Worker::atomically(&mut self.worker, Scope::everything(), flush_at).expect("it needs no room");
+                feed.start_at(position);
+                if has_losses {
+                    feed.note_loss();
+                }
+                (self.stage, self.known_losses) = (Stage::Copying { flushed: 0 }, has_losses.into());
+            }
+            (Message::Records(records), Stage::Copying { flushed }) => self.restore(records, flushed)?,
+            (Message::Script(_), Stage::Copying { .. }) => self.edit_scripts(message),
+            (Message::Copied, Stage::Copying { .. }) => {
+                self.make_room()?;
+                instance.replication.set_access(Access::ReadOnly);
+                (self.stage, self.is_answer_due) = (Stage::Following, true);
+            }
+            (Message::Resume { history }, Stage::Starting) if feed.is_open() => {
+                feed.branch(Some(history));
+                (self.stage, self.is_answer_due) = (Stage::Following, true);
+            }
+            (Message::Beat { next_cas, unix_ms }, _) => {
+                // The beat may have been long on its way.
+                let now = instance.clock.now();
+                let age_ms = now.unix_ms().saturating_sub(unix_ms).max(0) as u64;
+                instance.replication.note_primary_cas(next_cas, now.ms.saturating_sub(age_ms));
+                instance.store.skip_cas_below(next_cas);
+                self.is_answer_due = true;
+                self.worker.tidy();
+            }
+            (Message::End, Stage::Following) => (self.stage, self.is_answer_due) = (Stage::Ended, true),
+            _ => return Err(damaged()),
+        }
+        Ok(())
+    }
+
+    fn edit_scripts(&self, message: Message) {
+        match message {
+            _ if !self.instance.config.allow_scripts => {}
+            Message::Script(source) | Message::ScriptLoaded(source) => {
+                _ = self.instance.scripts.add(Sha::of(source), source)
+            }
+            _ => _ = self.instance.scripts.clear(),
+        }
+    }
+
+    /// Comes back within the limit, by evicting if there is no other way.
+    fn make_room(&mut self) -> io::Result<()> {
+        let store = &self.instance.store;
+        // Other workers may be about to free some, so a small debt is let pass.
+        let is_over = !self.worker.pay_debts() && store.surplus_bytes() < -(store.memory_limit() as isize / 8);
+        let has_lost = store.feed().losses() > self.known_losses;
+        if is_over && store.when_full().may_refuse() || has_lost && !store.when_full().evicts() {
+            return Err(too_large());
+        }
+        if has_lost {
+            log::warn!("this replica lacks items that its primary has; give it at least the primary's -m");
+            self.known_losses = u64::MAX;
+        }
+        Ok(())
+    }
+
+    fn restore(&mut self, records: &[u8], flushed: u16) -> io::Result<()> {
+        let (store, mut reader) = (&self.instance.store, Reader(records));
+        while !reader.0.is_empty() {
+            let (mut keys, mut records) = (ArrayVec::<Key, PREFETCH_KEYS>::new(), ArrayVec::<_, PREFETCH_KEYS>::new());
+            while !reader.0.is_empty() && !keys.is_full() {
+                let record = Record::decode(&mut reader).ok_or_else(damaged)?;
+                if flushed >> record.db & 1 == 0 {
+                    keys.push(store.key(record.db, record.key));
+                    records.push(record);
+                }
+            }
+            self.make_room()?;
+            Worker::batch(&mut self.worker, |worker| {
+                worker.prefetch(&keys);
+                for (key, record) in keys.iter().zip(&records) {
+                    worker.next_prefetched();
+                    let put = |worker: &mut Worker| put(worker, key, record);
+                    Worker::with_key(worker, key, |worker| Worker::admitted(worker, put)).expect("it is admitted");
+                }
+            });
+        }
+        Ok(())
+    }
+
+    /// `None` if the message is damaged.
+    #[inline]
+    fn add_to<'a>(&mut self, batch: &mut Batch<'a>, body: &'a [u8]) -> Option<()> {
+        let (store, mut reader) = (&self.instance.store, Reader(body));
+        let (first_effect, first_key) = (batch.effects.len(), batch.keys.len());
+        let (mut is_exclusive, mut has_selected) = (false, false);
+        while !reader.0.is_empty() {
+            let effect = decode_effect(&mut reader)?;
+            match effect {
+                Effect::Item(Record { db, key, .. }) => batch.keys.push(store.key(db, key)),
+                Effect::Flush(_) | Effect::FlushAt(_) => is_exclusive = true,
+                Effect::Select { db, key } => {
+                    batch.keys.push(store.key(db, key));
+                    has_selected = true;
+                }
+                _ if !has_selected => return None,
+                Effect::Move { db, key } => batch.keys.push(store.key(db, key)),
+                _ => {}
+            }
+            if let (Effect::Flush(db), Stage::Copying { flushed }) = (effect, &mut self.stage) {
+                *flushed |= 1 << db;
+            }
+            batch.effects.push(effect);
+        }
+        let (effects, keys) = (first_effect..batch.effects.len(), first_key..batch.keys.len());
+        batch.messages.push(Commit { body, effects, keys, is_exclusive });
+        Some(())
+    }
+
+    fn commit_batch(&mut self, batch: &mut Batch) -> io::Result<()> {
+        if batch.messages.is_empty() {
+            return Ok(());
+        }
+        self.make_room()?;
+        let instance = self.instance;
+        Worker::batch(&mut self.worker, |worker| {
+            worker.prefetch(&batch.keys[..batch.keys.len().min(PREFETCH_KEYS)]);
+            for commit in batch.messages.drain(..) {
+                let (effects, keys) = (&batch.effects[commit.effects], &batch.keys[commit.keys]);
+                let work = |worker: &mut Worker| {
+                    Worker::admitted(worker, |worker| apply_effects(instance, worker, effects, keys));
+                    // Under the locks, so that a copy of this store is of a position in its feed.
+                    instance.store.feed().append(EFFECTS, commit.body);
+                };
+                let outcome = match keys {
+                    [key] if !commit.is_exclusive => Worker::with_key(worker, key, work),
+                    _ => Worker::atomically(worker, Scope::keys(keys).exclusive(commit.is_exclusive), work),
+                };
+                outcome.expect("it is admitted");
+            }
+        });
+        batch.effects.clear();
+        batch.keys.clear();
+        Ok(())
+    }
+}
+
+/// A replica that was stopped halfway through a copy has nothing to resume from.
+impl Drop for Applier<'_> {
+    fn drop(&mut self) {
+        if self.is_copying() {
+            self.instance.store.feed().close();
+        }
+    }
+}
+
+/// Whether the store can take so many more bytes. As for a transaction, it may pass its limit by a quarter for a moment.
+#[inline]
+fn can_take(worker: &Worker, bytes: usize) -> bool {
+    worker.store().surplus_bytes() + (worker.store().memory_limit() / 4) as isize >= bytes as isize
+}
+
+#[cold]
+fn give_up(worker: &mut Worker, key: &Key) {
+    worker.store().feed().note_loss();
+    worker.entry(key).into_iter().for_each(|entry| entry.remove_as(Cause::Evicted));
+}
+
+#[inline]
+fn put(worker: &mut Worker, key: &Key, record: &Record) {
+    if can_take(worker, record.weight) { record.restore(worker, key, worker.recent(), 0) } else { give_up(worker, key) }
+}
+
+#[inline]
+fn apply_effects(instance: &Instance, worker: &mut Worker, effects: &[Effect<Record>], keys: &[Key]) {
+    let (mut named, mut selected, mut has_shrunk) = (keys.iter(), None, false);
+    let mut next_key = || named.next().expect("its key was listed");
+    for effect in effects {
+        match (effect, selected) {
+            (Effect::Item(record), _) => put(worker, next_key(), record),
+            (Effect::Select { .. }, _) => selected = Some(next_key()),
+            (&Effect::Flush(db), _) => role::flush(instance, worker, db..db + 1),
+            (&Effect::FlushAt(unix_ms), _) => role::flush_at(instance, worker, unix_ms),
+            (_, None) => unreachable!("the message was checked"),
+            (&Effect::Remove(cause), Some(key)) => {
+                worker.entry(key).into_iter().for_each(|entry| entry.remove_as(cause))
+            }
+            (Effect::Attributes(attributes), Some(key)) => set_attributes(worker, key, attributes),
+            (Effect::Move { .. }, Some(from)) => match (next_key(), worker.entry(from).is_some()) {
+                (to, _) if (to.id, to.bytes) == (from.id, from.bytes) => {}
+                (to, true) => worker.transfer(from, to, false).expect("it is admitted"),
+                (to, false) => _ = worker.remove(to),
+            },
+            (&Effect::Edit(edit), Some(key)) => {
+                has_shrunk |= matches!(edit, Edit::Cut { .. } | Edit::Drop(_));
+                let room = |entry: &Entry| match edit {
+                    Edit::Write { offset, bytes } => (offset + bytes.len()).saturating_sub(entry.item().stored_bytes()),
+                    _ => 0,
+                };
+                let Some(bytes) = worker.entry(key).as_ref().map(room) else { continue };
+                if !can_take(worker, bytes) || worker.entry(key).and_then(|entry| apply_edit(entry, edit)).is_none() {
+                    give_up(worker, key);
+                }
+            }
+        }
+    }
+    // Commands rely on sets not being empty. A sound stream has removed them already.
+    for key in keys.iter().filter(|_| has_shrunk) {
+        let is_empty = worker.item(key).is_some_and(|item| match item.kind() {
+            Kind::Set => Set::new(item).is_empty(),
+            Kind::SortedSet => SortedSet::new(item).is_empty(),
+            _ => false,
+        });
+        if is_empty {
+            give_up(worker, key);
+        }
+    }
+}
+
+fn set_attributes(worker: &mut Worker, key: &Key, new: &Attributes) {
+    let now = worker.recent();
+    let Some(mut entry) = worker.entry(key) else { return };
+    let old = Attributes::of(entry.item(), now);
+    if old.expires_unix_ms != new.expires_unix_ms {
+        entry.set_deadline(new.expires_unix_ms.map_or(Deadline::NEVER, |unix_ms| now.at_unix_ms(unix_ms)));
+    }
+    if old.flags != new.flags {
+        entry.set_flags(new.flags);
+    }
+    if old.is_stale != new.is_stale {
+        entry.set_stale(new.is_stale);
+    }
+    entry.set_refresh_won(new.refresh_won);
+    entry.set_cas(new.cas.unwrap_or(0));
+}
+
+/// `None` if the edit does not suit the item.
+fn apply_edit(mut entry: Entry, edit: Edit) -> Option<()> {
+    match (entry.kind(), edit) {
+        (Kind::String, Edit::Write { offset, bytes }) if offset == entry.item().value().len() => {
+            entry.append(bytes).ok()?
+        }
+        (Kind::String, Edit::Write { offset, bytes }) => {
+            entry.grow_to(offset + bytes.len()).ok()?;
+            entry.write_at(offset, bytes);
+        }
+        (Kind::List, Edit::Insert { index, time, value }) if index <= List::new(entry.item()).len() => {
+            ListMut::new(&mut entry).insert(index, value, time);
+        }
+        (Kind::List, Edit::Cut { start, end }) => ListMut::new(&mut entry).remove(start..end),
+        (kind @ (Kind::Map | Kind::Counters), Edit::SetField { field, value }) => {
+            (kind == Kind::Map || counters::is_member(field, value))
+                .then(|| MapMut::new(&mut entry).set(field, value))?;
+        }
+        (Kind::Map | Kind::Counters, Edit::Drop(field)) => _ = MapMut::new(&mut entry).remove(field),
+        (Kind::Set, Edit::AddMember(name)) => _ = SetMut::new(&mut entry).insert(Member::new(name)),
+        (Kind::Set, Edit::Drop(name)) => _ = SetMut::new(&mut entry).remove(Member::new(name)),
+        (Kind::SortedSet, Edit::SetScore { member, score }) => {
+            let (mut set, member) = (SortedSetMut::new(&mut entry), Member::new(member));
+            set.set(member, set.view().find(member), score);
+        }
+        (Kind::SortedSet, Edit::Drop(name)) => _ = SortedSetMut::new(&mut entry).remove(Member::new(name)),
+        (Kind::SortedSet, Edit::Cut { start, end }) if start >= end || end <= SortedSet::new(entry.item()).len() => {
+            SortedSetMut::new(&mut entry).remove_range(start..end);
+        }
+        _ => return None,
+    }
+    Some(())
+}
