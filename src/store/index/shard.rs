@@ -7,7 +7,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use smallvec::SmallVec;
+use arrayvec::ArrayVec;
 
 use super::contents::{
     Contents, buckets_for, drain_with_ids, free_table, is_sparse, new_table, visit_buckets, visit_items,
@@ -28,6 +28,8 @@ use crate::sys::table::{Bucket, Occupied, Probe, Table, TableHint};
 const CROWDED_KEYS: usize = 880;
 const CROWDED_BUCKETS: usize = 1024;
 const PART_RUNS: usize = 4;
+/// How many buckets of a part are read together, which is all of them unless a shard cannot split.
+const PART_BUCKETS: usize = 128;
 /// How many CAS values a shard takes from the shared counter at a time. A key's values must rise, so they cannot be
 /// leased by loop.
 const CAS_LEASE: u8 = 64;
@@ -283,15 +285,17 @@ impl<'s> Locked<'s> {
         let run = (table.buckets() / parts / PART_RUNS).max(1);
         let runs = (part * run..table.buckets()).step_by(parts * run).map(|start| start..start + run);
         runs.clone().for_each(|run| table.prefetch_buckets(run));
-        let (mut used, mut count) = (SmallVec::<[u32; 256]>::from_elem(0, table.buckets() / parts + 1), 0);
-        for index in runs.flatten() {
-            // Half of the buckets are empty, so a branch here could not be foreseen.
-            used[count] = index as u32;
-            count += usize::from(table.is_used(index));
+        let mut runs = runs.flatten().peekable();
+        while runs.peek().is_some() {
+            let (mut used, mut count) = ([0; PART_BUCKETS], 0);
+            runs.by_ref().take(PART_BUCKETS).for_each(|index| {
+                // Half of the buckets are empty, so a branch here could not be foreseen.
+                used[count % PART_BUCKETS] = index;
+                count += usize::from(table.is_used(index));
+            });
+            let buckets: ArrayVec<_, PART_BUCKETS> = used[..count].iter().filter_map(|&at| table.bucket(at)).collect();
+            visit_buckets(table, &annex.extents, &buckets, |item, bucket| Some(visit(item, bucket)));
         }
-        let buckets: SmallVec<[Bucket; 256]> =
-            used[..count].iter().filter_map(|&at| table.bucket(at as usize)).collect();
-        visit_buckets(table, &annex.extents, &buckets, |item, bucket| Some(visit(item, bucket)));
     }
 
     #[inline(always)]

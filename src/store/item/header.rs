@@ -43,6 +43,7 @@ pub struct Bits {
 }
 
 impl Bits {
+    #[inline(always)]
     pub const fn max(self) -> u64 {
         (1 << self.width) - 1
     }

@@ -170,6 +170,7 @@ impl<'a> Item<'a> {
     }
 
     /// The memory that the item takes, short of the slack in its blocks.
+    #[inline(always)]
     pub fn memory_bytes(&self) -> usize {
         let outside = |extent| self.extents[extent].memory_bytes();
         self.bytes.len() + self.extent().map_or(0, outside) + self.key_extent().map_or(0, outside)
