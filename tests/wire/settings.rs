@@ -21,6 +21,7 @@ fn a_flag_and_config_set_reach_the_same_setting() {
     // The name, a flag and what it gives, and then a word for CONFIG SET and what that gives.
     let cases = [
         ("maxclients", "-c50", "50", "60", "60"),
+        ("maxmemory-policy", "--maxmemory-policy=volatile-lfu", "volatile-lfu", "noeviction", "noeviction"),
         ("maxmemory", "-m32", "33554432", "48mb", "50331648"),
         ("maxmemory-clients", "--connection-memory=9", "9437184", "20M", "20000000"),
         ("timeout", "-oidle_timeout=700", "700", "0", "0"),
