@@ -51,7 +51,7 @@ impl Bench<'_> {
             Method::Stages(stages, figures) => {
                 (stages.iter().map(|stage| self.stage(stage)).collect::<Result<_>>()?, figures.to_vec())
             }
-            Method::Speed | Method::SpeedAfresh => {
+            Method::Speed | Method::SpeedAfresh | Method::FanOut(_) => {
                 (vec![scenario.timed_load()?], vec![(Figure::Throughput, scenario.target)])
             }
             Method::Latency | Method::LatencyAtHalfLoad => {
@@ -178,6 +178,15 @@ impl Bench<'_> {
     ) -> Result<Vec<Reading>> {
         let afresh = matches!(scenario.method, Method::SpeedAfresh);
         let driving = self.driving(scenario.setup);
+        if let Method::FanOut(fan_out) = scenario.method {
+            let duration = self.options.round_seconds;
+            return self.stocked(scenario, entrant)?.awake(|server| {
+                if round == 0 {
+                    fan_out.measure(server, driving, WARM_UP)?;
+                }
+                Ok(vec![fan_out.measure(server, driving, duration)?])
+            });
+        }
         let load = Load { protocol: entrant.protocol, seed: seed(round, entrant.protocol), ..load.clone() };
         let plan = Plan::new(&load)?;
         if afresh {

@@ -1,6 +1,7 @@
 //! `compare`: starts ostia and its peers, pins them away from the generator, and gives them the
 //! same loads in interleaved rounds.
 
+mod fan_out;
 mod measure;
 mod render;
 mod results;

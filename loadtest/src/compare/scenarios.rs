@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 
+use super::fan_out::FanOut;
 use super::results::Figure::{self, *};
 use super::results::Target::{self, *};
 use super::scaling::scenarios as scaling;
@@ -34,6 +35,8 @@ pub enum Method {
     Latency,
     /// The same in an open loop, at half the rate that memcached can reach.
     LatencyAtHalfLoad,
+    /// Interleaved rounds of publishing, in place of the load.
+    FanOut(FanOut),
     /// Loads that are sent once, in order, to a new server, and the figures that follow.
     Stages(&'static [&'static str], &'static [(Figure, Target)]),
 }
@@ -108,6 +111,12 @@ const fn family(name: &'static str, data: &'static str, load: &'static str) -> S
 
 const fn sets(name: &'static str, data: &'static str, load: &'static str, ratio: f64) -> Scenario {
     only(&[Resp], speed("sets", name, data, load, ratio))
+}
+
+const fn fan_out(name: &'static str, publishers: usize, depth: usize, subscribers: usize, ratio: f64) -> Scenario {
+    let (method, against) =
+        (Method::FanOut(FanOut { publishers, depth, subscribers }), Against::Peers(&[Program::Valkey, Program::Redis]));
+    Scenario { method, against, protocols: &[Resp], ..speed("pubsub", name, "--key-maximum 1", "", ratio) }
 }
 
 const fn set_memory(
@@ -318,6 +327,11 @@ pub const SCENARIOS: &[Scenario] = &[
     capacity("misses-8-loops", 8, MIXED_ZIPF, &[(MissShare, RatioAtMost(1.02))]),
     capacity("misses-64-loops", 64, MIXED_ZIPF, &[(MissShare, RatioAtMost(1.02))]),
 
+    fan_out("publish-100", 1, 16, 100, 1.5),
+    fan_out("publish-100-from-8", 8, 16, 100, 1.5),
+    fan_out("publish-100-singly", 1, 1, 100, 1.0),
+    fan_out("publish-1", 50, 16, 1, 1.0),
+
     wide("all-misses", STANDARD, "--pipeline 16 --ratio 0:1 --key-minimum 2000001 --key-maximum 3000000"),
     wide("hot-key", STANDARD, "--pipeline 16 --key-maximum 1"),
     wide("zipf-keys", STANDARD, "--pipeline 16 --key-pattern zipf"),
@@ -381,6 +395,7 @@ impl Scenario {
     pub fn description(&self) -> String {
         match self.method {
             Method::Stages(stages, _) => stages.join("; "),
+            Method::FanOut(fan_out) => fan_out.to_string(),
             _ => format!("{} {}", self.data, self.load).trim().to_owned(),
         }
     }
