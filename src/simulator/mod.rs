@@ -4,6 +4,7 @@
 //! its `client`s talk to real sessions through `server`, the only file that knows the server's code. The `checker`
 //! then looks for an order of the `history` that the `model` agrees with.
 
+mod caches;
 mod checker;
 mod client;
 mod frontier;

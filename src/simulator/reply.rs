@@ -102,12 +102,13 @@ impl Reader<'_> {
         let line = self.line()?;
         let integer = |digits: &str| number::<i64>(digits.as_bytes()).expect("an integer");
         Some(match line.split_at(1) {
-            ("$" | "*", "-1") => Reply::Nil,
+            ("$" | "*", "-1") | ("_", "") => Reply::Nil,
             ("+", text) => Reply::line(text),
             ("-", text) => Reply::error(text),
             (":", digits) => Reply::Int(integer(digits)),
             ("$", len) => self.data(len)?,
-            ("*", len) => Reply::Array((0..integer(len)).map(|_| self.resp()).collect::<Option<_>>()?),
+            ("*" | ">", len) => Reply::Array((0..integer(len)).map(|_| self.resp()).collect::<Option<_>>()?),
+            ("%", len) => Reply::Array((0..2 * integer(len)).map(|_| self.resp()).collect::<Option<_>>()?),
             _ => panic!("{line:?} is not RESP"),
         })
     }

@@ -90,6 +90,10 @@ impl Server {
         Memory { used, limit, is_shrinking: granted > limit }
     }
 
+    pub fn evictions(&self) -> usize {
+        self.instance.store.usage(self.instance.clock.now()).tally.evicted as usize
+    }
+
     pub fn event_loop(&self, number: usize) -> Loop<'_> {
         Loop { server: self, number, cx: Context::new(&self.instance, number), is_parked: Vec::new() }
     }
@@ -101,7 +105,13 @@ impl<'s> Loop<'s> {
     }
 
     pub fn connect(&mut self) -> Connection {
-        let client = Arc::new(Client { slot: self.is_parked.len() as u32, fd: -1, ..Client::default() });
+        let (slot, loops) = (self.is_parked.len(), self.server.scenario.loops);
+        let client = Arc::new(Client {
+            id: (slot * loops + self.number + 1) as u64,
+            slot: slot as u32,
+            fd: -1,
+            ..Client::default()
+        });
         self.is_parked.push(false);
         self.server.instance.loops[self.number].clients.add(Arc::clone(&client));
         Connection(Session::new(Speaks::Any, client))
@@ -117,6 +127,12 @@ impl<'s> Loop<'s> {
             if let Message::Wake(connection) = message {
                 self.is_parked[connection.slot] = false;
             }
+        }
+        self.cx.collect_post();
+        while session.client.has_pushes() {
+            let mut pushes = Replies::default();
+            session.push(false, &mut self.cx, &mut pushes);
+            output.extend_from_slice(&pushes);
         }
         let slot = session.client.connection().slot;
         if self.is_parked[slot] {
