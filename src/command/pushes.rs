@@ -275,6 +275,7 @@ impl Context<'_> {
         if client.has_pushes() {
             let receiver = self.receiver(client);
             receiver.queue.write(usize::MAX, reception, false, out);
+            receiver.queue.parcels_ahead = None;
             receiver.account();
         }
     }

@@ -104,6 +104,28 @@ pub static SETTINGS: &[Setting] = &[
         write: set_max_connections,
     },
     Setting {
+        name: "notify-keyspace-events",
+        values: Values::EventClasses,
+        flag: Some(Flag {
+            short: None,
+            long: "notify-keyspace-events",
+            variable: "OSTIA_NOTIFY_KEYSPACE_EVENTS",
+            value_name: "CLASSES",
+            default: None,
+            heading: "Monitoring",
+            help: "Key events to publish, in Redis's letters, such as Ex",
+        }),
+        configure: |config, classes| config.key_events = classes as u16,
+        read: |instance| instance.key_events.classes().0.into(),
+        write: |instance, classes| {
+            if !instance.config.allow_dumps && classes as u16 & !instance.config.key_events != 0 {
+                return Err("-X forbids events beyond those of --notify-keyspace-events, as they name keys".into());
+            }
+            instance.key_events.set_classes(EventClasses(classes as u16), &instance.store);
+            Ok(())
+        },
+    },
+    Setting {
         name: EVICTION_POLICY,
         values: Values::Names(&EVICTION_POLICIES),
         flag: Some(Flag {
@@ -273,25 +295,6 @@ pub static SETTINGS: &[Setting] = &[
         read: |instance| instance.insight.latency.threshold_ms() as i64,
         write: |instance, ms| {
             instance.insight.latency.set_threshold_ms(ms as u64);
-            Ok(())
-        },
-    },
-    Setting {
-        name: "notify-keyspace-events",
-        values: Values::EventClasses,
-        flag: Some(Flag {
-            short: None,
-            long: "notify-keyspace-events",
-            variable: "OSTIA_NOTIFY_KEYSPACE_EVENTS",
-            value_name: "CLASSES",
-            default: None,
-            heading: "Monitoring",
-            help: "Key events to publish, in Redis's letters, such as Ex",
-        }),
-        configure: |config, classes| config.key_events = classes as u16,
-        read: |instance| instance.key_events.classes().0.into(),
-        write: |instance, classes| {
-            instance.key_events.set_classes(EventClasses(classes as u16), &instance.store);
             Ok(())
         },
     },

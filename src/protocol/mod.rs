@@ -95,6 +95,20 @@ impl Session {
         cx.write_pushes(&self.client, reception, has_requests, out)
     }
 
+    /// Whether another loop may have run its blocked request. That reply goes before the pushes that the request caused.
+    pub fn may_have_answer(&self, cx: &Context) -> bool {
+        self.continuation.is_some() && self.client.is_blocked() && !cx.is_within_push(&self.client)
+    }
+
+    /// As [`Self::serve`], but writes the pushes if the request goes on waiting.
+    pub fn answer_or_push(&mut self, input: &[u8], cx: &mut Context, out: &mut Replies) -> Progress {
+        let progress = self.serve(input, cx, out);
+        if progress.status == Status::Parked {
+            self.push(false, cx, out);
+        }
+        progress
+    }
+
     /// How much of the input a pause lets through. With `None` the first request is held, and is woken at the end.
     /// Logging in is never held.
     #[cold]

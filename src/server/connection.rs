@@ -197,8 +197,11 @@ impl Connection {
     #[inline]
     pub fn execute(&mut self, cx: &mut Context, buffers: &mut Buffers, now_ms: u64) {
         self.reply(buffers, |connection, out| {
-            if connection.has_pushes() && !connection.session.push(connection.status == Status::Busy, cx, out) {
-                return None;
+            if connection.has_pushes() {
+                if connection.farewell.is_none() && connection.session.may_have_answer(cx) {
+                    return Some(connection.session.answer_or_push(&connection.input[connection.consumed..], cx, out));
+                }
+                connection.session.push(connection.status == Status::Busy, cx, out).then_some(())?;
             }
             connection.session.client.last_active_ms.store(now_ms, Relaxed);
             if connection.farewell.is_none() {

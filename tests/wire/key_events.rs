@@ -105,3 +105,14 @@ fn the_flag_and_the_setting_choose_the_classes_and_the_channels() {
     client.run("LPUSH l x");
     assert_quiet(&mut listener);
 }
+
+#[test]
+fn where_keys_may_not_be_listed_no_client_can_have_their_names_sent() {
+    let program = Program::start(&mut ostia(&["-X", "--notify-keyspace-events", "Ex"]));
+    let mut client = program.connect();
+    assert_refused(client.run("CONFIG SET notify-keyspace-events EA"), "ERR CONFIG SET failed");
+    assert_refused(client.run("CLIENT TRACKING ON BCAST"), "ERR this command is turned off");
+    for line in ["CONFIG SET notify-keyspace-events E", "CONFIG SET notify-keyspace-events xE", "CLIENT TRACKING ON"] {
+        assert_eq!(client.run(line), Resp::ok(), "{line}");
+    }
+}

@@ -21,6 +21,7 @@ fn a_flag_and_config_set_reach_the_same_setting() {
     // The name, a flag and what it gives, and then a word for CONFIG SET and what that gives.
     let cases = [
         ("maxclients", "-c50", "50", "60", "60"),
+        ("notify-keyspace-events", "--notify-keyspace-events=Ex", "xE", "KA", "AK"),
         ("maxmemory-policy", "--maxmemory-policy=volatile-lfu", "volatile-lfu", "noeviction", "noeviction"),
         ("maxmemory", "-m32", "33554432", "48mb", "50331648"),
         ("maxmemory-clients", "--connection-memory=9", "9437184", "20M", "20000000"),
@@ -31,7 +32,6 @@ fn a_flag_and_config_set_reach_the_same_setting() {
         ("slowlog-log-slower-than", "--slowlog-log-slower-than -1", "-1", "0", "0"),
         ("slowlog-max-len", "--slowlog-max-len=3", "3", "10000", "10000"),
         ("latency-monitor-threshold", "--latency-monitor-threshold=0", "0", "7", "7"),
-        ("notify-keyspace-events", "--notify-keyspace-events=Ex", "xE", "KA", "AK"),
         ("tracking-table-max-keys", "--tracking-table-max-keys=0", "0", "9", "9"),
         ("loglevel", "-v", "verbose", "NOTICE", "notice"),
     ];

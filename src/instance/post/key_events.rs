@@ -164,7 +164,11 @@ impl KeyEvents {
     fn publish_step(&self, notices: &[Notice], commit: &mut Commit) {
         let Notice { key, label, .. } = notices[0];
         let has = |cause| notices.iter().any(|notice| notice.cause == cause);
-        let publish_if = |is_so: bool, event| is_so.then(|| self.publish(event, &key)).unwrap_or(());
+        let publish_if = |is_so: bool, event| {
+            if is_so {
+                self.publish(event, &key);
+            }
+        };
         let (named, last) = (EVENTS[usize::from(label.name)].0, notices[notices.len() - 1].cause);
         let (is_written, is_deleted) = (has(Cause::Created) || has(Cause::Written), last == Cause::Deleted);
         publish_if(has(Cause::Expired), Event::Expired);

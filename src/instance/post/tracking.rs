@@ -20,6 +20,8 @@ use crate::store::{Cause, Commit, Key, Listener, Notice, Store};
 
 /// A prefix's places in the registry and in its tracker's options, besides its bytes in each.
 const PREFIX_BYTES: usize = 192;
+/// A tracker and its client's record.
+const TRACKER_BYTES: usize = 512;
 /// A read that finds the table full frees more than it takes, so the table follows a limit that falls.
 const EVICTIONS_PER_READ: usize = 2;
 const EVICTIONS_PER_STEP: usize = 64;
@@ -63,6 +65,8 @@ pub struct Tracker {
     owner: Recipient,
     is_on: AtomicBool,
     options: Mutex<TrackingOptions>,
+    /// Once it is off, only the table keeps it, and answers for its memory.
+    remains: OnceLock<Charge>,
 }
 
 impl Tracker {
@@ -102,16 +106,19 @@ impl Drop for Enrolment {
         // The table may keep the tracker for a long time, so it is left with little.
         let (mode, prefixes) = (TrackingMode::Default, Vec::new());
         self.tracker.is_on.store(false, Relaxed);
+        self.tracker.remains.get_or_init(|| self.tracking.post.tracked_keys.charge(TRACKER_BYTES));
         self.set_options(TrackingOptions { mode, redirect: None, no_loop: false, prefixes });
         self.tracking.write().trackers.remove(&Arc::as_ptr(&self.tracker).addr());
     }
 }
 
+type TrackersByPrefix = HashMap<Arc<[u8]>, Vec<Arc<Tracker>>>;
+
 struct Registry {
     /// By address.
     trackers: HashMap<usize, Arc<Tracker>>,
     /// By length, so that a key is looked up once for each length that is in use.
-    prefixes: BTreeMap<usize, HashMap<Arc<[u8]>, Vec<Arc<Tracker>>>>,
+    prefixes: BTreeMap<usize, TrackersByPrefix>,
     charge: Charge,
     is_listening: bool,
     /// Every worker of the store knows that it is.
@@ -188,7 +195,7 @@ impl Tracking {
     /// The tracker may miss changes until [`Self::is_heard_by_all`].
     pub fn enrol(self: &Arc<Self>, owner: Recipient, options: TrackingOptions, store: &Store) -> Enrolment {
         let bare = TrackingOptions { prefixes: Vec::new(), ..options.clone() };
-        let tracker = Arc::new(Tracker { owner, is_on: true.into(), options: bare.into() });
+        let tracker = Arc::new(Tracker { owner, is_on: true.into(), options: bare.into(), remains: OnceLock::new() });
         let was_listening = {
             let mut registry = self.write();
             registry.trackers.insert(Arc::as_ptr(&tracker).addr(), Arc::clone(&tracker));

@@ -52,9 +52,9 @@ impl Worker<'_> {
     }
 
     /// Has `effect` run if the running transaction commits: after the listeners, and while its keys are still locked.
+    /// Outside a transaction it runs now.
     pub fn before_unlocking(&mut self, effect: impl FnOnce() + Send + 'static) {
-        assert!(self.local.is_undoable(), "only a transaction has to put its effects off");
-        self.effects.push(Box::new(effect));
+        if self.local.is_undoable() { self.effects.push(Box::new(effect)) } else { effect() }
     }
 
     #[inline]

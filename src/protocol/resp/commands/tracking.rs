@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::pubsub::NO_ROOM_TO_SUBSCRIBE;
+use super::scan::permit_listing;
 use crate::command::tracking;
 use crate::instance::post::TrackingMode::{Broadcast, Default, OptIn, OptOut};
 use crate::instance::post::{Recipient, TrackingOptions};
@@ -88,6 +89,10 @@ fn options(call: &Call, asked: Asked) -> Outcome<TrackingOptions> {
         return Err("ERR You can't switch OPTIN/OPTOUT mode before disabling tracking for this client, and then \
             re-enabling it with a different mode."
             .into());
+    }
+    if is_broadcast {
+        // It would name every key that is written.
+        permit_listing(call)?;
     }
     if prefixes.iter().any(|prefix| prefix.len() > MAX_KEY_BYTES) {
         return Err(KEY_TOO_LONG);
