@@ -252,7 +252,7 @@ function redis.sha1hex(...)
     return (native.sha1hex(is_text(...) and ... or ""))
 end
 
--- There is no replica or append-only file for it to keep writes from.
+-- A replica is an exact copy, so it gets every write whatever a script asks.
 function redis.set_repl(...)
     if select("#", ...) ~= 1 then fail("redis.set_repl() requires one argument.") end
     local targets = tonumber((...)) or 0

@@ -198,6 +198,17 @@ def test_a_shebang_means_the_same(pair, shebang):
             pair.agree(*words)
 
 
+def test_flags_mean_the_same_on_a_replica(start, pair):
+    primaries = [programs.ostia(), programs.redis("--repl-diskless-sync-delay", 0)]
+    for replica, primary in zip([pair.ours, pair.theirs], primaries, strict=True):
+        replica.ask("REPLICAOF", programs.HOST, start(primary).port)
+        programs.wait_for(lambda peer=replica: b"link_status:up" in peer.ask("INFO")[1])
+    for shebang in SHEBANGS:
+        for body in [READ, WRITE]:
+            pair.agree("EVAL", shebang + body, 1, "n")
+            pair.agree("EVAL_RO", shebang + body, 1, "n")
+
+
 def test_flags_mean_the_same_on_a_clusters_node(start):
     def lone_node(port):
         return [os.environ["OSTIA_BIN"], "-p", port, "--cluster-nodes", f"{programs.HOST}:{port}"]

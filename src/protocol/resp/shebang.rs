@@ -9,8 +9,6 @@ pub struct Flags {
     pub no_writes: bool,
     /// It starts even when the cache is refusing writes.
     pub allow_oom: bool,
-    /// It runs on a replica that has lost its primary and is not serving stale data.
-    pub allow_stale: bool,
     pub no_cluster: bool,
     pub allow_cross_slot_keys: bool,
 }
@@ -38,7 +36,8 @@ fn parse(source: &[u8]) -> Outcome<Flags> {
             *match name {
                 b"no-writes" => &mut flags.no_writes,
                 b"allow-oom" => &mut flags.allow_oom,
-                b"allow-stale" => &mut flags.allow_stale,
+                // A replica goes on serving reads when it has lost its primary, so there is nothing to allow.
+                b"allow-stale" => continue,
                 b"no-cluster" => &mut flags.no_cluster,
                 b"allow-cross-slot-keys" => &mut flags.allow_cross_slot_keys,
                 _ => return Err(format!("ERR Unexpected flag in script shebang: {}", quoted(name)).into()),

@@ -80,11 +80,11 @@ fn admit(flags: Flags, read_only: bool, cx: &mut Context) -> Outcome {
     if flags.no_writes {
         return Ok(());
     }
-    if read_only {
-        return Err("ERR Can not execute a script with write flag using *_ro command.".into());
-    }
     if cx.access != Access::Open {
         return Err(super::replication::READ_ONLY);
+    }
+    if read_only {
+        return Err("ERR Can not execute a script with write flag using *_ro command.".into());
     }
     if !flags.allow_oom {
         cx.require_room()?;
