@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::{Context, Refusal};
-use crate::instance::Client;
 use crate::instance::post::{Subscription, TopicKind};
+use crate::instance::replication::{PUBLISHED, publication};
+use crate::instance::{Client, Instance};
 
 /// What a transaction keeps for a message besides its bytes.
 const DEFERRED_MESSAGE_BYTES: usize = 128;
@@ -127,24 +128,29 @@ pub fn must_wait_to_publish(cx: &Context) -> bool {
     !cx.is_in_scope() && cx.instance.post.holds_back(|| cx.wake_handle())
 }
 
-/// Returns how many subscriptions get the message.
+/// Returns how many subscriptions get the message here. Those of replicas get it too.
 ///
 /// A transaction publishes when it commits, before its keys are unlocked. So the messages of two that share a key come
 /// in the order in which they ran. It is refused if it has more to publish than there is memory for.
 pub fn publish(cx: &mut Context, kind: TopicKind, channel: &[u8], message: &[u8]) -> Result<usize, Refusal> {
-    let post = &cx.instance.post;
+    let (Instance { post, replication, store, .. }, is_sharded) = (cx.instance, kind == TopicKind::ShardChannel);
     if !cx.is_in_scope() {
+        if store.feed().is_open() {
+            replication.tell_replicas(store, PUBLISHED, &publication(is_sharded, channel, message));
+        }
         return Ok(post.publish(kind, channel, message));
     }
     let charge = post.letters.charge(channel.len() + message.len() + DEFERRED_MESSAGE_BYTES);
     if cx.defer_bytes(charge.bytes()) > post.letter_limit() {
         return Err(Refusal::NoRoom);
     }
-    let (count, post) = (post.count_receivers(kind, channel), Arc::clone(post));
+    let (count, post, feed) = (post.count_receivers(kind, channel), Arc::clone(post), cx.worker.feed_of_effects());
     let (bytes, channel_len) = ([channel, message].concat(), channel.len());
     cx.worker.before_unlocking(move || {
         drop(charge);
-        post.publish(kind, &bytes[..channel_len], &bytes[channel_len..]);
+        let (channel, message) = bytes.split_at(channel_len);
+        feed.into_iter().for_each(|feed| feed.append(PUBLISHED, &publication(is_sharded, channel, message)));
+        post.publish(kind, channel, message);
     });
     Ok(count)
 }

@@ -29,6 +29,13 @@ pub const VERSION: u64 = 1;
 /// The kinds of message that commands put in the feed, beside effects.
 pub const SCRIPT_LOADED: u8 = 1;
 pub const SCRIPTS_FLUSHED: u8 = 2;
+/// Whether the channel is sharded (1 byte), the length of its name (4), its name, and the message.
+pub const PUBLISHED: u8 = 3;
+
+/// The body of a [`PUBLISHED`].
+pub fn publication(is_sharded: bool, channel: &[u8], message: &[u8]) -> Vec<u8> {
+    [&[is_sharded.into()], &(channel.len() as u32).to_le_bytes()[..], channel, message].concat()
+}
 
 /// What a blocked request is told when its server becomes a replica.
 pub const DEMOTED: &str =

@@ -12,6 +12,7 @@ use super::message::{Message, decode_effect, measure};
 use super::role;
 use crate::clock::Deadline;
 use crate::instance::Instance;
+use crate::instance::post::TopicKind;
 use crate::instance::replication::{Access, Replica};
 use crate::script::Sha;
 use crate::snapshot::record::{Reader, Record};
@@ -122,6 +123,11 @@ impl<'s> Applier<'s> {
                     Stage::Copying { .. } | Stage::Following,
                 ) => {
                     self.edit_scripts(message);
+                    self.instance.store.feed().append(kind, body);
+                }
+                (Message::Published { is_sharded, channel, message }, Stage::Copying { .. } | Stage::Following) => {
+                    let topic = if is_sharded { TopicKind::ShardChannel } else { TopicKind::Channel };
+                    self.instance.post.publish(topic, channel, message);
                     self.instance.store.feed().append(kind, body);
                 }
                 (message, _) => self.control(message)?,

@@ -4,7 +4,7 @@
 //! one replica, and come only between those. Numbers are little-endian.
 
 use crate::clock::Now;
-use crate::instance::replication::{SCRIPT_LOADED, SCRIPTS_FLUSHED};
+use crate::instance::replication::{PUBLISHED, SCRIPT_LOADED, SCRIPTS_FLUSHED, publication};
 use crate::snapshot::record::{self, Reader, Record, put_len};
 use crate::store::{
     Attributes, Cause, DATABASES, EFFECTS, Edit, Effect, Item, MAX_KEY_BYTES, MESSAGE_HEADER_BYTES, Position,
@@ -29,6 +29,11 @@ pub enum Message<'a> {
     Effects(&'a [u8]),
     ScriptLoaded(&'a [u8]),
     ScriptsFlushed,
+    Published {
+        is_sharded: bool,
+        channel: &'a [u8],
+        message: &'a [u8],
+    },
 
     /// A copy of the store as of this position begins. The feed goes on from there at once, and an item's record
     /// comes before any effect on it.
@@ -89,6 +94,9 @@ impl<'a> Message<'a> {
             Self::Effects(bytes) => (EFFECTS, &[bytes]),
             Self::ScriptLoaded(source) => (SCRIPT_LOADED, &[source]),
             Self::ScriptsFlushed => (SCRIPTS_FLUSHED, &[]),
+            Self::Published { is_sharded, channel, message } => {
+                (PUBLISHED, &[&publication(is_sharded, channel, message)])
+            }
             Self::Copy { position: Position { history, offset }, flush_unix_ms, has_losses } => {
                 (COPY, &[&history.to_le_bytes(), &offset.to_le_bytes(), &time(flush_unix_ms), &[has_losses.into()]])
             }
@@ -113,6 +121,11 @@ impl<'a> Message<'a> {
             EFFECTS => Self::Effects(body),
             SCRIPT_LOADED => Self::ScriptLoaded(body),
             SCRIPTS_FLUSHED => Self::ScriptsFlushed,
+            PUBLISHED => {
+                let (is_sharded, len) = (read_u8(reader)? != 0, read_u32(reader)?);
+                let (channel, message) = reader.0.split_at_checked(len as usize)?;
+                Self::Published { is_sharded, channel, message }
+            }
             COPY => Self::Copy {
                 position: Position { history: history(reader)?, offset: count(reader)? },
                 flush_unix_ms: read_time(reader)?,

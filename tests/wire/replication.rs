@@ -436,3 +436,23 @@ fn a_successor_takes_over_through_a_socket_pair_with_no_gap_in_cas_values() {
     assert_eq!((contents(&new).key_count(), contents(&old).difference(&contents(&new))), (2000, None));
     assert_eq!(to.store.next_cas(), from.store.next_cas());
 }
+
+#[test]
+fn a_replicas_clients_get_its_primarys_messages_invalidations_and_key_events() {
+    let ((primary, replica), last) = (pair(), TestServer::start());
+    follow(&last, &replica);
+    let (mut writer, mut reader) = (primary.connect(), last.connect());
+    let setup = ["HELLO 3", "CONFIG SET notify-keyspace-events Ex", "CLIENT TRACKING ON", "GET k", "SSUBSCRIBE c"];
+    setup.into_iter().chain(["SUBSCRIBE c", "SUBSCRIBE __keyevent@0__:expired"]).for_each(|line| _ = reader.run(line));
+    // A replica's own message is no part of its primary's stream.
+    assert_eq!(replica.connect().run("PUBLISH c local"), Resp::Int(0));
+    assert_eq!(writer.run("SPUBLISH c first"), Resp::Int(0));
+    writer.transaction(&["PUBLISH c second", "SET k v"]);
+    assert_eq!(reader.resp(), Resp::bulks(&["smessage", "c", "first"]));
+    assert_eq!(reader.resp(), Resp::Array(vec![Resp::bulk("invalidate"), Resp::bulks(&["k"])]));
+    assert_eq!(reader.resp(), Resp::bulks(&["message", "c", "second"]));
+    writer.run("PEXPIRE k 1");
+    assert_eq!(reader.resp(), Resp::bulks(&["message", "__keyevent@0__:expired", "k"]));
+    confirm(&mut writer);
+    eventually(|| reader.info("master_repl_offset") == writer.info("master_repl_offset"));
+}

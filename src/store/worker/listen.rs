@@ -1,8 +1,11 @@
 //! A worker's side of the store's listeners: labelling its changes, and showing them while their keys are locked.
 
+use std::sync::Arc;
+
 use super::Worker;
 use super::held::Held;
 use crate::store::change::Cause;
+use crate::store::feed::Feed;
 use crate::store::index::{Index, Locked};
 use crate::store::item::Item;
 use crate::store::key::Key;
@@ -49,6 +52,11 @@ impl Worker<'_> {
         if self.has_listeners() {
             self.local.notes.add(*key, Cause::Written);
         }
+    }
+
+    /// The feed, if the running scope's effects go there.
+    pub fn feed_of_effects(&self) -> Option<Arc<Feed>> {
+        self.local.recorder.as_ref().map(|_| Arc::clone(&self.local.shared.feed))
     }
 
     /// Has `effect` run if the running transaction commits: after the listeners, and while its keys are still locked.
