@@ -245,11 +245,10 @@ impl<'a> Entry<'a> {
         }
     }
 
+    /// Shrinking counts against it, since a collection that moves its elements about has written nothing.
     #[inline(always)]
     pub(super) fn count_growth(&mut self, old_len: usize, len: usize) {
-        if len > old_len {
-            self.local.evictor.count_written((len - old_len) as isize);
-        }
+        self.local.evictor.count_written(len as isize - old_len as isize);
     }
 
     // Fields.
@@ -505,6 +504,7 @@ impl<'a> Entry<'a> {
     }
 
     pub(in crate::store) fn free_block(&mut self, block: u32) {
+        self.count_growth(self.item().block(block).len(), 0);
         let (extent, allocator) = self.blocks();
         extent.free_block(block, allocator);
     }

@@ -1,16 +1,21 @@
 //! A table of items with their extents, and keeping that table the right size.
 
+use arrayvec::ArrayVec;
 use smallvec::SmallVec;
 
 use crate::store::item::{Extents, Header, Item};
 use crate::store::key::{Hasher, KeyId};
 use crate::store::memory::{Allocator, Purpose};
-use crate::sys::prefetch::Span;
+use crate::sys::prefetch::{Span, prefetch};
 use crate::sys::slot::Slot;
 use crate::sys::table::{Bucket, MIN_BUCKETS, Table};
 
 /// How many items are on their way from memory while one is looked at.
 const ITEMS_AHEAD: usize = 16;
+
+/// How many runs of buckets are read together, and the most buckets in those.
+const PART_RUNS: usize = 4;
+const PART_BUCKETS: usize = PART_RUNS * u32::BITS as usize;
 
 /// What a shard held when it was flushed.
 pub struct Contents {
@@ -46,24 +51,47 @@ pub(super) fn visit_items(table: &mut Table, extents: &Extents, mut visit: impl 
     let mut buckets = SmallVec::<[Bucket; 1024]>::new();
     table.prefetch();
     buckets.extend(table.used_buckets().filter_map(|index| table.bucket(index)));
-    visit_buckets(table, extents, &buckets, |item, _| visit(item))
-}
-
-/// As [`visit_items`], for some of them.
-#[inline(always)]
-pub(super) fn visit_buckets(
-    table: &mut Table,
-    extents: &Extents,
-    buckets: &[Bucket],
-    mut visit: impl FnMut(Item, Bucket) -> Option<Header>,
-) -> bool {
     buckets.iter().take(ITEMS_AHEAD).for_each(|bucket| bucket.span().prefetch_head());
     buckets.iter().enumerate().all(|(at, &bucket)| {
         buckets.get(at + ITEMS_AHEAD).into_iter().for_each(|ahead| ahead.span().prefetch_head());
         let mut slot = table.at(bucket);
         let old = Header::read(&slot);
-        visit(Item::new(&slot, extents), bucket).map(|new| (new != old).then(|| new.write(&mut slot))).is_some()
+        visit(Item::new(&slot, extents)).map(|new| (new != old).then(|| new.write(&mut slot))).is_some()
     })
+}
+
+/// Shows the items in one of so many `parts` of the table, and gives each the header that `visit` returns.
+#[inline(always)]
+pub(super) fn visit_part(
+    table: &mut Table,
+    extents: &Extents,
+    (part, parts): (usize, usize),
+    mut visit: impl FnMut(Item, Bucket) -> Header,
+) {
+    // A part is a few runs of buckets. One run would be crowded before its turn, and single buckets would take
+    // every line of the table.
+    let run = (table.buckets() / parts / PART_RUNS).clamp(1, PART_BUCKETS / PART_RUNS);
+    for first in (part * run..table.buckets()).step_by(PART_RUNS * parts * run) {
+        let runs = (first..table.buckets()).step_by(parts * run).take(PART_RUNS).map(|start| start..start + run);
+        runs.clone().for_each(|run| table.prefetch_buckets(run));
+        let mut buckets = ArrayVec::<Bucket, PART_BUCKETS>::new();
+        for run in runs {
+            // Half of the buckets are empty, so a branch for each could not be foreseen.
+            let mut used = run.clone().rev().fold(0_u32, |used, index| used << 1 | u32::from(table.is_used(index)));
+            while used != 0 {
+                buckets.extend(table.bucket(run.start + used.trailing_zeros() as usize));
+                used &= used - 1;
+            }
+        }
+        buckets.iter().for_each(|bucket| prefetch(std::ptr::without_provenance(bucket.span().address)));
+        for bucket in buckets {
+            let mut slot = table.at(bucket);
+            let new = visit(Item::new(&slot, extents), bucket);
+            if new != Header::read(&slot) {
+                new.write(&mut slot);
+            }
+        }
+    }
 }
 
 /// The size of table that leaves `len` entries room to come and go.

@@ -7,10 +7,8 @@ use std::ops::{Deref, DerefMut};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use arrayvec::ArrayVec;
-
 use super::contents::{
-    Contents, buckets_for, drain_with_ids, free_table, is_sparse, new_table, visit_buckets, visit_items,
+    Contents, buckets_for, drain_with_ids, free_table, is_sparse, new_table, visit_items, visit_part,
 };
 use crate::clock::Deadline;
 use crate::store::cas::CasCounter;
@@ -27,9 +25,6 @@ use crate::sys::table::{Bucket, Occupied, Probe, Table, TableHint};
 /// A shard with more keys than this wants its database to have more shards. It is just short of filling a table.
 const CROWDED_KEYS: usize = 880;
 const CROWDED_BUCKETS: usize = 1024;
-const PART_RUNS: usize = 4;
-/// How many buckets of a part are read together, which is all of them unless a shard cannot split.
-const PART_BUCKETS: usize = 128;
 /// How many CAS values a shard takes from the shared counter at a time. A key's values must rise, so they cannot be
 /// leased by loop.
 const CAS_LEASE: u8 = 64;
@@ -276,26 +271,11 @@ impl<'s> Locked<'s> {
         visit_items(&mut state.table, &state.annex.extents, visit)
     }
 
-    /// Shows the items in one of so many `parts` of the table, and gives each the header that `visit` returns.
+    /// See [`visit_part`].
     #[inline(always)]
-    pub fn visit_part(&mut self, part: usize, parts: usize, mut visit: impl FnMut(Item, Bucket) -> Header) {
-        let State { table, annex, .. } = &mut *self.state;
-        // A part is a few runs of buckets. One run would be crowded before its turn, and single buckets would take
-        // every line of the table.
-        let run = (table.buckets() / parts / PART_RUNS).max(1);
-        let runs = (part * run..table.buckets()).step_by(parts * run).map(|start| start..start + run);
-        runs.clone().for_each(|run| table.prefetch_buckets(run));
-        let mut runs = runs.flatten().peekable();
-        while runs.peek().is_some() {
-            let (mut used, mut count) = ([0; PART_BUCKETS], 0);
-            runs.by_ref().take(PART_BUCKETS).for_each(|index| {
-                // Half of the buckets are empty, so a branch here could not be foreseen.
-                used[count % PART_BUCKETS] = index;
-                count += usize::from(table.is_used(index));
-            });
-            let buckets: ArrayVec<_, PART_BUCKETS> = used[..count].iter().filter_map(|&at| table.bucket(at)).collect();
-            visit_buckets(table, &annex.extents, &buckets, |item, bucket| Some(visit(item, bucket)));
-        }
+    pub fn visit_part(&mut self, part: usize, parts: usize, visit: impl FnMut(Item, Bucket) -> Header) {
+        let state = &mut *self.state;
+        visit_part(&mut state.table, &state.annex.extents, (part, parts), visit);
     }
 
     #[inline(always)]
