@@ -95,15 +95,16 @@ impl Session {
         cx.write_pushes(&self.client, reception, has_requests, out)
     }
 
-    /// Whether another loop may have run its blocked request. That reply goes before the pushes that the request caused.
+    /// Whether it has an unfinished request, which another loop may have run for it.
+    /// That reply goes before the pushes that the request caused.
     pub fn may_have_answer(&self, cx: &Context) -> bool {
-        self.continuation.is_some() && self.client.is_blocked() && !cx.is_within_push(&self.client)
+        self.continuation.is_some() && !cx.is_within_push(&self.client)
     }
 
-    /// As [`Self::serve`], but writes the pushes if the request goes on waiting.
+    /// As [`Self::serve`], but writes the pushes if the request is still unfinished.
     pub fn answer_or_push(&mut self, input: &[u8], cx: &mut Context, out: &mut Replies) -> Progress {
         let progress = self.serve(input, cx, out);
-        if progress.status == Status::Parked {
+        if progress.status == Status::Parked || progress == (Progress { consumed: 0, status: Status::Busy }) {
             self.push(false, cx, out);
         }
         progress

@@ -1,5 +1,6 @@
 //! One loop: it serves its connections in turns, and between turns keeps its partition of the store in order.
 
+use std::collections::VecDeque;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -35,6 +36,8 @@ const EVENTS_PER_TURN: usize = 256;
 /// A group is sized to move about this much, so that its buffers stay in the processor's cache and no reply
 /// waits long for the others.
 const GROUP_BYTES: usize = 64 << 10;
+/// The fewest connections that a turn serves only to send them pushes, if so many wait for that.
+const PUSHED_PER_TURN: usize = 16;
 const LARGE_OUTPUT_BYTES: usize = 256 << 10;
 const RESERVED_CONNECTIONS: usize = 1 << 16;
 const TICK_MS: u64 = 100;
@@ -58,6 +61,8 @@ pub struct EventLoop<'s> {
     /// The connections due a turn, and those having one.
     ready: Vec<usize>,
     serving: Vec<usize>,
+    /// Those for which letters have come, oldest first. Some may have had a turn since, or gone.
+    to_push: VecDeque<ConnectionId>,
     /// Those of a group that take part in a read or a write.
     taking_part: Vec<usize>,
     group_size: usize,
@@ -97,6 +102,7 @@ impl<'s> EventLoop<'s> {
             connections: Slab::with_capacity(instance.config.max_connections.min(RESERVED_CONNECTIONS)),
             ready: Vec::new(),
             serving: Vec::new(),
+            to_push: VecDeque::new(),
             taking_part: Vec::new(),
             group_size: 1,
             buffers: Buffers::default(),
@@ -128,7 +134,8 @@ impl<'s> EventLoop<'s> {
     }
 
     fn timeout(&self) -> Duration {
-        let has_work = !self.ready.is_empty() || self.upkeep == Upkeep::Busy || self.budget.has_work();
+        let has_work =
+            !self.ready.is_empty() || !self.to_push.is_empty() || self.upkeep == Upkeep::Busy || self.budget.has_work();
         if has_work || self.acceptor.backlog == Backlog::Waiting {
             Duration::ZERO
         } else if self.upkeep == Upkeep::Stalled {
@@ -156,6 +163,7 @@ impl<'s> EventLoop<'s> {
                 Token(number) => self.on_event(number, event),
             }
         }
+        self.admit_pushes();
         self.serve_ready();
         if self.acceptor.backlog == Backlog::Waiting {
             self.acceptor.accept(self.number, self.cx.instance, self.control, self.waiter.registry());
@@ -181,13 +189,26 @@ impl<'s> EventLoop<'s> {
         self.finish_post();
     }
 
-    /// Gives a turn to the connections for which letters have come.
     #[inline]
     fn collect_post(&mut self) {
         self.cx.collect_post();
-        while let Some(id) = self.cx.next_with_pushes() {
+        self.to_push.extend(std::iter::from_fn(|| self.cx.next_with_pushes()));
+    }
+
+    /// Adds some of the connections that have letters to this turn.
+    ///
+    /// A write costs far more than a message. With a long round of writes spread over several turns, requests are not
+    /// kept waiting for it, and what they publish meanwhile goes out in the same writes.
+    #[inline]
+    fn admit_pushes(&mut self) {
+        self.collect_post();
+        let most = self.ready.len() + self.ready.len().max(self.to_push.len() / 8).max(PUSHED_PER_TURN);
+        while self.ready.len() < most
+            && let Some(id) = self.to_push.pop_front()
+        {
             // One that waits for memory has its turn when that ends.
-            if self.is_open(id) && self.connections[id.slot].account.waits_for().is_none() {
+            let is_due = |connection: &Connection| connection.has_pushes() && connection.account.waits_for().is_none();
+            if self.is_open(id) && is_due(&self.connections[id.slot]) {
                 self.make_ready(id.slot);
             }
         }
@@ -263,7 +284,7 @@ impl<'s> EventLoop<'s> {
         let mut rest = &serving[..];
         while let Some(group) = rest.split_off(..self.group_size.min(rest.len())).filter(|group| !group.is_empty()) {
             self.read(group);
-            self.collect_post();
+            self.cx.collect_post();
             let bytes = self.execute(group);
             self.cx.instance.post.wake_recipients();
             self.write(group);

@@ -144,6 +144,19 @@ fn a_client_that_ignores_its_own_writes_still_hears_of_the_next_by_another() {
 }
 
 #[test]
+fn a_blocked_client_is_told_while_it_waits_and_of_its_own_move_only_after_the_reply() {
+    let server = TestServer::start();
+    let (mut client, mut writer) = (tracker(&server, ""), server.connect());
+    ["GET k", "LLEN to"].into_iter().for_each(|line| _ = client.run(line));
+    client.send("BLMOVE from to LEFT LEFT 0\r\n");
+    eventually(|| writer.info("blocked_clients") == 1);
+    writer.run("SET k 1");
+    assert_eq!(invalidated(&client.resp()).unwrap(), ["k"]);
+    writer.run("RPUSH from x");
+    assert_eq!((client.resp(), told(&mut client)), (Resp::bulk("x"), vec!["to".into()]));
+}
+
+#[test]
 fn invalidations_are_redirected_until_their_connection_goes() {
     let server = TestServer::start();
     let (mut target, mut writer) = (server.connect(), server.connect());
