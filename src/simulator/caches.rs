@@ -16,7 +16,7 @@ use super::scheduler::{self, Scheduler};
 use super::server::{Connection, Loop, Server};
 use super::shared::Blob;
 
-const SEEDS: u64 = 24;
+const SEEDS: u64 = 36;
 /// For each loop.
 const STEPS: usize = 120;
 const KEYS: [&str; 6] = ["a", "b", "c", "d", "e", "f"];
@@ -184,9 +184,14 @@ fn run(seed: u64, coverage: &Arc<Coverage>) -> Result<(), String> {
                     0 => cache.start_tracking(event_loop, &mut rng),
                     1..3 => event_loop.tick(),
                     3..6 => event_loop.upkeep_step(),
-                    6..14 => audit(event_loop, &mut auditor, &mut cache, &coverage),
-                    14..27 => write(event_loop, &mut writers, scenario.is_tight, &mut rng),
-                    _ => cache.read(event_loop, &mut rng),
+                    6..9 => audit(event_loop, &mut auditor, &mut cache, &coverage),
+                    9..27 => write(event_loop, &mut writers, scenario.is_tight, &mut rng),
+                    27..31 => cache.read(event_loop, &mut rng),
+                    // A copy that missed a write would soon be invalidated by the next.
+                    _ => {
+                        cache.read(event_loop, &mut rng);
+                        audit(event_loop, &mut auditor, &mut cache, &coverage);
+                    }
                 }
                 own.note_progress();
             }

@@ -133,7 +133,11 @@ def comparable(words, events, is_unchanged):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("groups", [(STRINGS, KEYS), (COLLECTIONS, KEYS), (SETS, SORTED_SETS)], ids=["strings", "collections", "sets"])
+@pytest.mark.parametrize(
+    "groups",
+    [(STRINGS, KEYS), (COLLECTIONS, KEYS), (SETS, SORTED_SETS)],
+    ids=["strings", "collections", "sets"],
+)
 def test_commands_have_the_same_key_events(ostia, redis_server, groups, seed):
     rng, count = random.Random(seed), 0
     sides = [(Peer(server, 2), Peer(server, 2)) for server in (ostia, redis_server)]
