@@ -92,7 +92,7 @@ pub struct Load {
     #[arg(long, value_name = "WEIGHT", value_parser = value_parser!(u32).range(1..))]
     pub command_ratio: Vec<u32>,
     /// Send only gets, and set each key that misses
-    #[arg(long, conflicts_with_all = ["ratio", "workload", "command", "multi_key_get", "rate"])]
+    #[arg(long, conflicts_with_all = ["ratio", "workload", "command", "multi_key_get"])]
     pub set_on_miss: bool,
 
     /// Bytes in a value or element
@@ -107,6 +107,9 @@ pub struct Load {
     /// Sizes with weights
     #[arg(long, value_name = "BYTES:WEIGHT,...", value_parser = size_list, conflicts_with_all = ["data_size", "data_size_range"])]
     pub data_size_list: Option<Weights<u32>>,
+    /// Take values from these files: the lines of a .txt or .jsonl, or else each after its big-endian 32-bit length
+    #[arg(long, value_name = "FILE,...", value_delimiter = ',', conflicts_with_all = ["data_size", "data_size_range", "data_size_list"])]
+    pub records: Vec<PathBuf>,
     /// Seconds for which a stored value lives: one number or a range
     #[arg(long, alias = "ttl", value_name = "LOW-HIGH", value_parser = range::<LONGEST_TTL>)]
     pub expiry_range: Option<(u32, u32)>,

@@ -1,6 +1,6 @@
 //! Takes the readings of a scenario, keeping servers and their data for the next where it can.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
 
@@ -16,7 +16,7 @@ use crate::engine::{self, Outcome, QUIET_TICK, Run};
 use crate::options::{Driving, Load};
 use crate::protocol::Protocol;
 use crate::sys::process::{cpu_time, memory_bytes};
-use crate::workload::Plan;
+use crate::workload::{Plan, prefills};
 
 const WARM_UP: Duration = Duration::from_millis(200);
 /// How long a server is left alone before its idleness is watched, and for how long it is watched.
@@ -36,6 +36,8 @@ pub struct Bench<'a> {
     /// Running servers, all of which have the setup and data of `stock`.
     pub servers: Vec<(Program, Server)>,
     pub stock: Option<(Setup, &'static str)>,
+    /// The file of `--records` whose turn it is.
+    pub records: Option<&'a PathBuf>,
     /// What went wrong, or should be known of a figure.
     pub notes: Vec<String>,
     pub ostia_failed: bool,
@@ -43,6 +45,11 @@ pub struct Bench<'a> {
 
 impl Bench<'_> {
     pub fn measure(&mut self, scenario: &Scenario) -> Result<Vec<Row>> {
+        if self.options.records.len() < scenario.least_record_files() {
+            let files = ["FILE", "FILE,FILE"][scenario.least_record_files() - 1];
+            self.note(scenario, &format!("not run, as it needs --records {files}"));
+            return Ok(Vec::new());
+        }
         let (loads, figures) = match scenario.method {
             Method::Stages(stages, _) if self.options.trace.is_none() && stages.concat().contains(TRACE) => {
                 self.note(scenario, "not run, as it needs --trace FILE");
@@ -52,7 +59,7 @@ impl Bench<'_> {
                 (stages.iter().map(|stage| self.stage(stage)).collect::<Result<_>>()?, figures.to_vec())
             }
             Method::Speed | Method::SpeedAfresh | Method::FanOut(_) => {
-                (vec![scenario.timed_load()?], vec![(Figure::Throughput, scenario.target)])
+                (vec![self.with_files(scenario.timed_load()?)], vec![(Figure::Throughput, scenario.target)])
             }
             Method::Latency | Method::LatencyAtHalfLoad => {
                 let figures = [Figure::P50, Figure::P99, Figure::P999].map(|figure| (figure, scenario.target));
@@ -102,9 +109,20 @@ impl Bench<'_> {
     }
 
     fn stage(&self, words: &str) -> Result<Load> {
-        let mut load = Load::from_words(words)?;
-        load.trace = load.trace.and(self.options.trace.clone());
-        Ok(load)
+        Ok(self.with_files(Load::from_words(words)?))
+    }
+
+    /// Puts the user's files in place of the words that stand for them.
+    fn with_files(&self, load: Load) -> Load {
+        let all = &self.options.records;
+        let records = match load.records.first().and_then(|word| word.to_str()) {
+            Some("EACH") => self.records.into_iter().cloned().collect(),
+            Some("FIRST") => all[..1].to_vec(),
+            Some("SECOND") => all[1..2].to_vec(),
+            Some(_) => all.clone(),
+            None => Vec::new(),
+        };
+        Load { trace: load.trace.clone().and(self.options.trace.clone()), records, ..load }
     }
 
     fn note(&mut self, scenario: &Scenario, text: &str) {
@@ -225,8 +243,12 @@ impl Bench<'_> {
         }
         if !self.servers.iter().any(|(program, _)| *program == entrant.program) {
             let server = self.start(entrant.program, scenario.setup)?;
-            let data = Load { protocol: entrant.protocol, ..Load::from_words(scenario.data)? };
-            engine::prefill(&data, &server.endpoint, self.untimed_driving()).context("cannot prefill")?;
+            let data = Load { protocol: entrant.protocol, ..self.stage(scenario.data)? };
+            for fill in prefills(&data)? {
+                let plan = Plan::new(&Load { rate: data.rate, ..fill })?;
+                let outcome = engine::send(&plan, &server.endpoint, self.untimed_driving());
+                outcome.and_then(Outcome::faultless).context("cannot prefill")?;
+            }
             self.servers.push((entrant.program, server));
         }
         let found = self.servers.iter().find(|(program, _)| *program == entrant.program);
@@ -263,6 +285,7 @@ impl Bench<'_> {
                 Figure::PeakOverLimit => memory("VmHWM")? / MIB / f64::from(scenario.setup.memory_mib),
                 Figure::Refused => errors as f64,
                 Figure::Held => last.hits as f64,
+                Figure::HeldPerMib => last.hits as f64 / (memory("VmRSS")? / MIB),
                 Figure::HitShare => hit_percent()?,
                 Figure::MissShare => 100.0 - hit_percent()?,
                 Figure::MissedBytes => last.missed_bytes as f64 / (last.hits + last.misses) as f64,

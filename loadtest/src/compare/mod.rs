@@ -20,6 +20,7 @@ use crate::options::{Io, Load, seconds};
 use crate::protocol::Protocol;
 use crate::report::{self, quantity};
 use crate::sys::process;
+use crate::workload::records::Records;
 use crate::workload::{named_commands, trace};
 use measure::Bench;
 use render::Comparison;
@@ -46,6 +47,9 @@ pub struct Options {
     /// The file for the `trace` scenario
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
+    /// The files of values for the `records` suite
+    #[arg(long, value_name = "FILE,...", value_delimiter = ',')]
+    records: Vec<PathBuf>,
     /// N for the `scaling` suite [default: the processors that this program may use]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(2..=1024))]
     loops: Option<u16>,
@@ -62,6 +66,9 @@ pub struct Options {
     /// More flags for ostia and the baseline
     #[arg(long, value_name = "FLAGS", allow_hyphen_values = true)]
     ostia_flags: Option<String>,
+    /// More flags for the baseline alone
+    #[arg(long, value_name = "FLAGS", allow_hyphen_values = true, requires = "baseline")]
+    baseline_flags: Option<String>,
     /// [default: memcached on PATH]
     #[arg(long, value_name = "PATH")]
     memcached: Option<PathBuf>,
@@ -111,6 +118,7 @@ pub fn run(options: &Options) -> Result<()> {
         // Otherwise a bad file would show late, and as a fault of each server.
         trace::read(path)?;
     }
+    Records::read(&options.records)?;
     let mut notes = Vec::new();
     let installed = find_programs(options, &mut notes)?;
     let cpus = process::allowed_cpus()?;
@@ -137,12 +145,17 @@ pub fn run(options: &Options) -> Result<()> {
         cpus,
         servers: Vec::new(),
         stock: None,
+        records: None,
         notes,
         ostia_failed: false,
     };
     let mut rows = Vec::new();
-    for (index, scenario) in chosen.iter().enumerate() {
-        eprint!("[{}/{}] {}", index + 1, chosen.len(), scenario.name);
+    let trials = trials(&chosen, &options.records);
+    for (index, (scenario, records)) in trials.iter().enumerate() {
+        eprint!("[{}/{}] {}", index + 1, trials.len(), scenario.name);
+        if std::mem::replace(&mut bench.records, *records) != *records {
+            bench.stock = None;
+        }
         for row in bench.measure(scenario)? {
             let ratio = render::ratio(&row).unwrap_or_default();
             eprint!("   {} {} {ratio}", row.ostia.protocol.name(), quantity(row.ostia.median.value));
@@ -153,7 +166,7 @@ pub fn run(options: &Options) -> Result<()> {
         }
         eprintln!();
     }
-    rows.sort_by_key(|row| SCENARIOS.iter().position(|scenario| scenario.name == row.scenario));
+    rows.sort_by_key(|row| SCENARIOS.iter().position(|scenario| row.scenario.split(' ').next() == Some(scenario.name)));
 
     bench.servers.clear();
 
@@ -168,6 +181,23 @@ pub fn run(options: &Options) -> Result<()> {
     report::save(&options.svg, || comparison.chart())?;
     ensure!(!bench.ostia_failed && !suite.ostia_failed, "ostia failed a scenario; see the notes under the tables");
     Ok(())
+}
+
+/// The scenarios, some of them once for each file of records and named after it.
+fn trials<'a>(chosen: &[&Scenario], files: &'a [PathBuf]) -> Vec<(Scenario, Option<&'a PathBuf>)> {
+    let is_repeated = |scenario: &&&Scenario| scenario.is_for_each_file() && !files.is_empty();
+    let mut trials: Vec<_> =
+        chosen.iter().filter(|scenario| !is_repeated(scenario)).map(|&&scenario| (scenario, None)).collect();
+    for file in files {
+        let stem = file
+            .file_stem()
+            .unwrap_or_default()
+            .to_string_lossy()
+            .replace(|letter: char| !letter.is_alphanumeric(), "-");
+        let named = |&&scenario: &&Scenario| Scenario { name: format!("{} {stem}", scenario.name).leak(), ..scenario };
+        trials.extend(chosen.iter().filter(is_repeated).map(|scenario| (named(scenario), Some(file))));
+    }
+    trials
 }
 
 fn measure_scaling(
@@ -194,7 +224,8 @@ fn find_programs(options: &Options, notes: &mut Vec<String>) -> Result<Vec<Insta
     let flags = options.ostia_flags.as_deref().unwrap_or_default();
     let mut installed = vec![Installed::find(Program::Ostia, options.ostia.as_deref(), flags)?];
     if let Some(path) = &options.baseline {
-        installed.push(Installed::find(Program::Baseline, Some(path), flags)?);
+        let flags = format!("{flags} {}", options.baseline_flags.as_deref().unwrap_or_default());
+        installed.push(Installed::find(Program::Baseline, Some(path), &flags)?);
     }
     let paths = [&options.memcached, &options.valkey, &options.redis, &options.pogocache];
     for (peer, path) in Program::PEERS.into_iter().zip(paths) {

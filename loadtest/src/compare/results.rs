@@ -22,6 +22,8 @@ pub enum Figure {
     Refused,
     /// The keys that the last stage found.
     Held,
+    /// Those, over the resident memory.
+    HeldPerMib,
     HitShare,
     MissShare,
     /// The bytes of the values that were missed and set again, over the keys read.
@@ -41,6 +43,7 @@ impl Figure {
             Self::PeakOverLimit => "peak resident / limit",
             Self::Refused => "requests refused",
             Self::Held => "items held",
+            Self::HeldPerMib => "items held a resident MiB",
             Self::HitShare => "hits, %",
             Self::MissShare => "misses, %",
             Self::MissedBytes => "bytes missed a get",
@@ -49,7 +52,7 @@ impl Figure {
     }
 
     fn more_is_better(self) -> bool {
-        matches!(self, Self::Throughput | Self::Held | Self::HitShare)
+        matches!(self, Self::Throughput | Self::Held | Self::HeldPerMib | Self::HitShare)
     }
 }
 

@@ -197,6 +197,50 @@ const fn afresh(scenario: Scenario) -> Scenario {
     Scenario { method: Method::SpeedAfresh, ..scenario }
 }
 
+/// `EACH` repeats a scenario for each file of `--records`; `ALL`, `FIRST` and `SECOND` name those files. Writes are
+/// paced, since ostia compresses only in its spare time.
+macro_rules! records {
+    (fill $files:literal $keys:literal) => {
+        concat!(
+            "-w set -n allkeys --key-pattern sequential -c 4 --pipeline 64 --rate 40000 --records ",
+            $files,
+            " ",
+            $keys
+        )
+    };
+    (count $files:literal $keys:literal) => {
+        concat!("-w get -n allkeys --key-pattern sequential -c 4 --pipeline 64 --records ", $files, " ", $keys)
+    };
+    (zipf $files:literal $rest:literal) => {
+        concat!(
+            "--set-on-miss -c 1 --pipeline 64 --rate 100000 --key-pattern zipf --key-zipf-exp 0.8 --records ",
+            $files,
+            " ",
+            $rest
+        )
+    };
+}
+
+const FULL: Setup = evicting(64, "allkeys-lfu");
+const EACH_FILE: &str = "--records EACH";
+const RECORDS: &str = "--records EACH --key-maximum 300000 --rate 40000";
+const NOISE: &str = "--key-maximum 300000 -d 1000";
+
+const fn held(name: &'static str, loads: &'static [&'static str]) -> Scenario {
+    stages("records", name, FULL, loads, &[(HeldPerMib, RatioAtLeast(2.5)), (Held, Open), (Resident, Open)])
+}
+
+/// Pogocache is left out, as it holds far more than its limit while it is written to.
+const fn misses(name: &'static str, loads: &'static [&'static str]) -> Scenario {
+    let figures = &[(MissShare, RatioAtMost(0.5)), (Resident, Open)];
+    Scenario { against: MEMCACHED_AND_VALKEY, ..stages("records", name, FULL, loads, figures) }
+}
+
+const fn record_speed(name: &'static str, load: &'static str) -> Scenario {
+    let against = Against::Peers(&[Program::Valkey]);
+    Scenario { against, protocols: &[Resp], setup: FULL, ..speed("records", name, RECORDS, load, 1.3) }
+}
+
 /// In a stage, this stands for the path given as `--trace`.
 pub const TRACE: &str = "--trace TRACE";
 
@@ -322,6 +366,39 @@ pub const SCENARIOS: &[Scenario] = &[
         "-w get -c 1 --pipeline 64 --key-pattern sequential --key-maximum 30000 -n allkeys",
     ], &[(HitShare, AtLeast(90.0))]) },
 
+    held("held", &[records!(fill "EACH" "--key-maximum 400000"), records!(count "EACH" "--key-maximum 400000")]),
+    held("held-mixed", &[records!(fill "ALL" "--key-maximum 400000"), records!(count "ALL" "--key-maximum 400000")]),
+    // Only the second set is counted, so what is left of the first is a loss.
+    held("held-replaced", &[
+        records!(fill "FIRST" "--key-maximum 300000"),
+        records!(fill "SECOND" "--key-minimum 1000001 --key-maximum 1600000"),
+        records!(count "SECOND" "--key-minimum 1000001 --key-maximum 1600000"),
+    ]),
+    // 300,000 values of 1 kB are about five times the limit. The last stage is counted.
+    misses("misses", &[
+        records!(fill "EACH" "--key-maximum 300000"),
+        records!(zipf "EACH" "--key-maximum 300000 -n 700000"),
+        records!(zipf "EACH" "--key-maximum 300000 -n 300000 --seed 2"),
+    ]),
+    misses("misses-mixed", &[
+        records!(fill "ALL" "--key-maximum 300000"),
+        records!(zipf "ALL" "--key-maximum 300000 -n 700000"),
+        records!(zipf "ALL" "--key-maximum 300000 -n 300000 --seed 2"),
+    ]),
+    misses("misses-replaced", &[
+        records!(fill "FIRST" "--key-maximum 300000"),
+        records!(zipf "FIRST" "--key-maximum 300000 -n 300000"),
+        records!(fill "SECOND" "--key-minimum 1000001 --key-maximum 1300000"),
+        records!(zipf "SECOND" "--key-minimum 1000001 --key-maximum 1300000 -n 1500000"),
+        records!(zipf "SECOND" "--key-minimum 1000001 --key-maximum 1300000 -n 300000 --seed 2"),
+    ]),
+    record_speed("zipf-speed", "--pipeline 16 --key-pattern zipf --key-zipf-exp 0.8"),
+    record_speed("refill-speed", "--pipeline 16 --key-pattern zipf --key-zipf-exp 0.8 --set-on-miss"),
+    // These show what compression costs where it gains nothing, beside a baseline that has it off.
+    Scenario { setup: FULL, target: Open, ..speed("records", "noise-speed", NOISE, "--pipeline 16 --key-pattern zipf --key-zipf-exp 0.8", 1.0) },
+    Scenario { suite: "records", setup: FULL, data: NOISE, target: Open, ..latency("noise-latency", Method::LatencyAtHalfLoad, "") },
+    stages("records", "full-idle", FULL, &[records!(fill "FIRST" "--key-maximum 300000")], &[(IdleCpu, AtMost(1.0))]),
+
     capacity("items-8-loops", 8, MIXED_FILL, &[(Held, RatioAtLeast(0.95))]),
     capacity("items-64-loops", 64, MIXED_FILL, &[(Held, RatioAtLeast(0.95))]),
     capacity("misses-8-loops", 8, MIXED_ZIPF, &[(MissShare, RatioAtMost(1.02))]),
@@ -385,10 +462,22 @@ impl Scenario {
     /// The load that is timed. Unless it says otherwise, a tenth of its requests are sets.
     pub fn timed_load(&self) -> Result<Load> {
         let mut load = Load::from_words(&format!("{} {}", self.data, self.load))?;
+        // That is the pace at which the data is written.
+        load.rate = None;
         if !self.load.contains("--ratio") {
             load.ratio = (1, 9);
         }
         Ok(load)
+    }
+
+    /// Whether it is run once for each file of records.
+    pub fn is_for_each_file(&self) -> bool {
+        self.description().contains(EACH_FILE)
+    }
+
+    pub fn least_record_files(&self) -> usize {
+        let needs = |words| usize::from(self.description().contains(words));
+        needs("--records") + needs("--records SECOND").max(needs("--records ALL"))
     }
 
     /// Every load of the scenario, as options.

@@ -14,7 +14,7 @@ use crate::protocol::Protocol;
 use crate::protocol::reply::{self, Element, Kind, Stop};
 use crate::workload::Plan;
 use crate::workload::catalog::Answer;
-use crate::workload::template::{DIGITS, Digits, decimal, is_value_of};
+use crate::workload::template::{DIGITS, Digits, decimal};
 
 /// A value at least this long is not kept while the rest of it arrives.
 const LARGE_VALUE: usize = 1024;
@@ -50,7 +50,7 @@ struct Passing {
     /// Bytes before the value's last `DIGITS`.
     skip: usize,
     trailer_len: usize,
-    key: Option<Digits>,
+    end: Option<Digits>,
 }
 
 #[derive(Default)]
@@ -61,6 +61,8 @@ pub struct Batch {
     /// Under set-on-miss, the keys that the next batch must set, and get. They outlive `clear`.
     pub missed: Vec<Digits>,
     pub deferred: Vec<u32>,
+    /// How many of the requests are those, and were not drawn for this batch.
+    pub carried: usize,
     /// The operations and keys that a cluster has redirected, for the next batch to repeat, and the last node named.
     pub redirected: Vec<(usize, u32)>,
     pub redirect: Option<String>,
@@ -165,9 +167,9 @@ impl Batch {
                     rest = after;
                 } else if element.value_len >= LARGE_VALUE && rest.len() >= element.header_len + DIGITS {
                     let (start, after) = rest.split_at(element.header_len + DIGITS);
-                    let key = self.check(request, &element, start, &start[element.header_len..], plan, stats);
+                    let end = self.check(request, &element, start, &start[element.header_len..], plan, stats);
                     let skip = element.value_len - 2 * DIGITS;
-                    self.passing = Some(Passing { skip, trailer_len: element.trailer_len, key });
+                    self.passing = Some(Passing { skip, trailer_len: element.trailer_len, end });
                     rest = after;
                     continue;
                 } else {
@@ -194,14 +196,14 @@ impl Batch {
             return Ok(false);
         };
         check_trailer(end, passing.trailer_len)?;
-        if passing.key.is_some_and(|key| !end.starts_with(&key)) {
+        if passing.end.is_some_and(|expected| !end.starts_with(&expected)) {
             self.fault("a value with the wrong end", end, stats);
         }
         self.passing = None;
         Ok(true)
     }
 
-    /// Judges one element, of which `bytes` are at hand. Returns the key whose value it must be.
+    /// Judges one element, of which `bytes` are at hand. Returns the bytes that its value must end with.
     #[inline(always)]
     fn check(
         &mut self,
@@ -227,11 +229,13 @@ impl Batch {
                 }
             }
             let key = self.keys[..keys_end].get(self.progress.next_key).copied();
+            let is_value = matches!(element.kind, Kind::Value | Kind::NamedValue(_));
+            let end = key.filter(|_| is_value).and_then(|key| plan.check_value(key, value, element.value_len));
             match (element.kind, key) {
-                (Kind::Value | Kind::NamedValue(_), Some(key)) if is_value_of(&key, value) => {
+                _ if end.is_some() => {
                     stats.tallies[request.operation].hits += 1;
                     self.progress.next_key += 1;
-                    return Some(key);
+                    return end;
                 }
                 (Kind::Nothing, Some(_)) => self.miss(request, plan, stats),
                 (Kind::Nothing | Kind::Array, _) => {}

@@ -49,6 +49,7 @@ impl<'a> Generator<'a> {
         batch.missed.clear();
         batch.deferred.clear();
         let first_drawn = batch.keys.len();
+        batch.carried = batch.requests.len();
         for _ in 0..count {
             let key = self.next_key(GET);
             if batch.keys[first_drawn..].contains(&digits(key)) {
@@ -73,8 +74,7 @@ impl<'a> Generator<'a> {
         for _ in 1..operation.keys {
             batch.keys.push(digits(self.next_key(index)));
         }
-        let template = operation.template(key);
-        template.write(&batch.keys[first_key..], &mut self.rng, output);
-        batch.requests.push(Request { operation: index, replies: template.replies });
+        let replies = operation.write(key, &batch.keys[first_key..], &mut self.rng, output);
+        batch.requests.push(Request { operation: index, replies });
     }
 }

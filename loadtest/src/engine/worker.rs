@@ -378,7 +378,7 @@ impl<'a> Worker<'a> {
         let waited = now.saturating_sub(client.started_ns);
         if let Some(interval) = self.interval_ns {
             for index in (answered..batch.answered()).filter(|&index| !batch.requests[index].was_redirected()) {
-                let place = part.map_or(index, |part| part.places[index]);
+                let place = part.map_or(index, |part| part.places[index]).saturating_sub(client.batch.carried);
                 let latency = waited.saturating_sub((place as f64 * interval) as u64);
                 self.stats.tallies[batch.requests[index].operation].record(latency, 1);
             }

@@ -2,19 +2,24 @@
 
 pub mod catalog;
 pub mod keys;
+pub mod records;
 pub mod template;
 pub mod trace;
 mod weighted;
 
+use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use fastrand::Rng;
 
 use crate::options::{KeyPattern, Load, Requests, Weights};
 use crate::protocol::{Protocol, request};
 use catalog::{Answer, Command, Family, LIMITER_SCRIPT, STRINGS};
 use keys::Keys;
-use template::{DIGITS, Shape, Template};
+use records::Records;
+use template::{DIGITS, Digits, Shape, Template};
 use weighted::Weighted;
 
 /// A range of sizes or expiries is sampled at this many points, each with its own template.
@@ -32,14 +37,38 @@ pub struct Operation {
     pub answer: Answer,
     pub reply_start: &'static [u8],
     pub keys: usize,
-    templates: Weighted<Template>,
+    templates: Templates,
+}
+
+enum Templates {
+    Made(Weighted<Template>),
+    /// For each length that a record has, in order, its templates.
+    Records(Arc<Records>, Vec<(usize, Weighted<Template>)>),
 }
 
 impl Operation {
     /// The key chooses the template, so a key keeps its size and expiry from write to write.
     #[inline(always)]
     pub fn template(&self, key: u32) -> &Template {
-        self.templates.pick(key.wrapping_mul(0x9e37_79b9))
+        let templates = match &self.templates {
+            Templates::Made(templates) => templates,
+            Templates::Records(records, by_len) => {
+                let wanted = records.of(key).len();
+                &by_len[by_len.partition_point(|&(len, _)| len < wanted)].1
+            }
+        };
+        templates.pick(key.wrapping_mul(0x9e37_79b9))
+    }
+
+    /// Appends the request for `keys`, of which `key` is the first, and returns how many replies it earns.
+    #[inline(always)]
+    pub fn write(&self, key: u32, keys: &[Digits], rng: &mut Rng, output: &mut Vec<u8>) -> usize {
+        let template = self.template(key);
+        template.write(keys, rng, output);
+        if let Templates::Records(records, _) = &self.templates {
+            template.insert_record(records.of(key), output);
+        }
+        template.replies
     }
 }
 
@@ -51,6 +80,7 @@ pub struct Plan {
     /// Under set-on-miss, the index of the operation that stores a missed key.
     pub refill: Option<usize>,
     pub keys: Keys,
+    records: Option<Arc<Records>>,
     /// The length of every key, unless the user wrote a command.
     pub key_len: Option<usize>,
     /// A request that each connection sends before the load.
@@ -72,8 +102,9 @@ impl Plan {
         let mut operations = Vec::new();
         let mut weights = Vec::new();
         let commands = named_commands(load)?;
+        let records = (!load.records.is_empty()).then(|| Records::read(&load.records).map(Arc::new)).transpose()?;
         for &(command, weight) in &commands {
-            operations.push(catalog_operation(command, load)?);
+            operations.push(catalog_operation(command, load, &records)?);
             weights.push(weight);
         }
         ensure!(
@@ -81,14 +112,14 @@ impl Plan {
             "give one --command-ratio for each --command, or none"
         );
         for (index, command) in load.command.iter().enumerate() {
-            operations.push(literal_operation(command, load)?);
+            operations.push(literal_operation(command, load, &records)?);
             weights.push(load.command_ratio.get(index).copied().unwrap_or(1));
         }
         ensure!(!operations.is_empty(), "every weight is 0, so there is nothing to send");
         let fewest_keys = operations.iter().map(|operation| operation.keys).min().unwrap_or(1);
         let refill = load.set_on_miss.then_some(operations.len());
         if load.set_on_miss {
-            operations.push(catalog_operation(Command::named("set")?, load)?);
+            operations.push(catalog_operation(Command::named("set")?, load, &records)?);
         }
 
         let keys = key_source(load)?;
@@ -112,12 +143,21 @@ impl Plan {
             threads: load.threads as usize,
             clients_per_thread: load.clients as usize,
             depth: load.pipeline as usize,
-            has_tiny_batches: is_single && largest_value(load) <= SMALL_VALUE_BYTES,
+            has_tiny_batches: is_single && largest_value(load) <= SMALL_VALUE_BYTES && records.is_none(),
+            records,
             requests,
             duration: load.test_time.or(requests.is_none().then_some(DEFAULT_TEST_TIME)),
             rate: load.rate,
             seed: load.seed,
         })
+    }
+
+    /// If `value` is the key's, or the start of that and `len` its length, gives the bytes that it must end with.
+    #[inline(always)]
+    pub fn check_value(&self, key: Digits, value: &[u8], len: usize) -> Option<Digits> {
+        let Some(records) = &self.records else { return template::is_value_of(&key, value).then_some(key) };
+        let record = records.of(template::decimal(&key) as u32);
+        record.last_chunk().copied().filter(|_| record.len() == len && record.starts_with(value))
     }
 }
 
@@ -163,7 +203,7 @@ fn largest_value(load: &Load) -> u32 {
     value_sizes(load).iter().map(|&(size, _)| size).max().unwrap_or(1)
 }
 
-fn catalog_operation(command: &Command, load: &Load) -> Result<Operation> {
+fn catalog_operation(command: &Command, load: &Load, records: &Option<Arc<Records>>) -> Result<Operation> {
     let (request, reply_start) = command
         .form(load.protocol)
         .with_context(|| format!("the {} protocol has no `{}`", load.protocol.name(), command.name))?;
@@ -175,11 +215,11 @@ fn catalog_operation(command: &Command, load: &Load) -> Result<Operation> {
         answer: command.answer,
         reply_start: reply_start.as_bytes(),
         keys,
-        templates: templates(request, copies, command.family, load, render)?,
+        templates: templates(request, copies, command.family, load, records, render)?,
     })
 }
 
-fn literal_operation(command: &str, load: &Load) -> Result<Operation> {
+fn literal_operation(command: &str, load: &Load, records: &Option<Arc<Records>>) -> Result<Operation> {
     let name = command.split_whitespace().next().context("--command is empty")?;
     let render = |shape: Shape| Template::from_literal(command, shape);
     Ok(Operation {
@@ -187,7 +227,7 @@ fn literal_operation(command: &str, load: &Load) -> Result<Operation> {
         answer: Answer::Any,
         reply_start: b"",
         keys: 1,
-        templates: templates(command, 1, &STRINGS, load, render)?,
+        templates: templates(command, 1, &STRINGS, load, records, render)?,
     })
 }
 
@@ -197,8 +237,9 @@ fn templates(
     copies: usize,
     family: &Family,
     load: &Load,
+    records: &Option<Arc<Records>>,
     render: impl Fn(Shape) -> Result<Template>,
-) -> Result<Weighted<Template>> {
+) -> Result<Templates> {
     let prefix = load.key_prefix.as_deref().unwrap_or(family.prefix);
     let key_len = key_len(load);
     ensure!(
@@ -207,7 +248,13 @@ fn templates(
         prefix.len() + DIGITS
     );
     ensure!(key_len <= 250 || load.protocol == Protocol::Resp, "keys on memcached's protocols have at most 250 bytes");
-    let sizes = if request.contains("__data__") { value_sizes(load) } else { vec![(1, 1)] };
+    let records = records.as_ref().filter(|_| request.contains("__data__"));
+    ensure!(records.is_none() || !request.contains('['), "--records needs commands that store one key at a time");
+    let sizes = match records {
+        Some(records) => records.lens().collect::<BTreeSet<_>>().into_iter().map(|len| (len as u32, 1)).collect(),
+        None if request.contains("__data__") => value_sizes(load),
+        None => vec![(1, 1)],
+    };
     let ttls = load.expiry_range.map_or(vec![0], |range| steps(range, TTL_STEPS));
     let largest = sizes.iter().map(|&(size, _)| size as usize).max().unwrap_or(0) + key_len;
     let held = (sizes.len() * ttls.len()).max(load.pipeline as usize);
@@ -215,7 +262,7 @@ fn templates(
         (largest * copies).saturating_mul(held) <= LARGEST_RENDERING,
         "these requests would take over 2 GiB to prepare; lower the sizes or --pipeline"
     );
-    let mut templates = Vec::new();
+    let (mut templates, mut by_len) = (Vec::new(), Vec::new());
     for &(size, weight) in &sizes {
         for &ttl in &ttls {
             let shape = Shape {
@@ -229,8 +276,14 @@ fn templates(
             };
             templates.push((render(shape)?, f64::from(weight)));
         }
+        if records.is_some() {
+            by_len.push((size as usize, Weighted::new(std::mem::take(&mut templates))));
+        }
     }
-    Ok(Weighted::new(templates))
+    Ok(match records {
+        Some(records) => Templates::Records(Arc::clone(records), by_len),
+        None => Templates::Made(Weighted::new(templates)),
+    })
 }
 
 fn key_len(load: &Load) -> usize {
@@ -299,6 +352,25 @@ mod tests {
     }
 
     #[test]
+    fn a_key_is_sent_its_record_and_no_other_value_passes_for_that() {
+        let file = tempfile::NamedTempFile::with_suffix(".txt").unwrap();
+        let lines =
+            ["a record with __key__ and spaces", "a record with __key__ and spacez", "a record of another length"];
+        std::fs::write(&file, lines.join("\n")).unwrap();
+        for protocol in ["text", "meta", "binary", "resp"] {
+            let load = Load::from_words(&format!("-P {protocol} -w set --ttl 1-99")).unwrap();
+            let plan = Plan::new(&Load { records: vec![file.path().into()], ..load }).unwrap();
+            for key in 0..6 {
+                let (digits, mut request) = (template::digits(key), Vec::new());
+                plan.operations[0].write(key, &[digits], &mut Rng::with_seed(1), &mut request);
+                let is_sent = lines.map(|line| memchr::memmem::find(&request, line.as_bytes()).is_some());
+                let passes = lines.map(|line| plan.check_value(digits, line.as_bytes(), line.len()).is_some());
+                assert!(is_sent == passes && passes.iter().filter(|&&passes| passes).count() == 1, "{protocol}, {key}");
+            }
+        }
+    }
+
+    #[test]
     fn sizes_follow_their_weights() {
         let load = Load::from_words("--workload set --data-size-list 10:9,5000:1").unwrap();
         let set = &Plan::new(&load).unwrap().operations[0];
@@ -348,7 +420,9 @@ mod tests {
             ("--data-size-list 0:1", "from 1"),
             ("--test-time nan", "seconds"),
             ("-d 500000000 --pipeline 64", "over 2 GiB"),
-            ("--set-on-miss --rate 5", "cannot be used with"),
+            ("--set-on-miss --ratio 1:1", "cannot be used with"),
+            ("--records a -d 5", "cannot be used with"),
+            ("--records /no/such/file", "cannot read records"),
         ];
         for (options, reason) in cases {
             let error = Load::from_words(options).and_then(|load| Plan::new(&load)).err().unwrap();

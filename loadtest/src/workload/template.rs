@@ -2,6 +2,7 @@
 //!
 //! A key is its prefix, padding and eight digits, so a request's length does not depend on the
 //! key. A value repeats those digits at its start and end, which is how a reply is checked.
+//! Between them is noise that depends on the key, so that no server can compress it.
 //!
 //! | placeholder | stands for |
 //! | --- | --- |
@@ -27,6 +28,12 @@ pub const DIGITS: usize = size_of::<Digits>();
 /// Five digits follow: which of the request's keys belongs there, or `FIELD_SLOT`.
 const MARK: &[u8; 3] = b"\xff\xfe\xfd";
 const FIELD_SLOT: usize = 99_999;
+/// Added to the slot of the hole that starts a value.
+const VALUE_START: usize = 50_000;
+/// A shorter value is too short to be worth compressing, and has letters in place of noise.
+const LEAST_NOISY_BYTES: usize = 64;
+/// Values of this length share their noise, which would take the generator too long to change.
+const SHARED_NOISE_BYTES: usize = 64 << 10;
 
 /// Writes a number below 10^8 in decimal, dividing all its parts at once within one word.
 #[inline(always)]
@@ -60,6 +67,8 @@ pub struct Template {
     bytes: Vec<u8>,
     /// An offset in `bytes`, and the slot that fills it.
     holes: Vec<(usize, usize)>,
+    /// The same for the values that are long enough to start with a hole.
+    values: Vec<(usize, usize)>,
     elements: u32,
     /// How many replies the request earns.
     pub replies: usize,
@@ -81,12 +90,22 @@ impl Template {
     fn new(commands: impl Iterator<Item = Vec<u8>>, shape: Shape) -> Result<Self> {
         let frames = commands.map(|command| frame(shape.protocol, &command, shape.ttl));
         let frames = frames.collect::<Result<Vec<_>>>()?;
-        let bytes = frames.concat();
+        let mut bytes = frames.concat();
         let slot_at = |offset| decimal(&bytes[offset + MARK.len()..offset + DIGITS]);
         // A length in a binary header may equal the mark, but no digit follows it.
         let is_hole = |at: &usize| bytes.get(at + MARK.len()).is_some_and(u8::is_ascii_digit);
-        let holes = memchr::memmem::find_iter(&bytes, MARK).filter(is_hole).map(|at| (at, slot_at(at))).collect();
-        Ok(Self { bytes, holes, elements: shape.elements, replies: frames.len(), value_len: shape.value_len })
+        let mut holes: Vec<_> =
+            memchr::memmem::find_iter(&bytes, MARK).filter(is_hole).map(|at| (at, slot_at(at))).collect();
+        let (mut values, value_len, mut rng) =
+            (Vec::new(), shape.value_len, Rng::with_seed(shape.value_len as u64).fork());
+        for (at, slot) in holes.iter_mut().filter(|(_, slot)| (VALUE_START..FIELD_SLOT).contains(slot)) {
+            *slot -= VALUE_START;
+            values.push((*at, *slot));
+            if value_len >= LEAST_NOISY_BYTES {
+                rng.fill(&mut bytes[*at..][DIGITS..value_len - DIGITS]);
+            }
+        }
+        Ok(Self { bytes, holes, values, value_len, elements: shape.elements, replies: frames.len() })
     }
 
     /// Appends the request for `keys` to `output`.
@@ -95,6 +114,9 @@ impl Template {
         let start = output.len();
         output.extend_from_slice(&self.bytes);
         let request = &mut output[start..];
+        if (LEAST_NOISY_BYTES..SHARED_NOISE_BYTES).contains(&self.value_len) {
+            self.vary_noise(keys, request);
+        }
         for &(offset, slot) in &self.holes {
             let patch = match keys.get(slot) {
                 Some(key) => *key,
@@ -102,6 +124,22 @@ impl Template {
             };
             request[offset..offset + DIGITS].copy_from_slice(&patch);
         }
+    }
+
+    /// A dictionary would learn noise that all keys had in common.
+    fn vary_noise(&self, keys: &[Digits], request: &mut [u8]) {
+        for &(offset, slot) in &self.values {
+            let mask = Rng::with_seed(u64::from_le_bytes(keys[slot])).u64(..);
+            for word in request[offset..][..self.value_len].as_chunks_mut().0 {
+                *word = (u64::from_ne_bytes(*word) ^ mask).to_ne_bytes();
+            }
+        }
+    }
+
+    /// Puts a record of the right length in place of the values of the request that `output` ends with.
+    pub fn insert_record(&self, record: &[u8], output: &mut [u8]) {
+        let start = output.len() - self.bytes.len();
+        self.values.iter().for_each(|(offset, _)| output[start + offset..][..self.value_len].copy_from_slice(record));
     }
 }
 
@@ -156,7 +194,7 @@ impl Shape<'_> {
     fn value(&self, slot: usize) -> Vec<u8> {
         let mut value: Vec<u8> = (b'a'..=b'z').cycle().take(self.value_len).collect();
         if self.value_len >= DIGITS {
-            value[..DIGITS].copy_from_slice(&hole(slot));
+            value[..DIGITS].copy_from_slice(&hole(VALUE_START + slot));
         }
         if self.value_len >= 2 * DIGITS {
             value[self.value_len - DIGITS..].copy_from_slice(&hole(slot));
@@ -186,6 +224,22 @@ mod tests {
         let numbers = (0..20_000).chain((0..100_000_000).step_by(9_973)).chain([99_999_999]);
         for number in numbers {
             assert_eq!(digits(number), format!("{number:08}").as_bytes());
+        }
+    }
+
+    #[test]
+    fn values_have_nothing_in_common_that_could_be_compressed() {
+        for value_len in [64, 101, 1000] {
+            let shape = Shape { protocol: Resp, prefix: "k", key_len: 10, value_len, ttl: 0, keys: 1, elements: 1 };
+            let template = Template::from_literal("SET __key__ __data__", shape).unwrap();
+            let mut runs = std::collections::HashSet::new();
+            for key in (0..100).map(digits) {
+                let mut request = Vec::new();
+                template.write(&[key], &mut Rng::with_seed(1), &mut request);
+                let value = &request[request.len() - value_len - 2..][..value_len];
+                let is_new = value[DIGITS..value_len - DIGITS].windows(6).all(|run| runs.insert(run.to_vec()));
+                assert!(is_new && is_value_of(&key, value), "{value_len} bytes");
+            }
         }
     }
 
