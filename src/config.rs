@@ -11,7 +11,7 @@ use crate::cluster::Cluster;
 use crate::insight::{Latency, SlowLog};
 use crate::primary::{Address, Credentials};
 use crate::routing::RoutingTable;
-use crate::store::{self, WhenFull};
+use crate::store::{self, Compress, WhenFull};
 
 /// The address space that the store leaves for connections and scripts, and for each loop's stack and buffers.
 const BASE_HEADROOM_BYTES: usize = 80 << 20;
@@ -107,6 +107,7 @@ pub struct Config {
     pub when_full: WhenFull,
     /// Which of Redis's names for `when_full` was given, if any.
     pub eviction_policy: Option<i64>,
+    pub compress: Compress,
     pub max_connections: usize,
     /// For all connections' buffers and queues together. The default is a share of the memory that is left.
     pub connection_memory: Option<usize>,
@@ -158,6 +159,7 @@ impl Default for Config {
             item_limit: store.item_limit,
             when_full: store.when_full,
             eviction_policy: None,
+            compress: store.compress,
             max_connections: DEFAULT_MAX_CONNECTIONS,
             connection_memory: None,
             idle_timeout: None,
@@ -188,12 +190,13 @@ impl Default for Config {
 
 impl Config {
     pub fn store_options(&self) -> store::Options {
-        let Self { memory_limit, item_limit, when_full, loops, replication_buffer: feed_limit, .. } = *self;
+        let Self { memory_limit, item_limit, when_full, compress, loops, replication_buffer: feed_limit, .. } = *self;
         let headroom_bytes = BASE_HEADROOM_BYTES + loops * LOOP_HEADROOM_BYTES;
         store::Options {
             memory_limit,
             item_limit,
             when_full,
+            compress,
             loops,
             headroom_bytes,
             feed_limit,

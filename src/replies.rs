@@ -87,7 +87,7 @@ impl Replies {
 
     /// What appending this part of a stored string would add to [`Self::held_bytes`].
     pub fn cost_of(&self, value: Value, range: Range<usize>) -> usize {
-        if !self.shares(range.len()) {
+        if !(self.shares(range.len()) && value.is_chain()) {
             return range.len();
         }
         let cost = |piece| match piece {
@@ -108,7 +108,7 @@ impl Replies {
     }
 
     pub fn append_range(&mut self, value: Value, range: Range<usize>) {
-        if !self.shares(range.len()) {
+        if !(self.shares(range.len()) && value.is_chain()) {
             return value.append_range_to(range, &mut self.bytes);
         }
         // Counting a reference waits for its cache line. This pass loads all those lines together.

@@ -57,7 +57,7 @@ fn run(store: &Store, load: &Load, batches: u64) {
                 if random.u8(..10) < load.sets_in_ten {
                     put(worker, key, load.deadline);
                 } else {
-                    black_box(worker.read(key, false, |item| item.map(|item| item.payload()[31])));
+                    black_box(worker.read(key, false, |item| item.and_then(|item| Some(item.value().as_slice()?[31]))));
                 }
             }
         });

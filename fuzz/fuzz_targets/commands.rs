@@ -114,6 +114,7 @@ enum Step<'a> {
         ms: u16,
     },
     Upkeep,
+    Compress,
     Limit {
         is_low: bool,
     },
@@ -179,6 +180,10 @@ fn run(step: &Step, number: usize, resp: &mut [Connection; 2], cx: &mut Context)
             cx.upkeep_step();
             cx.check();
         }
+        Step::Compress => {
+            cx.tick();
+            ostia_fuzz::compress(cx);
+        }
         Step::Limit { is_low } => _ = cx.instance.store.set_memory_limit(if *is_low { 512 << 10 } else { 2 << 20 }),
     }
 }
@@ -188,6 +193,9 @@ libfuzzer_sys::fuzz_target!(|input: (bool, Vec<Step>)| {
     let instance = ostia_fuzz::instance(if evicts { WhenFull::Evict } else { WhenFull::Refuse });
     let cx = &mut Context::new(&instance, 0);
     let mut resp = [(); 2].map(|()| Connection::new(Speaks::Resp));
+    if steps.iter().any(|step| matches!(step, Step::Compress)) {
+        ostia_fuzz::train(cx);
+    }
     steps.iter().enumerate().for_each(|(number, step)| run(step, number, &mut resp, cx));
     cx.check();
     resp.into_iter().for_each(|connection| connection.close(cx));

@@ -9,12 +9,12 @@ use ostia::instance::{Instance, Interruption};
 use ostia::protocol::Session;
 use ostia::protocol::driver::{Parsed, Protocol, Resume, Status};
 use ostia::replies::Replies;
-use ostia::store::{Options, Upkeep, WhenFull};
+use ostia::store::{Compress, Options, Upkeep, WhenFull};
 
 /// So small that a short input reaches the limits. The hash seed is fixed, so that a finding repeats.
 pub fn instance(when_full: WhenFull) -> Instance {
     let config = Config { loops: 1, memory_limit: 1 << 20, item_limit: 64 << 10, when_full, ..Config::default() };
-    let config = Config { connection_memory: Some(8 << 20), ..config };
+    let config = Config { connection_memory: Some(8 << 20), compress: Compress::Eagerly, ..config };
     let options = Options { seed: 1, ..config.store_options() };
     Instance::with(config, &options, Clock::manual(Now::at(1_800_000_000_000)))
 }
@@ -23,6 +23,26 @@ pub fn instance(when_full: WhenFull) -> Instance {
 pub fn upkeep(cx: &mut Context) {
     cx.tick();
     while cx.upkeep_step() == Upkeep::Busy {}
+    compress(cx);
+}
+
+/// Compresses what the last tick allows.
+pub fn compress(cx: &mut Context) {
+    while cx.wants_spare_time() {
+        cx.spare_step();
+    }
+}
+
+/// Has the store train a dictionary, so that a short input finds compression at work.
+pub fn train(cx: &mut Context) {
+    let mut connection = Connection::new(Speaks::Text);
+    for key in 0..10 {
+        let value = format!("sample {key} ").repeat(120);
+        connection.send(format!("set sample{key} 0 0 {}\r\n{value}\r\n", value.len()).as_bytes(), cx);
+    }
+    connection.close(cx);
+    upkeep(cx);
+    upkeep(cx);
 }
 
 /// A connection, which is opened again when the server closes it.
@@ -78,7 +98,17 @@ pub fn fuzz_protocol(protocol: &impl Protocol, speaks: Speaks, data: &[u8]) {
         rest = rest.get(consumed..).unwrap_or_default();
     }
     let mut connection = Connection::new(speaks);
-    input.chunks(piece_len).for_each(|piece| connection.send(piece, cx));
+    // Training takes longer than most inputs do.
+    let compresses = piece_len.is_multiple_of(4);
+    if compresses {
+        train(cx);
+    }
+    for piece in input.chunks(piece_len) {
+        connection.send(piece, cx);
+        if compresses {
+            upkeep(cx);
+        }
+    }
     connection.close(cx);
     cx.check();
 }

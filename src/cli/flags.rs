@@ -96,6 +96,10 @@ pub struct Flags {
     #[arg(short = 'M', long, help_heading = "Memory")]
     pub disable_evictions: bool,
 
+    /// When full, evict values without first compressing them
+    #[arg(long, help_heading = "Memory")]
+    pub no_compression: bool,
+
     /// Save here when stopping, and load at start
     #[arg(short = 'e', long, help_heading = "Memory", value_name = "FILE")]
     #[arg(env = "OSTIA_MEMORY_FILE", value_parser = values::path, value_hint = ValueHint::FilePath)]

@@ -12,7 +12,7 @@ use crate::certificates::{Certificates, ClientCertificates, TlsSettings};
 use crate::config::{Config, Endpoint, Listen, Speaks};
 use crate::process::Launch;
 use crate::snapshot;
-use crate::store::WhenFull;
+use crate::store::{Compress, WhenFull};
 
 const DEFAULT_ADDRESS: &str = "127.0.0.1";
 
@@ -31,6 +31,7 @@ pub fn from_flags(flags: Flags) -> Result<Launch, String> {
         syscalls: flags.io,
         item_limit: flags.max_item_size,
         when_full: if flags.disable_evictions { WhenFull::Refuse } else { WhenFull::Evict },
+        compress: if flags.no_compression { Compress::Never } else { Compress::WhenNearlyFull },
         snapshot: flags.memory_file.clone().map(|path| snapshot::Settings { path, save_every }),
         allow_flush: !flags.disable_flush_all,
         allow_dumps: !flags.disable_dumping,

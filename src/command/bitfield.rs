@@ -69,8 +69,10 @@ impl Field {
     /// The field's bytes at the top of a number. Zeros follow the string.
     fn window(self, value: Value) -> u128 {
         let (mut window, Range { start, end }) = ([0; 16], self.bytes());
-        let stored = value.chunks(start.min(value.len())..end.min(value.len())).flatten();
-        window.iter_mut().zip(stored).for_each(|(place, byte)| *place = *byte);
+        let mut places = window.iter_mut();
+        for chunk in value.chunks(start.min(value.len())..end.min(value.len())) {
+            chunk.iter().zip(&mut places).for_each(|(byte, place)| *place = *byte);
+        }
         u128::from_be_bytes(window)
     }
 

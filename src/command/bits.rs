@@ -38,7 +38,7 @@ fn count_in_bytes(value: Value, bytes: Range<usize>) -> usize {
     while let Some(chunk) = chunks.next() {
         // Finding the next piece takes loads of its own, which overlap with counting this one.
         chunks.peek().into_iter().for_each(|next| prefetch(next.as_ptr()));
-        ones += count_ones(chunk);
+        ones += count_ones(&chunk);
     }
     ones
 }
@@ -61,7 +61,7 @@ pub fn position(value: Value, bits: Range<usize>, wanted: bool) -> Option<usize>
     let search_bytes = || {
         let mut at = bytes.start;
         for chunk in value.chunks(bytes) {
-            if let Some(byte) = first_other_than(chunk, if wanted { 0 } else { u8::MAX }) {
+            if let Some(byte) = first_other_than(&chunk, if wanted { 0 } else { u8::MAX }) {
                 return search((at + byte) * 8..(at + byte + 1) * 8);
             }
             at += chunk.len();
@@ -121,7 +121,7 @@ pub fn combine(cx: &mut Context, operator: Operator, keys: &[Key]) -> Result<usi
         let mut merge_source = |step, (source, len): (&Key, usize)| {
             let (Some(item), mut done) = (cx.worker.item(source), 0) else { return };
             for chunk in item.value().chunks(at..len.min(at + result.len())) {
-                merge(step, &mut result[done..], repeated.get_mut(done..).unwrap_or_default(), chunk);
+                merge(step, &mut result[done..], repeated.get_mut(done..).unwrap_or_default(), &chunk);
                 done += chunk.len();
             }
         };

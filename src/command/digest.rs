@@ -11,7 +11,7 @@ pub type Digest = [u8; 16];
 
 pub fn of(value: Value) -> Digest {
     let mut hasher = Xxh3Default::new();
-    value.chunks(0..value.len()).for_each(|chunk| hasher.update(chunk));
+    value.chunks(0..value.len()).for_each(|chunk| hasher.update(&chunk));
     let hash = hasher.digest();
     std::array::from_fn(|at| b"0123456789abcdef"[(hash >> (60 - 4 * at)) as usize & 15])
 }

@@ -394,7 +394,7 @@ pub fn adjust(cx: &mut Context, key: &Key, by: Delta, missing: OnMissing<i128>) 
         }
         found => found?,
     };
-    let number = by.apply(entry.item().value().as_slice().ok_or(Refusal::NotANumber)?)?;
+    let number = by.apply(&entry.item().value().to_cow_if_short().ok_or(Refusal::NotANumber)?)?;
     entry.set_value(decimal(&mut digits, number))?;
     cx.counts.count(hits);
     Ok(number)

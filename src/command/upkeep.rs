@@ -42,6 +42,18 @@ impl Context<'_> {
         left
     }
 
+    /// Whether [`Self::spare_step`] has something to do. Call it after each turn.
+    #[inline]
+    pub fn wants_spare_time(&mut self) -> bool {
+        self.worker.wants_spare_time()
+    }
+
+    /// One short step of the work that is done only while no request is waiting.
+    pub fn spare_step(&mut self) {
+        self.worker.spare_step();
+        self.follow_changes();
+    }
+
     /// Walks the whole store and panics at the first broken invariant.
     pub fn check(&mut self) {
         self.worker.check();

@@ -56,6 +56,9 @@ impl Loader<'_, '_> {
                 self.losses.add(saved.db, saved.key, &loss);
                 left_out(saved.db, saved.key);
             }
+            if self.worker.wants_spare_time() {
+                self.worker.catch_up_on_compression();
+            }
         }
         if reader.function_libraries > 0 {
             log::warn!(

@@ -6,7 +6,7 @@ use std::fmt::{Display, Write};
 
 use crate::insight::{Count, Prefix};
 use crate::instance::{Counter, Instance, Peak, Resources, Totals};
-use crate::store::Usage;
+use crate::store::{CompressionUsage, Usage};
 
 #[derive(Default)]
 struct Page(String);
@@ -55,6 +55,7 @@ pub fn page(instance: &Instance, ready: bool) -> String {
     service_times(&mut page, instance);
     troubles(&mut page, instance);
     memory(&mut page, instance, &usage);
+    compression(&mut page, &usage.compression);
     prefixes(&mut page, instance);
     saves(&mut page, instance);
     connections(&mut page, instance, &totals);
@@ -131,6 +132,17 @@ fn prefixes(page: &mut Page, instance: &Instance) {
     }
 }
 
+fn compression(page: &mut Page, usage: &CompressionUsage) {
+    page.single("ostia_compressed_items", "Strings that are held compressed.", usage.items);
+    let sizes = [("plain", usage.plain_bytes), ("compressed", usage.compressed_bytes)];
+    page.by("ostia_compressed_value_bytes", "form", "The size of the compressed strings.", sizes);
+    let help = "How much more memory the items would take without compression.";
+    page.single("ostia_compression_saved_bytes", help, usage.saved_bytes());
+    page.single("ostia_compression_dictionaries", "Dictionaries that are held.", usage.dictionaries);
+    let help = "Dictionaries that were trained and put to use.";
+    page.single("ostia_compression_dictionaries_adopted_total", help, usage.dictionaries_adopted);
+}
+
 fn saves(page: &mut Page, instance: &Instance) {
     let Some(report) = instance.snapshots.as_ref().map(|snapshots| snapshots.report()) else { return };
     page.single("ostia_saves_total", "Saves that have ended, well or not.", report.finished);
@@ -147,7 +159,11 @@ fn memory(page: &mut Page, instance: &Instance, usage: &Usage) {
     let uses = [
         ("items", usage.item_bytes),
         ("index", usage.index_bytes),
-        ("free_slots", usage.used_bytes.saturating_sub(usage.item_bytes + usage.index_bytes)),
+        ("compression", usage.compression.overhead_bytes),
+        (
+            "free_slots",
+            usage.used_bytes.saturating_sub(usage.item_bytes + usage.index_bytes + usage.compression.overhead_bytes),
+        ),
     ];
     page.by("ostia_memory_bytes", "use", "Memory that counts against the limit.", uses);
     let held = instance.connection_memory();

@@ -66,8 +66,8 @@ fn encode<T>(encoding: u8, len: usize, parts: impl Iterator<Item = T>, put: impl
     seal(body)
 }
 
-pub fn of_string<'a>(len: usize, chunks: impl Iterator<Item = &'a [u8]>) -> Vec<u8> {
-    encode(encoding::STRING, len, chunks, Vec::extend_from_slice)
+pub fn of_string(len: usize, chunks: impl Iterator<Item = impl AsRef<[u8]>>) -> Vec<u8> {
+    encode(encoding::STRING, len, chunks, |out, chunk| out.extend_from_slice(chunk.as_ref()))
 }
 
 pub fn of_list<'a>(len: usize, elements: impl Iterator<Item = Stored<'a>>) -> Vec<u8> {

@@ -190,6 +190,10 @@ impl<'s> Applier<'s> {
     /// Comes back within the limit, by evicting if there is no other way.
     fn make_room(&mut self) -> io::Result<()> {
         let store = &self.instance.store;
+        // Values arrive plain, and may not fit unless they are compressed. The loops mostly keep up, but not with a copy.
+        if self.is_copying() || store.surplus_bytes() < store.memory_limit() as isize / 32 {
+            self.worker.catch_up_on_compression();
+        }
         // Other workers may be about to free some, so a small debt is let pass.
         let is_over = !self.worker.pay_debts() && store.surplus_bytes() < -(store.memory_limit() as isize / 8);
         let has_lost = store.feed().losses() > self.known_losses;

@@ -75,6 +75,7 @@ pub struct EventLoop<'s> {
     /// The time, for connections' sake. Commands read the clock for themselves.
     now_ms: u64,
     upkeep: Upkeep,
+    wants_spare_time: bool,
     reviewed_ms: u64,
     /// In this turn and in the last, whether a connection that takes what it is sent was left far behind with its pushes.
     is_behind: bool,
@@ -112,6 +113,7 @@ impl<'s> EventLoop<'s> {
             next_tick_ms: 0,
             now_ms: instance.clock.now().ms,
             upkeep: Upkeep::Done,
+            wants_spare_time: false,
             reviewed_ms: 0,
             is_behind: false,
             was_behind: false,
@@ -124,8 +126,13 @@ impl<'s> EventLoop<'s> {
         while !self.control.is_stopping() {
             let timeout = self.timeout();
             self.waiter.wait(&mut events, timeout, self.cx.instance.spin());
+            if self.wants_spare_time && events.is_empty() && self.ready.is_empty() && self.to_push.is_empty() {
+                // This is not counted as load, since it gives way to the next request.
+                self.cx.spare_step();
+            }
             let started = Instant::now();
             self.turn(&events);
+            self.wants_spare_time = self.cx.wants_spare_time();
             let busy_us = started.elapsed().as_micros() as u64;
             self.cx.counters.add(Counter::BusyUs, busy_us);
             self.cx.counters.observe(Peak::TurnUs, busy_us);
@@ -136,7 +143,7 @@ impl<'s> EventLoop<'s> {
     fn timeout(&self) -> Duration {
         let has_work =
             !self.ready.is_empty() || !self.to_push.is_empty() || self.upkeep == Upkeep::Busy || self.budget.has_work();
-        if has_work || self.acceptor.backlog == Backlog::Waiting {
+        if has_work || self.wants_spare_time || self.acceptor.backlog == Backlog::Waiting {
             Duration::ZERO
         } else if self.upkeep == Upkeep::Stalled {
             Duration::from_millis(1)

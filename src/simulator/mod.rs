@@ -44,6 +44,8 @@ struct Coverage {
     saves: usize,
     /// Of a replica with its primary.
     comparisons: usize,
+    compressed_seen: usize,
+    dictionaries: usize,
     undecided_seeds: Vec<u64>,
 }
 
@@ -54,6 +56,8 @@ impl Coverage {
         self.seeds += 1;
         self.switches += run.switches;
         self.comparisons += run.comparisons;
+        self.compressed_seen += run.compressed_seen;
+        self.dictionaries += run.dictionaries;
         self.operations += count(|_| true);
         match run.verdict {
             Verdict::Linearizable(evictions) => self.evictions += evictions,
@@ -96,6 +100,10 @@ fn every_schedule_gives_a_history_that_the_model_allows() {
         assert!(
             evictions.min(refusals).min(saves).min(comparisons) >= 10,
             "the workload no longer reaches every case: {coverage:?}"
+        );
+        assert!(
+            coverage.compressed_seen >= 1000 && coverage.dictionaries >= 50,
+            "too little compression: {coverage:?}"
         );
     }
 }

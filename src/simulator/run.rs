@@ -13,6 +13,7 @@ use super::scenario::Scenario;
 use super::scheduler::{self, Scheduler};
 use super::server::{Loop, Memory, Server};
 use super::workload::{self, Protocol, Workload};
+use crate::store::CompressionUsage;
 
 /// Each loop's connections, by protocol and database.
 const CONNECTIONS: [(Protocol, u8); 4] =
@@ -26,6 +27,8 @@ pub struct Run {
     pub switches: u64,
     pub verdict: Verdict,
     pub comparisons: usize,
+    pub compressed_seen: usize,
+    pub dictionaries: usize,
 }
 
 /// What the loops share. Only the thread with the baton touches it.
@@ -39,6 +42,9 @@ struct World {
     busy_loops: AtomicUsize,
     /// Zero until the replica, if there is one, has caught up for the last time.
     comparisons: AtomicUsize,
+    /// The compressed items, summed over some looks at the store, and how many dictionaries it has had.
+    compressed_seen: AtomicUsize,
+    dictionaries: AtomicUsize,
 }
 
 pub fn run(seed: u64) -> Result<Run, String> {
@@ -58,6 +64,8 @@ fn simulate(scenario: Scenario, mut rng: Rng) -> Result<Run, String> {
         history: Mutex::new(History { connections, instants_ms: Vec::new() }),
         busy_loops: AtomicUsize::new(scenario.loops),
         comparisons: AtomicUsize::new(0),
+        compressed_seen: AtomicUsize::new(0),
+        dictionaries: AtomicUsize::new(0),
     });
     for number in 0..scenario.loops {
         let (shared, rng) = (Arc::clone(&world), rng.fork());
@@ -74,7 +82,9 @@ fn simulate(scenario: Scenario, mut rng: Rng) -> Result<Run, String> {
     let mut history = std::mem::take(&mut *world.history.lock().unwrap());
     history.instants_ms = world.scheduler.instants_ms();
     let verdict = checker::check(&history, scenario.rules())?;
-    Ok(Run { history, switches: world.scheduler.switches(), verdict, comparisons: world.comparisons.load(Relaxed) })
+    let (compressed_seen, dictionaries) = (world.compressed_seen.load(Relaxed), world.dictionaries.load(Relaxed));
+    let (switches, comparisons) = (world.scheduler.switches(), world.comparisons.load(Relaxed));
+    Ok(Run { history, switches, verdict, comparisons, compressed_seen, dictionaries })
 }
 
 /// Stands in for an event loop.
@@ -160,6 +170,14 @@ impl<'w> Driver<'w> {
         // Upkeep falls behind at times, as it does under load.
         for _ in 0..[0, 0, 1, 1, 1, 6][self.rng.usize(..6)] {
             scheduler::striding(self.rng.bool(), || self.event_loop.upkeep_step());
+        }
+        let steps = [0, 2, 8, 32][self.rng.usize(..4)];
+        scheduler::striding(self.rng.bool(), || self.event_loop.spare(steps));
+        if steps == 32 {
+            let CompressionUsage { items, dictionaries_adopted, .. } =
+                scheduler::striding(true, || self.event_loop.compression());
+            self.world.compressed_seen.fetch_add(items, Relaxed);
+            self.world.dictionaries.store(dictionaries_adopted as usize, Relaxed);
         }
         if self.rng.u32(..300) == 0 {
             scheduler::striding(true, || self.event_loop.check());

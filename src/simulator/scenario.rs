@@ -23,6 +23,8 @@ pub struct Scenario {
     pub first_shards: Option<usize>,
     /// Whether the server has `-M`.
     pub refuses: bool,
+    /// Whether strings are compressed, which here does not wait for the store to fill.
+    pub compresses: bool,
     /// Whether the store gets full. If not, nothing may be evicted or refused.
     pub is_tight: bool,
     pub has_replica: bool,
@@ -42,6 +44,7 @@ impl Scenario {
             hash_seed: rng.u64(..),
             first_shards: [Some(loops.next_power_of_two()), Some(4), Some(16), None][rng.usize(..4)],
             refuses: seed % 2 == 1,
+            compresses: seed % 10 != 8,
             is_tight: seed % 6 >= 2,
             has_replica: seed % 5 < 2,
             batches: 360 / loops,

@@ -15,7 +15,7 @@ use crate::protocol::Session;
 use crate::protocol::driver::Status;
 use crate::replies::Replies;
 use crate::snapshot::Settings;
-use crate::store::{Options, WhenFull};
+use crate::store::{Compress, CompressionUsage, Options, WhenFull};
 
 /// Above any value that a store starts from, since that depends on the real time.
 const FIRST_CAS: u64 = 1 << 32;
@@ -63,6 +63,7 @@ impl Server {
             memory_limit: scenario.memory_limit(),
             item_limit: ITEM_LIMIT,
             when_full: if scenario.refuses { WhenFull::Refuse } else { WhenFull::Evict },
+            compress: if scenario.compresses { Compress::Eagerly } else { Compress::Never },
             // The model has no limit on replies.
             connection_memory: Some(1 << 30),
             snapshot: Some(Settings { path: directory.path().join("saved"), save_every: Some(Duration::MAX) }),
@@ -160,6 +161,19 @@ impl<'s> Loop<'s> {
 
     pub fn upkeep_step(&mut self) {
         self.cx.upkeep_step();
+    }
+
+    /// Takes up to so many steps of compression.
+    pub fn spare(&mut self, steps: usize) {
+        for _ in 0..steps {
+            if self.cx.wants_spare_time() {
+                self.cx.spare_step();
+            }
+        }
+    }
+
+    pub fn compression(&mut self) -> CompressionUsage {
+        self.cx.usage().compression
     }
 
     /// Panics if one of the store's invariants is broken.

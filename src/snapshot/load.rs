@@ -106,6 +106,8 @@ impl Pass<'_> {
                 return Err(DAMAGED);
             }
             left_out += Worker::batch(&mut worker, |worker| self.load_records(worker, &bytes))?;
+            // The file has the plain values, which may be several times the limit.
+            worker.catch_up_on_compression();
         }
         Ok(left_out)
     }

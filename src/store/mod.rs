@@ -13,6 +13,7 @@
 //! | `item` | the layout of items and of their blocks |
 //! | `change`, `usage`, `sample` | events and watches; statistics; samples of keys |
 //! | `listener` | hearing of every change, with its key's bytes |
+//! | `compression` | dictionaries, their training, and which keys are too hot to compress |
 //! | `effect`, `feed` | what a command did, for replicas; the latest of that, in order |
 //! | `index` | shards: the locks and the tables |
 //! | `graveyard`, `capture` | freeing in steps; copying out one instant |
@@ -25,6 +26,7 @@ mod capture;
 mod cas;
 mod change;
 pub mod collection;
+mod compression;
 mod count;
 mod edit;
 mod effect;
@@ -43,10 +45,13 @@ mod usage;
 mod worker;
 
 #[cfg(test)]
+mod compression_tests;
+#[cfg(test)]
 pub(crate) mod tests;
 
 pub use capture::{Capture, Captured, Moment};
 pub use change::{Cause, Change, Footprint, Watch};
+pub use compression::Compress;
 pub use edit::{Entry, NewItem, Role};
 pub use effect::{Attributes, Edit, Effect};
 pub use eviction::rules as eviction_rules;
@@ -57,5 +62,5 @@ pub use listener::{Commit, Label, Listener, Notice};
 pub use memory::{CLASSES, Excerpt, NoRoom, SEGMENT_BYTES, WhenFull};
 pub use sample::KeyStart;
 pub use shared::{Options, Store};
-pub use usage::{ClassUsage, DatabaseUsage, Tally, Usage};
+pub use usage::{ClassUsage, CompressionUsage, DatabaseUsage, Tally, Usage};
 pub use worker::{Halt, PREFETCH_KEYS, Scope, Survey, Upkeep, Worker};

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use super::capture::Capture;
 use super::cas::CasCounter;
+use super::compression::{Compress, Compression};
 use super::count::Padded;
 use super::edit::{Local, Role, Shared};
 use super::effect::EffectEncoder;
@@ -41,6 +42,7 @@ pub struct Options {
     /// The value limit of however large a cache.
     pub max_value_bytes: usize,
     pub when_full: WhenFull,
+    pub compress: Compress,
     /// How many threads will use the store at once.
     pub loops: usize,
     /// The address space that the rest of the process needs. The store takes less than its limit rather than this.
@@ -61,6 +63,7 @@ impl Default for Options {
             item_limit: 1 << 20,
             max_value_bytes: 512 << 20,
             when_full,
+            compress: Compress::WhenNearlyFull,
             loops: 1,
             headroom_bytes: 0,
             seed,
@@ -130,6 +133,7 @@ impl Store {
                 heap: Heap::new(pool).into(),
                 policy: Policy::new(loops).into(),
                 graveyard: Arc::default(),
+                compression: Compression::new(options.compress, loops).into(),
                 next_cas: Padded(CasCounter::new(first_cas())).into(),
                 hasher: Hasher::new(options.seed),
                 feed: Arc::default(),
@@ -314,7 +318,12 @@ impl Store {
 
     /// Takes no shard's lock, so the sums are not of one instant.
     pub fn usage(&self, now: Now) -> Usage {
-        Usage { limit_bytes: self.memory_limit(), ..Usage::of(&self.ledgers, &self.baseline, &self.shared.heap, now) }
+        let mut usage = Usage::of(&self.ledgers, &self.baseline, &self.shared.heap, now);
+        usage.limit_bytes = self.memory_limit();
+        let dictionaries = &self.shared.compression.state.lock().dictionaries;
+        usage.compression.dictionaries = dictionaries.count();
+        usage.compression.dictionaries_adopted = dictionaries.adopted();
+        usage
     }
 
     pub(super) fn census(&self, db: u8) -> Census {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::count::Count;
-use super::item::SIZE_CLASSES;
+use super::item::{DICTIONARIES, Header, Label, SIZE_CLASSES};
 use super::key::DATABASES;
 use super::memory::{CLASS_BYTES, CLASSES, Heap, MemoryCounts, Purpose, SEGMENT_BYTES};
 use crate::clock::{Deadline, Now};
@@ -30,9 +30,14 @@ enum Figure {
     Expiring,
     DeadlinesHigh,
     DeadlinesLow,
+    /// The length of the compressed strings, and what they take.
+    PlainBytes,
+    CompressedBytes,
+    /// The first of several: their number, for each place of a dictionary.
+    Compressed,
 }
 
-const FIGURES: usize = Figure::DeadlinesLow as usize + 1;
+const FIGURES: usize = Figure::Compressed as usize + DICTIONARIES;
 
 /// One database's figures, summed over the workers.
 #[derive(Clone, Copy)]
@@ -53,6 +58,11 @@ impl Census {
 
     pub fn expiring(self) -> usize {
         self.0[Figure::Expiring as usize].max(0) as usize
+    }
+
+    /// The compressed strings, by their dictionary's place.
+    pub fn compressed(self) -> [usize; DICTIONARIES] {
+        std::array::from_fn(|place| self.0[Figure::Compressed as usize + place].max(0) as usize)
     }
 
     fn usage(self, now: Now) -> DatabaseUsage {
@@ -91,6 +101,12 @@ impl Ledger {
         self.events[event as usize].add(amount.into());
     }
 
+    /// This worker's count since the start.
+    #[inline(always)]
+    pub fn events(&self, event: Event) -> i64 {
+        self.events[event as usize].get()
+    }
+
     #[inline]
     pub fn count_eviction(&self, class: usize, idle_secs: u64, was_fetched: bool) {
         self.count(Event::Evicted, 1);
@@ -117,6 +133,22 @@ impl Ledger {
             self.add(db, Figure::DeadlinesHigh, sign * (deadline.0 >> 32) as i64);
             self.add(db, Figure::DeadlinesLow, sign * i64::from(deadline.0 as u32));
         }
+    }
+
+    /// Counts the item in `slot` if it is compressed. `sign` is 1 if it comes, and -1 if it goes.
+    #[inline(always)]
+    pub fn count_compressed(&self, header: Header, slot: &[u8], sign: i64) {
+        if header.is_compressed() {
+            self.count_label(header, slot, sign);
+        }
+    }
+
+    #[inline(never)]
+    fn count_label(&self, header: Header, slot: &[u8], sign: i64) {
+        let (label, db) = (Label::of(header, slot).expect("it is compressed"), header.db());
+        self.add(db, Figure::PlainBytes, sign * label.value_bytes() as i64);
+        self.add(db, Figure::CompressedBytes, sign * label.compressed_bytes() as i64);
+        self.databases[usize::from(db)][Figure::Compressed as usize + label.dictionary.place()].add(sign);
     }
 
     /// Adds a whole database's figures, or with a `sign` of -1 takes them away.
@@ -209,6 +241,49 @@ impl ClassUsage {
     }
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct CompressionUsage {
+    /// The strings that are compressed, their length, and what they take.
+    pub items: usize,
+    pub plain_bytes: usize,
+    pub compressed_bytes: usize,
+    /// What the dictionaries and the work on them take of the memory limit.
+    pub overhead_bytes: usize,
+    /// How many there are, and how many there have ever been.
+    pub dictionaries: usize,
+    pub dictionaries_adopted: u64,
+}
+
+impl CompressionUsage {
+    fn of(ledgers: &[Arc<Ledger>], overhead_bytes: usize) -> Self {
+        let mut usage = Self { overhead_bytes, ..Self::default() };
+        for census in (0..DATABASES as u8).map(|db| Census::of(ledgers, db)) {
+            usage.items += census.compressed().iter().sum::<usize>();
+            usage.plain_bytes += census.0[Figure::PlainBytes as usize].max(0) as usize;
+            usage.compressed_bytes += census.0[Figure::CompressedBytes as usize].max(0) as usize;
+        }
+        usage
+    }
+
+    /// How much more memory the same items would take without compression.
+    pub fn saved_bytes(&self) -> usize {
+        self.plain_bytes.saturating_sub(self.compressed_bytes + self.overhead_bytes)
+    }
+
+    /// As `stats` and `INFO` show them.
+    pub fn named(&self) -> [(&'static str, u64); 7] {
+        [
+            ("compressed_items", self.items as u64),
+            ("compressed_plain_bytes", self.plain_bytes as u64),
+            ("compressed_bytes", self.compressed_bytes as u64),
+            ("compression_overhead_bytes", self.overhead_bytes as u64),
+            ("compression_saved_bytes", self.saved_bytes() as u64),
+            ("compression_dictionaries", self.dictionaries as u64),
+            ("compression_dictionaries_adopted", self.dictionaries_adopted),
+        ]
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Usage {
     pub tally: Tally,
@@ -224,6 +299,7 @@ pub struct Usage {
     /// The part of `item_bytes` that is in the whole pages of long strings.
     pub segment_bytes: usize,
     pub index_bytes: usize,
+    pub compression: CompressionUsage,
 }
 
 impl Usage {
@@ -250,6 +326,7 @@ impl Usage {
             segment_bytes,
             item_bytes: slot_bytes + segment_bytes + bytes_for(Purpose::Extents),
             index_bytes: bytes_for(Purpose::Index),
+            compression: CompressionUsage::of(ledgers, bytes_for(Purpose::Compression)),
             classes,
             used_bytes,
             peak_bytes,

@@ -88,7 +88,7 @@ fn each_class_counts_what_was_done_to_its_items() {
 
 #[test]
 fn a_large_item_is_listed_and_evicted_under_its_own_class() {
-    let server = TestServer::with(|config| config.memory_limit = 8 << 20);
+    let server = TestServer::uncompressed(8);
     let mut client = server.connect();
     fill(&mut client, "k", 1000, 20_000);
     let items = stats(&mut client, "items");
@@ -251,7 +251,7 @@ fn cachedump_stops_at_its_limit() {
 
 #[test]
 fn the_memory_limit_goes_down_and_up_while_serving() {
-    let server = TestServer::with(|config| config.memory_limit = 32 << 20);
+    let server = TestServer::uncompressed(32);
     let mut client = server.connect();
     fill(&mut client, "first", 20_000, 1000);
     assert_eq!(client.ask("cache_memlimit 8"), "OK");

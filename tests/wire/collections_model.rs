@@ -287,8 +287,7 @@ fn run(seed: u64, (memory_limit, max_value_bytes): (usize, usize), when_full: Wh
             }
         }
         assert!(held == *model, "{context}");
-        seen.large +=
-            cx.peek(&key, |item| usize::from(item.is_some_and(|item| item.stored_bytes() > item.payload().len())));
+        seen.large += cx.peek(&key, |item| usize::from(item.is_some_and(|item| item.block_bytes() > 0)));
         if step % 500 == 0 {
             cx.check();
         }

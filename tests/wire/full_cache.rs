@@ -42,7 +42,7 @@ fn a_full_cache_that_does_not_evict_lets_an_item_reuse_its_own_memory() {
 
 #[test]
 fn the_policy_says_which_keys_may_go_and_changes_while_the_server_runs() {
-    let server = TestServer::with(|config| config.memory_limit = 8 << 20);
+    let server = TestServer::uncompressed(8);
     let (mut client, value) = (server.connect(), "v".repeat(50_000));
     let mut write = |policy: &str, words: &[&str]| {
         assert_eq!(client.call(&["CONFIG", "SET", "maxmemory-policy", policy]), Resp::ok());

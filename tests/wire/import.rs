@@ -80,9 +80,14 @@ fn keys_past_the_limits_or_without_room_are_never_lost_in_silence() {
     let names: Vec<_> = (0..12_000).map(|number| number.to_string()).collect();
     let strings: Vec<_> = names.iter().map(|name| (0, name.as_bytes(), &large[..1000])).collect();
     let file = write(folder.path(), &file_of(&strings));
-    let refused = start(&file, &["-m", "8"]).err().unwrap();
+    assert_eq!(
+        start(&file, &["-m", "8"]).unwrap().connect().run("DBSIZE"),
+        Resp::Int(12_000),
+        "they fit if compressed"
+    );
+    let refused = start(&file, &["-m", "8", "--no-compression"]).err().unwrap();
     assert!(refused.contains("for which -m has no room (--import-skip memory"), "{refused}");
-    let program = start(&file, &["-m", "8", "--import-skip", "memory"]).unwrap();
+    let program = start(&file, &["-m", "8", "--no-compression", "--import-skip", "memory"]).unwrap();
     let Resp::Int(kept @ 6000..) = program.connect().run("DBSIZE") else { panic!("{}", program.start_up) };
     assert!(program.start_up.contains(&format!("left out {} keys", 12_000 - kept)), "{}", program.start_up);
     assert_eq!(program.connect().info("evicted_keys"), 0);

@@ -13,7 +13,10 @@ fn zipf(random: &mut fastrand::Rng, keys: f64) -> u32 {
 fn run_with(mebibytes: usize) -> (f64, Estimate) {
     const ROUNDS: usize = 3000;
     const KEYS_PER_ROUND: usize = 50;
-    let server = TestServer::with(|config| (config.memory_limit, config.item_limit) = (mebibytes << 20, 4096));
+    let server = TestServer::with(|config| {
+        (config.memory_limit, config.item_limit, config.compress) =
+            (mebibytes << 20, 4096, ostia::store::Compress::Never);
+    });
     let (mut client, mut random, value) = (server.connect(), fastrand::Rng::with_seed(1), "v".repeat(1000));
     let mut hits = 0;
     for _ in 0..ROUNDS {

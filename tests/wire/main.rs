@@ -11,6 +11,7 @@ mod clients;
 mod cluster;
 mod collections_model;
 mod command_line;
+mod compression;
 mod delete_prefix;
 mod full_cache;
 mod import;

@@ -110,7 +110,7 @@ fn a_huge_write_to_a_full_cache_evicts_in_steps_while_others_are_served() {
 fn eight_loops_hold_as_many_items_of_mixed_sizes_as_one() {
     let value = "v".repeat(5000);
     let items_held = |loops: &str| {
-        let server = Program::start(&mut ostia(&["-m", "256", "-t", loops]));
+        let server = Program::start(&mut ostia(&["-m", "256", "-t", loops, "--no-compression"]));
         let (mut clients, mut random) = (server.connect_in_turn(8), fastrand::Rng::with_seed(1));
         for batch in 0..3600 {
             let keys: Vec<_> = (0..100).map(|number| format!("{batch}:{number}")).collect();

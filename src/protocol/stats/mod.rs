@@ -17,6 +17,7 @@ use crate::command::{Context, Refusal};
 use crate::config::{Config, Endpoint, Speaks, Syscalls};
 use crate::insight::Estimate;
 use crate::instance::{Counter, Instance, Peak, Resources};
+use crate::store::Compress;
 
 /// What `verbosity` and `-v` count up through.
 const VERBOSITY_LEVELS: [LevelFilter; 3] = [LevelFilter::Info, LevelFilter::Debug, LevelFilter::Trace];
@@ -120,6 +121,7 @@ fn general(cx: &mut Context, report: &mut Report) {
     report.add("total_malloced", usage.used_bytes);
     report.add("bytes", usage.item_bytes);
     report.add("hash_bytes", usage.index_bytes);
+    usage.compression.named().into_iter().for_each(|(name, figure)| report.add(name, figure));
     report.add("curr_items", usage.items());
     report.add("total_items", usage.tally.stored);
     report.add("store_no_memory", usage.tally.refused);
@@ -149,6 +151,7 @@ fn settings(instance: &Instance, report: &mut Report) {
     endpoints(config, report);
     report.add("verbosity", VERBOSITY_LEVELS.iter().rposition(|&level| level <= log::max_level()).unwrap_or(0));
     report.add("evictions", if instance.store.when_full().evicts() { "on" } else { "off" });
+    report.add("compression", if config.compress == Compress::Never { "off" } else { "on" });
     report.add("num_threads", config.loops);
     report.add("tcp_backlog", config.backlog);
     report.add("item_size_max", config.item_limit);

@@ -92,6 +92,7 @@ impl<'a> Entry<'a> {
     #[inline(always)]
     pub fn hit(&mut self) {
         self.slot.hit(self.local.now_secs);
+        self.local.note_read(self.key, self.slot.item());
     }
 
     /// Reserves memory to grow by `bytes`.
@@ -142,6 +143,7 @@ impl<'a> Entry<'a> {
     /// Withdraws the CAS value and announces the write, once.
     #[inline(always)]
     pub(super) fn change_value(&mut self) {
+        assert!(!self.header().is_compressed(), "a string is made plain before it is edited");
         let announcement = std::mem::replace(&mut self.announcement, Announcement::Made);
         if announcement != Announcement::Made {
             self.local.mark(self.key, Due::Whole);
@@ -212,6 +214,7 @@ impl<'a> Entry<'a> {
         extents.into_iter().flatten().for_each(|extent| self.destroy_extent(extent));
         let Self { slot, local, key, .. } = self;
         local.count_item(header, deadline, -1);
+        local.ledger.count_compressed(header, &slot, -1);
         let slot = slot.remove(&local.shared.hasher, &mut local.allocator);
         if is_unlogged {
             local.allocator.retain(slot.len());

@@ -10,6 +10,7 @@ use crate::clock::Deadline;
 use crate::store::capture::Capture;
 use crate::store::cas::CasCounter;
 use crate::store::change::{Cause, Change};
+use crate::store::compression::{Compression, Reads};
 use crate::store::count::Padded;
 use crate::store::effect::{Due, EffectEncoder, Recorder};
 use crate::store::eviction::{Evictor, Policy};
@@ -35,6 +36,7 @@ pub struct Shared {
     pub heap: Arc<Heap>,
     pub policy: Arc<Policy>,
     pub graveyard: Arc<Graveyard>,
+    pub compression: Arc<Compression>,
     pub next_cas: Arc<Padded<CasCounter>>,
     pub hasher: Hasher,
     pub feed: Arc<Feed>,
@@ -63,6 +65,7 @@ pub struct Local {
     pub evictor: Evictor,
     pub ledger: Arc<Ledger>,
     pub victims: Victims,
+    pub reads: Reads,
     pub shared: Shared,
     /// For items' times of last use.
     pub now_secs: u64,
@@ -99,6 +102,7 @@ impl Local {
             evictor: Evictor::new(Arc::clone(&shared.policy)),
             ledger,
             victims: Victims::default(),
+            reads: Reads::default(),
             shared,
             now_secs: 0,
             parity: 0,
@@ -246,6 +250,14 @@ impl Local {
         }
     }
 
+    /// Call it for each read, so that a compressed string that is much read goes back to plain.
+    #[inline(always)]
+    pub fn note_read(&mut self, key: KeyId, item: Item) {
+        if self.reads.wants() {
+            self.reads.sample(key, item, self.shared.compression.heat.get());
+        }
+    }
+
     pub fn set_owner(&mut self, extent: &mut Extent, owner: KeyId) {
         if !extent.set_owner(owner) {
             self.renamed.insert(owner);
@@ -265,6 +277,7 @@ impl Local {
     pub fn link(&mut self, shard: &mut Locked, key: KeyId, slot: Slot) -> Bucket {
         let header = Header::read(&slot);
         self.count_item(header, header.deadline(&slot), 1);
+        self.ledger.count_compressed(header, &slot, 1);
         self.writes.added += 1;
         let bucket = shard.insert(key, slot, &self.shared.hasher, &mut self.allocator);
         if shard.is_crowded() {
@@ -279,6 +292,7 @@ impl Local {
         let mut found = shard.at(bucket);
         found.advance_version();
         self.count_item(found.item().header(), found.item().deadline(), -1);
+        self.ledger.count_compressed(found.item().header(), &found, -1);
         let slot = found.remove(&self.shared.hasher, &mut self.allocator);
         self.allocator.free(slot);
     }

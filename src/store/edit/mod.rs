@@ -6,6 +6,7 @@
 //! Every change starts in [`Entry`], which tells all who need to know: readers of hot copies, a running capture, the
 //! undo log, the recorder of effects, and those who listen for [`Change`](super::Change) events.
 
+mod compress;
 mod describe;
 mod entry;
 mod local;

@@ -172,6 +172,7 @@ impl Entry<'_> {
         self.will_write();
         let old = self.header();
         self.swap_deadline(old.deadline(&self.slot), new.deadline);
+        self.local.ledger.count_compressed(old, &self.slot, -1);
         header.with_record(self.renewed_record()).used_at(self.local.now_secs)
     }
 
@@ -180,7 +181,7 @@ impl Entry<'_> {
         let (old_extent, key_extent) = (item.extent(), item.key_extent());
         // Nothing can be reused that an undo log must keep.
         let is_kept = self.local.is_undoable() && !old_extent.is_some_and(|old| self.slot.extents()[old].is_new());
-        let (reusable_bytes, kept_bytes) = if is_kept { (0, item.memory_bytes()) } else { (item.stored_bytes(), 0) };
+        let (reusable_bytes, kept_bytes) = if is_kept { (0, item.memory_bytes()) } else { (item.occupied_bytes(), 0) };
         let reused_chain = old_extent.filter(|_| is_chained && item.kind() == Kind::String && reusable_bytes > 0);
         let old_bytes = if is_chained && reused_chain.is_none() { 0 } else { reusable_bytes };
         // A value that takes the place of a longer one is welcome in a cache that is full.
@@ -211,7 +212,7 @@ impl Entry<'_> {
         }
     }
 
-    fn write_chain(&mut self, number: Option<u32>, bytes: &[u8]) -> u32 {
+    pub(super) fn write_chain(&mut self, number: Option<u32>, bytes: &[u8]) -> u32 {
         let number = number.unwrap_or_else(|| self.add_extent(Extent::new(self.key)));
         let (chain, allocator) = self.edit_extent(number);
         chain.resize_chain(bytes.len(), allocator);

@@ -46,8 +46,8 @@ impl Entry<'_> {
         Ok(())
     }
 
-    /// Reserves what overwriting so many bytes in so many places costs, which outside a transaction is nothing.
-    /// In one, each segment that is touched is copied whole.
+    /// Reserves what overwriting so many bytes in so many places costs, which for a plain string outside a
+    /// transaction is nothing. In one, each segment that is touched is copied whole.
     pub fn reserve_overwrite(&mut self, bytes: usize, places: usize) -> Result<(), NoRoom> {
         let len = self.item().value().len();
         self.reserve_string(len, len.min(bytes + places.saturating_sub(1) * SEGMENT_BYTES))
@@ -64,6 +64,9 @@ impl Entry<'_> {
 
     /// Calls `edit` on each piece of a range within a string, in order.
     fn edit(&mut self, range: Range<usize>, mut edit: impl FnMut(&mut [u8])) {
+        if self.item().is_compressed() {
+            self.expand();
+        }
         if self.item().extent().is_none() {
             return edit(&mut self.payload_mut()[range]);
         }
@@ -71,9 +74,10 @@ impl Entry<'_> {
         chain.edit_chain(range, allocator, edit);
     }
 
-    /// For a string that is to be `len` bytes long, of which `written` are new.
+    /// For a string that is to be `len` bytes long, of which `written` are new. Only a plain one can be edited.
     #[inline]
     fn reserve_string(&mut self, len: usize, written: usize) -> Result<(), NoRoom> {
+        self.make_plain()?;
         // An undo log keeps the blocks that are overwritten.
         let growth = len.saturating_sub(self.item().value().len());
         let cost = if self.local.is_undoable() { written } else { growth };

@@ -24,7 +24,9 @@ pub const MAX_PAYLOAD_OFFSET: usize = HEADER_BYTES + fields_bytes(15) + LONG_KEY
 /// The longest payload, whatever the key and the fields.
 pub const MAX_PAYLOAD_BYTES: usize = MAX_SLOT_BYTES - MAX_PAYLOAD_OFFSET;
 
-/// One more fits in the header.
+/// In [`KIND`]: a string whose payload is laid out as `compressed` says. To everyone else it is a [`Kind::String`].
+pub const COMPRESSED_STRING: u64 = 7;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     String = 1,
@@ -137,13 +139,18 @@ impl Header {
     #[inline(always)]
     pub fn kind(self) -> Kind {
         match self.get(KIND) {
-            1 => Kind::String,
+            1 | COMPRESSED_STRING => Kind::String,
             2 => Kind::List,
             3 => Kind::Map,
             4 => Kind::Counters,
             5 => Kind::Set,
             _ => Kind::SortedSet,
         }
+    }
+
+    #[inline(always)]
+    pub fn is_compressed(self) -> bool {
+        self.get(KIND) == COMPRESSED_STRING
     }
 
     #[inline(always)]

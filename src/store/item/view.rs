@@ -3,8 +3,10 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
+use super::compressed::{LABEL_BYTES, Label};
+use super::dictionary;
 use super::extent::{BLOCK_BYTES, Extent, Extents};
-use super::header::{self, Field, Header, Kind, LONG_KEY, read_u32};
+use super::header::{self, Field, Header, Kind, LONG_KEY, MAX_PAYLOAD_BYTES, read_u32};
 use crate::clock::{Deadline, Now};
 use crate::store::memory::{SEGMENT_BYTES, Segment, class_of};
 use crate::sys::append::{Append, append_cold};
@@ -132,18 +134,37 @@ impl<'a> Item<'a> {
         Popularity { hits, fetched: self.was_fetched(), idle_secs: self.idle_secs(now) as u32 }
     }
 
-    /// A string's value.
+    /// Only its memory shows this.
+    #[inline(always)]
+    pub fn is_compressed(&self) -> bool {
+        self.header.is_compressed()
+    }
+
+    #[inline(always)]
+    pub(in crate::store) fn label(&self) -> Option<Label> {
+        Label::of(self.header, self.bytes)
+    }
+
+    /// A string's value. One that is compressed is expanded each time that its bytes are asked for.
     #[inline(always)]
     pub fn value(&self) -> Value<'a> {
-        match self.extent() {
-            None => Value(Stored::Inline(self.payload())),
-            Some(extent) => self.chain(extent),
+        match (self.label(), self.extent()) {
+            (None, None) => Value(Stored::Inline(self.raw_payload())),
+            (None, Some(extent)) => self.chain(extent),
+            (Some(label), None) => Value(Stored::Frame(label, &self.raw_payload()[LABEL_BYTES..])),
+            (Some(label), Some(extent)) => Value(Stored::ChainedFrame(label, &self.extents[extent])),
         }
     }
 
-    /// The bytes in the item's own slot: a short string, or whatever a collection keeps there.
+    /// The bytes in the item's own slot: a short plain string, or whatever a collection keeps there.
     #[inline(always)]
-    pub fn payload(&self) -> &'a [u8] {
+    pub(in crate::store) fn payload(&self) -> &'a [u8] {
+        assert!(!self.is_compressed(), "a compressed string is read as a value");
+        self.raw_payload()
+    }
+
+    #[inline(always)]
+    fn raw_payload(&self) -> &'a [u8] {
         &self.bytes[self.header.payload_offset()..self.header.size()]
     }
 
@@ -158,10 +179,22 @@ impl<'a> Item<'a> {
         self.extents[self.extent().expect("the item has blocks")].prefetch_block(block);
     }
 
-    /// The length of the payload and all blocks together.
+    /// A string's length, or that of a collection's payload and blocks together.
     #[inline]
     pub fn stored_bytes(&self) -> usize {
-        self.payload().len() + self.extent().map_or(0, |extent| self.extents[extent].bytes())
+        self.label().map_or_else(|| self.occupied_bytes(), Label::value_bytes)
+    }
+
+    /// The length of the payload and all blocks together.
+    #[inline]
+    pub(in crate::store) fn occupied_bytes(&self) -> usize {
+        self.raw_payload().len() + self.block_bytes()
+    }
+
+    /// The length of all blocks together.
+    #[inline]
+    pub fn block_bytes(&self) -> usize {
+        self.extent().map_or(0, |extent| self.extents[extent].bytes())
     }
 
     /// The size class of the item's own slot.
@@ -190,7 +223,7 @@ fn same_bytes(a: &[u8], b: &[u8]) -> bool {
     }
 }
 
-/// A string, which is not in one piece if it is long.
+/// A string, which is not in one piece if it is long or compressed. Whatever it gives is plain.
 #[derive(Clone, Copy)]
 pub struct Value<'a>(Stored<'a>);
 
@@ -198,21 +231,42 @@ pub struct Value<'a>(Stored<'a>);
 enum Stored<'a> {
     Inline(&'a [u8]),
     Chain(&'a Extent),
+    Frame(Label, &'a [u8]),
+    ChainedFrame(Label, &'a Extent),
 }
 
 /// A part of a string that is in one place.
 pub enum Piece<'a> {
-    Bytes(&'a [u8]),
+    Bytes(Cow<'a, [u8]>),
     Segment(&'a Segment, Range<usize>),
 }
 
 impl<'a> Piece<'a> {
     #[inline]
-    pub fn bytes(&self) -> &'a [u8] {
-        match *self {
+    pub fn bytes(&self) -> &[u8] {
+        match self {
             Self::Bytes(bytes) => bytes,
-            Self::Segment(segment, ref range) => &segment.bytes()[range.clone()],
+            Self::Segment(segment, range) => &segment.bytes()[range.clone()],
         }
+    }
+
+    #[inline]
+    fn into_bytes(self) -> Cow<'a, [u8]> {
+        match self {
+            Self::Bytes(bytes) => bytes,
+            Self::Segment(segment, range) => segment.bytes()[range].into(),
+        }
+    }
+}
+
+/// Appends a part of what a frame expands to.
+#[inline(never)]
+fn expand(label: Label, frame: &[u8], range: Range<usize>, out: &mut Vec<u8>) {
+    let start = out.len();
+    dictionary::expand(label.dictionary, frame, label.value_bytes(), out);
+    if range.len() < label.value_bytes() {
+        out.copy_within(start + range.start..start + range.end, start);
+        out.truncate(start + range.len());
     }
 }
 
@@ -226,7 +280,7 @@ fn first_piece(chain: &Extent, range: Range<usize>) -> Piece<'_> {
         );
     };
     let rest = &chain.block((at / BLOCK_BYTES) as u32)[at % BLOCK_BYTES..];
-    Piece::Bytes(&rest[..rest.len().min(range.len())])
+    Piece::Bytes(rest[..rest.len().min(range.len())].into())
 }
 
 impl<'a> From<&'a [u8]> for Value<'a> {
@@ -241,19 +295,26 @@ impl<'a> Value<'a> {
         match self.0 {
             Stored::Inline(bytes) => bytes.len(),
             Stored::Chain(extent) => extent.bytes(),
+            Stored::Frame(label, _) | Stored::ChainedFrame(label, _) => label.value_bytes(),
         }
+    }
+
+    /// Whether some of its pieces may be segments.
+    #[inline]
+    pub fn is_chain(&self) -> bool {
+        matches!(self.0, Stored::Chain(_))
     }
 
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
 
-    /// The whole value, if it is in one piece. Every value of up to 3 kB is.
+    /// The whole value, if it lies in one piece. That is a short cut: a value of any length may not.
     #[inline(always)]
     pub fn as_slice(&self) -> Option<&'a [u8]> {
         match self.0 {
             Stored::Inline(bytes) => Some(bytes),
-            Stored::Chain(_) => None,
+            _ => None,
         }
     }
 
@@ -263,8 +324,11 @@ impl<'a> Value<'a> {
         std::iter::from_fn(move || {
             let piece = match stored {
                 _ if range.is_empty() => return None,
-                Stored::Inline(bytes) => Piece::Bytes(&bytes[range.clone()]),
+                Stored::Inline(bytes) => Piece::Bytes(bytes[range.clone()].into()),
                 Stored::Chain(extent) => first_piece(extent, range.clone()),
+                Stored::Frame(..) | Stored::ChainedFrame(..) => {
+                    Piece::Bytes(Self(stored).copy_of(range.clone()).into())
+                }
             };
             assert!(!piece.bytes().is_empty(), "the range runs past the value");
             range.start += piece.bytes().len();
@@ -273,8 +337,15 @@ impl<'a> Value<'a> {
     }
 
     /// As [`Self::pieces`], only to read.
-    pub fn chunks(&self, range: Range<usize>) -> impl Iterator<Item = &'a [u8]> + use<'a> {
-        self.pieces(range).map(|piece| piece.bytes())
+    pub fn chunks(&self, range: Range<usize>) -> impl Iterator<Item = Cow<'a, [u8]>> + use<'a> {
+        self.pieces(range).map(Piece::into_bytes)
+    }
+
+    #[inline(never)]
+    fn copy_of(self, range: Range<usize>) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        self.append_range_to(range, &mut bytes);
+        bytes
     }
 
     #[inline(always)]
@@ -288,19 +359,31 @@ impl<'a> Value<'a> {
     pub fn append_range_to(&self, range: Range<usize>, out: &mut Vec<u8>) {
         // The spare bytes keep a reply's last line from doubling a large buffer.
         out.reserve(range.len() + 64);
-        append_cold(out, self.chunks(range));
+        match self.0 {
+            Stored::Frame(label, frame) => expand(label, frame, range, out),
+            Stored::ChainedFrame(label, chain) => expand(label, &Self(Stored::Chain(chain)).to_cow(), range, out),
+            Stored::Inline(_) | Stored::Chain(_) => {
+                let borrowed = |chunk| match chunk {
+                    Cow::Borrowed(bytes) => bytes,
+                    Cow::Owned(_) => unreachable!("only a frame's bytes are copied"),
+                };
+                append_cold(out, self.chunks(range).map(borrowed));
+            }
+        }
     }
 
     pub fn to_cow(&self) -> Cow<'a, [u8]> {
-        self.as_slice().map(Cow::Borrowed).unwrap_or_else(|| {
-            let mut bytes = Vec::new();
-            self.append_to(&mut bytes);
-            Cow::Owned(bytes)
-        })
+        self.as_slice().map_or_else(|| self.copy_of(0..self.len()).into(), Cow::Borrowed)
+    }
+
+    /// The whole value, if it would fit in a slot.
+    #[inline(always)]
+    pub fn to_cow_if_short(&self) -> Option<Cow<'a, [u8]>> {
+        self.as_slice().map(Cow::Borrowed).or_else(|| (self.len() <= MAX_PAYLOAD_BYTES).then(|| self.to_cow()))
     }
 
     pub fn equals(&self, mut other: &[u8]) -> bool {
         self.len() == other.len()
-            && self.chunks(0..self.len()).all(|chunk| other.split_off(..chunk.len()) == Some(chunk))
+            && self.chunks(0..self.len()).all(|chunk| other.split_off(..chunk.len()) == Some(&chunk))
     }
 }

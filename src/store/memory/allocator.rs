@@ -27,7 +27,11 @@ pub enum Purpose {
     Index,
     /// The lists of large items' blocks.
     Extents,
+    /// Dictionaries, their samples, and zstd's contexts.
+    Compression,
 }
+
+const PURPOSES: usize = Purpose::Compression as usize + 1;
 
 /// One worker's share of what is in use.
 pub struct MemoryCounts {
@@ -36,8 +40,8 @@ pub struct MemoryCounts {
     pub blocks: [Count; CLASSES],
     pub segments: Count,
     /// Bytes in slots and on the process's heap, by [`Purpose`].
-    pub pinned_bytes: [Count; 2],
-    pub heap_bytes: [Count; 2],
+    pub pinned_bytes: [Count; PURPOSES],
+    pub heap_bytes: [Count; PURPOSES],
 }
 
 impl Default for MemoryCounts {

@@ -3,6 +3,7 @@
 use super::{Scope, Worker};
 use crate::clock::Deadline;
 use crate::store::count::Count;
+use crate::store::item::DICTIONARIES;
 use crate::store::item::header::JOURNALED;
 use crate::store::key::{POSITIONS, Point};
 use crate::store::memory::{CLASS_BYTES, CLASSES, MemoryCounts, class_of};
@@ -19,6 +20,7 @@ impl Worker<'_> {
         let (mut items, mut blocks, mut segments) = ([0; CLASSES], [0; CLASSES], 0);
         for db in store.databases_in_use() {
             let (mut next, mut counted) = (Point::new(db, 0), [0; 2]);
+            let mut compressed = [0; DICTIONARIES];
             while next < Point::new(db, POSITIONS) {
                 let shard = self.held.shard(&store.index, next);
                 assert!(shard.start() == next && store.index.shard_and_range(next).1.end == shard.end());
@@ -35,6 +37,11 @@ impl Worker<'_> {
                     let facts = [true, item.deadline() != Deadline::NEVER];
                     counted.iter_mut().zip(facts).for_each(|(count, fact)| *count += usize::from(fact));
                     items[item.class()] += 1;
+                    if let Some(label) = item.label() {
+                        assert!(store.shared.compression.state.lock().dictionaries.has(label.dictionary));
+                        assert_eq!(item.value().to_cow().len(), label.value_bytes());
+                        compressed[label.dictionary.place()] += 1;
+                    }
                     for extent in [item.extent(), item.key_extent()].into_iter().flatten() {
                         shard.extents()[extent].check(key.id);
                         shard.extents()[extent].slots().for_each(|slot| blocks[class_of(slot.len())] += 1);
@@ -46,6 +53,7 @@ impl Worker<'_> {
                 next = shard.end();
             }
             let census = store.census(db);
+            assert_eq!(compressed, census.compressed(), "database {db}");
             assert_eq!(counted, [census.keys(), census.expiring()], "database {db}");
         }
         // A capture may be keeping flushed items.

@@ -83,7 +83,9 @@ impl<'s> HotCopies<'s> {
             return;
         }
         let bytes = &item.slot()[..item.header().size()];
-        if item.extent().is_none() && item.key_extent().is_none() && self.bytes.len() + bytes.len() <= MAX_BYTES {
+        // A compressed string's dictionary could go before the copy does.
+        let is_whole = item.extent().is_none() && item.key_extent().is_none() && !item.is_compressed();
+        if is_whole && self.bytes.len() + bytes.len() <= MAX_BYTES {
             self.copies[place] = Some(Copied { stamp, start: self.bytes.len() as u32, len: bytes.len() as u32 });
             self.ids[place] = key.bits();
             self.bytes.extend_from_slice(bytes);

@@ -152,6 +152,7 @@ impl Worker<'_> {
     /// Gives `to` the item of `from`, with its flags and deadline, in place of its own. The keys differ, and `from`
     /// has an item. A large item's blocks move with it and are not copied, unless the source `is_kept`.
     pub fn transfer(&mut self, from: &Key, to: &Key, is_kept: bool) -> Result<(), NoRoom> {
+        self.entry(from).expect("the source exists").make_plain()?;
         let item = self.item(from).expect("the source exists");
         let (payload, copied_bytes) = (item.payload().to_vec(), item.memory_bytes());
         let new = NewItem { flags: item.flags(), deadline: item.deadline(), ..NewItem::new(item.kind(), &payload) };

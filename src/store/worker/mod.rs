@@ -6,6 +6,7 @@
 
 mod check;
 mod compact;
+mod compress;
 mod evict;
 mod expire;
 mod feeding;
@@ -64,6 +65,7 @@ pub struct Worker<'s> {
     reads: read::State<'s>,
     prefetched: prefetch::Prefetched<'s>,
     room: room::State,
+    compressing: compress::State,
     scanned: scan::Cache<'s>,
     /// Kept between transactions for its capacity.
     spare_undo_log: Vec<super::edit::Step>,
@@ -101,6 +103,7 @@ impl<'s> Worker<'s> {
             reads: read::State::default(),
             prefetched: prefetch::Prefetched::default(),
             room: room::State::default(),
+            compressing: compress::State::default(),
             scanned: scan::Cache::default(),
             spare_undo_log: Vec::new(),
             upkeep: upkeep::State::default(),

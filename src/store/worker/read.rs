@@ -70,6 +70,7 @@ impl<'s> Worker<'s> {
         if found.item().kind() == Kind::String {
             found.hit(self.local.now_secs);
             self.hot.offer(key.id, found.item(), stamp);
+            self.local.note_read(key.id, found.item());
         }
         let item = found.into_item();
         self.prefetched.note(item);

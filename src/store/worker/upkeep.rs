@@ -6,7 +6,7 @@ use super::room::Progress;
 use crate::store::gate::Exclusive;
 
 /// A class is compacted unasked once it has this many pages' worth of free slots.
-const SPARE_PAGES: usize = 4;
+pub(super) const SPARE_PAGES: usize = 4;
 /// The rounds of waiting that upkeep first allows others to leave the gate: about a millisecond.
 const FIRST_CLOSING_ROUNDS: u32 = 160;
 /// After this many ticks of failure, longer than one script takes, the wait grows until closing works.
@@ -51,6 +51,7 @@ impl<'s> Worker<'s> {
         self.age_goal();
         self.unwatch([]);
         self.start_relabelling();
+        self.tick_compression();
         self.local.evictor.hand_in();
         self.local.allocator.empty_caches();
         self.store.index.charge_new_levels(&mut self.local.allocator);
@@ -100,6 +101,9 @@ impl<'s> Worker<'s> {
     /// One bounded step of each kind of upkeep, for worker `owner` of `owners`, which share out the partitions.
     pub fn upkeep_step(&mut self, owner: usize, owners: usize) -> Upkeep {
         let left = self.if_gate_is_open(|worker| worker.upkeep_inside_gate(owner, owners));
+        if owner == 0 {
+            self.drop_unused_dictionaries();
+        }
         if owner == 0
             && self.clock.now().has_reached(self.flush_at)
             && let Some(exclusive) = self.try_close_gate()
@@ -117,6 +121,7 @@ impl<'s> Worker<'s> {
             Progress::UnderWay => Upkeep::Busy,
         };
         let mut is_busy = self.local.shared.graveyard.free_step(&mut self.local.allocator) | self.relabel_step();
+        is_busy |= self.expand_step();
         for partition in (owner..self.store.partitions.len()).step_by(owners) {
             is_busy |= self.expire_step(partition) != Swept::Nothing;
             left = left.max(self.capture_step(partition));

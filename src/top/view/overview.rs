@@ -25,6 +25,7 @@ pub const LEGEND: Legend = &[
     ("Hit ratio", "The share of the keys read since the last update that were found."),
     ("Evictions", "Live items removed a second to make room. They do harm only if the hit ratio falls."),
     ("Memory", "Items and index against -m. `in` and `out` are network bytes a second."),
+    ("compression", "Without it, the same items would take this many times the memory."),
     (
         "Hit ratio by memory",
         "Recent reads as they went (`now`), and as they would go with half, twice or four times -m. If x4 is no better, memory will not help.",
@@ -106,7 +107,12 @@ fn draw_memory(frame: &mut Frame, area: Rect, stats: &Stats, now: Point) {
         format!("{} items", count(stats.count("curr_items"))).into(),
         format!("in {} out {}", bytes(now.bytes_in), bytes(now.bytes_out)).into(),
     ];
-    frame.render_widget(Paragraph::new(lines).block(panel("Memory")), area);
+    let mut block = panel("Memory");
+    let saved = stats.count("compression_saved_bytes");
+    if saved > 0.0 {
+        block = block.title_bottom(format!(" compression x{:.1} ", (used + saved) / used.max(1.0)));
+    }
+    frame.render_widget(Paragraph::new(lines).block(block), area);
 }
 
 fn draw_estimate(frame: &mut Frame, area: Rect, stats: &Stats) {

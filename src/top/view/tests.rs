@@ -24,7 +24,7 @@ fn two_seconds_of_history() -> History {
         taken: taken + Duration::from_secs(2),
         general: Stats::of(
             "total_commands=6000 get_hits=400 get_misses=100 evictions=0 uptime=3725 time=1065 longest_turn_us=41000 \
-             total_malloced=1048576 limit_maxbytes=67108864 hit_ratio_recent=0.7 \
+             total_malloced=1048576 compression_saved_bytes=2097152 limit_maxbytes=67108864 hit_ratio_recent=0.7 \
              hit_ratio_at_half_memory=0.6 hit_ratio_at_2x_memory=0.8 hit_ratio_at_4x_memory=0.9",
         ),
         loops: Stats::of("0:busy_seconds=1.5 0:connections=7"),
@@ -68,6 +68,7 @@ fn every_figure_fits_80_by_24() {
         "Hit ratio 75.0%",
         "Evictions 0/s",
         "1.0MiB of 64.0MiB",
+        "compression x3.0",
         "90.0%",
         "25.0%",
         "[db 3] user:1 2.0KiB/s",

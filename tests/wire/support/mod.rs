@@ -12,6 +12,7 @@ use std::net::SocketAddr;
 pub use client::Client;
 use ostia::config::{Config, Listen, Syscalls};
 use ostia::server::{Running, Server};
+use ostia::store::Compress;
 pub use transcript::{Transcript, play};
 
 /// Stops when dropped.
@@ -36,6 +37,11 @@ impl TestServer {
         let running = Server::bind(config).and_then(Server::start).expect("the server starts");
         let address = running.addresses().next().expect("the server has a TCP address");
         Self { address, running }
+    }
+
+    /// For tests of eviction, whose values would otherwise shrink to nothing whenever the server had a moment.
+    pub fn uncompressed(mebibytes: usize) -> Self {
+        Self::with(|config| (config.memory_limit, config.compress) = (mebibytes << 20, Compress::Never))
     }
 
     /// Connections made one after another land on different loops.

@@ -47,24 +47,33 @@ impl Client {
     /// Stores values of `len` bytes under `prefix` followed by 0, 1 and so on.
     #[track_caller]
     pub fn fill(&mut self, prefix: &str, count: usize, len: usize) {
-        let value = format!("${len}\r\n{}\r\n", "v".repeat(len));
-        let batch = FILL_BYTES.div_ceil(value.len() + 32);
+        self.fill_with(prefix, count, len, |value| value.fill(b'v'));
+    }
+
+    #[track_caller]
+    fn fill_with(&mut self, prefix: &str, count: usize, len: usize, mut make: impl FnMut(&mut [u8])) {
+        let (mut value, batch) = (vec![0; len], FILL_BYTES.div_ceil(len + 40));
         for first in (0..count).step_by(batch) {
             let numbers = first..count.min(first + batch);
-            let mut request = format!("*{}\r\n$4\r\nMSET\r\n", 1 + 2 * numbers.len());
+            let mut request = format!("*{}\r\n$4\r\nMSET\r\n", 1 + 2 * numbers.len()).into_bytes();
             for key in numbers.map(|number| format!("{prefix}{number}")) {
-                request.extend(["$", &key.len().to_string(), "\r\n", &key, "\r\n", &value]);
+                make(&mut value);
+                request.extend(format!("${}\r\n{key}\r\n${len}\r\n", key.len()).into_bytes());
+                request.extend_from_slice(&value);
+                request.extend_from_slice(b"\r\n");
             }
             self.send(request).expect("+OK\r\n");
         }
     }
 
-    /// As `fill`, until the cache has begun to evict.
+    /// As `fill`, with values that do not compress, until the cache has begun to evict.
     #[track_caller]
     pub fn fill_until_evicting(&mut self, len: usize) {
         let (evicted, limit) = (self.info("evicted_keys"), self.info("maxmemory"));
+        let mut random = fastrand::Rng::with_seed(1);
         for round in 0..100 {
-            self.fill(&format!("{evicted}:{round}:"), (limit / 32).div_ceil(len + 32), len);
+            let count = (limit / 32).div_ceil(len + 32);
+            self.fill_with(&format!("{evicted}:{round}:"), count, len, |value| random.fill(value));
             if self.info("evicted_keys") > evicted {
                 return;
             }

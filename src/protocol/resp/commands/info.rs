@@ -136,6 +136,7 @@ fn memory(report: &mut Report) {
     report.field("used_memory_dataset", report.usage.item_bytes);
     report.size("maxmemory", report.usage.limit_bytes);
     report.field("maxmemory_policy", report.instance.eviction_policy());
+    report.usage.compression.named().into_iter().for_each(|(name, figure)| report.field(name, figure));
     report.field("mem_clients_normal", report.instance.connection_memory());
     report.field("mem_replication_backlog", report.instance.store.feed().usage().1);
     let (scripts, script_bytes) = report.instance.scripts.usage();
