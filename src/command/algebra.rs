@@ -20,6 +20,8 @@ const WORKING_BYTES_PER_MEMBER: usize = 96;
 
 /// With more keys than this, those that repeat are brought together, although that changes the order of a sum.
 const FEW_KEYS: usize = 4;
+/// A result starts with room for up to this many.
+const SMALL_MEMBERS: usize = 30;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
@@ -168,10 +170,9 @@ impl Formula<'_> {
 
     // The methods below follow `look_up`, in the same scope.
 
-    /// The most memory that [`Self::evaluate`] takes outside the store, for the caller to ask the connections' budget.
-    pub fn working_bytes(&self, cx: &mut Context) -> usize {
-        let operands = self.operands(cx, false);
-        let lens = by_key(&operands).map(|same| same[0].len);
+    /// The most memory that [`Self::evaluate`] takes outside the store.
+    fn working_bytes(&self, operands: &[Operand]) -> usize {
+        let lens = by_key(operands).map(|same| same[0].len);
         let members = match self.operation {
             Operation::Intersection => lens.min().unwrap_or(0),
             Operation::Union => lens.sum(),
@@ -180,9 +181,24 @@ impl Formula<'_> {
         members * WORKING_BYTES_PER_MEMBER
     }
 
-    /// A sorted set's members are in order.
-    pub fn evaluate<'c>(&self, cx: &'c mut Context) -> Members<'c> {
+    /// A sorted set's members are in order. `make_room` is first told what memory the work takes, and may refuse.
+    pub fn evaluate<'c, E>(
+        &self,
+        cx: &'c mut Context,
+        make_room: impl FnOnce(usize) -> Result<(), E>,
+    ) -> Result<Members<'c>, E> {
         let (operands, mut members) = (self.operands(cx, self.kind == Kind::SortedSet), Members::new());
+        make_room(self.working_bytes(&operands))?;
+        if let [Operand { item: Some(first), len, .. }, Operand { item: Some(second), .. }] = operands[..]
+            && self.kind == Kind::Set
+            && self.operation != Operation::Union
+        {
+            members.reserve(len.min(SMALL_MEMBERS));
+            let keep = |member: Stored<'c>| members.push((member.contiguous(), 1.0));
+            if Set::new(first).sift_if_small(Set::new(second), self.operation == Operation::Intersection, keep) {
+                return Ok(members);
+            }
+        }
         match self.operation {
             Operation::Union => members = self.unite(&operands),
             Operation::Intersection => self.intersect(&operands, |member, score| {
@@ -195,7 +211,7 @@ impl Formula<'_> {
             members
                 .sort_unstable_by(|a, b| a.1.partial_cmp(&b.1).expect("no score is NaN").then_with(|| a.0.cmp(&b.0)));
         }
-        members
+        Ok(members)
     }
 
     /// The size of the intersection, or `most` if it is larger.
@@ -209,14 +225,19 @@ impl Formula<'_> {
     }
 
     /// Replaces whatever `target` holds with the result, and gives its size.
-    pub fn store(&self, cx: &mut Context, target: &Key) -> Result<usize, Refusal> {
+    pub fn store<E: From<Refusal>>(
+        &self,
+        cx: &mut Context,
+        target: &Key,
+        make_room: impl FnOnce(usize) -> Result<(), E>,
+    ) -> Result<usize, E> {
         let [of_sets, of_sorted_sets] = match self.operation {
             Operation::Union => [Event::SUnionStore, Event::ZUnionStore],
             Operation::Intersection => [Event::SInterStore, Event::ZInterStore],
             Operation::Difference => [Event::SDiffStore, Event::ZDiffStore],
         };
         cx.name_event(if self.kind == Kind::Set { of_sets } else { of_sorted_sets });
-        Copied::within(Limit::of(cx), self.kind, self.evaluate(cx))?.store(cx, target, self.kind)
+        Ok(Copied::within(Limit::of(cx), self.kind, self.evaluate(cx, make_room)?)?.store(cx, target, self.kind)?)
     }
 
     /// Smallest first, except in a difference. Redis adds scores in that order, which decides how they are rounded.

@@ -6,7 +6,7 @@ use super::string::check_len;
 use super::{Context, Refusal};
 use crate::clock::Deadline;
 use crate::instance::{Counter, Counters};
-use crate::store::collection::EMPTY;
+use crate::store::collection::{EMPTY, is_worth_prefetching};
 use crate::store::{Entry, Item, Key, Kind, NewItem, Worker};
 
 /// What else happens to a key whose collection changes. The protocols disagree on this.
@@ -40,23 +40,36 @@ impl AfterWrite {
 /// Finds a collection to change, and counts the use.
 #[inline]
 pub(super) fn find<'c>(cx: &'c mut Context, key: &Key, kinds: &[Kind]) -> Result<Entry<'c>, Refusal> {
-    find_with(&mut cx.worker, key, kinds)
+    find_with((&mut cx.worker, &mut cx.member_batches), key, kinds)
 }
 
 #[inline]
-fn find_with<'c>(worker: &'c mut Worker, key: &Key, kinds: &[Kind]) -> Result<Entry<'c>, Refusal> {
+fn find_with<'c>(
+    (worker, member_batches): (&'c mut Worker, &mut u8),
+    key: &Key,
+    kinds: &[Kind],
+) -> Result<Entry<'c>, Refusal> {
     let mut entry = worker.entry(key).ok_or(Refusal::Missing)?;
     if !kinds.contains(&entry.kind()) {
         return Err(Refusal::WrongType);
     }
     entry.hit();
+    note_size(entry.item(), member_batches);
     Ok(entry)
+}
+
+#[inline(always)]
+fn note_size(item: Item, member_batches: &mut u8) {
+    const BATCHES: u8 = 16;
+    if is_worth_prefetching(item) {
+        *member_batches = BATCHES;
+    }
 }
 
 /// Finds a collection to read, and counts the hit or miss too.
 #[inline]
 pub(super) fn look_up<'c>(cx: &'c mut Context, key: &Key, kinds: &[Kind]) -> Result<Item<'c>, Refusal> {
-    let found = find_with(&mut cx.worker, key, kinds).map(Entry::into_item);
+    let found = find_with((&mut cx.worker, &mut cx.member_batches), key, kinds).map(Entry::into_item);
     count_read(&mut cx.counts, &mut cx.sampler, key, found.ok());
     found
 }
@@ -93,6 +106,7 @@ pub(super) fn grow<P, R, E: From<Refusal>>(
     if found.as_ref().is_some_and(|entry| !kinds.contains(&entry.kind())) {
         return Err(Refusal::WrongType.into());
     }
+    found.iter().for_each(|entry| note_size(entry.item(), &mut cx.member_batches));
     let (room, details, adds) = match plan(found.as_ref().map(Entry::item))? {
         Plan::Change { room, details } => (room, details, true),
         Plan::Rearrange { room, details } => (room, details, false),

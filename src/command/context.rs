@@ -34,6 +34,8 @@ pub struct Context<'s> {
     pub(super) sampler: Sampler<'s>,
     pub(super) parking: Parking,
     pub(super) serving: Serving,
+    /// For how many more batches their members are prefetched, since a command last met a large collection.
+    pub(super) member_batches: u8,
     pub(super) receivers: Receivers,
     pub(super) inbox: &'s Inbox,
     /// What takes back the running transaction's effects outside the store.
@@ -83,6 +85,7 @@ impl<'s> Context<'s> {
             sampler,
             parking: Parking::new(Arc::clone(&state.mailbox)),
             serving: Serving::default(),
+            member_batches: 0,
             receivers: Receivers::default(),
             inbox: instance.post.inbox(loop_number),
             compensations: Vec::new(),
@@ -129,6 +132,19 @@ impl<'s> Context<'s> {
     #[inline(always)]
     pub fn prefetch(&mut self, keys: &[Key]) {
         self.worker.prefetch(keys);
+    }
+
+    /// Whether [`Self::prefetch_members`] is likely to pay.
+    #[inline(always)]
+    pub fn has_met_large_collections(&self) -> bool {
+        self.member_batches > 0
+    }
+
+    /// Starts loading where these members of these keys are.
+    #[inline]
+    pub fn prefetch_members<'a>(&mut self, sought: impl Iterator<Item = (&'a Key<'a>, &'a [u8])>) {
+        self.member_batches -= 1;
+        self.worker.prefetch_members(sought);
     }
 
     /// Call it before each prefetched key is used.

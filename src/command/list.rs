@@ -227,6 +227,9 @@ pub fn push(cx: &mut Context, key: &Key, end: End, values: &[&[u8]], missing: If
     };
     grow(cx, key, LIST, plan, |mut entry, len| {
         let mut list = ListMut::new(&mut entry);
+        if values.len() > 2 {
+            list.expect(weight);
+        }
         for (value, len) in values.iter().zip(len..) {
             list.insert(end.span(0, len).start, value, now);
         }
@@ -245,6 +248,7 @@ pub fn store(cx: &mut Context, key: &Key, values: &[&[u8]]) -> Result<(), Refusa
     let room = room_for(None, values.len(), weight, 0, Limit::of(cx))?;
     let mut entry = start_anew(cx, key, Kind::List, room, |old| weight <= List::new(old).weight())?;
     let mut list = ListMut::new(&mut entry);
+    list.expect(weight);
     values.iter().enumerate().for_each(|(index, value)| list.insert(index, value, now));
     Ok(())
 }

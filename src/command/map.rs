@@ -10,7 +10,7 @@ use super::random::Population;
 use super::{Context, Refusal};
 use crate::instance::post::Event;
 use crate::store::collection::counters::{DATE_FIELD, is_name};
-use crate::store::collection::{Map, MapMut, Pair, Stored};
+use crate::store::collection::{Map, MapMut, PREFETCH_MEMBERS, Pair, Stored};
 use crate::store::{Item, Key, Kind};
 
 const MAP: &[Kind] = &[Kind::Map];
@@ -152,15 +152,26 @@ pub fn set(cx: &mut Context, key: &Key, pairs: &[[&[u8]; 2]], after: AfterWrite)
         let (map, mut growth) = (item.map(Map::new), Growth::default());
         // Of a field that is named twice the last value counts, which matters only near the limit.
         let mut later = (map.map_or(0, Map::weight) + weight > limit.weight).then(HashSet::new);
-        for [field, value] in pairs.iter().rev() {
-            if later.as_mut().is_none_or(|later| later.insert(field)) {
-                growth.include(field, map.and_then(|map| map.get(field)), value.len());
+        let (mut new, mut new_bytes) = (0, 0);
+        for some in pairs.rchunks(PREFETCH_MEMBERS) {
+            map.iter().filter(|_| some.len() > 2).for_each(|map| map.prefetch(some.iter().map(|[field, _]| *field)));
+            for [field, value] in some.iter().rev() {
+                if later.as_mut().is_none_or(|later| later.insert(field)) {
+                    let old = map.and_then(|map| map.get(field));
+                    growth.include(field, old, value.len());
+                    if old.is_none() {
+                        (new, new_bytes) = (new + 1, new_bytes + field.len() + value.len());
+                    }
+                }
             }
         }
-        Ok(Plan::Change { room: growth.room(map, limit)?, details: () })
+        Ok(Plan::Change { room: growth.room(map, limit)?, details: (new, new_bytes) })
     };
-    grow(cx, key, MAP, plan, |mut entry, ()| {
+    grow(cx, key, MAP, plan, |mut entry, (new, new_bytes)| {
         let mut map = MapMut::new(&mut entry);
+        if new > 2 {
+            map.expect(new, new_bytes);
+        }
         let created = pairs.iter().filter(|[field, value]| map.set(field, value)).count();
         drop(map);
         after.apply(entry, false);

@@ -98,6 +98,11 @@ pub trait Protocol {
     /// The key to prefetch, which `execute` is then given.
     fn key<'a>(request: &Self::Request<'a>) -> Option<&'a [u8]>;
 
+    /// The member or field that the request will look for under its key.
+    fn member<'a>(_request: &Self::Request<'a>) -> Option<&'a [u8]> {
+        None
+    }
+
     /// Whether the time that the request takes is bounded by its own size and its reply's.
     fn is_quick(request: &Self::Request<'_>) -> bool;
 
@@ -280,6 +285,9 @@ impl Stream {
         if !is_scouted && !keys.is_empty() {
             cx.prefetch(&keys);
         }
+        if cx.has_met_large_collections() && keys.len() > 1 {
+            prefetch_members::<P>(&batch, &keys, cx);
+        }
         tail.last_keys = keys.len() as u8;
         let mut keys = keys.iter_mut();
         for (at, parsed) in batch.iter().enumerate() {
@@ -326,6 +334,15 @@ impl Stream {
         *self = tail;
         Flow::Next
     }
+}
+
+#[inline(never)]
+fn prefetch_members<P: Protocol>(batch: &[Parsed<P::Request<'_>>], keys: &[Key], cx: &mut Context) {
+    let keyed = batch.iter().filter_map(|parsed| match parsed {
+        Parsed::Complete { request, .. } => P::key(request).map(|_| request),
+        Parsed::Incomplete { .. } => None,
+    });
+    cx.prefetch_members(keyed.zip(keys).filter_map(|(request, key)| Some((key, P::member(request)?))));
 }
 
 /// A path of its own, so that the other requests carry no state for it.

@@ -164,6 +164,23 @@ fn a_wait_ends_by_its_timeout_or_by_an_operator_and_never_by_idleness() {
 }
 
 #[test]
+fn a_waiting_client_still_hears_of_changes_and_its_pop_has_its_key_events() {
+    let server = TestServer::start();
+    let [mut waiter, mut listener, mut writer] = [(); 3].map(|()| server.connect());
+    ["HELLO 3", "CLIENT TRACKING ON", "GET cached"].into_iter().for_each(|line| _ = waiter.run(line));
+    ["CONFIG SET notify-keyspace-events KA", "SUBSCRIBE __keyspace@0__:k"]
+        .into_iter()
+        .for_each(|line| _ = listener.run(line));
+    waiter.send(command("BLPOP k 0"));
+    await_blocked(&server, 1);
+    writer.run("SET cached v");
+    assert_eq!(waiter.resp(), Resp::Array(vec![Resp::bulk("invalidate"), Resp::bulks(&["cached"])]));
+    writer.run("RPUSH k v");
+    assert_eq!(waiter.resp(), Resp::bulks(&["k", "v"]));
+    assert_eq!([(); 3].map(|()| listener.resp().into_array()[2].text()), ["rpush", "lpop", "del"]);
+}
+
+#[test]
 fn a_transaction_or_script_does_not_wait_and_bad_timeouts_are_refused() {
     let server = TestServer::start();
     let mut client = server.connect();

@@ -93,7 +93,7 @@ fn outcome<T: PartialEq + std::fmt::Debug>(
     changes: bool,
 ) -> Outcome {
     match actual {
-        Err(refusal @ (Refusal::TooLarge | Refusal::NoRoom)) if changes => Outcome::Refused(refusal),
+        Err(refusal @ (Refusal::CollectionTooLarge | Refusal::NoRoom)) if changes => Outcome::Refused(refusal),
         _ => {
             assert_eq!(actual, expected);
             if changes { Outcome::Changed } else { Outcome::Unchanged }
@@ -225,7 +225,12 @@ struct Seen {
 }
 
 fn in_scope<R>(cx: &mut Context, key: &Key, mut work: impl FnMut(&mut Context) -> R) -> R {
-    cx.with_key(key, &mut ostia::replies::Replies::default(), |cx, _| work(cx)).expect("these writes are small")
+    // A write that is postponed runs again after some upkeep, as in a loop.
+    let attempt = |_| {
+        let result = cx.with_key(key, &mut ostia::replies::Replies::default(), |cx, _| work(cx));
+        result.inspect_err(|_| _ = cx.upkeep_step()).ok()
+    };
+    (0..100_000).find_map(attempt).expect("upkeep makes room")
 }
 
 /// Works on six collections among strings, or on the one numbered `alone`.
@@ -254,12 +259,13 @@ fn run(seed: u64, (memory_limit, max_value_bytes): (usize, usize), when_full: Wh
         let number = alone.unwrap_or((rng.usize(..4) + step / 1500) % models.len());
         let name = format!("collection{number}");
         let (key, model) = (store.key(0, name.as_bytes()), &mut models[number]);
-        if when_full == WhenFull::Evict && cx.peek(&key, |item| item.is_none()) {
-            seen.evicted += usize::from(model.take().is_some());
-        }
         let empty = [Model::List(Vec::new()), Model::Map(Vec::new()), Model::Counters(Vec::new())];
         let step_seed = rng.u64(..);
         let (outcome, changed, held) = in_scope(&mut cx, &key, |cx| {
+            // The end of any earlier scope may have evicted it.
+            if when_full == WhenFull::Evict && cx.peek(&key, |item| item.is_none()) {
+                seen.evicted += usize::from(model.take().is_some());
+            }
             let (rng, mut changed) =
                 (&mut Rng::with_seed(step_seed), model.clone().unwrap_or_else(|| empty[number % 3].clone()));
             let outcome = match &mut changed {
@@ -277,7 +283,7 @@ fn run(seed: u64, (memory_limit, max_value_bytes): (usize, usize), when_full: Wh
                 assert!(!is_too_large, "{context}");
                 *model = Some(changed);
             }
-            Outcome::Refused(Refusal::TooLarge) => {
+            Outcome::Refused(Refusal::CollectionTooLarge) => {
                 assert!(is_too_large, "{context}");
                 seen.too_large += 1;
             }

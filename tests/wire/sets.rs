@@ -9,9 +9,8 @@ use ostia::store::WhenFull;
 
 use crate::resp::assert_refused;
 use crate::restart::{place, start, stop};
-use crate::support::client::Resp;
-use crate::support::program::eventually;
-use crate::support::program::{Program, ostia};
+use crate::support::client::{Resp, resp_command};
+use crate::support::program::{Program, eventually, ostia};
 use crate::support::{Client, TestServer, Transcript, play};
 
 fn texts(reply: Resp) -> Vec<String> {
@@ -294,6 +293,36 @@ fn sort_sees_its_weights_at_one_instant_and_stores_for_a_blocked_client() {
         [waiter.resp(), sorter.run("LRANGE sorted 0 -1")],
         [Resp::bulks(&["sorted", "18"]), Resp::bulks(&["17"])]
     );
+}
+
+#[test]
+fn a_pipeline_over_large_collections_sees_each_of_its_own_changes() {
+    let server = TestServer::start();
+    let (mut client, mut rng) = (server.connect(), Rng::with_seed(1));
+    let fields: String = (0..500).map(|number| format!(" {number:020} v")).collect();
+    for key in 0..3 {
+        fill(&mut client, &key.to_string(), 0..500);
+        client.run(&format!("HSET h{key}{fields}"));
+    }
+    let mut present = [[[true; 500]; 3]; 3];
+    for _ in 0..40 {
+        let (mut requests, mut expected) = (Vec::new(), String::new());
+        for _ in 0..rng.usize(1..150) {
+            let (kind, key, number, action) = (rng.usize(..3), rng.usize(..3), rng.usize(..500), rng.usize(..3));
+            let templates = [
+                ["SISMEMBER s# @", "SADD s# @", "SREM s# @"],
+                ["ZADD z# XX CH 0.5 @", "ZADD z# 7 @", "ZREM z# @"],
+                ["HEXISTS h# @", "HSET h# @ v", "HDEL h# @"],
+            ];
+            let line = templates[kind][action].replace("0.5", &rng.f64().to_string());
+            let line = line.replace('#', &key.to_string()).replace('@', &format!("{number:020}"));
+            requests.extend(resp_command(&line.split(' ').collect::<Vec<_>>()));
+            let is_present = &mut present[kind][key][number];
+            expected += if *is_present != (action == 1) { ":1\r\n" } else { ":0\r\n" };
+            *is_present = [*is_present, true, false][action];
+        }
+        client.send(requests).expect(expected);
+    }
 }
 
 #[test]

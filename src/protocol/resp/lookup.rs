@@ -1,5 +1,6 @@
 //! What the command table says of a command, and how a name finds its row.
 
+use std::num::NonZeroU8;
 use std::ops::Range;
 
 use super::call::{Args, Call, is, keyword};
@@ -24,6 +25,8 @@ pub struct Command {
     pub(super) run: Handler,
     /// Whether the handler runs in a scope with the command's keys. If not, it opens what scopes it needs.
     pub(super) is_scoped: bool,
+    /// The word that most likely names a member or field of its key, for prefetching.
+    pub(super) member_at: Option<NonZeroU8>,
     /// Its place in the table.
     pub(super) id: usize,
     pub(super) has_subcommands: bool,

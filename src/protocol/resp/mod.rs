@@ -229,6 +229,12 @@ impl Protocol for Resp {
         }
     }
 
+    #[inline]
+    fn member<'a>(request: &Self::Request<'a>) -> Option<&'a [u8]> {
+        let Request::Array { command, mut words, .. } = *request else { return None };
+        words.nth(command?.member_at?.get().into())
+    }
+
     #[inline(always)]
     fn is_quick(request: &Request) -> bool {
         matches!(request, Request::Get { .. } | Request::Set { .. })

@@ -1,5 +1,7 @@
 //! Every command. Dispatch, arity, locking, `COMMAND` and the manual's list all come from these rows.
 
+use std::num::NonZeroU8;
+
 use super::commands::{
     bits, blocking, clients, cluster, config, connection, expiry, hashes, info, introspect, keys, latency, lcs, lists,
     operator, payloads, pubsub, replication, saving, scan, scripts, sets, sort, sorted_ranges, sorted_sets, strings,
@@ -35,11 +37,15 @@ const fn row(
 ) -> Command {
     let is_scoped =
         matches!(keys, KeySpec::At { .. } | KeySpec::CountedPairs | KeySpec::Listed { .. } | KeySpec::Sorted);
-    Command { name, arity, role, keys, group, summary, run, is_scoped, id: 0, has_subcommands: false }
+    Command { name, arity, role, keys, group, summary, run, is_scoped, member_at: None, id: 0, has_subcommands: false }
 }
 
 const fn unscoped(command: Command) -> Command {
     Command { is_scoped: false, ..command }
+}
+
+const fn seeking(word: u8, command: Command) -> Command {
+    Command { member_at: NonZeroU8::new(word), ..command }
 }
 
 /// `GET` and `SET` come first, and subcommands follow their parent.
@@ -102,30 +108,30 @@ pub static COMMANDS: &[Command] = &numbered([
     unscoped(row("list", "blmove", 6, Write, TWO, blocking::blmove, "The same as LMOVE, but waits for an element.")),
     unscoped(row("list", "brpoplpush", 4, Write, TWO, blocking::brpoplpush, "The same as RPOPLPUSH, but waits for an element.")),
 
-    row("hash", "hset", -4, Write, ONE, hashes::hset, "Sets fields and counts the new ones."),
-    row("hash", "hsetnx", 4, Write, ONE, hashes::hsetnx, "Sets a field if it is missing."),
+    seeking(2, row("hash", "hset", -4, Write, ONE, hashes::hset, "Sets fields and counts the new ones.")),
+    seeking(2, row("hash", "hsetnx", 4, Write, ONE, hashes::hsetnx, "Sets a field if it is missing.")),
     row("hash", "hmset", -4, Write, ONE, hashes::hmset, "Sets fields."),
-    row("hash", "hget", 3, Read, ONE, hashes::hget, "Reads a field."),
+    seeking(2, row("hash", "hget", 3, Read, ONE, hashes::hget, "Reads a field.")),
     row("hash", "hmget", -3, Read, ONE, hashes::hmget, "Reads several fields."),
     row("hash", "hgetall", 2, Read, ONE, hashes::hgetall, "Lists the fields and their values, oldest first."),
-    row("hash", "hdel", -3, Write, ONE, hashes::hdel, "Deletes fields."),
+    seeking(2, row("hash", "hdel", -3, Write, ONE, hashes::hdel, "Deletes fields.")),
     row("hash", "hgetdel", -5, Write, ONE, hashes::hgetdel, "Reads fields and deletes them."),
     row("hash", "hlen", 2, Read, ONE, hashes::hlen, "Counts the fields."),
     row("hash", "hstrlen", 3, Read, ONE, hashes::hstrlen, "Gives the length of a field's value."),
-    row("hash", "hexists", 3, Read, ONE, hashes::hexists, "Says whether a field exists."),
+    seeking(2, row("hash", "hexists", 3, Read, ONE, hashes::hexists, "Says whether a field exists.")),
     row("hash", "hkeys", 2, Read, ONE, hashes::hkeys, "Lists the fields."),
     row("hash", "hvals", 2, Read, ONE, hashes::hvals, "Lists the values."),
-    row("hash", "hincrby", 4, Write, ONE, hashes::hincrby, "Adds to the integer in a field."),
+    seeking(2, row("hash", "hincrby", 4, Write, ONE, hashes::hincrby, "Adds to the integer in a field.")),
     row("hash", "hincrbyfloat", 4, Write, ONE, hashes::hincrbyfloat, "Adds to the number in a field, in extended precision."),
     row("hash", "hscan", -3, Read, ONE, hashes::hscan, "Lists fields a few at a time. Takes MATCH, COUNT and NOVALUES."),
     row("hash", "hrandfield", -2, Read, ONE, hashes::hrandfield, "Picks fields at random. A negative count allows repeats. Takes WITHVALUES."),
 
-    row("set", "sadd", -3, Write, ONE, sets::sadd, "Adds members and counts the new ones."),
-    row("set", "srem", -3, Write, ONE, sets::srem, "Removes members."),
-    row("set", "smove", 4, Write, TWO, sets::smove, "Moves a member from one set to another."),
+    seeking(2, row("set", "sadd", -3, Write, ONE, sets::sadd, "Adds members and counts the new ones.")),
+    seeking(2, row("set", "srem", -3, Write, ONE, sets::srem, "Removes members.")),
+    seeking(3, row("set", "smove", 4, Write, TWO, sets::smove, "Moves a member from one set to another.")),
     row("set", "spop", -2, Write, ONE, sets::spop, "Removes and returns one member, or several, at random."),
     row("set", "scard", 2, Read, ONE, sets::scard, "Counts the members."),
-    row("set", "sismember", 3, Read, ONE, sets::sismember, "Says whether a member exists."),
+    seeking(2, row("set", "sismember", 3, Read, ONE, sets::sismember, "Says whether a member exists.")),
     row("set", "smismember", -3, Read, ONE, sets::smismember, "Says which of several members exist."),
     row("set", "smembers", 2, Read, ONE, sets::smembers, "Lists the members, in no order."),
     row("set", "srandmember", -2, Read, ONE, sets::srandmember, "Picks members at random. A negative count allows repeats."),
@@ -138,14 +144,14 @@ pub static COMMANDS: &[Command] = &numbered([
     row("set", "sdiffstore", -3, Write, ALL, sets::sdiffstore, "Stores what SDIFF lists."),
     row("set", "sintercard", -3, Read, LISTED, sets::sintercard, "Counts what SINTER lists. Takes LIMIT."),
 
-    row("sorted-set", "zadd", -4, Write, ONE, sorted_sets::zadd, "Gives members scores. Takes NX, XX, GT, LT, CH and INCR."),
-    row("sorted-set", "zincrby", 4, Write, ONE, sorted_sets::zincrby, "Adds to a member's score."),
-    row("sorted-set", "zrem", -3, Write, ONE, sorted_sets::zrem, "Removes members."),
+    seeking(3, row("sorted-set", "zadd", -4, Write, ONE, sorted_sets::zadd, "Gives members scores. Takes NX, XX, GT, LT, CH and INCR.")),
+    seeking(3, row("sorted-set", "zincrby", 4, Write, ONE, sorted_sets::zincrby, "Adds to a member's score.")),
+    seeking(2, row("sorted-set", "zrem", -3, Write, ONE, sorted_sets::zrem, "Removes members.")),
     row("sorted-set", "zcard", 2, Read, ONE, sorted_sets::zcard, "Counts the members."),
-    row("sorted-set", "zscore", 3, Read, ONE, sorted_sets::zscore, "Reads a member's score."),
+    seeking(2, row("sorted-set", "zscore", 3, Read, ONE, sorted_sets::zscore, "Reads a member's score.")),
     row("sorted-set", "zmscore", -3, Read, ONE, sorted_sets::zmscore, "Reads several members' scores."),
-    row("sorted-set", "zrank", -3, Read, ONE, sorted_sets::zrank, "Gives a member's rank from the lowest score. Takes WITHSCORE."),
-    row("sorted-set", "zrevrank", -3, Read, ONE, sorted_sets::zrevrank, "Gives a member's rank from the highest score. Takes WITHSCORE."),
+    seeking(2, row("sorted-set", "zrank", -3, Read, ONE, sorted_sets::zrank, "Gives a member's rank from the lowest score. Takes WITHSCORE.")),
+    seeking(2, row("sorted-set", "zrevrank", -3, Read, ONE, sorted_sets::zrevrank, "Gives a member's rank from the highest score. Takes WITHSCORE.")),
     row("sorted-set", "zrandmember", -2, Read, ONE, sorted_sets::zrandmember, "Picks members at random. A negative count allows repeats. Takes WITHSCORES."),
     row("sorted-set", "zscan", -3, Read, ONE, sorted_sets::zscan, "Lists members and scores a few at a time. Takes MATCH, COUNT and NOSCORES."),
     row("sorted-set", "zrange", -4, Read, ONE, sorted_ranges::zrange, "Lists a range of members. Takes BYSCORE, BYLEX, REV, LIMIT and WITHSCORES."),

@@ -46,7 +46,13 @@ impl Array {
 
     #[inline]
     pub fn get(self, item: Item, index: usize) -> u32 {
-        word(item.block(self.page(item, index, 0)), place(index, 0))
+        u32::from_le_bytes(*self.place_of(item, index))
+    }
+
+    /// Where a value is. Finding that does not read it.
+    #[inline]
+    pub fn place_of(self, item: Item<'_>, index: usize) -> &[u8; WORD] {
+        &item.block(self.page(item, index, 0)).as_chunks().0[place(index, 0)]
     }
 
     #[inline]

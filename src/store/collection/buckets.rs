@@ -66,7 +66,7 @@ pub struct Recent<'a> {
 /// A copy of the state in the payload. A method that changes it writes it back.
 #[derive(Clone, Copy)]
 pub struct Buckets {
-    heads: Array,
+    pub heads: Array,
     load: usize,
 }
 
@@ -106,7 +106,7 @@ impl Buckets {
         mut accept: impl FnMut(Record<'a>) -> Option<T>,
     ) -> Option<(Spot, T)> {
         let bucket = self.heads.bucket_of(hash);
-        self.chain(item, bucket).find_map(|block| {
+        self.chain_with(item, bucket, |block| item.prefetch_block_ends(block)).find_map(|block| {
             let (index, found) = Home::Block(block).read(item).search(tag, &mut accept)?;
             Some((Spot { bucket, block, index }, found))
         })
@@ -164,6 +164,7 @@ impl Buckets {
     #[inline]
     pub fn remove(&mut self, entry: &mut Entry, spot: Spot, hash_of: HashOf) {
         let (item, home) = (entry.item(), Home::Block(spot.block));
+        item.prefetch_block(spot.block);
         self.load -= load_of(spot.get(item));
         if home.read(item).len() > 1 {
             home.remove(entry, spot.index..spot.index + 1);

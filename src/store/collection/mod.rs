@@ -16,6 +16,7 @@ mod member;
 #[cfg(test)]
 mod member_tests;
 mod pack;
+mod prefetch;
 mod root;
 mod set;
 mod sorted;
@@ -28,6 +29,8 @@ pub use self::described::{ListMut, MapMut, SetMut, SortedSetMut};
 pub use self::list::{Element, Elements, List};
 pub use self::map::{Map, Pair, Pairs};
 pub use self::member::Member;
+pub(super) use self::prefetch::prefetch_members;
+pub use self::prefetch::{PREFETCH_MEMBERS, is_worth_prefetching};
 use self::root::{HEADER_BYTES, Header, ROOT_MAX};
 pub use self::set::Set;
 pub use self::sorted::{Cut, Found, Scored, SortedSet};

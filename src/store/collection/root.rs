@@ -76,6 +76,11 @@ pub fn widen(entry: &mut Entry, gap: usize) -> bool {
     needed <= ROOT_MAX
 }
 
+/// As [`widen`], but by as much as it can.
+pub fn widen_up_to(entry: &mut Entry, gap: usize) {
+    widen(entry, gap.min(ROOT_MAX.saturating_sub(pack(entry.item()).used())));
+}
+
 /// Gives the pack's gap back to the store. Removals leave this to the end of the command, so one
 /// that removes and adds the same amount does not move the item.
 #[inline]

@@ -5,6 +5,7 @@
 
 use std::iter;
 
+use arrayvec::ArrayVec;
 use fastrand::Rng;
 
 use super::buckets::{self, Buckets, Recent, Spot};
@@ -68,6 +69,24 @@ impl<'a> Set<'a> {
                 Some(buckets) => buckets.probe(self.0, &mut recent, (sought.hash, sought.tag()), is_it),
             }
         }
+    }
+
+    /// Shows the members that are in `other`, or else those that are not, if both sets are small. Says whether they are.
+    /// Their tags are compared, so no member is hashed.
+    #[inline]
+    pub fn sift_if_small(self, other: Set, is_common: bool, mut show: impl FnMut(Stored<'a>)) -> bool {
+        if self.buckets().is_some() || other.buckets().is_some() {
+            return false;
+        }
+        let others = Home::Payload.read(other.0);
+        for cell in Home::Payload.read(self.0) {
+            let member = member::stored(self.0, cell);
+            let is_it = |cell| member::stored(other.0, cell).equals(&member.contiguous()).then_some(());
+            if others.search(cell.tag, is_it).is_some() == is_common {
+                show(member);
+            }
+        }
+        true
     }
 
     /// Starts loading what a search for `member` will read.
@@ -177,8 +196,17 @@ impl<'e, 's> SetMut<'e, 's> {
     /// Gives an empty set members that all differ.
     pub fn fill<'m>(&mut self, members: impl ExactSizeIterator<Item = Member<'m>>) {
         if members.len() <= RECORDS_MAX {
-            self.insert_all(members);
-            return;
+            let (mut cells, mut weight, mut members) = (ArrayVec::<_, RECORDS_MAX>::new(), 0, members.peekable());
+            while let Some(member) = members.next_if(|member| {
+                member.bytes.len() <= member::INLINE_MAX
+                    && weight + Set::weight_of(member.bytes.len()) <= root::ROOT_MAX
+            }) {
+                cells.push(Record { tag: member.tag(), bytes: member.bytes });
+                weight += Set::weight_of(member.bytes.len());
+            }
+            Home::Payload.insert(self.0, 0, cells.iter().copied());
+            Header::grow(self.0, cells.len(), weight);
+            return members.for_each(|member| self.add(member));
         }
         let (mut short, long): (Vec<_>, Vec<_>) = members.partition(|member| member.bytes.len() <= member::INLINE_MAX);
         self.unpack()

@@ -77,7 +77,26 @@ impl<'a> Tagged<'a> {
     /// The first record with this tag that `accept` makes something of, and its index.
     #[inline(always)]
     pub fn search<T>(&self, tag: u8, mut accept: impl FnMut(Record<'a>) -> Option<T>) -> Option<(usize, T)> {
-        memchr::memchr_iter(tag, self.tags).find_map(|index| Some((index, accept(self.get(index))?)))
+        const LOW: u64 = u64::from_le_bytes([0x7f; 8]);
+        // Eight tags at a time. Calling memchr would take longer than a short search does.
+        let (words, rest) = self.tags.as_chunks();
+        let last = match self.tags.last_chunk() {
+            Some(last) => u64::from_le_bytes(*last).unbounded_shr(64 - 8 * rest.len() as u32),
+            None => rest.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)),
+        };
+        for at in 0..self.len().div_ceil(8) {
+            let differences =
+                words.get(at).map_or(last, |word| u64::from_le_bytes(*word)) ^ u64::from_le_bytes([tag; 8]);
+            let mut matches = !(((differences & LOW) + LOW) | differences | LOW);
+            while matches != 0 {
+                let index = 8 * at + matches.trailing_zeros() as usize / 8;
+                if let Some(found) = (index < self.len()).then(|| accept(self.get(index))).flatten() {
+                    return Some((index, found));
+                }
+                matches &= matches - 1;
+            }
+        }
+        None
     }
 
     /// How many records are `before` some point, given that those come first.

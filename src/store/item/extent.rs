@@ -113,6 +113,20 @@ impl Extent {
         self.blocks[block as usize].iter().for_each(|slot| slot.span().prefetch(Intent::Read));
     }
 
+    #[inline]
+    pub fn prefetch_block_ends(&self, block: u32) {
+        for Span { address, len } in self.blocks[block as usize].iter().map(Slot::span) {
+            // The block may end well short of its slot.
+            let offsets = [0, len.saturating_sub(129), len.saturating_sub(65), len - 1];
+            offsets.into_iter().for_each(|offset| Intent::Read.prefetch(address + offset));
+        }
+    }
+
+    #[inline]
+    pub fn prefetch_handle(&self, block: u32) {
+        Intent::Read.prefetch(std::ptr::from_ref(&self.blocks[block as usize]).addr());
+    }
+
     /// Where a chain begins.
     pub fn first_span(&self) -> Option<Span> {
         let head = |segment: &Segment| Span { address: segment.bytes().as_ptr().addr(), len: BLOCK_BYTES };

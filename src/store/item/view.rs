@@ -179,6 +179,18 @@ impl<'a> Item<'a> {
         self.extents[self.extent().expect("the item has blocks")].prefetch_block(block);
     }
 
+    /// Starts loading a block's start and its last hundred bytes or so.
+    #[inline]
+    pub fn prefetch_block_ends(&self, block: u32) {
+        self.extents[self.extent().expect("the item has blocks")].prefetch_block_ends(block);
+    }
+
+    /// Starts loading the record of where a block is.
+    #[inline]
+    pub fn prefetch_handle(&self, block: u32) {
+        self.extents[self.extent().expect("the item has blocks")].prefetch_handle(block);
+    }
+
     /// A string's length, or that of a collection's payload and blocks together.
     #[inline]
     pub fn stored_bytes(&self) -> usize {

@@ -9,6 +9,7 @@
 use arrayvec::ArrayVec;
 
 use super::Worker;
+use crate::store::collection::{self, Member, PREFETCH_MEMBERS, is_worth_prefetching};
 use crate::store::edit::Writes;
 use crate::store::index::{Index, Locked, Shard};
 use crate::store::item::{Item, Kind};
@@ -132,6 +133,26 @@ pub fn prefetch_heads<'s>(index: &'s Index, keys: impl Iterator<Item = KeyId>, l
     leads.iter().map(|lead| lead.guess.span()).filter(|item| item.len > 0).for_each(Span::prefetch_to_reuse);
 }
 
+/// Holds the keys' shards together, which is safe in any order as it waits for none.
+fn prefetch_members(index: &Index, sought: &[(&Key, Member)], intent: Intent) {
+    let (mut shards, mut runs) = (ArrayVec::<Locked, PREFETCH_MEMBERS>::new(), ArrayVec::<_, PREFETCH_MEMBERS>::new());
+    for run in sought.chunk_by(|one, next| one.0.id == next.0.id) {
+        let point = run[0].0.id.point();
+        let at = shards.iter().position(|shard| shard.covers(point)).unwrap_or(shards.len());
+        if at == shards.len() {
+            shards.extend(index.try_lock(point));
+        }
+        if at < shards.len() {
+            runs.push((at, run));
+        }
+    }
+    let large = runs.iter().filter_map(|&(at, run)| {
+        let item = shards[at].get(run[0].0).filter(|&item| is_worth_prefetching(item))?;
+        Some(run.iter().map(move |&(_, member)| (item, member)))
+    });
+    collection::prefetch_members(large.flatten(), intent);
+}
+
 impl<'s> Worker<'s> {
     /// Only the first [`PREFETCH_KEYS`] count.
     #[inline]
@@ -156,6 +177,19 @@ impl<'s> Worker<'s> {
             self.prefetch_first_blocks(&keys[..keys.len().min(PREFETCH_KEYS)]);
         }
         (0..VALUES_AHEAD).for_each(|_| self.prefetched.load_next_value());
+    }
+
+    /// For the members of large collections, after their keys. It takes the keys' locks for a moment, if they are free.
+    #[inline]
+    pub fn prefetch_members<'a>(&mut self, sought: impl Iterator<Item = (&'a Key<'a>, &'a [u8])>) {
+        let mut all = ArrayVec::<_, PREFETCH_KEYS>::new();
+        sought.take(PREFETCH_KEYS).for_each(|(key, name)| all.push((key, Member::new(name))));
+        if all.len() > 1 && !self.is_in_scope() {
+            let (index, intent) = (&self.store.index, self.prefetched.intent);
+            self.if_gate_is_open(|_| {
+                all.chunks(PREFETCH_MEMBERS).for_each(|some| prefetch_members(index, some, intent))
+            });
+        }
     }
 
     /// Call it before each key of a batch is used.

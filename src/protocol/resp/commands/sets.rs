@@ -134,16 +134,14 @@ fn formula<'f>(call: &mut Call, operation: Operation, keys: &'f [Key<'f>]) -> Ou
 
 fn combine(call: &mut Call, operation: Operation) -> Outcome {
     let formula = formula(call, operation, call.keys)?;
-    call.out.make_room(formula.working_bytes(call.cx))?;
-    let members = formula.evaluate(call.cx);
+    let members = formula.evaluate(call.cx, |bytes| call.out.make_room(bytes))?;
     call.out.set(members.len());
     members.iter().try_for_each(|(member, _)| call.out.stored(member[..].into()))
 }
 
 fn store(call: &mut Call, operation: Operation) -> Outcome {
     let formula = formula(call, operation, &call.keys[1..])?;
-    call.out.make_room(formula.working_bytes(call.cx))?;
-    let len = formula.store(call.cx, &call.key())?;
+    let len = formula.store(call.cx, &call.keys[0], |bytes| call.out.make_room(bytes))?;
     call.out.count(len);
     Ok(())
 }

@@ -254,14 +254,15 @@ fn combine(call: &mut Call, args: Args, operation: Operation, purpose: Use) -> O
     }
     formula.weights = &weights;
     let out = &mut call.out;
-    if purpose != Use::Count {
-        out.make_room(formula.working_bytes(call.cx))?;
-    }
     match purpose {
-        Use::Store => out.count(formula.store(call.cx, &call.keys[0])?),
+        Use::Store => {
+            let len = formula.store(call.cx, &call.keys[0], |bytes| out.make_room(bytes))?;
+            out.count(len);
+        }
         Use::Count => out.count(formula.count_common(call.cx, most)),
         Use::List => {
-            let (members, scores) = (formula.evaluate(call.cx), Scores::shown_if(with_scores, out));
+            let (members, scores) =
+                (formula.evaluate(call.cx, |bytes| out.make_room(bytes))?, Scores::shown_if(with_scores, out));
             scores.begin(members.len(), out);
             for (member, score) in members {
                 scores.write(Scored { member: member[..].into(), score }, out)?;

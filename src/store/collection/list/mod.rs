@@ -161,6 +161,13 @@ impl<'e, 's> ListMut<'e, 's> {
         List(self.0.item())
     }
 
+    /// Gets ready for elements of this total weight, so that a small list moves once and not through every size.
+    pub fn expect(&mut self, weight: usize) {
+        if self.view().is_packed() {
+            root::widen(self.0, weight);
+        }
+    }
+
     /// Adds an element before the one at `index`, or at the tail if `index` is the length.
     #[inline]
     pub fn insert(&mut self, index: usize, value: &[u8], time: u32) {

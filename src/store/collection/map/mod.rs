@@ -9,9 +9,12 @@ mod table;
 use fastrand::Rng;
 
 use self::table::Table;
+use super::array::Array;
 use super::pack::{END_BYTES, Pack, Record, Records};
+use super::prefetch::prefetch_members;
 use super::spill::{self, Stored, same_bytes};
-use super::{BLOCK_OVERHEAD, Entry, HEADER_BYTES, Header, Item, NO_BLOCK, ROOT_MAX, WORD, array, root};
+use super::{BLOCK_OVERHEAD, Entry, HEADER_BYTES, Header, Item, Member, NO_BLOCK, ROOT_MAX, WORD, array, root};
+use crate::sys::prefetch::Intent;
 
 /// A search of this many packed fields costs about as much as one lookup in a table.
 const PACKED_FIELDS_MAX: usize = 64;
@@ -75,6 +78,26 @@ impl<'a> Map<'a> {
     #[inline]
     pub fn get(self, field: &[u8]) -> Option<Stored<'a>> {
         self.find(field).map(|(_, value)| value)
+    }
+
+    /// Starts loading what searches for the first few of these fields will read.
+    #[inline]
+    pub fn prefetch(self, fields: impl Iterator<Item = &'a [u8]>) {
+        if self.table().is_some() {
+            prefetch_members(fields.map(|field| (self.0, Member::new(field))), Intent::Read);
+        }
+    }
+
+    /// Those of a large map.
+    #[inline]
+    pub(super) fn buckets(item: Item) -> Array {
+        Table::read(item).buckets
+    }
+
+    /// The pair that a search for `field` reads after this one, or [`NO_BLOCK`].
+    #[inline]
+    pub(super) fn pair_after(item: Item, pair: u32, field: Member) -> u32 {
+        table::next_candidate(item, pair, field.hash)
     }
 
     /// The fields, oldest first.
@@ -171,6 +194,15 @@ impl<'e, 's> MapMut<'e, 's> {
     #[inline]
     pub fn view(&self) -> Map<'_> {
         Map(self.0.item())
+    }
+
+    /// Gets ready for `count` new fields whose names and values have `bytes` in all, so that a small map moves once and
+    /// not through every size on the way.
+    pub fn expect(&mut self, count: usize, bytes: usize) {
+        match self.view().table() {
+            Some(table) => table.prefetch_splits(self.0.item(), count),
+            None => root::widen_up_to(self.0, bytes + count * (1 + END_BYTES)),
+        }
     }
 
     /// Sets a field, and says whether it is new. One that exists keeps its place in the order.

@@ -70,6 +70,12 @@ pub fn newer(item: Item, id: u32) -> u32 {
     word(item.block(id), NEWER)
 }
 
+/// The next pair in the bucket, unless this one has the hash.
+#[inline]
+pub fn next_candidate(item: Item, id: u32, hash: u32) -> u32 {
+    if word(item.block(id), HASH) == hash { NO_BLOCK } else { word(item.block(id), NEXT_IN_BUCKET) }
+}
+
 /// Gives the pair `id` another value.
 #[inline]
 pub fn replace_value(entry: &mut Entry, id: u32, value: &[u8]) {
@@ -90,7 +96,7 @@ pub fn replace_value(entry: &mut Entry, id: u32, value: &[u8]) {
 pub struct Table {
     pub oldest: u32,
     newest: u32,
-    buckets: Array,
+    pub buckets: Array,
 }
 
 impl Table {
@@ -126,6 +132,15 @@ impl Table {
         let hash = hash_of(field);
         self.chain(item, self.buckets.bucket_of(hash))
             .find(|&id| word(item.block(id), HASH) == hash && pair(item, id).field.equals(field))
+    }
+
+    /// Starts loading the first pairs of the buckets that `count` new fields will split.
+    pub fn prefetch_splits(self, item: Item, count: usize) {
+        const MOST: usize = 64;
+        let buckets = (self.buckets.next_to_split()..self.buckets.round_len()).take(count.min(MOST));
+        let heads = || buckets.clone().map(|bucket| self.buckets.get(item, bucket)).filter(|&id| id != NO_BLOCK);
+        heads().for_each(|id| item.prefetch_handle(id));
+        heads().for_each(|id| item.prefetch_block_ends(id));
     }
 
     /// Adds a field that is not there yet, which makes `len` of them.

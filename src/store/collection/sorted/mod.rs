@@ -93,6 +93,12 @@ impl<'a> SortedSet<'a> {
         Tree::read(self.0).into_iter().for_each(|tree| tree.prefetch(self.0, member));
     }
 
+    /// The leaf that one block of the index gives for a member, or [`NO_BLOCK`](super::NO_BLOCK).
+    #[inline]
+    pub(super) fn leaf_in(item: Item, block: u32, member: Member) -> u32 {
+        tree::leaf_in(item, block, member)
+    }
+
     /// Starts loading all that searches for these members will read.
     #[inline]
     pub fn prefetch_all(self, members: &[Member]) {
@@ -128,15 +134,8 @@ impl<'a> SortedSet<'a> {
 
     /// The members with these ranks, which exist.
     #[inline]
-    pub fn range(self, mut ranks: Range<usize>) -> impl Iterator<Item = Scored<'a>> {
-        let runs = iter::from_fn(move || {
-            let (home, index) = (!ranks.is_empty()).then(|| self.locate(ranks.start))?;
-            let records = home.read(self.0);
-            let count = ranks.len().min(records.len() - index);
-            ranks.start += count;
-            Some(records.run(index..index + count))
-        });
-        runs.flatten().map(move |record| record::scored(self.0, record))
+    pub fn range(self, ranks: Range<usize>) -> impl Iterator<Item = Scored<'a>> {
+        self.runs(ranks).flatten().map(move |record| record::scored(self.0, record))
     }
 
     /// As [`Self::range`], from the last to the first.
@@ -182,6 +181,31 @@ impl<'a> SortedSet<'a> {
         member::room_for(unpacked + weight) + splits * (inner::NODE_BYTES + BLOCK_OVERHEAD) + buckets::SPLIT_MAX
     }
 
+    /// One pop from an end is likely to be followed by more. Every few pops, this loads the index for the next few.
+    #[inline]
+    fn prefetch_end(self, tree: Tree, is_low: bool, popped: usize) {
+        const POPS: usize = 8;
+        let (home, _) = self.locate(if is_low { 0 } else { self.len() - 1 });
+        let left = home.read(self.0).len();
+        if popped > 1 || left.is_multiple_of(POPS) {
+            // The next leaf's first few would otherwise be left out.
+            let count = self.len().min(if left == POPS { 2 * POPS } else { POPS });
+            let ranks = if is_low { 0..count } else { self.len() - count..self.len() };
+            tree.prefetch_buckets(self.0, self.runs(ranks).flatten().map(record::hash_of));
+        }
+    }
+
+    #[inline]
+    fn runs(self, mut ranks: Range<usize>) -> impl Iterator<Item = Tagged<'a>> {
+        iter::from_fn(move || {
+            let (home, index) = (!ranks.is_empty()).then(|| self.locate(ranks.start))?;
+            let records = home.read(self.0);
+            let count = ranks.len().min(records.len() - index);
+            ranks.start += count;
+            Some(records.run(index..index + count))
+        })
+    }
+
     #[inline]
     fn locate(self, rank: usize) -> (Home, usize) {
         let Some(tree) = Tree::read(self.0) else { return (Home::Payload, rank) };
@@ -225,7 +249,9 @@ impl<'e, 's> SortedSetMut<'e, 's> {
     pub fn fill<'m>(&mut self, members: impl ExactSizeIterator<Item = (Member<'m>, f64)>) {
         let (count, mut members, mut weight) = (members.len(), members.peekable(), 0);
         if count <= RECORDS_MAX {
-            self.add_some(&mut members);
+            member::add_packed(self.0, &mut members, SortedSet::weight_of, |_, records, _, score| {
+                Some((records.len(), record::begin(score)))
+            });
             return members.for_each(|(member, score)| self.add(member, score));
         }
         let weighed = members.inspect(|(member, _)| weight += SortedSet::weight_of(member.bytes.len()));
@@ -241,17 +267,16 @@ impl<'e, 's> SortedSetMut<'e, 's> {
 
     /// Removes the members with these ranks, which exist.
     pub fn remove_range(&mut self, mut ranks: Range<usize>) {
+        let popped = ranks.len();
         while !ranks.is_empty() {
             let (home, index) = self.view().locate(ranks.start);
             let count = ranks.len().min(home.read(self.0.item()).len() - index);
             self.remove_run(home, index..index + count);
             ranks.end -= count;
         }
-        // One pop from an end is likely to be followed by another.
-        let (set, len) = (self.view(), self.view().len());
-        if let Some(tree) = Tree::read(set.0).filter(|_| ranks.start == 0 || ranks.start == len) {
-            let (home, index) = set.locate(ranks.start.min(len - 1));
-            tree.prefetch_index(set.0, home.read(set.0).run(index..index + 1));
+        let set = self.view();
+        if let Some(tree) = Tree::read(set.0).filter(|_| popped > 0 && (ranks.start == 0 || ranks.start == set.len())) {
+            set.prefetch_end(tree, ranks.start == 0, popped);
         }
     }
 
@@ -277,6 +302,9 @@ impl<'e, 's> SortedSetMut<'e, 's> {
 
     fn rescore(&mut self, member: Member, Found { home, index, score: old_score }: Found, score: f64) {
         let (item, cut) = (self.0.item(), Cut::before(score, member.bytes));
+        if let Home::Block(id) = home {
+            item.prefetch_block(id);
+        }
         let (records, mut bytes) = (home.read(item), record::begin(score));
         let (old, score_bytes) = (records.get(index), bytes.len());
         bytes.try_extend_from_slice(record::split(old).1.bytes).expect("a cell fits in a record");

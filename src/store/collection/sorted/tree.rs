@@ -24,6 +24,7 @@ use crate::store::collection::tagged::{self, Draft, Home, RECORD_OVERHEAD, Recor
 use crate::store::collection::{HEADER_BYTES, Header, NO_BLOCK, WORD, set_word, word};
 use crate::store::edit::Entry;
 use crate::store::item::Item;
+use crate::sys::prefetch::prefetch;
 
 const ROOT_AT: usize = HEADER_BYTES + buckets::STATE_BYTES;
 
@@ -53,6 +54,12 @@ fn indexed_leaf(record: Record) -> u32 {
 #[inline]
 fn short(hash: u32) -> u32 {
     hash % (1 << (8 * HASH_BYTES))
+}
+
+#[inline]
+pub fn leaf_in(item: Item, block: u32, member: Member) -> u32 {
+    let is_it = |indexed| (indexed_hash(indexed) == short(member.hash)).then(|| indexed_leaf(indexed));
+    Home::Block(block).read(item).search(member.tag(), is_it).map_or(NO_BLOCK, |(_, leaf)| leaf)
 }
 
 #[inline(always)]
@@ -129,7 +136,7 @@ impl Tree {
     pub fn find(self, item: Item, sought: Member) -> Option<(u32, usize, f64)> {
         let found = self.index.search(item, (sought.hash, sought.tag()), |indexed| {
             let id = (indexed_hash(indexed) == short(sought.hash)).then(|| indexed_leaf(indexed))?;
-            item.prefetch_block(id);
+            item.prefetch_block_ends(id);
             super::search(item, &leaf(item, id), sought).map(|(index, score)| (id, index, score))
         });
         found.map(|(_, position)| position)
@@ -260,9 +267,26 @@ impl Tree {
 
     /// Gives the records' hashes and tags, and starts loading their buckets.
     #[inline]
-    pub fn prefetch_index(self, item: Item, records: Tagged) -> ArrayVec<(u32, u8), LEAF_RECORDS> {
-        let hashes = records.map(|record| (record::hash_of(record), record.tag));
-        hashes.inspect(|&(hash, _)| self.index.prefetch(item, hash)).collect()
+    fn prefetch_index(self, item: Item, records: Tagged) -> ArrayVec<(u32, u8), LEAF_RECORDS> {
+        let mut sought = ArrayVec::new();
+        records.for_each(|record| sought.push((record::hash_of(record), record.tag)));
+        if sought.len() > 1 {
+            self.prefetch_buckets(item, sought.iter().map(|&(hash, _)| hash));
+        }
+        sought
+    }
+
+    /// In steps, so that the misses overlap. There are no more hashes than a leaf has records.
+    #[inline]
+    pub fn prefetch_buckets(self, item: Item, hashes: impl Iterator<Item = u32>) {
+        let (heads, mut places) = (self.index.heads, ArrayVec::<_, LEAF_RECORDS>::new());
+        for place in hashes.map(|hash| heads.place_of(item, heads.bucket_of(hash))) {
+            prefetch(place.as_ptr());
+            places.push(place);
+        }
+        let blocks = || places.iter().map(|place| u32::from_le_bytes(**place));
+        blocks().for_each(|block| item.prefetch_handle(block));
+        blocks().for_each(|block| item.prefetch_block(block));
     }
 
     #[inline]
@@ -294,8 +318,16 @@ impl Tree {
     }
 
     fn take(&mut self, entry: &mut Entry, id: u32, range: Range<usize>) {
+        let (len, is_last) = (Header::read(entry.item()).len, range.end == leaf(entry.item(), id).len());
         recount(entry, id, -(range.len() as i32));
-        Home::Block(id).remove(entry, range);
+        Home::Block(id).remove(entry, range.clone());
+        // Pops will soon empty a leaf at an end, so moving its members to another would be wasted.
+        if (range.start == 0 || is_last) && (1..SPARSE).contains(&fullness(entry.item(), id, 0)) {
+            let rank = self.rank_of(entry.item(), id);
+            if rank + range.start == 0 || rank + range.end == len {
+                return;
+            }
+        }
         let (mut node, mut level) = (id, 0);
         while level < self.height && fullness(entry.item(), node, level) < SPARSE {
             let parent = tagged::link(entry.item(), node);
