@@ -45,8 +45,6 @@ mod usage;
 mod worker;
 
 #[cfg(test)]
-mod compression_tests;
-#[cfg(test)]
 pub(crate) mod tests;
 
 pub use capture::{Capture, Captured, Moment};

@@ -1,5 +1,6 @@
 //! The store against a plain map, on a fake clock, and its promises about memory.
 
+mod compression;
 mod eviction;
 
 use std::collections::{HashMap, HashSet};

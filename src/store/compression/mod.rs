@@ -21,7 +21,7 @@ pub use training::Yield;
 
 use super::item::EXPANDER_BYTES;
 use super::key::Point;
-use super::memory::Pool;
+use super::memory::{PAGE_COST, Pool};
 use crate::sys::sync::Lock;
 
 /// A dictionary is this part of the memory limit, within these bounds.
@@ -85,8 +85,10 @@ impl Compression {
         self.when != Compress::Never
     }
 
-    pub fn need(&self, pool: &Pool) -> Need {
-        let (surplus, limit) = (pool.surplus(), pool.limit_pages() as isize);
+    /// A replica's `allowance_bytes` do not count as room, since they go when it is promoted.
+    pub fn need(&self, pool: &Pool, allowance_bytes: usize) -> Need {
+        let allowance = (allowance_bytes / PAGE_COST) as isize;
+        let (surplus, limit) = (pool.surplus() - allowance, pool.limit_pages() as isize - allowance);
         match self.when {
             Compress::Never => Need::None,
             _ if pool.when_full().may_refuse() => Need::None,

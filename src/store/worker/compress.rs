@@ -99,7 +99,7 @@ impl Worker<'_> {
     }
 
     fn compression_need(&self) -> Need {
-        self.local.shared.compression.need(self.store.pool())
+        self.local.shared.compression.need(self.store.pool(), self.store.allowance_bytes())
     }
 
     /// The credit for looking at every item once. No more is ever saved up.

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 
-use super::tests::{alone, clock, with_key};
-use super::*;
+use super::{alone, clock, with_key};
 use crate::clock::{Clock, Deadline};
+use crate::store::*;
 
 const LIMIT: usize = 8 << 20;
 
