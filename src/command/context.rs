@@ -120,7 +120,10 @@ impl<'s> Context<'s> {
 
     #[inline(always)]
     pub(super) fn has_reached(&self, deadline: Deadline) -> bool {
-        deadline != Deadline::NEVER && self.now().has_reached(deadline)
+        // A primary may yet extend a deadline that has passed here. `PAST` is our own way to ask for a removal.
+        deadline != Deadline::NEVER
+            && self.now().has_reached(deadline)
+            && (deadline == Deadline::PAST || !self.worker.serves_primary())
     }
 
     /// A key in the connection's database.

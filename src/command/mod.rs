@@ -13,6 +13,7 @@ pub mod cursor;
 mod deferred;
 pub mod digest;
 pub mod float;
+mod import;
 pub mod keys;
 pub mod keyspace;
 pub mod lcs;

@@ -10,9 +10,6 @@ use crate::instance::Instance;
 use crate::rdb::{Fault, FileReader, Saved};
 use crate::store::{DATABASES, MAX_KEY_BYTES, Worker};
 
-/// What must stay free beyond a value's own room: a page for its slot, and the growth of the index.
-const SPARE_BYTES: usize = 96 << 10;
-
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Source {
     File,
@@ -91,7 +88,7 @@ impl Loader<'_, '_> {
         if value.is_empty_collection() {
             return Ok(());
         }
-        if store.surplus_bytes() < (restore::room_for(value) + saved.key.len() + SPARE_BYTES) as isize {
+        if !self.worker.find_room(restore::room_for(value) + saved.key.len()) {
             return Err(Loss::NoRoom);
         }
         let (key, details) = (store.key(saved.db as u8, saved.key), Details { deadline, idle_secs: saved.idle_secs });

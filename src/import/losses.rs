@@ -69,6 +69,11 @@ impl Losses {
         self.is_fatal
     }
 
+    /// Whether there is nothing to report.
+    pub fn is_empty(&self) -> bool {
+        self.groups.is_empty()
+    }
+
     pub fn add(&mut self, db: u64, key: &[u8], loss: &Loss) {
         let skip = loss.skip();
         let name = || match db {

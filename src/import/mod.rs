@@ -1,18 +1,23 @@
-//! Brings keys over from Redis or Valkey, from a saved file or from the copy that a primary sends.
+//! Brings keys over from Redis or Valkey, from a saved file, or from a primary's copy and the commands that follow it.
 //!
 //! No key is left behind in silence. One that cannot be kept fails the import, unless the user has allowed for its kind
 //! of loss, and is named in the log either way.
 
+mod follower;
 mod load;
 mod losses;
+mod plan;
+mod stream;
 
 use std::fs::File;
 use std::io::BufReader;
 use std::path::Path;
 use std::time::Instant;
 
+pub use follower::{Follower, Stop};
 pub use load::{Loaded, Loader, Source};
 pub use losses::{Loss, Losses};
+pub use stream::{Bounds, Unit};
 
 use crate::instance::Instance;
 use crate::store::Worker;

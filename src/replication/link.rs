@@ -222,20 +222,22 @@ fn apply<S: Read + Write>(
     Ok(())
 }
 
-fn is_pause(error: &io::Error) -> bool {
+pub(super) fn request(words: &[&[u8]]) -> Vec<u8> {
+    let mut request = format!("*{}\r\n", words.len()).into_bytes();
+    words.iter().for_each(|word| request.extend([format!("${}\r\n", word.len()).as_bytes(), word, b"\r\n"].concat()));
+    request
+}
+
+pub(super) fn is_pause(error: &io::Error) -> bool {
     matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted)
 }
 
 impl Link<'_> {
     /// Sends a command, and returns the first line of the reply with its marker.
     pub fn call(&mut self, words: &[&[u8]]) -> io::Result<String> {
-        let mut request = format!("*{}\r\n", words.len()).into_bytes();
-        words
-            .iter()
-            .for_each(|word| request.extend([format!("${}\r\n", word.len()).as_bytes(), word, b"\r\n"].concat()));
         let (began, mut line) = (Instant::now(), Vec::new());
         let is_patient = |error: &io::Error| is_pause(error) && began.elapsed() < LONGEST_SILENCE;
-        self.stream.get_mut().write_all(&request).and_then(|()| self.stream.get_mut().flush())?;
+        self.stream.get_mut().write_all(&request(words)).and_then(|()| self.stream.get_mut().flush())?;
         while let Err(error) = (&mut self.stream).take(MAX_LINE_BYTES - line.len() as u64).read_until(b'\n', &mut line)
         {
             if !is_patient(&error) {
@@ -282,7 +284,6 @@ impl Link<'_> {
 }
 
 /// For the follower of a foreign primary.
-#[allow(dead_code, reason = "not every follower needs all of them")]
 impl Link<'_> {
     pub fn is_cancelled(&self) -> bool {
         self.instance.replication.wanted(self.number).is_none()
@@ -294,12 +295,9 @@ impl Link<'_> {
         role::begin_copy(self.instance, &mut Worker::new(&self.instance.store, &self.instance.clock));
     }
 
+    /// Also for a link that has resumed.
     pub fn end_copy(&self) {
         self.instance.replication.set_access(Access::ReadOnly);
-        self.set_up();
-    }
-
-    pub fn set_up(&self) {
         self.instance.replication.report(self.number, note_up);
     }
 

@@ -15,6 +15,7 @@ mod compression;
 mod delete_prefix;
 mod full_cache;
 mod import;
+mod import_live;
 mod insight;
 mod io_fallback;
 mod key_events;

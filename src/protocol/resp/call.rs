@@ -194,7 +194,7 @@ impl<'c, 's> Call<'c, 's> {
 
     /// Runs the command's handler, in the scope of its keys if it wants that.
     #[inline]
-    fn run_handler(&mut self, args: Args, key: Option<&Key>) -> Outcome {
+    pub(super) fn run_handler(&mut self, args: Args, key: Option<&Key>) -> Outcome {
         if self.cx.observes_reads() {
             self.observe_reads(args);
         }

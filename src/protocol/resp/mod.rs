@@ -12,6 +12,7 @@ mod listening;
 mod lookup;
 mod out_of_scope;
 mod parse;
+pub mod replay;
 mod reply;
 mod script_result;
 mod shebang;

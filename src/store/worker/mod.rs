@@ -13,6 +13,7 @@ mod feeding;
 mod flush;
 mod held;
 mod hot;
+mod importing;
 mod keys;
 mod listen;
 mod prefetch;

@@ -1,0 +1,29 @@
+//! Room for a write that must not cost another key its place.
+
+use super::Worker;
+
+/// What must stay free beyond a write's own bytes: a page for its slot, and the growth of the index.
+const SPARE_BYTES: usize = 96 << 10;
+
+impl Worker<'_> {
+    /// Whether so many more bytes fit under the memory limit, once all is freed that no item needs. It leaves a
+    /// replica's allowance alone, which ends with a promotion. Call it outside any scope.
+    pub fn find_room(&mut self, bytes: usize) -> bool {
+        let store = self.store;
+        while store.surplus_bytes() < (bytes + SPARE_BYTES + store.allowance_bytes()) as isize {
+            let has_freed = Self::batch(self, |worker| {
+                worker.enter_gate();
+                let has_freed = store.shared.graveyard.free_step(&mut worker.local.allocator)
+                    || worker.walk_flushed_step()
+                    || worker.compact_step(1) == Some(true);
+                worker.local.allocator.end_command();
+                has_freed
+            });
+            // Another worker may be freeing the last of what was flushed.
+            if !has_freed && store.shared.graveyard.is_empty() {
+                return false;
+            }
+        }
+        true
+    }
+}
