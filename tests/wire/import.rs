@@ -91,6 +91,7 @@ fn keys_past_the_limits_or_without_room_are_never_lost_in_silence() {
     let Resp::Int(kept @ 6000..) = program.connect().run("DBSIZE") else { panic!("{}", program.start_up) };
     assert!(program.start_up.contains(&format!("left out {} keys", 12_000 - kept)), "{}", program.start_up);
     assert_eq!(program.connect().info("evicted_keys"), 0);
+    assert_eq!(start(&file, &["-m", "8"]).unwrap().connect().run("DBSIZE"), Resp::Int(12_000), "they fit compressed");
 }
 
 #[test]

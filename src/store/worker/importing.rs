@@ -6,11 +6,15 @@ use super::Worker;
 const SPARE_BYTES: usize = 96 << 10;
 
 impl Worker<'_> {
-    /// Whether so many more bytes fit under the memory limit, once all is freed that no item needs. It leaves a
-    /// replica's allowance alone, which ends with a promotion. Call it outside any scope.
+    /// Whether so many more bytes fit under the memory limit, once values are compressed and all is freed that no item
+    /// needs. It leaves a replica's allowance alone, which ends with a promotion. Call it outside any scope.
     pub fn find_room(&mut self, bytes: usize) -> bool {
         let store = self.store;
-        while store.surplus_bytes() < (bytes + SPARE_BYTES + store.allowance_bytes()) as isize {
+        let is_short = || store.surplus_bytes() < (bytes + SPARE_BYTES + store.allowance_bytes()) as isize;
+        if is_short() {
+            self.catch_up_on_compression();
+        }
+        while is_short() {
             let has_freed = Self::batch(self, |worker| {
                 worker.enter_gate();
                 let has_freed = store.shared.graveyard.free_step(&mut worker.local.allocator)
