@@ -25,7 +25,7 @@ pub fn address(text: &str, reached_at: &str) -> Option<Address> {
     Some((if host.is_empty() { reached_at } else { host }.to_owned(), port.parse().ok()?))
 }
 
-fn slot_of(key: &[u8]) -> usize {
+pub fn slot_of(key: &[u8]) -> usize {
     let tag = memchr(b'{', key).map(|open| &key[open + 1..]).and_then(|rest| Some(&rest[..memchr(b'}', rest)?]));
     usize::from(CRC.checksum(tag.filter(|tag| !tag.is_empty()).unwrap_or(key))) % SLOTS
 }

@@ -214,6 +214,50 @@ fn a_broken_connection_costs_its_own_requests_and_is_opened_again() {
     }
 }
 
+/// Two nodes with half the slots each and no keys. Returns the first.
+fn empty_cluster() -> Endpoint {
+    let listeners = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
+    let ports = listeners.each_ref().map(|listener| listener.local_addr().unwrap().port());
+    let serve = move |mut stream: std::net::TcpStream, own: usize| -> io::Result<()> {
+        stream.set_nodelay(true)?;
+        let mut lines = BufReader::new(stream.try_clone()?).lines().map_while(Result::ok);
+        while let Some(header) = lines.next() {
+            let words: Vec<_> = lines.by_ref().skip(1).step_by(2).take(header[1..].parse().unwrap()).collect();
+            let slot = cluster::slot_of(words[words.len() - 1].as_bytes());
+            let reply = match words[0].as_str() {
+                "PING" => "+PONG".into(),
+                "CLUSTER" => {
+                    let [first, second] = ports.map(|port| format!("id 127.0.0.1:{port}@0 master - 0 0 1 connected"));
+                    let text = format!("{first} 0-8191\n{second} 8192-16383\n");
+                    format!("${}\r\n{text}", text.len())
+                }
+                _ if slot / 8192 == own => "$-1".into(),
+                _ => format!("-MOVED {slot} 127.0.0.1:{}", ports[1 - own]),
+            };
+            stream.write_all((reply + "\r\n").as_bytes())?;
+        }
+        Ok(())
+    };
+    for (own, listener) in listeners.into_iter().enumerate() {
+        thread::spawn(move || listener.incoming().for_each(|it| drop(thread::spawn(move || serve(it?, own)))));
+    }
+    Endpoint { server: "127.0.0.1".into(), port: ports[0], ..Endpoint::default() }
+}
+
+#[test]
+fn redirected_requests_are_repeated_once_and_later_ones_go_to_their_owners() {
+    for io in transports() {
+        for options in ["", "--pipeline 8", "--rate 100000 --pipeline 4", "--pipeline 300"] {
+            let outcome = load(&format!("-P resp -w get -t 2 -c 2 -n 300 {options}"), &empty_cluster(), driving(io));
+            let outcome = outcome.unwrap();
+            assert_eq!(counts(&outcome), [1200, 0, 1200, 0], "{options} on {io:?}");
+            // Only what was in flight before the map was known.
+            let depth = options.rsplit_once("--pipeline ").map_or(1, |(_, depth)| depth.parse().unwrap());
+            assert!((1..=4 * depth).contains(&outcome.stats.redirections), "{options} on {io:?}");
+        }
+    }
+}
+
 #[test]
 fn tls_carries_the_load_and_checks_the_certificate_unless_told_not_to() {
     let identity = || rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
