@@ -29,7 +29,7 @@ pub struct Loaded {
 
 impl fmt::Display for Loaded {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{} keys", self.keys)?;
+        write!(f, "{} {}", self.keys, if self.keys == 1 { "key" } else { "keys" })?;
         let others = [(self.expired, "that had expired"), (self.foreign, "of other nodes")];
         others.iter().filter(|(count, _)| *count > 0).try_for_each(|(count, which)| write!(f, ", not {count} {which},"))
     }
