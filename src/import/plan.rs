@@ -13,6 +13,7 @@ use crate::protocol::resp::replay;
 pub type Name<'a> = (u64, &'a [u8]);
 type Names<'a> = SmallVec<[Name<'a>; 2]>;
 
+#[allow(clippy::large_enum_variant, reason = "nearly every plan is a write")]
 pub enum Plan<'a> {
     Nothing,
     /// The primary wants to hear how far the follower has come.

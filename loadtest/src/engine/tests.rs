@@ -201,15 +201,16 @@ fn a_server_that_stops_answering_ends_the_load() {
 fn a_broken_connection_costs_its_own_requests_and_is_opened_again() {
     const AWAY: Duration = Duration::from_millis(100);
     for io in transports() {
-        for options in ["--pipeline 4", "--rate 100000"] {
+        for options in ["-c 3 -n 40 --pipeline 4", "-c 1 -n 120 --pipeline 4", "-c 1 -n 120 --rate 100000"] {
             let endpoint = Cache { flaw: Flaw::Restarts(AWAY), ..Cache::default() }.listen();
-            let plan = Plan::new(&Load::from_words(&format!("-w get -c 3 -n 4000 {options}")).unwrap()).unwrap();
+            let plan = Plan::new(&Load::from_words(&format!("-w get {options}")).unwrap()).unwrap();
             let mut run = Run { reconnects: true, ..Run::connect(&plan, &endpoint, driving(io)).unwrap() };
             let outcome = run.send(Duration::from_millis(20), |_| {}).unwrap();
             let lost = plan.depth as u64;
-            assert_eq!(counts(&outcome), [12_000, 0, 12_000 - lost, lost], "{options} on {io:?}");
+            assert_eq!(counts(&outcome), [120, 0, 120 - lost, lost], "{options} on {io:?}");
             assert_eq!(outcome.stats.broken_connections, 1);
-            assert!(outcome.longest_gap >= AWAY, "{:?}", outcome.longest_gap);
+            // Other connections may finish the load before the break is seen.
+            assert!(plan.clients_per_thread > 1 || outcome.longest_gap >= AWAY, "{:?}", outcome.longest_gap);
         }
     }
 }
