@@ -319,6 +319,11 @@ impl TableHint {
         self.0.load(Relaxed) == 0
     }
 
+    #[inline]
+    pub fn buckets(&self) -> usize {
+        1 << (self.0.load(Relaxed) >> ADDRESS_BITS)
+    }
+
     /// Starts loading the first group that a probe for `hash` reads. The `intent` is for its control bytes.
     #[inline(always)]
     pub fn prefetch(&self, hash: u64, intent: Intent) -> Option<Probe> {

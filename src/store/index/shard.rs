@@ -111,6 +111,12 @@ impl<'s> Shard<'s> {
         self.hints.table.is_unallocated()
     }
 
+    /// Its table may have changed since.
+    #[inline]
+    pub fn buckets(self) -> usize {
+        self.hints.table.buckets()
+    }
+
     #[inline]
     pub fn earliest(self) -> Deadline {
         Deadline(self.hints.earliest.load(Relaxed))

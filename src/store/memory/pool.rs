@@ -51,6 +51,8 @@ pub struct Pool {
     /// The pages that large writes are evicting for.
     pledged: AtomicUsize,
     margin: AtomicIsize,
+    /// The debt that is upkeep's to pay, on the way to a lower limit.
+    shrink_debt: AtomicIsize,
     limit_bytes: AtomicUsize,
     when_full: AtomicU8,
     loops: usize,
@@ -78,8 +80,8 @@ struct Inner {
 impl Pool {
     /// It has no memory until [`Self::set_limit`].
     pub fn new(when_full: WhenFull, loops: usize) -> Self {
-        let (available, pledged, margin, limit_bytes, inner) = Default::default();
-        Self { available, pledged, margin, limit_bytes, when_full: (when_full as u8).into(), loops, inner }
+        let (available, pledged, margin, shrink_debt, limit_bytes, inner) = Default::default();
+        Self { available, pledged, margin, shrink_debt, limit_bytes, when_full: (when_full as u8).into(), loops, inner }
     }
 
     fn inner(&self) -> MutexGuard<'_, Inner> {
@@ -126,7 +128,7 @@ impl Pool {
 
     /// Whether more is taken or claimed than the limit allows, by more than a step towards a lower limit explains.
     pub fn is_in_debt(&self) -> bool {
-        self.available.load(Relaxed) < -(SHRINK_STEP_PAGES as isize)
+        self.available.load(Relaxed) < -self.shrink_debt.load(Relaxed)
     }
 
     /// Claims all of `pages` from the surplus, or none.
@@ -265,6 +267,7 @@ impl Pool {
         let pages = needed.saturating_sub(step).min(inner.granted).max(self.limit_pages());
         self.available.fetch_add(pages as isize - inner.granted as isize, Relaxed);
         inner.granted = pages;
+        self.shrink_debt.store(if pages > self.limit_pages() { SHRINK_STEP_PAGES as isize } else { 0 }, Relaxed);
     }
 
     /// Takes one bounded step towards a lowered limit, and gives back free pages that are beyond the limit or have

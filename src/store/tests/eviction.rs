@@ -143,6 +143,18 @@ fn a_large_item_that_is_used_often_stays() {
 }
 
 #[test]
+fn among_few_long_values_those_in_use_stay() {
+    let store = store(32, 4, WhenFull::Evict);
+    let (mut clients, mut misses) = (Clients::new(&store), 0);
+    for _ in 0..600 {
+        clients.write_page(300_000);
+        let number = clients.random.usize(..5);
+        misses += (0..20).filter(|step| step % 5 == number && !clients.read(*step, 300_000)).count();
+    }
+    assert!(misses <= 25, "{misses}");
+}
+
+#[test]
 fn without_reads_the_newest_keys_are_kept() {
     let store = store(MEBIBYTES, 1, WhenFull::Evict);
     let (mut worker, count) = (Worker::new(&store, &clock()), 4 * LIMIT / 1000);

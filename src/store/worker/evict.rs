@@ -12,7 +12,7 @@ use crate::sys::table::Bucket;
 
 /// A step ends once it has freed this much. The victims may be far larger than the write, so their bytes count.
 const STEP_BYTES: usize = 2048;
-/// An urgent search charges one more credit each time that it has looked at this many items in vain.
+/// An urgent search charges one more credit each time that it has looked at this many items in vain, or made a lap.
 const LOOKS_PER_SURCHARGE: usize = 1024;
 /// After a lap, or this many items, of which all were young, the oldest lose their protection.
 const MOST_YOUNG_LOOKS: usize = 64 << 10;
@@ -20,6 +20,8 @@ const MOST_YOUNG_LOOKS: usize = 64 << 10;
 const MOST_LAPS: usize = 10;
 /// The most shards with no victim that the hand passes in one step.
 const STEP_SHARDS: usize = 16;
+/// A table up to this size is visited whole in one pass, since its lock would cost more than an eighth of its items.
+const SMALL_TABLE_BUCKETS: usize = 64;
 /// How many items with a deadline stand for all of them, and how many items are read to find those.
 const SAMPLED_ITEMS: (usize, usize) = (4096, 64 << 10);
 
@@ -28,8 +30,9 @@ const SAMPLED_ITEMS: (usize, usize) = (4096, 64 << 10);
 pub struct Search {
     /// Sorted: the keys of the commands that the room is for.
     spared: Vec<KeyId>,
-    /// Since the last victim: the items and shards looked at, and whether any shard was in use.
+    /// Since the last victim: the items and shards looked at, the items alone, and whether any shard was in use.
     looks: usize,
+    item_looks: usize,
     has_met_lock: bool,
     /// Those of `looks` that came after the last item that was past its youth and paid its rent.
     young_looks: usize,
@@ -57,7 +60,7 @@ impl Search {
     }
 
     pub fn start_again(&mut self) -> Stuck {
-        (self.looks, self.young_looks) = (0, 0);
+        (self.looks, self.item_looks, self.young_looks) = (0, 0, 0);
         if std::mem::take(&mut self.has_met_lock) {
             Stuck::OnLocks
         } else if std::mem::take(&mut self.spared).is_empty() {
@@ -73,6 +76,11 @@ fn is_evictable(item: Item, when_full: WhenFull) -> bool {
     when_full == WhenFull::Evict || when_full == WhenFull::EvictExpiring && item.deadline() != Deadline::NEVER
 }
 
+#[inline(always)]
+fn phase_of(number: u64) -> u32 {
+    (number.wrapping_mul(0xd6e8_feb8_6659_fd93) >> 32) as u32
+}
+
 impl Worker<'_> {
     /// Does a bounded part of the search. Returns false once it has looked everywhere several times in vain.
     /// If it `is_urgent`, it takes recently used items rather than go on looking for long.
@@ -81,7 +89,7 @@ impl Worker<'_> {
             self.evict_victims();
             return true;
         }
-        let Search { looks, young_looks, .. } = self.room.search;
+        let Search { looks, item_looks, young_looks, .. } = self.room.search;
         if looks > MOST_LAPS * LOOKS_PER_SURCHARGE && looks > MOST_LAPS * (self.lap_looks() + LOOKS_PER_SURCHARGE) {
             if !self.is_making_room() {
                 self.room.search.start_again();
@@ -92,7 +100,9 @@ impl Worker<'_> {
             self.room.search.young_looks = 0;
             self.local.evictor.end_epoch(self.local.shared.policy.epoch());
         }
-        self.move_hand(if is_urgent { (looks / LOOKS_PER_SURCHARGE).try_into().unwrap_or(u8::MAX) } else { 0 });
+        let is_long = is_urgent && looks >= LOOKS_PER_SURCHARGE.min(self.local.evictor.items());
+        let surcharge = if is_long { (item_looks / LOOKS_PER_SURCHARGE).max(looks / self.lap_looks()) } else { 0 };
+        self.move_hand(surcharge.try_into().unwrap_or(u8::MAX));
         true
     }
 
@@ -121,7 +131,8 @@ impl Worker<'_> {
             } else {
                 continue;
             }
-            (freed, search.looks, search.young_looks, search.has_met_lock) = (freed + bytes, 0, 0, false);
+            freed += bytes;
+            (search.looks, search.item_looks, search.young_looks, search.has_met_lock) = (0, 0, 0, false);
         }
         self.publish_changes_in(&mut shard);
     }
@@ -139,20 +150,23 @@ impl Worker<'_> {
             let (shard, range) = index.shard_and_range(next);
             let has_none =
                 shard.is_surely_empty() || when_full != WhenFull::Evict && shard.earliest() == Deadline::NEVER;
+            let (part, parts) = match shard.buckets() {
+                ..=SMALL_TABLE_BUCKETS => (stretch.pass ^ ((phase_of(next.0) >> 29) as usize % PASSES), 1),
+                _ => (stretch.pass, PASSES),
+            };
             let (mut looks, mut has_paid) = (1, false);
             // A shard that began before the stretch was its last owner's.
-            if range.start == next && !has_none {
+            if range.start == next && !has_none && part < parts {
                 let visited = index.try_lock(next).map(|mut shard| {
                     let (epoch, mut findings) = (self.local.shared.policy.epoch(), *self.local.evictor.findings());
                     shard.outdate_copies();
-                    shard.visit_part(stretch.pass, PASSES, |item, bucket| {
+                    shard.visit_part(part, parts, |item, bucket| {
                         let header = item.header();
                         looks += 1;
                         if !is_evictable(item, when_full) {
                             return header;
                         }
-                        let phase = (bucket.span().address as u64).wrapping_mul(0xd6e8_feb8_6659_fd93) >> 32;
-                        let tenant = (header.record(), item.memory_bytes(), phase as u32);
+                        let tenant = (header.record(), item.memory_bytes(), phase_of(bucket.span().address as u64));
                         match stretch.terms.collect(tenant, epoch, surcharge, &mut findings) {
                             Verdict::Young => header,
                             Verdict::Stays(record) => {
@@ -169,7 +183,7 @@ impl Worker<'_> {
                 });
                 search.has_met_lock |= visited.is_none();
             }
-            search.looks += looks;
+            (search.looks, search.item_looks) = (search.looks + looks, search.item_looks + looks - 1);
             search.young_looks = if has_paid { 0 } else { search.young_looks + looks };
             next = range.end;
         }
