@@ -133,6 +133,9 @@ impl Context<'_> {
         self.sampler.tick();
         self.report_samples();
         self.report_prefixes();
+        if self.loop_number == 0 {
+            self.instance.insight.set_compression_gain(self.instance.store.compression_gain());
+        }
         if self.loop_number == 0 && self.instance.config.allow_dumps {
             let now_ms = self.now().ms;
             self.instance.insight.take_census(&mut self.worker, now_ms);

@@ -59,6 +59,8 @@ fn is_sampled(hash: u64, shift: u32) -> bool {
 pub struct Estimator {
     models: Miniatures,
     limit_bytes: u64,
+    /// What compression saves, as a share of the memory in use. The models hold plain items, in that much more memory.
+    compression_gain: f64,
     shift: u32,
     reads: f64,
     misses: f64,
@@ -77,9 +79,20 @@ impl Estimator {
     pub fn set_limit(&mut self, limit_bytes: u64) {
         if limit_bytes != self.limit_bytes {
             self.limit_bytes = limit_bytes;
-            self.models.set_limit(limit_bytes >> self.shift);
+            self.fit_models();
             self.scale_counts(0.0);
         }
+    }
+
+    pub fn set_compression_gain(&mut self, gain: f64) {
+        if (gain - self.compression_gain).abs() > 0.01 * (1.0 + gain) {
+            self.compression_gain = gain;
+            self.fit_models();
+        }
+    }
+
+    fn fit_models(&mut self) {
+        self.models.set_limit((self.limit_bytes as f64 * (1.0 + self.compression_gain)) as u64 >> self.shift);
     }
 
     /// Adds the real cache's reads of all keys, sampled or not.
@@ -155,7 +168,7 @@ impl Estimator {
     fn halve_sample(&mut self, now_ms: u64) {
         self.shift += 1;
         self.models.retain(now_ms, |hash| is_sampled(hash, self.shift));
-        self.models.set_limit(self.limit_bytes >> self.shift);
+        self.fit_models();
         // From now on a sampled miss stands for twice as many.
         self.model_misses = self.model_misses.map(|count| count / 2.0);
         self.sampled_reads /= 2.0;

@@ -101,7 +101,7 @@ impl Model {
                 let Some(item) = &mut self.items[self.hand] else { continue };
                 let tenant = (item.record, item.bytes as usize, item.hash.rotate_left(12) as u32);
                 match terms.collect(tenant, self.landlord.epoch(), surcharge, &mut findings) {
-                    Verdict::Young => {}
+                    Verdict::Young { .. } => {}
                     Verdict::Stays(record) => (item.record, young_looks) = (record, 0),
                     Verdict::Victim => {
                         evicted(self.remove(self.hand as u16).hash);
@@ -113,7 +113,7 @@ impl Model {
             self.landlord.learn(findings, self.len());
             if young_looks >= self.items.len() {
                 young_looks = 0;
-                self.landlord.end_epoch();
+                self.landlord.end_epochs(1);
             }
         }
     }

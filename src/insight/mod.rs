@@ -178,6 +178,11 @@ impl Insight {
         lock(&self.estimator).estimate()
     }
 
+    /// `gain` is what compression saves, as a share of the memory in use.
+    pub fn set_compression_gain(&self, gain: f64) {
+        lock(&self.estimator).set_compression_gain(gain);
+    }
+
     /// A database was emptied.
     pub fn flushed(&self, db: u8) {
         lock(&self.estimator).forget(|id| KeyId::from_bits(id).db() == db);

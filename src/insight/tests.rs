@@ -76,6 +76,22 @@ fn only_a_key_that_still_exists_counts_for_a_larger_cache() {
 }
 
 #[test]
+fn the_models_hold_as_much_more_as_compression_lets_the_cache() {
+    let estimate = |items: u64, gain: f64| {
+        let (mut estimator, mut random) = (Estimator::default(), fastrand::Rng::with_seed(1));
+        estimator.set_limit(items * u64::from(SHAPE.bytes));
+        estimator.set_compression_gain(gain);
+        for _ in 0..20_000 {
+            estimator.record(hash(random.u64(..1000)), Event::Hit(SHAPE), 0);
+        }
+        estimator.count_reads(1, 1);
+        estimator.estimate().unwrap()
+    };
+    assert_eq!(estimate(100, 2.0), estimate(300, 0.0));
+    assert!(estimate(100, 2.0).quadruple > estimate(100, 0.0).quadruple + 0.2);
+}
+
+#[test]
 fn the_sample_shrinks_as_keys_multiply_and_not_as_they_churn() {
     for (deletes, expected_shifts) in [(false, 6..=8), (true, 0..=0)] {
         let mut estimator = Estimator::default();

@@ -46,13 +46,15 @@ pub struct Change {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Footprint {
+    /// As if it were not compressed.
     pub memory_bytes: usize,
     pub deadline: Deadline,
 }
 
 impl Footprint {
     pub fn of(item: Item) -> Self {
-        Self { memory_bytes: item.memory_bytes(), deadline: item.deadline() }
+        let saved_bytes = item.label().map_or(0, |label| label.value_bytes().saturating_sub(label.compressed_bytes()));
+        Self { memory_bytes: item.memory_bytes() + saved_bytes, deadline: item.deadline() }
     }
 }
 

@@ -326,6 +326,15 @@ impl Store {
         usage
     }
 
+    /// What compression saves, as a share of the memory in use.
+    pub fn compression_gain(&self) -> f64 {
+        if self.shared.compression.state.lock().dictionaries.count() == 0 {
+            return 0.0;
+        }
+        let usage = self.usage(Now::at(0));
+        usage.compression.saved_bytes() as f64 / usage.used_bytes.max(1) as f64
+    }
+
     pub(super) fn census(&self, db: u8) -> Census {
         Census::of(&self.ledgers, db)
     }

@@ -60,8 +60,8 @@ impl Evictor {
     }
 
     /// For when nothing but young items is left to evict.
-    pub fn end_epoch(&mut self, epoch: Epoch) {
-        self.visit(|state| state.end_epoch(epoch));
+    pub fn end_epochs(&mut self, epoch: Epoch, count: u8) {
+        self.visit(|state| state.end_epochs(epoch, count));
     }
 
     /// What is left of this worker's stretch, or else a new one. `databases` has a bit for each that is in use.

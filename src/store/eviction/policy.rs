@@ -116,10 +116,10 @@ impl State {
         self.items.max(1) as usize
     }
 
-    /// Does nothing if another worker has just done so.
-    pub fn end_epoch(&mut self, epoch: Epoch) {
+    /// Does nothing if `epoch` has ended meanwhile.
+    pub fn end_epochs(&mut self, epoch: Epoch, count: u8) {
         if self.landlord.epoch() == epoch {
-            self.landlord.end_epoch();
+            self.landlord.end_epochs(count);
         }
     }
 

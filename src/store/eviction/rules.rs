@@ -102,9 +102,9 @@ impl Epoch {
     }
 
     #[inline(always)]
-    fn spares(self, tenure: u8) -> bool {
+    fn epochs_of_youth(self, tenure: u8) -> u8 {
         let age = if self.tenure() >= tenure { self.tenure() - tenure } else { self.tenure() + EPOCHS - tenure };
-        (tenure >= FIRST_EPOCH) & (age <= YOUNG_EPOCHS)
+        (YOUNG_EPOCHS + 1).saturating_sub(age) * u8::from(tenure >= FIRST_EPOCH)
     }
 }
 
@@ -126,7 +126,10 @@ pub struct Findings {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
-    Young,
+    /// It comes of age once so many epochs have ended.
+    Young {
+        epochs: u8,
+    },
     Stays(Record),
     /// If it is not evicted after all, its record is the default one.
     Victim,
@@ -154,8 +157,8 @@ impl Terms {
     ) -> Verdict {
         let (bytes, phase) = (bytes.min(1 << 30) as u64, u64::from(phase.wrapping_add(self.lap_phase)));
         findings.passed += bytes;
-        if epoch.spares(record.tenure) {
-            return Verdict::Young;
+        if let epochs @ 1.. = epoch.epochs_of_youth(record.tenure) {
+            return Verdict::Young { epochs };
         }
         let comes_of_age = record.tenure >= FIRST_EPOCH;
         let is_unused = (comes_of_age | (record.tenure == UNUSED)) & (record.hits == 0);
@@ -207,15 +210,15 @@ impl Landlord {
     pub fn count_written(&mut self, bytes: i64) {
         let epoch_bytes = self.epoch_bytes();
         self.written_bytes = (self.written_bytes + bytes).max(-epoch_bytes);
-        (0..(self.written_bytes / epoch_bytes).min((YOUNG_EPOCHS + 1).into())).for_each(|_| self.end_epoch());
+        self.end_epochs((self.written_bytes / epoch_bytes).clamp(0, (YOUNG_EPOCHS + 1).into()) as u8);
         if self.written_bytes > 0 {
             self.written_bytes %= epoch_bytes;
         }
     }
 
     /// Also for a cache in which every item is young: the oldest then come of age early.
-    pub fn end_epoch(&mut self) {
-        self.epoch = Epoch((self.epoch.0 + 1) % EPOCHS);
+    pub fn end_epochs(&mut self, count: u8) {
+        self.epoch = Epoch((self.epoch.0 + count) % EPOCHS);
     }
 
     pub fn end_lap(&mut self) {

@@ -4,7 +4,7 @@ use super::Worker;
 use crate::clock::Deadline;
 use crate::store::edit::Entry;
 use crate::store::eviction::PASSES;
-use crate::store::eviction::rules::{Record, Verdict};
+use crate::store::eviction::rules::{Epoch, Record, Verdict};
 use crate::store::item::Item;
 use crate::store::key::{KeyId, Point};
 use crate::store::memory::WhenFull;
@@ -36,6 +36,8 @@ pub struct Search {
     has_met_lock: bool,
     /// Those of `looks` that came after the last item that was past its youth and paid its rent.
     young_looks: usize,
+    /// The oldest young item among them: the epoch in which it was seen, and how many it had left.
+    oldest: Option<(Epoch, u8)>,
 }
 
 /// The items that could not pay, all in one shard. Each is checked again when its turn comes.
@@ -98,7 +100,9 @@ impl Worker<'_> {
         }
         if young_looks > STEP_SHARDS && young_looks > self.lap_looks().min(MOST_YOUNG_LOOKS) {
             self.room.search.young_looks = 0;
-            self.local.evictor.end_epoch(self.local.shared.policy.epoch());
+            if let Some((epoch, epochs)) = self.room.search.oldest.take() {
+                self.local.evictor.end_epochs(epoch, epochs);
+            }
         }
         let is_long = is_urgent && looks >= LOOKS_PER_SURCHARGE.min(self.local.evictor.items());
         let surcharge = if is_long { (item_looks / LOOKS_PER_SURCHARGE).max(looks / self.lap_looks()) } else { 0 };
@@ -159,6 +163,8 @@ impl Worker<'_> {
             if range.start == next && !has_none && part < parts {
                 let visited = index.try_lock(next).map(|mut shard| {
                     let (epoch, mut findings) = (self.local.shared.policy.epoch(), *self.local.evictor.findings());
+                    let known = search.oldest.filter(|&(seen, _)| seen == epoch && search.young_looks > 0);
+                    let mut fewest_epochs = known.map_or(u8::MAX, |(_, epochs)| epochs);
                     shard.outdate_copies();
                     shard.visit_part(part, parts, |item, bucket| {
                         let header = item.header();
@@ -166,9 +172,12 @@ impl Worker<'_> {
                         if !is_evictable(item, when_full) {
                             return header;
                         }
-                        let tenant = (header.record(), item.memory_bytes(), phase_of(bucket.span().address as u64));
+                        let tenant = (header.record(), item.memory_bytes(), phase_of(next.0 + bucket.index() as u64));
                         match stretch.terms.collect(tenant, epoch, surcharge, &mut findings) {
-                            Verdict::Young => header,
+                            Verdict::Young { epochs } => {
+                                fewest_epochs = fewest_epochs.min(epochs);
+                                header
+                            }
                             Verdict::Stays(record) => {
                                 has_paid = true;
                                 header.with_record(record)
@@ -180,6 +189,7 @@ impl Worker<'_> {
                         }
                     });
                     (*self.local.evictor.findings(), victims.shard) = (findings, next);
+                    search.oldest = (fewest_epochs != u8::MAX).then_some((epoch, fewest_epochs));
                 });
                 search.has_met_lock |= visited.is_none();
             }
