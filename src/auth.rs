@@ -1,6 +1,6 @@
 //! The password file (`-Y`), and the one check behind every protocol's way of logging in.
 //!
-//! Only digests are kept, so a check takes the same time whatever is wrong with the attempt. No
+//! Only digests are compared, so a check takes the same time whatever is wrong with the attempt. No
 //! message made here quotes the file.
 
 use std::fmt;
@@ -10,7 +10,7 @@ use std::sync::{Arc, RwLock};
 use ring::digest::{Context, SHA256, SHA256_OUTPUT_LEN};
 use subtle::{Choice, ConstantTimeEq};
 
-use crate::text_file::check_rereadable;
+use crate::text_file::{check_rereadable, read_secret};
 
 /// The longest `user:password` line. Any login then fits in the little that a connection may send
 /// before it has logged in.
@@ -68,7 +68,7 @@ fn read(path: &Path) -> Result<Vec<Digest>, String> {
 }
 
 fn read_with<T>(path: &Path, parse: impl FnOnce(&[u8]) -> Result<T, String>) -> Result<T, String> {
-    std::fs::read(path)
+    read_secret(path)
         .map_err(|error| error.to_string())
         .and_then(|file| parse(&file))
         .map_err(|reason| format!("cannot use the password file {}: {reason}", path.display()))

@@ -14,7 +14,7 @@ use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::version::{TLS12, TLS13};
 use rustls::{ClientConfig, RootCertStore, ServerConfig, ServerConnection};
 
-use crate::text_file::check_rereadable;
+use crate::text_file::{check_rereadable, read_secret};
 
 /// The curve's object identifier, as a key or a certificate holds it.
 const P521: &[u8] = b"\x06\x05\x2b\x81\x04\x00\x23";
@@ -185,7 +185,7 @@ pub fn authorities(path: &Path) -> Result<Arc<RootCertStore>, String> {
 }
 
 fn read(path: &Path) -> Result<Vec<u8>, pem::Error> {
-    let bytes = std::fs::read(path).map_err(pem::Error::Io)?;
+    let bytes = read_secret(path).map_err(pem::Error::Io)?;
     // A block must begin a line. A byte-order mark hides it, and so does `cat` after a file with no final newline.
     let text = String::from_utf8_lossy(&bytes).replace('\u{feff}', "\n");
     Ok(text.replace("----------BEGIN ", "-----\n-----BEGIN ").into_bytes())

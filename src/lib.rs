@@ -15,6 +15,7 @@ pub mod cluster;
 pub mod command;
 pub mod config;
 pub mod glob;
+pub mod handover;
 pub mod import;
 pub mod insight;
 pub mod instance;

@@ -18,11 +18,13 @@ use std::process::ExitCode;
 use clap::{Command, CommandFactory, FromArgMatches};
 use log::LevelFilter;
 
-use crate::process::{self, logging};
+use crate::process::{self, Predecessor, logging};
 use crate::protocol::stats::log_level;
 use flags::{CommandLine, Tool};
 
 pub fn main() -> ExitCode {
+    // It says what the command line's paths mean.
+    let predecessor = Predecessor::find();
     let matches = with_short_help(CommandLine::command()).get_matches();
     let line = CommandLine::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     logging::install(match line.flags.verbose {
@@ -30,7 +32,7 @@ pub fn main() -> ExitCode {
         count => log_level(count.into()),
     });
     let outcome = match line.tool {
-        None => settings::from_flags(line.flags).and_then(process::run),
+        None => predecessor.and_then(|predecessor| process::run(settings::from_flags(line.flags), predecessor)),
         Some(Tool::Top(flags)) => flags.run(),
         Some(Tool::Check(flags)) => flags.run().and_then(|findings| {
             print(|text| write!(text, "{findings}"))?;

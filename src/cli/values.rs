@@ -18,7 +18,7 @@ pub fn text(value: &str) -> Result<String, String> {
 
 /// Paths are made absolute at once, because a daemon leaves its working directory.
 pub fn path(value: &str) -> Result<PathBuf, String> {
-    std::path::absolute(value.trim_start()).map_err(|error| error.to_string())
+    crate::text_file::absolute(value.trim_start().as_ref()).map_err(|error| error.to_string())
 }
 
 pub fn between<T>(min: T, max: T) -> impl Fn(&str) -> Result<T, String> + Clone

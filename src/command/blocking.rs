@@ -69,6 +69,18 @@ pub struct Ticket {
     heap_bytes: usize,
 }
 
+impl Ticket {
+    /// Shows its deadline, its place and its answer, if it has had one.
+    pub(super) fn show(&self, show: impl FnOnce(Deadline, u64, Option<&Answer>)) {
+        let stage = self.waiter.stage.lock();
+        show(
+            self.deadline,
+            self.waiter.number,
+            if let Stage::Answered(answer) = &*stage { Some(answer) } else { None },
+        );
+    }
+}
+
 impl Drop for Ticket {
     fn drop(&mut self) {
         if !self.watches.is_empty() {
@@ -92,6 +104,8 @@ pub enum Resumed {
 pub struct Serving {
     pub keys: VecDeque<KeyId>,
     is_running: bool,
+    /// The place that the running request had before an upgrade.
+    inherited_place: Option<u64>,
     /// The loops that have been left mail.
     to_wake: Vec<Arc<Mailbox>>,
 }
@@ -138,7 +152,7 @@ impl Context<'_> {
         let (Wanted { kind, keys, has_target }, waiters) = (wanted, Arc::clone(&self.instance.waiters));
         let keys = keys.iter().map(|key| (key.id, key.bytes.into())).collect();
         let waiter = Arc::new(Waiter {
-            number: waiters.next_number(),
+            number: self.serving.inherited_place.take().unwrap_or_else(|| waiters.next_number()),
             lines: wanted.sources().iter().map(|key| Line::of(key, kind)).collect(),
             // Only a test's session is not among its loop's clients.
             client: self.state.clients.get(client.connection()).unwrap_or_default(),
@@ -162,6 +176,11 @@ impl Context<'_> {
     /// `None` on a request's first run. Call it outside any scope.
     #[inline]
     pub fn resume_wait(&mut self, client: &Client) -> Option<Resumed> {
+        let inherited = self.resume_inherited();
+        self.serving.inherited_place = inherited.as_ref().map(|wait| wait.place);
+        if let Some(wait) = inherited {
+            return Some(Resumed::Answered(wait.answer.unwrap_or(Answer::Retry), wait.deadline));
+        }
         let mut ticket: Ticket = self.resume()?;
         let is_waiting = matches!(*ticket.waiter.stage.lock(), Stage::Waiting);
         if is_waiting && !client.is_interrupted() && !self.has_reached(ticket.deadline) {

@@ -3,11 +3,19 @@
 //! The store's cursor is a part of some key's hash, and whoever sees enough of those may learn to choose colliding
 //! keys. So clients get its image under a secret permutation. That keeps 0 and stays below 2^32, which Lua and
 //! JavaScript hold exactly.
+//!
+//! A cursor means nothing to the process that an upgrade starts, as that has other hashes. So from the first upgrade on,
+//! a *generation* stands above those 32 bits. A scan of another generation starts again, and so misses nothing.
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 const ROUNDS: u8 = 10;
+/// Lua prints a number of up to 14 digits in full.
+const GENERATIONS: u64 = 1 << 14;
+
+static GENERATION: AtomicU64 = AtomicU64::new(0);
 
 /// A Feistel network whose round function is the standard library's keyed hash.
 struct Permutation {
@@ -41,14 +49,24 @@ impl Permutation {
     }
 }
 
+/// For a process that has come after one or more upgrades.
+pub fn set_generation(upgrades: u64) {
+    GENERATION.store(1 + upgrades % GENERATIONS, Relaxed);
+}
+
 /// What to send for the store's cursor.
 pub fn to_client(cursor: u64) -> u64 {
-    u32::try_from(cursor).map_or(cursor, |cursor| PERMUTATION.forward(cursor).into())
+    let image = |cursor| u64::from(PERMUTATION.forward(cursor)) | GENERATION.load(Relaxed) << 32;
+    u32::try_from(cursor).ok().filter(|&cursor| cursor != 0).map_or(cursor, image)
 }
 
 /// The store's cursor for any number that a client sends.
 pub fn from_client(cursor: u64) -> u64 {
-    u32::try_from(cursor).map_or(cursor, |cursor| PERMUTATION.back(cursor).into())
+    match GENERATION.load(Relaxed) {
+        generation if generation == cursor >> 32 => PERMUTATION.back(cursor as u32).into(),
+        0 => cursor,
+        _ => 0,
+    }
 }
 
 #[cfg(test)]

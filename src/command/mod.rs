@@ -13,6 +13,7 @@ pub mod cursor;
 mod deferred;
 pub mod digest;
 pub mod float;
+pub mod handover;
 mod import;
 pub mod keys;
 pub mod keyspace;

@@ -10,12 +10,34 @@ use std::sync::{Arc, Weak};
 
 use super::Context;
 use crate::clock::Deadline;
+use crate::instance::Answer;
 use crate::mailbox::{Barrier, ConnectionId, Mailbox, Message, WakeHandle};
 
 /// What an unfinished request keeps between its runs. It goes with its connection.
 pub struct Continuation {
-    state: Box<dyn Any + Send>,
+    pub(super) state: Box<dyn Any + Send>,
     heap_bytes: usize,
+    pub(super) carry: Carry,
+}
+
+/// How another process could go on with the request after an upgrade.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Carry {
+    /// It cannot, so the upgrade waits for it.
+    Never,
+    Afresh,
+    /// Past so many bytes of its arguments.
+    From(usize),
+    /// Afresh, but with this deadline.
+    Until(Deadline),
+}
+
+/// The continuation of a request that was waiting in the process before this one.
+pub struct InheritedWait {
+    pub deadline: Deadline,
+    /// Its number among the waiters.
+    pub(super) place: u64,
+    pub(super) answer: Option<Answer>,
 }
 
 impl Continuation {
@@ -66,7 +88,33 @@ impl Context<'_> {
 
     /// Keeps `state` for the running request's next run. `heap_bytes` count against the connection's budget.
     pub fn suspend<T: Any + Send>(&mut self, state: T, heap_bytes: usize) {
-        self.parking.continuation = Some(Continuation { state: Box::new(state), heap_bytes }.into());
+        self.keep(Box::new(state), heap_bytes, Carry::Never);
+    }
+
+    /// As [`Self::suspend`], for a request that has sent nothing and may as well start again.
+    pub fn suspend_repeatable<T: Any + Send>(&mut self, state: T, heap_bytes: usize) {
+        self.keep(Box::new(state), heap_bytes, Carry::Afresh);
+    }
+
+    /// Likewise for one that waits. If it starts again, [`Self::resume_inherited`] gives it the deadline.
+    pub fn suspend_until<T: Any + Send>(&mut self, state: T, deadline: Deadline) {
+        self.keep(Box::new(state), 0, Carry::Until(deadline));
+    }
+
+    /// For a request whose whole state is how many bytes of its arguments it has answered.
+    pub fn suspend_at(&mut self, offset: usize) {
+        self.keep(Box::new(offset), 0, Carry::From(offset));
+    }
+
+    fn keep(&mut self, state: Box<dyn Any + Send>, heap_bytes: usize, carry: Carry) {
+        self.parking.continuation = Some(Continuation { state, heap_bytes, carry }.into());
+    }
+
+    /// A request that can wait asks this before it calls [`Self::resume`].
+    #[inline]
+    pub fn resume_inherited(&mut self) -> Option<InheritedWait> {
+        self.parking.continuation.as_ref().filter(|continuation| continuation.state.is::<InheritedWait>())?;
+        self.resume()
     }
 
     /// What the running request's last run kept, if it has had one.
@@ -119,7 +167,9 @@ impl Context<'_> {
     /// Whether the running request has run before, and has left a continuation that it must be let collect.
     #[inline]
     pub fn is_resuming(&self) -> bool {
-        self.parking.continuation.is_some()
+        let is_afresh =
+            |state: &dyn Any| state.downcast_ref::<InheritedWait>().is_some_and(|wait| wait.answer.is_none());
+        self.parking.continuation.as_ref().is_some_and(|continuation| !is_afresh(&*continuation.state))
     }
 
     /// Calls `start` on the request's first run. Gives its result once every loop has since ended a turn and read its

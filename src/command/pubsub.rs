@@ -30,6 +30,11 @@ impl Subscriptions {
         if kind == TopicKind::ShardChannel { shard_channels } else { channels + patterns }
     }
 
+    /// Each name, and whether it still gets messages.
+    pub fn of_kind(&self, kind: TopicKind) -> impl Iterator<Item = (&[u8], bool)> {
+        self.names[kind as usize].iter().map(|(name, subscription)| (&**name, subscription.is_some()))
+    }
+
     fn show(&self, client: &Client) {
         let counts = self.names.each_ref().map(|names| names.len() as u32);
         client.labels().get_or_insert_default().listening.subscriptions = counts;

@@ -280,6 +280,17 @@ impl Context<'_> {
         }
     }
 
+    /// Appends all that a connection has yet to be sent, and leaves it queued.
+    pub fn copy_pushes(&self, client: &Client, reception: Reception, out: &mut Vec<u8>) {
+        let Some(Receiver { queue, .. }) = self.known_receiver(client).filter(|_| reception != Reception::Deaf) else {
+            return;
+        };
+        let (letters, mut bytes) = queue.written;
+        for letter in queue.parcels.iter().flat_map(|parcel| &parcel.letters).skip(letters) {
+            append_part(letter.pieces(reception == Reception::Resp3), std::mem::take(&mut bytes), usize::MAX, out);
+        }
+    }
+
     /// Whether anything else that is written now would land in the middle of a letter.
     pub fn is_within_push(&self, client: &Client) -> bool {
         self.known_receiver(client).is_some_and(|receiver| receiver.queue.written.1 > 0)

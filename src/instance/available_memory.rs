@@ -17,15 +17,29 @@ pub fn available_memory() -> usize {
 
 /// What the `proc` and cgroup files below `root` say.
 pub fn available_memory_under(root: &Path) -> usize {
+    least_under(root, "MemTotal:", Hierarchy::limit_in)
+}
+
+/// How much more the machine and its cgroups could give now, to this process or to one that it starts.
+pub fn spare_memory() -> usize {
+    least_under(Path::new("/"), "MemAvailable:", Hierarchy::spare_in)
+}
+
+/// Gives a figure for the cgroup in a folder.
+type Measure = fn(&Hierarchy, &Path) -> Option<usize>;
+
+/// The least of a line of `meminfo` and of the cgroups' figures.
+fn least_under(root: &Path, label: &str, measure: Measure) -> usize {
     let read = |name| fs::read(root.join(name)).map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
     let [meminfo, groups, mounts] =
         ["proc/meminfo", "proc/self/cgroup", "proc/self/mountinfo"].map(|name| read(name).unwrap_or_default());
-    let cgroups = mounts.lines().filter_map(Hierarchy::parse).filter_map(|hierarchy| hierarchy.limit(root, &groups));
-    cgroups.chain(machine_bytes(&meminfo)).min().unwrap_or(usize::MAX)
+    let cgroups =
+        mounts.lines().filter_map(Hierarchy::parse).filter_map(|hierarchy| hierarchy.least(root, &groups, measure));
+    cgroups.chain(machine_bytes(&meminfo, label)).min().unwrap_or(usize::MAX)
 }
 
-fn machine_bytes(meminfo: &str) -> Option<usize> {
-    let kibibytes = meminfo.lines().find_map(|line| line.strip_prefix("MemTotal:")?.strip_suffix("kB"))?;
+fn machine_bytes(meminfo: &str, label: &str) -> Option<usize> {
+    let kibibytes = meminfo.lines().find_map(|line| line.strip_prefix(label)?.strip_suffix("kB"))?;
     kibibytes.trim().parse::<usize>().ok()?.checked_mul(1024)
 }
 
@@ -50,15 +64,27 @@ impl Hierarchy {
         Some(Self { is_v2, top: paths.next()?, mount_point: paths.next()? })
     }
 
-    /// The lowest limit of our cgroup and of those above it. `groups` is the text of `/proc/self/cgroup`.
-    fn limit(&self, root: &Path, groups: &str) -> Option<usize> {
+    /// The lowest figure of our cgroup and of those above it. `groups` is the text of `/proc/self/cgroup`.
+    fn least(&self, root: &Path, groups: &str, measure: Measure) -> Option<usize> {
         let ours = groups.lines().find_map(|line| {
             let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
             if self.is_v2 { controllers.is_empty() } else { names_memory(controllers) }.then_some(Path::new(path))
         })?;
         let mount_point = root.join(self.mount_point.strip_prefix("/").ok()?);
         let folders = ours.strip_prefix(&self.top).ok()?.ancestors().map(|group| mount_point.join(group));
-        folders.filter_map(|folder| self.limit_in(&folder)).min()
+        folders.filter_map(|folder| measure(self, &folder)).min()
+    }
+
+    /// Cached files count as free, since the kernel drops them to make room.
+    fn spare_in(&self, folder: &Path) -> Option<usize> {
+        let (usage, prefix) = if self.is_v2 { ("memory.current", "") } else { ("memory.usage_in_bytes", "total_") };
+        let used: usize = fs::read_to_string(folder.join(usage)).ok()?.trim().parse().ok()?;
+        let stat = fs::read_to_string(folder.join("memory.stat")).unwrap_or_default();
+        let cached = stat.lines().filter_map(|line| match line.strip_prefix(prefix)?.split_once(' ')? {
+            ("active_file" | "inactive_file", bytes) => bytes.parse::<usize>().ok(),
+            _ => None,
+        });
+        Some(self.limit_in(folder)?.saturating_sub(used.saturating_sub(cached.sum())))
     }
 
     fn limit_in(&self, folder: &Path) -> Option<usize> {
@@ -90,9 +116,10 @@ mod tests {
     const V1_UNLIMITED: &str = "9223372036854771712\n";
     const MACHINE: usize = 8 << 20;
 
+    type Files<'a> = &'a [(&'a str, &'a str)];
+
     #[test]
     fn the_lowest_limit_that_applies_is_found() {
-        type Files = &'static [(&'static str, &'static str)];
         let hybrid = format!("{V1}\n{}", V2.replace("/cg", "/unified"));
         let cases: [(&str, &str, &str, Files, usize); 11] = [
             ("no cgroups", "", "", &[], MACHINE),
@@ -114,16 +141,42 @@ mod tests {
             ),
         ];
         for (case, mounts, groups, limits, expected) in cases {
-            let root = tempfile::tempdir().unwrap();
-            let write = |name: &str, text: &str| {
-                let path = root.path().join(name);
-                fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, text)).unwrap();
-            };
-            write("proc/meminfo", "MemTotal:       8192 kB\nMemFree: 1 kB\n");
-            write("proc/self/mountinfo", mounts);
-            write("proc/self/cgroup", groups);
-            limits.iter().for_each(|(name, text)| write(&format!("cg/{name}"), text));
-            assert_eq!(available_memory_under(root.path()), expected, "{case}");
+            assert_eq!(available_memory_under(system(mounts, groups, limits).path()), expected, "{case}");
         }
+    }
+
+    #[test]
+    fn spare_memory_is_what_the_fullest_cgroup_has_left_and_its_cached_files() {
+        let v2_stat = ("a/memory.stat", "anon 5\nactive_file 30\ninactive_file 20\n");
+        let v1_stat = ("a/memory.stat", "inactive_file 1\ntotal_inactive_file 20\n");
+        let cases: [(&str, &str, Files, usize); 5] = [
+            ("", "", &[], 2048),
+            (V2, "0::/a", &[("a/memory.max", "max"), ("a/memory.current", "800")], 2048),
+            (V2, "0::/a/b", &[("a/memory.max", "900"), ("a/memory.current", "800\n"), v2_stat], 150),
+            (V2, "0::/a", &[("a/memory.high", "700"), ("a/memory.current", "800")], 0),
+            (
+                V1,
+                "4:memory:/a",
+                &[("a/memory.limit_in_bytes", "900"), ("a/memory.usage_in_bytes", "800"), v1_stat],
+                120,
+            ),
+        ];
+        for (mounts, groups, files, expected) in cases {
+            let root = system(mounts, groups, files);
+            assert_eq!(least_under(root.path(), "MemAvailable:", Hierarchy::spare_in), expected, "{files:?}");
+        }
+    }
+
+    fn system(mounts: &str, groups: &str, cgroup_files: &[(&str, &str)]) -> tempfile::TempDir {
+        let root = tempfile::tempdir().unwrap();
+        let write = |name: &str, text: &str| {
+            let path = root.path().join(name);
+            fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, text)).unwrap();
+        };
+        write("proc/meminfo", "MemTotal:       8192 kB\nMemFree: 1 kB\nMemAvailable: 2 kB\n");
+        write("proc/self/mountinfo", mounts);
+        write("proc/self/cgroup", groups);
+        cgroup_files.iter().for_each(|(name, text)| write(&format!("cg/{name}"), text));
+        root
     }
 }

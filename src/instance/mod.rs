@@ -12,13 +12,14 @@ pub mod replication;
 mod reply_budget;
 mod resources;
 pub mod settings;
+mod upgrades;
 mod waiters;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-pub use available_memory::{available_memory, available_memory_under};
+pub use available_memory::{available_memory, available_memory_under, spare_memory};
 pub use budget::{Level, MARGIN_BYTES, ORDINARY_BYTES, default_budget};
 pub use class_counts::{ClassCounter, ClassCounts};
 pub use clients::{Buffered, Client, Clients, Interruption, Labels, Listening};
@@ -71,6 +72,7 @@ pub struct Instance {
     live: settings::Live,
     pub pause: Pause,
     pub replication: replication::Replication,
+    pub upgrades: upgrades::Upgrades,
     pub waiters: Arc<Waiters>,
     pub post: Arc<Post>,
     pub tracking: Arc<Tracking>,
@@ -118,6 +120,7 @@ impl Instance {
             live: settings::Live::new(&config),
             pause: Pause::default(),
             replication: replication::Replication::new(&config),
+            upgrades: upgrades::Upgrades::default(),
             waiters: Arc::default(),
             insight,
             store,

@@ -87,6 +87,12 @@ pub struct Replica {
 impl Replica {
     pub const COPYING: u64 = u64::MAX;
 
+    fn new(address: Address, now_ms: u64) -> Arc<Self> {
+        let (wants_acknowledgement, is_finishing, is_dismissed, alarm) = Default::default();
+        let (acknowledged, heard_ms) = (Self::COPYING.into(), now_ms.into());
+        Arc::new(Self { address, acknowledged, heard_ms, wants_acknowledgement, is_finishing, is_dismissed, alarm })
+    }
+
     pub fn offset(&self) -> Option<u64> {
         Some(self.acknowledged.load(Acquire)).filter(|&offset| offset != Self::COPYING)
     }
@@ -95,6 +101,11 @@ impl Replica {
         if !flag.swap(true, Release) {
             self.alarm.get().into_iter().for_each(|ring| ring());
         }
+    }
+
+    /// Has it acknowledge what was done so far without delay.
+    pub fn ask(&self) {
+        self.raise(&self.wants_acknowledgement);
     }
 
     /// Ends its feed once it has all that was done so far.
@@ -140,6 +151,7 @@ struct State {
     /// The primary's next CAS value, and the time at which it was that.
     primary_cas: Option<(u64, u64)>,
     replicas: Vec<Arc<Replica>>,
+    has_successor: bool,
     /// When there last was a replica or a primary.
     needed_ms: u64,
     /// Each with the offset that it wants acknowledged.
@@ -345,20 +357,22 @@ impl Replication {
     pub fn add_replica(&self, address: Address, now_ms: u64) -> Option<Arc<Replica>> {
         let mut state = self.state();
         (state.replicas.len() < MAX_REPLICAS && !state.is_stopping).then(|| {
-            let (wants_acknowledgement, is_finishing, is_dismissed, alarm) = Default::default();
-            let (acknowledged, heard_ms) = (Replica::COPYING.into(), now_ms.into());
-            let replica = Arc::new(Replica {
-                address,
-                acknowledged,
-                heard_ms,
-                wants_acknowledgement,
-                is_finishing,
-                is_dismissed,
-                alarm,
-            });
+            // It may be gone again before the next tick.
+            state.needed_ms = now_ms;
+            let replica = Replica::new(address, now_ms);
             state.replicas.push(Arc::clone(&replica));
             replica
         })
+    }
+
+    /// For the process that an upgrade warms. It is not among the replicas, as neither `WAIT` nor Sentinel may count on it.
+    pub fn add_successor(&self, now_ms: u64) -> Arc<Replica> {
+        self.state().has_successor = true;
+        Replica::new(Address { host: "localhost".into(), port: 0 }, now_ms)
+    }
+
+    pub fn remove_successor(&self) {
+        self.state().has_successor = false;
     }
 
     pub fn remove_replica(&self, replica: &Arc<Replica>) {
@@ -392,7 +406,7 @@ impl Replication {
         let is_behind = |replica: &&Arc<Replica>| replica.offset().is_none_or(|reached| reached < offset);
         let count = state.replicas.len() - state.replicas.iter().filter(is_behind).count();
         if count < wanted {
-            state.replicas.iter().filter(is_behind).for_each(|replica| replica.raise(&replica.wants_acknowledgement));
+            state.replicas.iter().filter(is_behind).for_each(|replica| replica.ask());
             state.waiting.push((offset, handle()));
         }
         count
@@ -410,7 +424,7 @@ impl Replication {
         let mut state = self.state();
         // Those that have timed out or left must not pile up. The others ask again.
         state.waiting.drain(..).for_each(|(_, handle)| handle.wake());
-        if !state.replicas.is_empty() || self.is_restricted() && store.role() == Role::Replica {
+        if !state.replicas.is_empty() || state.has_successor || self.is_restricted() && store.role() == Role::Replica {
             state.needed_ms = now_ms;
         } else if now_ms > state.needed_ms + RESUME_WITHIN_MS && state.asked == state.settled && store.feed().is_open()
         {

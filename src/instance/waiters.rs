@@ -78,6 +78,11 @@ impl Waiters {
         self.arrivals.fetch_add(1, Relaxed)
     }
 
+    /// For a number that was given out before an upgrade.
+    pub fn skip_past(&self, number: u64) {
+        self.arrivals.fetch_max(number + 1, Relaxed);
+    }
+
     pub fn join(&self, waiter: &Arc<Waiter>) {
         self.table().places.extend(waiter.lines.iter().map(|&line| ((line, waiter.number), Arc::clone(waiter))));
     }

@@ -4,10 +4,12 @@
 //! neither the cache nor other scrapers. The blocking HTTP servers on offer spin or stop when descriptors run out.
 
 use std::io::{self, Read, Write};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use mio::net::{TcpListener, TcpStream};
-use mio::{Events, Interest, Poll, Token};
+use mio::{Events, Interest, Poll, Token, Waker};
 
 const MAX_CONNECTIONS: usize = 16;
 const MAX_REQUEST_BYTES: usize = 16 << 10;
@@ -15,26 +17,56 @@ const MAX_HEADERS: usize = 100;
 const DEADLINE: Duration = Duration::from_secs(10);
 /// How often deadlines are checked, and accepting is tried again after it failed.
 const RETRY: Duration = Duration::from_millis(250);
+const LAST_REQUESTS: Duration = Duration::from_secs(1);
 
 /// Gives the status, such as `200 OK`, and the text for a path.
 pub type Pages = Box<dyn Fn(&str) -> (&'static str, String) + Send>;
 
-/// Serves until the process ends.
-pub fn spawn(listener: std::net::TcpListener, pages: Pages) -> io::Result<()> {
+/// Steers the thread.
+pub struct Switch {
+    waker: Waker,
+    is_accepting: AtomicBool,
+    /// It has a connection, or may be taking one.
+    is_busy: AtomicBool,
+}
+
+impl Switch {
+    pub fn set_accepting(&self, is_accepting: bool) {
+        self.is_accepting.store(is_accepting, SeqCst);
+        self.waker.wake().expect("an eventfd can be written");
+    }
+
+    pub fn await_idle(&self) {
+        let began = Instant::now();
+        while self.is_busy.load(SeqCst) && began.elapsed() < LAST_REQUESTS {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+}
+
+/// Serves whenever it is switched on, until the process ends.
+pub fn spawn(listener: std::net::TcpListener, pages: Pages) -> io::Result<Arc<Switch>> {
     listener.set_nonblocking(true)?;
     let (mut listener, poll) = (TcpListener::from_std(listener), Poll::new()?);
     poll.registry().register(&mut listener, Token(0), Interest::READABLE)?;
-    std::thread::Builder::new().name("ostia-metrics".into()).spawn(move || serve(poll, &listener, &pages))?;
-    Ok(())
+    let waker = Waker::new(poll.registry(), Token(0))?;
+    let switch = Arc::new(Switch { waker, is_accepting: false.into(), is_busy: false.into() });
+    let shared = Arc::clone(&switch);
+    std::thread::Builder::new().name("ostia-metrics".into()).spawn(move || serve(poll, &listener, &pages, &shared))?;
+    Ok(switch)
 }
 
-fn serve(mut poll: Poll, listener: &TcpListener, pages: &Pages) {
+fn serve(mut poll: Poll, listener: &TcpListener, pages: &Pages, switch: &Switch) {
     let mut events = Events::with_capacity(MAX_CONNECTIONS);
     let mut exchanges = Vec::<Exchange>::new();
     loop {
+        switch.is_busy.store(true, SeqCst);
         // With so few sockets it is simplest to try them all on any event.
         let accept_failed = loop {
             exchanges.retain_mut(|exchange| exchange.goes_on(pages));
+            if !switch.is_accepting.load(SeqCst) {
+                break false;
+            }
             match listener.accept() {
                 Ok((stream, _)) => {
                     if exchanges.len() == MAX_CONNECTIONS {
@@ -45,6 +77,7 @@ fn serve(mut poll: Poll, listener: &TcpListener, pages: &Pages) {
                 Err(error) => break error.kind() != io::ErrorKind::WouldBlock,
             }
         };
+        switch.is_busy.store(!exchanges.is_empty(), SeqCst);
         if let Err(error) = poll.poll(&mut events, (accept_failed || !exchanges.is_empty()).then_some(RETRY)) {
             assert_eq!(error.kind(), io::ErrorKind::Interrupted, "epoll: {error}");
         }

@@ -17,26 +17,43 @@ pub enum Phase {
     Ready,
     /// No longer serving, and perhaps saving.
     Stopping,
+    /// Another process answers on the same listener.
+    Absent,
 }
 
 /// Answers until the process ends.
 pub struct Metrics {
     pub address: SocketAddr,
     phase: Arc<Mutex<Phase>>,
+    switch: Arc<http::Switch>,
 }
 
 impl Metrics {
     pub fn serve(address: SocketAddr, instance: Arc<Instance>) -> io::Result<Self> {
-        let listener = TcpListener::bind(address)?;
-        let metrics = Self { address: listener.local_addr()?, phase: Arc::default() };
-        let phase = Arc::clone(&metrics.phase);
-        let phase = move || *phase.lock().expect("no holder panics");
-        http::spawn(listener, Box::new(move |path| page(path, &instance, phase())))?;
+        Self::serve_on(TcpListener::bind(address)?, instance, Phase::Loading)
+    }
+
+    pub fn serve_on(listener: TcpListener, instance: Arc<Instance>, first: Phase) -> io::Result<Self> {
+        let (address, phase) = (listener.local_addr()?, Arc::new(Mutex::new(first)));
+        let shared = Arc::clone(&phase);
+        let pages = Box::new(move |path: &str| {
+            let phase = *shared.lock().expect("no holder panics");
+            page(path, &instance, phase)
+        });
+        let metrics = Self { address, phase, switch: http::spawn(listener, pages)? };
+        metrics.set_phase(first);
         Ok(metrics)
     }
 
     pub fn set_phase(&self, phase: Phase) {
         *self.phase.lock().expect("no holder panics") = phase;
+        self.switch.set_accepting(phase != Phase::Absent);
+    }
+
+    /// Leaves the listener to another process, and gives the requests that have begun a moment to end.
+    pub fn retire(&self) {
+        self.switch.set_accepting(false);
+        self.switch.await_idle();
     }
 }
 
@@ -44,7 +61,7 @@ fn page(path: &str, instance: &Instance, phase: Phase) -> (&'static str, String)
     match path {
         "/metrics" => ("200 OK", render::page(instance, phase == Phase::Ready)),
         "/health" => match phase {
-            Phase::Loading => ("503 Service Unavailable", "loading\n".into()),
+            Phase::Loading | Phase::Absent => ("503 Service Unavailable", "loading\n".into()),
             Phase::Ready => ("200 OK", "ready\n".into()),
             Phase::Stopping => ("503 Service Unavailable", "stopping\n".into()),
         },

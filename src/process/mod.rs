@@ -4,22 +4,29 @@ mod cluster;
 mod daemon;
 mod limits;
 pub mod logging;
+mod notify;
 mod pid_file;
 mod signals;
+mod upgrade;
 mod user;
 
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpListener};
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use log::Level;
+use nix::sys::signal::Signal;
 
 use crate::config::{Config, DEFAULT_MAX_CONNECTIONS, Endpoint, Listen, Speaks};
 use crate::instance::{Instance, available_memory, open_files};
 use crate::metrics::{Metrics, Phase};
-use crate::server::Server;
+use crate::server::{Running, Server};
+use crate::text_file;
 use pid_file::PidFile;
 use signals::Signals;
+pub use upgrade::Predecessor;
+use upgrade::{Baseline, Estate, Upgrader};
 
 pub struct Launch {
     pub config: Config,
@@ -36,15 +43,22 @@ pub struct Launch {
     pub core_dumps: bool,
 }
 
-/// Serves until a signal or a `shutdown` command.
-pub fn run(mut launch: Launch) -> Result<(), String> {
-    let config = &mut launch.config;
+/// Serves until a signal, a `shutdown` command or an upgrade. A predecessor is told why this process cannot take over.
+pub fn run(launch: Result<Launch, String>, mut predecessor: Option<Predecessor>) -> Result<(), String> {
+    text_file::end_inheriting();
+    let outcome = launch.and_then(|launch| live(launch, predecessor.as_mut()));
+    outcome.inspect_err(|reason| predecessor.iter().for_each(|predecessor| predecessor.report(reason)))
+}
+
+fn live(mut launch: Launch, mut predecessor: Option<&mut Predecessor>) -> Result<(), String> {
+    let (config, program) = (&mut launch.config, upgrade::own_path());
+    text_file::first_folder();
     crate::sys::heap::return_large_buffers();
     if limits::is_address_space_limited() {
         crate::sys::heap::use_one_arena();
     }
     let background = |error| format!("cannot go to the background: {error}");
-    let starting = launch.daemon.then(daemon::detach).transpose().map_err(background)?;
+    let starting = (launch.daemon && predecessor.is_none()).then(daemon::detach).transpose().map_err(background)?;
     let signals = Signals::block().map_err(|error| format!("cannot block signals: {error}"))?;
 
     if let Err(shortfall) = open_files::allow_for(config, config.max_connections) {
@@ -62,20 +76,48 @@ pub fn run(mut launch: Launch) -> Result<(), String> {
         limits::allow_core_dumps();
     }
 
-    let server = Server::bind(launch.config).map_err(|error| error.to_string())?;
-    let metrics = launch.metrics.map(|address| serve_metrics(address, server.instance())).transpose()?;
-    // Distributions pass -P whether or not anything reads the file, and memcached serves without it.
-    let _pid_file = launch.pid_file.and_then(|path| {
-        PidFile::create(&path).inspect_err(|error| log::warn!("cannot write {}: {error}", path.display())).ok()
-    });
+    let server = match &mut predecessor {
+        None => Server::bind(launch.config).map_err(|error| error.to_string())?,
+        Some(predecessor) => predecessor.server(launch.config)?,
+    };
     let instance = Arc::clone(server.instance());
+    let inherited = predecessor.as_mut().and_then(|predecessor| predecessor.take("metrics"));
+    let metrics = launch.metrics.map(|address| serve_metrics(address, inherited, &instance)).transpose()?;
+    let (metrics, metrics_listener) = metrics.unzip();
+    let estate =
+        Estate { program, listeners: server.listeners(), metrics: metrics_listener, baseline: Baseline::of(&instance) };
     let set_phase = |phase| metrics.iter().for_each(|metrics| metrics.set_phase(phase));
-    fill(&instance, launch.import)?;
-    let served = serve(server, signals, || {
-        set_phase(Phase::Ready);
-        announce(&instance, launch.listens_by_default);
-        starting.map_or(Ok(()), |starting| starting.finish(launch.keep_log)).map_err(background)
+    // Distributions pass -P whether or not anything reads the file, and memcached serves without it.
+    let write_pid_file = || {
+        let path = launch.pid_file.as_ref()?;
+        PidFile::create(path).inspect_err(|error| log::warn!("cannot write {}: {error}", path.display())).ok()
+    };
+    let no_loops = |error| format!("cannot start the loops: {error}");
+    let (_pid_file, running) = match &mut predecessor {
+        None => {
+            let pid_file = write_pid_file();
+            fill(&instance, launch.import)?;
+            (pid_file, server.start().map_err(no_loops))
+        }
+        Some(predecessor) => {
+            let (running, held) = server.start_held().map_err(no_loops)?;
+            predecessor.take_over(&instance, held)?;
+            (write_pid_file(), Ok(running))
+        }
+    };
+    let served = running.and_then(|running| {
+        serve(running, signals, estate, || {
+            set_phase(Phase::Ready);
+            announce(&instance, launch.listens_by_default);
+            notify::ready("");
+            predecessor.iter().for_each(|predecessor| predecessor.dismiss());
+            starting.map_or(Ok(()), |starting| starting.finish(launch.keep_log)).map_err(background)
+        })
     });
+    if served == Ok(Ending::HandedOver) {
+        metrics.iter().for_each(Metrics::retire);
+        return Ok(());
+    }
     set_phase(Phase::Stopping);
     // Even if the loops never started: loading has marked the file as served from.
     match (served, instance.save()) {
@@ -98,28 +140,62 @@ fn fill(instance: &Instance, import: Option<PathBuf>) -> Result<(), String> {
     Ok(())
 }
 
-/// Starts the loops, calls `on_ready`, and returns once they have all ended.
-fn serve(server: Server, signals: Signals, on_ready: impl FnOnce() -> Result<(), String>) -> Result<(), String> {
-    let mut running = server.start().map_err(|error| format!("cannot start the loops: {error}"))?;
-    let (control, instance) = (Arc::clone(running.control()), Arc::clone(running.instance()));
-    let reload = move || {
-        if let Some(certificates) = &instance.config.certificates {
-            certificates.reload();
-        }
-        if let Some(passwords) = &instance.config.passwords {
-            passwords.reload();
-        }
-        instance.config.primary_credentials.reload();
-    };
-    signals.handle(move || control.stop(), reload).map_err(|error| format!("cannot wait for signals: {error}"))?;
-    on_ready()?;
-    running.wait();
-    Ok(())
+#[derive(PartialEq, Eq)]
+enum Ending {
+    Stopped,
+    HandedOver,
 }
 
-fn serve_metrics(address: SocketAddr, instance: &Arc<Instance>) -> Result<Metrics, String> {
-    Metrics::serve(address, Arc::clone(instance))
-        .inspect(|metrics| log::info!("metrics at http://{}/metrics", metrics.address))
+/// Calls `on_ready`, and returns once the loops have all ended.
+fn serve(
+    mut running: Running,
+    signals: Signals,
+    estate: Estate,
+    on_ready: impl FnOnce() -> Result<(), String>,
+) -> Result<Ending, String> {
+    let (control, instance) = (Arc::clone(running.control()), Arc::clone(running.instance()));
+    let upgrader = Upgrader::new(Arc::clone(&instance), Arc::clone(&control), estate);
+    let shared = Arc::clone(&upgrader);
+    let on_signal = move |signal| match signal {
+        _ if !shared.is_for_us(signal) => {}
+        Signal::SIGHUP => reload(&instance.config),
+        Signal::SIGUSR2 => shared.begin(),
+        _ => {
+            log::info!("stopping on {signal}");
+            control.stop();
+        }
+    };
+    signals.handle(on_signal).map_err(|error| format!("cannot wait for signals: {error}"))?;
+    on_ready()?;
+    running.join();
+    Ok(if upgrader.finish() { Ending::HandedOver } else { Ending::Stopped })
+}
+
+fn reload(config: &Config) {
+    if let Some(certificates) = &config.certificates {
+        certificates.reload();
+    }
+    if let Some(passwords) = &config.passwords {
+        passwords.reload();
+    }
+    config.primary_credentials.reload();
+}
+
+/// Also gives a descriptor of its listener. One that is inherited is left to the old process until this one is ready.
+fn serve_metrics(
+    address: SocketAddr,
+    inherited: Option<OwnedFd>,
+    instance: &Arc<Instance>,
+) -> Result<(Metrics, OwnedFd), String> {
+    let phase = if inherited.is_some() { Phase::Absent } else { Phase::Loading };
+    let listener = inherited.map_or_else(|| TcpListener::bind(address), |inherited| Ok(inherited.into()));
+    let serve = |listener: TcpListener| {
+        let descriptor = listener.try_clone()?.into();
+        Ok((Metrics::serve_on(listener, Arc::clone(instance), phase)?, descriptor))
+    };
+    listener
+        .and_then(serve)
+        .inspect(|(metrics, _)| log::info!("metrics at http://{}/metrics", metrics.address))
         .map_err(|error| format!("cannot serve metrics on {address}: {error}"))
 }
 

@@ -10,24 +10,18 @@ pub struct Signals(SigSet);
 impl Signals {
     /// Call this before any thread starts: threads inherit the mask.
     pub fn block() -> io::Result<Self> {
-        use Signal::{SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGXFSZ};
+        use Signal::{SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGXFSZ};
         // It is never taken, so a write past `ulimit -f` fails instead of ending the process.
         SigSet::from(SIGXFSZ).thread_block()?;
-        let set = SigSet::from_iter([SIGTERM, SIGINT, SIGUSR1, SIGHUP]);
+        let set = SigSet::from_iter([SIGTERM, SIGINT, SIGUSR1, SIGUSR2, SIGHUP]);
         set.thread_block()?;
         Ok(Self(set))
     }
 
-    /// Calls `reload` on SIGHUP, and `stop` on SIGTERM, SIGINT and SIGUSR1.
-    pub fn handle(self, stop: impl Fn() + Send + 'static, reload: impl Fn() + Send + 'static) -> io::Result<()> {
+    pub fn handle(self, on_signal: impl Fn(Signal) + Send + 'static) -> io::Result<()> {
         let wait = move || {
             while let Ok(signal) = self.0.wait() {
-                if signal == Signal::SIGHUP {
-                    reload();
-                } else {
-                    log::info!("stopping on {signal}");
-                    stop();
-                }
+                on_signal(signal);
             }
         };
         thread::Builder::new().name("signals".into()).spawn(wait)?;

@@ -165,6 +165,10 @@ pub struct Stream {
 }
 
 impl Stream {
+    pub(super) fn discarding(to_discard: usize) -> Self {
+        Self { to_discard, ..Self::default() }
+    }
+
     pub fn needed(&self) -> usize {
         self.needed
     }

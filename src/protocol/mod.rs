@@ -3,6 +3,7 @@
 pub mod binary;
 mod detect;
 pub mod driver;
+mod handover;
 mod keyless;
 pub mod login;
 pub mod meta;

@@ -64,6 +64,10 @@ impl Acceptor {
         Ok(Self { listeners, backlog: Backlog::Empty, turned_away: VecDeque::new() })
     }
 
+    pub fn set_owns_files(&mut self, owns: bool) {
+        self.listeners.iter_mut().for_each(|listener| listener.owns_file = owns);
+    }
+
     /// Accepts a bounded number of connections, and leaves each in the mailbox of the loop with the fewest.
     pub fn accept(&mut self, own: usize, instance: &Instance, control: &Control, registry: &Registry) {
         let counters = &instance.loops[own].counters;

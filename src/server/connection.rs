@@ -11,6 +11,7 @@ use super::buffers::{BUFFER_BYTES, Buffers};
 use super::output::Output;
 use super::tls::{RECORD_BYTES, TlsFilter};
 use crate::command::Context;
+use crate::handover::{Fields, Record, name_of};
 use crate::instance::{Buffered, Counter, Counters};
 use crate::protocol::Session;
 use crate::protocol::driver::{Progress, Scouted, Status};
@@ -62,6 +63,9 @@ enum Farewell {
     Said,
 }
 
+const FAREWELLS: [(&str, Option<Farewell>); 3] =
+    [("", None), ("sending", Some(Farewell::Sending)), ("said", Some(Farewell::Said))];
+
 /// What a connection needs after its turn.
 #[derive(PartialEq, Eq)]
 pub enum Next {
@@ -90,6 +94,40 @@ impl Connection {
             queued: false,
             farewell: None,
         }
+    }
+
+    /// Whether an upgrade can pass it on as it is now.
+    pub fn can_be_carried(&self) -> bool {
+        self.tls.is_none() && self.farewell != Some(Farewell::Owed) && self.session.can_be_carried()
+    }
+
+    /// What the socket is ready for is left out, as watching it tells that again.
+    pub fn describe(&self, cx: &Context, record: &mut Record) {
+        let is_closing = matches!(self.status, Status::Close | Status::Shutdown);
+        record.put_number("closing", is_closing).put("farewell", name_of(self.farewell, &FAREWELLS));
+        record.put("input", &self.input[self.consumed..]).put_with("output", |bytes| {
+            self.output.copy_unsent(bytes);
+            if self.farewell.is_none() && !is_closing {
+                self.session.copy_pushes(cx, bytes);
+            }
+        });
+        self.session.describe(cx, record);
+    }
+
+    pub fn inherit(fields: Fields, socket: OwnedFd, session: Session) -> Result<Self, String> {
+        let (input, output) = (fields.bytes("input").to_vec(), fields.bytes("output").to_vec().into());
+        let status = match input.len() {
+            _ if fields.flag("closing") => Status::Close,
+            0 => Status::NeedsInput,
+            _ => Status::Busy,
+        };
+        Ok(Self {
+            input,
+            output,
+            status,
+            farewell: fields.choice("farewell", &FAREWELLS)?,
+            ..Self::new(socket, session, None)
+        })
     }
 
     /// Whether everything is answered and sent, and there may be more.

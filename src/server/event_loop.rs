@@ -1,6 +1,9 @@
 //! One loop: it serves its connections in turns, and between turns keeps its partition of the store in order.
 
+pub mod held;
+
 use std::collections::VecDeque;
+use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,6 +13,7 @@ use mio::event::Event;
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 use slab::Slab;
+use socket2::Socket;
 
 use super::Control;
 use super::accept::{Acceptor, Backlog};
@@ -80,6 +84,8 @@ pub struct EventLoop<'s> {
     /// In this turn and in the last, whether a connection that takes what it is sent was left far behind with its pushes.
     is_behind: bool,
     was_behind: bool,
+    /// Its sockets are another process's, so it ends when it is no longer [held].
+    is_leaving: bool,
 }
 
 impl<'s> EventLoop<'s> {
@@ -117,13 +123,14 @@ impl<'s> EventLoop<'s> {
             reviewed_ms: 0,
             is_behind: false,
             was_behind: false,
+            is_leaving: false,
         }
     }
 
     pub fn run(mut self) {
         let mut events = Events::with_capacity(EVENTS_PER_TURN);
         self.cx.instance.post.attend(self.number);
-        while !self.control.is_stopping() {
+        while !self.control.is_stopping() && (!self.control.hold.is_on() || self.obey()) {
             let timeout = self.timeout();
             self.waiter.wait(&mut events, timeout, self.cx.instance.spin());
             if self.wants_spare_time && events.is_empty() && self.ready.is_empty() && self.to_push.is_empty() {
@@ -424,39 +431,53 @@ impl<'s> EventLoop<'s> {
         }
     }
 
-    fn open(&mut self, Accepted { socket, peer, listener }: Accepted) {
-        let (instance, now_ms) = (self.cx.instance, self.now_ms);
-        let entry = self.connections.vacant_entry();
+    /// Watches the socket of the connection that is to be inserted next, and lists its client.
+    fn enrol(
+        &mut self,
+        socket: &Socket,
+        peer: Option<SocketAddr>,
+        id: u64,
+        connected_ms: u64,
+    ) -> std::io::Result<Arc<Client>> {
+        let number = self.connections.vacant_key();
         let interest = Interest::READABLE | Interest::WRITABLE | Interest::PRIORITY;
-        if let Err(error) =
-            self.waiter.registry().register(&mut SourceFd(&socket.as_raw_fd()), Token(entry.key()), interest)
-        {
-            log::warn!("cannot watch a new connection: {error}");
-            self.cx.counters.count(Counter::ConnectionsRejected);
-            self.state.connections.fetch_sub(1, Relaxed);
-            return;
-        }
+        self.waiter.registry().register(&mut SourceFd(&socket.as_raw_fd()), Token(number), interest)?;
         let client = Arc::new(Client {
-            id: self.opened * instance.loops.len() as u64 + self.number as u64 + 1,
-            slot: entry.key() as u32,
+            id,
+            slot: number as u32,
             fd: socket.as_raw_fd(),
-            peer: peer.as_socket(),
+            peer,
             local: socket.local_addr().ok().and_then(|address| address.as_socket()).map(|at| (at.ip(), at.port())),
-            connected_ms: now_ms,
-            last_active_ms: now_ms.into(),
-            locked_out: instance.config.passwords.is_some().into(),
+            connected_ms,
+            last_active_ms: connected_ms.into(),
+            locked_out: self.cx.instance.config.passwords.is_some().into(),
             ..Client::default()
         });
+        assert_eq!(self.state.clients.add(Arc::clone(&client)), number, "the two slabs change together");
+        Ok(client)
+    }
+
+    fn open(&mut self, Accepted { socket, peer, listener }: Accepted) {
+        let instance = self.cx.instance;
+        let id = self.opened * instance.loops.len() as u64 + self.number as u64 + 1;
+        let client = match self.enrol(&socket, peer.as_socket(), id, self.now_ms) {
+            Ok(client) => client,
+            Err(error) => {
+                log::warn!("cannot watch a new connection: {error}");
+                self.cx.counters.count(Counter::ConnectionsRejected);
+                self.state.connections.fetch_sub(1, Relaxed);
+                return;
+            }
+        };
         self.opened += 1;
         self.cx.counters.count(Counter::ConnectionsAccepted);
         log::trace!("connection {} opened from {:?}", client.id, client.peer);
-        assert_eq!(self.state.clients.add(Arc::clone(&client)), entry.key(), "the two slabs change together");
         let listen = &instance.config.listen[listener];
         let certificates = listen.tls.then(|| instance.config.certificates.as_ref().expect("TLS has certificates"));
         let tls = certificates.map(|certificates| Box::new(TlsFilter::new(certificates.accept())));
         let socket = socket.into();
         self.io.open(&socket);
-        entry.insert(Connection::new(socket, Session::new(listen.speaks, client), tls));
+        self.connections.insert(Connection::new(socket, Session::new(listen.speaks, client), tls));
     }
 
     fn close(&mut self, number: usize) {

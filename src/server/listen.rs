@@ -2,9 +2,11 @@
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::io::Errno;
@@ -17,11 +19,12 @@ const KEEPALIVE: TcpKeepalive =
     TcpKeepalive::new().with_time(Duration::from_secs(300)).with_interval(Duration::from_secs(100)).with_retries(3);
 
 pub struct Listener {
-    pub socket: Socket,
+    pub socket: Arc<Socket>,
     /// Its place in the configuration's `listen`.
     pub number: usize,
-    /// A Unix socket's file, which goes when the listener does.
+    /// A Unix socket's file. It goes when the listener does, unless another process serves on it.
     file: Option<PathBuf>,
+    pub owns_file: bool,
 }
 
 impl Listener {
@@ -33,7 +36,7 @@ impl Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        if let Some(path) = &self.file
+        if let Some(path) = self.file.as_ref().filter(|_| self.owns_file)
             && let Err(error) = std::fs::remove_file(path)
         {
             log::debug!("cannot remove {path:?}: {error}");
@@ -53,7 +56,8 @@ pub fn open_all(config: &mut Config) -> io::Result<Vec<Vec<Listener>>> {
                 for (loop_number, listeners) in by_loop.iter_mut().enumerate() {
                     let socket = open_tcp(address, loop_number == 0, config.backlog);
                     listeners.push(Listener {
-                        socket: socket.map_err(explain(address.to_string()))?,
+                        socket: socket.map_err(explain(address.to_string()))?.into(),
+                        owns_file: false,
                         number,
                         file: None,
                     });
@@ -62,11 +66,40 @@ pub fn open_all(config: &mut Config) -> io::Result<Vec<Vec<Listener>>> {
             // These cannot be shared, so the first loop accepts and hands the connections round.
             Endpoint::Unix { path, mode } => {
                 let socket = open_unix(path, *mode, config.backlog).map_err(explain(format!("{path:?}")))?;
-                by_loop[0].push(Listener { socket, number, file: Some(std::path::absolute(path)?) });
+                by_loop[0].push(Listener {
+                    socket: socket.into(),
+                    number,
+                    file: Some(std::path::absolute(path)?),
+                    owns_file: true,
+                });
             }
         }
     }
     Ok(by_loop)
+}
+
+/// As [`open_all`], with sockets that another process has opened. Closing one would reset the connections in its queue,
+/// so all are kept, whatever the number of loops.
+pub fn inherit_all(config: &mut Config, sockets: Vec<(usize, OwnedFd)>) -> io::Result<Vec<Vec<Listener>>> {
+    let mut by_loop: Vec<Vec<Listener>> = (0..config.loops).map(|_| Vec::new()).collect();
+    let mut counts = vec![0; config.listen.len()];
+    let differs = || io::Error::other("it would listen on other addresses; restart instead");
+    for (number, socket) in sockets {
+        let (socket, listen) = (Socket::from(socket), config.listen.get_mut(number).ok_or_else(differs)?);
+        let file = match (&mut listen.endpoint, socket.local_addr()?.as_socket()) {
+            (Endpoint::Tcp(address), Some(bound))
+                if address.ip() == bound.ip() && [0, bound.port()].contains(&address.port()) =>
+            {
+                *address = bound;
+                None
+            }
+            (Endpoint::Unix { path, .. }, None) => Some(path.clone()),
+            _ => return Err(differs()),
+        };
+        by_loop[counts[number] % config.loops].push(Listener { socket: socket.into(), number, file, owns_file: false });
+        counts[number] += 1;
+    }
+    if counts.contains(&0) { Err(differs()) } else { Ok(by_loop) }
 }
 
 fn open_tcp(address: &mut SocketAddr, is_first: bool, backlog: i32) -> io::Result<Socket> {

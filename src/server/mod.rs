@@ -20,12 +20,14 @@ use std::sync::{Arc, RwLock};
 use std::thread::JoinHandle;
 
 use mio::{Poll, Waker};
+use socket2::Socket;
 
 use crate::clock::Clock;
 use crate::config::{Config, Endpoint};
 use crate::instance::Instance;
 use crate::mailbox::Mailbox;
 use event_loop::EventLoop;
+pub use event_loop::held::{Held, Survey};
 use listen::Listener;
 
 /// Stops a running server from any thread.
@@ -36,6 +38,7 @@ pub struct Control {
     /// so that none takes its place while it is given up.
     spare_descriptor: RwLock<Option<OwnedFd>>,
     budget: budget::Shared,
+    hold: event_loop::held::Hold,
 }
 
 impl Control {
@@ -44,7 +47,7 @@ impl Control {
         self.mailboxes.iter().for_each(|mailbox| mailbox.wake());
     }
 
-    fn is_stopping(&self) -> bool {
+    pub fn is_stopping(&self) -> bool {
         self.stopping.load(Ordering::Acquire)
     }
 }
@@ -70,11 +73,34 @@ impl Server {
         Ok(Self { instance: Arc::new(Instance::with(config, &options, clock)), listeners, ios })
     }
 
+    /// With the [listeners](Self::listeners) of the process that this one replaces.
+    pub fn inherit(mut config: Config, listeners: Vec<(usize, OwnedFd)>) -> std::io::Result<Self> {
+        let ios = io::open_all(&mut config)?;
+        let listeners = listen::inherit_all(&mut config, listeners)?;
+        Ok(Self { instance: Arc::new(Instance::new(config)), listeners, ios })
+    }
+
     pub fn instance(&self) -> &Arc<Instance> {
         &self.instance
     }
 
+    /// Each with its place in the configuration.
+    pub fn listeners(&self) -> Vec<(usize, Arc<Socket>)> {
+        self.listeners.iter().flatten().map(|listener| (listener.number, Arc::clone(&listener.socket))).collect()
+    }
+
     pub fn start(self) -> std::io::Result<Running> {
+        let (running, ()) = self.start_loops(|_| ())?;
+        crate::replication::start(&running.instance);
+        Ok(running)
+    }
+
+    /// Starts loops that serve only once they are [released](Held::release). The caller starts replication then.
+    pub fn start_held(self) -> std::io::Result<(Running, Held)> {
+        self.start_loops(Held::from_the_start)
+    }
+
+    fn start_loops<T>(self, prepare: impl FnOnce(&Control) -> T) -> std::io::Result<(Running, T)> {
         let polls = self.listeners.iter().map(|_| Poll::new()).collect::<Result<Vec<_>, _>>()?;
         let mailboxes: Vec<_> = self.instance.loops.iter().map(|state| Arc::clone(&state.mailbox)).collect();
         for (poll, mailbox) in polls.iter().zip(&mailboxes) {
@@ -82,8 +108,10 @@ impl Server {
         }
         let spare_descriptor = RwLock::new(accept::spare_descriptor());
         let budget = budget::Shared::new(mailboxes.len());
-        let control = Arc::new(Control { stopping: AtomicBool::new(false), mailboxes, spare_descriptor, budget });
+        let (stopping, hold) = Default::default();
+        let control = Arc::new(Control { stopping, mailboxes, spare_descriptor, budget, hold });
         let mut running = Running { instance: self.instance, control, threads: Vec::new() };
+        let prepared = prepare(&running.control);
         for (number, ((poll, listeners), io)) in polls.into_iter().zip(self.listeners).zip(self.ios).enumerate() {
             let (instance, control) = (Arc::clone(&running.instance), Arc::clone(&running.control));
             let acceptor = accept::Acceptor::new(listeners, poll.registry())?;
@@ -97,8 +125,7 @@ impl Server {
                 }
             })?);
         }
-        crate::replication::start(&running.instance);
-        Ok(running)
+        Ok((running, prepared))
     }
 }
 
@@ -127,8 +154,13 @@ impl Running {
     }
 
     /// Waits until something stops the server and all its loops have ended.
-    pub fn wait(&mut self) {
+    pub fn join(&mut self) {
         self.threads.drain(..).for_each(|thread| thread.join().expect("a loop that panics ends the process"));
+    }
+
+    /// As [`Self::join`], and then ends replication.
+    pub fn wait(&mut self) {
+        self.join();
         crate::replication::stop(&self.instance);
     }
 }

@@ -29,6 +29,12 @@ struct Stream {
     step_bytes: usize,
 }
 
+impl From<Vec<u8>> for Output {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self { bytes, ..Self::default() }
+    }
+}
+
 impl Output {
     #[inline]
     pub fn is_empty(&self) -> bool {
@@ -118,6 +124,15 @@ impl Output {
     #[inline]
     pub fn unsent(&self) -> &[u8] {
         &self.bytes[self.sent..]
+    }
+
+    /// Appends all that is unsent, and keeps it.
+    pub fn copy_unsent(&self, to: &mut Vec<u8>) {
+        to.reserve(self.unsent_bytes());
+        if !self.is_previewed() {
+            to.extend_from_slice(self.unsent());
+        }
+        self.stream.iter().for_each(|stream| stream.backlog.copy_to(to, stream.backlog.len()));
     }
 
     /// Hands the buffer and the sent offset to a ring, until [`Self::take_back`].

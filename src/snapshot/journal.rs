@@ -80,6 +80,24 @@ pub struct Journal {
 
 impl Journal {
     pub fn open(path: PathBuf) -> io::Result<Arc<Self>> {
+        let journal = Self::read(path)?;
+        File::open(journal.path.parent().unwrap_or(&journal.path))?.sync_all()?;
+        Ok(journal)
+    }
+
+    /// For the journal that another process has kept until now. It does not wait for the disk.
+    pub fn inherit(path: PathBuf, synced_cas_limit: u64) -> io::Result<Arc<Self>> {
+        let journal = Self::read(path)?;
+        journal.synced_cas_limit.store(synced_cas_limit.min(journal.entries().cas_limit), Release);
+        journal.state().is_dirty = true;
+        Ok(journal)
+    }
+
+    pub fn synced_cas_limit(&self) -> u64 {
+        self.synced_cas_limit.load(Acquire)
+    }
+
+    fn read(path: PathBuf) -> io::Result<Arc<Self>> {
         let mut options = File::options();
         options.read(true).write(true).create(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
         let (file, mut bytes) = (options.open(&path)?, Vec::new());
@@ -94,7 +112,6 @@ impl Journal {
         if bytes != entries.encode() {
             file.set_len(0)?;
         }
-        File::open(path.parent().unwrap_or(&path))?.sync_all()?;
         let state = State { entries, reserve: FIRST_RESERVE, is_dirty: false, is_syncing: false, has_warned: false };
         Ok(Arc::new(Self { path, file, state: state.into(), synced_cas_limit: AtomicU64::new(0) }))
     }

@@ -3,6 +3,7 @@
 //! This module decides when to save and whether a file may be loaded. The rest is in `save` and `load`.
 
 pub mod format;
+mod handover;
 mod journal;
 pub mod load;
 mod place;
@@ -67,7 +68,9 @@ struct State {
     waiting: Vec<WakeHandle>,
     last_started_ms: u64,
     /// Held so that no second server uses the same file.
-    lock: Option<File>,
+    lock: Option<Arc<File>>,
+    /// No save starts, as another process is about to have the file.
+    is_held: bool,
 }
 
 pub struct Snapshots {
@@ -150,8 +153,8 @@ impl Snapshots {
         // Counted before the instant is taken, so that a request from here on gets a later save. Commands ask
         // while they hold locks, so the state cannot be held while the store is closed.
         let number = {
-            let report = &mut self.state().report;
-            if report.requested == report.finished {
+            let State { report, is_held, .. } = &mut *self.state();
+            if report.requested == report.finished || *is_held {
                 return Upkeep::Done;
             }
             if report.started > report.finished {
@@ -270,9 +273,13 @@ impl Snapshots {
             Err(Failure::Io(error)) => return Err(format!("cannot load {path:?}: {error}")),
         }
         journal.reserve_cas(store.next_cas());
+        self.keep_journal(journal, store);
+        Ok(())
+    }
+
+    fn keep_journal(&self, journal: Arc<Journal>, store: &Store) {
         let journal = Arc::clone(self.journal.get_or_init(|| journal));
         store.cas_counter().reserve_with(move |end| journal.reserve_cas(end));
-        Ok(())
     }
 
     fn claim(&self) -> io::Result<Arc<Journal>> {
@@ -283,7 +290,7 @@ impl Snapshots {
             fs::TryLockError::WouldBlock => io::Error::other("another ostia is using it"),
             fs::TryLockError::Error(error) => error,
         })?;
-        self.state().lock = Some(lock);
+        self.state().lock = Some(lock.into());
         Draft::create(path, Header::default())?;
         Journal::open(beside(path, ".journal"))
     }

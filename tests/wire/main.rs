@@ -47,3 +47,4 @@ mod text;
 mod time;
 mod tls;
 mod tracking;
+mod upgrade;

@@ -14,6 +14,7 @@ use tempfile::TempDir;
 
 use crate::support::Client;
 use crate::support::program::{Program, ostia};
+use crate::upgrade::Service;
 
 /// A directory with `ca.pem`, and `server.pem` and `client.pem`, each of which holds a key and its certificate.
 struct Authority(TempDir);
@@ -226,4 +227,17 @@ fn a_replica_follows_over_tls_and_shows_its_own_certificate() {
     let replica = authority.serve(&flags);
     exchange(&mut writer, "APPEND k y\r\nWAIT 1 0\r\n", ":9000002\r\n:1\r\n").unwrap();
     exchange(&mut authority.connect(&replica), "GETRANGE k -2 -1\r\n", "$2\r\nxy\r\n").unwrap();
+}
+
+#[test]
+fn an_upgrade_closes_encrypted_connections_and_takes_new_ones() {
+    let authority = Authority::new();
+    let mut service = Service::start(&["-Z", "-o", &format!("ssl_chain_cert={}", authority.file("server").display())]);
+    let mut before = authority.connect(&service.program);
+    exchange(&mut before, "set k 0 0 1\r\nv\r\n", "STORED\r\n").unwrap();
+    // As if only root could read it.
+    std::fs::remove_file(authority.file("server")).unwrap();
+    service.upgrade();
+    assert_eq!(before.read(&mut [0]).unwrap_err().kind(), io::ErrorKind::UnexpectedEof);
+    exchange(&mut authority.connect(&service.program), "get k\r\n", "VALUE k 0 1\r\nv\r\nEND\r\n").unwrap();
 }

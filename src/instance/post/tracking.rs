@@ -235,6 +235,13 @@ impl Tracking {
         self.write().is_heard_by_all = true;
     }
 
+    /// Tells the trackers that any key may have changed. Those with prefixes are told only if `has_broadcast`.
+    pub fn invalidate_all(&self, has_broadcast: bool) {
+        let letter = Letter::flush(&self.post.letters);
+        let is_told = |tracker: &&Arc<Tracker>| has_broadcast || tracker.options().mode != TrackingMode::Broadcast;
+        self.read().trackers.values().filter(is_told).for_each(|tracker| self.send(tracker, &letter));
+    }
+
     /// Call it before the key is read.
     pub fn track(&self, key: &Key, tracker: &Arc<Tracker>) {
         self.table().add(key, tracker);
@@ -329,8 +336,7 @@ impl Listener for Tracking {
         if commit.notices().any(|notice| notice.cause == Cause::Flushed) {
             // In this order, whoever loses an entry is sent the letter, even if it enrols meanwhile.
             self.table().clear();
-            let letter = Letter::flush(&self.post.letters);
-            return self.read().trackers.values().for_each(|tracker| self.send(tracker, &letter));
+            return self.invalidate_all(true);
         }
         for notice in commit.notices() {
             self.table().invalidate(&notice.key, |name, trackers| self.tell(name, trackers, author_of(&notice)));

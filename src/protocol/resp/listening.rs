@@ -43,6 +43,12 @@ impl Resp {
         }
     }
 
+    pub(super) fn follow_listening(&mut self, cx: &Context, client: &Client) {
+        let is_subscribed = pubsub::is_subscriber(cx, client);
+        let is_on = is_subscribed || tracking::mode(cx, client).is_some();
+        self.listening = Listening { is_on, is_subscribed, has_pushed: false };
+    }
+
     /// Follows each request while [`Listening::is_on`].
     pub(super) fn update_listening(
         &mut self,
@@ -54,9 +60,7 @@ impl Resp {
         // `CLIENT CACHING` holds for one command, or for a whole transaction.
         let keeps_exception = flow.repeats() || self.is_queueing() || command.name.starts_with("client|");
         cx.end_tracked_request(client, !keeps_exception);
-        let is_subscribed = pubsub::is_subscriber(cx, client);
-        let is_on = is_subscribed || tracking::mode(cx, client).is_some();
-        self.listening = Listening { is_on, is_subscribed, has_pushed: false };
+        self.follow_listening(cx, client);
         if flow == Flow::Next {
             cx.append_pushes(client, self.reception(), out);
         }

@@ -6,6 +6,7 @@
 mod call;
 mod commands;
 mod error;
+mod handover;
 mod inline;
 mod limits;
 mod listening;
@@ -21,6 +22,7 @@ mod table;
 mod transaction;
 
 pub use crate::REDIS_VERSION;
+pub use commands::config::{parse as parse_setting, show as show_setting};
 pub use error::{Error, Outcome};
 pub use lookup::{Command, KeySpec, find};
 pub use out_of_scope::part_with;

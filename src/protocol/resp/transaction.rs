@@ -1,15 +1,16 @@
 //! `MULTI`, `EXEC` and `WATCH`. A transaction runs with all its keys locked, and is undone if it meets a limit of ours.
 
 use super::Resp;
-use super::call::{Args, Call, Words};
+use super::call::{Args, Call, Words, resolve};
 use super::commands::keys::database;
 use super::error::{ErrorKind, Outcome};
 use super::limits::{request_limit, transaction_limit};
-use super::lookup::{Command, KeySpec, Role};
+use super::lookup::{Command, KeySpec, Role, find};
 use super::parse::{ARGUMENT_BYTES, Bulks};
 use super::reply::append_bulk;
 use super::slots;
 use crate::command::{Context, Keys, keys};
+use crate::handover::{Fields, Record, name_of};
 use crate::protocol::driver::Flow;
 use crate::store::{Halt, Scope, Watch};
 
@@ -21,7 +22,7 @@ const BULK_FRAMING_BYTES: usize = "$536870912\r\n\r\n".len();
 const DOUBLING_BYTES: usize = 256 << 10;
 const DROPPED: &str = "EXECABORT Transaction discarded because of: it exceeds the memory budget for connections";
 
-#[derive(Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum Stage {
     #[default]
     Watching,
@@ -31,6 +32,13 @@ enum Stage {
     /// As `Doomed`, because its memory was taken back.
     Dropped,
 }
+
+const STAGES: [(&str, Stage); 4] = [
+    ("watching", Stage::Watching),
+    ("queueing", Stage::Queueing),
+    ("doomed", Stage::Doomed),
+    ("dropped", Stage::Dropped),
+];
 
 #[derive(Default)]
 pub struct Transaction {
@@ -58,6 +66,31 @@ impl Transaction {
         self.queue.iter().zip(starts).any(|(&(command, end), start)| {
             command.may_write_given(Bulks(&self.words[start..end]).nth(1).unwrap_or_default(), cx)
         })
+    }
+
+    /// A watch knows its key only by a hash that is this process's own, so `EXEC` will take the key for changed.
+    pub fn describe(&self, record: &mut Record) {
+        record.put("stage", name_of(self.stage, &STAGES));
+        record.put_number("lost watches", self.has_lost_watches || !self.watches.is_empty());
+        let listed = self.try_for_each_queued(|_, args| {
+            record.put_record("command", |command| args.iter().for_each(|word| _ = command.put("word", word)));
+            Ok(())
+        });
+        listed.expect("listing commands cannot fail");
+    }
+
+    pub fn inherit(fields: Fields) -> Result<Self, String> {
+        let (stage, has_lost_watches) = (fields.choice("stage", &STAGES)?, fields.flag("lost watches"));
+        let mut transaction = Self { stage, has_lost_watches, ..Self::default() };
+        for command in fields.records("command") {
+            let args: Words = command.all("word").collect();
+            let Some(command) = args.first().and_then(|name| resolve(find(name), &args).ok()) else {
+                return Ok(Self { stage: Stage::Doomed, ..Self::default() });
+            };
+            args.iter().for_each(|arg| append_bulk(&mut transaction.words, arg));
+            transaction.queue.push((command, transaction.words.len()));
+        }
+        Ok(transaction)
     }
 
     fn try_for_each_queued<'a>(&'a self, mut visit: impl FnMut(&'static Command, &[&'a [u8]]) -> Outcome) -> Outcome {

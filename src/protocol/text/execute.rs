@@ -206,7 +206,7 @@ fn get_many(all: Words, fetch: Fetch, cx: &mut Context, out: &mut Replies) -> Fl
         for (key, sent) in keys.iter().zip(&sent_keys) {
             let is_full = out.total_len() >= OUTPUT_HIGH_WATER;
             if is_full || cx.must_wait_for(key, out) {
-                cx.suspend(sent.as_ptr().addr() - all.0.as_ptr().addr(), 0);
+                cx.suspend_at(sent.as_ptr().addr() - all.0.as_ptr().addr());
                 return if is_full { Flow::Again } else { Flow::WaitForMemory };
             }
             cx.next_prefetched();
@@ -219,7 +219,7 @@ fn get_many(all: Words, fetch: Fetch, cx: &mut Context, out: &mut Replies) -> Fl
             return Flow::Next;
         }
     }
-    cx.suspend(all.0.len() - rest.0.len(), 0);
+    cx.suspend_at(all.0.len() - rest.0.len());
     Flow::Again
 }
 

@@ -14,6 +14,7 @@ use super::driver::{Flow, Parsed, Protocol, Resume};
 use super::roma::hash_name;
 use crate::command::Context;
 use crate::command::memcached::Mode;
+use crate::handover::{Fields, Record, name_of};
 use crate::insight::{OTHER, ProtocolName};
 use crate::instance::{Client, Counter};
 use crate::replies::Replies;
@@ -40,6 +41,9 @@ enum Expected {
     StrayData,
 }
 
+const EXPECTATIONS: [(&str, Expected); 3] =
+    [("request", Expected::Request), ("empty line", Expected::EmptyLine), ("stray data", Expected::StrayData)];
+
 #[derive(Default)]
 pub struct Text {
     expected: Expected,
@@ -50,6 +54,14 @@ pub struct Text {
 impl Text {
     pub fn opening_with(line: &[u8]) -> Self {
         Self { is_roma_client: line::Words(line).nth(1).is_some_and(hash_name::is_default), ..Self::default() }
+    }
+
+    pub(super) fn describe(&self, record: &mut Record) {
+        record.put("expectation", name_of(self.expected, &EXPECTATIONS)).put_number("roma", self.is_roma_client);
+    }
+
+    pub(super) fn inherit(fields: Fields) -> Result<Self, String> {
+        Ok(Self { expected: fields.choice("expectation", &EXPECTATIONS)?, is_roma_client: fields.flag("roma") })
     }
 
     /// Follows a request that is not executed.

@@ -193,7 +193,7 @@ fn walk_slot(call: &mut Call, slot: u16, wanted: Option<usize>) -> Outcome<Optio
         walk.cursor = next;
     }
     let bytes = walk.bytes;
-    call.cx.suspend(walk, bytes);
+    call.cx.suspend_repeatable(walk, bytes);
     call.flow = Flow::Again;
     Ok(None)
 }

@@ -45,7 +45,7 @@ fn fixed(instance: &Instance) -> Vec<(&'static str, String)> {
     ]
 }
 
-fn show(setting: &Setting, value: i64) -> String {
+pub fn show(setting: &Setting, value: i64) -> String {
     if let Values::EventClasses = setting.values {
         return EventClasses(value as u16).to_string();
     }
@@ -53,7 +53,7 @@ fn show(setting: &Setting, value: i64) -> String {
     names.iter().find(|(_, meant)| *meant == value).map_or(value.to_string(), |(name, _)| (*name).into())
 }
 
-fn parse(setting: &Setting, word: &[u8]) -> Result<i64, String> {
+pub fn parse(setting: &Setting, word: &[u8]) -> Result<i64, String> {
     let value = match setting.values {
         Values::Numbers(_) => number::canonical(word).ok_or("argument couldn't be parsed into an integer")?,
         Values::Bytes => {

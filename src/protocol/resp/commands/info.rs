@@ -108,6 +108,10 @@ fn server(report: &mut Report) {
     report.field("server_time_usec", clock::unix_us());
     report.field("uptime_in_seconds", uptime_secs);
     report.field("uptime_in_days", uptime_secs / 86_400);
+    let upgrades = report.instance.upgrades.report().clone();
+    report.field("upgrades", upgrades.count);
+    report.field("upgrade_in_progress", u8::from(upgrades.is_running));
+    upgrades.last_error.iter().for_each(|reason| report.field("upgrade_last_error", reason));
     report.field("threads", report.instance.loops.len());
 }
 

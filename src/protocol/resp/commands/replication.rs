@@ -62,7 +62,7 @@ pub fn replicaof(call: &mut Call, args: Args) -> Outcome {
     if instance.replication.is_settled_or_wake(|| call.cx.wake_handle()) {
         call.out.status(if is_needless { "OK Already connected to specified master" } else { "OK" });
     } else {
-        call.cx.suspend(is_needless, 0);
+        call.cx.suspend_repeatable(is_needless, 0);
         call.flow = Flow::Park;
     }
     Ok(())
@@ -209,6 +209,7 @@ struct Wait {
 pub fn wait(call: &mut Call, args: Args) -> Outcome {
     let (now, client, Instance { replication, store, .. }) = (call.cx.now(), call.client, call.cx.instance);
     let (wanted, timeout_ms) = (integer(args[1])?.max(0) as usize, timeout_ms(args[2], now)?);
+    let inherited = call.cx.resume_inherited();
     if call.cx.access != Access::Open && !call.cx.is_resuming() {
         return Err("ERR WAIT cannot be used with replica instances.".into());
     }
@@ -219,13 +220,14 @@ pub fn wait(call: &mut Call, args: Args) -> Outcome {
     let wait = call.cx.resume().unwrap_or_else(|| {
         client.begin_block();
         let deadline = if timeout_ms == 0 { Deadline::NEVER } else { Deadline(now.ms + timeout_ms) };
+        let deadline = inherited.map_or(deadline, |wait| wait.deadline);
         Wait { deadline, offset: store.feed().end().offset, role: replication.role_number() }
     });
     let count = replication.count_at(wait.offset, wanted, || call.cx.wake_handle());
     // After a change of role, an offset is that of other writes.
     let is_demoted = replication.role_number() != wait.role || replication.is_restricted();
     if count < wanted && !is_demoted && !now.has_reached(wait.deadline) && !client.is_interrupted() {
-        call.cx.suspend(wait, 0);
+        call.cx.suspend_until(wait, wait.deadline);
         call.cx.wake_at(client.connection(), wait.deadline);
         call.flow = Flow::Park;
         return Ok(());

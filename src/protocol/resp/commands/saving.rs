@@ -28,7 +28,7 @@ pub fn save(call: &mut Call, _: Args) -> Outcome {
     let awaited = call.cx.resume().unwrap_or_else(|| request(call.cx.instance, snapshots));
     match snapshots.report_or_wake(awaited, call.cx.wake_handle()) {
         None => {
-            call.cx.suspend(awaited, 0);
+            call.cx.suspend_repeatable(awaited, 0);
             call.flow = Flow::Park;
         }
         Some(Report { last_error: Some(message), .. }) => return Err(format!("ERR {message}").into()),

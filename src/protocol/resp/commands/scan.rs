@@ -166,7 +166,7 @@ pub fn keys(call: &mut Call, args: Args) -> Outcome {
     }
     listing.filter.end_step()?;
     let heap_bytes = listing.found.bulks.capacity();
-    call.cx.suspend(listing, heap_bytes);
+    call.cx.suspend_repeatable(listing, heap_bytes);
     call.flow = Flow::Again;
     Ok(())
 }
