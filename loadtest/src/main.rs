@@ -35,6 +35,8 @@ struct Arguments {
 enum Mode {
     /// Start ostia and its installed peers, and give them the same loads
     Compare(Box<compare::Options>),
+    /// Time a new replica, and what feeding it costs its primary, beside Valkey
+    Replication(compare::replication::Options),
     /// Show the commands of --workload and the scenarios of `compare`
     List,
 }
@@ -54,6 +56,7 @@ fn run(arguments: Arguments) -> Result<()> {
     match arguments.mode {
         None => single::run(&arguments.single),
         Some(Mode::Compare(options)) => compare::run(&options),
+        Some(Mode::Replication(options)) => compare::replication::run(&options),
         Some(Mode::List) => report::print(&format!("{}\n{}", commands(), compare::scenarios::listing())),
     }
 }

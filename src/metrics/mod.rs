@@ -8,6 +8,7 @@ use std::net::{SocketAddr, TcpListener};
 use std::sync::{Arc, Mutex};
 
 use crate::instance::Instance;
+use crate::instance::replication::Access;
 
 /// What the health check says.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -58,6 +59,8 @@ impl Metrics {
 }
 
 fn page(path: &str, instance: &Instance, phase: Phase) -> (&'static str, String) {
+    let is_copying = phase == Phase::Ready && instance.replication.access() == Access::Loading;
+    let phase = if is_copying { Phase::Loading } else { phase };
     match path {
         "/metrics" => ("200 OK", render::page(instance, phase == Phase::Ready)),
         "/health" => match phase {

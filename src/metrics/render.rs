@@ -5,6 +5,7 @@
 use std::fmt::{Display, Write};
 
 use crate::insight::{Count, Prefix};
+use crate::instance::replication::Phase;
 use crate::instance::{Counter, Instance, Peak, Resources, Totals};
 use crate::store::{CompressionUsage, Usage};
 
@@ -58,6 +59,7 @@ pub fn page(instance: &Instance, ready: bool) -> String {
     compression(&mut page, &usage.compression);
     prefixes(&mut page, instance);
     saves(&mut page, instance);
+    replication(&mut page, instance);
     connections(&mut page, instance, &totals);
     process(&mut page, instance);
     page.0
@@ -150,6 +152,24 @@ fn saves(page: &mut Page, instance: &Instance) {
     page.single("ostia_last_save_failed", "1 if the latest save failed.", u8::from(report.last_error.is_some()));
     let help = "The instant that the last good save shows, or else the start.";
     page.single("ostia_last_save_timestamp_seconds", help, report.last_saved_unix_secs);
+}
+
+fn replication(page: &mut Page, instance: &Instance) {
+    let (link, replicas, feed) = (instance.replication.link(), instance.replication.replicas(), instance.store.feed());
+    page.single("ostia_is_replica", "1 on a replica, 0 on a primary.", u8::from(link.is_some()));
+    page.single("ostia_replicas", "Replicas that are connected.", replicas.len());
+    if let Some(slowest) = replicas.iter().filter_map(|replica| replica.offset()).min() {
+        let help = "Changes that the slowest replica has yet to acknowledge.";
+        page.single("ostia_replica_lag_bytes", help, feed.end().offset.saturating_sub(slowest));
+    }
+    if let Some((_, link)) = link {
+        page.single(
+            "ostia_primary_link_up",
+            "1 while this replica follows its primary.",
+            u8::from(link.phase == Phase::Up),
+        );
+        page.single("ostia_replica_lost_keys", "Keys that it has had no room for since its last copy.", feed.losses());
+    }
 }
 
 fn memory(page: &mut Page, instance: &Instance, usage: &Usage) {

@@ -70,7 +70,9 @@ fn keep_following(instance: &Arc<Instance>, number: u64, primary: &Address) {
         let error = attempt(instance, number, primary, &mut memo).err();
         let error = error.unwrap_or_else(|| io::Error::other("the primary has stopped"));
         let (fault, is_final) = (explained(&error), error.kind() == ErrorKind::Unsupported);
-        replication.attach(number, None);
+        if !replication.attach(number, None) {
+            return;
+        }
         replication.report(number, |link| {
             if link.fault.as_ref() != Some(&fault) {
                 log::warn!("no link to the primary {primary}: {fault}");

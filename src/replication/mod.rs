@@ -18,6 +18,8 @@ mod link;
 mod message;
 mod role;
 mod sender;
+#[cfg(test)]
+mod tests;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;

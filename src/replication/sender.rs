@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use super::message::{self, Message, encode_effect};
 use crate::instance::Instance;
+use crate::instance::replication::Access;
 use crate::mailbox;
 use crate::snapshot::record;
 use crate::store::{Capture, Position, Worker, message_header};
@@ -34,7 +35,9 @@ impl<'s> Sender<'s> {
             out.write_all(&Message::Resume { history: position.history }.encode())?;
             return Ok(Some(Self { instance, position, copy: None, spare }));
         }
-        let begin_copy = |_turn| Worker::new(store, &instance.clock).begin_copy(record::encode, encode_effect);
+        let is_whole = || replication.access() != Access::Loading;
+        let begin_copy =
+            |_turn| Worker::new(store, &instance.clock).begin_copy(record::encode, encode_effect, is_whole);
         let Some((capture, position)) = replication.copy_turn.try_lock().ok().and_then(begin_copy) else {
             return Ok(None);
         };

@@ -10,7 +10,7 @@
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use crate::sys::append::Append;
 use crate::sys::sync::Lock;
@@ -61,6 +61,8 @@ struct State {
 #[repr(align(128))]
 pub struct Feed {
     state: Lock<State>,
+    /// As the state has it, for those who must not take the lock of a feed that is closed.
+    is_open: AtomicBool,
     losses: AtomicU64,
 }
 
@@ -145,15 +147,16 @@ impl Feed {
     /// Forgets all messages, and goes on from a position.
     fn reset(&self, is_open: bool, end: impl FnOnce(Position) -> Position) {
         let forgotten = self.change(|state| {
+            self.is_open.store(is_open, Relaxed);
             let (alarms, limit_bytes) = (std::mem::take(&mut state.alarms), state.limit_bytes);
             std::mem::replace(state, State { is_open, end: end(state.end), alarms, limit_bytes, ..State::default() })
         });
         drop(forgotten);
     }
 
-    /// Begins a history that no reader can be in. The offset goes on rising.
+    /// Begins a history that no reader can be in. The offset rises, so that no earlier acknowledgement counts for it.
     pub fn start_afresh(&self) {
-        self.reset(true, |end| Position { history: new_history(), ..end });
+        self.reset(true, |end| Position { history: new_history(), offset: end.offset + 1 });
     }
 
     /// For a store that is being given a copy of another, as of this position.
@@ -181,7 +184,7 @@ impl Feed {
     }
 
     pub fn is_open(&self) -> bool {
-        self.state.lock().is_open
+        self.is_open.load(Relaxed)
     }
 
     /// Its history is 0 while the feed is closed.
@@ -283,7 +286,7 @@ mod tests {
     fn a_reader_gets_every_byte_or_loses_its_place_and_memory_is_bounded() {
         const LIMIT: usize = 1 << 20;
         let (feed, mut random) = (open(LIMIT), fastrand::Rng::with_seed(1));
-        let (mut all, mut positions, mut longest) = (Vec::new(), Vec::new(), 0);
+        let (mut all, mut positions, mut longest) = (vec![0; feed.end().offset as usize], Vec::new(), 0);
         for round in 0..1500 {
             let most = [40, 40, 9000, 9000, 70_000, if round % 100 == 0 { 3 << 20 } else { 9 }][round % 6];
             let body = vec![round as u8; random.usize(..most)];

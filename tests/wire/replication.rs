@@ -456,3 +456,25 @@ fn a_replicas_clients_get_its_primarys_messages_invalidations_and_key_events() {
     confirm(&mut writer);
     eventually(|| reader.info("master_repl_offset") == writer.info("master_repl_offset"));
 }
+
+#[test]
+fn a_replica_has_room_for_all_that_its_primary_keeps_compressed() {
+    const LIMIT: usize = 16 << 20;
+    let [primary, early, late] = [(); 3].map(|()| TestServer::with(|config| config.memory_limit = LIMIT));
+    follow(&early, &primary);
+    let mut writer = primary.connect();
+    let value =
+        |key: usize| (0..40).map(|field| format!("{{\"id\":{key},\"field\":\"name {field}\"}}")).collect::<String>();
+    let holds_more_than_fits = (0..2000).any(|batch| {
+        let pairs = (batch * 200..batch * 200 + 200).flat_map(|key| [key.to_string(), value(key)]);
+        writer.call(&["MSET".to_owned()].into_iter().chain(pairs).collect::<Vec<_>>());
+        confirm(&mut writer);
+        matches!(writer.run("DBSIZE"), Resp::Int(keys) if keys as usize * value(0).len() > LIMIT * 3 / 2)
+    });
+    assert!(holds_more_than_fits);
+    follow(&late, &primary);
+    for replica in [&early, &late] {
+        assert_eq!(replica.connect().info("replica_lost_keys"), 0);
+        eventually(|| contents(&primary).difference(&contents(replica)).is_none());
+    }
+}

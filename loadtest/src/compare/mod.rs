@@ -4,6 +4,7 @@
 mod fan_out;
 mod measure;
 mod render;
+pub mod replication;
 mod results;
 mod scaling;
 pub mod scenarios;

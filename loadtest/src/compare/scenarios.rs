@@ -79,7 +79,8 @@ const MEMCACHED_AND_VALKEY: Against = Against::Peers(&[Program::Memcached, Progr
 const TEXT_AND_RESP: &[Protocol] = &[Text, Resp];
 const ALL: &[Protocol] = &[Text, Meta, Binary, Resp];
 
-const ROOMY: Setup = Setup { memory_mib: 2048, evicts: None, item_mib: None, loops: 1, apart: false, link: Link::Tcp };
+pub const ROOMY: Setup =
+    Setup { memory_mib: 2048, evicts: None, item_mib: None, loops: 1, apart: false, link: Link::Tcp };
 
 const fn evicting(memory_mib: u32, policy: &'static str) -> Setup {
     Setup { memory_mib, evicts: Some(policy), ..ROOMY }

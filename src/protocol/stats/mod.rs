@@ -108,6 +108,7 @@ fn general(cx: &mut Context, report: &mut Report) {
     report.add("max_connections", instance.max_connections());
     report.add("curr_connections", instance.connections());
     report.add("accepting_conns", u8::from(instance.connections() < instance.max_connections()));
+    report.add("is_replica", u8::from(instance.replication.is_restricted()));
     report.add("total_commands", totals.requests());
     report.add("cmd_get", totals[Counter::GetHits] + totals[Counter::GetMisses]);
     report.add("cmd_touch", totals[Counter::TouchHits] + totals[Counter::TouchMisses]);

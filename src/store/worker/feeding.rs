@@ -61,13 +61,18 @@ impl Worker<'_> {
     }
 
     /// Has effects recorded from this instant on, and starts a capture of it for a replica. Gives `None` while
-    /// another capture runs. It waits for a long command to end, so it is not for a loop.
-    pub fn begin_copy(&mut self, items: Encoder, effects: EffectEncoder) -> Option<(Arc<Capture>, Position)> {
+    /// another capture runs, or unless the store `is_whole` at that instant. It waits for a long command to end, so it is not for a loop.
+    pub fn begin_copy(
+        &mut self,
+        items: Encoder,
+        effects: EffectEncoder,
+        is_whole: impl Fn() -> bool,
+    ) -> Option<(Arc<Capture>, Position)> {
         let store = self.store;
         if store.settings.lock().capture.as_ref().is_some_and(|capture| !capture.is_finished()) {
             return None;
         }
-        let _alone = store.gate.close();
+        let _alone = is_whole().then(|| store.gate.close()).filter(|_| is_whole())?;
         let capture = self.begin_capture_alone(items, Some(store.feed_limit()))?;
         store.change_settings(|settings| settings.effects = Some(effects));
         if !store.feed().is_open() {
