@@ -8,6 +8,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Context, Keys, Refusal};
 use crate::clock::Deadline;
@@ -240,8 +241,8 @@ impl Context<'_> {
         if !has_any(self) {
             return Turn::Nothing;
         }
-        // Its own loop may be busy, and not yet know.
-        if waiter.client.has_hung_up() {
+        // Its own loop may be busy, and not yet know. A transaction's kills are carried out only after this.
+        if self.has_killed(&waiter.client) || waiter.client.is_closed.load(Relaxed) || waiter.client.has_hung_up() {
             return Turn::Over;
         }
         let waiters = &*self.instance.waiters;

@@ -94,7 +94,7 @@ pub struct Client {
     pub buffered: [AtomicU32; 4],
     /// The memory of the letters that are queued for it, which it may share with others.
     pub push_bytes: AtomicU32,
-    /// It takes no more letters.
+    /// It is closed or about to be, so it takes no more letters and nothing is popped for it.
     pub is_closed: AtomicBool,
 }
 

@@ -140,6 +140,18 @@ fn is_known_to_be_closed(client: &Client) -> bool {
 }
 
 #[test]
+fn nothing_is_popped_for_a_client_that_a_transaction_has_killed() {
+    let server = TestServer::start();
+    let (mut waiter, mut writer) = (server.connect(), server.connect());
+    let kill = format!("CLIENT KILL ID {}", id(&mut waiter));
+    waiter.send(command("BLPOP k 0"));
+    await_blocked(&server, 1);
+    assert_eq!(writer.transaction(&[&kill, "RPUSH k a"]).into_array(), [1, 1].map(Resp::Int));
+    waiter.expect_closed();
+    assert_eq!(writer.run("LLEN k"), Resp::Int(1));
+}
+
+#[test]
 fn a_wait_ends_by_its_timeout_or_by_an_operator_and_never_by_idleness() {
     let server = TestServer::with(|config| config.idle_timeout = Some(Duration::from_secs(1)));
     let mut waiter = server.connect();

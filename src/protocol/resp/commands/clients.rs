@@ -90,6 +90,12 @@ fn send(instance: &Instance, message: fn(ConnectionId) -> Message, clients: &[(u
     instance.loops.iter().for_each(|state| state.mailbox.wake());
 }
 
+/// Nothing is popped for them from here on, though their loops have yet to hear of it.
+fn close(instance: &Instance, clients: &[(usize, Arc<Client>)]) {
+    clients.iter().for_each(|(_, client)| client.is_closed.store(true, Relaxed));
+    send(instance, Message::Close, clients);
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum ClientType {
     Normal,
@@ -220,12 +226,12 @@ pub fn kill(call: &mut Call, args: Args) -> Outcome {
         // `EXEC` closes its own connection, once it has answered.
         doomed.retain(|(_, client)| client.id != caller.id);
         doomed.shrink_to_fit();
-        call.cx.on_commit(caller, move |instance, _| send(instance, Message::Close, &doomed));
+        call.cx.on_commit(caller, move |instance, _| close(instance, &doomed));
         count
     } else {
         let closed = call.cx.after_all_loops(|cx| {
             let (own, others): (Vec<_>, _) = chosen(cx).into_iter().partition(|(_, client)| client.id == caller.id);
-            send(cx.instance, Message::Close, &others);
+            close(cx.instance, &others);
             (own.len(), others.len())
         });
         let Some((own, others)) = closed else {
