@@ -1,6 +1,7 @@
 //! What the eviction policy promises.
 
 use super::*;
+use crate::store::key::Point;
 
 const MEBIBYTES: usize = 8;
 const LIMIT: usize = MEBIBYTES << 20;
@@ -203,4 +204,25 @@ fn a_write_that_the_keys_with_a_deadline_cannot_make_room_for_evicts_none() {
     assert_eq!(count_present(&mut worker, 0..count), count);
     assert_eq!(set(&mut worker, 0, b"large", &value[..200_000], Deadline::NEVER), Ok(()));
     assert_eq!(count_present(&mut worker, 200..count), count - 200);
+}
+
+#[test]
+fn a_few_keys_with_a_deadline_are_found_without_reading_the_shards_that_have_none() {
+    let store = store(MEBIBYTES, 1, WhenFull::EvictExpiring);
+    let (mut worker, mut lasting) = (Worker::new(&store, &clock()), 0);
+    while usage(&worker).used_bytes < LIMIT - 300_000 {
+        fill(&mut worker, lasting..lasting + 100, 200);
+        lasting += 100;
+    }
+    for number in lasting..lasting + 400 {
+        set(&mut worker, 0, &name(number), &[b'v'; 60_000], Deadline(START_MS + 1000)).unwrap();
+    }
+    let (mut next, mut read) = (Point::new(0, 0), 0);
+    while next.db() == 0 {
+        let (shard, range) = store.index.shard_and_range(next);
+        (next, read) = (range.end, read + usize::from(shard.earliest() != Deadline::NEVER));
+    }
+    assert!(read <= 12 && store.index.shard_count() > 30, "{read} of {} shards", store.index.shard_count());
+    assert_eq!(count_present(&mut worker, 0..lasting), lasting);
+    worker.check();
 }

@@ -30,7 +30,7 @@ const SAMPLED_ITEMS: (usize, usize) = (4096, 64 << 10);
 pub struct Search {
     /// Sorted: the keys of the commands that the room is for.
     spared: Vec<KeyId>,
-    /// Since the last victim: the items and shards looked at, the items alone, and whether any shard was in use.
+    /// Since the last victim: the shards and evictable items looked at, the items alone, and whether any shard was in use.
     looks: usize,
     item_looks: usize,
     has_met_lock: bool,
@@ -111,7 +111,15 @@ impl Worker<'_> {
     }
 
     fn lap_looks(&self) -> usize {
-        self.local.evictor.items() + PASSES * self.store.index.shard_count()
+        let items = match self.local.allocator.when_full() {
+            WhenFull::Evict => self.local.evictor.items(),
+            WhenFull::EvictExpiring | WhenFull::Refuse => self.expiring_items(),
+        };
+        items + PASSES * self.store.index.shard_count()
+    }
+
+    fn expiring_items(&self) -> usize {
+        self.store.databases_in_use().map(|db| self.store.census(db).expiring()).sum()
     }
 
     fn evict_victims(&mut self) {
@@ -168,10 +176,10 @@ impl Worker<'_> {
                     shard.outdate_copies();
                     shard.visit_part(part, parts, |item, bucket| {
                         let header = item.header();
-                        looks += 1;
                         if !is_evictable(item, when_full) {
                             return header;
                         }
+                        looks += 1;
                         let tenant = (header.record(), item.memory_bytes(), phase_of(next.0 + bucket.index() as u64));
                         match stretch.terms.collect(tenant, epoch, surcharge, &mut findings) {
                             Verdict::Young { epochs } => {
@@ -188,6 +196,11 @@ impl Worker<'_> {
                             }
                         }
                     });
+                    // The hint outlives the items that set it. Left so, it would have each lap read all the others.
+                    let may_have_none = when_full != WhenFull::Evict && looks == 1 && part == 0;
+                    if may_have_none && shard.items_from(0).all(|item| item.deadline() == Deadline::NEVER) {
+                        shard.set_earliest(Deadline::NEVER);
+                    }
                     (*self.local.evictor.findings(), victims.shard) = (findings, next);
                     search.oldest = (fewest_epochs != u8::MAX).then_some((epoch, fewest_epochs));
                 });
@@ -204,7 +217,6 @@ impl Worker<'_> {
     /// About how much memory the items with a deadline take. It is exact while there are few.
     pub(super) fn expiring_bytes(&self) -> usize {
         let (index, mut found, mut bytes, mut looks) = (&self.store.index, 0, 0, 0);
-        let expiring: usize = self.store.databases_in_use().map(|db| self.store.census(db).expiring()).sum();
         for db in self.store.databases_in_use().filter(|&db| self.store.census(db).expiring() > 0) {
             let mut next = Point::new(db, 0);
             while next.db() == db && found < SAMPLED_ITEMS.0 && (looks < SAMPLED_ITEMS.1 || found == 0) {
@@ -219,6 +231,6 @@ impl Worker<'_> {
             }
         }
         // If all of them are locked, their size is unknown, and a write must not be refused for that.
-        bytes.checked_div(found).map_or(usize::MAX, |mean| mean + 1).saturating_mul(expiring)
+        bytes.checked_div(found).map_or(usize::MAX, |mean| mean + 1).saturating_mul(self.expiring_items())
     }
 }

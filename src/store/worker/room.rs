@@ -150,7 +150,9 @@ impl Worker<'_> {
                 let is_short = pool.surplus() < 0 || pool.surplus() == 0 && worker.local.allocator.is_out_of_slots();
                 let is_urgent = pool.is_in_debt();
                 let gives_up = step >= STEPS_PER_SMALL_WRITE && !is_urgent || step >= 64 * STEPS_PER_TURN;
-                if !is_short || gives_up || !(worker.reclaim_step() || worker.evict_step(is_urgent)) {
+                let may_find = |worker: &Self| step < STEPS_PER_SMALL_WRITE || worker.has_evictable_items();
+                if !is_short || gives_up || !(worker.reclaim_step() || may_find(worker) && worker.evict_step(is_urgent))
+                {
                     break;
                 }
             }
