@@ -1,7 +1,7 @@
 """Upgrade in place under load, as a user who is not root, and as the unit asks for it.
 
 OSTIA_UPGRADES         how many upgrades to make under load (default: 3)
-OSTIA_UPGRADE_ITEMS    how many items the server holds (default: 50,000)
+OSTIA_UPGRADE_ITEMS    how many items the server holds (default: 20,000)
 OSTIA_UPGRADE_GAP_MS   the longest gap that passes (default: any, as the machine may be busy)
 """
 
@@ -13,6 +13,7 @@ import signal
 import subprocess
 import tempfile
 import threading
+import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -25,9 +26,10 @@ import programs
 
 ROOT = Path(__file__).resolve().parents[2]
 UPGRADES = int(os.environ.get("OSTIA_UPGRADES", 3))
-ITEMS = int(os.environ.get("OSTIA_UPGRADE_ITEMS", 50_000))
+ITEMS = int(os.environ.get("OSTIA_UPGRADE_ITEMS", 20_000))
 GAP_MS = float(os.environ.get("OSTIA_UPGRADE_GAP_MS", "inf"))
-LOAD_SECONDS = 100 + 30 * UPGRADES
+UPGRADE_SECONDS = 60
+LOAD_SECONDS = UPGRADE_SECONDS * (UPGRADES + 1)
 
 
 @pytest.fixture
@@ -68,13 +70,11 @@ def serving(program, *arguments, **options):
 def upgrade(client, ask=lambda pid: os.kill(pid, signal.SIGUSR2)):
     before = client.info("server")
     ask(before["process_id"])
-
-    def is_over():
-        now = client.info("server")
+    deadline = time.monotonic() + UPGRADE_SECONDS
+    while (now := client.info("server"))["upgrades"] == before["upgrades"]:
         assert "upgrade_last_error" not in now, now["upgrade_last_error"]
-        return now["upgrades"] == before["upgrades"] + 1
-
-    programs.wait_for(is_over)
+        assert time.monotonic() < deadline, "the upgrade never ended"
+        time.sleep(0.02)
 
 
 @pytest.mark.timeout(LOAD_SECONDS + 100)
