@@ -8,6 +8,7 @@ use super::memcached::{NewCas, look_up};
 use super::{Context, Refusal, read};
 use crate::clock::Deadline;
 use crate::instance::ClassCounter;
+use crate::instance::replication::Access;
 use crate::store::{Entry, Item, Key, Kind, NewItem};
 
 #[derive(Clone, Copy)]
@@ -55,20 +56,23 @@ pub fn try_fetch(cx: &mut Context, key: &Key, needs_cas: bool, mut show: impl Fn
 /// Shows the string, or that there is none, and then records the read.
 pub fn fetch(cx: &mut Context, key: &Key, how: &Fetch, show: impl FnOnce(Option<Fetched>)) {
     let touch = how.touch.map(|deadline| NewDeadline::new(cx, deadline));
+    // A replica's reader would win beside its primary's.
+    let may_win = cx.access == Access::Open;
     let (deadline, new_cas) = match (look_up(cx, key, touch.is_some()), how.create) {
-        (Ok(entry), _) => return serve(entry, false, how, touch, show),
+        (Ok(entry), _) => return serve(entry, false, may_win, how, touch, show),
         (Err(Refusal::Missing), Some(create)) => create,
         (Err(_), _) => return show(None),
     };
     let deadline = NewDeadline::new(cx, deadline);
     let Ok(mut entry) = cx.worker.put(key, NewItem::new(Kind::String, b"")) else { return show(None) };
     new_cas.apply(&mut entry);
-    serve(entry, true, how, Some(deadline), show);
+    serve(entry, true, may_win, how, Some(deadline), show);
 }
 
 fn serve(
     mut entry: Entry,
     is_new: bool,
+    may_win: bool,
     how: &Fetch,
     deadline: Option<NewDeadline>,
     show: impl FnOnce(Option<Fetched>),
@@ -78,7 +82,8 @@ fn serve(
     }
     let item = entry.item();
     let judged = how.touch.filter(|_| how.refresh_follows_touch).unwrap_or(item.deadline());
-    let wins = !item.refresh_won() && (is_new || item.is_stale() || how.refresh.is_some_and(|soon| judged < soon));
+    let is_due = is_new || item.is_stale() || how.refresh.is_some_and(|soon| judged < soon);
+    let wins = may_win && is_due && !item.refresh_won();
     show(Some(Fetched { item, is_new, wins }));
     if wins {
         entry.set_refresh_won(true);

@@ -3,6 +3,7 @@
 use super::Resp;
 use super::call::{Args, Call, Words, resolve};
 use super::commands::keys::database;
+use super::commands::replication;
 use super::error::{ErrorKind, Outcome};
 use super::limits::{request_limit, transaction_limit};
 use super::lookup::{Command, KeySpec, Role, find};
@@ -11,6 +12,7 @@ use super::reply::append_bulk;
 use super::slots;
 use crate::command::{Context, Keys, keys};
 use crate::handover::{Fields, Record, name_of};
+use crate::instance::replication::Access;
 use crate::protocol::driver::Flow;
 use crate::store::{Halt, Scope, Watch};
 
@@ -208,6 +210,13 @@ fn run(call: &mut Call, transaction: &Transaction) -> Outcome {
         Stage::Doomed => return Err("EXECABORT Transaction discarded because of previous errors.".into()),
         Stage::Dropped => return Err(DROPPED.into()),
         Stage::Watching | Stage::Queueing => {}
+    }
+    // The server may have become a replica since a command was queued. The others must not run without it.
+    if call.cx.access != Access::Open
+        && let Some(error) =
+            transaction.queue.iter().find_map(|(command, _)| replication::refusal(command, call.cx.access))
+    {
+        return Err(format!("EXECABORT Transaction discarded because of: {}", error.line).into());
     }
     let (mut keys, reaches_everything) = transaction.keys(call.cx);
     if call.state.is_routed {
