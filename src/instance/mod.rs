@@ -140,8 +140,14 @@ impl Instance {
 
     /// Fills the store from its file, if it has one. Call it before the loops start.
     pub fn load(&self) -> Result<(), String> {
-        let load = |snapshots: &Arc<Snapshots>| snapshots.load(&self.store, &self.clock);
-        self.snapshots.as_ref().map_or(Ok(()), load)
+        let Some(snapshots) = &self.snapshots else { return Ok(()) };
+        if let Some(saved_unix_ms) = snapshots.load(&self.store, &self.clock)?
+            && self.config.replica_of.is_some()
+        {
+            // Its primary has gone on since, and it may be promoted before it hears how far.
+            self.replication.note_primary_cas(self.store.next_cas(), self.clock.now().at_unix_ms(saved_unix_ms).0);
+        }
+        Ok(())
     }
 
     /// Saves the store to its file, if it has one. Call it after the loops have ended.

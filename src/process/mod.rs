@@ -134,7 +134,10 @@ fn fill(instance: &Instance, import: Option<PathBuf>) -> Result<(), String> {
     match (import, saved) {
         // The flag may stay in a unit file, and the old values must not come back with each restart.
         (Some(path), Some(saved)) => log::info!("not importing {path:?}, since {saved:?} shows an earlier run"),
-        (Some(path), None) => crate::import::load_file(&path, instance)?,
+        (Some(path), None) => {
+            crate::import::load_file(&path, instance)?;
+            instance.snapshots.iter().try_for_each(|snapshots| snapshots.leave_trace(&instance.store))?;
+        }
         (None, _) => {}
     }
     Ok(())

@@ -232,9 +232,9 @@ impl Snapshots {
         Ok(())
     }
 
-    /// Claims the file, checks that it can be replaced, and loads it if it may be.
-    pub fn load(&self, store: &Store, clock: &Arc<Clock>) -> Result<(), String> {
-        let (path, began) = (&self.settings.path, Instant::now());
+    /// Claims the file, checks that it can be replaced, and loads it if it may be. If so, gives the Unix time of its save.
+    pub fn load(&self, store: &Store, clock: &Arc<Clock>) -> Result<Option<i64>, String> {
+        let (path, began, mut saved_at) = (&self.settings.path, Instant::now(), None);
         let journal = self.claim().map_err(|error| match error.kind() {
             ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem => {
                 format!("cannot save to {path:?}: {error}; its folder must be writable, not the file alone")
@@ -248,7 +248,8 @@ impl Snapshots {
                 "starting empty: {path:?} was served from and not saved again, so its values may be out of date \
                  (--save-every would recover from the next crash)"
             ),
-            Ok(Loaded::Items { left_out }) => {
+            Ok(Loaded::Items { left_out, saved_unix_ms }) => {
+                saved_at = Some(saved_unix_ms);
                 let items = store.usage(clock.now()).items();
                 log::info!("loaded {items} items from {path:?} in {:.2?}", began.elapsed());
                 if left_out > 0 {
@@ -274,7 +275,19 @@ impl Snapshots {
         }
         journal.reserve_cas(store.next_cas());
         self.keep_journal(journal, store);
-        Ok(())
+        Ok(saved_at)
+    }
+
+    /// Has a file in place that shows this run to the next, even after a crash. Call it before the loops start.
+    pub fn leave_trace(&self, store: &Store) -> Result<(), String> {
+        if self.settings.save_every.is_some() {
+            self.request();
+            return Ok(());
+        }
+        let (path, next_cas) = (&self.settings.path, store.next_cas());
+        let header = Header { spent: true, next_cas, flush_unix_ms: i64::MAX, ..Header::default() };
+        let written = Draft::create(path, header).and_then(Draft::finish);
+        written.map(drop).map_err(|error| format!("cannot save to {path:?}: {error}"))
     }
 
     fn keep_journal(&self, journal: Arc<Journal>, store: &Store) {
@@ -308,7 +321,8 @@ impl Snapshots {
             let (noted, is_since) = (journal.entries().of_save(header.saved_unix_ms), |stamp| stamp > header.next_cas);
             let delayed_unix_ms = if is_since(noted.delayed_flush) { noted.delayed_unix_ms } else { i64::MAX };
             let flush_unix_ms = header.flush_unix_ms.min(delayed_unix_ms);
-            loaded = Loaded::Items { left_out: load::load(&file, &Header { flush_unix_ms, ..header }, store, clock)? };
+            let left_out = load::load(&file, &Header { flush_unix_ms, ..header }, store, clock)?;
+            loaded = Loaded::Items { left_out, saved_unix_ms: header.saved_unix_ms };
             let flushed = (0..DATABASES as u8).filter(|&db| is_since(noted.flushes[usize::from(db)]));
             if flushed.clone().next().is_some() || delayed_unix_ms <= clock.now().unix_ms() {
                 log::info!("leaving out what was flushed after {:?} was saved", self.settings.path);
@@ -330,5 +344,5 @@ impl Snapshots {
 enum Loaded {
     Nothing,
     Spent,
-    Items { left_out: usize },
+    Items { left_out: usize, saved_unix_ms: i64 },
 }

@@ -38,7 +38,7 @@ impl Folder {
     }
 
     fn load(&self, store: Store, now: Now) -> Result<Store, String> {
-        self.snapshots(None).load(&store, &at(now)).map(|()| store)
+        self.snapshots(None).load(&store, &at(now)).map(|_| store)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use crate::support::client::Resp;
-use crate::support::program::{Program, ostia};
+use crate::support::program::{Program, eventually, ostia};
 use crate::support::{Client, TestServer};
 
 fn fixture(name: &str) -> String {
@@ -118,6 +118,22 @@ fn a_warm_restart_does_not_import_again() {
     assert_eq!(program.connect().run("GETSET k new"), Resp::bulk("old"));
     program.stop();
     assert_eq!(start(&file, &["-e", saved.to_str().unwrap()]).unwrap().connect().run("GET k"), Resp::bulk("new"));
+}
+
+#[test]
+fn a_crash_does_not_bring_the_imported_values_back() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = write(folder.path(), &file_of(&[(0, b"k", b"old")]));
+    for (name, flags) in [("cache", &[][..]), ("data", &["--save-every", "3600"])] {
+        let saved = folder.path().join(name);
+        let flags = [&["-e", saved.to_str().unwrap()], flags].concat();
+        let program = start(&file, &flags).unwrap();
+        eventually(|| saved.exists());
+        assert_eq!(program.connect().run("GET k"), Resp::bulk("old"));
+        assert_eq!(program.connect().run("FLUSHALL"), Resp::ok());
+        drop(program);
+        assert_eq!(start(&file, &flags).unwrap().connect().run("GET k"), Resp::Nil, "{name}");
+    }
 }
 
 #[test]

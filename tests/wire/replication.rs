@@ -162,6 +162,31 @@ fn becoming_a_replica_ends_blocked_requests_and_refuses_the_rest_of_a_pipeline()
 }
 
 #[test]
+fn a_transaction_that_was_queued_on_a_primary_does_not_run_in_part_on_a_replica() {
+    let (primary, demoted) = (TestServer::start(), TestServer::start());
+    let (mut writer, mut reader, mut subscriber) = (demoted.connect(), demoted.connect(), demoted.connect());
+    subscriber.run("SUBSCRIBE c");
+    ["MULTI", "SET k v", "PUBLISH c stored"].into_iter().for_each(|line| _ = writer.run(line));
+    ["MULTI", "GET k"].into_iter().for_each(|line| _ = reader.run(line));
+    follow(&demoted, &primary);
+    assert_eq!(writer.run("EXEC"), Resp::Error(format!("EXECABORT Transaction discarded because of: {READ_ONLY}")));
+    assert_eq!(reader.run("EXEC"), Resp::Array(vec![Resp::Nil]));
+    assert_eq!(writer.run("PUBLISH c later"), Resp::Int(1));
+    assert_eq!(subscriber.resp(), Resp::bulks(&["message", "c", "later"]));
+}
+
+#[test]
+fn only_a_primarys_reader_wins_the_refresh_of_a_stale_item() {
+    let (primary, replica) = pair();
+    let (mut writer, mut reader) = (primary.connect(), replica.connect());
+    writer.send("ms k 1\r\nv\r\nmd k I\r\n").expect("HD\r\nHD\r\n");
+    confirm(&mut primary.connect());
+    assert_eq!([reader.ask("mg k"), reader.ask("mg k"), writer.ask("mg k")], ["HD X", "HD X", "HD X W"]);
+    confirm(&mut primary.connect());
+    assert_eq!(reader.ask("mg k"), "HD Z X");
+}
+
+#[test]
 fn an_edit_of_a_large_value_sends_only_the_edit() {
     let (primary, replica) = pair();
     let mut client = primary.connect();
@@ -282,6 +307,27 @@ fn a_promoted_replica_keeps_cas_values_and_issues_none_that_its_primary_did() {
         });
         assert!(unheard < issued && issued < 1 << 40, "{unheard} {issued}");
     }
+}
+
+#[test]
+fn a_replica_that_restarts_warm_and_never_hears_its_primary_again_issues_none_of_its_cas_values() {
+    let (folder, primary) = (tempfile::tempdir().unwrap(), TestServer::start());
+    let (address, instance) = (primary.address.to_string(), primary.running.instance());
+    let start = || Program::start(ostia(&["--replica-of", &address, "-e"]).arg(folder.path().join("saved")));
+    instance.store.skip_cas_below(1 << 32);
+    let (replica, mut old) = (start(), primary.connect());
+    old.send("ms k 1\r\nv\r\n").expect("HD\r\n");
+    confirm(&mut primary.connect());
+    replica.stop();
+    // Long enough for the primary to issue more values than any start skips.
+    std::thread::sleep(std::time::Duration::from_millis(300));
+    let unheard = instance.store.next_cas() + (1 << 22);
+    drop(primary);
+
+    let replica = start();
+    assert_eq!(replica.connect().run("REPLICAOF NO ONE"), Resp::ok());
+    let issued = cas_of(&mut replica.connect(), "k");
+    assert!(unheard < issued && issued < 1 << 40, "{unheard} {issued}");
 }
 
 #[test]
