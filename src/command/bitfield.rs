@@ -42,7 +42,7 @@ pub fn run(
     let written = actions.iter().filter(|(_, action)| !matches!(action, Action::Get));
     let Some(len) = written.clone().map(|(field, _)| field.bytes().end).max() else {
         let value = string::value_or_empty(cx, key)?;
-        actions.iter().for_each(|(field, _)| show(Some(field.read(value))));
+        value.read_in_parts(|value| actions.iter().for_each(|(field, _)| show(Some(field.read(value)))));
         return Ok(());
     };
     let mut entry = string::padded_to(cx, key, len)?;

@@ -388,6 +388,13 @@ impl<'a> Value<'a> {
         self.as_slice().map_or_else(|| self.copy_of(0..self.len()).into(), Cow::Borrowed)
     }
 
+    /// For reading many parts of it, each of which would otherwise expand a compressed value again.
+    #[inline]
+    pub fn read_in_parts<R>(self, read: impl FnOnce(Value) -> R) -> R {
+        let plain = matches!(self.0, Stored::Frame(..) | Stored::ChainedFrame(..)).then(|| self.to_cow());
+        read(plain.as_deref().map_or(self, Value::from))
+    }
+
     /// The whole value, if it would fit in a slot.
     #[inline(always)]
     pub fn to_cow_if_short(&self) -> Option<Cow<'a, [u8]>> {

@@ -60,7 +60,7 @@ pub fn bitcount(call: &mut Call, args: Args) -> Outcome {
     let span = Span::parse(&args[2..])?;
     let value = string::value_or_empty(call.cx, &call.key())?;
     let backwards = span.start < 0 && span.start > span.end;
-    call.out.count(if backwards { 0 } else { bits::count(value, span.bits(value.len())) });
+    call.out.count(if backwards { 0 } else { value.read_in_parts(|value| bits::count(value, span.bits(value.len()))) });
     Ok(())
 }
 
@@ -81,7 +81,7 @@ pub fn bitpos(call: &mut Call, args: Args) -> Outcome {
             let range = span.bits(value.len());
             // With no end given, zeros follow the string.
             let beyond = (!wanted && args.len() < 5 && !range.is_empty()).then_some(range.end);
-            bits::position(value, range, wanted).or(beyond)
+            value.read_in_parts(|value| bits::position(value, range, wanted)).or(beyond)
         }
     };
     call.out.int(position.map_or(-1, |position| position as i64));
