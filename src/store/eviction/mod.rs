@@ -15,4 +15,4 @@ mod policy;
 pub mod rules;
 
 pub use evictor::Evictor;
-pub use policy::{PASSES, Policy};
+pub use policy::{PASSES, Policy, Stretch};

@@ -27,6 +27,8 @@ const MOST_DUE: u64 = 2;
 /// Otherwise an item that was used in one short burst would stay too long.
 const HITS_TO_COME_OF_AGE: u8 = 2;
 const MAX_HITS: u8 = 3;
+/// What is then left of all the hits that an item can have. If it owed more, no use could save a large one.
+const MOST_DUE_ON_COMING_OF_AGE: u64 = (MAX_HITS - HITS_TO_COME_OF_AGE) as u64;
 const MAX_CREDIT: u8 = 7;
 /// The values of [`Record::tenure`]. A used item has one of three, for 0, 2 or 4 credit beyond its hits.
 const UNUSED: u8 = 0;
@@ -169,7 +171,9 @@ impl Terms {
         // An unused item of the typical size owes a whole credit, and one of half that size a quarter.
         let unused_rent = ((unused_bytes * self.per_typical_byte) >> 16).min(2 << 16).pow(2);
         let rent = (bytes * self.rent_per_byte).max(unused_rent) * u64::from(!is_reprieved);
-        let due = (((rent + phase) >> 32).min(MOST_DUE) as u8).saturating_add(surcharge);
+        let is_proven = comes_of_age & (record.hits == MAX_HITS);
+        let most_due = if is_proven { MOST_DUE_ON_COMING_OF_AGE } else { MOST_DUE };
+        let due = (((rent + phase) >> 32).min(most_due) as u8).saturating_add(surcharge);
         let credit = record.credit().saturating_sub(HITS_TO_COME_OF_AGE * u8::from(comes_of_age)).min(MAX_CREDIT);
         if due > credit {
             findings.freed += bytes;

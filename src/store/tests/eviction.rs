@@ -144,6 +144,33 @@ fn a_large_item_that_is_used_often_stays() {
 }
 
 #[test]
+fn a_large_item_that_is_used_often_outlives_its_youth() {
+    let store = store(2, 1, WhenFull::Evict);
+    let mut clients = Clients::new(&store);
+    let page_in_use = |clients: &mut Clients| {
+        let page = clients.write_page(400);
+        (0..4).for_each(|_| assert!(clients.read(page, 0)));
+    };
+    clients.go_on(5 << 20, page_in_use);
+    clients.write(0, 150_000);
+    clients.go_on(3 << 20, |clients| {
+        page_in_use(clients);
+        assert!(clients.read(0, 0));
+    });
+}
+
+#[test]
+fn a_database_of_young_keys_alone_keeps_them() {
+    const SESSIONS: usize = 600_000;
+    let store = store(96, 1, WhenFull::Evict);
+    let mut clients = Clients::new(&store);
+    clients.go_on(110 << 20, |clients| _ = clients.write_page(100_000));
+    (0..SESSIONS as u32).for_each(|key| set(clients.any(), 1, &key.to_le_bytes(), b"", Deadline::NEVER).unwrap());
+    clients.go_on(12 << 20, |clients| _ = clients.write_page(100_000));
+    assert_eq!(store.census(1).keys(), SESSIONS);
+}
+
+#[test]
 fn among_few_long_values_those_in_use_stay() {
     let store = store(32, 4, WhenFull::Evict);
     let (mut clients, mut misses) = (Clients::new(&store), 0);

@@ -3,8 +3,8 @@
 use super::Worker;
 use crate::clock::Deadline;
 use crate::store::edit::Entry;
-use crate::store::eviction::PASSES;
 use crate::store::eviction::rules::{Epoch, Record, Verdict};
+use crate::store::eviction::{PASSES, Stretch};
 use crate::store::item::Item;
 use crate::store::key::{KeyId, Point};
 use crate::store::memory::WhenFull;
@@ -14,7 +14,8 @@ use crate::sys::table::Bucket;
 const STEP_BYTES: usize = 2048;
 /// An urgent search charges one more credit each time that it has looked at this many items in vain, or made a lap.
 const LOOKS_PER_SURCHARGE: usize = 1024;
-/// After a lap, or this many items, of which all were young, the oldest lose their protection.
+/// After a lap, or this many items, of which all were young, the oldest lose their protection. One database's items
+/// say nothing of another's, so with several it also takes a whole pass.
 const MOST_YOUNG_LOOKS: usize = 64 << 10;
 /// A search gives up after this many laps, which are enough for every item to come of age.
 const MOST_LAPS: usize = 10;
@@ -30,14 +31,20 @@ const SAMPLED_ITEMS: (usize, usize) = (4096, 64 << 10);
 pub struct Search {
     /// Sorted: the keys of the commands that the room is for.
     spared: Vec<KeyId>,
-    /// Since the last victim: the shards and evictable items looked at, the items alone, and whether any shard was in use.
+    /// Since the last victim: the shards and evictable items looked at, the items of this database alone, and whether
+    /// any shard was in use.
     looks: usize,
     item_looks: usize,
     has_met_lock: bool,
     /// Those of `looks` that came after the last item that was past its youth and paid its rent.
     young_looks: usize,
+    /// How many passes have ended during those.
+    young_passes: usize,
     /// The oldest young item among them: the epoch in which it was seen, and how many it had left.
     oldest: Option<(Epoch, u8)>,
+    /// Those of the last stretch.
+    db: u8,
+    pass: usize,
 }
 
 /// The items that could not pay, all in one shard. Each is checked again when its turn comes.
@@ -59,6 +66,15 @@ impl Search {
     pub fn spare(&mut self, keys: impl Iterator<Item = KeyId>) {
         self.spared.extend(keys);
         self.spared.sort_unstable();
+    }
+
+    fn follow(&mut self, stretch: &Stretch) {
+        let db = stretch.points.start.db();
+        if std::mem::replace(&mut self.db, db) != db {
+            self.item_looks = 0;
+        }
+        let is_new_pass = std::mem::replace(&mut self.pass, stretch.pass) != stretch.pass;
+        self.young_passes = if self.young_looks == 0 { 0 } else { self.young_passes + usize::from(is_new_pass) };
     }
 
     pub fn start_again(&mut self) -> Stuck {
@@ -98,7 +114,7 @@ impl Worker<'_> {
             }
             return false;
         }
-        if young_looks > STEP_SHARDS && young_looks > self.lap_looks().min(MOST_YOUNG_LOOKS) {
+        if young_looks > STEP_SHARDS && self.are_all_young() {
             self.room.search.young_looks = 0;
             if let Some((epoch, epochs)) = self.room.search.oldest.take() {
                 self.local.evictor.end_epochs(epoch, epochs);
@@ -108,6 +124,12 @@ impl Worker<'_> {
         let surcharge = if is_long { (item_looks / LOOKS_PER_SURCHARGE).max(looks / self.lap_looks()) } else { 0 };
         self.move_hand(surcharge.try_into().unwrap_or(u8::MAX));
         true
+    }
+
+    fn are_all_young(&self) -> bool {
+        let Search { young_looks, young_passes, .. } = self.room.search;
+        let is_fair_sample = || young_passes >= 2 || self.store.index.databases_in_use().is_power_of_two();
+        young_looks > self.lap_looks() || young_looks > MOST_YOUNG_LOOKS && is_fair_sample()
     }
 
     fn lap_looks(&self) -> usize {
@@ -154,6 +176,7 @@ impl Worker<'_> {
         let (index, search, victims) = (&self.store.index, &mut self.room.search, &mut self.room.victims);
         let (stretch, when_full) =
             (self.local.evictor.stretch(index.databases_in_use()), self.local.allocator.when_full());
+        search.follow(&stretch);
         let mut next = stretch.points.start;
         for _ in 0..STEP_SHARDS {
             if next >= stretch.points.end || !victims.buckets.is_empty() {
@@ -207,7 +230,8 @@ impl Worker<'_> {
                 search.has_met_lock |= visited.is_none();
             }
             (search.looks, search.item_looks) = (search.looks + looks, search.item_looks + looks - 1);
-            search.young_looks = if has_paid { 0 } else { search.young_looks + looks };
+            (search.young_looks, search.young_passes) =
+                if has_paid { (0, 0) } else { (search.young_looks + looks, search.young_passes) };
             next = range.end;
         }
         victims.buckets.iter().take(32).for_each(|bucket| bucket.span().prefetch_to_reuse());
