@@ -21,7 +21,7 @@ const REST_MS: u64 = 500;
 const MOST_DOUBLINGS: u32 = 6;
 
 /// What follows from the memory limit.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Plan {
     pub dictionary_bytes: usize,
     pub compressors: usize,
@@ -54,6 +54,7 @@ struct Current {
     /// How many there are in all, and the memory of the largest.
     count: usize,
     compressor_bytes: usize,
+    dictionary_bytes: usize,
     expected_ratio: f64,
     /// Since drift was last looked for.
     recent: Yield,
@@ -63,12 +64,21 @@ struct Current {
     has_had_items: bool,
 }
 
+impl Current {
+    /// After the memory limit was lowered. Its successor need be no better.
+    fn is_too_large(&self, plan: Plan) -> bool {
+        self.dictionary_bytes > 2 * plan.dictionary_bytes || self.count > 2 * plan.compressors
+    }
+}
+
 #[derive(Default)]
 pub struct Dictionaries {
     /// Oldest first.
     all: Vec<Dictionary>,
     current: Option<Current>,
     training: Training,
+    /// That of the last training.
+    last_plan: Option<Plan>,
     rests_until_ms: u64,
     failures: u32,
     adopted: u64,
@@ -160,6 +170,7 @@ impl Dictionaries {
             Training::None if self.wants_another(plan) && (plan.is_eager || now_ms >= self.rests_until_ms) => {
                 let samples = Samples::new(plan.dictionary_bytes, plan.is_eager);
                 self.training = Training::Gathering { samples, until_ms: now_ms + GATHERING_MS };
+                self.last_plan = Some(plan);
             }
             Training::Gathering { samples, until_ms } if samples.are_complete() || now_ms >= until_ms => {
                 if samples.are_usable() {
@@ -176,8 +187,11 @@ impl Dictionaries {
     }
 
     fn wants_another(&self, plan: Plan) -> bool {
-        let is_stale =
-            |current: &Current| current.has_drifted || current.tried_bytes >> self.failures >= plan.renewal_bytes;
+        let is_stale = |current: &Current| {
+            current.has_drifted
+                || current.is_too_large(plan) && self.last_plan != Some(plan)
+                || current.tried_bytes >> self.failures >= plan.renewal_bytes
+        };
         self.all.len() < DICTIONARIES && self.current.as_ref().is_none_or(is_stale)
     }
 
@@ -207,18 +221,20 @@ impl Dictionaries {
         }
         let is_better = |&Trained { before, after, .. }: &Trained| {
             let improves = after.ratio() >= before.ratio() * LEAST_IMPROVEMENT;
-            pays(after.plain_bytes, after.compressed_bytes) && (improves || plan.is_eager || self.current.is_none())
+            let has_no_rival = plan.is_eager || self.current.as_ref().is_none_or(|current| current.is_too_large(plan));
+            pays(after.plain_bytes, after.compressed_bytes) && (improves || has_no_rival)
         };
         let trained = trained.filter(is_better);
         self.failures = if trained.is_some() { 0 } else { (self.failures + 1).min(MOST_DOUBLINGS) };
         self.rests_until_ms = now_ms + (REST_MS << self.failures);
-        let Some(Trained { dictionary, compressors, after, .. }) = trained else { return false };
+        let Some(Trained { dictionary, bytes, compressors, after, .. }) = trained else { return false };
         log::debug!("a new dictionary makes values {:.1} times smaller", after.ratio());
         self.current = Some(Current {
             id: dictionary.id(),
             count: compressors.len(),
             compressor_bytes: compressors[0].memory_bytes(),
             compressors,
+            dictionary_bytes: bytes,
             expected_ratio: after.ratio(),
             recent: Yield::default(),
             has_drifted: false,

@@ -62,6 +62,8 @@ pub struct Samples {
 
 pub struct Trained {
     pub dictionary: Dictionary,
+    /// Its length.
+    pub bytes: usize,
     pub compressors: Vec<Compressor>,
     /// What the present dictionary and this one make of the same values.
     pub before: Yield,
@@ -136,6 +138,6 @@ impl Samples {
         let [quick, after] =
             [Effort::Quick, Effort::Thorough].map(|effort| held_back.yield_of(&mut compressors[0], effort));
         compressors.iter_mut().for_each(|compressor| compressor.thorough_share = quick.ratio() / after.ratio());
-        Some(Trained { dictionary, compressors, before, after })
+        Some(Trained { dictionary, bytes: bytes.len(), compressors, before, after })
     }
 }

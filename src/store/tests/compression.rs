@@ -163,6 +163,20 @@ fn dictionaries_follow_the_values_through_more_changes_than_there_are_places() {
 }
 
 #[test]
+fn a_lower_limit_brings_a_smaller_dictionary() {
+    let store = Store::new(&Options { memory_limit: 8 * LIMIT, seed: 7, ..Options::default() });
+    let mut harness = Harness::new(&store);
+    harness.fill(1..100, |_| vec![0; 600_000]);
+    harness.fill(100..6000, |key| record(1, key, 2000));
+    let large = harness.usage().compression;
+    assert!(large.items > 0 && large.overhead_bytes > LIMIT / 8, "{large:?}");
+    assert!(store.set_memory_limit(LIMIT));
+    harness.fill(6000..16_000, |key| record(1, key, 2000));
+    let small = harness.usage().compression;
+    assert!(small.items > 0 && small.overhead_bytes < LIMIT / 8, "{large:?}, {small:?}");
+}
+
+#[test]
 fn a_capture_reads_plain_values_even_after_a_flush() {
     let store = store(Compress::Eagerly, WhenFull::Evict);
     let mut harness = Harness::new(&store);
@@ -205,6 +219,9 @@ fn no_edit_or_undoing_can_tell_a_compressed_string_from_a_plain_one() {
             let mut after = worker.item(key).map(|item| {
                 let (value, part) = (item.value(), item.value().len() / 3..item.value().len() / 2);
                 assert_eq!(value.chunks(part.clone()).collect::<Vec<_>>().concat(), value.to_cow()[part]);
+                value.read_in_parts(|parts| {
+                    assert!(parts.equals(&value.to_cow()) && (parts.as_slice().is_some() || !item.is_compressed()));
+                });
                 assert_eq!((item.stored_bytes(), &*item.key()), (value.len(), key.bytes));
                 met[usize::from(item.is_compressed()) * (1 + usize::from(item.extent().is_some()))] += 1;
                 Expected {
