@@ -13,8 +13,7 @@ const ROUND_MS: u64 = 1000;
 const AVERAGED_ROUNDS: f64 = 16.0;
 /// The walk rests once the store has not changed for this many rounds, so that an idle server is idle.
 const SETTLING_ROUNDS: u64 = 48;
-const LARGE_ITEM_BYTES: usize = 8 << 10;
-/// Large items are averaged over as many rounds as it takes to see this many.
+/// Large items, which are those with blocks, are averaged over as many rounds as it takes to see this many.
 const AVERAGED_LARGE_ITEMS: f64 = 1024.0;
 /// The large items that were seen may stand for this many times their estimate. Beyond that, others were missed.
 const MOST_LARGE_FACTOR: f64 = 3.0;
@@ -47,7 +46,7 @@ pub struct Census {
     /// How many rounds are in the average.
     age: f64,
     /// A step's keys are taken apart after their locks are let go.
-    step: Vec<(KeyStart, usize)>,
+    step: Vec<(KeyStart, usize, usize)>,
 }
 
 impl Census {
@@ -80,11 +79,11 @@ impl Census {
 
     fn walk(&mut self, worker: &mut Worker, db: u8, keys: usize) {
         let (round, survey) = (&mut self.round, &mut self.surveys[usize::from(db)]);
-        worker.survey_step(db, survey, |key, bytes| self.step.push((key, bytes)));
-        for (key, bytes) in self.step.drain(..) {
-            let size = if bytes < LARGE_ITEM_BYTES { SmallBytes } else { LargeBytes };
-            round.large_seen += f64::from(size == LargeBytes);
-            round.sample.add(&key, &Figures::default().with(Items, 1.0).with(size, bytes as f64));
+        worker.survey_step(db, survey, |key, slot_bytes, block_bytes| self.step.push((key, slot_bytes, block_bytes)));
+        for (key, slot_bytes, block_bytes) in self.step.drain(..) {
+            round.large_seen += f64::from(block_bytes > 0);
+            let figures = Figures::default().with(Items, 1.0).with(SmallBytes, slot_bytes as f64);
+            round.sample.add(&key, &figures.with(LargeBytes, block_bytes as f64));
         }
         let seen = round.sample.total()[Items];
         let has_enough = round.keys > ROUND_KEYS && seen >= (ROUND_KEYS * keys).div_ceil(round.keys) as f64;
@@ -121,16 +120,16 @@ fn usage(worker: &Worker) -> Usage {
     worker.store().usage(worker.now())
 }
 
-/// The number of items sets the small ones' memory, and the large ones have the rest.
+/// The store knows what all the items' own slots take, and their blocks have the rest.
 fn fitted(mut tree: Tree, usage: &Usage) -> Tree {
     let (total, bytes) = (tree.total(), usage.item_bytes as f64);
     if total[Items] == 0.0 || usage.items() == 0 {
         return Tree::default();
     }
     let growth = usage.items() as f64 / total[Items];
-    let small = total[SmallBytes] * growth;
+    let small = usage.classes.iter().map(|class| class.items() * class.slot_bytes).sum::<usize>() as f64;
     let large_factor = ((bytes - small).max(0.0) / total[LargeBytes].max(1.0)).min(MOST_LARGE_FACTOR * growth);
-    tree.scale(&Figures::all(growth).with(LargeBytes, large_factor));
+    tree.scale(&Figures::all(growth).with(SmallBytes, small / total[SmallBytes]).with(LargeBytes, large_factor));
     let found = tree.total().bytes();
     if bytes - found > NOISE_SHARE * bytes {
         tree.add_to_rest(&Figures::default().with(LargeBytes, bytes - found));

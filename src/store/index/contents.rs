@@ -102,7 +102,7 @@ pub(super) fn buckets_for(len: usize) -> usize {
 /// Whether the table should shrink. A small one's count wavers more, so it is given more leeway.
 #[inline(always)]
 pub(super) fn is_sparse(table: &Table) -> bool {
-    (table.len() + 2) * 10 < table.buckets() * 3 && table.buckets() > MIN_BUCKETS
+    (table.len() + 2) * 3 < table.buckets() && table.buckets() > MIN_BUCKETS
 }
 
 /// A table beyond the size of a page, which only a shard that cannot split needs, is on the process's heap.

@@ -211,7 +211,7 @@ fn only_keys_with_a_deadline_are_evicted_if_that_is_the_policy() {
         lasting += 1;
     }
     assert_eq!((count_present(clients.any(), 0..lasting), store.census(0).expiring()), (lasting, 0));
-    // A table that shrinks as the last victims go may take a page for its new size, as it may after a delete.
+    // A long value's slot and its last block can each take a page beyond the write's claim, as they can under `-M`.
     let used_bytes = usage(clients.any()).used_bytes;
     assert!(lasting > LIMIT / 1300 && used_bytes <= LIMIT + 2 * SEGMENT_BYTES, "{lasting}, {used_bytes}");
     clients.any().check();

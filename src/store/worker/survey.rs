@@ -35,12 +35,12 @@ impl Survey {
 }
 
 impl Worker<'_> {
-    /// Shows the next few keys, each with its item's memory. A shard that is in use is passed over.
-    pub fn survey_step(&mut self, db: u8, survey: &mut Survey, mut visit: impl FnMut(KeyStart, usize)) {
+    /// Shows the next few keys, each with the memory of its item's own slot, and that of its blocks. A shard that is in use is passed over.
+    pub fn survey_step(&mut self, db: u8, survey: &mut Survey, mut visit: impl FnMut(KeyStart, usize, usize)) {
         let hasher = &self.store.shared.hasher;
         self.survey_items(db, survey, |item| {
             let key = Key { bytes: &item.key(), id: item.header().id(item.slot(), hasher) };
-            visit(KeyStart::of(key), item.memory_bytes());
+            visit(KeyStart::of(key), item.slot().len(), item.memory_bytes() - item.slot().len());
         });
     }
 
