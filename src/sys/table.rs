@@ -319,6 +319,12 @@ impl TableHint {
         self.0.load(Relaxed) == 0
     }
 
+    /// Some address within the table's memory, or zero.
+    #[inline]
+    pub fn address(&self) -> usize {
+        self.0.load(Relaxed) % (1 << ADDRESS_BITS)
+    }
+
     #[inline]
     pub fn buckets(&self) -> usize {
         1 << (self.0.load(Relaxed) >> ADDRESS_BITS)

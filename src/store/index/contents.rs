@@ -102,12 +102,11 @@ pub(super) fn buckets_for(len: usize) -> usize {
 /// Whether the table should shrink. A small one's count wavers more, so it is given more leeway.
 #[inline(always)]
 pub(super) fn is_sparse(table: &Table) -> bool {
-    (table.len() + 2) * 3 < table.buckets() && table.buckets() > MIN_BUCKETS
+    (table.len() + 2) * 10 < table.buckets() * 3 && table.buckets() > MIN_BUCKETS
 }
 
 /// A table beyond the size of a page, which only a shard that cannot split needs, is on the process's heap.
-pub(super) fn new_table(len: usize, allocator: &mut Allocator) -> Table {
-    let buckets = buckets_for(len);
+pub(super) fn new_table(buckets: usize, allocator: &mut Allocator) -> Table {
     let memory = allocator.allocate_pinned(Table::bytes_for(buckets), Purpose::Index);
     if memory.is_none() {
         allocator.charge(Table::bytes_for(buckets) as isize, Purpose::Index);

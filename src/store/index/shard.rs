@@ -111,6 +111,12 @@ impl<'s> Shard<'s> {
         self.hints.table.is_unallocated()
     }
 
+    /// Some address within its table, which may have moved since.
+    #[inline]
+    pub fn table_address(self) -> usize {
+        self.hints.table.address()
+    }
+
     /// Its table may have changed since.
     #[inline]
     pub fn buckets(self) -> usize {
@@ -317,6 +323,12 @@ impl<'s> Locked<'s> {
         self.state.table.len() > CROWDED_KEYS || self.state.table.buckets() > CROWDED_BUCKETS
     }
 
+    /// Moves the table to other memory, and no more of it.
+    pub fn move_table(&mut self, hasher: &Hasher, allocator: &mut Allocator) {
+        let buckets = buckets_for(self.len()).min(self.state.table.buckets());
+        rebuild_with(buckets, &mut self.state.table, self.shard, hasher, allocator);
+    }
+
     pub fn extents(&self) -> &Extents {
         &self.state.annex.extents
     }
@@ -394,7 +406,7 @@ impl<'s> Locked<'s> {
         }
         upper.set_earliest(self.earliest());
         for (shard, slots) in [self, upper].into_iter().zip(halves) {
-            shard.state.table = new_table(slots.len(), allocator);
+            shard.state.table = new_table(buckets_for(slots.len()), allocator);
             slots.into_iter().for_each(|(key, slot)| _ = shard.state.table.insert(key.bits(), slot));
             shard.shard.hints.table.publish(&shard.state.table);
         }
@@ -423,7 +435,11 @@ fn move_extents(slot: &mut [u8], from: &mut Extents, to: &mut Extents, allocator
 /// Moves the entries to a table of the right size, which also clears the tombstones.
 #[cold]
 fn rebuild(table: &mut Table, shard: Shard, hasher: &Hasher, allocator: &mut Allocator) {
-    let mut old = std::mem::replace(table, new_table(table.len(), allocator));
+    rebuild_with(buckets_for(table.len()), table, shard, hasher, allocator);
+}
+
+fn rebuild_with(buckets: usize, table: &mut Table, shard: Shard, hasher: &Hasher, allocator: &mut Allocator) {
+    let mut old = std::mem::replace(table, new_table(buckets, allocator));
     drain_with_ids(&mut old, hasher, |key, slot| _ = table.insert(key.bits(), slot));
     shard.hints.table.publish(table);
     free_table(old, allocator);

@@ -1,7 +1,7 @@
 //! The sizes of slots.
 //!
-//! Items and blocks use the first [`CLASSES`], and may be moved to free a page. The index is
-//! never moved, so it has classes of its own, one for each size of table.
+//! Items and blocks use the first [`CLASSES`], and may be moved to free a page. A table of the index
+//! moves only by being rebuilt, so the index has classes of its own, one for each size of table.
 
 use crate::sys::arena::PAGE_BYTES;
 use crate::sys::table::{MIN_BUCKETS, Table};

@@ -186,16 +186,23 @@ impl Heap {
         if loose == 0 {
             return None;
         }
-        (first..CLASSES).chain(0..first).filter(|number| loose >> number & 1 != 0).find_map(|number| {
-            self.with_class(number, |class| {
-                // The last page is being filled, and may be one that could not be emptied a moment ago.
-                let (_, others) =
-                    class.partial.split_last().filter(|_| class.free >= per_page(number) * spare_pages)?;
-                let sample = others.iter().step_by(others.len().div_ceil(16).max(1));
-                let tag = *sample.min_by_key(|&&tag| class.pages[tag as usize].page.used_slots())? as usize;
-                class.unlist(tag, WITHDRAWN);
-                Some(Withdrawn { class: number, tag })
-            })
+        let mut classes = (first..CLASSES).chain(0..first).filter(|number| loose >> number & 1 != 0);
+        classes.find_map(|number| self.withdraw_from(number, spare_pages))
+    }
+
+    /// As [`Self::withdraw_sparse`], for a page of the index.
+    pub fn withdraw_sparse_tables(&self, spare_pages: usize) -> Option<Withdrawn> {
+        (CLASSES..ALL_CLASSES).find_map(|number| self.withdraw_from(number, spare_pages))
+    }
+
+    fn withdraw_from(&self, number: usize, spare_pages: usize) -> Option<Withdrawn> {
+        self.with_class(number, |class| {
+            // The last page is being filled, and may be one that could not be emptied a moment ago.
+            let (_, others) = class.partial.split_last().filter(|_| class.free >= per_page(number) * spare_pages)?;
+            let sample = others.iter().step_by(others.len().div_ceil(16).max(1));
+            let tag = *sample.min_by_key(|&&tag| class.pages[tag as usize].page.used_slots())? as usize;
+            class.unlist(tag, WITHDRAWN);
+            Some(Withdrawn { class: number, tag })
         })
     }
 

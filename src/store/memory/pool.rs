@@ -131,6 +131,11 @@ impl Pool {
         self.available.load(Relaxed) < -self.shrink_debt.load(Relaxed)
     }
 
+    /// Whether it is on its way down to a lower limit.
+    pub fn is_shrinking(&self) -> bool {
+        self.shrink_debt.load(Relaxed) > 0
+    }
+
     /// Claims all of `pages` from the surplus, or none.
     pub fn claim(&self, pages: usize) -> bool {
         self.claim_leaving(pages, self.margin.load(Relaxed))
@@ -267,7 +272,8 @@ impl Pool {
         let pages = needed.saturating_sub(step).min(inner.granted).max(self.limit_pages());
         self.available.fetch_add(pages as isize - inner.granted as isize, Relaxed);
         inner.granted = pages;
-        self.shrink_debt.store(if pages > self.limit_pages() { SHRINK_STEP_PAGES as isize } else { 0 }, Relaxed);
+        let is_shrinking = step > 0 || pages > self.limit_pages();
+        self.shrink_debt.store(if is_shrinking { SHRINK_STEP_PAGES as isize } else { 0 }, Relaxed);
     }
 
     /// Takes one bounded step towards a lowered limit, and gives back free pages that are beyond the limit or have
@@ -277,6 +283,8 @@ impl Pool {
         let lowers = inner.granted > self.limit_pages() && self.surplus() >= 0;
         if lowers {
             self.lower_grant(&mut inner, SHRINK_STEP_PAGES);
+        } else if self.is_shrinking() && self.surplus() >= 0 {
+            self.shrink_debt.store(0, Relaxed);
         }
         if now_ms >= inner.idle_since_ms + IDLE_MS {
             inner.idle = inner.fewest_free.saturating_sub(KEPT_FREE_PAGES);

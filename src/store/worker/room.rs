@@ -5,6 +5,7 @@
 use super::Worker;
 use super::evict::{Search, Stuck, Victims};
 use super::expire::Swept;
+use super::upkeep::SPARE_PAGES;
 use crate::store::key::KeyId;
 use crate::store::memory::{PAGE_COST, Spending, WhenFull};
 
@@ -187,7 +188,10 @@ impl Worker<'_> {
     pub(super) fn pay_debt_step(&mut self) -> bool {
         let is_short = self.store.pool().surplus() < 0;
         let evicts = is_short && self.has_evictable_items();
-        is_short && self.reclaim_step() || evicts && self.evict_step(false)
+        let is_shrinking = is_short && self.store.pool().is_shrinking();
+        is_shrinking && self.compact_tables_step(SPARE_PAGES)
+            || is_short && self.reclaim_step()
+            || evicts && self.evict_step(false)
     }
 
     /// For a command that took `taken` pages and was refused `refused` more. Its `operands` are not evicted.
