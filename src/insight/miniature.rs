@@ -5,7 +5,7 @@
 
 use hashbrown::HashTable;
 
-use crate::store::eviction_rules::{Findings, Landlord, Record, Verdict, written_bytes};
+use crate::store::eviction_rules::{Findings, Landlord, OVERHEAD_BYTES, Record, Verdict, written_bytes};
 
 /// The modelled limits, in halves of the real one.
 pub const HALVES: [u64; 4] = [1, 2, 4, 8];
@@ -17,8 +17,6 @@ pub const MAX_ENTRIES: usize = 6000;
 
 /// How many items a model's hand passes between reviews of the rent.
 const STRETCH_ITEMS: usize = 16;
-/// What an item takes beyond its key and value.
-const OVERHEAD_BYTES: u32 = 20;
 
 /// What a model needs to know of an item.
 #[derive(Clone, Copy, Debug)]
@@ -67,7 +65,7 @@ impl Model {
     fn write(&mut self, old: Option<u16>, hash: u64, bytes: u32) -> Option<u16> {
         let old_record = old.map(|place| self.remove(place).record);
         if old_record.is_none_or(|record| record.tenure != self.landlord.epoch().tenure()) {
-            self.landlord.count_written(written_bytes(bytes.saturating_sub(OVERHEAD_BYTES) as usize) as i64);
+            self.landlord.count_written(written_bytes((bytes as usize).saturating_sub(OVERHEAD_BYTES)) as i64);
         }
         let epoch = self.landlord.epoch();
         let record = old_record.map_or(Record::new(Some(epoch)), |record| record.renewed(epoch).used());

@@ -108,6 +108,10 @@ impl Dictionaries {
         (self.all.len() == DICTIONARIES).then(|| self.all[0].id())
     }
 
+    pub fn has_samples(&self) -> bool {
+        matches!(&self.training, Training::Gathering { samples, .. } if samples.memory_bytes() > 0)
+    }
+
     pub fn is_gathering(&self) -> bool {
         matches!(&self.training, Training::Gathering { samples, .. } if !samples.are_complete())
     }
@@ -164,15 +168,16 @@ impl Dictionaries {
         }
     }
 
-    /// Takes training to its next stage, if that is due. Returns whether there is a new current dictionary.
-    pub fn advance(&mut self, plan: Plan, now_ms: u64) -> bool {
+    /// Takes training to its next stage, if that is due. Samples wait until the store `has_room` for what will be made
+    /// of them. Returns whether there is a new current dictionary.
+    pub fn advance(&mut self, plan: Plan, has_room: bool, now_ms: u64) -> bool {
         match std::mem::take(&mut self.training) {
             Training::None if self.wants_another(plan) && (plan.is_eager || now_ms >= self.rests_until_ms) => {
                 let samples = Samples::new(plan.dictionary_bytes, plan.is_eager);
                 self.training = Training::Gathering { samples, until_ms: now_ms + GATHERING_MS };
                 self.last_plan = Some(plan);
             }
-            Training::Gathering { samples, until_ms } if samples.are_complete() || now_ms >= until_ms => {
+            Training::Gathering { samples, until_ms } if has_room && (samples.are_complete() || now_ms >= until_ms) => {
                 if samples.are_usable() {
                     return self.train(samples, plan, now_ms);
                 }

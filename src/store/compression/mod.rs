@@ -111,9 +111,11 @@ impl Compression {
         }
     }
 
-    /// All that compression takes beside the items.
+    /// All that compression takes beside the items, and while a dictionary is on its way, what that will add.
     pub fn memory_bytes(&self, dictionaries: &Dictionaries) -> usize {
-        let expanders = if dictionaries.count() > 0 { self.loops * EXPANDER_BYTES } else { 0 };
-        dictionaries.memory_bytes() + expanders + self.heat.get().map_or(0, Heat::memory_bytes)
+        let is_coming = dictionaries.has_samples() || dictionaries.is_training();
+        let expanders = if is_coming || dictionaries.count() > 0 { self.loops * EXPANDER_BYTES } else { 0 };
+        let coming = if is_coming { LEAST_BYTES } else { 0 };
+        dictionaries.memory_bytes() + coming + expanders + self.heat.get().map_or(0, Heat::memory_bytes)
     }
 }

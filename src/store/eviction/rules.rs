@@ -8,7 +8,8 @@ const EPOCHS: u8 = 12;
 const EPOCHS_IN_CAPACITY: f64 = 17.5;
 /// A write counts as its key and value. For a small item the overhead is too large a part to leave out.
 const SMALL_WRITE_BYTES: usize = 100;
-const OVERHEAD_BYTES: usize = 20;
+/// About what an item takes beyond its key and value.
+pub const OVERHEAD_BYTES: usize = 20;
 
 /// The rent is steered so that the hand passes so many bytes for each that it frees. More looks choose better, and
 /// one is allowed for every so many bytes of the mean item.

@@ -12,7 +12,7 @@ use crate::store::edit::Entry;
 use crate::store::index::Partition;
 use crate::store::item::{self, DICTIONARIES, DictionaryId, Item, Kind, Label, MAX_COMPRESSED_VALUE_BYTES};
 use crate::store::key::{KeyId, Point};
-use crate::store::memory::Purpose;
+use crate::store::memory::{PAGE_COST, Purpose};
 use crate::store::usage::Event;
 use crate::sys::sync;
 
@@ -27,6 +27,8 @@ const PROBE_LOOKS: isize = 8;
 const PROBE_BYTES: usize = 64;
 /// A step ends once it has been through this much, which takes about 30 µs.
 const STEP_BYTES: usize = 2048;
+/// The room for a new dictionary is taken in steps of this part of the limit.
+const STEPS_IN_LIMIT: usize = 128;
 const STEP_EXPANSIONS: usize = 16;
 /// Heat cools only as reads go by, so a key that has been idle for this long is cold whatever its heat.
 const HOT_IDLE_SECS: u64 = 10;
@@ -136,9 +138,10 @@ impl Worker<'_> {
     fn advance_training(&mut self, state: &mut compression::State) {
         let (compression, pool) = (&*self.store.shared.compression, self.store.pool());
         let is_needed = self.compression_need() > Need::None;
+        let has_room = state.charged_bytes >= compression.memory_bytes(&state.dictionaries) && !pool.is_in_debt();
         if !is_needed {
             state.dictionaries.stop_training();
-        } else if state.dictionaries.advance(compression.plan(pool), self.clock.now().ms) {
+        } else if state.dictionaries.advance(compression.plan(pool), has_room, self.clock.now().ms) {
             compression.heat.get_or_init(|| Heat::new(pool.limit_bytes()));
             state.renewal_looks = self.looks_in_a_lap();
             state.credit = state.renewal_looks as isize;
@@ -152,7 +155,14 @@ impl Worker<'_> {
         }
         state.is_needed = is_needed;
         self.local.reads.is_on = state.dictionaries.count() > 0;
-        let bytes = compression.memory_bytes(&state.dictionaries);
+        let mut bytes = compression.memory_bytes(&state.dictionaries);
+        if state.dictionaries.has_samples()
+            && (bytes - bytes.min(state.charged_bytes)) as isize > pool.surplus() * PAGE_COST as isize
+        {
+            // A full cache makes the room in steps, and so stays within its limit.
+            let step_bytes = if pool.is_in_debt() { 0 } else { pool.limit_bytes() / STEPS_IN_LIMIT };
+            bytes = bytes.min(state.charged_bytes + step_bytes);
+        }
         let growth = bytes as isize - std::mem::replace(&mut state.charged_bytes, bytes) as isize;
         self.local.allocator.charge(growth, Purpose::Compression);
     }
