@@ -380,6 +380,30 @@ fn a_smaller_replica_lacks_items_but_has_no_wrong_one() {
 }
 
 #[test]
+fn a_replica_with_its_primarys_limit_loses_nothing_when_the_sizes_of_values_change() {
+    let [primary, replica] = [(); 2].map(|()| TestServer::uncompressed(32));
+    follow(&replica, &primary);
+    let mut writer = primary.connect();
+    // The primary evicts the small values one here and one there, which leaves holes in all of the replica's pages.
+    for (name, count, len) in [("small", 100_000, 300), ("large", 5000, 6000)] {
+        let value = "v".repeat(len);
+        for keys in (0..count).collect::<Vec<_>>().chunks(500_000 / len) {
+            let pairs = keys.iter().flat_map(|key| [format!("{name}{key}"), value.clone()]);
+            writer.call(&["MSET".to_owned()].into_iter().chain(pairs).collect::<Vec<_>>());
+            confirm(&mut writer);
+        }
+    }
+    let mut reader = replica.connect();
+    assert!(writer.info("evicted_keys") > 10_000);
+    assert_eq!((reader.info("replica_lost_keys"), writer.info("sync_full")), (0, 1));
+
+    // With the link down, the loops must bring it down to a lower limit.
+    drop(primary);
+    assert_eq!(reader.run("CONFIG SET maxmemory 16mb"), Resp::ok());
+    eventually(|| reader.info("used_memory") < 21 << 20);
+}
+
+#[test]
 fn loaded_scripts_reach_a_replica() {
     let (primary, replica) = (TestServer::start(), TestServer::start());
     let (mut writer, mut reader) = (primary.connect(), replica.connect());

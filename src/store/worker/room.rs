@@ -6,6 +6,7 @@ use super::Worker;
 use super::evict::{Search, Stuck, Victims};
 use super::expire::Swept;
 use super::upkeep::SPARE_PAGES;
+use crate::store::edit::Role;
 use crate::store::key::KeyId;
 use crate::store::memory::{PAGE_COST, Spending, WhenFull};
 
@@ -20,6 +21,8 @@ const LONGEST_WAIT_TICKS: u32 = 100;
 
 /// After a page could not be emptied, eviction takes this many steps before another is tried.
 const STEPS_WITHOUT_COMPACTION: u32 = 64;
+/// A replica tries this many pages first. Its primary's evictions leave it holes, and its own would make it differ.
+const REPLICA_COMPACTION_TRIES: usize = 32;
 /// A command's new keys in crowded shards earn one split, and another for every so many.
 const KEYS_PER_SPLIT: u32 = 256;
 
@@ -108,11 +111,24 @@ impl Worker<'_> {
             self.room.steps_until_compaction -= 1;
             return false;
         }
-        let has_freed = self.compact_step(1);
-        if has_freed == Some(false) && self.store.when_full().evicts() {
+        let tries = if self.local.serves_primary { REPLICA_COMPACTION_TRIES } else { 1 };
+        for _ in 0..tries {
+            match self.compact_step(1) {
+                Some(true) => return true,
+                Some(false) => {}
+                None => return false,
+            }
+        }
+        if self.store.when_full().evicts() {
             self.room.steps_until_compaction = STEPS_WITHOUT_COMPACTION;
         }
-        has_freed == Some(true)
+        false
+    }
+
+    /// A replica's loops cannot move the items that its link has locked, so only the link can tell that nothing but
+    /// eviction is left. It may be down, though, when the limit is lowered.
+    fn leaves_eviction_to_link(&self) -> bool {
+        self.local.role == Role::Replica && !self.local.serves_primary && !self.store.pool().is_shrinking()
     }
 
     fn expire_some(&mut self) -> bool {
@@ -144,7 +160,7 @@ impl Worker<'_> {
             if pool.surplus() < pool.limit_pages() as isize * 9 / 16 {
                 worker.local.shared.policy.set_running(true);
             }
-            if !when_full.evicts() || worker.room.never_evicts {
+            if !when_full.evicts() || worker.room.never_evicts || worker.leaves_eviction_to_link() {
                 return;
             }
             for step in 0.. {
@@ -187,7 +203,7 @@ impl Worker<'_> {
     /// One step towards the margin, for upkeep. Returns whether there was anything to do.
     pub(super) fn pay_debt_step(&mut self) -> bool {
         let is_short = self.store.pool().surplus() < 0;
-        let evicts = is_short && self.has_evictable_items();
+        let evicts = is_short && !self.leaves_eviction_to_link() && self.has_evictable_items();
         let is_shrinking = is_short && self.store.pool().is_shrinking();
         is_shrinking && self.compact_tables_step(SPARE_PAGES)
             || is_short && self.reclaim_step()
