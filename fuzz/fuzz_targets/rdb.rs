@@ -31,7 +31,10 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     assert_eq!(cx.usage().tally.evicted, 0);
 });
 
-fn contents(value: &Value) -> (Kind, Vec<(&[u8], Option<f64>)>) {
+/// Its bytes, and its score if it has one.
+type Element<'a> = (&'a [u8], Option<f64>);
+
+fn contents(value: &Value) -> (Kind, Vec<Element<'_>>) {
     let scores = value.scores().iter().copied().map(Some).chain(std::iter::repeat(None));
     let mut elements: Vec<_> = value.elements().zip(scores).collect();
     match value.kind() {
