@@ -49,7 +49,7 @@ fn hottest(server: &TestServer, by: &str) -> Vec<String> {
 fn the_ten_hot_keys_include_the_true_top_five() {
     let server = TestServer::start();
     let (mut clients, mut random) = ([server.connect(), server.connect()], fastrand::Rng::with_seed(1));
-    for round in 0..4000 {
+    for round in 0..16_000 {
         let keys = (0..100).map(|_| zipf(&mut random, 1e6));
         let requests: String = keys.map(|key| format!("mg {key} v q\r\n")).collect();
         clients[round % 2].send(requests + "mn\r\n").expect("MN\r\n");

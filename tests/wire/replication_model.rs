@@ -317,6 +317,19 @@ fn run(seed: u64, coverage: &mut Coverage) {
             last.expect_equal_to(primary, &format!("seed {seed}, round {round}, at one remove"));
         }
     }
+    // Whether those breaks could be resumed from was a matter of timing. The second of these can.
+    let mut client = nodes[0].server.connect();
+    nodes.iter().for_each(|node| node.wire.bytes_left.store(usize::MAX, Relaxed));
+    let [_, resumed] = ["first ", "second "].map(|prefix| {
+        let resumptions = client.info("sync_partial_ok");
+        let syncs = resumptions + client.info("sync_full");
+        assert!(matches!(client.run("CLIENT KILL TYPE replica"), Resp::Int(_)));
+        client.fill(prefix, 100, 10);
+        eventually(|| client.info("sync_partial_ok") + client.info("sync_full") > syncs);
+        nodes[1].expect_equal_to(&nodes[0], &format!("seed {seed}, after a short break"));
+        client.info("sync_partial_ok") > resumptions
+    });
+    assert!(resumed, "seed {seed}");
     for node in &nodes {
         let info = node.server.connect().run("INFO");
         coverage.evicted += info.field::<usize>("evicted_keys");
