@@ -204,17 +204,25 @@ impl Buckets {
     /// It draws a bucket and a place in it until that holds a record, which takes two or three draws. So all records
     /// are equally likely, except those of a bucket that is four standard deviations fuller than is to be expected.
     pub fn pick(self, item: Item, len: usize, random: &mut Rng) -> Spot {
+        const DRAWS: usize = 4;
         let expected = len.div_ceil(self.heads.round_len());
         let places = expected + 4 * expected.isqrt() + 4;
         loop {
-            let bucket = random.usize(..self.heads.len);
-            let sizes = || self.chain_with(item, bucket, |_| {}).map(|id| (id, Home::Block(id).read(item).len()));
-            let mut index = random.usize(..places.max(sizes().map(|(_, size)| size).sum()));
-            for (block, size) in sizes() {
-                if index < size {
-                    return Spot { bucket, block, index };
+            // The draws are made together, so that their cache misses overlap.
+            let buckets: [usize; DRAWS] = std::array::from_fn(|_| random.usize(..self.heads.len));
+            let heads = buckets.map(|bucket| self.heads.get(item, bucket));
+            let blocks = heads.into_iter().filter(|&block| block != NO_BLOCK);
+            blocks.clone().for_each(|block| item.prefetch_handle(block));
+            blocks.for_each(|block| item.prefetch_block_ends(block));
+            for bucket in buckets {
+                let sizes = || self.chain_with(item, bucket, |_| {}).map(|id| (id, Home::Block(id).read(item).len()));
+                let mut index = random.usize(..places.max(sizes().map(|(_, size)| size).sum()));
+                for (block, size) in sizes() {
+                    if index < size {
+                        return Spot { bucket, block, index };
+                    }
+                    index -= size;
                 }
-                index -= size;
             }
         }
     }
