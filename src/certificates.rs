@@ -16,10 +16,6 @@ use rustls::{ClientConfig, RootCertStore, ServerConfig, ServerConnection};
 
 use crate::text_file::{check_rereadable, read_secret};
 
-/// The curve's object identifier, as a key or a certificate holds it.
-const P521: &[u8] = b"\x06\x05\x2b\x81\x04\x00\x23";
-const NO_P521: &str = "it uses the curve P-521, which is not supported; use P-256, P-384, Ed25519 or RSA";
-
 #[derive(Clone, Debug, PartialEq)]
 pub enum ClientCertificates {
     NotAsked,
@@ -90,7 +86,7 @@ fn server_config(settings: &TlsSettings) -> Result<Arc<ServerConfig>, String> {
     let versions = if settings.tls13_only { &[&TLS13][..] } else { &[&TLS13, &TLS12] };
     let config = ServerConfig::builder_with_provider(provider())
         .with_protocol_versions(versions)
-        .expect("ring has ciphers for both versions")
+        .expect("the provider has ciphers for both versions")
         .with_client_cert_verifier(verifier.map_err(|error| error.to_string())?)
         .with_cert_resolver(identity(&settings.chain, &settings.key)?);
     Ok(Arc::new(config))
@@ -100,7 +96,7 @@ fn server_config(settings: &TlsSettings) -> Result<Arc<ServerConfig>, String> {
 pub fn client_config(trusted: &Path, own: Option<(&Path, &Path)>) -> Result<Arc<ClientConfig>, String> {
     let builder = ClientConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()
-        .expect("ring has ciphers for both versions")
+        .expect("the provider has ciphers for both versions")
         .with_root_certificates(authorities(trusted)?);
     Ok(Arc::new(match own {
         None => builder.with_no_client_auth(),
@@ -115,10 +111,8 @@ pub fn identity(chain_path: &Path, key_path: &Path) -> Result<Arc<SingleCertAndK
         let (chain, key) = (chain_path.display(), key_path.display());
         format!("cannot use the certificate in {chain} with the key in {key}: {reason}")
     };
-    let is_p521 = memmem::find(key.secret_der(), P521).is_some();
-    let other = "the key must be RSA of 2048 to 4096 bits, P-256, P-384 or Ed25519";
     let key = provider().key_provider.load_private_key(key);
-    let key = key.map_err(|_| unusable(if is_p521 { NO_P521 } else { other }))?;
+    let key = key.map_err(|_| unusable("the key must be RSA of 2048 to 8192 bits, P-256, P-384, P-521 or Ed25519"))?;
     if key.public_key().is_some_and(|public| memmem::find(&chain[0], &public).is_none()) {
         return Err(unusable("the first certificate was made for another key"));
     }
@@ -139,17 +133,16 @@ pub fn explain(error: &dyn std::fmt::Display) -> String {
         ),
         (
             "UnsupportedSignatureAlgorithm",
-            "the peer's certificate or its authority uses an algorithm that is not supported, such as P-521 or SHA-1; \
-             use P-256, P-384, Ed25519 or RSA, with SHA-256 or SHA-384",
+            "the peer's certificate or its authority uses an algorithm that is not supported, such as SHA-1; \
+             use P-256, P-384, P-521, Ed25519 or RSA, with SHA-256, SHA-384 or SHA-512",
         ),
     ];
     let text = error.to_string();
     EXPLANATIONS.iter().find(|(code, _)| text.contains(code)).map_or(text, |(_, words)| (*words).to_owned())
 }
 
-#[allow(deprecated, reason = "ring lacks post-quantum key exchange, but is far lighter to build than aws-lc")]
 pub fn provider() -> Arc<CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
+    Arc::new(rustls::crypto::aws_lc_rs::default_provider())
 }
 
 pub fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
@@ -170,15 +163,7 @@ pub fn private_key(path: &Path) -> Result<PrivateKeyDer<'static>, String> {
 
 pub fn authorities(path: &Path) -> Result<Arc<RootCertStore>, String> {
     let mut roots = RootCertStore::empty();
-    let (unsupported, usable): (Vec<_>, Vec<_>) =
-        certificates(path)?.into_iter().partition(|certificate| memmem::find(certificate, P521).is_some());
-    if usable.is_empty() {
-        return Err(format!("cannot trust {}: {NO_P521}", path.display()));
-    }
-    if !unsupported.is_empty() {
-        log::warn!("leaving out {} of the authorities in {}: {NO_P521}", unsupported.len(), path.display());
-    }
-    for certificate in usable {
+    for certificate in certificates(path)? {
         roots.add(certificate).map_err(|error| format!("cannot trust {}: {error}", path.display()))?;
     }
     Ok(Arc::new(roots))

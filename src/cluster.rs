@@ -8,9 +8,9 @@ use std::str::FromStr;
 
 use crc::{CRC_16_XMODEM, Crc, Table};
 use memchr::memchr;
-use sha1_smol::Sha1;
 
 use crate::routing;
+use crate::sha1::Sha;
 
 pub const SLOTS: u16 = 16_384;
 /// Slots are dealt out in runs of this many, which keeps the map short enough for clients to fetch often.
@@ -41,7 +41,7 @@ pub struct Node {
 impl Node {
     /// Forty hexadecimal digits, the same at every start.
     pub fn id(&self) -> String {
-        Sha1::from(self.to_string()).digest().to_string()
+        Sha::of(self.to_string().as_bytes()).to_string()
     }
 }
 
@@ -124,7 +124,7 @@ impl Cluster {
 
     /// Equal on nodes that were given the same list, and different otherwise.
     pub fn fingerprint(&self) -> String {
-        Sha1::from(self.nodes.iter().map(Node::id).collect::<String>()).digest().to_string()
+        Sha::of(self.nodes.iter().map(Node::id).collect::<String>().as_bytes()).to_string()
     }
 }
 

@@ -33,12 +33,14 @@ pub mod routing;
 pub mod score;
 pub mod script;
 pub mod server;
+mod sha1;
 #[cfg(test)]
 mod simulator;
 pub mod snapshot;
 pub mod store;
 mod sys;
 mod text_file;
+#[cfg(feature = "top")]
 mod top;
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

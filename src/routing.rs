@@ -6,9 +6,8 @@
 use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 
-use sha1_smol::Sha1;
-
 use crate::marshal::Marshal;
+use crate::sha1::Sha;
 
 const DIGEST_BITS: u32 = 32;
 
@@ -72,7 +71,7 @@ impl RoutingTable {
         }
         drop(document);
 
-        RoutingTable { node_list: ids.join(" "), fingerprint: Sha1::from(&json).digest().to_string(), json, marshal }
+        RoutingTable { node_list: ids.join(" "), fingerprint: Sha::of(json.as_ref()).to_string(), json, marshal }
     }
 }
 
@@ -107,7 +106,7 @@ fn node_id(node: &str) -> Result<String, String> {
 /// server takes its share from the others and nothing else moves.
 pub fn owners(ids: &[String]) -> Vec<usize> {
     let owner = |virtual_node: u32| {
-        let score = |&index: &usize| Sha1::from(format!("{} {virtual_node}", ids[index])).digest();
+        let score = |&index: &usize| Sha::of(format!("{} {virtual_node}", ids[index]).as_bytes());
         (0..ids.len()).max_by_key(score).expect("there is a node")
     };
     (0..VIRTUAL_NODES).map(owner).collect()

@@ -34,6 +34,7 @@ pub struct CommandLine {
 #[derive(Subcommand)]
 pub enum Tool {
     /// Watch a running server
+    #[cfg(feature = "top")]
     Top(super::top::TopFlags),
     /// Tell whether ostia can replace a running Redis or memcached, and with which flags
     Check(super::check::CheckFlags),

@@ -9,6 +9,7 @@ mod listen;
 mod remote;
 mod replication;
 mod settings;
+#[cfg(feature = "top")]
 mod top;
 mod values;
 
@@ -33,6 +34,7 @@ pub fn main() -> ExitCode {
     });
     let outcome = match line.tool {
         None => predecessor.and_then(|predecessor| process::run(settings::from_flags(line.flags), predecessor)),
+        #[cfg(feature = "top")]
         Some(Tool::Top(flags)) => flags.run(),
         Some(Tool::Check(flags)) => flags.run().and_then(|findings| {
             print(|text| write!(text, "{findings}"))?;

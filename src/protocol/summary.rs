@@ -9,6 +9,7 @@ use super::resp::{Command, KeySpec};
 use super::{binary, resp, text};
 use crate::command::memcached::Mode;
 use crate::insight::{KEPT_KEY_BYTES, ProtocolName, Summary};
+use crate::sha1::Sha;
 
 const UNKNOWN: &str = "unknown";
 
@@ -103,7 +104,7 @@ fn of_redis_command<'a>(words: impl Iterator<Item = &'a [u8]> + Clone) -> Summar
         _ => None,
     };
     let script = word(1).and_then(|word| match command.name {
-        "eval" | "eval_ro" => Some(sha1_smol::Sha1::from(word).digest().to_string()),
+        "eval" | "eval_ro" => Some(Sha::of(word).to_string()),
         "evalsha" | "evalsha_ro" if word.len() == 40 && word.iter().all(u8::is_ascii_hexdigit) => {
             Some(String::from_utf8_lossy(word).to_ascii_lowercase())
         }

@@ -9,29 +9,10 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use hashbrown::HashMap;
 
+pub use crate::sha1::Sha;
+
 const MAX_SCRIPTS: usize = 4096;
 const MAX_BYTES: usize = 8 << 20;
-
-/// In lower-case hexadecimal.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Sha([u8; 40]);
-
-impl Sha {
-    pub fn of(bytes: &[u8]) -> Self {
-        let digest = sha1_smol::Sha1::from(bytes).digest().bytes();
-        Self(std::array::from_fn(|at| b"0123456789abcdef"[usize::from(digest[at / 2] >> (4 - at % 2 * 4) & 15)]))
-    }
-
-    pub fn parse(name: &[u8]) -> Option<Self> {
-        let mut sha = Self(name.try_into().ok()?);
-        sha.0.make_ascii_lowercase();
-        Some(sha)
-    }
-
-    pub fn as_bytes(&self) -> &[u8] {
-        &self.0
-    }
-}
 
 #[derive(Default)]
 struct Flags {

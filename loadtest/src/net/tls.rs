@@ -58,9 +58,8 @@ impl Connector {
     }
 }
 
-#[allow(deprecated, reason = "ring lacks post-quantum key exchange, but is far lighter to build than aws-lc")]
 pub fn provider() -> CryptoProvider {
-    crypto::ring::default_provider()
+    crypto::aws_lc_rs::default_provider()
 }
 
 /// A byte-order mark would hide the block that follows it.

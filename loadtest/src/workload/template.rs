@@ -14,6 +14,7 @@
 //! | `__limiter__` | the SHA-1 of the rate-limiter script |
 
 use anyhow::Result;
+use aws_lc_rs::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
 use fastrand::Rng;
 
 use super::catalog::LIMITER_SCRIPT;
@@ -171,8 +172,9 @@ impl Shape<'_> {
             .replace("__elements__", &self.elements.to_string())
             .replace("__last__", &(self.elements - 1).to_string());
         if text.contains("__limiter__") {
-            let sha = sha1_smol::Sha1::from(LIMITER_SCRIPT).digest();
-            text = text.replace("__limiter__", &sha.to_string());
+            let sha = digest(&SHA1_FOR_LEGACY_USE_ONLY, LIMITER_SCRIPT.as_bytes());
+            let sha: String = sha.as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+            text = text.replace("__limiter__", &sha);
         }
         if matches!(self.protocol, Protocol::Text | Protocol::Meta) {
             text = text.replace(" __data__", "\r\n__data__");
