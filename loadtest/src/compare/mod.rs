@@ -5,10 +5,10 @@ mod fan_out;
 mod measure;
 mod render;
 pub mod replication;
-mod results;
+pub mod results;
 mod scaling;
 pub mod scenarios;
-mod servers;
+pub mod servers;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -26,7 +26,7 @@ use crate::workload::{named_commands, trace};
 use measure::Bench;
 use render::Comparison;
 use scenarios::{Against, SCENARIOS, Scenario};
-use servers::{Installed, Program};
+use servers::{Program, Programs};
 
 #[derive(Args)]
 pub struct Options {
@@ -42,9 +42,6 @@ pub struct Options {
     /// The protocols on which ostia is measured, where a scenario has them
     #[arg(long, value_enum, value_delimiter = ',', default_value = "text,meta,binary,resp")]
     protocols: Vec<Protocol>,
-    /// The peers to use; with no value, none [default: all that are installed]
-    #[arg(long, value_enum, value_delimiter = ',', num_args = 0..=1)]
-    peers: Option<Vec<Program>>,
     /// The file for the `trace` scenario
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
@@ -58,30 +55,8 @@ pub struct Options {
     #[arg(short, long, value_name = "MIB", value_delimiter = ',', default_value = "64,2048", value_parser = value_parser!(u32).range(1..))]
     memory: Vec<u32>,
 
-    /// [default: beside this program]
-    #[arg(long, value_name = "PATH")]
-    ostia: Option<PathBuf>,
-    /// Another build of ostia, which gets the same turns and gives the new/old ratios
-    #[arg(long, value_name = "PATH")]
-    baseline: Option<PathBuf>,
-    /// More flags for ostia and the baseline
-    #[arg(long, value_name = "FLAGS", allow_hyphen_values = true)]
-    ostia_flags: Option<String>,
-    /// More flags for the baseline alone
-    #[arg(long, value_name = "FLAGS", allow_hyphen_values = true, requires = "baseline")]
-    baseline_flags: Option<String>,
-    /// [default: memcached on PATH]
-    #[arg(long, value_name = "PATH")]
-    memcached: Option<PathBuf>,
-    /// [default: valkey-server on PATH]
-    #[arg(long, value_name = "PATH")]
-    valkey: Option<PathBuf>,
-    /// [default: redis-server on PATH]
-    #[arg(long, value_name = "PATH")]
-    redis: Option<PathBuf>,
-    /// [default: pogocache on PATH]
-    #[arg(long, value_name = "PATH")]
-    pogocache: Option<PathBuf>,
+    #[command(flatten)]
+    programs: Programs,
 
     /// How the generator serves its sockets
     #[arg(long, value_enum, default_value_t = Io::Auto)]
@@ -121,7 +96,7 @@ pub fn run(options: &Options) -> Result<()> {
     }
     Records::read(&options.records)?;
     let mut notes = Vec::new();
-    let installed = find_programs(options, &mut notes)?;
+    let installed = options.programs.find(&mut notes)?;
     let cpus = process::allowed_cpus()?;
     let machine = describe_machine(&cpus)?;
     ensure!(cpus.len() > 1, "a comparison needs two processors: one for the server and one for the load");
@@ -220,29 +195,7 @@ fn measure_scaling(
     Ok(rows)
 }
 
-/// Finds ostia, the baseline and the peers. One that the user named must be there; another may be missing.
-fn find_programs(options: &Options, notes: &mut Vec<String>) -> Result<Vec<Installed>> {
-    let flags = options.ostia_flags.as_deref().unwrap_or_default();
-    let mut installed = vec![Installed::find(Program::Ostia, options.ostia.as_deref(), flags)?];
-    if let Some(path) = &options.baseline {
-        let flags = format!("{flags} {}", options.baseline_flags.as_deref().unwrap_or_default());
-        installed.push(Installed::find(Program::Baseline, Some(path), &flags)?);
-    }
-    let paths = [&options.memcached, &options.valkey, &options.redis, &options.pogocache];
-    for (peer, path) in Program::PEERS.into_iter().zip(paths) {
-        if options.peers.as_ref().is_some_and(|peers| !peers.contains(&peer)) {
-            continue;
-        }
-        match Installed::find(peer, path.as_deref(), "") {
-            Ok(found) => installed.push(found),
-            Err(error) if path.is_some() || options.peers.is_some() => return Err(error),
-            Err(error) => notes.push(format!("{} is left out: {error:#}", peer.name())),
-        }
-    }
-    Ok(installed)
-}
-
-fn describe_machine(cpus: &[usize]) -> Result<String> {
+pub fn describe_machine(cpus: &[usize]) -> Result<String> {
     // Not every architecture names its model.
     let model = process::proc_field("/proc/cpuinfo", "model name").unwrap_or(std::env::consts::ARCH.into());
     let kernel = fs::read_to_string("/proc/sys/kernel/osrelease")?;

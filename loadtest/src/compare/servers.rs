@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use clap::ValueEnum;
+use clap::{Args, ValueEnum};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, geteuid};
 use serde::Serialize;
@@ -119,7 +119,7 @@ pub enum Link {
     Unix,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 pub struct Installed {
     pub program: Program,
     pub version: String,
@@ -150,6 +150,62 @@ impl Installed {
         let version = version.with_context(|| format!("{path:?} does not tell its version"))?;
         let extra_arguments = extra_arguments.split_whitespace().map(String::from).collect();
         Ok(Self { program, version: version.escape_debug().to_string(), path, extra_arguments })
+    }
+}
+
+/// The flags that say which servers take part.
+#[derive(Args)]
+pub struct Programs {
+    /// The peers to use; with no value, none [default: all that are installed]
+    #[arg(long, value_enum, value_delimiter = ',', num_args = 0..=1)]
+    peers: Option<Vec<Program>>,
+    /// [default: beside this program]
+    #[arg(long, value_name = "PATH")]
+    ostia: Option<PathBuf>,
+    /// Another build of ostia, which gets the same turns and gives the new/old ratios
+    #[arg(long, value_name = "PATH")]
+    baseline: Option<PathBuf>,
+    /// More flags for ostia and the baseline
+    #[arg(long, value_name = "FLAGS", allow_hyphen_values = true)]
+    ostia_flags: Option<String>,
+    /// More flags for the baseline alone
+    #[arg(long, value_name = "FLAGS", allow_hyphen_values = true, requires = "baseline")]
+    baseline_flags: Option<String>,
+    /// [default: memcached on PATH]
+    #[arg(long, value_name = "PATH")]
+    memcached: Option<PathBuf>,
+    /// [default: valkey-server on PATH]
+    #[arg(long, value_name = "PATH")]
+    valkey: Option<PathBuf>,
+    /// [default: redis-server on PATH]
+    #[arg(long, value_name = "PATH")]
+    redis: Option<PathBuf>,
+    /// [default: pogocache on PATH]
+    #[arg(long, value_name = "PATH")]
+    pogocache: Option<PathBuf>,
+}
+
+impl Programs {
+    /// Finds ostia, the baseline and the peers. One that the user named must be there; another may be missing.
+    pub fn find(&self, notes: &mut Vec<String>) -> Result<Vec<Installed>> {
+        let flags = self.ostia_flags.as_deref().unwrap_or_default();
+        let mut installed = vec![Installed::find(Program::Ostia, self.ostia.as_deref(), flags)?];
+        if let Some(path) = &self.baseline {
+            let flags = format!("{flags} {}", self.baseline_flags.as_deref().unwrap_or_default());
+            installed.push(Installed::find(Program::Baseline, Some(path), &flags)?);
+        }
+        let paths = [&self.memcached, &self.valkey, &self.redis, &self.pogocache];
+        for (peer, path) in Program::PEERS.into_iter().zip(paths) {
+            if self.peers.as_ref().is_some_and(|peers| !peers.contains(&peer)) {
+                continue;
+            }
+            match Installed::find(peer, path.as_deref(), "") {
+                Ok(found) => installed.push(found),
+                Err(error) if path.is_some() || self.peers.is_some() => return Err(error),
+                Err(error) => notes.push(format!("{} is left out: {error:#}", peer.name())),
+            }
+        }
+        Ok(installed)
     }
 }
 

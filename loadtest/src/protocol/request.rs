@@ -5,6 +5,18 @@ use memchr::memmem;
 
 use super::Protocol;
 
+/// A name that ends in `q` is the quiet form of the one without it.
+#[rustfmt::skip]
+const BINARY_OPCODES: &[(&str, u8)] = &[
+    ("get", 0x00), ("getq", 0x09), ("getk", 0x0c), ("getkq", 0x0d),
+    ("gat", 0x1d), ("gatq", 0x1e), ("gatk", 0x23), ("gatkq", 0x24), ("touch", 0x1c),
+    ("set", 0x01), ("setq", 0x11), ("add", 0x02), ("addq", 0x12), ("replace", 0x03), ("replaceq", 0x13),
+    ("append", 0x0e), ("appendq", 0x19), ("prepend", 0x0f), ("prependq", 0x1a),
+    ("incr", 0x05), ("incrq", 0x15), ("decr", 0x06), ("decrq", 0x16),
+    ("delete", 0x04), ("deleteq", 0x14), ("flush", 0x08), ("flushq", 0x18),
+    ("noop", 0x0a), ("version", 0x0b), ("stat", 0x10),
+];
+
 /// Frames one command, given as words between spaces.
 ///
 /// On the line protocols a data block is part of `command`, after a CRLF. On the binary protocol
@@ -75,18 +87,16 @@ fn binary_operation(name: &[u8], ttl: u32) -> Result<(u8, Vec<u8>)> {
     const AN_HOUR: [u8; 4] = 3600u32.to_be_bytes();
     let flags_and_ttl = [[0; 4], ttl.to_be_bytes()].concat();
     let by_one_if_present = [&1u64.to_be_bytes()[..], &[0; 8], &[0xff; 4]].concat();
-    Ok(match name {
-        b"get" => (0x00, Vec::new()),
-        b"set" => (0x01, flags_and_ttl),
-        b"add" => (0x02, flags_and_ttl),
-        b"replace" => (0x03, flags_and_ttl),
-        b"delete" => (0x04, Vec::new()),
-        b"incr" => (0x05, by_one_if_present),
-        b"append" => (0x0e, Vec::new()),
-        b"touch" => (0x1c, AN_HOUR.to_vec()),
-        b"gat" => (0x1d, AN_HOUR.to_vec()),
-        _ => bail!("no binary operation is called `{}`", name.escape_ascii()),
-    })
+    let Some(&(name, opcode)) = BINARY_OPCODES.iter().find(|(known, _)| known.as_bytes() == name) else {
+        bail!("no binary operation is called `{}`", name.escape_ascii());
+    };
+    let extras = match name.trim_end_matches('q') {
+        "set" | "add" | "replace" => flags_and_ttl,
+        "incr" | "decr" => by_one_if_present,
+        "touch" | "gat" | "gatk" => AN_HOUR.to_vec(),
+        _ => Vec::new(),
+    };
+    Ok((opcode, extras))
 }
 
 fn binary(opcode: u8, extras: &[u8], key: &[u8], value: &[u8]) -> Vec<u8> {
