@@ -19,8 +19,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant, SystemTime};
 
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use nix::sys::signal::Signal;
+use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
 use support::Client;
 use support::client::{Resp, resp_command};
 use support::program::{Program, eventually, ostia};
@@ -168,8 +167,8 @@ fn neighbour() {
 
 fn idle_connections() {
     const CONNECTIONS: usize = 10_000;
-    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE).expect("the file limit");
-    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files).expect("the file limit");
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).expect("the file limit");
     let server = start(&["-c", "11000"]);
     let used_once = || {
         let mut client = server.connect();
@@ -191,7 +190,7 @@ fn restart() {
     let mut server = start(&flags);
     fill(&mut server.connect(), 0..RESTART_ITEMS, &[]);
     let began = Instant::now();
-    server.signal(Signal::SIGTERM);
+    server.signal(Signal::TERM);
     assert!(server.finish().0.success());
     let (saved, began) = (began.elapsed(), Instant::now());
     let server = start(&flags);

@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use nix::errno::Errno;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use rustix::io::Errno;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::config::Config;
 
@@ -43,13 +43,15 @@ impl fmt::Display for Shortfall {
 pub fn allow_for(config: &Config, connections: usize) -> Result<(), Shortfall> {
     let needed =
         (connections + config.loops * (FILES_PER_LOOP + MOST_TURNED_AWAY + config.listen.len()) + SPARE_FILES) as u64;
-    match getrlimit(Resource::RLIMIT_NOFILE) {
-        Ok((soft, hard)) if soft < needed => {
-            setrlimit(Resource::RLIMIT_NOFILE, needed, hard.max(needed)).map_err(|cause| {
-                let reached = setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard);
-                Shortfall { needed, reached, cause }
-            })
-        }
-        _ => Ok(()),
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    let (soft, hard) = (current.unwrap_or(u64::MAX), maximum.unwrap_or(u64::MAX));
+    if soft >= needed {
+        return Ok(());
     }
+    let raise = |soft, hard| setrlimit(Resource::Nofile, Rlimit { current: Some(soft), maximum: Some(hard) });
+    raise(needed, hard.max(needed)).map_err(|cause| Shortfall {
+        needed,
+        reached: raise(hard, hard).map_or(soft, |()| hard),
+        cause,
+    })
 }

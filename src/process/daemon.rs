@@ -6,7 +6,9 @@
 use std::fs::File;
 use std::io::{self, PipeWriter, Read, Write};
 
-use nix::unistd::{self, ForkResult};
+use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
+
+use crate::sys::fork::{Side, fork};
 
 /// The background process, while the foreground one still waits for it.
 pub struct Starting {
@@ -16,12 +18,12 @@ pub struct Starting {
 /// Returns in the background process only. The foreground one exits with the start's outcome.
 pub fn detach() -> io::Result<Starting> {
     let (mut outcome, report) = io::pipe()?;
-    if let ForkResult::Parent { .. } = crate::sys::fork::fork()? {
+    if fork()? == Side::Parent {
         drop(report);
         let started = outcome.read_exact(&mut [0]).is_ok();
         std::process::exit(i32::from(!started));
     }
-    unistd::setsid()?;
+    rustix::process::setsid()?;
     std::env::set_current_dir("/")?;
     Ok(Starting { report })
 }
@@ -30,10 +32,10 @@ impl Starting {
     /// Lets go of the terminal and releases the foreground process.
     pub fn finish(mut self, keep_log: bool) -> io::Result<()> {
         let null = File::options().read(true).write(true).open("/dev/null")?;
-        unistd::dup2_stdin(&null)?;
-        unistd::dup2_stdout(&null)?;
+        dup2_stdin(&null)?;
+        dup2_stdout(&null)?;
         if !keep_log {
-            unistd::dup2_stderr(&null)?;
+            dup2_stderr(&null)?;
         }
         // A foreground process that was killed meanwhile is no reason to stop serving.
         let _ = self.report.write_all(&[1]);

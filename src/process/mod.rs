@@ -16,7 +16,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use log::Level;
-use nix::sys::signal::Signal;
+use rustix::process::Signal;
 
 use crate::config::{Config, DEFAULT_MAX_CONNECTIONS, Endpoint, Listen, Speaks};
 use crate::instance::{Instance, available_memory, open_files};
@@ -161,10 +161,10 @@ fn serve(
     let shared = Arc::clone(&upgrader);
     let on_signal = move |signal| match signal {
         _ if !shared.is_for_us(signal) => {}
-        Signal::SIGHUP => reload(&instance.config),
-        Signal::SIGUSR2 => shared.begin(),
+        Signal::HUP => reload(&instance.config),
+        Signal::USR2 => shared.begin(),
         _ => {
-            log::info!("stopping on {signal}");
+            log::info!("stopping on {}", signals::name(signal));
             control.stop();
         }
     };

@@ -89,13 +89,16 @@ def test_redis_py_over_tls(secure_ostia, secrets, protocol):
         connect(password="wrong").get("k")
 
 
-def make_certificate(directory, name, curve, issuer=None):
-    """Writes NAME.key and NAME.pem: an authority, or with no extensions if it has an issuer."""
+def make_certificate(directory, name, curve, issuer=None, version=1):
+    """Writes NAME.key and NAME.pem: an authority, or of that X.509 version if it has an issuer."""
     key, certificate = directory / f"{name}.key", directory / f"{name}.pem"
     request = ["openssl", "req", "-newkey", "ec", "-pkeyopt", f"ec_paramgen_curve:{curve}"]
     request += ["-nodes", "-subj", f"/CN={name}", "-keyout", key]
     if issuer:
         signer = ["-CA", directory / f"{issuer}.pem", "-CAkey", directory / f"{issuer}.key"]
+        if version == 3:
+            (directory / "extensions").write_text(f"subjectAltName=DNS:{name}\n")
+            signer += ["-extfile", directory / "extensions"]
         text = programs.run(*request).encode()
         programs.run("openssl", "x509", "-req", *signer, "-out", certificate, stdin=text)
     else:
@@ -129,13 +132,13 @@ def test_a_version_1_certificate_serves_and_is_explained_from_a_client(start, tm
     assert done.returncode == 1 and "X.509 version 1" in done.stderr, done.stderr
 
 
-def test_p521_is_refused_with_the_cure(secrets, tmp_path):
-    certificate, key = make_certificate(tmp_path, "strong", "P-521")
-    ours = f"ssl_chain_cert={secrets / 'cert.pem'},ssl_key={secrets / 'key.pem'}"
-    for options in [
-        f"ssl_chain_cert={certificate},ssl_key={key}",
-        f"{ours},ssl_ca_cert={certificate},ssl_verify_mode=2",
-    ]:
-        command = [os.environ["OSTIA_BIN"], "-p", "0", "-Z", "-o", options]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=20)
-        assert done.returncode == 1 and "P-521, which is not supported; use P-256" in done.stderr
+def test_p521_serves_as_a_key_and_as_an_authority(start, tmp_path):
+    authority, _ = make_certificate(tmp_path, "ca", "P-521")
+    certificate, key = make_certificate(tmp_path, "strong", "P-521", issuer="ca", version=3)
+    options = f"ssl_chain_cert={certificate},ssl_key={key},ssl_ca_cert={authority}"
+    server = start(programs.ostia("-Z", "-o", f"{options},ssl_verify_mode=2"))
+    context = ssl.create_default_context(cafile=authority)
+    context.check_hostname = False
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    context.load_cert_chain(certificate, key)
+    assert Client((server.host, server.port), tls_context=context).set("k", "v", noreply=False)

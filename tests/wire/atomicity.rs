@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::thread;
 use std::time::Duration;
 
-use nix::sys::signal::Signal;
+use rustix::process::Signal;
 
 use crate::resp::assert_refused;
 use crate::support::Client;
@@ -217,9 +217,9 @@ fn time_in_which_the_process_is_stopped_does_not_count_against_a_script() {
     let mut client = server.connect();
     let (before, after) = ("redis.call('decrby', 'from', 5)", "return redis.call('incrby', 'to', 5)");
     server.hold(&mut client, HeldScript { keys: &["from", "to"], before, after, ..HeldScript::default() });
-    server.signal(Signal::SIGSTOP);
+    server.signal(Signal::STOP);
     thread::sleep(Duration::from_millis(1200));
-    server.signal(Signal::SIGCONT);
+    server.signal(Signal::CONT);
     server.release();
     assert_eq!(client.resp(), Resp::Int(5));
     assert_eq!(client.run("MGET from to"), Resp::bulks(&["-5", "5"]));

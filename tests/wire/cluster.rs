@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use nix::sys::signal::Signal;
+use rustix::process::Signal;
 
 use crate::import::file_of;
 use crate::support::client::Resp;
@@ -117,7 +117,7 @@ fn a_key_that_moved_away_is_gone_when_it_moves_back() {
     let start = |folder: &Path, nodes, epoch, flags: &[&str]| {
         node(nodes, &[&["-e", folder.join("saved").to_str().unwrap(), "--cluster-epoch", epoch], flags].concat())
     };
-    for (flags, ending) in [(&[][..], Signal::SIGTERM), (&["--save-every", "3600"], Signal::SIGKILL)] {
+    for (flags, ending) in [(&[][..], Signal::TERM), (&["--save-every", "3600"], Signal::KILL)] {
         let folder = tempfile::tempdir().unwrap();
         let program = start(folder.path(), TWO, "1", flags);
         let before = set_own(&mut program.connect(), "old");

@@ -6,8 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::process::Command;
 
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use rustix::process::{Pid, Signal, kill_process};
 
 use crate::support::Client;
 use crate::support::program::{Program, eventually, ostia};
@@ -143,13 +142,13 @@ fn what_cannot_work_stops_the_start_with_the_reason() {
 
 #[test]
 fn a_signal_stops_it_cleanly() {
-    for signal in [Signal::SIGTERM, Signal::SIGINT, Signal::SIGUSR1] {
+    for signal in [Signal::TERM, Signal::INT, Signal::USR1] {
         let mut program = Program::start(&mut ostia(&[]));
-        program.signal(Signal::SIGHUP);
+        program.signal(Signal::HUP);
         let mut client = program.connect();
         assert!(client.ask("version").starts_with("VERSION"));
         program.signal(signal);
-        assert_eq!(program.finish().0.code(), Some(0), "{signal}");
+        assert_eq!(program.finish().0.code(), Some(0), "{signal:?}");
         client.expect_closed();
     }
 }
@@ -161,14 +160,14 @@ fn a_daemon_is_serving_when_the_command_returns_and_clears_up_after_itself() {
     let mut command = ostia(&["-d", "-P", "pid", "-l", "127.0.0.1", "-s", "socket", "-a", "0660"]);
     // This returns only once the daemon has let go of the pipes.
     let output = command.current_dir(&directory).output().unwrap();
-    let pid = Pid::from_raw(fs::read_to_string(&pid_file).unwrap().trim().parse().unwrap());
+    let pid = Pid::from_raw(fs::read_to_string(&pid_file).unwrap().trim().parse().unwrap()).unwrap();
     let mut reply = String::new();
     let served = UnixStream::connect(&socket).and_then(|mut stream| {
         stream.write_all(b"get k\r\nquit\r\n")?;
         stream.read_to_string(&mut reply)?;
-        Ok((fs::metadata(&socket)?.permissions().mode() & 0o777, nix::unistd::getsid(Some(pid))?))
+        Ok((fs::metadata(&socket)?.permissions().mode() & 0o777, rustix::process::getsid(Some(pid))?))
     });
-    kill(pid, Signal::SIGTERM).unwrap();
+    kill_process(pid, Signal::TERM).unwrap();
     assert_eq!((served.unwrap(), reply.as_str()), ((0o660, pid), "END\r\n"));
     assert!(output.status.success() && !String::from_utf8_lossy(&output.stderr).contains("127.0.0.1"), "{output:?}");
     eventually(|| !pid_file.exists() && !socket.exists());

@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 use std::io::Read;
 
-use nix::sys::signal::Signal;
 use ostia::auth::Passwords;
 use ostia::instance::Counter;
 use ostia::protocol::binary::opcode::{OPCODES, Operation};
 use ostia::protocol::resp::COMMANDS;
+use rustix::process::Signal;
 
 use crate::support::client::{Resp, resp_command};
 use crate::support::program::{Program, ostia};
@@ -199,7 +199,7 @@ fn the_most_verbose_log_holds_no_secret() {
     let mut client = program.connect();
     client.call(&["AUTH", "hunter2", "hunter2"]);
     assert_eq!(client.call(&["AUTH", "hunter2"]), Resp::ok());
-    program.signal(Signal::SIGTERM);
+    program.signal(Signal::TERM);
     let log = program.finish().1 + &program.start_up;
     assert!(log.contains("failed to log in") && !log.contains("hunter") && !log.contains("ouvre"), "{log}");
 }
@@ -211,8 +211,8 @@ fn sighup_does_not_wait_for_a_pipe() {
     std::fs::write(&file, "default:old\n").unwrap();
     let mut program = Program::start(ostia(&["-Y"]).arg(&file));
     std::fs::remove_file(&file).unwrap();
-    nix::unistd::mkfifo(&file, nix::sys::stat::Mode::S_IRWXU).unwrap();
-    program.signal(Signal::SIGHUP);
+    rustix::fs::mkfifoat(rustix::fs::CWD, &file, rustix::fs::Mode::RWXU).unwrap();
+    program.signal(Signal::HUP);
     program.await_log("is not a regular file");
     assert_eq!(program.connect().run("AUTH old"), Resp::ok());
 }
@@ -230,7 +230,7 @@ fn a_changed_file_is_read_on_sighup_and_a_bad_one_changes_nothing() {
         [("\u{feff}default:new\r\n", "read the passwords again"), ("old", "keeping the old passwords")]
     {
         std::fs::write(&file, text).unwrap();
-        program.signal(Signal::SIGHUP);
+        program.signal(Signal::HUP);
         program.await_log(logged);
         assert_eq!(accepted(&program), [false, true], "{text:?}");
     }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use nix::sys::signal::Signal;
+use rustix::process::Signal;
 use tempfile::TempDir;
 
 use crate::support::Client;
@@ -36,13 +36,13 @@ fn get(client: &mut Client, key: &str) -> Vec<String> {
 fn each_way_of_stopping_saves_and_a_crash_brings_nothing_back() {
     let (_folder, file) = place();
     let mut program = start(&file, &[]);
-    for (round, signal) in [Signal::SIGTERM, Signal::SIGINT, Signal::SIGUSR1].into_iter().enumerate() {
+    for (round, signal) in [Signal::TERM, Signal::INT, Signal::USR1].into_iter().enumerate() {
         assert_eq!(program.connect().ask(&format!("set k 7 1000 1\r\n{round}")), "STORED");
         let before = get(&mut program.connect(), "k");
         stop(program, signal);
         assert_eq!(file.metadata().unwrap().permissions().mode() & 0o777, 0o600);
         program = start(&file, &["-t", &(round + 1).to_string()]);
-        assert_eq!(get(&mut program.connect(), "k"), before, "{signal}");
+        assert_eq!(get(&mut program.connect(), "k"), before, "{signal:?}");
     }
     assert_eq!(program.connect().ask("delete k"), "DELETED");
     drop(program);
@@ -82,9 +82,9 @@ fn a_kill_during_a_save_leaves_one_whole_generation() {
             keys.iter().map(|key| format!("set {key} 0 0 200 noreply\r\n{generation:200}\r\n")).collect();
         assert_eq!(client.send(sets).ask("get none"), "END");
         if generation % 4 == 0 {
-            stop(program, Signal::SIGTERM);
+            stop(program, Signal::TERM);
         } else {
-            program.signal(Signal::SIGTERM);
+            program.signal(Signal::TERM);
             std::thread::sleep(Duration::from_micros(random.u64(..20_000)));
         }
     }
@@ -94,14 +94,14 @@ fn a_kill_during_a_save_leaves_one_whole_generation() {
 #[test]
 fn a_full_disk_keeps_the_previous_file_and_fails_the_exit() {
     let (folder, file) = place();
-    stop(start(&file, &[]), Signal::SIGTERM);
+    stop(start(&file, &[]), Signal::TERM);
     let before = std::fs::read(&file).unwrap();
     // A limit on the size of files makes writes fail as a full disk does.
     let mut limited = Command::new("sh");
     limited.args(["-c", "ulimit -f 100; exec \"$0\" -p 0 --save-every 1000 -e \"$1\""]);
     let mut program = Program::start(limited.arg(env!("CARGO_BIN_EXE_ostia")).arg(&file));
     assert_eq!(program.connect().ask(&format!("set k 0 0 500000\r\n{}", "v".repeat(500_000))), "STORED");
-    program.signal(Signal::SIGTERM);
+    program.signal(Signal::TERM);
     let (status, log) = program.finish();
     assert!(!status.success() && log.contains("cannot save"), "{log}");
     assert_eq!(std::fs::read(&file).unwrap(), before);
@@ -113,7 +113,7 @@ fn a_start_that_fails_after_loading_loses_nothing() {
     let (_folder, file) = place();
     let program = start(&file, &[]);
     assert_eq!(program.connect().ask("set k 0 0 1\r\nv"), "STORED");
-    stop(program, Signal::SIGTERM);
+    stop(program, Signal::TERM);
     // Enough descriptors for the listeners and the file, but not for the loops.
     let mut limited = Command::new("sh");
     limited.args(["-c", "ulimit -n 40; exec \"$0\" -p 0 -t 16 -e \"$1\"", env!("CARGO_BIN_EXE_ostia")]);
@@ -160,7 +160,7 @@ fn a_save_on_request_is_there_after_a_crash() {
     let program = start(&file, &[]);
     let mut client = program.connect();
     client.send("SET k saved\r\nSAVE\r\nSET k later\r\n").expect("+OK\r\n".repeat(3));
-    program.signal(Signal::SIGKILL);
+    program.signal(Signal::KILL);
     drop(program);
     let program = start(&file, &[]);
     let mut client = program.connect();
@@ -223,7 +223,7 @@ fn a_backup_from_before_a_flush_can_be_put_back_after_a_stop() {
     client.send("SET k v\r\nSAVE\r\n").expect("+OK\r\n+OK\r\n");
     let backup = std::fs::read(&file).unwrap();
     assert_eq!(client.run("FLUSHALL"), Resp::ok());
-    stop(program, Signal::SIGTERM);
+    stop(program, Signal::TERM);
     std::fs::write(&file, backup).unwrap();
     assert_eq!(start(&file, &[]).connect().ask("mg k"), "HD");
 }

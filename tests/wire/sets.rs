@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::thread;
 
 use fastrand::Rng;
-use nix::sys::signal::Signal;
 use ostia::store::WhenFull;
+use rustix::process::Signal;
 
 use crate::resp::assert_refused;
 use crate::restart::{place, start, stop};
@@ -160,7 +160,7 @@ fn random_commands_match_a_model_through_undone_transactions_and_restarts() {
             assert_eq!(reply, expected, "{command}");
             largest = [largest[0].max(model.sets[0].len()), largest[1].max(model.rankings[0].len())];
         }
-        stop(program, Signal::SIGTERM);
+        stop(program, Signal::TERM);
     }
     assert!(largest.iter().all(|&len| len > 200), "{largest:?}");
 }

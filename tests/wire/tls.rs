@@ -5,9 +5,9 @@ use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
 use std::time::Duration;
 
-use nix::sys::signal::Signal;
 use ostia::certificates::{self, provider};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
+use rustix::process::Signal;
 use rustls::version::{TLS12, TLS13};
 use rustls::{ClientConfig, ClientConnection, StreamOwned, SupportedProtocolVersion};
 use tempfile::TempDir;
@@ -171,13 +171,13 @@ fn new_certificates_apply_to_new_connections_and_drop_none() {
     assert!(is_served(&mut second.connect(&program)) && !is_served(&mut first.connect(&program)));
 
     std::fs::write(first.file("server"), "-----BEGIN PRIVATE KEY-----\nhalf written").unwrap();
-    program.signal(Signal::SIGHUP);
+    program.signal(Signal::HUP);
     let warning = program.next_log_line();
     assert!(warning.contains("keeping the old certificates") && !warning.contains("half"), "{warning}");
     assert!(is_served(&mut second.connect(&program)));
 
     std::fs::copy(third.file("server"), first.file("server")).unwrap();
-    program.signal(Signal::SIGHUP);
+    program.signal(Signal::HUP);
     assert!(program.next_log_line().contains("read the certificates again"));
     assert!(is_served(&mut third.connect(&program)) && is_served(&mut old));
 }

@@ -12,8 +12,7 @@ use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use nix::sys::signal::{Signal, kill, killpg};
-use nix::unistd::Pid;
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use tempfile::TempDir;
 
 use crate::support::client::{PATIENCE, Resp, resp_command};
@@ -40,7 +39,7 @@ impl Service {
         let mut command = Command::new(folder.path().join("ostia"));
         command.env_clear().env("NOTIFY_SOCKET", folder.path().join("notify")).current_dir(&folder).process_group(0);
         let program = Program::start(command.args(["-p", "0", "-t", "2"]).args(arguments));
-        Self { pid: Some(Pid::from_raw(program.child.id() as i32)), program, folder }
+        Self { pid: Some(Pid::from_child(&program.child)), program, folder }
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -52,7 +51,7 @@ impl Service {
     }
 
     fn signal(&self, signal: Signal) {
-        kill(self.pid.unwrap(), signal).unwrap();
+        kill_process(self.pid.unwrap(), signal).unwrap();
     }
 
     /// Makes a shell script the program at the server's path. A shell writes it, as a descriptor of ours could stray
@@ -76,14 +75,14 @@ impl Service {
                 return Err(line);
             }
             if let Some((before, _)) = line.split_once(" has taken over") {
-                self.pid = Some(Pid::from_raw(before.rsplit(' ').next().unwrap().parse().unwrap()));
+                self.pid = Pid::from_raw(before.rsplit(' ').next().unwrap().parse().unwrap());
                 return Ok(());
             }
         }
     }
 
     fn try_upgrade(&mut self) -> Result<(), String> {
-        self.signal(Signal::SIGUSR2);
+        self.signal(Signal::USR2);
         self.await_outcome()
     }
 
@@ -106,8 +105,10 @@ impl Drop for Service {
     fn drop(&mut self) {
         if let Some(pid) = self.pid {
             // The group has any successor that is not known yet. A daemon has left it.
-            let _ =
-                (kill(pid, Signal::SIGKILL), killpg(Pid::from_raw(self.program.child.id() as i32), Signal::SIGKILL));
+            let _ = (
+                kill_process(pid, Signal::KILL),
+                kill_process_group(Pid::from_child(&self.program.child), Signal::KILL),
+            );
         }
     }
 }
@@ -137,7 +138,7 @@ fn the_new_process_has_the_items_the_scripts_and_the_changed_settings() {
         service.upgrade();
         assert_eq!(
             (client.info("upgrades"), client.info("process_id")),
-            (count, service.pid.unwrap().as_raw() as usize)
+            (count, service.pid.unwrap().as_raw_pid() as usize)
         );
     }
     assert!(service.program.child.wait().unwrap().success());
@@ -353,7 +354,7 @@ fn an_upgrade_waits_for_a_listing_of_keys() {
     let (mut client, mut lister) = (service.connect(), service.connect());
     client.fill(&"k".repeat(240), 40_000, 1);
     lister.send("lru_crawler metadump all\r\n").expect("OK\r\n");
-    service.signal(Signal::SIGUSR2);
+    service.signal(Signal::USR2);
     eventually(|| client.info("sync_full") + client.info("upgrades") > 0);
     // Only its last line ends in CRLF.
     assert_eq!(lister.line().lines().filter(|line| line.starts_with("key=")).count(), 40_000);
@@ -448,17 +449,17 @@ fn a_server_that_is_stopped_during_an_upgrade_ends_the_new_process_and_saves() {
     let mut service = Service::start(&["-e", "cache"]);
     run_all(&mut service.connect(), &["SET k v"]);
     service.install_script("exec cat > /dev/null");
-    service.signal(Signal::SIGUSR2);
+    service.signal(Signal::USR2);
     service.program.await_log("upgrading to");
-    service.signal(Signal::SIGUSR2);
+    service.signal(Signal::USR2);
     service.program.await_log("already under way");
-    let log = service.end(Signal::SIGTERM);
+    let log = service.end(Signal::TERM);
     assert!(log.contains("the server is stopping") && log.contains("saved 1 items"), "{log}");
 }
 
 #[test]
 fn the_saved_file_stays_locked_and_its_journal_goes_on() {
-    for (signal, expected) in [(Signal::SIGTERM, ["late"].as_slice()), (Signal::SIGKILL, &[])] {
+    for (signal, expected) in [(Signal::TERM, ["late"].as_slice()), (Signal::KILL, &[])] {
         let mut service = Service::start(&["-e", "cache", "--save-every", "1000"]);
         let mut client = service.connect();
         run_all(&mut client, &["SET early v", "SELECT 1", "SET other v", "SAVE", "FLUSHDB", "SELECT 0"]);
@@ -474,7 +475,7 @@ fn the_saved_file_stays_locked_and_its_journal_goes_on() {
         let mut restarted = None;
         eventually(|| again().map(|program| restarted = Some(program)).is_ok());
         let mut client = restarted.as_ref().unwrap().connect();
-        assert_eq!(client.run("KEYS *"), Resp::bulks(expected), "{signal}");
+        assert_eq!(client.run("KEYS *"), Resp::bulks(expected), "{signal:?}");
         client.send("SELECT 1\r\nDBSIZE\r\n").expect("+OK\r\n:0\r\n");
     }
 }
@@ -490,8 +491,9 @@ fn a_daemon_passes_on_its_socket_its_pid_file_and_its_metrics_and_tells_systemd(
         String::from_utf8_lossy(&bytes[..len]).into_owned()
     };
     let mut service = Service::start_in(folder, &["-d", "-v", "-s", "socket", "-P", "pid", "--metrics", "127.0.0.1:0"]);
-    let pid_in_file =
-        |service: &Service| Pid::from_raw(fs::read_to_string(service.path("pid")).unwrap().trim().parse().unwrap());
+    let pid_in_file = |service: &Service| {
+        Pid::from_raw(fs::read_to_string(service.path("pid")).unwrap().trim().parse().unwrap()).unwrap()
+    };
     service.pid = Some(pid_in_file(&service));
     let ready = format!("READY=1\nSTATUS=version {}", ostia::VERSION);
     assert_eq!(notice(), ready);
@@ -520,7 +522,7 @@ fn a_daemon_passes_on_its_socket_its_pid_file_and_its_metrics_and_tells_systemd(
         stream.write_all(b"get k\r\nquit\r\n").and_then(|()| stream.read_to_string(&mut reply)).unwrap();
         assert_eq!(reply, "VALUE k 0 1\r\nv\r\nEND\r\n");
     }
-    service.end(Signal::SIGTERM);
+    service.end(Signal::TERM);
     assert!(!service.path("socket").exists() && !service.path("pid").exists());
 }
 

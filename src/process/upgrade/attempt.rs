@@ -11,8 +11,7 @@ use std::sync::{Arc, MutexGuard};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use rustix::process::{Pid, Signal, kill_process};
 
 use super::settings::{self, Baseline};
 use super::{Estate, Upgrader, VARIABLE, step};
@@ -308,15 +307,15 @@ impl<'a> Attempt<'a> {
 
     fn commit(&mut self) -> Result<(), String> {
         // A signal is then either ours and seen here, or passed on.
-        let (mut state, pid) = (self.upgrader.state(), self.child.id());
+        let (mut state, pid) = (self.upgrader.state(), Pid::from_child(&self.child));
         if state.is_stopping || self.upgrader.control.is_stopping() {
             return Err("the server is stopping".into());
         }
         // Only a message that was not delivered whole fails, so the new process cannot be serving then.
         self.channel.send(&step("serve"), &[]).map_err(|error| format!("the new program has gone: {error}"))?;
-        (state.successor, self.is_handed_over) = (Some(Pid::from_raw(pid as i32)), true);
+        (state.successor, self.is_handed_over) = (Some(pid), true);
         if state.has_reloaded {
-            let _ = kill(Pid::from_raw(pid as i32), Signal::SIGHUP);
+            let _ = kill_process(pid, Signal::HUP);
         }
         if let Err(error) = notify::send(&format!("MAINPID={pid}")) {
             log::warn!("cannot tell systemd of the new process: {error}");

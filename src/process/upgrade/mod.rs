@@ -25,8 +25,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
 
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use rustix::process::{Pid, Signal, kill_process};
 pub use settings::Baseline;
 pub use successor::Predecessor;
 
@@ -100,9 +99,9 @@ impl Upgrader {
         let mut state = self.state();
         match (state.successor, signal) {
             // It is our child, so its id cannot have become another's.
-            (Some(successor), _) => _ = kill(successor, signal),
-            (None, Signal::SIGHUP) => state.has_reloaded = true,
-            (None, Signal::SIGUSR2) => {}
+            (Some(successor), _) => _ = kill_process(successor, signal),
+            (None, Signal::HUP) => state.has_reloaded = true,
+            (None, Signal::USR2) => {}
             (None, _) => state.is_stopping = true,
         }
         state.successor.is_none()

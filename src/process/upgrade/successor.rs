@@ -47,7 +47,7 @@ impl Predecessor {
         let receive = || -> io::Result<_> {
             let channel = Channel(io::stdin().as_fd().try_clone_to_owned()?.into());
             channel.0.peer_addr()?;
-            nix::unistd::dup2_stdin(File::open("/dev/null")?)?;
+            rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
             Ok((channel.receive()?, channel))
         };
         let ((offer, descriptors), channel) =

@@ -5,9 +5,8 @@ use std::net::SocketAddr;
 use std::process::{Child, ChildStderr, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
 use rustix::io::ioctl_fionbio;
+use rustix::process::{Pid, Signal, kill_process};
 
 use super::Client;
 use super::client::PATIENCE;
@@ -75,7 +74,7 @@ impl Program {
     }
 
     pub fn signal(&self, signal: Signal) {
-        kill(Pid::from_raw(self.child.id() as i32), signal).expect("it is our child");
+        kill_process(Pid::from_child(&self.child), signal).expect("it is our child");
     }
 
     pub fn next_log_line(&mut self) -> String {
@@ -105,7 +104,7 @@ impl Program {
     /// Stops it as an operator would, and returns the rest of the log.
     #[track_caller]
     pub fn stop(mut self) -> String {
-        self.signal(Signal::SIGTERM);
+        self.signal(Signal::TERM);
         let (status, log) = self.finish();
         assert!(status.success(), "{log}");
         log
