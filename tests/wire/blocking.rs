@@ -10,7 +10,7 @@ use crate::resp::assert_refused;
 use crate::support::client::{Resp, resp_command};
 use crate::support::held_script::HeldScript;
 use crate::support::program::{Program, eventually, ostia};
-use crate::support::{Client, TestServer, Transcript, play};
+use crate::support::{Client, TestServer};
 
 fn command(line: &str) -> Vec<u8> {
     resp_command(&line.split(' ').collect::<Vec<_>>())
@@ -25,11 +25,6 @@ fn block(server: &TestServer, lines: &[&str]) -> Vec<Client> {
         client
     };
     lines.iter().enumerate().map(block_one).collect()
-}
-
-#[test]
-fn the_examples_in_the_docs_hold() {
-    play(&Transcript::from_docs("docs/blocking.md"));
 }
 
 #[test]

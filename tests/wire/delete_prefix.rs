@@ -1,11 +1,6 @@
 //! Deleting by prefix.
 
-use crate::support::{TestServer, Transcript, play};
-
-#[test]
-fn the_docs_are_true() {
-    play(&Transcript::from_docs("docs/delete-by-prefix.md"));
-}
+use crate::support::TestServer;
 
 #[test]
 fn a_long_deletion_is_exact_and_gives_way_to_others() {

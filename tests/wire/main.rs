@@ -13,6 +13,7 @@ mod collections_model;
 mod command_line;
 mod compression;
 mod delete_prefix;
+mod examples;
 mod full_cache;
 mod import;
 mod import_live;

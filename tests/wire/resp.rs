@@ -34,11 +34,6 @@ pub fn assert_refused(reply: Resp, start: &str) {
     assert!(matches!(&reply, Resp::Error(line) if line.starts_with(start)), "{reply:?} is not {start:?}");
 }
 
-#[test]
-fn the_examples_in_the_docs_hold() {
-    play(&Transcript::from_docs("docs/redis.md"));
-}
-
 /// Run with OSTIA_REWRITE_DOCS set to bring the page up to date.
 #[test]
 fn the_docs_list_the_command_table() {

@@ -39,13 +39,6 @@ fn hash_names_work_on_memcacheds_commands() {
     play(&Transcript::load("roma-hash-names"));
 }
 
-#[test]
-fn the_examples_in_the_docs_pass() {
-    for page in ["roma", "lists", "maps", "counters", "roma-routing"] {
-        play(&Transcript::from_docs(&format!("docs/{page}.md")));
-    }
-}
-
 /// Sends `command` with a data block, and gives the first line of the reply.
 fn ask_with(client: &mut Client, command: &str, data: &str) -> String {
     client.ask(&format!("{command} {}\r\n{data}", data.len()))

@@ -3,16 +3,11 @@
 use std::time::{Duration, Instant};
 
 use crate::resp::assert_refused;
+use crate::support::TestServer;
 use crate::support::client::Resp;
-use crate::support::{TestServer, Transcript, play};
 
 const TIME: &str = "ERR Script exceeded the time limit";
 const SHORT_LIMIT: Duration = Duration::from_millis(150);
-
-#[test]
-fn the_examples_in_the_docs_hold() {
-    play(&Transcript::from_docs("docs/scripts.md"));
-}
 
 #[test]
 fn all_loops_know_a_loaded_script_until_it_is_flushed() {

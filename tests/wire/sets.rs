@@ -11,7 +11,7 @@ use crate::resp::assert_refused;
 use crate::restart::{place, start, stop};
 use crate::support::client::{Resp, resp_command};
 use crate::support::program::{Program, eventually, ostia};
-use crate::support::{Client, TestServer, Transcript, play};
+use crate::support::{Client, TestServer};
 
 fn texts(reply: Resp) -> Vec<String> {
     reply.into_array().iter().map(Resp::text).collect()
@@ -36,11 +36,6 @@ fn fill(client: &mut Client, suffix: &str, numbers: std::ops::Range<usize>) {
     });
     assert_eq!(client.run(&format!("SADD s{suffix}{set}")), count(numbers.len()));
     assert_eq!(client.run(&format!("ZADD z{suffix}{sorted}")), count(numbers.len()));
-}
-
-#[test]
-fn the_examples_in_the_docs_hold() {
-    play(&Transcript::from_docs("docs/sets.md"));
 }
 
 /// Two sets and two sorted sets. Scores are in quarters, which any way of printing gets right.

@@ -151,11 +151,16 @@ impl Client {
     /// Checks that no bytes are unread or about to arrive. The connection may be closed.
     #[track_caller]
     pub fn expect_silence(&mut self) -> &mut Client {
-        self.stream().set_read_timeout(Some(SILENCE)).expect("timeout");
-        let got = self.reader.fill_buf().unwrap_or_default();
-        assert!(got.is_empty(), "unexpected bytes: {}", shown(got));
-        self.stream().set_read_timeout(Some(PATIENCE)).expect("timeout");
+        assert!(self.is_silent(), "unexpected bytes: {}", shown(self.reader.buffer()));
         self
+    }
+
+    #[track_caller]
+    pub fn is_silent(&mut self) -> bool {
+        self.stream().set_read_timeout(Some(SILENCE)).expect("timeout");
+        let silent = self.reader.fill_buf().unwrap_or_default().is_empty();
+        self.stream().set_read_timeout(Some(PATIENCE)).expect("timeout");
+        silent
     }
 
     /// Sends one RESP command and reads its reply.

@@ -1,12 +1,12 @@
 //! Reads wire transcripts. `tests/transcripts/README.md` gives their format.
 
-mod notation;
+pub mod notation;
 mod player;
 
 use std::fs;
 use std::path::Path;
 
-pub use player::play;
+pub use player::{Delivery, play};
 
 /// The cases of one file.
 pub struct Transcript {
@@ -31,23 +31,6 @@ impl Transcript {
     pub fn load(name: &str) -> Transcript {
         let source = format!("tests/transcripts/{name}.wire");
         Transcript::parse(&source, &read_project_file(&source))
-    }
-
-    /// Reads the examples of a Markdown page: each block fenced as `wire` is one case.
-    pub fn from_docs(page: &str) -> Transcript {
-        let mut inside = false;
-        let markdown = read_project_file(page);
-        // Other lines are blanked, not dropped, so that failures give the page's line numbers.
-        let lines = markdown.lines().map(|line| {
-            let opens = line == "```wire";
-            inside = opens || (inside && line != "```");
-            match (opens, inside) {
-                (true, _) => "=== example",
-                (_, true) => line,
-                _ => "",
-            }
-        });
-        Transcript::parse(page, &lines.collect::<Vec<_>>().join("\n"))
     }
 
     /// Reads `text`; failures will name `source`.

@@ -19,9 +19,19 @@ const CASES_AT_ONCE: usize = 8;
 const LONGEST_SPLIT_REQUEST: usize = 400;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Delivery {
+pub enum Delivery {
     Whole,
     Split,
+}
+
+impl Delivery {
+    pub fn send(self, client: &mut Client, request: &[u8]) {
+        if self == Delivery::Split && request.len() <= LONGEST_SPLIT_REQUEST {
+            client.trickle(request);
+        } else {
+            client.send(request);
+        }
+    }
 }
 
 /// Plays every case whole and split, each time on a new server, and panics with all the failures.
@@ -120,11 +130,7 @@ impl Player {
     }
 
     fn send(&mut self, request: Vec<u8>) {
-        if self.delivery == Delivery::Split && request.len() <= LONGEST_SPLIT_REQUEST {
-            self.client().trickle(request);
-        } else {
-            self.client().send(request);
-        }
+        self.delivery.send(self.client(), &request);
     }
 
     /// The bytes that `text` stands for in a request.
