@@ -6,6 +6,7 @@
 mod compare;
 mod engine;
 mod net;
+mod no_store;
 mod options;
 mod protocol;
 mod report;
@@ -37,6 +38,8 @@ enum Mode {
     Compare(Box<compare::Options>),
     /// Time a new replica, and what feeding it costs its primary, beside Valkey
     Replication(compare::replication::Options),
+    /// Serve gets and sets without storing anything, to show what the kernel allows one loop
+    NoStore(no_store::Options),
     /// Show the commands of --workload and the scenarios of `compare`
     List,
 }
@@ -57,6 +60,7 @@ fn run(arguments: Arguments) -> Result<()> {
         None => single::run(&arguments.single),
         Some(Mode::Compare(options)) => compare::run(&options),
         Some(Mode::Replication(options)) => compare::replication::run(&options),
+        Some(Mode::NoStore(options)) => no_store::run(&options),
         Some(Mode::List) => report::print(&format!("{}\n{}", commands(), compare::scenarios::listing())),
     }
 }

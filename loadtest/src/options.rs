@@ -172,6 +172,17 @@ pub enum Io {
     Epoll,
 }
 
+impl Io {
+    /// The ring to use, or none if plain system calls are to be made.
+    pub fn choose<R>(self, new_ring: impl FnOnce() -> std::io::Result<R>) -> Result<Option<R>> {
+        match self {
+            Self::Auto => Ok(new_ring().ok()),
+            Self::Uring => new_ring().map(Some).context("io_uring is not available"),
+            Self::Epoll => Ok(None),
+        }
+    }
+}
+
 /// The aliases are memtier_benchmark's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum KeyPattern {
@@ -235,7 +246,7 @@ fn check_size(size: u32) -> Result<u32> {
     Ok(size)
 }
 
-fn size(text: &str) -> Result<u32> {
+pub fn size(text: &str) -> Result<u32> {
     check_size(text.parse()?)
 }
 

@@ -10,7 +10,7 @@ use super::results::Reading;
 use super::servers::Server;
 use crate::net::epoll::Epoll;
 use crate::net::{self, Transport};
-use crate::options::{Driving, Io};
+use crate::options::Driving;
 use crate::protocol::Protocol;
 use crate::sys::process::cpu_time;
 use crate::sys::ring::Ring;
@@ -52,10 +52,9 @@ impl FanOut {
             socket.set_nonblocking(true)?;
         }
         let (before, started) = (cpu_time(server.pid())?, Instant::now());
-        let published = match (driving.io != Io::Epoll).then(|| Ring::new(&sockets)) {
-            Some(Ok(ring)) => self.publish(ring, &channel, driving, duration),
-            Some(Err(error)) if driving.io == Io::Uring => Err(error).context("io_uring is not available"),
-            _ => self.publish(Epoll::new(&sockets)?, &channel, driving, duration),
+        let published = match driving.io.choose(|| Ring::new(&sockets))? {
+            Some(ring) => self.publish(ring, &channel, driving, duration),
+            None => self.publish(Epoll::new(&sockets)?, &channel, driving, duration),
         }? as f64;
         let (value, server_cpu) = (published / started.elapsed().as_secs_f64(), cpu_time(server.pid())? - before);
         Ok(Reading { value, server_ns: Some(server_cpu.as_nanos() as f64 / published), ..Reading::default() })

@@ -95,10 +95,13 @@ impl Bench<'_> {
                     Series::new(*entrant, &rounds.iter().map(|round| round[index]).collect::<Vec<_>>())
                 })
             };
-            let (baselines, ours): (Vec<_>, Vec<_>) =
-                side(false).partition(|series| series.program == Program::Baseline);
-            let row = |ostia| Row::new(scenario, figure, target, ostia, side(true).collect()).with_baseline(&baselines);
-            rows.extend(ours.into_iter().map(row));
+            let of = |program| side(false).filter(|series| series.program == program).collect::<Vec<_>>();
+            let row = |ostia| {
+                Row::new(scenario, figure, target, ostia, side(true).collect())
+                    .with_baseline(&of(Program::Baseline))
+                    .with_no_store(&of(Program::NoStore))
+            };
+            rows.extend(of(Program::Ostia).into_iter().map(row));
         }
         for row in &rows {
             if let Some((rival, hits)) = row.rival_with_other_hits() {
@@ -242,8 +245,8 @@ impl Bench<'_> {
             self.stock = stock;
         }
         if !self.servers.iter().any(|(program, _)| *program == entrant.program) {
-            let server = self.start(entrant.program, scenario.setup)?;
             let data = Load { protocol: entrant.protocol, ..self.stage(scenario.data)? };
+            let server = self.start(entrant.program, scenario.setup, &data)?;
             for fill in prefills(&data)? {
                 let plan = Plan::new(&Load { rate: data.rate, ..fill })?;
                 let outcome = engine::send(&plan, &server.endpoint, self.untimed_driving());
@@ -264,7 +267,7 @@ impl Bench<'_> {
     ) -> Result<Vec<Reading>> {
         let has_one_loop = entrant.is_rival && matches!(scenario.against, Against::OneLoop);
         let loops = if has_one_loop { 1 } else { scenario.setup.loops };
-        let server = self.start(entrant.program, Setup { loops, ..scenario.setup })?;
+        let server = self.start(entrant.program, Setup { loops, ..scenario.setup }, &stages[0])?;
         let memory = |field| memory_bytes(server.pid(), field);
         let resident_at_start = memory("VmRSS")?;
         let (mut errors, mut last) = (0, Tally::default());
@@ -297,8 +300,9 @@ impl Bench<'_> {
         figures.iter().map(read).collect()
     }
 
-    fn start(&self, program: Program, setup: Setup) -> Result<Server> {
-        let installed = self.installed.iter().find(|installed| installed.program == program);
+    fn start(&self, program: Program, setup: Setup, data: &Load) -> Result<Server> {
+        let no_store = Installed::no_store(data.data_size)?;
+        let installed = self.installed.iter().chain([&no_store]).find(|installed| installed.program == program);
         let installed = installed.context("it is not installed")?;
         let cpus = &self.cpus[..setup.loops.min(self.cpus.len() - usize::from(setup.apart))];
         Server::start(installed, setup, cpus, self.is_crowded(setup), self.scratch)

@@ -75,7 +75,7 @@ pub struct Options {
 
 /// A server, and the protocol in which it is spoken to.
 #[derive(Clone, Copy)]
-struct Entrant {
+pub struct Entrant {
     program: Program,
     protocol: Protocol,
     is_rival: bool,
@@ -137,6 +137,9 @@ pub fn run(options: &Options) -> Result<()> {
             eprint!("   {} {} {ratio}", row.ostia.protocol.name(), quantity(row.ostia.median.value));
             if let Some(ratio) = row.to_baseline {
                 eprint!(" new/old {:.3}", ratio.median);
+            }
+            if let Some(no_store) = &row.no_store {
+                eprint!(" ({} of no-store)", render::percent(no_store.share));
             }
             rows.push(row);
         }
@@ -202,12 +205,17 @@ pub fn describe_machine(cpus: &[usize]) -> Result<String> {
     Ok(format!("{model}, {} processors, Linux {}", cpus.len(), kernel.trim()))
 }
 
-/// Who takes part: ostia and the baseline on each wanted protocol, then the rivals, if they have the commands.
+/// Who takes part: ostia, the baseline and the no-store server on each wanted protocol, then the rivals, if they have the commands.
 fn entrants(scenario: &Scenario, load: &Load, protocols: &[Protocol], installed: &[Program]) -> Result<Vec<Entrant>> {
     let mut entrants = Vec::new();
     for &protocol in scenario.protocols.iter().filter(|protocol| protocols.contains(protocol)) {
         let builds = installed.iter().filter(|program| program.is_ostia());
         entrants.extend(builds.map(|&program| Entrant { program, protocol, is_rival: false }));
+        entrants.extend(scenario.has_no_store.then_some(Entrant {
+            program: Program::NoStore,
+            protocol,
+            is_rival: false,
+        }));
     }
     let rivals = match scenario.against {
         Against::Peers(named) => named.iter().copied().filter(|peer| installed.contains(peer)).collect(),

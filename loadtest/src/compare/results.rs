@@ -119,6 +119,18 @@ pub struct Row {
     /// The other build, on the same protocol. It has no part in the verdict.
     pub baseline: Option<Series>,
     pub to_baseline: Option<Ratio>,
+    pub no_store: Option<NoStore>,
+}
+
+/// The no-store server's speed on ostia's protocol, in the same rounds. It has no part in the verdict.
+#[derive(Debug, Serialize)]
+pub struct NoStore {
+    #[serde(flatten)]
+    pub series: Series,
+    /// ostia's speed over this.
+    pub share: Ratio,
+    /// This over the fastest peer's: the highest ratio that the kernel leaves within reach.
+    pub ratio: Option<Ratio>,
 }
 
 /// One series over another, taken round by round so that the machine's drift cancels.
@@ -169,6 +181,7 @@ impl Row {
             own_rival,
             baseline: None,
             to_baseline: None,
+            no_store: None,
         }
     }
 
@@ -177,6 +190,16 @@ impl Row {
         let baseline = baselines.iter().find(|baseline| baseline.protocol == self.ostia.protocol).cloned();
         let to_baseline = baseline.as_ref().and_then(|baseline| Ratio::of(&self.ostia.rounds, &baseline.rounds));
         Self { baseline, to_baseline, ..self }
+    }
+
+    /// Sets ostia beside the one of `no_stores` that has its protocol.
+    pub fn with_no_store(self, no_stores: &[Series]) -> Self {
+        let no_store = no_stores.iter().find(|series| series.protocol == self.ostia.protocol).and_then(|series| {
+            let share = Ratio::of(&self.ostia.rounds, &series.rounds)?;
+            let ratio = self.rivals.first().and_then(|best| Ratio::of(&series.rounds, &best.rounds));
+            Some(NoStore { series: series.clone(), share, ratio })
+        });
+        Self { no_store, ..self }
     }
 
     /// The best rival and its share of hits, if that is far from ostia's. A miss is the cheaper job.
@@ -228,6 +251,16 @@ mod tests {
         let row = Row::new(&SCENARIOS[0], Figure::Throughput, Target::RatioAtLeast(2.0), ostia, rivals)
             .with_baseline(&[on_resp, series(Program::Baseline, [8.0, 5.0, 4.0])]);
         assert_eq!((row.to_baseline, row.met), (Some(Ratio { median: 0.8, lowest: 0.5, highest: 1.0 }), Some(true)));
+    }
+
+    #[test]
+    fn the_no_store_server_gives_a_share_and_is_no_peer() {
+        let on_resp = Series { protocol: Protocol::Resp, ..series(Program::NoStore, [1.0; 3]) };
+        let (ostia, peers) = (series(Program::Ostia, [4.0, 6.0, 2.0]), vec![series(Program::Valkey, [2.0, 3.0, 1.0])]);
+        let row = Row::new(&SCENARIOS[0], Figure::Throughput, Target::RatioAtLeast(2.0), ostia, peers)
+            .with_no_store(&[on_resp, series(Program::NoStore, [5.0, 6.0, 4.0])]);
+        let NoStore { share, ratio, .. } = row.no_store.unwrap();
+        assert_eq!((share.median, ratio.unwrap().median, row.met), (0.8, 2.5, Some(true)));
     }
 
     #[test]

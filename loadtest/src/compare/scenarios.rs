@@ -23,6 +23,8 @@ pub struct Scenario {
     pub protocols: &'static [Protocol],
     pub against: Against,
     pub target: Target,
+    /// Whether the no-store server takes turns too, to show what the kernel allows.
+    pub has_no_store: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -95,7 +97,22 @@ const fn speed(
 ) -> Scenario {
     let (setup, method, protocols) = (ROOMY, Method::Speed, TEXT_AND_RESP);
     let against = Against::Peers(&Program::PEERS);
-    Scenario { suite, name, setup, data, load, method, protocols, against, target: RatioAtLeast(ratio) }
+    Scenario {
+        suite,
+        name,
+        setup,
+        data,
+        load,
+        method,
+        protocols,
+        against,
+        target: RatioAtLeast(ratio),
+        has_no_store: false,
+    }
+}
+
+const fn core(name: &'static str, data: &'static str, load: &'static str, ratio: f64) -> Scenario {
+    Scenario { has_no_store: true, ..speed("core", name, data, load, ratio) }
 }
 
 const fn wide(name: &'static str, data: &'static str, load: &'static str) -> Scenario {
@@ -248,13 +265,13 @@ pub const TRACE: &str = "--trace TRACE";
 /// Among scenarios that share data, those that add expiries or tokens to it come last.
 #[rustfmt::skip]
 pub const SCENARIOS: &[Scenario] = &[
-    speed("core", "depth-1", STANDARD, "", 1.25),
-    speed("core", "depth-16", STANDARD, "--pipeline 16", 2.2),
-    speed("core", "depth-64", STANDARD, "--pipeline 64", 2.8),
-    speed("core", "32-key-gets", STANDARD, "--multi-key-get 32", 2.0),
-    speed("core", "half-sets", STANDARD, "--pipeline 32 --ratio 1:1", 2.5),
-    speed("core", "1kB-values", "--key-maximum 300000 -d 1024", "--pipeline 16", 2.0),
-    speed("core", "64kB-values", "--key-maximum 5000 -d 65536", "", 1.0),
+    core("depth-1", STANDARD, "", 1.2),
+    core("depth-16", STANDARD, "--pipeline 16", 2.2),
+    core("depth-64", STANDARD, "--pipeline 64", 3.6),
+    core("32-key-gets", STANDARD, "--multi-key-get 32", 2.2),
+    core("half-sets", STANDARD, "--pipeline 32 --ratio 1:1", 3.0),
+    core("1kB-values", "--key-maximum 300000 -d 1024", "--pipeline 16", 2.2),
+    core("64kB-values", "--key-maximum 5000 -d 65536", "", 1.0),
 
     Scenario { protocols: &[Meta, Binary], against: Against::OwnText,
         ..speed("protocols", "meta-binary", STANDARD, "--pipeline 16", 0.9) },

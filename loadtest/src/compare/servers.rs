@@ -32,13 +32,16 @@ const POGOCACHE_COMMANDS: &[&str] =
 static WARN_OF_CONGESTION: Once = Once::new();
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "kebab-case")]
 pub enum Program {
     #[value(skip)]
     Ostia,
     /// Another build of ostia.
     #[value(skip)]
     Baseline,
+    /// This program's own server, which stores nothing.
+    #[value(skip)]
+    NoStore,
     Memcached,
     Valkey,
     Redis,
@@ -56,6 +59,7 @@ impl Program {
             Self::Redis => "redis",
             Self::Pogocache => "pogocache",
             Self::Baseline => "baseline",
+            Self::NoStore => "no-store",
         }
     }
 
@@ -67,6 +71,7 @@ impl Program {
     pub fn protocols(self) -> &'static [Protocol] {
         match self {
             Self::Ostia | Self::Baseline => Protocol::value_variants(),
+            Self::NoStore => &[Protocol::Text, Protocol::Resp],
             Self::Memcached => &[Protocol::Text],
             Self::Valkey | Self::Redis => &[Protocol::Resp],
             Self::Pogocache => &[Protocol::Resp, Protocol::Text],
@@ -76,20 +81,18 @@ impl Program {
     pub fn has_command(self, command: &catalog::Command, protocol: Protocol) -> bool {
         let is_known = match self {
             Self::Memcached => !command.is_roma(),
+            Self::NoStore => ["get", "mget", "set"].contains(&command.name),
             Self::Pogocache => POGOCACHE_COMMANDS.contains(&command.name),
             _ => true,
         };
-        is_known && command.form(protocol).is_some()
-    }
-
-    fn has_memcached_flags(self) -> bool {
-        self.is_ostia() || self == Self::Memcached
+        is_known && self.protocols().contains(&protocol) && command.form(protocol).is_some()
     }
 
     /// ostia is beside this program; the peers are on `PATH`.
     fn usual_paths(self) -> Result<Vec<PathBuf>> {
         let file = match self {
             Self::Ostia | Self::Baseline => return Ok(vec![env::current_exe()?.with_file_name("ostia")]),
+            Self::NoStore => return Ok(vec![env::current_exe()?]),
             Self::Memcached | Self::Pogocache => self.name().into(),
             Self::Valkey | Self::Redis => format!("{}-server", self.name()),
         };
@@ -138,8 +141,15 @@ impl Installed {
         found
     }
 
+    /// The no-store server, with the size of the value that answers every get.
+    pub fn no_store(value_len: u32) -> Result<Self> {
+        let (program, version) = (Program::NoStore, env!("CARGO_PKG_VERSION").into());
+        let extra_arguments = vec!["--data-size".into(), value_len.to_string()];
+        Ok(Self { program, version, path: program.usual_paths()?.remove(0), extra_arguments })
+    }
+
     fn identify(program: Program, path: PathBuf, extra_arguments: &str) -> Result<Self> {
-        let flag = if program.has_memcached_flags() { "-V" } else { "--version" };
+        let flag = if program.is_ostia() || program == Program::Memcached { "-V" } else { "--version" };
         let output = Command::new(&path).arg(flag).output().with_context(|| format!("cannot run {path:?}"))?;
         let banner = String::from_utf8_lossy(&output.stdout);
         let name = if program.is_ostia() { Program::Ostia.name() } else { program.name() };
@@ -224,14 +234,17 @@ impl Server {
         let endpoint = prepare_endpoint(folder.path(), setup.link)?;
         let log = File::create(folder.path().join("log"))?;
         let mut command = Command::new(&installed.path);
-        if installed.program.has_memcached_flags() {
-            add_memcached_flags(&mut command, setup, &endpoint, folder.path());
-        } else if installed.program == Program::Pogocache {
-            add_pogocache_flags(&mut command, setup, &endpoint, folder.path());
-        } else {
-            add_redis_flags(&mut command, setup, &endpoint, folder.path());
-            // Their I/O threads spin, which only harms them without a processor each.
-            command.args(["--io-threads", &if crowded { 1 } else { setup.loops }.to_string()]);
+        match installed.program {
+            Program::Ostia | Program::Baseline | Program::Memcached => {
+                add_memcached_flags(&mut command, setup, &endpoint, folder.path());
+            }
+            Program::NoStore => _ = command.args(["no-store", "--port", &endpoint.port.to_string()]),
+            Program::Pogocache => add_pogocache_flags(&mut command, setup, &endpoint, folder.path()),
+            Program::Valkey | Program::Redis => {
+                add_redis_flags(&mut command, setup, &endpoint, folder.path());
+                // Their I/O threads spin, which only harms them without a processor each.
+                command.args(["--io-threads", &if crowded { 1 } else { setup.loops }.to_string()]);
+            }
         }
         if installed.program == Program::Memcached && geteuid().is_root() {
             command.args(["-u", "root"]);
@@ -240,7 +253,7 @@ impl Server {
         process::confine(&mut command, cpus)?;
         let mut server = Self { child: command.spawn()?, endpoint, folder };
         server.await_listening()?;
-        if !installed.program.is_ostia()
+        if Program::PEERS.contains(&installed.program)
             && let Err(error) = process::use_reno(server.pid())
         {
             let name = installed.program.name();

@@ -15,7 +15,7 @@ use std::sync::{Arc, Barrier, OnceLock, mpsc};
 use std::time::Duration;
 use std::{panic, thread};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use rustls::ClientConnection;
 use serde::Serialize;
 
@@ -178,17 +178,17 @@ fn collect(
 
 /// Runs one thread's loop once all threads are ready, with a new transport after each mending of its connections.
 fn serve(links: &mut Links, assignment: &Assignment, ready: &Barrier) -> Result<Finish> {
-    let wants_ring = match assignment.driving.io {
+    let io = match assignment.driving {
         // Polling with larger batches is the one case in which plain calls drive a server faster, by up to 5%.
-        Io::Auto => assignment.plan.has_tiny_batches || !assignment.driving.busy_poll,
-        chosen => chosen == Io::Uring,
+        Driving { io: Io::Auto, busy_poll: true, .. } if !assignment.plan.has_tiny_batches => Io::Epoll,
+        Driving { io, .. } => io,
     };
     let mut resumed = None;
     loop {
         let halves = links.connections.iter_mut().map(|Connection { socket, tls }| (&*socket, tls.as_deref_mut()));
         let (sockets, sessions): (Vec<_>, Vec<_>) = halves.unzip();
         let (sessions, map) = (sessions.into_iter().flatten().collect(), links.map.as_ref());
-        let ring = wants_ring.then(|| Ring::new(&sockets));
+        let ring = io.choose(|| Ring::new(&sockets));
         let mut worker = resumed.take().map_or_else(
             || {
                 // Nothing above returns early, which would leave the others waiting.
@@ -197,10 +197,9 @@ fn serve(links: &mut Links, assignment: &Assignment, ready: &Barrier) -> Result<
             },
             Ok,
         )?;
-        match ring {
-            Some(Ok(ring)) => serve_over(&mut worker, ring, sessions, map),
-            Some(Err(error)) if assignment.driving.io == Io::Uring => Err(error).context("io_uring is not available"),
-            _ => serve_over(&mut worker, Epoll::new(&sockets)?, sessions, map),
+        match ring? {
+            Some(ring) => serve_over(&mut worker, ring, sessions, map),
+            None => serve_over(&mut worker, Epoll::new(&sockets)?, sessions, map),
         }?;
         if !worker.mend(links)? {
             return worker.finish();

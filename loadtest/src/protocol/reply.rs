@@ -154,7 +154,7 @@ fn begins<const N: usize>(input: &[u8], start: &[u8; N]) -> bool {
 
 /// Reads up to ten digits at `start`. Gives their value and the index of the byte after them.
 #[inline(always)]
-fn number(input: &[u8], start: usize) -> Result<(usize, usize), Stop> {
+pub fn number(input: &[u8], start: usize) -> Result<(usize, usize), Stop> {
     let mut value = 0;
     for at in start..start + 11 {
         match *input.get(at).ok_or(Stop::Incomplete)? {
@@ -168,7 +168,7 @@ fn number(input: &[u8], start: usize) -> Result<(usize, usize), Stop> {
 
 /// The index after the next line end, which is expected at `from`.
 #[inline(always)]
-fn line_end(input: &[u8], from: usize) -> Result<usize, Stop> {
+pub fn line_end(input: &[u8], from: usize) -> Result<usize, Stop> {
     if begins(&input[from..], b"\r\n") { Ok(from + 2) } else { Ok(search(b'\n', input, from)? + 1) }
 }
 

@@ -3,3 +3,5 @@
 
 pub mod process;
 pub mod ring;
+#[path = "../../../src/sys/ring.rs"]
+pub mod server_ring;

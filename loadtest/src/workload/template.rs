@@ -195,18 +195,23 @@ impl Shape<'_> {
 
     fn value(&self, slot: usize) -> Vec<u8> {
         let mut value: Vec<u8> = (b'a'..=b'z').cycle().take(self.value_len).collect();
-        if self.value_len >= DIGITS {
-            value[..DIGITS].copy_from_slice(&hole(VALUE_START + slot));
-        }
-        if self.value_len >= 2 * DIGITS {
-            value[self.value_len - DIGITS..].copy_from_slice(&hole(slot));
-        }
+        mark_value(&mut value, &hole(VALUE_START + slot), &hole(slot));
         value
     }
 }
 
 fn hole(slot: usize) -> Vec<u8> {
     [MARK, format!("{slot:05}").as_bytes()].concat()
+}
+
+/// Writes eight bytes at each end of a value, as far as it has room for them.
+#[inline(always)]
+pub fn mark_value(value: &mut [u8], start: &[u8], end: &[u8]) {
+    let Some((first, rest)) = value.split_first_chunk_mut::<DIGITS>() else { return };
+    first.copy_from_slice(start);
+    if let Some(last) = rest.last_chunk_mut::<DIGITS>() {
+        last.copy_from_slice(end);
+    }
 }
 
 /// Whether a value carries the digits that `Shape::value` would have given it for `key`.

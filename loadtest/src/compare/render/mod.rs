@@ -33,10 +33,14 @@ impl Comparison<'_> {
         let rivals = own_rival.map(|_| Program::Ostia).into_iter().chain(Program::PEERS);
         let peers: Vec<_> = rivals.filter(took_part).collect();
         let has_baseline = rows.iter().any(|row| row.baseline.is_some());
+        let has_no_store = rows.iter().any(|row| row.no_store.is_some());
         let is_speed = rows[0].figure == Figure::Throughput;
         let mut heading = vec!["scenario", if is_speed { "protocol" } else { "figure" }, "ostia"];
         heading.extend(peers.iter().map(|peer| own_rival.filter(|_| peer.is_ostia()).unwrap_or(peer.name())));
         heading.extend(["ratio", "target", "met"]);
+        if has_no_store {
+            heading.extend(["no-store", "no-store ratio", "share of no-store"]);
+        }
         if is_speed {
             heading.extend(["range", "ostia ns", "rival ns", "generator ns", "hits"]);
         }
@@ -51,6 +55,14 @@ impl Comparison<'_> {
             let mut cells = vec![Some(row.scenario.to_owned()), Some(kind.to_owned()), Some(value(&row.ostia))];
             cells.extend(peers.iter().map(|&peer| row.rivals.iter().find(|rival| rival.program == peer).map(value)));
             cells.extend([ratio(row), target(row.target), row.met.map(verdict)]);
+            if has_no_store {
+                let no_store = row.no_store.as_ref();
+                cells.extend([
+                    no_store.map(|no_store| value(&no_store.series)),
+                    no_store.and_then(|no_store| no_store.ratio).map(times),
+                    no_store.map(|no_store| percent(no_store.share)),
+                ]);
+            }
             if is_speed {
                 cells.extend([
                     row.ratio.map(range),
@@ -103,8 +115,16 @@ impl Comparison<'_> {
 pub fn ratio(row: &Row) -> Option<String> {
     Some(match row.own_rival {
         Some(label) => format!("{}x {label}", fine_ratio(row.ratio?)),
-        None => format!("{:.2}x", row.ratio?.median),
+        None => times(row.ratio?),
     })
+}
+
+fn times(ratio: Ratio) -> String {
+    format!("{:.2}x", ratio.median)
+}
+
+pub fn percent(share: Ratio) -> String {
+    format!("{:.0}%", 100.0 * share.median)
 }
 
 /// For two runs of ostia, where a few percent matter.
