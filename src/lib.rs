@@ -44,5 +44,7 @@ mod text_file;
 mod top;
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// The release of memcached whose replies we give. Some clients can read nothing but three numbers.
+pub const MEMCACHED_VERSION: &str = "1.6.45";
 /// The release of Redis whose replies we give. Clients choose features by it.
 pub const REDIS_VERSION: &str = "8.4.0";

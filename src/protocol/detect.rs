@@ -4,7 +4,7 @@ use memchr::memchr;
 
 use super::binary::frame::REQUEST_MAGIC;
 use super::driver::Status;
-use super::text::line::{Words, ends_as_http};
+use super::lines::{Words, ends_as_http};
 use super::{Dialect, resp, text};
 use crate::config::Speaks;
 

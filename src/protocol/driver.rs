@@ -5,8 +5,7 @@
 
 use arrayvec::ArrayVec;
 
-use super::stopwatch::{Parties, Spent, Stopwatch};
-use super::summary::Summarize;
+use super::stopwatch::{Parties, Spent, Stopwatch, Summarize};
 use crate::command::Context;
 use crate::insight::Summary;
 use crate::instance::{Client, Counter};
@@ -26,6 +25,16 @@ pub enum Parsed<T> {
     Complete { request: T, consumed: usize },
     /// Not worth retrying until the input is this long.
     Incomplete { needed: usize },
+}
+
+impl<T> Parsed<T> {
+    #[inline(always)]
+    pub fn map<U>(self, convert: impl FnOnce(T) -> U) -> Parsed<U> {
+        match self {
+            Self::Complete { request, consumed } => Parsed::Complete { request: convert(request), consumed },
+            Self::Incomplete { needed } => Parsed::Incomplete { needed },
+        }
+    }
 }
 
 /// A parser's notes on an incomplete request, so that a slow sender costs linear time. They start as zeros.

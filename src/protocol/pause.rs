@@ -1,12 +1,9 @@
 //! Which requests a pause holds back.
 //!
 //! The driver knows nothing of pauses. While one is on, it is shown a connection's input only up to the first request
-//! that is held. Any request that is not listed here as harmless counts as a write.
+//! that is held. Any request that its protocol does not list as harmless counts as a write.
 
-use super::binary::opcode::Operation;
-use super::binary::{Binary, frame};
 use super::driver::{Parsed, Protocol, Stream};
-use super::text::{self, Text};
 use crate::command::Context;
 use crate::instance::Held;
 
@@ -47,30 +44,4 @@ pub(super) fn admitted_bytes_until<P: Protocol>(
         }
     }
     end.min(input.len())
-}
-
-impl Pausable for Text {
-    fn is_held(&self, request: &text::Request, held: Held, _: &Context) -> bool {
-        use text::Request::*;
-        let only_reads = match request {
-            Get { fetch, .. } | GetMany { fetch, .. } => fetch.exptime.is_none(),
-            Meta(request) => request.only_reads(),
-            Roma(request) => request.only_reads(),
-            Admin(..) | Verbosity { .. } | MetaNoop | Version | RefreshCertificates | Quit => true,
-            EmptyLine | Invalid(_) | Withheld(_) | Unknown { .. } | LineTooLong => true,
-            _ => false,
-        };
-        held == Held::All || !only_reads
-    }
-}
-
-impl Pausable for Binary {
-    fn is_held(&self, request: &frame::Request, held: Held, _: &Context) -> bool {
-        use Operation::*;
-        let only_reads = matches!(
-            request.operation,
-            Get { touches: false, .. } | Noop | Version | Stat | Quit | ListMechanisms | LogIn
-        );
-        held == Held::All || !only_reads
-    }
 }

@@ -7,7 +7,6 @@
 
 use std::time::Instant;
 
-use super::summary::Summarize;
 use crate::command::Context;
 use crate::insight::{Delay, KEPT_KEY_BYTES, SlowRequest, Summary};
 use crate::instance::Client;
@@ -18,6 +17,12 @@ const TIME_SLICE_US: u64 = 250;
 /// The loop's clock may be some tens of microseconds behind. For a lower threshold than this, each request is timed by
 /// the system's.
 const LEAST_ROUGH_THRESHOLD_US: u64 = 1000;
+
+/// A request that the slow log can name.
+pub trait Summarize {
+    /// `sent` is the request as it arrived.
+    fn summary(&self, sent: &[u8]) -> Summary;
+}
 
 /// What an unfinished request has taken in its earlier turns. Time in between does not count.
 #[derive(Clone, Copy, Default)]

@@ -6,17 +6,13 @@ use super::binary::frame::Fault;
 use super::binary::opcode::Operation;
 use super::driver::Protocol;
 use super::resp::{Command, KeySpec};
+use super::stopwatch::Summarize;
 use super::{binary, resp, text};
 use crate::command::memcached::Mode;
 use crate::insight::{KEPT_KEY_BYTES, ProtocolName, Summary};
 use crate::sha1::Sha;
 
 const UNKNOWN: &str = "unknown";
-
-pub trait Summarize {
-    /// `sent` is the request as it arrived.
-    fn summary(&self, sent: &[u8]) -> Summary;
-}
 
 fn summary(protocol: ProtocolName, command: &str, key: Option<&[u8]>) -> Summary {
     let key = key.map(|key| key[..key.len().min(KEPT_KEY_BYTES)].to_vec());

@@ -12,8 +12,8 @@ use rustix::net::{RecvFlags, recv};
 use socket2::{Domain, Socket, Type};
 
 use super::Control;
-use super::event_loop::{LISTENERS, TURNED_AWAY};
 use super::listen::Listener;
+use super::wait::{LISTENERS, TURNED_AWAY};
 use crate::config::Speaks;
 use crate::instance::open_files::MOST_TURNED_AWAY;
 use crate::instance::{Counter, Counters, Instance};

@@ -22,7 +22,7 @@ use super::buffers::Buffers;
 use super::connection::{Connection, Next};
 use super::io::Io;
 use super::tls::TlsFilter;
-use super::wait::Waiter;
+use super::wait::{LISTENERS, TURNED_AWAY, WAKER, Waiter};
 use crate::command::Context;
 use crate::insight::Delay;
 use crate::instance::replication::Task;
@@ -31,10 +31,6 @@ use crate::mailbox::{Accepted, ConnectionId, Detachment, Message};
 use crate::protocol::Session;
 use crate::protocol::driver::{Scouted, Status};
 use crate::store::Upkeep;
-
-pub const WAKER: Token = Token(usize::MAX);
-pub const LISTENERS: Token = Token(usize::MAX - 1);
-pub const TURNED_AWAY: Token = Token(usize::MAX - 2);
 
 const EVENTS_PER_TURN: usize = 256;
 /// A group is sized to move about this much, so that its buffers stay in the processor's cache and no reply

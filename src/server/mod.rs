@@ -104,7 +104,7 @@ impl Server {
         let polls = self.listeners.iter().map(|_| Poll::new()).collect::<Result<Vec<_>, _>>()?;
         let mailboxes: Vec<_> = self.instance.loops.iter().map(|state| Arc::clone(&state.mailbox)).collect();
         for (poll, mailbox) in polls.iter().zip(&mailboxes) {
-            mailbox.set_waker(Waker::new(poll.registry(), event_loop::WAKER)?);
+            mailbox.set_waker(Waker::new(poll.registry(), wait::WAKER)?);
         }
         let spare_descriptor = RwLock::new(accept::spare_descriptor());
         let budget = budget::Shared::new(mailboxes.len());

@@ -6,7 +6,12 @@
 use std::io::ErrorKind;
 use std::time::{Duration, Instant};
 
-use mio::{Events, Poll, Registry};
+use mio::{Events, Poll, Registry, Token};
+
+/// The tokens of what is not a connection. A connection's is its number in its loop.
+pub const WAKER: Token = Token(usize::MAX);
+pub const LISTENERS: Token = Token(usize::MAX - 1);
+pub const TURNED_AWAY: Token = Token(usize::MAX - 2);
 
 /// A spin that finds nothing must be paid for with this many other waits, so little time is ever wasted:
 /// a loop spins throughout only while nearly all its spins succeed.

@@ -107,6 +107,9 @@ fn the_other_protocols_can_monitor_a_node_but_not_use_its_keys() {
         assert!(client.ask(request).starts_with("SERVER_ERROR this is a cluster node"), "{request}");
     }
     assert!(client.ask("set k 0 0 1 noreply\r\nv\r\nversion").starts_with("VERSION"));
+    // ROMA's clients follow this command with an empty line, which earns no reply of its own.
+    assert!(client.ask("set_expt k 1\r\n").starts_with("SERVER_ERROR this is a cluster node"));
+    assert!(client.ask("version").starts_with("VERSION"));
     assert_eq!(client.stat("curr_items"), 0);
     let get = [&[0x80, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 1][..], &[0; 12], b"k"].concat();
     assert_eq!(program.connect().send(get).bytes(8)[6..], [0, 7]);

@@ -13,6 +13,7 @@ mod letter;
 mod meter;
 mod table;
 mod topics;
+mod tracker;
 mod tracking;
 
 use std::cell::Cell;
@@ -25,7 +26,8 @@ pub use letter::Letter;
 pub use meter::{Charge, Meter};
 use topics::Topics;
 pub use topics::{MAX_CHANNEL_BYTES, Subscription, TopicKind};
-pub use tracking::{Enrolment, Recipient, Tracker, Tracking, TrackingMode, TrackingOptions};
+pub use tracker::{Recipient, Tracker, TrackingMode, TrackingOptions};
+pub use tracking::{Enrolment, Tracking};
 
 use crate::mailbox::{Mailbox, WakeHandle};
 

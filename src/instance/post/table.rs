@@ -10,7 +10,7 @@ use hashbrown::HashTable;
 use smallvec::SmallVec;
 
 use super::meter::{Charge, Meter};
-use super::tracking::Tracker;
+use super::tracker::Tracker;
 use crate::store::Key;
 
 /// With this many, loops seldom meet, and a stripe of a full table is quick to grow or to free.

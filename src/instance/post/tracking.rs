@@ -6,7 +6,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::sync::{Arc, OnceLock, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use hashbrown::HashMap;
 
@@ -15,74 +15,12 @@ use super::inbox::Recipients;
 use super::letter::Letter;
 use super::meter::Charge;
 use super::table::{Table, Trackers};
-use crate::instance::clients::Client;
+use super::tracker::{Recipient, Tracker, TrackingMode, TrackingOptions};
 use crate::store::{Cause, Commit, Key, Listener, Notice, Store};
 
-/// A prefix's places in the registry and in its tracker's options, besides its bytes in each.
-const PREFIX_BYTES: usize = 192;
-/// A tracker and its client's record.
-const TRACKER_BYTES: usize = 512;
 /// A read that finds the table full frees more than it takes, so the table follows a limit that falls.
 const EVICTIONS_PER_READ: usize = 2;
 const EVICTIONS_PER_STEP: usize = 64;
-
-#[derive(Clone)]
-pub struct Recipient {
-    pub loop_number: usize,
-    pub client: Arc<Client>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum TrackingMode {
-    /// The keys that the client reads.
-    Default,
-    /// Only those that it asks for.
-    OptIn,
-    /// Apart from those that it asks to leave out.
-    OptOut,
-    /// All keys with one of its prefixes, read or not.
-    Broadcast,
-}
-
-#[derive(Clone)]
-pub struct TrackingOptions {
-    pub mode: TrackingMode,
-    pub redirect: Option<Recipient>,
-    /// It is not told of its own writes.
-    pub no_loop: bool,
-    /// None starts with another.
-    pub prefixes: Vec<Arc<[u8]>>,
-}
-
-impl TrackingOptions {
-    pub fn prefix_bytes(prefix: &[u8]) -> usize {
-        PREFIX_BYTES + prefix.len()
-    }
-}
-
-/// One client, from when it turns tracking on until it turns it off.
-pub struct Tracker {
-    owner: Recipient,
-    is_on: AtomicBool,
-    options: Mutex<TrackingOptions>,
-    /// Once it is off, only the table keeps it, and answers for its memory.
-    remains: OnceLock<Charge>,
-}
-
-impl Tracker {
-    pub(super) fn is_on(&self) -> bool {
-        self.is_on.load(Relaxed)
-    }
-
-    pub fn options(&self) -> MutexGuard<'_, TrackingOptions> {
-        self.options.lock().expect("nothing panics while it holds a tracker")
-    }
-
-    /// Whether it has asked not to hear of this author's changes.
-    fn ignores(&self, author: u64) -> bool {
-        author != 0 && author == self.owner.client.id && self.options().no_loop
-    }
-}
 
 /// Keeps a tracker on until it is dropped.
 pub struct Enrolment {
@@ -105,8 +43,7 @@ impl Drop for Enrolment {
     fn drop(&mut self) {
         // The table may keep the tracker for a long time, so it is left with little.
         let (mode, prefixes) = (TrackingMode::Default, Vec::new());
-        self.tracker.is_on.store(false, Relaxed);
-        self.tracker.remains.get_or_init(|| self.tracking.post.tracked_keys.charge(TRACKER_BYTES));
+        self.tracker.turn_off(&self.tracking.post.tracked_keys);
         self.set_options(TrackingOptions { mode, redirect: None, no_loop: false, prefixes });
         self.tracking.write().trackers.remove(&Arc::as_ptr(&self.tracker).addr());
     }
@@ -195,7 +132,7 @@ impl Tracking {
     /// The tracker may miss changes until [`Self::is_heard_by_all`].
     pub fn enrol(self: &Arc<Self>, owner: Recipient, options: TrackingOptions, store: &Store) -> Enrolment {
         let bare = TrackingOptions { prefixes: Vec::new(), ..options.clone() };
-        let tracker = Arc::new(Tracker { owner, is_on: true.into(), options: bare.into(), remains: OnceLock::new() });
+        let tracker = Arc::new(Tracker::new(owner, bare));
         let was_listening = {
             let mut registry = self.write();
             registry.trackers.insert(Arc::as_ptr(&tracker).addr(), Arc::clone(&tracker));

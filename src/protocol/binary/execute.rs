@@ -2,6 +2,7 @@
 
 use super::frame::{Fault, Request, Status};
 use super::opcode::Operation;
+use crate::MEMCACHED_VERSION;
 use crate::clock::Deadline;
 use crate::command::memcached::{self, Count, Mode, NewCas, Put};
 use crate::command::string::Delta;
@@ -10,7 +11,6 @@ use crate::insight::ProtocolName;
 use crate::instance::Client;
 use crate::protocol::driver::{Flow, with_key};
 use crate::protocol::stats;
-use crate::protocol::text::VERSION;
 use crate::replies::Replies;
 use crate::store::{Item, Key};
 
@@ -61,7 +61,7 @@ pub(super) fn execute(
             conclude(request, keyspace::flush_after(cx, exptime.into()), out);
         }
         Operation::Noop => request.succeed(out, 0, b""),
-        Operation::Version => request.succeed(out, 0, VERSION.as_bytes()),
+        Operation::Version => request.succeed(out, 0, MEMCACHED_VERSION.as_bytes()),
         Operation::Stat => stat(request, cx, out),
         Operation::ListMechanisms | Operation::LogIn => super::login::sasl(request, cx, client, out),
         Operation::Quit => {

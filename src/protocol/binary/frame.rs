@@ -8,7 +8,7 @@
 
 use super::opcode::{Opcode, Operation};
 use crate::protocol::driver::Parsed;
-use crate::protocol::text::MAX_KEY_BYTES;
+use crate::protocol::lines::MAX_KEY_BYTES;
 
 pub const REQUEST_MAGIC: u8 = 0x80;
 const RESPONSE_MAGIC: u8 = 0x81;
@@ -115,10 +115,11 @@ impl Status {
 /// The name of the error that `responses` start with. A miss or a failed condition is an answer, not an error.
 #[inline(always)]
 pub fn error_name(responses: &[u8]) -> Option<&'static str> {
-    const ERRORS: [(Status, &str); 7] = [
+    const ERRORS: [(Status, &str); 8] = [
         (Status::TooLarge, "TOO_LARGE"),
         (Status::Invalid, "INVALID_ARGUMENTS"),
         (Status::NotANumber, "NOT_A_NUMBER"),
+        (Status::ClusterNode, "CLUSTER_NODE"),
         (Status::Forbidden, "AUTH_ERROR"),
         (Status::Unknown, "UNKNOWN_COMMAND"),
         (Status::NoRoom, "OUT_OF_MEMORY"),

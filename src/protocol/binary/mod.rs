@@ -4,6 +4,7 @@ mod execute;
 pub mod frame;
 mod login;
 pub mod opcode;
+mod restriction;
 
 use frame::Request;
 use opcode::Operation;
@@ -20,7 +21,7 @@ use crate::store::Key;
 pub struct Binary;
 
 #[inline(always)]
-pub(super) fn count_if_error(responses: &[u8], cx: &Context) {
+fn count_if_error(responses: &[u8], cx: &Context) {
     if let Some(name) = frame::error_name(responses) {
         cx.count_error(ProtocolName::Binary, name.as_bytes());
     }

@@ -14,8 +14,8 @@ use crate::command::string::Delta;
 use crate::command::{Context, Refusal, number};
 use crate::instance::Counter;
 use crate::protocol::driver::{Flow, with_key};
+use crate::protocol::lines::{self, MAX_KEY_BYTES};
 use crate::protocol::stats::class_id;
-use crate::protocol::text::{self, MAX_KEY_BYTES};
 use crate::replies::Replies;
 use crate::store::{Item, Key};
 
@@ -51,7 +51,7 @@ impl Request<'_> {
         // memcached does not say what is wrong with the flags of this one.
         let is_vague = self.command == Command::Arithmetic && error != LONG_OPAQUE;
         let line = if is_vague { b"CLIENT_ERROR invalid or duplicate flag\r\n" } else { error };
-        text::reply::finish(line, false, cx, out);
+        lines::reply::finish(line, false, cx, out);
         Flow::Next
     }
 
@@ -82,7 +82,7 @@ impl Request<'_> {
         });
         // Only an error starts with one of these.
         if let Some(b'C' | b'S') = out.get(start) {
-            text::reply::count_if_error(&out[start..], cx);
+            lines::reply::count_if_error(&out[start..], cx);
         }
         flow
     }
@@ -150,7 +150,7 @@ fn set(cx: &mut Context, key: &Key, data: Option<&[u8]>, reply: &Reply, out: &mu
     };
     let Some(value) = data else {
         memcached::refuse_too_large(cx, key, mode, flags.if_cas);
-        return out.extend_from_slice(text::reply::TOO_LARGE);
+        return out.extend_from_slice(lines::reply::TOO_LARGE);
     };
     let put = Put {
         if_cas: flags.if_cas,
@@ -163,7 +163,7 @@ fn set(cx: &mut Context, key: &Key, data: Option<&[u8]>, reply: &Reply, out: &mu
     match outcome {
         Ok(_) if flags.has(b'q') => {}
         Ok(new) => reply.line(out, b"HD", reply::OF_SET, || Facts { cas: new.cas, len: new.len, ..Facts::default() }),
-        Err(Refusal::NoRoom) => out.extend_from_slice(text::reply::NO_ROOM),
+        Err(Refusal::NoRoom) => out.extend_from_slice(lines::reply::NO_ROOM),
         Err(refusal) => {
             reply.line(out, code(refusal), reply::OF_SET, || Facts { len: value.len(), ..Facts::default() })
         }
@@ -198,8 +198,8 @@ fn arithmetic(cx: &mut Context, key: &Key, reply: &Reply, out: &mut Replies) {
     let counted = match memcached::count(cx, key, &count) {
         Ok(_) if flags.has(b'q') => return,
         Ok(counted) => counted,
-        Err(Refusal::NotANumber | Refusal::WrongType) => return out.extend_from_slice(text::reply::NOT_A_NUMBER),
-        Err(Refusal::NoRoom) => return out.extend_from_slice(text::reply::NO_ROOM_TO_COUNT),
+        Err(Refusal::NotANumber | Refusal::WrongType) => return out.extend_from_slice(lines::reply::NOT_A_NUMBER),
+        Err(Refusal::NoRoom) => return out.extend_from_slice(lines::reply::NO_ROOM_TO_COUNT),
         Err(refusal) => return reply.bare(out, code(refusal)),
     };
     let facts = || Facts { cas: counted.cas, old_deadline: counted.old_deadline, ..Facts::default() };

@@ -4,8 +4,8 @@
 use crate::clock::{Deadline, Now};
 use crate::command::memcached::NewCas;
 use crate::command::{deadline_of_exptime, number};
-use crate::protocol::text::line::Words;
-use crate::protocol::text::reply::BAD_FORMAT;
+use crate::protocol::lines::Words;
+use crate::protocol::lines::reply::BAD_FORMAT;
 
 /// Counts the `O`.
 const MAX_OPAQUE_BYTES: usize = 32;

@@ -7,8 +7,8 @@ mod flags;
 mod reply;
 
 use super::driver::Parsed;
-use super::text::line::{Block, Words, block, block_len};
-use super::text::{self, MAX_KEY_BYTES};
+use super::lines::reply::{BAD_CHUNK, BAD_FORMAT};
+use super::lines::{Block, MAX_KEY_BYTES, Words, block, block_len};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Command<'a> {
@@ -43,12 +43,12 @@ impl Request<'_> {
     }
 }
 
-/// Reads the words after any command but `ms`.
+/// Reads the words after any command but `ms`. The error is the line to reply with.
 #[inline(always)]
-pub(super) fn parse<'a>(command: Command<'a>, mut words: Words<'a>) -> text::Request<'a> {
+pub(super) fn parse<'a>(command: Command<'a>, mut words: Words<'a>) -> Result<Request<'a>, &'static [u8]> {
     match words.next_key() {
-        Some(key) if key.len() <= MAX_KEY_BYTES => text::Request::Meta(Request { command, key, flags: words }),
-        _ => text::Request::Invalid(text::reply::BAD_FORMAT),
+        Some(key) if key.len() <= MAX_KEY_BYTES => Ok(Request { command, key, flags: words }),
+        _ => Err(BAD_FORMAT),
     }
 }
 
@@ -59,17 +59,17 @@ pub(super) fn parse_set<'a>(
     input: &'a [u8],
     line_len: usize,
     item_limit: usize,
-) -> Parsed<text::Request<'a>> {
+) -> Parsed<Result<Request<'a>, &'static [u8]>> {
     let (Some(key), Some(len)) = (words.next_key(), words.next().and_then(block_len)) else {
-        return Parsed::Complete { request: text::Request::Invalid(text::reply::BAD_FORMAT), consumed: line_len };
+        return Parsed::Complete { request: Err(BAD_FORMAT), consumed: line_len };
     };
     let consumed = line_len + len + 2;
-    let set = |data| text::Request::Meta(Request { command: Command::Set(data), key, flags: words });
+    let set = |data| Ok(Request { command: Command::Set(data), key, flags: words });
     let request = match block(input, line_len, len) {
-        _ if key.len() > MAX_KEY_BYTES => text::Request::Invalid(text::reply::BAD_FORMAT),
+        _ if key.len() > MAX_KEY_BYTES => Err(BAD_FORMAT),
         _ if len > item_limit => set(None),
         Block::Whole(data) => set(Some(data)),
-        Block::Unterminated => text::Request::Invalid(text::reply::BAD_CHUNK),
+        Block::Unterminated => Err(BAD_CHUNK),
         Block::Partial => return Parsed::Incomplete { needed: consumed },
     };
     Parsed::Complete { request, consumed }

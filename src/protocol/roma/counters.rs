@@ -9,7 +9,7 @@ use crate::clock::Deadline;
 use crate::command::counters::{self, Counters, Member};
 use crate::command::{Context, Refusal, number};
 use crate::marshal::Marshal;
-use crate::protocol::text::line::Words;
+use crate::protocol::lines::Words;
 use crate::store::Key;
 use crate::store::collection::counters::is_name;
 

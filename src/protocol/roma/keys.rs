@@ -3,7 +3,7 @@
 use super::reply::{Fault, NOT_DELETED, Reply};
 use super::{Arguments, date};
 use crate::command::{Context, keys, number};
-use crate::protocol::text::reply::{DELETED, NOT_STORED, STORED};
+use crate::protocol::lines::reply::{DELETED, NOT_STORED, STORED};
 use crate::store::Key;
 
 pub const ARGUMENT_COUNT: &[u8] = b"CLIENT_ERROR Wrong number of arguments.\r\n";

@@ -7,7 +7,7 @@ use crate::clock::Deadline;
 use crate::command::collection::AfterWrite;
 use crate::command::list::{self, Added, End, Full, Position, Steps};
 use crate::command::{Context, Refusal};
-use crate::protocol::text::reply::{DELETED, NOT_FOUND, STORED};
+use crate::protocol::lines::reply::{DELETED, NOT_FOUND, STORED};
 use crate::store::Key;
 use crate::store::collection::List;
 

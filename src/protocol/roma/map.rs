@@ -6,7 +6,7 @@ use super::reply::{CLEARED, Fault, NOT_DELETED, Reply, end_if_missing};
 use crate::command::Context;
 use crate::command::collection::AfterWrite;
 use crate::command::map::{self, Types};
-use crate::protocol::text::reply::{DELETED, STORED};
+use crate::protocol::lines::reply::{DELETED, STORED};
 use crate::store::Key;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -16,9 +16,8 @@ pub mod stats;
 
 use self::reply::{Fault, Reply};
 use super::driver::{Flow, Parsed, with_key};
-use super::text::line::{Block, Words, block, block_len};
-use super::text::reply::{BAD_CHUNK, BAD_FORMAT, count_if_error};
-use super::text::{MAX_KEY_BYTES, Request as TextRequest};
+use super::lines::reply::{BAD_CHUNK, BAD_FORMAT, count_if_error};
+use super::lines::{Block, MAX_KEY_BYTES, Words, block, block_len};
 use crate::clock::Deadline;
 use crate::command::{Context, Refusal, number};
 use crate::instance::{Client, Counter};
@@ -87,7 +86,7 @@ pub fn parse<'a>(
     input: &'a [u8],
     line_len: usize,
     limit: usize,
-) -> Parsed<TextRequest<'a>> {
+) -> Parsed<Request<'a>> {
     let key = words.next_key().unwrap_or_default();
     let mut request = Request { command, framing: Framing::Sound, key, words, data: &[] };
     let mut consumed = line_len;
@@ -104,7 +103,7 @@ pub fn parse<'a>(
             }
         }
     }
-    Parsed::Complete { request: TextRequest::Roma(request), consumed }
+    Parsed::Complete { request, consumed }
 }
 
 impl<'a> Request<'a> {

@@ -4,7 +4,7 @@ use super::Command;
 use super::quote::Syntax;
 use crate::command::{Refusal, number};
 use crate::instance::ReplyBudget;
-use crate::protocol::text::reply::{END, NO_ROOM, NOT_FOUND, TOO_LARGE};
+use crate::protocol::lines::reply::{END, NO_ROOM, NOT_FOUND, TOO_LARGE};
 use crate::store::collection::Stored;
 
 pub const CLEARED: &[u8] = b"CLEARED\r\n";

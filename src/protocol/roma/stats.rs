@@ -3,8 +3,8 @@
 use regex_lite::RegexBuilder;
 
 use crate::command::Context;
+use crate::protocol::lines::reply::END;
 use crate::protocol::stats;
-use crate::protocol::text::reply::END;
 
 /// With this, no filter takes more than about a millisecond.
 const MAX_COMPILED_BYTES: usize = 8 << 10;

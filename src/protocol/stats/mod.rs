@@ -12,7 +12,7 @@ use std::time::Duration;
 use log::LevelFilter;
 
 pub use self::classes::{MAX_CLASS_ID, class_id};
-use super::text::VERSION;
+use crate::MEMCACHED_VERSION;
 use crate::command::{Context, Refusal};
 use crate::config::{Config, Endpoint, Speaks, Syscalls};
 use crate::insight::Estimate;
@@ -99,7 +99,7 @@ fn general(cx: &mut Context, report: &mut Report) {
     report.add("pid", std::process::id());
     report.add("uptime", instance.clock.uptime_secs());
     report.add("time", cx.now().unix_secs());
-    report.add("version", VERSION);
+    report.add("version", MEMCACHED_VERSION);
     report.add("ostia_version", crate::VERSION);
     report.add("pointer_size", usize::BITS);
     report.add("rusage_user", seconds(process.user_time));

@@ -1,11 +1,11 @@
 //! The commands with which an operator looks at the server and steers it.
 
+use super::Text;
 use super::dump::{self, Dump};
-use super::line::{Words, strip_noreply};
-use super::{Text, reply};
 use crate::command::{Context, Refusal, number};
 use crate::insight::ProtocolName;
 use crate::protocol::driver::Flow;
+use crate::protocol::lines::{Words, reply, strip_noreply};
 use crate::protocol::{roma, stats};
 use crate::replies::Replies;
 

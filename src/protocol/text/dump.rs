@@ -9,12 +9,11 @@ use base64::display::Base64Display;
 use base64::prelude::BASE64_STANDARD;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 
-use super::line::Words;
-use super::{MAX_KEY_BYTES, reply};
 use crate::clock::Now;
 use crate::command::{Context, keyspace, number, survey};
 use crate::insight::ProtocolName;
 use crate::protocol::driver::Flow;
+use crate::protocol::lines::{MAX_KEY_BYTES, Words, reply};
 use crate::protocol::stats::{MAX_CLASS_ID, class_id};
 use crate::replies::Replies;
 use crate::store::{Item, SizeClass};

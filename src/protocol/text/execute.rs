@@ -2,13 +2,14 @@
 
 use arrayvec::ArrayVec;
 
-use super::line::Words;
 use super::parse::{Fetch, Request};
-use super::{Text, VERSION, admin, key_fits, reply};
+use super::{Text, admin, key_fits};
+use crate::MEMCACHED_VERSION;
 use crate::command::memcached::{self, Mode, Put};
 use crate::command::{Context, Refusal, keyspace, number, prefix};
 use crate::instance::Client;
 use crate::protocol::driver::{Flow, OUTPUT_HIGH_WATER, with_key};
+use crate::protocol::lines::{Words, reply};
 use crate::protocol::roma::hash_name;
 use crate::protocol::stats::log_level;
 use crate::replies::Replies;
@@ -136,7 +137,7 @@ fn execute_other(request: &Request, connection: &Text, cx: &mut Context, out: &m
         Request::MetaNoop => (b"MN\r\n", false),
         Request::Version => {
             out.append_all([b"VERSION "]);
-            out.extend_from_slice(VERSION.as_bytes());
+            out.extend_from_slice(MEMCACHED_VERSION.as_bytes());
             (b"\r\n", false)
         }
         Request::RefreshCertificates => {

@@ -1,11 +1,12 @@
 //! memcached's text login: a `set` of any key, whose value is `user password`.
 
+use super::Text;
 use super::parse::Request;
-use super::{Text, reply};
 use crate::command::memcached::Mode;
 use crate::command::{Context, login};
 use crate::instance::{Client, Counter};
 use crate::protocol::driver::Flow;
+use crate::protocol::lines::reply;
 use crate::protocol::login::Login;
 use crate::replies::Replies;
 

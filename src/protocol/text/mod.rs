@@ -1,17 +1,17 @@
-//! memcached's classic text protocol.
+//! memcached's classic text protocol. Its connections also carry meta's and ROMA's commands, which it passes on.
 
 mod admin;
 mod dump;
 mod execute;
-pub mod line;
 mod login;
 mod parse;
-pub mod reply;
+mod restriction;
 
 pub use parse::{Request, parse};
 
 use super::driver::{Flow, Parsed, Protocol, Resume};
-use super::roma::hash_name;
+use super::lines::{MAX_KEY_BYTES, Words};
+use super::roma::{self, hash_name};
 use crate::command::Context;
 use crate::command::memcached::Mode;
 use crate::handover::{Fields, Record, name_of};
@@ -20,13 +20,9 @@ use crate::instance::{Client, Counter};
 use crate::replies::Replies;
 use crate::store::Key;
 
-/// The release of memcached whose replies we give. Some clients can read nothing but three numbers.
-pub const VERSION: &str = "1.6.45";
-pub const MAX_KEY_BYTES: usize = 250;
-
 /// Whether a key as it was sent is short enough, not counting ROMA's default hash name.
 #[inline(always)]
-pub fn key_fits(sent: &[u8]) -> bool {
+fn key_fits(sent: &[u8]) -> bool {
     sent.len() <= MAX_KEY_BYTES || hash_name::strip(sent).len() <= MAX_KEY_BYTES
 }
 
@@ -41,6 +37,17 @@ enum Expected {
     StrayData,
 }
 
+impl Expected {
+    #[inline(always)]
+    fn after_roma(request: &roma::Request) -> Self {
+        match (request.has_lost_its_block(), request.excuses_empty_lines()) {
+            (true, _) => Self::StrayData,
+            (_, true) => Self::EmptyLine,
+            _ => Self::Request,
+        }
+    }
+}
+
 const EXPECTATIONS: [(&str, Expected); 3] =
     [("request", Expected::Request), ("empty line", Expected::EmptyLine), ("stray data", Expected::StrayData)];
 
@@ -53,7 +60,7 @@ pub struct Text {
 
 impl Text {
     pub fn opening_with(line: &[u8]) -> Self {
-        Self { is_roma_client: line::Words(line).nth(1).is_some_and(hash_name::is_default), ..Self::default() }
+        Self { is_roma_client: Words(line).nth(1).is_some_and(hash_name::is_default), ..Self::default() }
     }
 
     pub(super) fn describe(&self, record: &mut Record) {
@@ -62,15 +69,6 @@ impl Text {
 
     pub(super) fn inherit(fields: Fields) -> Result<Self, String> {
         Ok(Self { expected: fields.choice("expectation", &EXPECTATIONS)?, is_roma_client: fields.flag("roma") })
-    }
-
-    /// Follows a request that is not executed.
-    pub(super) fn note_refused(&mut self, request: &Request) {
-        self.expected = match request {
-            Request::Roma(request) if request.has_lost_its_block() => Expected::StrayData,
-            Request::Roma(request) if request.excuses_empty_lines() => Expected::EmptyLine,
-            _ => Expected::Request,
-        };
     }
 
     #[cold]
@@ -149,11 +147,7 @@ impl Protocol for Text {
             Request::Unknown { name, has_length } => self.count_unknown(name, has_length, cx),
             Request::Roma(ref request) => {
                 self.is_roma_client |= request.is_from_router();
-                match (request.has_lost_its_block(), request.excuses_empty_lines()) {
-                    (true, _) => Expected::StrayData,
-                    (_, true) => Expected::EmptyLine,
-                    _ => Expected::Request,
-                }
+                Expected::after_roma(request)
             }
             _ => Expected::Request,
         };

@@ -1,11 +1,13 @@
 //! Reads one text request, borrowing from the input.
 
-use super::line::{Block, Line, Words, block, block_len, ends_as_http, line, strip_noreply, word_end};
-use super::{MAX_KEY_BYTES, admin, key_fits, reply};
+use super::{admin, key_fits};
 use crate::command::memcached::Mode;
 use crate::command::number;
 use crate::command::string::Delta;
 use crate::protocol::driver::{Parsed, Resume};
+use crate::protocol::lines::{
+    Block, Line, MAX_KEY_BYTES, Words, block, block_len, ends_as_http, line, reply, strip_noreply, word_end,
+};
 use crate::protocol::meta;
 use crate::protocol::roma::{self, hash_name};
 
@@ -155,11 +157,11 @@ fn parse_any<'a>(input: &'a [u8], resume: &mut Resume, item_limit: usize) -> Par
         b"append" => return storage(Mode::Append, words),
         b"prepend" => return storage(Mode::Prepend, words),
         b"cas" => return compare_and_set(words),
-        b"ms" => return meta::parse_set(words, input, line_len, item_limit),
-        b"mg" => meta::parse(meta::Command::Get, words),
-        b"md" => meta::parse(meta::Command::Delete, words),
-        b"ma" => meta::parse(meta::Command::Arithmetic, words),
-        b"me" => meta::parse(meta::Command::Debug, words),
+        b"ms" => return meta::parse_set(words, input, line_len, item_limit).map(of_meta),
+        b"mg" => of_meta(meta::parse(meta::Command::Get, words)),
+        b"md" => of_meta(meta::parse(meta::Command::Delete, words)),
+        b"ma" => of_meta(meta::parse(meta::Command::Arithmetic, words)),
+        b"me" => of_meta(meta::parse(meta::Command::Debug, words)),
         b"mn" => Request::MetaNoop,
         b"get" => retrieval(words, Fetch { with_cas: false, exptime: None }),
         b"gets" => retrieval(words, Fetch { with_cas: true, exptime: None }),
@@ -181,13 +183,18 @@ fn parse_any<'a>(input: &'a [u8], resume: &mut Resume, item_limit: usize) -> Par
         b"quit" => Request::Quit,
         b"" => Request::EmptyLine,
         name => match roma::Command::named(name) {
-            Some(command) => return roma::parse(command, words, input, line_len, item_limit),
+            Some(command) => return roma::parse(command, words, input, line_len, item_limit).map(Request::Roma),
             // A web page can make a browser post commands to a loopback port.
             None if ends_as_http(words) => Request::Quit,
             None => Request::Unknown { name, has_length: words.nth(3).and_then(block_len).is_some() },
         },
     };
     Parsed::Complete { request, consumed: line_len }
+}
+
+#[inline(always)]
+fn of_meta<'a>(parsed: Result<meta::Request<'a>, &'static [u8]>) -> Request<'a> {
+    parsed.map_or_else(Request::Invalid, Request::Meta)
 }
 
 /// A client that asked for no reply reads none, so even an error would put it out of step.

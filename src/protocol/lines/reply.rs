@@ -1,4 +1,4 @@
-//! Reply lines that several text commands share.
+//! Reply lines that several commands share.
 
 use crate::command::{Context, number};
 use crate::insight::ProtocolName;

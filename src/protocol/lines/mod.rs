@@ -1,13 +1,17 @@
-//! Lines, words and data blocks: the framing that all text commands share.
+//! Lines, words and data blocks: the framing that memcached's classic and meta commands share with ROMA's.
+
+pub mod reply;
 
 use memchr::memchr;
 
 use crate::command::number;
 use crate::protocol::driver::Resume;
 
+/// The longest key of memcached's and ROMA's protocols. Redis's keys may be longer.
+pub const MAX_KEY_BYTES: usize = 250;
 /// The longest line of a multi-key get, and of any other command.
-pub const MAX_GET_LINE_BYTES: usize = 4 << 20;
-pub const MAX_LINE_BYTES: usize = 64 << 10;
+const MAX_GET_LINE_BYTES: usize = 4 << 20;
+const MAX_LINE_BYTES: usize = 64 << 10;
 
 pub enum Line<'a> {
     /// `text` lacks the line ending, which is LF with or without CR; `len` includes it.
