@@ -112,7 +112,7 @@ pub struct Config {
     /// For all connections' buffers and queues together. The default is a share of the memory that is left.
     pub connection_memory: Option<usize>,
     pub idle_timeout: Option<Duration>,
-    pub snapshot: Option<crate::snapshot::Settings>,
+    pub snapshot: Option<crate::snapshot::SnapshotConfig>,
     pub allow_flush: bool,
     /// Whether clients may list keys.
     pub allow_dumps: bool,

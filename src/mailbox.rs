@@ -6,7 +6,7 @@ use mio::Waker;
 use socket2::{SockAddr, Socket};
 
 use crate::primary::Address;
-use crate::store::Position;
+use crate::store::FeedPosition;
 
 /// A connection's place in its loop. The place is reused, and the generation tells its holders apart.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -26,7 +26,7 @@ pub struct Accepted {
 pub struct Detachment {
     pub connection: ConnectionId,
     pub address: Address,
-    pub reached: Position,
+    pub reached: FeedPosition,
 }
 
 pub enum Message {

@@ -5,8 +5,8 @@ use ostia::clock::Deadline;
 use ostia::command::Context;
 use ostia::command::restore::{self, Details};
 use ostia::config::Skip;
-use ostia::import::{Loader, Losses, Source};
-use ostia::rdb::{Value, payload};
+use ostia::import::{Loader, Losses, ImportSource};
+use ostia::rdb::{RdbValue, payload};
 use ostia::replies::Replies;
 use ostia::store::{Kind, WhenFull, Worker};
 
@@ -25,7 +25,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     }
     let (mut worker, losses) = (Worker::new(&instance.store, &instance.clock), &mut Losses::new(&Skip::ALL));
     // A file that is refused must leave the store sound too.
-    let _ = Loader { instance, worker: &mut worker, source: Source::File, losses }.load(data, |_, _| {});
+    let _ = Loader { instance, worker: &mut worker, source: ImportSource::File, losses }.load(data, |_, _| {});
     drop(worker);
     cx.check();
     assert_eq!(cx.usage().tally.evicted, 0);
@@ -34,7 +34,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
 /// Its bytes, and its score if it has one.
 type Element<'a> = (&'a [u8], Option<f64>);
 
-fn contents(value: &Value) -> (Kind, Vec<Element<'_>>) {
+fn contents(value: &RdbValue) -> (Kind, Vec<Element<'_>>) {
     let scores = value.scores().iter().copied().map(Some).chain(std::iter::repeat(None));
     let mut elements: Vec<_> = value.elements().zip(scores).collect();
     match value.kind() {

@@ -4,7 +4,7 @@
 use std::io::Write;
 
 use ostia::command::Context;
-use ostia::snapshot::format::{CHUNK_HEADER_BYTES, HEADER_BYTES, Header};
+use ostia::snapshot::format::{CHUNK_HEADER_BYTES, HEADER_BYTES, FileHeader};
 use ostia::snapshot::load;
 use ostia::store::WhenFull;
 
@@ -14,7 +14,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     // Skipping the frame lets a real file seed the records.
     let records = data.get(HEADER_BYTES + CHUNK_HEADER_BYTES..).unwrap_or_default();
     let file_bytes = (HEADER_BYTES + CHUNK_HEADER_BYTES + records.len()) as u64;
-    let header = Header { file_bytes, memory_limit: 1 << 20, flush_unix_ms: i64::MAX, ..Header::default() };
+    let header = FileHeader { file_bytes, memory_limit: 1 << 20, flush_unix_ms: i64::MAX, ..FileHeader::default() };
     let file = [&header.encode()[..], &header.chunk_header(HEADER_BYTES as u64, records), records].concat();
     load_and_check(&file, if data.len().is_multiple_of(2) { WhenFull::Evict } else { WhenFull::Refuse });
 });

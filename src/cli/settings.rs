@@ -32,7 +32,7 @@ pub fn from_flags(flags: Flags) -> Result<Launch, String> {
         item_limit: flags.max_item_size,
         when_full: if flags.disable_evictions { WhenFull::Refuse } else { WhenFull::Evict },
         compress: if flags.no_compression { Compress::Never } else { Compress::WhenNearlyFull },
-        snapshot: flags.memory_file.clone().map(|path| snapshot::Settings { path, save_every }),
+        snapshot: flags.memory_file.clone().map(|path| snapshot::SnapshotConfig { path, save_every }),
         allow_flush: !flags.disable_flush_all,
         allow_dumps: !flags.disable_dumping,
         allow_scripts: !flags.no_scripts,

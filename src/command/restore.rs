@@ -6,7 +6,7 @@ use super::{Context, Refusal};
 use crate::clock::Deadline;
 use crate::instance::Counter;
 use crate::instance::post::Event;
-use crate::rdb::{Value, payload};
+use crate::rdb::{RdbValue, payload};
 use crate::store::collection::{EMPTY, List, ListMut, Map, MapMut, Member, Set, SetMut, SortedSet, SortedSetMut};
 use crate::store::{Entry, Item, Key, Kind, NewItem, NoRoom, Popularity, Worker};
 
@@ -18,7 +18,7 @@ pub struct Details {
 }
 
 /// An upper bound on the memory that the value takes, apart from its item's header and key.
-pub fn room_for(value: &Value) -> usize {
+pub fn room_for(value: &RdbValue) -> usize {
     let (count, weight) = (value.elements().len(), value.weight());
     match value.kind() {
         Kind::String => weight,
@@ -30,7 +30,7 @@ pub fn room_for(value: &Value) -> usize {
 }
 
 /// Stores the value in place of whatever the key holds. A refusal leaves that as it was.
-pub fn put(worker: &mut Worker, key: &Key, value: &Value, details: Details) -> Result<(), NoRoom> {
+pub fn put(worker: &mut Worker, key: &Key, value: &RdbValue, details: Details) -> Result<(), NoRoom> {
     let (Details { deadline, idle_secs }, now) = (details, worker.now());
     let mut entry = match value.kind() {
         Kind::String => worker.put(key, NewItem { deadline, ..NewItem::new(Kind::String, value.bytes()) })?,
@@ -51,7 +51,7 @@ pub fn put(worker: &mut Worker, key: &Key, value: &Value, details: Details) -> R
 }
 
 /// A list's elements get `time` as theirs.
-fn fill(entry: &mut Entry, value: &Value, time: u32) {
+fn fill(entry: &mut Entry, value: &RdbValue, time: u32) {
     let mut elements = value.elements();
     match value.kind() {
         Kind::String => {}
@@ -75,7 +75,7 @@ fn fill(entry: &mut Entry, value: &Value, time: u32) {
 }
 
 /// As [`put`], for a client. A deadline that has passed removes the key instead.
-pub fn restore(cx: &mut Context, key: &Key, value: &Value, details: Details) -> Result<(), Refusal> {
+pub fn restore(cx: &mut Context, key: &Key, value: &RdbValue, details: Details) -> Result<(), Refusal> {
     cx.name_event(Event::Restore);
     cx.counts.count(Counter::Stores);
     if cx.has_reached(details.deadline) {

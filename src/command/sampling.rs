@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::Context;
-use crate::insight::{Delay, Event, ProtocolName, Sampler, Shape};
+use crate::insight::{Delay, Observation, ProtocolName, Sampler, Shape};
 use crate::instance::{Counter, KeyCounts};
 use crate::store::{Cause, Footprint, Item, Key};
 
@@ -25,7 +25,7 @@ pub(super) fn count_read(counts: &mut KeyCounts, sampler: &mut Sampler, key: &Ke
 
 #[cold]
 fn sample_read(sampler: &mut Sampler, key: &Key, item: Option<Item>) {
-    sampler.add_read(key, item.map_or(Event::Miss, |item| Event::Hit(shape(Footprint::of(item)))));
+    sampler.add_read(key, item.map_or(Observation::Miss, |item| Observation::Hit(shape(Footprint::of(item)))));
 }
 
 /// Shows the random sample one key of a request with several, for which `bytes` were moved.
@@ -97,7 +97,7 @@ impl Context<'_> {
     #[inline]
     pub(super) fn sample_missed_delete(&mut self, key: &Key) {
         if self.sampler.follows(key.id) {
-            self.sampler.add_event(key.id, Event::Delete);
+            self.sampler.add_event(key.id, Observation::Delete);
         }
     }
 
@@ -109,8 +109,8 @@ impl Context<'_> {
                 _ if change.is_awaited => self.serving.keys.push_back(change.key),
                 // The models evict and expire for themselves, and hear of a flush once.
                 (Cause::Evicted | Cause::Expired | Cause::Flushed, _) => {}
-                (_, Some(footprint)) => self.sampler.add_event(change.key, Event::Write(shape(footprint))),
-                (_, None) => self.sampler.add_event(change.key, Event::Delete),
+                (_, Some(footprint)) => self.sampler.add_event(change.key, Observation::Write(shape(footprint))),
+                (_, None) => self.sampler.add_event(change.key, Observation::Delete),
             }
         }
         if !self.serving.keys.is_empty() {

@@ -5,7 +5,7 @@
 
 use super::Context;
 use crate::clock::Now;
-use crate::store::{ClassUsage, Item, SIZE_CLASSES, SizeClass, Survey, Usage};
+use crate::store::{ClassUsage, Item, SIZE_CLASSES, SizeClass, SurveyCursor, Usage};
 
 /// The walk looks at about this many items.
 const SAMPLE_ITEMS: usize = 8192;
@@ -90,7 +90,7 @@ fn walk(cx: &mut Context, usage: &Usage) -> Sample {
     let (mut sample, now) = (Sample { large, heads, longest_idle_secs, is_complete: true }, cx.now());
     for (db, database) in (0..).zip(&usage.databases).filter(|(_, database)| database.keys > 0) {
         // One more than a share, so that a small cache is walked to its end.
-        let (mut survey, mut left) = (Survey::default(), SAMPLE_ITEMS * database.keys / usage.items() + 1);
+        let (mut survey, mut left) = (SurveyCursor::default(), SAMPLE_ITEMS * database.keys / usage.items() + 1);
         survey.begin_lap();
         for _ in 0..MOST_STEPS {
             if left == 0 || survey.has_lapped() {

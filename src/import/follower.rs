@@ -9,9 +9,9 @@ use std::collections::HashMap;
 use hashbrown::HashSet;
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::plan::{Name, Plan, Write};
-use super::stream::Unit;
-use super::{Loss, Losses};
+use super::plan::{CommandPlan, KeyName, PlannedWrite};
+use super::stream::AtomicUnit;
+use super::{KeyLoss, Losses};
 use crate::command::{Context, Keys, keys, keyspace};
 use crate::config::Skip;
 use crate::instance::replication::Access;
@@ -29,7 +29,7 @@ pub struct LeftOut(HashMap<u64, HashSet<u128>>);
 
 impl LeftOut {
     /// Returns whether that is news. Once it is full it takes no more.
-    pub fn insert(&mut self, (db, key): Name) -> bool {
+    pub fn insert(&mut self, (db, key): KeyName) -> bool {
         self.is_full() || self.0.entry(db).or_default().insert(xxh3_128(key))
     }
 
@@ -41,11 +41,11 @@ impl LeftOut {
         self.0.values().map(HashSet::len).sum()
     }
 
-    fn contains(&self, (db, key): Name) -> bool {
+    fn contains(&self, (db, key): KeyName) -> bool {
         !self.0.is_empty() && self.0.get(&db).is_some_and(|keys| keys.contains(&xxh3_128(key)))
     }
 
-    fn remove(&mut self, (db, key): Name) {
+    fn remove(&mut self, (db, key): KeyName) {
         if let Some(keys) = self.0.get_mut(&db)
             && keys.remove(&xxh3_128(key))
             && keys.is_empty()
@@ -57,7 +57,7 @@ impl LeftOut {
 
 /// Why the store can follow no further.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Stop {
+pub enum StopReason {
     /// With the name of the command that calls for a new copy.
     CopyAgain(String),
     /// With the reason, which names no key. The store may hold part of a transaction.
@@ -73,7 +73,7 @@ pub struct Follower {
 }
 
 /// `None` if the store cannot have such a key.
-fn key_of<'a>(cx: &Context, (db, name): Name<'a>) -> Option<Key<'a>> {
+fn key_of<'a>(cx: &Context, (db, name): KeyName<'a>) -> Option<Key<'a>> {
     (db < DATABASES as u64 && name.len() <= MAX_KEY_BYTES).then(|| cx.instance.store.key(db as u8, name))
 }
 
@@ -87,27 +87,35 @@ impl Follower {
     }
 
     /// Runs a unit at one instant. Returns whether the primary has asked for an acknowledgement.
-    pub fn apply(&mut self, cx: &mut Context, unit: &Unit) -> Result<bool, Stop> {
+    pub fn apply(&mut self, cx: &mut Context, unit: &AtomicUnit) -> Result<bool, StopReason> {
         let (mut plans, mut keys, mut is_exclusive, mut is_asked) = (Vec::new(), Keys::new(), false, false);
         for sent in unit.commands() {
             let name = sent.words[0];
-            match Plan::of(sent, &mut self.db) {
-                Plan::Nothing => {}
-                Plan::Acknowledge => is_asked = true,
-                Plan::LoadFunctions => log::warn!("ostia has no FCALL, so the import left out a library of functions"),
-                Plan::CopyAgain => return Err(Stop::CopyAgain(printable(name))),
-                Plan::Script => return Err(Stop::ForGood("it sends scripts in place of their writes".into())),
+            match CommandPlan::of(sent, &mut self.db) {
+                CommandPlan::Nothing => {}
+                CommandPlan::Acknowledge => is_asked = true,
+                CommandPlan::LoadFunctions => {
+                    log::warn!("ostia has no FCALL, so the import left out a library of functions")
+                }
+                CommandPlan::CopyAgain => return Err(StopReason::CopyAgain(printable(name))),
+                CommandPlan::Script => {
+                    return Err(StopReason::ForGood("it sends scripts in place of their writes".into()));
+                }
                 plan => {
-                    if let Plan::Write(write) = &plan {
+                    if let CommandPlan::Write(write) = &plan {
                         let others = write.names().skip_while(|name| write.locked.first() == Some(name));
                         keys.extend(write.locked.iter().copied().chain(others).filter_map(|name| key_of(cx, name)));
                     }
-                    is_exclusive |= matches!(plan, Plan::Flush(_) | Plan::Write(Write { reads_others: true, .. }));
+                    is_exclusive |= matches!(
+                        plan,
+                        CommandPlan::Flush(_) | CommandPlan::Write(PlannedWrite { reads_others: true, .. })
+                    );
                     plans.push(plan);
                 }
             }
         }
-        let writes = plans.iter().filter_map(|plan| if let Plan::Write(write) = plan { Some(write) } else { None });
+        let writes =
+            plans.iter().filter_map(|plan| if let CommandPlan::Write(write) = plan { Some(write) } else { None });
         let growing = writes.filter(|write| write.can_grow).flat_map(|write| &write.words);
         let bytes: usize = growing.map(|word| word.len()).sum();
         let has_room = bytes == 0 || cx.find_room(bytes);
@@ -119,27 +127,27 @@ impl Follower {
             })
         });
         let outcome =
-            outcome.ok().flatten().unwrap_or_else(|| Err(Stop::CopyAgain("a write that was cut short".into())));
+            outcome.ok().flatten().unwrap_or_else(|| Err(StopReason::CopyAgain("a write that was cut short".into())));
         self.replay.end_scope(cx);
         outcome?;
         // Subscribers who hear of a transaction's message find its writes made.
         for plan in &plans {
-            if let Plan::Publish(words) = plan {
+            if let CommandPlan::Publish(words) = plan {
                 let _ = self.replay.run(cx, 0, words);
             }
         }
         Ok(is_asked)
     }
 
-    fn run(&mut self, cx: &mut Context, plans: &[Plan], has_room: bool) -> Result<(), Stop> {
+    fn run(&mut self, cx: &mut Context, plans: &[CommandPlan], has_room: bool) -> Result<(), StopReason> {
         // An eviction is counted under the key's lock. So if there is none yet, none of these keys is missing.
         if cx.instance.store.feed().losses() > 0 {
-            return Err(Stop::ForGood("its keys do not fit in -m, and some had to be evicted".into()));
+            return Err(StopReason::ForGood("its keys do not fit in -m, and some had to be evicted".into()));
         }
         for plan in plans {
             match *plan {
-                Plan::Write(ref write) => self.write(cx, write, has_room),
-                Plan::Flush(which) => {
+                CommandPlan::Write(ref write) => self.write(cx, write, has_room),
+                CommandPlan::Flush(which) => {
                     self.left_out.0.retain(|&db, _| which.is_some_and(|which| which != db));
                     let all = DATABASES as u64;
                     let (first, end) = which.map_or((0, all), |db| (db.min(all), db.saturating_add(1).min(all)));
@@ -152,17 +160,19 @@ impl Follower {
     }
 
     /// Fails once there has been a loss that ends the import, and then logs the keys.
-    pub fn check(&mut self) -> Result<(), Stop> {
+    pub fn check(&mut self) -> Result<(), StopReason> {
         if self.losses.is_fatal() {
-            self.losses.report().map_err(Stop::ForGood)?;
+            self.losses.report().map_err(StopReason::ForGood)?;
         }
         if self.left_out.is_full() {
-            return Err(Stop::ForGood(format!("more than {MOST_LEFT_OUT} of its keys would have to be left out")));
+            return Err(StopReason::ForGood(format!(
+                "more than {MOST_LEFT_OUT} of its keys would have to be left out"
+            )));
         }
         Ok(())
     }
 
-    fn write(&mut self, cx: &mut Context, write: &Write, has_room: bool) {
+    fn write(&mut self, cx: &mut Context, write: &PlannedWrite, has_room: bool) {
         let outcome = if write.targets.is_empty() { None } else { Some(self.try_write(cx, write, has_room)) };
         let discard = |cx: &mut Context, name| key_of(cx, name).map(|key| keys::delete(cx, &key));
         for &name in &write.removed {
@@ -184,23 +194,23 @@ impl Follower {
         }
     }
 
-    fn try_write(&mut self, cx: &mut Context, write: &Write, has_room: bool) -> Result<(), Loss> {
+    fn try_write(&mut self, cx: &mut Context, write: &PlannedWrite, has_room: bool) -> Result<(), KeyLoss> {
         let may_read_lost = write.reads_others && self.left_out.0.contains_key(&write.db);
         if may_read_lost || write.sources.iter().any(|&name| self.left_out.contains(name)) {
-            return Err(Loss::Derived);
+            return Err(KeyLoss::Derived);
         }
         if let Some((db, _)) = write.names().find(|&name| key_of(cx, name).is_none()) {
-            return Err(if db < DATABASES as u64 { Loss::LongKey } else { Loss::HighDatabase });
+            return Err(if db < DATABASES as u64 { KeyLoss::LongKey } else { KeyLoss::HighDatabase });
         }
         if write.is_cut {
-            return Err(Loss::Unfit(Unfit::TooLarge));
+            return Err(KeyLoss::Unfit(Unfit::TooLarge));
         }
         if write.can_grow && !has_room {
-            return Err(Loss::NoRoom);
+            return Err(KeyLoss::NoRoom);
         }
         self.replay.run(cx, write.db as u8, &write.words).map_err(|refused| match refused {
-            Refused::Limit => Loss::Unfit(Unfit::TooLarge),
-            Refused::Other => Loss::Command(printable(write.words[0])),
+            Refused::Limit => KeyLoss::Unfit(Unfit::TooLarge),
+            Refused::Other => KeyLoss::Command(printable(write.words[0])),
         })
     }
 }

@@ -3,22 +3,22 @@
 use std::fmt;
 use std::io::BufRead;
 
-use super::{Loss, Losses};
+use super::{KeyLoss, Losses};
 use crate::clock::Deadline;
 use crate::command::restore::{self, Details};
 use crate::instance::Instance;
-use crate::rdb::{Fault, FileReader, Saved};
+use crate::rdb::{FileReader, ReadError, Saved};
 use crate::store::{DATABASES, MAX_KEY_BYTES, Worker};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Source {
+pub enum ImportSource {
     File,
     /// It may yet extend a deadline that has passed here, so such keys are stored too.
     Primary,
 }
 
 #[derive(Default)]
-pub struct Loaded {
+pub struct ImportTotals {
     pub keys: u64,
     expired: u64,
     /// Those that belong to other nodes of the cluster.
@@ -27,7 +27,7 @@ pub struct Loaded {
     pub stream_db: Option<u64>,
 }
 
-impl fmt::Display for Loaded {
+impl fmt::Display for ImportTotals {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{} {}", self.keys, if self.keys == 1 { "key" } else { "keys" })?;
         let others = [(self.expired, "that had expired"), (self.foreign, "of other nodes")];
@@ -38,15 +38,20 @@ impl fmt::Display for Loaded {
 pub struct Loader<'a, 's> {
     pub instance: &'s Instance,
     pub worker: &'a mut Worker<'s>,
-    pub source: Source,
+    pub source: ImportSource,
     pub losses: &'a mut Losses,
 }
 
 impl Loader<'_, '_> {
     /// Reads to the end even after a loss that fails the import, so that the user hears of all such keys at once.
     /// `left_out` is told of each, by database and name.
-    pub fn load(&mut self, file: impl BufRead, mut left_out: impl FnMut(u64, &[u8])) -> Result<Loaded, Fault> {
-        let (mut reader, mut loaded) = (FileReader::open(file, self.instance.store.value_limit())?, Loaded::default());
+    pub fn load(
+        &mut self,
+        file: impl BufRead,
+        mut left_out: impl FnMut(u64, &[u8]),
+    ) -> Result<ImportTotals, ReadError> {
+        let (mut reader, mut loaded) =
+            (FileReader::open(file, self.instance.store.value_limit())?, ImportTotals::default());
         self.worker.stop_evicting();
         while let Some(saved) = reader.next_key()? {
             if let Err(loss) = self.store(&saved, &mut loaded) {
@@ -63,33 +68,33 @@ impl Loader<'_, '_> {
                 reader.function_libraries
             );
         }
-        Ok(Loaded { stream_db: reader.stream_db, ..loaded })
+        Ok(ImportTotals { stream_db: reader.stream_db, ..loaded })
     }
 
-    fn store(&mut self, saved: &Saved, loaded: &mut Loaded) -> Result<(), Loss> {
+    fn store(&mut self, saved: &Saved, loaded: &mut ImportTotals) -> Result<(), KeyLoss> {
         let (Instance { store, config, .. }, now) = (self.instance, self.worker.now());
         let deadline = saved.expires_unix_ms.map_or(Deadline::NEVER, |unix_ms| now.at_unix_ms(unix_ms));
-        if self.source == Source::File && now.has_reached(deadline) {
+        if self.source == ImportSource::File && now.has_reached(deadline) {
             loaded.expired += 1;
             return Ok(());
         }
         if saved.db >= if config.cluster.is_some() { 1 } else { DATABASES as u64 } {
-            return Err(Loss::HighDatabase);
+            return Err(KeyLoss::HighDatabase);
         }
         if config.cluster.as_ref().is_some_and(|cluster| !cluster.owns(saved.key)) {
             loaded.foreign += 1;
             return Ok(());
         }
-        let value = saved.value.map_err(Loss::Unfit)?;
+        let value = saved.value.map_err(KeyLoss::Unfit)?;
         if saved.key.len() > MAX_KEY_BYTES {
-            return Err(Loss::LongKey);
+            return Err(KeyLoss::LongKey);
         }
         // Old releases could save such a thing, and Redis itself does not load it.
         if value.is_empty_collection() {
             return Ok(());
         }
         if !self.worker.find_room(restore::room_for(value) + saved.key.len()) {
-            return Err(Loss::NoRoom);
+            return Err(KeyLoss::NoRoom);
         }
         let (key, details) = (store.key(saved.db as u8, saved.key), Details { deadline, idle_secs: saved.idle_secs });
         let put = |worker: &mut Worker| Worker::admitted(worker, |worker| restore::put(worker, &key, value, details));

@@ -9,7 +9,7 @@ use crate::rdb::{Unfit, shown};
 const MOST_NAMED: usize = 20;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Loss {
+pub enum KeyLoss {
     Unfit(Unfit),
     LongKey,
     HighDatabase,
@@ -20,7 +20,7 @@ pub enum Loss {
     Derived,
 }
 
-impl Loss {
+impl KeyLoss {
     /// What allows it. A key can be derived from a lost one only if that loss was allowed.
     fn skip(&self) -> Option<Skip> {
         match self {
@@ -32,7 +32,7 @@ impl Loss {
     }
 }
 
-impl fmt::Display for Loss {
+impl fmt::Display for KeyLoss {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Unfit(Unfit::Type(name)) => f.write_str(name),
@@ -46,7 +46,7 @@ impl fmt::Display for Loss {
     }
 }
 
-struct Group {
+struct LossGroup {
     skip: Option<Skip>,
     count: u64,
     names: Vec<String>,
@@ -55,7 +55,7 @@ struct Group {
 pub struct Losses {
     allowed: Vec<Skip>,
     /// What has been lost since the last report.
-    groups: Vec<Group>,
+    groups: Vec<LossGroup>,
     is_fatal: bool,
 }
 
@@ -74,7 +74,7 @@ impl Losses {
         self.groups.is_empty()
     }
 
-    pub fn add(&mut self, db: u64, key: &[u8], loss: &Loss) {
+    pub fn add(&mut self, db: u64, key: &[u8], loss: &KeyLoss) {
         let skip = loss.skip();
         let name = || match db {
             0 => format!("{} ({loss})", shown(key)),
@@ -83,7 +83,7 @@ impl Losses {
         log::debug!("cannot import {}", name());
         self.is_fatal |= !self.allows(skip);
         let at = self.groups.iter().position(|group| group.skip == skip).unwrap_or_else(|| {
-            self.groups.push(Group { skip, count: 0, names: Vec::new() });
+            self.groups.push(LossGroup { skip, count: 0, names: Vec::new() });
             self.groups.len() - 1
         });
         let group = &mut self.groups[at];
@@ -101,7 +101,7 @@ impl Losses {
     /// clients may see it.
     pub fn report(&mut self) -> Result<(), String> {
         let mut failures = Vec::new();
-        for Group { skip, count, names } in std::mem::take(&mut self.groups) {
+        for LossGroup { skip, count, names } in std::mem::take(&mut self.groups) {
             let keys = format!("{count} {}", if count == 1 { "key" } else { "keys" });
             let keys = match skip {
                 Some(Skip::Types) => format!("{keys} with a type or command that ostia lacks"),

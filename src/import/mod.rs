@@ -14,10 +14,10 @@ use std::io::BufReader;
 use std::path::Path;
 use std::time::Instant;
 
-pub use follower::{Follower, Stop};
-pub use load::{Loaded, Loader, Source};
-pub use losses::{Loss, Losses};
-pub use stream::{Bounds, Unit};
+pub use follower::{Follower, StopReason};
+pub use load::{ImportSource, ImportTotals, Loader};
+pub use losses::{KeyLoss, Losses};
+pub use stream::{AtomicUnit, UnitLimits};
 
 use crate::instance::Instance;
 use crate::store::Worker;
@@ -30,7 +30,7 @@ pub fn load_file(path: &Path, instance: &Instance) -> Result<(), String> {
     let file = BufReader::with_capacity(READ_BYTES, File::open(path).map_err(|error| failure(&error))?);
     let (worker, mut losses) =
         (&mut Worker::new(&instance.store, &instance.clock), Losses::new(&instance.config.import_skips));
-    let mut loader = Loader { instance, worker, source: Source::File, losses: &mut losses };
+    let mut loader = Loader { instance, worker, source: ImportSource::File, losses: &mut losses };
     let loaded = loader.load(file, |_, _| {}).map_err(|fault| failure(&fault))?;
     losses.report().map_err(|why| failure(&why))?;
     instance.store.reset_tally();

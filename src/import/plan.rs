@@ -10,11 +10,11 @@ use crate::command::number;
 use crate::protocol::resp::replay;
 
 /// A key by its database and its name, either of which may be beyond the store's limits.
-pub type Name<'a> = (u64, &'a [u8]);
-type Names<'a> = SmallVec<[Name<'a>; 2]>;
+pub type KeyName<'a> = (u64, &'a [u8]);
+type KeyNames<'a> = SmallVec<[KeyName<'a>; 2]>;
 
 #[allow(clippy::large_enum_variant, reason = "nearly every plan is a write")]
-pub enum Plan<'a> {
+pub enum CommandPlan<'a> {
     Nothing,
     /// The primary wants to hear how far the follower has come.
     Acknowledge,
@@ -26,21 +26,21 @@ pub enum Plan<'a> {
     CopyAgain,
     /// A script itself, where its writes should be. Only Redis 6 and earlier can send one.
     Script,
-    Write(Write<'a>),
+    Write(PlannedWrite<'a>),
 }
 
-pub struct Write<'a> {
+pub struct PlannedWrite<'a> {
     pub db: u64,
     pub words: Vec<&'a [u8]>,
     pub is_cut: bool,
     /// The keys that its handler locks. Those of `COPY` include one that it does not touch, if it has `DB`.
-    pub locked: Names<'a>,
+    pub locked: KeyNames<'a>,
     /// The keys whose old values decide the new ones.
-    pub sources: Names<'a>,
+    pub sources: KeyNames<'a>,
     /// The keys that it may leave with a new value.
-    pub targets: Names<'a>,
+    pub targets: KeyNames<'a>,
     /// The keys that it is certain to remove.
-    pub removed: Names<'a>,
+    pub removed: KeyNames<'a>,
     /// It may read keys that it does not name.
     pub reads_others: bool,
     pub can_grow: bool,
@@ -50,7 +50,7 @@ fn is(word: &[u8], keyword: &str) -> bool {
     word.eq_ignore_ascii_case(keyword.as_bytes())
 }
 
-impl<'a> Plan<'a> {
+impl<'a> CommandPlan<'a> {
     /// `db` is the selected database, which the command may change.
     pub fn of(Sent { mut words, is_cut }: Sent<'a>, db: &mut u64) -> Self {
         let name: SmallVec<[u8; 24]> = words[0].iter().take(24).map(u8::to_ascii_lowercase).collect();
@@ -74,7 +74,7 @@ impl<'a> Plan<'a> {
                 if name == b"hsetex" {
                     simplify_hsetex(&mut words);
                 }
-                Self::Write(Write::of(name, words, is_cut, *db))
+                Self::Write(PlannedWrite::of(name, words, is_cut, *db))
             }
         }
     }
@@ -90,7 +90,7 @@ fn simplify_hsetex(words: &mut Vec<&[u8]>) {
     }
 }
 
-impl<'a> Write<'a> {
+impl<'a> PlannedWrite<'a> {
     /// `name` is in lower case, and at least one word follows it.
     fn of(name: &[u8], words: Vec<&'a [u8]>, is_cut: bool, db: u64) -> Self {
         let after = |keyword, from: usize| {
@@ -99,7 +99,7 @@ impl<'a> Write<'a> {
         };
         let other_db = |word: Option<&[u8]>| word.map_or(db, |word| number::unsigned(word).unwrap_or(u64::MAX));
         let (first, second) = ((db, words[1]), words.get(2).copied());
-        let mut keys = Names::new();
+        let mut keys = KeyNames::new();
         replay::for_each_key(&words, |key| keys.push((db, key)));
         let locked = keys.clone();
         if keys.is_empty() {
@@ -111,23 +111,25 @@ impl<'a> Write<'a> {
         }
         // Such a `SET` needs nothing of the old value, not even that it exists.
         let is_plain_set = || words.len() == 3 || words.len() == 5 && is(words[3], "pxat");
-        let (sources, targets, removed): (Names, Names, Names) = match name {
-            b"del" | b"unlink" => (Names::new(), Names::new(), keys),
-            b"set" if is_plain_set() => (Names::new(), keys, Names::new()),
-            b"setnx" | b"mset" | b"msetnx" | b"restore" | b"restore-asking" => (Names::new(), keys, Names::new()),
+        let (sources, targets, removed): (KeyNames, KeyNames, KeyNames) = match name {
+            b"del" | b"unlink" => (KeyNames::new(), KeyNames::new(), keys),
+            b"set" if is_plain_set() => (KeyNames::new(), keys, KeyNames::new()),
+            b"setnx" | b"mset" | b"msetnx" | b"restore" | b"restore-asking" => (KeyNames::new(), keys, KeyNames::new()),
             b"rename" | b"renamenx" => {
                 (smallvec![first], second.map(|to| (db, to)).into_iter().collect(), smallvec![first])
             }
             b"move" => (smallvec![first], smallvec![(other_db(second), words[1])], smallvec![first]),
-            b"copy" => {
-                (smallvec![first], second.map(|to| (other_db(after("db", 3)), to)).into_iter().collect(), Names::new())
-            }
+            b"copy" => (
+                smallvec![first],
+                second.map(|to| (other_db(after("db", 3)), to)).into_iter().collect(),
+                KeyNames::new(),
+            ),
             b"sort" | b"georadius" | b"georadiusbymember" => {
                 let target = after("store", 2).or_else(|| after("storedist", 2));
-                (smallvec![first], target.map(|to| (db, to)).into_iter().collect(), Names::new())
+                (smallvec![first], target.map(|to| (db, to)).into_iter().collect(), KeyNames::new())
             }
-            _ if name == b"bitop" || name.ends_with(b"store") => (keys[1..].into(), keys[..1].into(), Names::new()),
-            _ => (keys.clone(), keys, Names::new()),
+            _ if name == b"bitop" || name.ends_with(b"store") => (keys[1..].into(), keys[..1].into(), KeyNames::new()),
+            _ => (keys.clone(), keys, KeyNames::new()),
         };
         const SHRINKING: [&[u8]; 11] =
             [b"del", b"unlink", b"lpop", b"rpop", b"lrem", b"ltrim", b"hdel", b"srem", b"zrem", b"zpop", b"persist"];
@@ -136,7 +138,7 @@ impl<'a> Write<'a> {
         Self { db, words, is_cut, locked, sources, targets, removed, reads_others, can_grow }
     }
 
-    pub fn names(&self) -> impl Iterator<Item = Name<'a>> {
+    pub fn names(&self) -> impl Iterator<Item = KeyName<'a>> {
         self.sources.iter().chain(&self.targets).chain(&self.removed).copied()
     }
 }

@@ -22,7 +22,7 @@ pub struct Sent<'a> {
 
 /// What must take effect at one instant.
 #[derive(Default)]
-pub struct Unit {
+pub struct AtomicUnit {
     bytes: Vec<u8>,
     words: Vec<Range<usize>>,
     /// Each command's words, and whether any was cut.
@@ -32,7 +32,7 @@ pub struct Unit {
 }
 
 #[derive(Clone, Copy)]
-pub struct Bounds {
+pub struct UnitLimits {
     /// A longer word is passed over.
     pub word_bytes: usize,
     /// A larger unit is an error of the kind [`ErrorKind::Unsupported`].
@@ -43,7 +43,7 @@ fn damaged() -> io::Error {
     io::Error::new(ErrorKind::InvalidData, "it has sent something that is not a command")
 }
 
-impl Unit {
+impl AtomicUnit {
     pub fn commands(&self) -> impl Iterator<Item = Sent<'_>> {
         self.commands.iter().map(|(words, is_cut)| Sent {
             words: self.words[words.clone()].iter().map(|word| &self.bytes[word.clone()]).collect(),
@@ -52,7 +52,7 @@ impl Unit {
     }
 
     /// Replaces it with the next one. `MULTI` and `EXEC` are among its commands.
-    pub fn read(&mut self, stream: &mut impl BufRead, bounds: Bounds) -> io::Result<()> {
+    pub fn read(&mut self, stream: &mut impl BufRead, limits: UnitLimits) -> io::Result<()> {
         if self.held_bytes() > KEPT_BYTES {
             *self = Self::default();
         }
@@ -60,8 +60,8 @@ impl Unit {
         self.words.clear();
         self.commands.clear();
         self.sent_bytes = 0;
-        if self.read_command(stream, bounds)?.eq_ignore_ascii_case(b"multi") {
-            while !self.read_command(stream, bounds)?.eq_ignore_ascii_case(b"exec") {}
+        if self.read_command(stream, limits)?.eq_ignore_ascii_case(b"multi") {
+            while !self.read_command(stream, limits)?.eq_ignore_ascii_case(b"exec") {}
         }
         Ok(())
     }
@@ -71,12 +71,12 @@ impl Unit {
     }
 
     /// Returns its name.
-    fn read_command(&mut self, stream: &mut impl BufRead, bounds: Bounds) -> io::Result<&[u8]> {
+    fn read_command(&mut self, stream: &mut impl BufRead, limits: UnitLimits) -> io::Result<&[u8]> {
         let (first, mut is_cut) = (self.words.len(), false);
         for _ in 0..self.header(stream, b'*')? {
             let (len, start) = (self.header(stream, b'$')?, self.bytes.len());
-            let is_kept = len <= bounds.word_bytes as u64;
-            if self.held_bytes() + if is_kept { len as usize } else { 0 } > bounds.unit_bytes {
+            let is_kept = len <= limits.word_bytes as u64;
+            if self.held_bytes() + if is_kept { len as usize } else { 0 } > limits.unit_bytes {
                 return Err(io::Error::new(ErrorKind::Unsupported, "it has sent a transaction that is larger than -m"));
             }
             // Either way memory is taken only for what arrives. If that is too little, the next read fails.

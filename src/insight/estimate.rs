@@ -16,7 +16,7 @@ const ENTRIES_TO_SPARE: usize = 2000;
 const WINDOW_READS: f64 = 200_000.0;
 
 #[derive(Clone, Copy, Debug)]
-pub enum Event {
+pub enum Observation {
     Hit(Shape),
     Miss,
     Write(Shape),
@@ -101,15 +101,15 @@ impl Estimator {
         self.misses += misses as f64;
     }
 
-    pub fn record(&mut self, hash: u64, event: Event, now_ms: u64) {
+    pub fn record(&mut self, hash: u64, event: Observation, now_ms: u64) {
         if !is_sampled(hash, self.shift) {
             return;
         }
         match event {
-            Event::Hit(shape) => self.read(hash, Some(shape), now_ms),
-            Event::Miss => self.read(hash, None, now_ms),
-            Event::Write(shape) => self.models.write(hash, shape),
-            Event::Delete => self.models.remove(hash),
+            Observation::Hit(shape) => self.read(hash, Some(shape), now_ms),
+            Observation::Miss => self.read(hash, None, now_ms),
+            Observation::Write(shape) => self.models.write(hash, shape),
+            Observation::Delete => self.models.remove(hash),
         }
         self.samples_this_second += 1;
     }

@@ -23,24 +23,24 @@ pub struct HotKey {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Measure {
+pub enum RankBy {
     Requests,
     Bytes,
 }
 
-impl Measure {
+impl RankBy {
     pub const NAMED: [(&str, Self); 2] = [("requests", Self::Requests), ("bytes", Self::Bytes)];
 }
 
 #[derive(Clone, Copy)]
-pub struct Name<'a> {
+pub struct SampledName<'a> {
     pub hash: u64,
     pub database: u8,
     pub key: &'a [u8],
 }
 
 #[derive(Clone, Default)]
-struct Bucket {
+struct SketchBucket {
     hashes: [u64; WAYS],
     weights: [u64; WAYS],
     earned: [u64; WAYS],
@@ -49,17 +49,17 @@ struct Bucket {
 }
 
 struct Sketch {
-    buckets: Vec<Bucket>,
+    buckets: Vec<SketchBucket>,
     /// `KEPT_KEY_BYTES` for each slot.
     keys: Vec<u8>,
 }
 
 impl Sketch {
     fn new() -> Self {
-        Self { buckets: vec![Bucket::default(); BUCKETS], keys: vec![0; BUCKETS * WAYS * KEPT_KEY_BYTES] }
+        Self { buckets: vec![SketchBucket::default(); BUCKETS], keys: vec![0; BUCKETS * WAYS * KEPT_KEY_BYTES] }
     }
 
-    fn add(&mut self, name: Name, weight: u64) {
+    fn add(&mut self, name: SampledName, weight: u64) {
         let index = name.hash as usize % BUCKETS;
         let bucket = &mut self.buckets[index];
         let known = (0..WAYS).find(|&way| bucket.hashes[way] == name.hash);
@@ -86,11 +86,11 @@ impl Sketch {
         }
     }
 
-    fn entries(&self) -> impl Iterator<Item = (Name<'_>, u64)> {
+    fn entries(&self) -> impl Iterator<Item = (SampledName<'_>, u64)> {
         let slots = self.keys.chunks(KEPT_KEY_BYTES).enumerate();
         slots.map(|(slot, key)| {
             let (bucket, way) = (&self.buckets[slot / WAYS], slot % WAYS);
-            let name = Name {
+            let name = SampledName {
                 hash: bucket.hashes[way],
                 database: bucket.databases[way],
                 key: &key[..bucket.key_lengths[way].into()],
@@ -115,7 +115,7 @@ impl HotKeys {
     }
 
     /// Records one sampled request, which stands for `requests` of them.
-    pub fn add(&mut self, name: Name, requests: u64, bytes_each: u64, now_ms: u64) {
+    pub fn add(&mut self, name: SampledName, requests: u64, bytes_each: u64, now_ms: u64) {
         self.age(now_ms);
         self.requests.add(name, requests);
         if bytes_each > 0 {
@@ -152,11 +152,11 @@ impl HotKeys {
 pub struct Ranking(HashMap<u64, HotKey>);
 
 impl Ranking {
-    pub fn add(&mut self, view: &mut HotKeys, measure: Measure, now_ms: u64) {
+    pub fn add(&mut self, view: &mut HotKeys, measure: RankBy, now_ms: u64) {
         let seconds = view.seconds(now_ms);
         let sketch = match measure {
-            Measure::Requests => &view.requests,
-            Measure::Bytes => &view.bytes,
+            RankBy::Requests => &view.requests,
+            RankBy::Bytes => &view.bytes,
         };
         for (name, weight) in sketch.entries().filter(|&(_, weight)| weight > 0) {
             let hot = self.0.entry(name.hash).or_insert_with(|| HotKey {

@@ -48,7 +48,7 @@ pub struct Spike {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct History {
+pub struct SpikeHistory {
     /// The oldest first.
     pub spikes: VecDeque<Spike>,
     /// Includes spikes that are no longer kept.
@@ -57,7 +57,7 @@ pub struct History {
 
 pub struct Latency {
     threshold_ms: AtomicU64,
-    histories: Mutex<[History; Delay::ALL.len()]>,
+    histories: Mutex<[SpikeHistory; Delay::ALL.len()]>,
 }
 
 impl Default for Latency {
@@ -100,7 +100,7 @@ impl Latency {
     }
 
     /// `None` unless it has a spike.
-    pub fn history(&self, delay: Delay) -> Option<History> {
+    pub fn history(&self, delay: Delay) -> Option<SpikeHistory> {
         Some(lock(&self.histories)[delay as usize].clone()).filter(|history| !history.spikes.is_empty())
     }
 

@@ -5,7 +5,7 @@
 
 use hashbrown::HashTable;
 
-use crate::store::eviction_rules::{Findings, Landlord, OVERHEAD_BYTES, Record, Verdict, written_bytes};
+use crate::store::eviction_rules::{EvictionState, HandCounts, Landlord, OVERHEAD_BYTES, RentOutcome, written_bytes};
 
 /// The modelled limits, in halves of the real one.
 pub const HALVES: [u64; 4] = [1, 2, 4, 8];
@@ -26,7 +26,7 @@ pub struct Shape {
     pub deadline_ms: u64,
 }
 
-struct Key {
+struct SampledKey {
     hash: u64,
     shape: Shape,
     /// Whether the real cache's last read of it missed, with no write since.
@@ -35,16 +35,16 @@ struct Key {
     places: [Option<u16>; HALVES.len()],
 }
 
-struct Item {
+struct ModelItem {
     hash: u64,
     bytes: u32,
-    record: Record,
+    state: EvictionState,
 }
 
 #[derive(Default)]
-struct Model {
+struct ScaleModel {
     /// The hand goes round these. A new item takes the place of one that has gone.
-    items: Vec<Option<Item>>,
+    items: Vec<Option<ModelItem>>,
     vacant: Vec<u16>,
     hand: usize,
     landlord: Landlord,
@@ -52,8 +52,8 @@ struct Model {
     bytes: u64,
 }
 
-impl Model {
-    fn item(&mut self, place: u16) -> &mut Item {
+impl ScaleModel {
+    fn item(&mut self, place: u16) -> &mut ModelItem {
         self.items[usize::from(place)].as_mut().expect("a key's places are in use")
     }
 
@@ -63,20 +63,20 @@ impl Model {
 
     /// Returns the item's place, unless there are too many.
     fn write(&mut self, old: Option<u16>, hash: u64, bytes: u32) -> Option<u16> {
-        let old_record = old.map(|place| self.remove(place).record);
-        if old_record.is_none_or(|record| record.tenure != self.landlord.epoch().tenure()) {
+        let old_state = old.map(|place| self.remove(place).state);
+        if old_state.is_none_or(|state| state.tenure != self.landlord.epoch().tenure()) {
             self.landlord.count_written(written_bytes((bytes as usize).saturating_sub(OVERHEAD_BYTES)) as i64);
         }
         let epoch = self.landlord.epoch();
-        let record = old_record.map_or(Record::new(Some(epoch)), |record| record.renewed(epoch).used());
+        let state = old_state.map_or(EvictionState::new(Some(epoch)), |state| state.renewed(epoch).used());
         let place =
             self.vacant.pop().or_else(|| self.items.len().try_into().ok().inspect(|_| self.items.push(None)))?;
-        self.items[usize::from(place)] = Some(Item { hash, bytes, record });
+        self.items[usize::from(place)] = Some(ModelItem { hash, bytes, state });
         self.bytes += u64::from(bytes);
         Some(place)
     }
 
-    fn remove(&mut self, place: u16) -> Item {
+    fn remove(&mut self, place: u16) -> ModelItem {
         let item = self.items[usize::from(place)].take().expect("a key's places are in use");
         self.bytes -= u64::from(item.bytes);
         self.vacant.push(place);
@@ -87,7 +87,7 @@ impl Model {
     fn shrink(&mut self, mut evicted: impl FnMut(u64)) {
         let (mut young_looks, mut looks) = (0, 0);
         while self.bytes > self.limit_bytes {
-            let (terms, mut findings) = (self.landlord.terms(self.len()), Findings::default());
+            let (terms, mut hand_counts) = (self.landlord.terms(self.len()), HandCounts::default());
             // As in the store, a search that goes on for long takes items that have credit.
             let surcharge = (looks / self.items.len()).try_into().unwrap_or(u8::MAX);
             for _ in 0..STRETCH_ITEMS.min(self.items.len()) {
@@ -97,18 +97,18 @@ impl Model {
                 }
                 (young_looks, looks) = (young_looks + 1, looks + 1);
                 let Some(item) = &mut self.items[self.hand] else { continue };
-                let tenant = (item.record, item.bytes as usize, item.hash.rotate_left(12) as u32);
-                match terms.collect(tenant, self.landlord.epoch(), surcharge, &mut findings) {
-                    Verdict::Young { .. } => {}
-                    Verdict::Stays(record) => (item.record, young_looks) = (record, 0),
-                    Verdict::Victim => {
+                let facts = (item.state, item.bytes as usize, item.hash.rotate_left(12) as u32);
+                match terms.collect(facts, self.landlord.epoch(), surcharge, &mut hand_counts) {
+                    RentOutcome::Young { .. } => {}
+                    RentOutcome::Stays(state) => (item.state, young_looks) = (state, 0),
+                    RentOutcome::Victim => {
                         evicted(self.remove(self.hand as u16).hash);
                         (young_looks, looks) = (0, 0);
                         break;
                     }
                 }
             }
-            self.landlord.learn(findings, self.len());
+            self.landlord.learn(hand_counts, self.len());
             if young_looks >= self.items.len() {
                 young_looks = 0;
                 self.landlord.end_epochs(1);
@@ -118,16 +118,19 @@ impl Model {
 }
 
 pub struct Miniatures {
-    keys: HashTable<Key>,
-    models: [Model; HALVES.len()],
+    keys: HashTable<SampledKey>,
+    models: [ScaleModel; HALVES.len()],
 }
 
 /// Everything is allocated at the start, so that a request never is what makes the models grow.
 impl Default for Miniatures {
     fn default() -> Self {
         const ITEMS: usize = MAX_ENTRIES + MAX_ENTRIES / 8;
-        let model =
-            |_| Model { items: Vec::with_capacity(ITEMS), vacant: Vec::with_capacity(ITEMS), ..Model::default() };
+        let model = |_| ScaleModel {
+            items: Vec::with_capacity(ITEMS),
+            vacant: Vec::with_capacity(ITEMS),
+            ..ScaleModel::default()
+        };
         // A table that is at most half full gets rid of its tombstones in place.
         Self { keys: HashTable::with_capacity(2 * MAX_ENTRIES), models: HALVES.map(model) }
     }
@@ -162,7 +165,7 @@ impl Miniatures {
             }
             for ((model, place), missed) in self.models.iter_mut().zip(key.places).zip(&mut missed) {
                 if let Some(item) = place.map(|place| model.item(place)) {
-                    (item.record, *missed) = (item.record.used(), false);
+                    (item.state, *missed) = (item.state.used(), false);
                 }
             }
         }
@@ -180,8 +183,9 @@ impl Miniatures {
 
     fn write_where(&mut self, hash: u64, shape: Shape, wanted: [bool; HALVES.len()]) {
         let entry = self.keys.entry(hash, |key| key.hash == hash, |key| key.hash);
-        let key =
-            entry.or_insert_with(|| Key { hash, shape, was_missed: false, places: Default::default() }).into_mut();
+        let key = entry
+            .or_insert_with(|| SampledKey { hash, shape, was_missed: false, places: Default::default() })
+            .into_mut();
         (key.shape, key.was_missed) = (shape, false);
         for ((model, place), _) in self.models.iter_mut().zip(&mut key.places).zip(wanted).filter(|&(_, wanted)| wanted)
         {
@@ -220,7 +224,7 @@ impl Miniatures {
     }
 }
 
-fn remove_everywhere(models: &mut [Model], key: &Key) {
+fn remove_everywhere(models: &mut [ScaleModel], key: &SampledKey) {
     for (model, place) in models.iter_mut().zip(key.places) {
         place.into_iter().for_each(|place| _ = model.remove(place));
     }

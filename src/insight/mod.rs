@@ -33,20 +33,20 @@ mod tests;
 
 use std::sync::{Mutex, MutexGuard};
 
-pub use estimate::{Estimate, Event};
-pub use hot_keys::{HotKey, KEPT_KEY_BYTES, Measure, Name};
-pub use latency::{CommandTimes, Delay, History, Latency, Spike};
+pub use estimate::{Estimate, Observation};
+pub use hot_keys::{HotKey, KEPT_KEY_BYTES, RankBy, SampledName};
+pub use latency::{CommandTimes, Delay, Latency, Spike, SpikeHistory};
 pub use miniature::Shape;
 pub use prefixes::Prefix;
 pub use sampler::Sampler;
 pub use service_times::ServiceTimes;
 pub use slow_log::{SlowLog, SlowRequest, Summary};
-pub use tally::{Count, OTHER};
+pub use tally::{NamedCount, OTHER};
 
 use estimate::Estimator;
 use hot_keys::{HotKeys, Ranking};
 use prefixes::{Census, Prefixes};
-use tally::{Names, Tally};
+use tally::{NameCounter, NameSet};
 
 use crate::store::{KeyId, Worker};
 
@@ -96,10 +96,10 @@ pub struct Insight {
     census: Mutex<Census>,
     pub slow_log: SlowLog,
     pub latency: Latency,
-    errors: Tally,
-    unsupported: Tally,
+    errors: NameCounter,
+    unsupported: NameCounter,
     /// The unsupported commands that the log has named. A reset does not clear it.
-    logged: Mutex<Names>,
+    logged: Mutex<NameSet>,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -117,19 +117,19 @@ impl Insight {
             estimator: Mutex::default(),
             slow_log: SlowLog::default(),
             latency: Latency::default(),
-            errors: Tally::new(loops),
-            unsupported: Tally::new(loops),
+            errors: NameCounter::new(loops),
+            unsupported: NameCounter::new(loops),
             logged: Mutex::default(),
         }
     }
 
     /// Error replies by their first word, in order of protocol and name.
-    pub fn errors(&self) -> Vec<Count> {
+    pub fn errors(&self) -> Vec<NamedCount> {
         self.errors.counts()
     }
 
     /// In order of protocol and name. A subcommand's name is `parent|child`, and an opcode's is like `0x2a`.
-    pub fn unsupported(&self) -> Vec<Count> {
+    pub fn unsupported(&self) -> Vec<NamedCount> {
         self.unsupported.counts()
     }
 
@@ -142,7 +142,7 @@ impl Insight {
     }
 
     /// The hottest first.
-    pub fn hot_keys(&self, measure: Measure, now_ms: u64) -> Vec<HotKey> {
+    pub fn hot_keys(&self, measure: RankBy, now_ms: u64) -> Vec<HotKey> {
         let mut ranking = Ranking::default();
         self.loops.iter().for_each(|view| ranking.add(&mut lock(view).hot_keys, measure, now_ms));
         ranking.top(HOT_KEYS)

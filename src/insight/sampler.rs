@@ -5,9 +5,9 @@
 
 use std::time::Duration;
 
-use super::estimate::{Event, sample_mask};
-use super::prefixes::{Figure, Sample};
-use super::{Insight, Name, OTHER, ProtocolName, lock, tally};
+use super::estimate::{Observation, sample_mask};
+use super::prefixes::{Figure, TrafficSample};
+use super::{Insight, OTHER, ProtocolName, SampledName, lock, tally};
 use crate::store::{Key, KeyId, KeyStart};
 
 /// The random sample aims at this many requests between two ticks, so a quiet server looks at every one.
@@ -34,11 +34,11 @@ pub struct Sampler<'s> {
     requests: u32,
     /// A key is in the estimate's sample if its hash has none of these bits.
     mask: u64,
-    events: Vec<(u64, Event)>,
+    events: Vec<(u64, Observation)>,
     /// As `mask`, or 0 while a request of the random sample runs, which stands for `read_weight` requests.
     read_mask: u64,
     read_weight: u32,
-    prefix_samples: Vec<Sample>,
+    prefix_samples: Vec<TrafficSample>,
     /// The loop's hits and misses that the estimator has been told of.
     reported: (u64, u64),
 }
@@ -86,19 +86,19 @@ impl<'s> Sampler<'s> {
         (self.read_weight, self.read_mask) = (weight, if weight == 0 { self.mask } else { 0 });
     }
 
-    pub fn add_read(&mut self, key: &Key, event: Event) {
+    pub fn add_read(&mut self, key: &Key, event: Observation) {
         if self.follows(key.id) {
             self.add_event(key.id, event);
         }
         if self.read_weight > 0 && self.prefix_samples.len() < MAX_SAMPLES_WITH_READS {
-            let figure = if matches!(event, Event::Miss) { Figure::Misses } else { Figure::Hits };
+            let figure = if matches!(event, Observation::Miss) { Figure::Misses } else { Figure::Hits };
             self.prefix_samples.push((KeyStart::of(*key), figure, self.read_weight.into()));
         }
     }
 
     /// A use of the key, which stands for `weight` of them.
     pub fn add_use(&mut self, key: &Key, weight: u32, bytes: usize, now_ms: u64) {
-        self.add_key(Name { hash: key.id.bits(), database: key.db(), key: key.bytes }, weight, bytes, now_ms);
+        self.add_key(SampledName { hash: key.id.bits(), database: key.db(), key: key.bytes }, weight, bytes, now_ms);
         if self.prefix_samples.len() < MAX_SAMPLES {
             self.prefix_samples.push((KeyStart::of(*key), Figure::Requests, weight.into()));
         }
@@ -173,7 +173,7 @@ impl<'s> Sampler<'s> {
         self.count_and_log((ProtocolName::Binary, tally::opcode_name(opcode)));
     }
 
-    fn count_and_log(&self, name: tally::Name) {
+    fn count_and_log(&self, name: tally::CountedName) {
         let new = self.insight.unsupported.count(self.loop_number, name);
         if let Some((protocol, name)) = new.filter(|&name| &name.1 != OTHER && lock(&self.insight.logged).insert(name))
         {
@@ -184,11 +184,11 @@ impl<'s> Sampler<'s> {
         }
     }
 
-    pub(super) fn add_key(&self, name: Name, weight: u32, bytes: usize, now_ms: u64) {
+    pub(super) fn add_key(&self, name: SampledName, weight: u32, bytes: usize, now_ms: u64) {
         lock(&self.insight.loops[self.loop_number]).hot_keys.add(name, weight.into(), bytes as u64, now_ms);
     }
 
-    pub fn add_event(&mut self, key: KeyId, event: Event) {
+    pub fn add_event(&mut self, key: KeyId, event: Observation) {
         if self.events.len() < MAX_EVENTS {
             self.events.push((key.bits(), event));
         }

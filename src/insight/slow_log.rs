@@ -43,7 +43,7 @@ pub struct SlowRequest {
     pub client_name: Vec<u8>,
 }
 
-struct Entries {
+struct SlowLogState {
     newest_first: VecDeque<SlowRequest>,
     max_len: usize,
     next_id: u64,
@@ -57,13 +57,13 @@ struct Threshold(AtomicU64);
 
 pub struct SlowLog {
     threshold_us: Threshold,
-    entries: Mutex<Entries>,
+    entries: Mutex<SlowLogState>,
 }
 
 impl Default for SlowLog {
     fn default() -> Self {
         let entries =
-            Entries { newest_first: VecDeque::new(), max_len: Self::DEFAULT_LEN, next_id: 0, counted_from: 0 };
+            SlowLogState { newest_first: VecDeque::new(), max_len: Self::DEFAULT_LEN, next_id: 0, counted_from: 0 };
         Self { threshold_us: Threshold(Self::DEFAULT_THRESHOLD_US.into()), entries: entries.into() }
     }
 }

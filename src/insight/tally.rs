@@ -15,26 +15,26 @@ pub const OTHER: &str = "other";
 const MOST_NAMES: usize = 128;
 const LONGEST_KIND: usize = 32;
 
-type Text = ArrayString<48>;
-pub(super) type Name = (ProtocolName, Text);
+type ShortName = ArrayString<48>;
+pub(super) type CountedName = (ProtocolName, ShortName);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Count {
+pub struct NamedCount {
     pub protocol: ProtocolName,
     pub name: String,
     pub count: u64,
 }
 
-fn text(bytes: &[u8]) -> Option<Text> {
-    Text::from(str::from_utf8(bytes).ok()?).ok()
+fn text(bytes: &[u8]) -> Option<ShortName> {
+    ShortName::from(str::from_utf8(bytes).ok()?).ok()
 }
 
-fn other() -> Text {
-    Text::from(OTHER).expect("it is short")
+fn other() -> ShortName {
+    ShortName::from(OTHER).expect("it is short")
 }
 
 /// An error line's first word. Redis too takes a line without a fit one for an `ERR`.
-pub(super) fn error_kind(line: &[u8]) -> Text {
+pub(super) fn error_kind(line: &[u8]) -> ShortName {
     let line = line.strip_prefix(b"-").unwrap_or(line);
     let word = line.split(u8::is_ascii_whitespace).next().unwrap_or_default();
     let is_plain = word.iter().all(|&byte| byte.is_ascii_alphanumeric() || byte == b'_');
@@ -44,8 +44,8 @@ pub(super) fn error_kind(line: &[u8]) -> Text {
 
 /// A client that is out of step sends its values where commands belong. No command's name has a digit and most
 /// secrets do, so such words are not kept.
-pub(super) fn command_name(words: &[&[u8]]) -> Text {
-    let mut name = Text::new();
+pub(super) fn command_name(words: &[&[u8]]) -> ShortName {
+    let mut name = ShortName::new();
     for word in words {
         let is_plain = word.first().is_some_and(u8::is_ascii_alphabetic)
             && word.iter().all(|byte| byte.is_ascii_alphabetic() || b"_.-".contains(byte));
@@ -59,22 +59,22 @@ pub(super) fn command_name(words: &[&[u8]]) -> Text {
     if name.is_empty() { other() } else { name }
 }
 
-pub(super) fn opcode_name(opcode: u8) -> Text {
-    Text::from(&format!("0x{opcode:02x}")).expect("it is short")
+pub(super) fn opcode_name(opcode: u8) -> ShortName {
+    ShortName::from(&format!("0x{opcode:02x}")).expect("it is short")
 }
 
 /// A set of names that stops growing.
 #[derive(Default)]
-pub(super) struct Names([BTreeSet<Text>; ProtocolName::ALL.len()]);
+pub(super) struct NameSet([BTreeSet<ShortName>; ProtocolName::ALL.len()]);
 
-impl Names {
+impl NameSet {
     /// Whether the name is new and there was room for it.
-    pub fn insert(&mut self, (protocol, text): Name) -> bool {
+    pub fn insert(&mut self, (protocol, text): CountedName) -> bool {
         let names = &mut self.0[protocol as usize];
         names.len() < MOST_NAMES && names.insert(text)
     }
 
-    fn contains(&self, (protocol, text): Name) -> bool {
+    fn contains(&self, (protocol, text): CountedName) -> bool {
         self.0[protocol as usize].contains(&text)
     }
 }
@@ -82,21 +82,21 @@ impl Names {
 /// A flood of errors on one loop must not slow the others.
 #[derive(Default)]
 #[repr(align(128))]
-struct LoopCounts(Mutex<BTreeMap<Name, u64>>);
+struct LoopCounts(Mutex<BTreeMap<CountedName, u64>>);
 
-pub(super) struct Tally {
+pub(super) struct NameCounter {
     loops: Box<[LoopCounts]>,
     /// The names that loops may count by. It is locked after a loop's counts.
-    admitted: Mutex<Names>,
+    admitted: Mutex<NameSet>,
 }
 
-impl Tally {
+impl NameCounter {
     pub fn new(loops: usize) -> Self {
         Self { loops: (0..loops).map(|_| LoopCounts::default()).collect(), admitted: Mutex::default() }
     }
 
     /// Returns the name that it was counted by, if that is new to this loop.
-    pub fn count(&self, loop_number: usize, mut name: Name) -> Option<Name> {
+    pub fn count(&self, loop_number: usize, mut name: CountedName) -> Option<CountedName> {
         let mut counts = lock(&self.loops[loop_number].0);
         if !counts.contains_key(&name) {
             let mut admitted = lock(&self.admitted);
@@ -110,16 +110,18 @@ impl Tally {
     }
 
     /// In order of protocol and name.
-    pub fn counts(&self) -> Vec<Count> {
-        let mut sums = BTreeMap::<Name, u64>::new();
+    pub fn counts(&self) -> Vec<NamedCount> {
+        let mut sums = BTreeMap::<CountedName, u64>::new();
         for counts in &self.loops {
             lock(&counts.0).iter().for_each(|(name, count)| *sums.entry(*name).or_default() += count);
         }
-        sums.into_iter().map(|((protocol, name), count)| Count { protocol, name: name.to_string(), count }).collect()
+        sums.into_iter()
+            .map(|((protocol, name), count)| NamedCount { protocol, name: name.to_string(), count })
+            .collect()
     }
 
     pub fn reset(&self) {
-        *lock(&self.admitted) = Names::default();
+        *lock(&self.admitted) = NameSet::default();
         self.loops.iter().for_each(|counts| lock(&counts.0).clear());
     }
 }

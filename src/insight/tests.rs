@@ -7,8 +7,8 @@ fn hash(number: u64) -> u64 {
     fastrand::Rng::with_seed(number).u64(..)
 }
 
-fn name(number: u64, key: &[u8]) -> Name<'_> {
-    Name { hash: hash(number), database: 0, key }
+fn name(number: u64, key: &[u8]) -> SampledName<'_> {
+    SampledName { hash: hash(number), database: 0, key }
 }
 
 /// Rank r of a million comes with a probability of about 1/r.
@@ -31,12 +31,12 @@ fn the_hottest_keys_of_all_loops_are_found_with_their_rates() {
             sampler.add_key(name(rank, rank.to_string().as_bytes()), weight, bytes, now_ms);
         }
     }
-    let hottest = insight.hot_keys(Measure::Requests, 2000);
+    let hottest = insight.hot_keys(RankBy::Requests, 2000);
     let keys: Vec<_> = hottest.iter().take(5).map(|hot| String::from_utf8_lossy(&hot.key)).collect();
     assert_eq!(keys, ["1", "2", "3", "4", "5"]);
     let true_rate = 1e6 * 2_f64.ln() / 1e6_f64.ln();
     assert!((hottest[0].per_second / true_rate - 1.0).abs() < 0.1, "{hottest:?}");
-    assert_eq!(insight.hot_keys(Measure::Bytes, 2000)[0].key, b"50");
+    assert_eq!(insight.hot_keys(RankBy::Bytes, 2000)[0].key, b"50");
 }
 
 #[test]
@@ -45,9 +45,9 @@ fn a_key_that_has_gone_quiet_fades() {
     let sampler = Sampler::new(&insight, 0);
     sampler.add_key(name(1, b"old"), 1000, 1, 0);
     sampler.add_key(name(2, &[b'n'; 1000]), 100, 1, 60_000);
-    let keys: Vec<_> = insight.hot_keys(Measure::Requests, 60_000).into_iter().map(|hot| hot.key).collect();
+    let keys: Vec<_> = insight.hot_keys(RankBy::Requests, 60_000).into_iter().map(|hot| hot.key).collect();
     assert_eq!(keys, [&[b'n'; 250][..], b"old"]);
-    assert_eq!(insight.hot_keys(Measure::Requests, 10_000_000), []);
+    assert_eq!(insight.hot_keys(RankBy::Requests, 10_000_000), []);
 }
 
 /// A key is written and then read, but the real cache has lost it. Would a larger one have had it?
@@ -57,15 +57,16 @@ fn only_a_key_that_still_exists_counts_for_a_larger_cache() {
     let cases: [(&str, u64, Meanwhile, bool); 4] = [
         ("evicted", u64::MAX, |_, _| {}, true),
         ("expired", 5, |_, _| {}, false),
-        ("deleted", u64::MAX, |estimator, id| estimator.record(id, Event::Delete, 0), false),
+        ("deleted", u64::MAX, |estimator, id| estimator.record(id, Observation::Delete, 0), false),
         ("flushed", u64::MAX, |estimator, _| estimator.forget(|_| true), false),
     ];
     for (fate, deadline_ms, meanwhile, helps) in cases {
         let mut estimator = Estimator::default();
         estimator.set_limit(100 * u64::from(SHAPE.bytes));
-        (0..300).for_each(|number| estimator.record(hash(number), Event::Write(Shape { deadline_ms, ..SHAPE }), 0));
+        (0..300)
+            .for_each(|number| estimator.record(hash(number), Observation::Write(Shape { deadline_ms, ..SHAPE }), 0));
         (0..100).for_each(|number| meanwhile(&mut estimator, hash(number)));
-        (0..100).for_each(|number| estimator.record(hash(number), Event::Miss, 10));
+        (0..100).for_each(|number| estimator.record(hash(number), Observation::Miss, 10));
         estimator.count_reads(0, 100);
         let Estimate { half, actual, double, quadruple } = estimator.estimate().unwrap();
         assert_eq!((half, actual), (0.0, 0.0), "{fate}");
@@ -82,7 +83,7 @@ fn the_models_hold_as_much_more_as_compression_lets_the_cache() {
         estimator.set_limit(items * u64::from(SHAPE.bytes));
         estimator.set_compression_gain(gain);
         for _ in 0..20_000 {
-            estimator.record(hash(random.u64(..1000)), Event::Hit(SHAPE), 0);
+            estimator.record(hash(random.u64(..1000)), Observation::Hit(SHAPE), 0);
         }
         estimator.count_reads(1, 1);
         estimator.estimate().unwrap()
@@ -97,9 +98,9 @@ fn the_sample_shrinks_as_keys_multiply_and_not_as_they_churn() {
         let mut estimator = Estimator::default();
         estimator.set_limit(1 << 30);
         for number in 0..400_000 {
-            estimator.record(hash(number), Event::Write(SHAPE), number);
+            estimator.record(hash(number), Observation::Write(SHAPE), number);
             if deletes {
-                estimator.record(hash(number), Event::Delete, number);
+                estimator.record(hash(number), Observation::Delete, number);
             }
             estimator.upkeep(number);
         }
@@ -107,7 +108,7 @@ fn the_sample_shrinks_as_keys_multiply_and_not_as_they_churn() {
     }
 }
 
-fn named(counts: Vec<Count>) -> Vec<(String, u64)> {
+fn named(counts: Vec<NamedCount>) -> Vec<(String, u64)> {
     counts.into_iter().map(|count| (count.name, count.count)).collect()
 }
 

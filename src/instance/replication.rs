@@ -13,7 +13,7 @@ use rustls::ServerConnection;
 use crate::config::Config;
 use crate::mailbox::WakeHandle;
 use crate::primary::Address;
-use crate::store::{Alarm, Position, Role, Store};
+use crate::store::{FeedPosition, FeedWaker, Role, Store};
 
 /// Each has a thread.
 pub const MAX_REPLICAS: usize = 64;
@@ -81,16 +81,16 @@ pub struct Replica {
     pub is_finishing: AtomicBool,
     pub is_dismissed: AtomicBool,
     /// Wakes the thread that feeds it.
-    pub alarm: OnceLock<Alarm>,
+    pub waker: OnceLock<FeedWaker>,
 }
 
 impl Replica {
     pub const COPYING: u64 = u64::MAX;
 
     fn new(address: Address, now_ms: u64) -> Arc<Self> {
-        let (wants_acknowledgement, is_finishing, is_dismissed, alarm) = Default::default();
+        let (wants_acknowledgement, is_finishing, is_dismissed, waker) = Default::default();
         let (acknowledged, heard_ms) = (Self::COPYING.into(), now_ms.into());
-        Arc::new(Self { address, acknowledged, heard_ms, wants_acknowledgement, is_finishing, is_dismissed, alarm })
+        Arc::new(Self { address, acknowledged, heard_ms, wants_acknowledgement, is_finishing, is_dismissed, waker })
     }
 
     pub fn offset(&self) -> Option<u64> {
@@ -99,7 +99,7 @@ impl Replica {
 
     fn raise(&self, flag: &AtomicBool) {
         if !flag.swap(true, Release) {
-            self.alarm.get().into_iter().for_each(|ring| ring());
+            self.waker.get().into_iter().for_each(|wake| wake());
         }
     }
 
@@ -127,7 +127,7 @@ pub enum Task {
         socket: OwnedFd,
         tls: Option<Box<ServerConnection>>,
         replica: Arc<Replica>,
-        reached: Position,
+        reached: FeedPosition,
     },
 }
 

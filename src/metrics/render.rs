@@ -4,7 +4,7 @@
 
 use std::fmt::{Display, Write};
 
-use crate::insight::{Count, Prefix};
+use crate::insight::{NamedCount, Prefix};
 use crate::instance::replication::Phase;
 use crate::instance::{Counter, Instance, Peak, Resources, Totals};
 use crate::store::{CompressionUsage, Usage};
@@ -39,9 +39,9 @@ impl Page {
         rows.into_iter().for_each(|(row, value)| self.line(format_args!("{name}{{{label}=\"{row}\"}} {value}")));
     }
 
-    fn by_protocol(&mut self, name: &str, label: &str, help: &str, counts: Vec<Count>) {
+    fn by_protocol(&mut self, name: &str, label: &str, help: &str, counts: Vec<NamedCount>) {
         self.heading(name, help);
-        for Count { protocol, name: row, count } in counts {
+        for NamedCount { protocol, name: row, count } in counts {
             self.line(format_args!("{name}{{protocol=\"{}\",{label}=\"{row}\"}} {count}", protocol.as_str()));
         }
     }

@@ -4,7 +4,7 @@ use std::io::BufRead;
 
 use super::encoding::REDIS_KEY_METADATA;
 use super::input::Input;
-use super::{Dialect, Fault, Unfit, Value, foreign, shown};
+use super::{RdbValue, ReadError, Unfit, Vendor, foreign, shown};
 use crate::store::MAX_KEY_BYTES;
 
 const VALKEY_SLOT_IMPORT: u8 = 243;
@@ -32,16 +32,16 @@ pub struct Saved<'a> {
     pub key: &'a [u8],
     pub expires_unix_ms: Option<i64>,
     pub idle_secs: Option<u64>,
-    pub value: Result<&'a Value, Unfit>,
+    pub value: Result<&'a RdbValue, Unfit>,
 }
 
 pub struct FileReader<R> {
     input: Input<R>,
-    dialect: Dialect,
+    vendor: Vendor,
     version: u32,
     db: u64,
     key: Vec<u8>,
-    value: Value,
+    value: RdbValue,
     /// How many libraries of functions have been passed over.
     pub function_libraries: usize,
     /// In a copy for a replica, the database of the commands that follow it.
@@ -50,23 +50,23 @@ pub struct FileReader<R> {
 
 impl<R: BufRead> FileReader<R> {
     /// Any version is taken. A new one only adds encodings and records, and one of those ends the reading.
-    pub fn open(source: R, value_limit: usize) -> Result<Self, Fault> {
+    pub fn open(source: R, value_limit: usize) -> Result<Self, ReadError> {
         let mut input = Input::new(source);
         let header: [u8; 9] = input.array()?;
-        let named = |name: &[u8], dialect| Some((dialect, decimal(header.strip_prefix(name)?)?));
-        let (dialect, version) = named(b"REDIS", Dialect::Redis)
-            .or_else(|| named(b"VALKEY", Dialect::Valkey))
-            .ok_or_else(|| Fault::Unknown("it is not an RDB file".into()))?;
-        let (key, value) = (Vec::new(), Value::new(value_limit));
-        Ok(Self { input, dialect, version, db: 0, key, value, function_libraries: 0, stream_db: None })
+        let named = |name: &[u8], vendor| Some((vendor, decimal(header.strip_prefix(name)?)?));
+        let (vendor, version) = named(b"REDIS", Vendor::Redis)
+            .or_else(|| named(b"VALKEY", Vendor::Valkey))
+            .ok_or_else(|| ReadError::Unknown("it is not an RDB file".into()))?;
+        let (key, value) = (Vec::new(), RdbValue::new(value_limit));
+        Ok(Self { input, vendor, version, db: 0, key, value, function_libraries: 0, stream_db: None })
     }
 
     /// Gives `None` once the end has been read and its checksum is right. Until then, any key may be a damaged one.
-    pub fn next_key(&mut self) -> Result<Option<Saved<'_>>, Fault> {
+    pub fn next_key(&mut self) -> Result<Option<Saved<'_>>, ReadError> {
         let (mut expires_unix_ms, mut idle_secs) = (None, None);
         let encoding = loop {
             let input = &mut self.input;
-            match (input.byte()?, self.dialect) {
+            match (input.byte()?, self.vendor) {
                 (END, _) => return self.end().map(|()| None),
                 (DATABASE, _) => self.db = input.length()?,
                 (EXPIRY_SECS, _) => expires_unix_ms = Some(i64::from(i32::from_le_bytes(input.array()?)) * 1000),
@@ -78,26 +78,30 @@ impl<R: BufRead> FileReader<R> {
                 (PROPERTY, _) => self.property()?,
                 (MODULE_STATE, _) => input.skip_lengths(1).and_then(|()| foreign::module_data(input))?,
                 (FUNCTIONS, _) => input.skip_string().map(|()| self.function_libraries += 1)?,
-                (REDIS_KEY_METADATA, Dialect::Redis) => foreign::key_metadata(input)?,
-                (VALKEY_SLOT_IMPORT, Dialect::Valkey) => {
-                    return Err(Fault::Unknown("it holds slots that were only partly migrated".into()));
+                (REDIS_KEY_METADATA, Vendor::Redis) => foreign::key_metadata(input)?,
+                (VALKEY_SLOT_IMPORT, Vendor::Valkey) => {
+                    return Err(ReadError::Unknown("it holds slots that were only partly migrated".into()));
                 }
                 (record @ 128.., _) => {
-                    return Err(Fault::Unknown(format!("it has a record, number {record}, that ostia does not know")));
+                    return Err(ReadError::Unknown(format!(
+                        "it has a record, number {record}, that ostia does not know"
+                    )));
                 }
                 (encoding, _) => break encoding,
             }
         };
         let is_named = self.input.string(LONGEST_NAMED_KEY, &mut self.key)?;
-        let read = self.value.read(&mut self.input, encoding, self.dialect).map_err(|fault| match fault {
-            Fault::Unknown(what) => Fault::Unknown(format!("the key {} cannot be read: {what}", shown(&self.key))),
+        let read = self.value.read(&mut self.input, encoding, self.vendor).map_err(|fault| match fault {
+            ReadError::Unknown(what) => {
+                ReadError::Unknown(format!("the key {} cannot be read: {what}", shown(&self.key)))
+            }
             fault => fault,
         })?;
         let value = if is_named { read.map(|()| &self.value) } else { Err(Unfit::TooLarge) };
         Ok(Some(Saved { db: self.db, key: &self.key, expires_unix_ms, idle_secs, value }))
     }
 
-    fn property(&mut self) -> Result<(), Fault> {
+    fn property(&mut self) -> Result<(), ReadError> {
         self.input.string(LONGEST_PROPERTY, &mut self.key)?;
         let is_stream_db = self.key == b"repl-stream-db";
         self.input.string(LONGEST_PROPERTY, &mut self.key)?;
@@ -107,12 +111,12 @@ impl<R: BufRead> FileReader<R> {
         Ok(())
     }
 
-    fn end(&mut self) -> Result<(), Fault> {
+    fn end(&mut self) -> Result<(), ReadError> {
         let computed = self.input.checksum();
         // A server that is set not to compute one writes zeros.
         let is_right = self.version < FIRST_VERSION_WITH_CHECKSUM
             || [0, computed].contains(&u64::from_le_bytes(self.input.array()?));
-        if is_right { Ok(()) } else { Err(Fault::Damaged("its checksum is wrong")) }
+        if is_right { Ok(()) } else { Err(ReadError::Damaged("its checksum is wrong")) }
     }
 }
 

@@ -2,14 +2,14 @@
 
 use std::io::BufRead;
 
-use super::Fault;
+use super::ReadError;
 use super::input::Input;
 
 const STREAM_ID_BYTES: u64 = 16;
 const TIME_BYTES: u64 = 8;
 
 /// Each `revision` of the layout, from 1 to 5, adds to the one before.
-pub fn stream(input: &mut Input<impl BufRead>, revision: u8) -> Result<(), Fault> {
+pub fn stream(input: &mut Input<impl BufRead>, revision: u8) -> Result<(), ReadError> {
     // The entries, in listpacks under their first ids.
     input.repeat(|input| input.skip_string().and_then(|()| input.skip_string()))?;
     // The length and the last id; later also the first id, the highest deleted one, and the number ever added.
@@ -27,7 +27,7 @@ pub fn stream(input: &mut Input<impl BufRead>, revision: u8) -> Result<(), Fault
     Ok(())
 }
 
-fn consumer_group(input: &mut Input<impl BufRead>, revision: u8) -> Result<(), Fault> {
+fn consumer_group(input: &mut Input<impl BufRead>, revision: u8) -> Result<(), ReadError> {
     input.skip_string()?;
     input.skip_lengths(if revision >= 2 { 3 } else { 2 })?;
     // The entries that are pending, and then the consumers with theirs.
@@ -41,18 +41,18 @@ fn consumer_group(input: &mut Input<impl BufRead>, revision: u8) -> Result<(), F
     if revision >= 5 { input.repeat(|input| input.skip(STREAM_ID_BYTES)) } else { Ok(()) }
 }
 
-pub fn array(input: &mut Input<impl BufRead>) -> Result<(), Fault> {
+pub fn array(input: &mut Input<impl BufRead>) -> Result<(), ReadError> {
     let (count, has_next_index) = (input.length()?, input.length()? != 0);
     input.skip_lengths(has_next_index.into())?;
     (0..count).try_for_each(|_| match (input.length()?, input.length()?) {
         (_, 0 | 3) => input.skip_string(),
         (_, 1 | 2) => input.skip(8),
-        _ => Err(Fault::Damaged("an array's element has no known form")),
+        _ => Err(ReadError::Damaged("an array's element has no known form")),
     })
 }
 
 /// A module writes numbers and strings, each after a tag, and a zero ends them.
-pub fn module_data(input: &mut Input<impl BufRead>) -> Result<(), Fault> {
+pub fn module_data(input: &mut Input<impl BufRead>) -> Result<(), ReadError> {
     loop {
         match input.length()? {
             0 => return Ok(()),
@@ -60,11 +60,11 @@ pub fn module_data(input: &mut Input<impl BufRead>) -> Result<(), Fault> {
             3 => input.skip(4)?,
             4 => input.skip(8)?,
             5 => input.skip_string()?,
-            _ => return Err(Fault::Damaged("a module's data has no known form")),
+            _ => return Err(ReadError::Damaged("a module's data has no known form")),
         }
     }
 }
 
-pub fn key_metadata(input: &mut Input<impl BufRead>) -> Result<(), Fault> {
+pub fn key_metadata(input: &mut Input<impl BufRead>) -> Result<(), ReadError> {
     input.repeat(|input| input.skip(4).and_then(|()| module_data(input)))
 }

@@ -4,14 +4,14 @@ use std::io::{BufRead, ErrorKind};
 
 use crc::{CRC_64_REDIS, Crc, Digest, Table};
 
-use super::Fault;
+use super::ReadError;
 
 pub static CRC: Crc<u64, Table<16>> = Crc::<u64, Table<16>>::new(&CRC_64_REDIS);
 
 /// LZF's longest copy, of 264 bytes, is written in three.
 const MOST_LZF_RATIO: u64 = 88;
 
-enum Prefix {
+enum LengthPrefix {
     Length(u64),
     /// The number of a way of writing a string.
     Special(u8),
@@ -33,15 +33,15 @@ impl<R: BufRead> Input<R> {
         self.checksum.clone().finalize()
     }
 
-    pub fn is_at_end(&mut self) -> Result<bool, Fault> {
+    pub fn is_at_end(&mut self) -> Result<bool, ReadError> {
         Ok(self.source.fill_buf()?.is_empty())
     }
 
     /// Shows the next `len` bytes, piece by piece.
-    fn pieces(&mut self, mut len: u64, mut take: impl FnMut(&[u8])) -> Result<(), Fault> {
+    fn pieces(&mut self, mut len: u64, mut take: impl FnMut(&[u8])) -> Result<(), ReadError> {
         while len > 0 {
             let at_hand = match self.source.fill_buf() {
-                Ok([]) => return Err(Fault::Io(ErrorKind::UnexpectedEof.into())),
+                Ok([]) => return Err(ReadError::Io(ErrorKind::UnexpectedEof.into())),
                 Err(error) if error.kind() == ErrorKind::Interrupted => continue,
                 at_hand => at_hand?,
             };
@@ -54,16 +54,16 @@ impl<R: BufRead> Input<R> {
         Ok(())
     }
 
-    pub fn skip(&mut self, len: u64) -> Result<(), Fault> {
+    pub fn skip(&mut self, len: u64) -> Result<(), ReadError> {
         self.pieces(len, |_| {})
     }
 
-    pub fn append(&mut self, len: u64, out: &mut Vec<u8>) -> Result<(), Fault> {
+    pub fn append(&mut self, len: u64, out: &mut Vec<u8>) -> Result<(), ReadError> {
         self.pieces(len, |piece| out.extend_from_slice(piece))
     }
 
     #[inline]
-    pub fn array<const N: usize>(&mut self) -> Result<[u8; N], Fault> {
+    pub fn array<const N: usize>(&mut self) -> Result<[u8; N], ReadError> {
         let (mut bytes, mut filled) = ([0; N], 0);
         self.pieces(N as u64, |piece| {
             bytes[filled..][..piece.len()].copy_from_slice(piece);
@@ -73,55 +73,55 @@ impl<R: BufRead> Input<R> {
     }
 
     #[inline]
-    pub fn byte(&mut self) -> Result<u8, Fault> {
+    pub fn byte(&mut self) -> Result<u8, ReadError> {
         self.array().map(|[byte]| byte)
     }
 
-    fn prefix(&mut self) -> Result<Prefix, Fault> {
-        Ok(Prefix::Length(match self.byte()? {
+    fn prefix(&mut self) -> Result<LengthPrefix, ReadError> {
+        Ok(LengthPrefix::Length(match self.byte()? {
             short @ ..0x40 => short.into(),
             high @ 0x40..0x80 => u16::from_be_bytes([high & 0x3f, self.byte()?]).into(),
             0x80 => u32::from_be_bytes(self.array()?).into(),
             0x81 => u64::from_be_bytes(self.array()?),
-            special @ 0xc0.. => return Ok(Prefix::Special(special & 0x3f)),
-            _ => return Err(Fault::Damaged("a length has no known form")),
+            special @ 0xc0.. => return Ok(LengthPrefix::Special(special & 0x3f)),
+            _ => return Err(ReadError::Damaged("a length has no known form")),
         }))
     }
 
-    pub fn length(&mut self) -> Result<u64, Fault> {
+    pub fn length(&mut self) -> Result<u64, ReadError> {
         match self.prefix()? {
-            Prefix::Length(length) => Ok(length),
-            Prefix::Special(_) => Err(Fault::Damaged("a string stands where a length belongs")),
+            LengthPrefix::Length(length) => Ok(length),
+            LengthPrefix::Special(_) => Err(ReadError::Damaged("a string stands where a length belongs")),
         }
     }
 
-    pub fn skip_lengths(&mut self, count: usize) -> Result<(), Fault> {
+    pub fn skip_lengths(&mut self, count: usize) -> Result<(), ReadError> {
         (0..count).try_for_each(|_| self.length().map(drop))
     }
 
     /// Reads a count, and then calls `read` that often. `read` must consume input.
-    pub fn repeat(&mut self, mut read: impl FnMut(&mut Self) -> Result<(), Fault>) -> Result<(), Fault> {
+    pub fn repeat(&mut self, mut read: impl FnMut(&mut Self) -> Result<(), ReadError>) -> Result<(), ReadError> {
         (0..self.length()?).try_for_each(|_| read(self))
     }
 
     /// Puts the next string in `out`. One of more than `most` bytes is passed over, and gives false.
-    pub fn string(&mut self, most: usize, out: &mut Vec<u8>) -> Result<bool, Fault> {
+    pub fn string(&mut self, most: usize, out: &mut Vec<u8>) -> Result<bool, ReadError> {
         out.clear();
         let number: i32 = match self.prefix()? {
-            Prefix::Length(len) if len > most as u64 => return self.skip(len).map(|()| false),
-            Prefix::Length(len) => return self.append(len, out).map(|()| true),
-            Prefix::Special(0) => i8::from_le_bytes(self.array()?).into(),
-            Prefix::Special(1) => i16::from_le_bytes(self.array()?).into(),
-            Prefix::Special(2) => i32::from_le_bytes(self.array()?),
-            Prefix::Special(3) => return self.compressed_string(most, out),
-            Prefix::Special(_) => return Err(Fault::Damaged("a string has no known form")),
+            LengthPrefix::Length(len) if len > most as u64 => return self.skip(len).map(|()| false),
+            LengthPrefix::Length(len) => return self.append(len, out).map(|()| true),
+            LengthPrefix::Special(0) => i8::from_le_bytes(self.array()?).into(),
+            LengthPrefix::Special(1) => i16::from_le_bytes(self.array()?).into(),
+            LengthPrefix::Special(2) => i32::from_le_bytes(self.array()?),
+            LengthPrefix::Special(3) => return self.compressed_string(most, out),
+            LengthPrefix::Special(_) => return Err(ReadError::Damaged("a string has no known form")),
         };
         out.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
         Ok(out.len() <= most)
     }
 
-    fn compressed_string(&mut self, most: usize, out: &mut Vec<u8>) -> Result<bool, Fault> {
-        const DAMAGED: Fault = Fault::Damaged("a compressed string does not expand");
+    fn compressed_string(&mut self, most: usize, out: &mut Vec<u8>) -> Result<bool, ReadError> {
+        const DAMAGED: ReadError = ReadError::Damaged("a compressed string does not expand");
         let (stored, len) = (self.length()?, self.length()?);
         if len > stored.saturating_mul(MOST_LZF_RATIO) || stored > len.saturating_mul(2) {
             return Err(DAMAGED);
@@ -138,7 +138,7 @@ impl<R: BufRead> Input<R> {
         if expanded.is_ok_and(|expanded| expanded == out.len()) { Ok(true) } else { Err(DAMAGED) }
     }
 
-    pub fn skip_string(&mut self) -> Result<(), Fault> {
+    pub fn skip_string(&mut self) -> Result<(), ReadError> {
         self.string(0, &mut Vec::new()).map(drop)
     }
 }

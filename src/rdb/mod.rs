@@ -15,11 +15,11 @@ mod value;
 use std::{fmt, io};
 
 pub use file::{FileReader, Saved};
-pub use value::Value;
+pub use value::RdbValue;
 
 /// The two projects have given the same numbers to different things since they parted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Dialect {
+enum Vendor {
     Redis,
     Valkey,
 }
@@ -57,7 +57,7 @@ mod encoding {
 
 /// Why reading cannot go on.
 #[derive(Debug)]
-pub enum Fault {
+pub enum ReadError {
     /// With what is wrong.
     Damaged(&'static str),
     /// It may be sound, but there is no telling where it ends or what it means.
@@ -66,13 +66,13 @@ pub enum Fault {
     Io(io::Error),
 }
 
-impl From<io::Error> for Fault {
+impl From<io::Error> for ReadError {
     fn from(error: io::Error) -> Self {
         Self::Io(error)
     }
 }
 
-impl fmt::Display for Fault {
+impl fmt::Display for ReadError {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Damaged(what) => write!(f, "it is damaged: {what}"),

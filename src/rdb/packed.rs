@@ -6,7 +6,7 @@
 const UNCOUNTED: u16 = u16::MAX;
 const END: u8 = 0xff;
 
-enum Element<'a> {
+enum PackedElement<'a> {
     Bytes(&'a [u8]),
     Number(i64),
 }
@@ -22,23 +22,23 @@ impl<'a> Cursor<'a> {
         self.0.split_off_first().copied()
     }
 
-    fn bytes(&mut self, len: impl TryInto<usize>) -> Option<Element<'a>> {
-        self.0.split_off(..len.try_into().ok()?).map(Element::Bytes)
+    fn bytes(&mut self, len: impl TryInto<usize>) -> Option<PackedElement<'a>> {
+        self.0.split_off(..len.try_into().ok()?).map(PackedElement::Bytes)
     }
 
     /// A signed little-endian number of up to eight bytes.
-    fn number(&mut self, width: usize) -> Option<Element<'a>> {
+    fn number(&mut self, width: usize) -> Option<PackedElement<'a>> {
         let mut bytes = [0; 8];
         bytes[8 - width..].copy_from_slice(self.0.split_off(..width)?);
-        Some(Element::Number(i64::from_le_bytes(bytes) >> (64 - 8 * width)))
+        Some(PackedElement::Number(i64::from_le_bytes(bytes) >> (64 - 8 * width)))
     }
 
-    fn listpack_element(&mut self) -> Option<Element<'a>> {
+    fn listpack_element(&mut self) -> Option<PackedElement<'a>> {
         let before = self.0.len();
         let element = match self.byte()? {
-            small @ ..0x80 => Element::Number(small.into()),
+            small @ ..0x80 => PackedElement::Number(small.into()),
             first @ 0x80..0xc0 => self.bytes(first & 0x3f)?,
-            first @ 0xc0..0xe0 => Element::Number((i16::from_be_bytes([first, self.byte()?]) << 3 >> 3).into()),
+            first @ 0xc0..0xe0 => PackedElement::Number((i16::from_be_bytes([first, self.byte()?]) << 3 >> 3).into()),
             first @ 0xe0..0xf0 => self.byte().and_then(|low| self.bytes(u16::from_be_bytes([first & 0x0f, low])))?,
             0xf0 => self.array().and_then(|len| self.bytes(u32::from_le_bytes(len)))?,
             first @ 0xf1..=0xf4 => self.number([2, 3, 4, 8][usize::from(first - 0xf1)])?,
@@ -51,7 +51,7 @@ impl<'a> Cursor<'a> {
         (repeated == len).then_some(element)
     }
 
-    fn ziplist_element(&mut self) -> Option<Element<'a>> {
+    fn ziplist_element(&mut self) -> Option<PackedElement<'a>> {
         // The length of the element before, in one byte or in five.
         if self.byte()? == 0xfe {
             self.array::<4>()?;
@@ -65,7 +65,7 @@ impl<'a> Cursor<'a> {
             0xf0 => self.number(3),
             0xd0 => self.number(4),
             0xe0 => self.number(8),
-            small @ 0xf1..=0xfd => Some(Element::Number((small - 0xf1).into())),
+            small @ 0xf1..=0xfd => Some(PackedElement::Number((small - 0xf1).into())),
             _ => None,
         }
     }
@@ -74,10 +74,10 @@ impl<'a> Cursor<'a> {
 pub type Visit<'v> = &'v mut dyn FnMut(&[u8]) -> Option<()>;
 pub type Layout = fn(&[u8], Visit) -> Option<()>;
 
-fn show(element: Element, visit: Visit) -> Option<()> {
+fn show(element: PackedElement, visit: Visit) -> Option<()> {
     match element {
-        Element::Bytes(bytes) => visit(bytes),
-        Element::Number(number) => visit(itoa::Buffer::new().format(number).as_bytes()),
+        PackedElement::Bytes(bytes) => visit(bytes),
+        PackedElement::Number(number) => visit(itoa::Buffer::new().format(number).as_bytes()),
     }
 }
 
@@ -85,7 +85,7 @@ fn show(element: Element, visit: Visit) -> Option<()> {
 fn walk<'a>(
     bytes: &'a [u8],
     gap: usize,
-    next: impl Fn(&mut Cursor<'a>) -> Option<Element<'a>>,
+    next: impl Fn(&mut Cursor<'a>) -> Option<PackedElement<'a>>,
     visit: Visit,
 ) -> Option<()> {
     let mut cursor = Cursor(bytes.strip_suffix(&[END])?);

@@ -1,7 +1,7 @@
 //! One value, as `DUMP` gives it and `RESTORE` takes it: its encoding, itself, the format's version and a checksum.
 
 use super::input::{CRC, Input};
-use super::{Dialect, Fault, Unfit, Value, encoding, foreign};
+use super::{RdbValue, ReadError, Unfit, Vendor, encoding, foreign};
 use crate::store::collection::{Scored, Stored};
 
 /// We write only the plainest encodings, which Redis has read since 5.0 and Valkey always has.
@@ -12,27 +12,27 @@ const FIRST_VALKEY_VERSION: u16 = 80;
 #[derive(Debug)]
 pub enum Rejection {
     Checksum,
-    Unreadable(Fault),
+    Unreadable(ReadError),
     Unfit(Unfit),
 }
 
-pub fn decode(payload: &[u8], value_limit: usize) -> Result<Value, Rejection> {
+pub fn decode(payload: &[u8], value_limit: usize) -> Result<RdbValue, Rejection> {
     let (covered, checksum) = payload.split_last_chunk().ok_or(Rejection::Checksum)?;
     let (body, version) = covered.split_last_chunk().ok_or(Rejection::Checksum)?;
     if CRC.checksum(covered) != u64::from_le_bytes(*checksum) {
         return Err(Rejection::Checksum);
     }
-    let dialect = if u16::from_le_bytes(*version) < FIRST_VALKEY_VERSION { Dialect::Redis } else { Dialect::Valkey };
-    let (mut input, mut value) = (Input::new(body), Value::new(value_limit));
+    let vendor = if u16::from_le_bytes(*version) < FIRST_VALKEY_VERSION { Vendor::Redis } else { Vendor::Valkey };
+    let (mut input, mut value) = (Input::new(body), RdbValue::new(value_limit));
     let mut read = || {
         let mut encoding = input.byte()?;
-        if (encoding, dialect) == (encoding::REDIS_KEY_METADATA, Dialect::Redis) {
+        if (encoding, vendor) == (encoding::REDIS_KEY_METADATA, Vendor::Redis) {
             encoding = foreign::key_metadata(&mut input).and_then(|()| input.byte())?;
         }
-        match value.read(&mut input, encoding, dialect)? {
-            Ok(()) if value.is_empty_collection() => Err(Fault::Damaged("a collection is empty")),
+        match value.read(&mut input, encoding, vendor)? {
+            Ok(()) if value.is_empty_collection() => Err(ReadError::Damaged("a collection is empty")),
             read if input.is_at_end()? => Ok(read),
-            _ => Err(Fault::Damaged("more follows the value")),
+            _ => Err(ReadError::Damaged("more follows the value")),
         }
     };
     read().map_err(Rejection::Unreadable)?.map_err(Rejection::Unfit)?;

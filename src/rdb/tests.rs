@@ -8,7 +8,7 @@ const FILES: [(&str, &[u8]); 2] = [
     ("Valkey", include_bytes!("../../tests/fixtures/valkey-9.1.rdb")),
 ];
 
-fn describe(value: &Value) -> String {
+fn describe(value: &RdbValue) -> String {
     let text = |bytes: &[u8]| match bytes.len() {
         ..20 => bytes.escape_ascii().to_string(),
         len => format!("{}*{len}", bytes[0] as char),
@@ -27,7 +27,7 @@ fn describe(value: &Value) -> String {
     format!("{:?} {}", value.kind(), parts.join(" "))
 }
 
-fn keys(file: impl io::BufRead, limit: usize) -> Result<Vec<String>, Fault> {
+fn keys(file: impl io::BufRead, limit: usize) -> Result<Vec<String>, ReadError> {
     let (mut reader, mut keys) = (FileReader::open(file, limit)?, Vec::new());
     while let Some(Saved { db, key, value, .. }) = reader.next_key()? {
         assert!(value.iter().all(|value| value.weight() <= limit && value.bytes().len() <= limit));

@@ -7,7 +7,7 @@ use hashbrown::HashSet;
 use super::encoding::*;
 use super::input::Input;
 use super::packed::{self, Layout};
-use super::{Dialect, Fault, Unfit, foreign};
+use super::{ReadError, Unfit, Vendor, foreign};
 use crate::score;
 use crate::store::Kind;
 use crate::store::collection::{List, Map, Set, SortedSet};
@@ -17,7 +17,7 @@ const FRAME_BYTES: usize = 64;
 const FIELD_EXPIRY: Unfit = Unfit::Type("a hash with field expiry");
 
 /// A string or a collection. Its members or fields all differ, and no score is NaN. Its buffers serve the next too.
-pub struct Value {
+pub struct RdbValue {
     kind: Kind,
     /// The elements, end to end. A map's are its fields and values in turn.
     bytes: Vec<u8>,
@@ -31,7 +31,7 @@ pub struct Value {
     scratch: Vec<u8>,
 }
 
-impl Value {
+impl RdbValue {
     /// `limit` is the most that a value may weigh.
     pub fn new(limit: usize) -> Self {
         let (bytes, ends, scores, scratch) = Default::default();
@@ -71,14 +71,14 @@ impl Value {
         &mut self,
         input: &mut Input<impl BufRead>,
         encoding: u8,
-        dialect: Dialect,
-    ) -> Result<Result<(), Unfit>, Fault> {
+        vendor: Vendor,
+    ) -> Result<Result<(), Unfit>, ReadError> {
         self.bytes.clear();
         self.ends.clear();
         self.scores.clear();
         (self.weight, self.unfit) = (0, None);
         let passed = |name| move |()| Err(Unfit::Type(name));
-        match (encoding, dialect) {
+        match (encoding, vendor) {
             (STRING, _) => self.string(input),
             (LIST, _) => self.each(Kind::List, input, Self::element),
             (LIST_ZIPLIST, _) => self.packed(Kind::List, input, packed::ziplist),
@@ -88,7 +88,7 @@ impl Value {
             (LIST_OF_LISTPACKS, _) => self.each(Kind::List, input, |list, input| match input.length()? {
                 1 => list.element(input),
                 2 => list.packed(Kind::List, input, packed::listpack),
-                _ => Err(Fault::Damaged("a part of a list has no known form")),
+                _ => Err(ReadError::Damaged("a part of a list has no known form")),
             }),
             (SET, _) => self.each(Kind::Set, input, Self::element),
             (SET_INTSET, _) => self.packed(Kind::Set, input, packed::intset),
@@ -107,34 +107,34 @@ impl Value {
             (HASH_ZIPLIST, _) => self.packed(Kind::Map, input, packed::ziplist),
             (HASH_LISTPACK, _) => self.packed(Kind::Map, input, packed::listpack),
             // A hash keeps these encodings after its last field's expiry was removed, and is then an ordinary one.
-            (VALKEY_TIMED_HASH, Dialect::Valkey) => self.each(Kind::Map, input, |map, input| {
+            (VALKEY_TIMED_HASH, Vendor::Valkey) => self.each(Kind::Map, input, |map, input| {
                 map.pair(input)?;
                 map.note_expiry(i64::from_le_bytes(input.array()?) != -1);
                 Ok(())
             }),
-            (REDIS_TIMED_HASH, Dialect::Redis) => input.skip(8).and_then(|()| {
+            (REDIS_TIMED_HASH, Vendor::Redis) => input.skip(8).and_then(|()| {
                 self.each(Kind::Map, input, |map, input| {
                     map.note_expiry(input.length()? != 0);
                     map.pair(input)
                 })
             }),
-            (REDIS_TIMED_HASH_LISTPACK, Dialect::Redis) => input.skip(8).and_then(|()| self.timed_listpack(input)),
+            (REDIS_TIMED_HASH_LISTPACK, Vendor::Redis) => input.skip(8).and_then(|()| self.timed_listpack(input)),
             (STREAM_1, _) => return foreign::stream(input, 1).map(passed("a stream")),
             (STREAM_2, _) => return foreign::stream(input, 2).map(passed("a stream")),
             (STREAM_3, _) => return foreign::stream(input, 3).map(passed("a stream")),
-            (REDIS_STREAM_4, Dialect::Redis) => return foreign::stream(input, 4).map(passed("a stream")),
-            (REDIS_STREAM_5, Dialect::Redis) => return foreign::stream(input, 5).map(passed("a stream")),
-            (REDIS_ARRAY, Dialect::Redis) => return foreign::array(input).map(passed("an array")),
+            (REDIS_STREAM_4, Vendor::Redis) => return foreign::stream(input, 4).map(passed("a stream")),
+            (REDIS_STREAM_5, Vendor::Redis) => return foreign::stream(input, 5).map(passed("a stream")),
+            (REDIS_ARRAY, Vendor::Redis) => return foreign::array(input).map(passed("an array")),
             (MODULE, _) => {
                 input.skip_lengths(1)?;
                 return foreign::module_data(input).map(passed("a module's type"));
             }
-            _ => Err(Fault::Unknown(format!("its encoding, number {encoding}, is one that ostia does not know"))),
+            _ => Err(ReadError::Unknown(format!("its encoding, number {encoding}, is one that ostia does not know"))),
         }?;
         self.unfit.map_or_else(|| self.check().map(Ok), |unfit| Ok(Err(unfit)))
     }
 
-    fn string(&mut self, input: &mut Input<impl BufRead>) -> Result<(), Fault> {
+    fn string(&mut self, input: &mut Input<impl BufRead>) -> Result<(), ReadError> {
         self.unfit = (!input.string(self.limit, &mut self.bytes)?).then_some(Unfit::TooLarge);
         (self.kind, self.weight) = (Kind::String, self.bytes.len());
         Ok(())
@@ -144,8 +144,8 @@ impl Value {
         &mut self,
         kind: Kind,
         input: &mut Input<R>,
-        read: impl Fn(&mut Self, &mut Input<R>) -> Result<(), Fault>,
-    ) -> Result<(), Fault> {
+        read: impl Fn(&mut Self, &mut Input<R>) -> Result<(), ReadError>,
+    ) -> Result<(), ReadError> {
         self.kind = kind;
         input.repeat(|input| read(self, input))
     }
@@ -156,13 +156,13 @@ impl Value {
         input: &mut Input<impl BufRead>,
         most: usize,
         take: impl FnOnce(&mut Self, &[u8]) -> Option<()>,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), ReadError> {
         if self.unfit.is_some() {
             return input.skip_string();
         }
         let mut bytes = std::mem::take(&mut self.scratch);
         if input.string(most, &mut bytes)? {
-            take(self, &bytes).ok_or(Fault::Damaged("a packed collection is not sound"))?;
+            take(self, &bytes).ok_or(ReadError::Damaged("a packed collection is not sound"))?;
         } else {
             self.unfit = Some(Unfit::TooLarge);
         }
@@ -170,18 +170,18 @@ impl Value {
         Ok(())
     }
 
-    fn element(&mut self, input: &mut Input<impl BufRead>) -> Result<(), Fault> {
+    fn element(&mut self, input: &mut Input<impl BufRead>) -> Result<(), ReadError> {
         self.with_string(input, self.limit - self.weight, |value, bytes| {
             value.push(bytes);
             Some(())
         })
     }
 
-    fn pair(&mut self, input: &mut Input<impl BufRead>) -> Result<(), Fault> {
+    fn pair(&mut self, input: &mut Input<impl BufRead>) -> Result<(), ReadError> {
         self.element(input).and_then(|()| self.element(input))
     }
 
-    fn packed(&mut self, kind: Kind, input: &mut Input<impl BufRead>, layout: Layout) -> Result<(), Fault> {
+    fn packed(&mut self, kind: Kind, input: &mut Input<impl BufRead>, layout: Layout) -> Result<(), ReadError> {
         self.kind = kind;
         self.with_string(input, 2 * self.limit + FRAME_BYTES, |value, bytes| {
             let mut count = 0_usize;
@@ -197,7 +197,7 @@ impl Value {
     }
 
     /// Each field is followed by its value and its deadline, which is 0 for none.
-    fn timed_listpack(&mut self, input: &mut Input<impl BufRead>) -> Result<(), Fault> {
+    fn timed_listpack(&mut self, input: &mut Input<impl BufRead>) -> Result<(), ReadError> {
         self.kind = Kind::Map;
         self.with_string(input, 2 * self.limit + FRAME_BYTES, |map, bytes| {
             let mut count = 0_usize;
@@ -237,14 +237,14 @@ impl Value {
         self.ends.push(self.bytes.len() as u32);
     }
 
-    fn score(&mut self, score: Option<f64>) -> Result<(), Fault> {
-        let score = score.filter(|score| !score.is_nan()).ok_or(Fault::Damaged("a score is not a number"))?;
+    fn score(&mut self, score: Option<f64>) -> Result<(), ReadError> {
+        let score = score.filter(|score| !score.is_nan()).ok_or(ReadError::Damaged("a score is not a number"))?;
         self.scores.extend(self.unfit.is_none().then_some(score));
         Ok(())
     }
 
     /// The store relies on what this checks.
-    fn check(&self) -> Result<(), Fault> {
+    fn check(&self) -> Result<(), ReadError> {
         let (step, is_whole) = match self.kind {
             Kind::String | Kind::List => return Ok(()),
             Kind::Set => (1, true),
@@ -252,16 +252,16 @@ impl Value {
             Kind::Map | Kind::Counters => (2, self.ends.len().is_multiple_of(2)),
         };
         if !is_whole {
-            return Err(Fault::Damaged("a field has no value, or a member no score"));
+            return Err(ReadError::Damaged("a field has no value, or a member no score"));
         }
         let mut seen = HashSet::with_capacity(self.ends.len() / step);
         let are_distinct = self.elements().step_by(step).all(|name| seen.insert(name));
-        if are_distinct { Ok(()) } else { Err(Fault::Damaged("a member or field occurs twice")) }
+        if are_distinct { Ok(()) } else { Err(ReadError::Damaged("a member or field occurs twice")) }
     }
 }
 
 /// The three highest lengths stand for NaN and the infinities.
-fn text_score(input: &mut Input<impl BufRead>) -> Result<Option<f64>, Fault> {
+fn text_score(input: &mut Input<impl BufRead>) -> Result<Option<f64>, ReadError> {
     Ok(match input.byte()? {
         253 => None,
         254 => Some(f64::INFINITY),

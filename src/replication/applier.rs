@@ -8,21 +8,21 @@ use std::ops::Range;
 
 use arrayvec::ArrayVec;
 
-use super::message::{Message, decode_effect, measure};
+use super::message::{StreamMessage, decode_effect, measure};
 use super::role;
 use crate::clock::Deadline;
 use crate::instance::Instance;
 use crate::instance::post::TopicKind;
 use crate::instance::replication::{Access, Replica};
 use crate::script::Sha;
-use crate::snapshot::record::{Reader, Record};
+use crate::snapshot::record::{ItemRecord, RecordReader};
 use crate::store::collection::{List, ListMut, MapMut, Member, Set, SetMut, SortedSet, SortedSetMut, counters};
 use crate::store::{
     Attributes, Cause, EFFECTS, Edit, Effect, Entry, Key, Kind, MESSAGE_HEADER_BYTES, PREFETCH_KEYS, Scope, Worker,
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Stage {
+enum ApplyStage {
     Starting,
     /// With a bit for each database that has been flushed since the copy began. Its records are out of date.
     Copying {
@@ -35,7 +35,7 @@ enum Stage {
 pub struct Applier<'s> {
     instance: &'s Instance,
     worker: Worker<'s>,
-    stage: Stage,
+    stage: ApplyStage,
     is_answer_due: bool,
     /// Losses up to this count need no word.
     known_losses: u64,
@@ -43,14 +43,14 @@ pub struct Applier<'s> {
 
 /// Messages of effects that have been read, and whose keys are prefetched together.
 #[derive(Default)]
-struct Batch<'a> {
-    effects: Vec<Effect<'a, Record<'a>>>,
+struct EffectBatch<'a> {
+    effects: Vec<Effect<'a, ItemRecord<'a>>>,
     /// One for each effect that names a key.
     keys: Vec<Key<'a>>,
-    messages: Vec<Commit<'a>>,
+    messages: Vec<DecodedEffects<'a>>,
 }
 
-struct Commit<'a> {
+struct DecodedEffects<'a> {
     body: &'a [u8],
     effects: Range<usize>,
     keys: Range<usize>,
@@ -73,23 +73,23 @@ impl<'s> Applier<'s> {
         Self {
             instance,
             worker,
-            stage: Stage::Starting,
+            stage: ApplyStage::Starting,
             is_answer_due: false,
             known_losses: instance.store.feed().losses(),
         }
     }
 
     pub fn is_copying(&self) -> bool {
-        matches!(self.stage, Stage::Copying { .. })
+        matches!(self.stage, ApplyStage::Copying { .. })
     }
 
     pub fn has_ended(&self) -> bool {
-        self.stage == Stage::Ended
+        self.stage == ApplyStage::Ended
     }
 
     /// How far the store has come, once it holds a whole copy.
     pub fn offset(&self) -> Option<u64> {
-        matches!(self.stage, Stage::Following | Stage::Ended).then(|| self.instance.store.feed().end().offset)
+        matches!(self.stage, ApplyStage::Following | ApplyStage::Ended).then(|| self.instance.store.feed().end().offset)
     }
 
     /// What to send to the primary now, if anything.
@@ -104,7 +104,7 @@ impl<'s> Applier<'s> {
     }
 
     fn apply_messages(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let (mut rest, mut batch) = (bytes, Batch::default());
+        let (mut rest, mut batch) = (bytes, EffectBatch::default());
         while let Some((kind, len)) = measure(rest) {
             if len > 2 * self.instance.store.memory_limit() + (16 << 20) {
                 return Err(too_large());
@@ -114,18 +114,21 @@ impl<'s> Applier<'s> {
             if kind != EFFECTS || batch.keys.len() >= PREFETCH_KEYS {
                 self.commit_batch(&mut batch)?;
             }
-            match (Message::decode(kind, body).ok_or_else(damaged)?, self.stage) {
-                (Message::Effects(_), Stage::Copying { .. } | Stage::Following) => {
+            match (StreamMessage::decode(kind, body).ok_or_else(damaged)?, self.stage) {
+                (StreamMessage::Effects(_), ApplyStage::Copying { .. } | ApplyStage::Following) => {
                     self.add_to(&mut batch, body).ok_or_else(damaged)?;
                 }
                 (
-                    message @ (Message::ScriptLoaded(_) | Message::ScriptsFlushed),
-                    Stage::Copying { .. } | Stage::Following,
+                    message @ (StreamMessage::ScriptLoaded(_) | StreamMessage::ScriptsFlushed),
+                    ApplyStage::Copying { .. } | ApplyStage::Following,
                 ) => {
                     self.edit_scripts(message);
                     self.instance.store.feed().append(kind, body);
                 }
-                (Message::Published { is_sharded, channel, message }, Stage::Copying { .. } | Stage::Following) => {
+                (
+                    StreamMessage::Published { is_sharded, channel, message },
+                    ApplyStage::Copying { .. } | ApplyStage::Following,
+                ) => {
                     let topic = if is_sharded { TopicKind::ShardChannel } else { TopicKind::Channel };
                     self.instance.post.publish(topic, channel, message);
                     self.instance.store.feed().append(kind, body);
@@ -138,10 +141,10 @@ impl<'s> Applier<'s> {
         Ok(bytes.len() - rest.len())
     }
 
-    fn control(&mut self, message: Message) -> io::Result<()> {
+    fn control(&mut self, message: StreamMessage) -> io::Result<()> {
         let (instance, feed) = (self.instance, self.instance.store.feed());
         match (message, self.stage) {
-            (Message::Copy { position, flush_unix_ms, has_losses }, Stage::Starting) => {
+            (StreamMessage::Copy { position, flush_unix_ms, has_losses }, ApplyStage::Starting) => {
                 role::begin_copy(instance, &mut self.worker);
                 let flush_at = |worker: &mut Worker| role::flush_at(instance, worker, flush_unix_ms);
                 Worker::atomically(&mut self.worker, Scope::everything(), flush_at).expect("it needs no room");
@@ -149,20 +152,20 @@ impl<'s> Applier<'s> {
                 if has_losses {
                     feed.note_loss();
                 }
-                (self.stage, self.known_losses) = (Stage::Copying { flushed: 0 }, has_losses.into());
+                (self.stage, self.known_losses) = (ApplyStage::Copying { flushed: 0 }, has_losses.into());
             }
-            (Message::Records(records), Stage::Copying { flushed }) => self.restore(records, flushed)?,
-            (Message::Script(_), Stage::Copying { .. }) => self.edit_scripts(message),
-            (Message::Copied, Stage::Copying { .. }) => {
+            (StreamMessage::Records(records), ApplyStage::Copying { flushed }) => self.restore(records, flushed)?,
+            (StreamMessage::Script(_), ApplyStage::Copying { .. }) => self.edit_scripts(message),
+            (StreamMessage::Copied, ApplyStage::Copying { .. }) => {
                 self.make_room()?;
                 instance.replication.set_access(Access::ReadOnly);
-                (self.stage, self.is_answer_due) = (Stage::Following, true);
+                (self.stage, self.is_answer_due) = (ApplyStage::Following, true);
             }
-            (Message::Resume { history }, Stage::Starting) if feed.is_open() => {
+            (StreamMessage::Resume { history }, ApplyStage::Starting) if feed.is_open() => {
                 feed.branch(Some(history));
-                (self.stage, self.is_answer_due) = (Stage::Following, true);
+                (self.stage, self.is_answer_due) = (ApplyStage::Following, true);
             }
-            (Message::Beat { next_cas, unix_ms }, _) => {
+            (StreamMessage::Beat { next_cas, unix_ms }, _) => {
                 // The beat may have been long on its way.
                 let now = instance.clock.now();
                 let age_ms = now.unix_ms().saturating_sub(unix_ms).max(0) as u64;
@@ -171,16 +174,16 @@ impl<'s> Applier<'s> {
                 self.is_answer_due = true;
                 self.worker.tidy();
             }
-            (Message::End, Stage::Following) => (self.stage, self.is_answer_due) = (Stage::Ended, true),
+            (StreamMessage::End, ApplyStage::Following) => (self.stage, self.is_answer_due) = (ApplyStage::Ended, true),
             _ => return Err(damaged()),
         }
         Ok(())
     }
 
-    fn edit_scripts(&self, message: Message) {
+    fn edit_scripts(&self, message: StreamMessage) {
         match message {
             _ if !self.instance.config.allow_scripts => {}
-            Message::Script(source) | Message::ScriptLoaded(source) => {
+            StreamMessage::Script(source) | StreamMessage::ScriptLoaded(source) => {
                 _ = self.instance.scripts.add(Sha::of(source), source)
             }
             _ => _ = self.instance.scripts.clear(),
@@ -208,11 +211,11 @@ impl<'s> Applier<'s> {
     }
 
     fn restore(&mut self, records: &[u8], flushed: u16) -> io::Result<()> {
-        let (store, mut reader) = (&self.instance.store, Reader(records));
+        let (store, mut reader) = (&self.instance.store, RecordReader(records));
         while !reader.0.is_empty() {
             let (mut keys, mut records) = (ArrayVec::<Key, PREFETCH_KEYS>::new(), ArrayVec::<_, PREFETCH_KEYS>::new());
             while !reader.0.is_empty() && !keys.is_full() {
-                let record = Record::decode(&mut reader).ok_or_else(damaged)?;
+                let record = ItemRecord::decode(&mut reader).ok_or_else(damaged)?;
                 if flushed >> record.db & 1 == 0 {
                     keys.push(store.key(record.db, record.key));
                     records.push(record);
@@ -233,14 +236,14 @@ impl<'s> Applier<'s> {
 
     /// `None` if the message is damaged.
     #[inline]
-    fn add_to<'a>(&mut self, batch: &mut Batch<'a>, body: &'a [u8]) -> Option<()> {
-        let (store, mut reader) = (&self.instance.store, Reader(body));
+    fn add_to<'a>(&mut self, batch: &mut EffectBatch<'a>, body: &'a [u8]) -> Option<()> {
+        let (store, mut reader) = (&self.instance.store, RecordReader(body));
         let (first_effect, first_key) = (batch.effects.len(), batch.keys.len());
         let (mut is_exclusive, mut has_selected) = (false, false);
         while !reader.0.is_empty() {
             let effect = decode_effect(&mut reader)?;
             match effect {
-                Effect::Item(Record { db, key, .. }) => batch.keys.push(store.key(db, key)),
+                Effect::Item(ItemRecord { db, key, .. }) => batch.keys.push(store.key(db, key)),
                 Effect::Flush(_) | Effect::FlushAt(_) => is_exclusive = true,
                 Effect::Select { db, key } => {
                     batch.keys.push(store.key(db, key));
@@ -250,17 +253,17 @@ impl<'s> Applier<'s> {
                 Effect::Move { db, key } => batch.keys.push(store.key(db, key)),
                 _ => {}
             }
-            if let (Effect::Flush(db), Stage::Copying { flushed }) = (effect, &mut self.stage) {
+            if let (Effect::Flush(db), ApplyStage::Copying { flushed }) = (effect, &mut self.stage) {
                 *flushed |= 1 << db;
             }
             batch.effects.push(effect);
         }
         let (effects, keys) = (first_effect..batch.effects.len(), first_key..batch.keys.len());
-        batch.messages.push(Commit { body, effects, keys, is_exclusive });
+        batch.messages.push(DecodedEffects { body, effects, keys, is_exclusive });
         Some(())
     }
 
-    fn commit_batch(&mut self, batch: &mut Batch) -> io::Result<()> {
+    fn commit_batch(&mut self, batch: &mut EffectBatch) -> io::Result<()> {
         if batch.messages.is_empty() {
             return Ok(());
         }
@@ -310,12 +313,12 @@ fn give_up(worker: &mut Worker, key: &Key) {
 }
 
 #[inline]
-fn put(worker: &mut Worker, key: &Key, record: &Record) {
+fn put(worker: &mut Worker, key: &Key, record: &ItemRecord) {
     if can_take(worker, record.weight) { record.restore(worker, key, worker.recent(), 0) } else { give_up(worker, key) }
 }
 
 #[inline]
-fn apply_effects(instance: &Instance, worker: &mut Worker, effects: &[Effect<Record>], keys: &[Key]) {
+fn apply_effects(instance: &Instance, worker: &mut Worker, effects: &[Effect<ItemRecord>], keys: &[Key]) {
     let (mut named, mut selected, mut has_shrunk) = (keys.iter(), None, false);
     let mut next_key = || named.next().expect("its key was listed");
     for effect in effects {

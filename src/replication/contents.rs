@@ -3,21 +3,21 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::clock::{Clock, Now};
-use crate::snapshot::record::{self, Reader, Record};
+use crate::snapshot::record::{self, ItemRecord, RecordReader};
 use crate::store::collection::Set;
-use crate::store::{Attributes, DATABASES, Item, Kind, Position, Scope, Store, Worker};
+use crate::store::{Attributes, DATABASES, FeedPosition, Item, Kind, Scope, Store, Worker};
 
 #[derive(Debug, PartialEq)]
-struct Held {
+struct ItemCopy {
     kind: Kind,
     attributes: Attributes,
     body: Vec<u8>,
 }
 
 /// As of one instant, and with the items that have expired and are yet to be removed.
-pub struct Contents {
-    pub position: Position,
-    items: BTreeMap<(u8, Vec<u8>), Held>,
+pub struct StoreContents {
+    pub position: FeedPosition,
+    items: BTreeMap<(u8, Vec<u8>), ItemCopy>,
 }
 
 fn body(item: Item) -> Vec<u8> {
@@ -28,17 +28,20 @@ fn body(item: Item) -> Vec<u8> {
         return bytes;
     }
     record::encode(item, Now::default(), &mut bytes);
-    Record::decode(&mut Reader(&bytes)).expect("it was just encoded").body.to_vec()
+    ItemRecord::decode(&mut RecordReader(&bytes)).expect("it was just encoded").body.to_vec()
 }
 
-impl Contents {
+impl StoreContents {
     pub fn of(store: &Store) -> Self {
         let read = |worker: &mut Worker| {
             let mut items = BTreeMap::new();
             for db in 0..DATABASES as u8 {
                 let mut add = |item: Item| {
-                    let held =
-                        Held { kind: item.kind(), attributes: Attributes::of(item, Now::default()), body: body(item) };
+                    let held = ItemCopy {
+                        kind: item.kind(),
+                        attributes: Attributes::of(item, Now::default()),
+                        body: body(item),
+                    };
                     items.insert((db, item.key().into_owned()), held);
                 };
                 let mut cursor = 0;
@@ -65,7 +68,7 @@ impl Contents {
             .chain(other.items.keys())
             .find(|&place| self.items.get(place) != other.items.get(place))?;
         let show = |contents: &Self| {
-            let Held { kind, attributes, body } = contents.items.get(place)?;
+            let ItemCopy { kind, attributes, body } = contents.items.get(place)?;
             Some(format!(
                 "{kind:?} {attributes:?} of {} bytes: {}",
                 body.len(),

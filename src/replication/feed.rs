@@ -11,27 +11,27 @@ use mio::{Events, Interest, Poll, Token, Waker};
 use rustls::{ServerConnection, StreamOwned};
 use socket2::Socket;
 
-use super::link::Stream;
-use super::message::Message;
+use super::link::Transport;
+use super::message::StreamMessage;
 use super::sender::Sender;
 use crate::instance::Instance;
 use crate::instance::replication::Replica;
-use crate::store::{Alarm, Position};
+use crate::store::{FeedPosition, FeedWaker};
 
 const BEAT_EVERY: Duration = Duration::from_millis(100);
 /// A replica that neither answers nor takes any bytes for this long is dropped.
 const LONGEST_SILENCE: Duration = Duration::from_secs(30);
 /// While writes keep coming, they are sent this often, so that many share a system call. `WAIT` cuts it short.
-const NAP: Duration = Duration::from_millis(2);
-/// After sending this much there may well be more, so there is no nap.
+const BATCH_DELAY: Duration = Duration::from_millis(2);
+/// After sending this much there may well be more, so the next batch is not delayed.
 const BURST_BYTES: usize = 512 << 10;
 const BUFFER_BYTES: usize = 32 << 10;
 
 /// A socket whose writes wait, and meanwhile take the replica's answers.
-struct Wire<'a> {
+struct ReplicaSocket<'a> {
     instance: &'a Instance,
     replica: &'a Replica,
-    stream: Box<dyn Stream>,
+    stream: Box<dyn Transport>,
     poll: Poll,
     events: Events,
     answer: Vec<u8>,
@@ -39,8 +39,8 @@ struct Wire<'a> {
     alive_at: Instant,
 }
 
-impl Wire<'_> {
-    /// Waits for the socket or the alarm.
+impl ReplicaSocket<'_> {
+    /// Waits for the socket or the waker.
     fn wait(&mut self, timeout: Duration) -> io::Result<()> {
         match self.poll.poll(&mut self.events, Some(timeout)) {
             Err(error) if error.kind() != ErrorKind::Interrupted => return Err(error),
@@ -80,7 +80,10 @@ impl Wire<'_> {
         }
     }
 
-    fn patiently<R>(&mut self, mut attempt: impl FnMut(&mut dyn Stream) -> io::Result<R>) -> io::Result<R> {
+    fn retry_while_blocked<R>(
+        &mut self,
+        mut attempt: impl FnMut(&mut dyn Transport) -> io::Result<R>,
+    ) -> io::Result<R> {
         let mut has_waited = false;
         loop {
             match attempt(&mut *self.stream) {
@@ -93,18 +96,18 @@ impl Wire<'_> {
     }
 }
 
-impl Write for Wire<'_> {
+impl Write for ReplicaSocket<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.patiently(|stream| stream.write(bytes))
+        self.retry_while_blocked(|stream| stream.write(bytes))
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.patiently(|stream| stream.flush())
+        self.retry_while_blocked(|stream| stream.flush())
     }
 }
 
 const SOCKET: Token = Token(0);
-const ALARM: Token = Token(1);
+const WAKER: Token = Token(1);
 
 /// Feeds a replica that has asked on a client's connection.
 pub(super) fn answer(
@@ -112,7 +115,7 @@ pub(super) fn answer(
     socket: OwnedFd,
     tls: Option<Box<ServerConnection>>,
     replica: &Arc<Replica>,
-    reached: Position,
+    reached: FeedPosition,
 ) {
     log::info!("replica {} has connected", replica.address);
     match run(instance, socket, tls, b"+OK\r\n", replica, reached) {
@@ -124,7 +127,7 @@ pub(super) fn answer(
 /// Sends a copy and then every change over any socket, whose other end [follows](super::follow). It returns `Ok` once
 /// the replica is [finished](Replica::finish) and has acknowledged everything. Either way the replica is then removed.
 pub fn feed(instance: &Instance, socket: OwnedFd, replica: &Arc<Replica>) -> io::Result<()> {
-    run(instance, socket, None, b"", replica, Position::default())
+    run(instance, socket, None, b"", replica, FeedPosition::default())
 }
 
 fn run(
@@ -133,12 +136,12 @@ fn run(
     tls: Option<Box<ServerConnection>>,
     greeting: &[u8],
     replica: &Arc<Replica>,
-    reached: Position,
+    reached: FeedPosition,
 ) -> io::Result<()> {
-    let outcome = open(instance, socket.into(), tls, replica).and_then(|(wire, alarm)| {
+    let outcome = open(instance, socket.into(), tls, replica).and_then(|(wire, waker)| {
         let mut out = BufWriter::with_capacity(BUFFER_BYTES, wire);
-        let outcome = out.write_all(greeting).and_then(|()| send(&mut out, &alarm, reached));
-        instance.store.feed().forget(&alarm);
+        let outcome = out.write_all(greeting).and_then(|()| send(&mut out, &waker, reached));
+        instance.store.feed().forget(&waker);
         // Dropping it whole would wait to write what is left.
         drop(out.into_parts());
         outcome
@@ -152,13 +155,13 @@ fn open<'a>(
     socket: Socket,
     tls: Option<Box<ServerConnection>>,
     replica: &'a Replica,
-) -> io::Result<(Wire<'a>, Alarm)> {
+) -> io::Result<(ReplicaSocket<'a>, FeedWaker)> {
     let poll = Poll::new()?;
     socket.set_nonblocking(true)?;
     poll.registry().register(&mut SourceFd(&socket.as_raw_fd()), SOCKET, Interest::READABLE | Interest::WRITABLE)?;
-    let waker = Waker::new(poll.registry(), ALARM)?;
-    let alarm = Arc::clone(replica.alarm.get_or_init(|| Arc::new(move || _ = waker.wake())));
-    let stream: Box<dyn Stream> = match tls {
+    let poll_waker = Waker::new(poll.registry(), WAKER)?;
+    let waker = Arc::clone(replica.waker.get_or_init(|| Arc::new(move || _ = poll_waker.wake())));
+    let stream: Box<dyn Transport> = match tls {
         None => Box::new(socket),
         Some(mut session) => {
             session.set_buffer_limit(Some(2 * BUFFER_BYTES));
@@ -166,19 +169,19 @@ fn open<'a>(
         }
     };
     let (events, alive_at) = (Events::with_capacity(2), Instant::now());
-    Ok((Wire { instance, replica, stream, poll, events, answer: Vec::new(), alive_at }, alarm))
+    Ok((ReplicaSocket { instance, replica, stream, poll, events, answer: Vec::new(), alive_at }, waker))
 }
 
-fn send(out: &mut BufWriter<Wire>, alarm: &Alarm, reached: Position) -> io::Result<()> {
-    let Wire { instance, replica, .. } = *out.get_ref();
+fn send(out: &mut BufWriter<ReplicaSocket>, waker: &FeedWaker, reached: FeedPosition) -> io::Result<()> {
+    let ReplicaSocket { instance, replica, .. } = *out.get_ref();
     let mut sender = loop {
         Sender::beat(instance, out)?;
         if let Some(sender) = Sender::begin(instance, reached, out)? {
             break sender;
         }
         out.flush()?;
-        out.get_mut().wait(10 * NAP)?;
-        std::thread::sleep(NAP);
+        out.get_mut().wait(10 * BATCH_DELAY)?;
+        std::thread::sleep(BATCH_DELAY);
     };
     let mut beat_at = Instant::now();
     loop {
@@ -194,21 +197,21 @@ fn send(out: &mut BufWriter<Wire>, alarm: &Alarm, reached: Position) -> io::Resu
         }
         out.flush()?;
         let is_idle =
-            || sent == 0 && !sender.is_copying() && instance.store.feed().ring_after(sender.position(), alarm);
-        // The alarm may have rung while a write was waiting.
+            || sent == 0 && !sender.is_copying() && instance.store.feed().wake_after(sender.position(), waker);
+        // The waker may have been called while a write was waiting.
         let is_wanted =
             replica.wants_acknowledgement.load(Relaxed) || replica.is_finishing.load(Relaxed) && !sender.is_copying();
         out.get_mut().wait(match sent {
             _ if is_wanted => Duration::ZERO,
             BURST_BYTES.. => Duration::ZERO,
             _ if is_idle() => BEAT_EVERY.saturating_sub(beat_at.elapsed()),
-            _ => NAP,
+            _ => BATCH_DELAY,
         })?;
     }
 }
 
-fn finish(out: &mut BufWriter<Wire>, offset: u64) -> io::Result<()> {
-    out.write_all(&Message::End.encode())?;
+fn finish(out: &mut BufWriter<ReplicaSocket>, offset: u64) -> io::Result<()> {
+    out.write_all(&StreamMessage::End.encode())?;
     out.flush()?;
     // Closing with an answer unread would reset the connection. The replica closes once it has applied the end.
     loop {

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use super::link::{Link, is_pause, request};
 use super::role;
 use crate::command::Context;
-use crate::import::{Bounds, Follower, Loader, Source, Stop, Unit};
+use crate::import::{AtomicUnit, Follower, ImportSource, Loader, StopReason, UnitLimits};
 use crate::instance::{Instance, LoopState};
-use crate::rdb::Fault;
+use crate::rdb::ReadError;
 use crate::store::Worker;
 
 /// Redis's own default. It sends something at least every ten seconds.
@@ -25,7 +25,7 @@ const MARK_BYTES: usize = 40;
 const VALKEY_VERSION: &[u8] = b"9.1.0";
 
 /// Where to resume after a break.
-struct Memo {
+struct ResumePoint {
     /// The id of the primary's history, and how many of its bytes have been applied.
     history: String,
     offset: u64,
@@ -33,20 +33,20 @@ struct Memo {
 }
 
 /// The link as a stream that waits out pauses, and meanwhile lets the primary know that we are still there.
-struct Wire<'l, 'a> {
+struct PrimarySocket<'l, 'a> {
     link: &'l mut Link<'a>,
-    stage: Stage,
+    stage: ImportStage,
     spoke_at: Instant,
 }
 
 #[derive(Clone, Copy)]
-enum Stage {
+enum ImportStage {
     Asking,
     Copying,
     Following { offset: u64 },
 }
 
-impl Wire<'_, '_> {
+impl PrimarySocket<'_, '_> {
     fn send(&mut self, bytes: &[u8]) -> io::Result<()> {
         self.spoke_at = Instant::now();
         self.link.stream.get_mut().write_all(bytes).and_then(|()| self.link.stream.get_mut().flush())
@@ -54,9 +54,9 @@ impl Wire<'_, '_> {
 
     fn acknowledge(&mut self) -> io::Result<()> {
         match self.stage {
-            Stage::Asking => Ok(()),
-            Stage::Copying => self.send(b"\n"),
-            Stage::Following { offset } => {
+            ImportStage::Asking => Ok(()),
+            ImportStage::Copying => self.send(b"\n"),
+            ImportStage::Following { offset } => {
                 // So that nobody who has seen the primary count on this offset finds an earlier one here.
                 self.link.set_offset(offset);
                 self.send(&request(&[b"REPLCONF", b"ACK", offset.to_string().as_bytes()]))
@@ -65,10 +65,10 @@ impl Wire<'_, '_> {
     }
 }
 
-impl Read for Wire<'_, '_> {
+impl Read for PrimarySocket<'_, '_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let began = Instant::now();
-        if let Stage::Following { offset } = self.stage {
+        if let ImportStage::Following { offset } = self.stage {
             self.link.set_offset(offset);
         }
         loop {
@@ -87,26 +87,32 @@ impl Read for Wire<'_, '_> {
     }
 }
 
-type Input<'l, 'a> = BufReader<Wire<'l, 'a>>;
+type PrimaryReader<'l, 'a> = BufReader<PrimarySocket<'l, 'a>>;
 
 /// An error of the kind [`ErrorKind::Unsupported`] ends the link for good. After any other it connects again.
 pub fn follow(link: &mut Link) -> io::Result<()> {
     introduce(link)?;
     let instance = link.instance;
-    let mut memo = link.memo.take().and_then(|memo| memo.downcast::<Memo>().ok());
-    let mut input = BufReader::with_capacity(READ_BYTES, Wire { link, stage: Stage::Asking, spoke_at: Instant::now() });
-    let outcome = join(&mut input, &mut memo).and_then(|()| keep_up(&mut input, &mut memo));
-    if let Some(memo) = &mut memo {
+    let mut resume_point =
+        link.resume_point.take().and_then(|resume_point| resume_point.downcast::<ResumePoint>().ok());
+    let mut input = BufReader::with_capacity(
+        READ_BYTES,
+        PrimarySocket { link, stage: ImportStage::Asking, spoke_at: Instant::now() },
+    );
+    let outcome = join(&mut input, &mut resume_point).and_then(|()| keep_up(&mut input, &mut resume_point));
+    if let Some(resume_point) = &mut resume_point {
         // Only what is allowed can be left to report.
-        let _ = memo.follower.losses.report();
+        let _ = resume_point.follower.losses.report();
     }
-    let Wire { link, stage, .. } = input.into_inner();
+    let PrimarySocket { link, stage, .. } = input.into_inner();
     // Part of a copy is unchecked, and an import that has stopped would only grow more out of date. So neither is kept,
     // for clients to read or for a promotion to make official.
-    if matches!(stage, Stage::Copying) || outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unsupported) {
+    if matches!(stage, ImportStage::Copying)
+        || outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unsupported)
+    {
         role::begin_copy(instance, &mut Worker::new(&instance.store, &instance.clock));
-    } else if let Some(memo) = memo {
-        *link.memo = Some(memo);
+    } else if let Some(resume_point) = resume_point {
+        *link.resume_point = Some(resume_point);
     }
     outcome
 }
@@ -122,7 +128,7 @@ fn introduce(link: &mut Link) -> io::Result<()> {
 }
 
 /// A primary that keeps us waiting sends empty lines, which this passes over.
-fn next_line(input: &mut Input) -> io::Result<String> {
+fn next_line(input: &mut PrimaryReader) -> io::Result<String> {
     loop {
         let mut line = Vec::new();
         if input.take(LONGEST_LINE).read_until(b'\n', &mut line)? == 0 {
@@ -142,23 +148,24 @@ fn stopped(reason: impl std::fmt::Display) -> io::Error {
     io::Error::new(ErrorKind::Unsupported, format!("the import has stopped: {reason}"))
 }
 
-/// Resumes where the memo says, or else takes a copy. Either way there is a memo afterwards.
-fn join(input: &mut Input, memo: &mut Option<Box<Memo>>) -> io::Result<()> {
-    let (history, next) =
-        memo.as_ref().map_or(("?", "-1".into()), |memo| (&memo.history, (memo.offset + 1).to_string()));
+/// Resumes from the resume point, or else takes a copy. Either way there is a resume point afterwards.
+fn join(input: &mut PrimaryReader, resume_point: &mut Option<Box<ResumePoint>>) -> io::Result<()> {
+    let (history, next) = resume_point
+        .as_ref()
+        .map_or(("?", "-1".into()), |resume_point| (&resume_point.history, (resume_point.offset + 1).to_string()));
     input.get_mut().send(&request(&[b"PSYNC", history.as_bytes(), next.as_bytes()]))?;
     let line = next_line(input)?;
-    let offset = match (&line.split(' ').collect::<Vec<_>>()[..], memo.as_mut()) {
-        (["+CONTINUE", renamed @ ..], Some(memo)) => {
+    let offset = match (&line.split(' ').collect::<Vec<_>>()[..], resume_point.as_mut()) {
+        (["+CONTINUE", renamed @ ..], Some(resume_point)) => {
             // A primary that was promoted goes on with the same history under a new id.
-            renamed.iter().for_each(|&history| memo.history = history.into());
-            memo.offset
+            renamed.iter().for_each(|&history| resume_point.history = history.into());
+            resume_point.offset
         }
         (&["+FULLRESYNC", history, offset], _) => {
             let offset = offset.parse::<i64>().ok().and_then(|offset| offset.try_into().ok());
             let offset = offset.ok_or_else(|| unexpected(&line))?;
-            *memo = None;
-            *memo = Some(Memo { history: history.into(), offset, follower: take_copy(input)? }.into());
+            *resume_point = None;
+            *resume_point = Some(ResumePoint { history: history.into(), offset, follower: take_copy(input)? }.into());
             offset
         }
         // Hosted services take the command away.
@@ -166,28 +173,28 @@ fn join(input: &mut Input, memo: &mut Option<Box<Memo>>) -> io::Result<()> {
         _ => return Err(unexpected(&line)),
     };
     let wire = input.get_mut();
-    wire.stage = Stage::Following { offset };
+    wire.stage = ImportStage::Following { offset };
     wire.link.set_offset(offset);
     wire.link.end_copy();
     // After a copy of unknown length, the commands do not come before this.
     wire.acknowledge()
 }
 
-fn take_copy(input: &mut Input) -> io::Result<Follower> {
+fn take_copy(input: &mut PrimaryReader) -> io::Result<Follower> {
     let (header, instance) = (next_line(input)?, input.get_ref().link.instance);
     let mark = header.strip_prefix("$EOF:").filter(|mark| mark.len() == MARK_BYTES);
     let len = header.strip_prefix('$').and_then(|len| len.parse().ok());
     let len = len.or(mark.map(|_| u64::MAX)).ok_or_else(|| unexpected(&header))?;
-    input.get_mut().stage = Stage::Copying;
+    input.get_mut().stage = ImportStage::Copying;
     input.get_ref().link.begin_copy();
 
     let (mut follower, began) = (Follower::new(&instance.config.import_skips), Instant::now());
     let (worker, mut file) = (&mut Worker::new(&instance.store, &instance.clock), input.take(len));
     worker.serve_primary();
-    let mut loader = Loader { instance, worker, source: Source::Primary, losses: &mut follower.losses };
+    let mut loader = Loader { instance, worker, source: ImportSource::Primary, losses: &mut follower.losses };
     let loaded = loader.load(&mut file, |db, key| _ = follower.left_out.insert((db, key)));
     let loaded = loaded.map_err(|fault| match fault {
-        Fault::Io(error) => error,
+        ReadError::Io(error) => error,
         fault => stopped(format_args!("its copy cannot be read: {}", hidden_if_private(instance, &fault))),
     })?;
     let mut end = vec![0; mark.map_or(0, str::len)];
@@ -203,7 +210,7 @@ fn take_copy(input: &mut Input) -> io::Result<Follower> {
 }
 
 /// The fault may name a key, and clients can read why the link is down.
-fn hidden_if_private(instance: &Instance, fault: &Fault) -> String {
+fn hidden_if_private(instance: &Instance, fault: &ReadError) -> String {
     if instance.config.allow_dumps {
         return fault.to_string();
     }
@@ -211,38 +218,38 @@ fn hidden_if_private(instance: &Instance, fault: &Fault) -> String {
     "the log says why".into()
 }
 
-fn explain(stop: Stop) -> io::Error {
+fn explain(stop: StopReason) -> io::Error {
     match stop {
-        Stop::CopyAgain(command) => io::Error::other(format!("only a new copy can follow {command}")),
-        Stop::ForGood(reason) => stopped(reason),
+        StopReason::CopyAgain(command) => io::Error::other(format!("only a new copy can follow {command}")),
+        StopReason::ForGood(reason) => stopped(reason),
     }
 }
 
-/// Applies commands until that fails. The memo stays only if it is still good.
-fn keep_up(input: &mut Input, kept: &mut Option<Box<Memo>>) -> io::Result<()> {
+/// Applies commands until that fails. The resume point stays only if it is still good.
+fn keep_up(input: &mut PrimaryReader, kept: &mut Option<Box<ResumePoint>>) -> io::Result<()> {
     let (instance, state) = (input.get_ref().link.instance, LoopState::default());
-    let (cx, mut unit) = (&mut Context::for_import(instance, &state), Unit::default());
+    let (cx, mut unit) = (&mut Context::for_import(instance, &state), AtomicUnit::default());
     let (mut tidied_ms, mut reported_at) = (0, None::<Instant>);
-    while let Some(memo) = kept {
+    while let Some(resume_point) = kept {
         let store = &instance.store;
         // A payload can be longer than its value weighs.
-        unit.read(input, Bounds { word_bytes: 2 * store.value_limit(), unit_bytes: store.memory_limit() })?;
-        let is_asked = match memo.follower.apply(cx, &unit) {
+        unit.read(input, UnitLimits { word_bytes: 2 * store.value_limit(), unit_bytes: store.memory_limit() })?;
+        let is_asked = match resume_point.follower.apply(cx, &unit) {
             Ok(is_asked) => is_asked,
             Err(stop) => {
-                let _ = memo.follower.losses.report();
+                let _ = resume_point.follower.losses.report();
                 *kept = None;
                 return Err(explain(stop));
             }
         };
-        memo.offset += unit.sent_bytes;
-        input.get_mut().stage = Stage::Following { offset: memo.offset };
+        resume_point.offset += unit.sent_bytes;
+        input.get_mut().stage = ImportStage::Following { offset: resume_point.offset };
         if is_asked {
             input.get_mut().acknowledge()?;
         }
-        if !memo.follower.losses.is_empty() && reported_at.is_none_or(|then| then.elapsed() >= REPORT_EVERY) {
+        if !resume_point.follower.losses.is_empty() && reported_at.is_none_or(|then| then.elapsed() >= REPORT_EVERY) {
             reported_at = Some(Instant::now());
-            memo.follower.losses.report().map_err(stopped)?;
+            resume_point.follower.losses.report().map_err(stopped)?;
         }
         if cx.now().ms >= tidied_ms + TIDY_EVERY_MS {
             tidied_ms = cx.now().ms;

@@ -17,7 +17,7 @@ use crate::config::Endpoint;
 use crate::instance::Instance;
 use crate::instance::replication::{Access, LinkReport, Phase, VERSION};
 use crate::primary::{Address, Secrets};
-use crate::store::{Position, Role, Worker};
+use crate::store::{FeedPosition, Role, Worker};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const READ_TIMEOUT: Duration = Duration::from_secs(1);
@@ -29,16 +29,16 @@ const LAST_RETRY: Duration = Duration::from_secs(1);
 const READ_BYTES: usize = 256 << 10;
 const MAX_LINE_BYTES: u64 = 1024;
 
-pub trait Stream: Read + Write + Send {}
-impl<T: Read + Write + Send> Stream for T {}
+pub trait Transport: Read + Write + Send {}
+impl<T: Read + Write + Send> Transport for T {}
 
 /// One connection to the primary.
 pub struct Link<'a> {
     pub instance: &'a Arc<Instance>,
     /// It blocks. A read gives up after a second, and the stream ends when the role changes.
-    pub stream: BufReader<Box<dyn Stream>>,
+    pub stream: BufReader<Box<dyn Transport>>,
     /// What the follower of a foreign primary keeps from one connection to the next.
-    pub memo: &'a mut Option<Box<dyn Any + Send>>,
+    pub resume_point: &'a mut Option<Box<dyn Any + Send>>,
     /// That of the role which it serves.
     number: u64,
 }
@@ -64,10 +64,10 @@ pub(super) fn take_up_role(instance: &Arc<Instance>, number: u64) {
 
 fn keep_following(instance: &Arc<Instance>, number: u64, primary: &Address) {
     log::info!("this server is now a replica of {primary}");
-    let (replication, mut memo, mut retry) = (&instance.replication, None, FIRST_RETRY);
+    let (replication, mut resume_point, mut retry) = (&instance.replication, None, FIRST_RETRY);
     while replication.wanted(number).is_some() {
         let began = Instant::now();
-        let error = attempt(instance, number, primary, &mut memo).err();
+        let error = attempt(instance, number, primary, &mut resume_point).err();
         let error = error.unwrap_or_else(|| io::Error::other("the primary has stopped"));
         let (fault, is_final) = (explained(&error), error.kind() == ErrorKind::Unsupported);
         if !replication.attach(number, None) {
@@ -119,7 +119,7 @@ fn attempt(
     instance: &Arc<Instance>,
     number: u64,
     primary: &Address,
-    memo: &mut Option<Box<dyn Any + Send>>,
+    resume_point: &mut Option<Box<dyn Any + Send>>,
 ) -> io::Result<()> {
     // A change of role can interrupt a socket, but not the making of one. So the turn is taken only afterwards.
     let socket = connect(primary)?;
@@ -129,7 +129,7 @@ fn attempt(
     }
     let credentials = &instance.config.primary_credentials;
     let Secrets { login, tls } = credentials.secrets();
-    let stream: Box<dyn Stream> = match tls {
+    let stream: Box<dyn Transport> = match tls {
         None => Box::new(socket),
         Some(config) => {
             let name = credentials.tls_name.clone().map_or_else(|| ServerName::try_from(primary.host.clone()), Ok);
@@ -137,12 +137,12 @@ fn attempt(
             Box::new(StreamOwned::new(session, socket))
         }
     };
-    let mut link = Link { instance, stream: BufReader::new(stream), memo, number };
+    let mut link = Link { instance, stream: BufReader::new(stream), resume_point, number };
     link.log_in(login)?;
     match link.ask_for_stream()? {
         reply if reply == "+OK" => {
             role::set(instance, Role::Replica);
-            *link.memo = None;
+            *link.resume_point = None;
             apply(instance, &mut link.stream, |applier| report_progress(instance, number, applier))
         }
         reply if reply.starts_with("-ERR unknown command") => {
@@ -238,11 +238,11 @@ impl Link<'_> {
     /// Sends a command, and returns the first line of the reply with its marker.
     pub fn call(&mut self, words: &[&[u8]]) -> io::Result<String> {
         let (began, mut line) = (Instant::now(), Vec::new());
-        let is_patient = |error: &io::Error| is_pause(error) && began.elapsed() < LONGEST_SILENCE;
+        let may_retry = |error: &io::Error| is_pause(error) && began.elapsed() < LONGEST_SILENCE;
         self.stream.get_mut().write_all(&request(words)).and_then(|()| self.stream.get_mut().flush())?;
         while let Err(error) = (&mut self.stream).take(MAX_LINE_BYTES - line.len() as u64).read_until(b'\n', &mut line)
         {
-            if !is_patient(&error) {
+            if !may_retry(&error) {
                 return Err(error);
             }
         }
@@ -265,7 +265,7 @@ impl Link<'_> {
     }
 
     fn ask_for_stream(&mut self) -> io::Result<String> {
-        let Position { history, offset } = self.instance.store.feed().end();
+        let FeedPosition { history, offset } = self.instance.store.feed().end();
         let numbers = [VERSION, history, offset, self.listening_port().into()].map(|number| number.to_string());
         let host = self.instance.config.replica_announce.as_ref().map(|address| &address.host);
         let words = numbers.iter().chain(host).map(String::as_bytes);

@@ -5,9 +5,9 @@
 
 use crate::clock::Now;
 use crate::instance::replication::{PUBLISHED, SCRIPT_LOADED, SCRIPTS_FLUSHED, publication};
-use crate::snapshot::record::{self, Reader, Record, put_len};
+use crate::snapshot::record::{self, ItemRecord, RecordReader, put_len};
 use crate::store::{
-    Attributes, Cause, DATABASES, EFFECTS, Edit, Effect, Item, MAX_KEY_BYTES, MESSAGE_HEADER_BYTES, Position,
+    Attributes, Cause, DATABASES, EFFECTS, Edit, Effect, FeedPosition, Item, MAX_KEY_BYTES, MESSAGE_HEADER_BYTES,
     message_header,
 };
 
@@ -24,7 +24,7 @@ const CAUSES: [Cause; 3] = [Cause::Deleted, Cause::Expired, Cause::Evicted];
 const NEVER: i64 = i64::MIN;
 
 #[derive(Clone, Copy, Debug)]
-pub enum Message<'a> {
+pub enum StreamMessage<'a> {
     /// Of one command, transaction or script, or of one step of expiry or eviction.
     Effects(&'a [u8]),
     ScriptLoaded(&'a [u8]),
@@ -38,7 +38,7 @@ pub enum Message<'a> {
     /// A copy of the store as of this position begins. The feed goes on from there at once, and an item's record
     /// comes before any effect on it.
     Copy {
-        position: Position,
+        position: FeedPosition,
         flush_unix_ms: Option<i64>,
         has_losses: bool,
     },
@@ -70,25 +70,25 @@ fn time(unix_ms: Option<i64>) -> [u8; 8] {
     unix_ms.unwrap_or(NEVER).to_le_bytes()
 }
 
-fn read_time(reader: &mut Reader) -> Option<Option<i64>> {
+fn read_time(reader: &mut RecordReader) -> Option<Option<i64>> {
     reader.array().map(|bytes| Some(i64::from_le_bytes(bytes)).filter(|&unix_ms| unix_ms != NEVER))
 }
 
-fn read_u64(reader: &mut Reader) -> Option<u64> {
+fn read_u64(reader: &mut RecordReader) -> Option<u64> {
     reader.array().map(u64::from_le_bytes)
 }
 
 #[inline]
-fn read_u32(reader: &mut Reader) -> Option<u32> {
+fn read_u32(reader: &mut RecordReader) -> Option<u32> {
     reader.array().map(u32::from_le_bytes)
 }
 
 #[inline]
-fn read_u8(reader: &mut Reader) -> Option<u8> {
+fn read_u8(reader: &mut RecordReader) -> Option<u8> {
     reader.array().map(u8::from_le_bytes)
 }
 
-impl<'a> Message<'a> {
+impl<'a> StreamMessage<'a> {
     pub fn encode(self) -> Vec<u8> {
         let (kind, parts): (u8, &[&[u8]]) = match self {
             Self::Effects(bytes) => (EFFECTS, &[bytes]),
@@ -97,7 +97,7 @@ impl<'a> Message<'a> {
             Self::Published { is_sharded, channel, message } => {
                 (PUBLISHED, &[&publication(is_sharded, channel, message)])
             }
-            Self::Copy { position: Position { history, offset }, flush_unix_ms, has_losses } => {
+            Self::Copy { position: FeedPosition { history, offset }, flush_unix_ms, has_losses } => {
                 (COPY, &[&history.to_le_bytes(), &offset.to_le_bytes(), &time(flush_unix_ms), &[has_losses.into()]])
             }
             Self::Records(bytes) => (RECORDS, &[bytes]),
@@ -113,10 +113,10 @@ impl<'a> Message<'a> {
 
     #[inline]
     pub fn decode(kind: u8, body: &'a [u8]) -> Option<Self> {
-        let reader = &mut Reader(body);
+        let reader = &mut RecordReader(body);
         // Offsets and CAS values are added to, so they must leave room for that.
-        let count = |reader: &mut Reader| read_u64(reader).filter(|&count| count < 1 << 62);
-        let history = |reader: &mut Reader| read_u64(reader).filter(|&history| history != 0);
+        let count = |reader: &mut RecordReader| read_u64(reader).filter(|&count| count < 1 << 62);
+        let history = |reader: &mut RecordReader| read_u64(reader).filter(|&history| history != 0);
         Some(match kind {
             EFFECTS => Self::Effects(body),
             SCRIPT_LOADED => Self::ScriptLoaded(body),
@@ -127,7 +127,7 @@ impl<'a> Message<'a> {
                 Self::Published { is_sharded, channel, message }
             }
             COPY => Self::Copy {
-                position: Position { history: history(reader)?, offset: count(reader)? },
+                position: FeedPosition { history: history(reader)?, offset: count(reader)? },
                 flush_unix_ms: read_time(reader)?,
                 has_losses: read_u8(reader)? != 0,
             },
@@ -200,12 +200,12 @@ pub fn encode_effect(effect: &Effect<(Item, Now)>, out: &mut Vec<u8>) {
 
 /// `None` if the bytes are no effect.
 #[inline]
-pub fn decode_effect<'a>(reader: &mut Reader<'a>) -> Option<Effect<'a, Record<'a>>> {
-    let db = |reader: &mut Reader| read_u8(reader).filter(|&db| usize::from(db) < DATABASES);
-    let key = |reader: &mut Reader<'a>| reader.counted().filter(|key| key.len() <= MAX_KEY_BYTES);
-    let place = |reader: &mut Reader| read_u32(reader).map(|index| index as usize);
+pub fn decode_effect<'a>(reader: &mut RecordReader<'a>) -> Option<Effect<'a, ItemRecord<'a>>> {
+    let db = |reader: &mut RecordReader| read_u8(reader).filter(|&db| usize::from(db) < DATABASES);
+    let key = |reader: &mut RecordReader<'a>| reader.counted().filter(|key| key.len() <= MAX_KEY_BYTES);
+    let place = |reader: &mut RecordReader| read_u32(reader).map(|index| index as usize);
     Some(match read_u8(reader)? {
-        ITEM => Effect::Item(Record::decode(reader)?),
+        ITEM => Effect::Item(ItemRecord::decode(reader)?),
         SELECT => Effect::Select { db: db(reader)?, key: key(reader)? },
         ATTRIBUTES => {
             let (expires_unix_ms, flags, cas) = (read_time(reader)?, read_u32(reader)?, read_u64(reader)?);

@@ -26,7 +26,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use applier::Applier;
-pub use contents::Contents;
+pub use contents::StoreContents;
 pub use feed::feed;
 pub use link::follow;
 pub use message::measure;

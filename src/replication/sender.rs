@@ -6,17 +6,17 @@
 use std::io::{self, Write};
 use std::sync::Arc;
 
-use super::message::{self, Message, encode_effect};
+use super::message::{self, StreamMessage, encode_effect};
 use crate::instance::Instance;
 use crate::instance::replication::Access;
 use crate::mailbox;
 use crate::snapshot::record;
-use crate::store::{Capture, Position, Worker, message_header};
+use crate::store::{Capture, FeedPosition, Worker, message_header};
 
 pub struct Sender<'s> {
     instance: &'s Instance,
     /// How far the feed has been sent.
-    position: Position,
+    position: FeedPosition,
     copy: Option<Arc<Capture>>,
     spare: Vec<u8>,
 }
@@ -28,11 +28,11 @@ fn too_slow() -> io::Error {
 impl<'s> Sender<'s> {
     /// Starts the stream for a replica that has reached a position. Gives `None`, to be tried again, while a save or
     /// another copy is being made. The replica has been [added](crate::instance::replication::Replication::add_replica).
-    pub fn begin(instance: &'s Instance, reached: Position, out: &mut impl Write) -> io::Result<Option<Self>> {
+    pub fn begin(instance: &'s Instance, reached: FeedPosition, out: &mut impl Write) -> io::Result<Option<Self>> {
         let (Instance { store, replication, .. }, spare) = (instance, Vec::new());
         if let Some(position) = store.feed().resume(reached) {
             replication.count_sync(false);
-            out.write_all(&Message::Resume { history: position.history }.encode())?;
+            out.write_all(&StreamMessage::Resume { history: position.history }.encode())?;
             return Ok(Some(Self { instance, position, copy: None, spare }));
         }
         let is_whole = || replication.access() != Access::Loading;
@@ -46,13 +46,18 @@ impl<'s> Sender<'s> {
         let (moment, has_losses) = (capture.moment(), store.feed().losses() > 0);
         let sender = Self { instance, position, copy: Some(capture), spare };
         out.write_all(
-            &Message::Copy { position, flush_unix_ms: moment.now.unix_ms_of(moment.flush_at), has_losses }.encode(),
+            &StreamMessage::Copy { position, flush_unix_ms: moment.now.unix_ms_of(moment.flush_at), has_losses }
+                .encode(),
         )?;
-        instance.scripts.sources().iter().try_for_each(|source| out.write_all(&Message::Script(source).encode()))?;
+        instance
+            .scripts
+            .sources()
+            .iter()
+            .try_for_each(|source| out.write_all(&StreamMessage::Script(source).encode()))?;
         Ok(Some(sender))
     }
 
-    pub fn position(&self) -> Position {
+    pub fn position(&self) -> FeedPosition {
         self.position
     }
 
@@ -83,7 +88,7 @@ impl<'s> Sender<'s> {
         }
         if is_copied {
             self.copy = None;
-            out.write_all(&Message::Copied.encode())?;
+            out.write_all(&StreamMessage::Copied.encode())?;
         }
         Ok(sent)
     }
@@ -92,7 +97,7 @@ impl<'s> Sender<'s> {
     pub fn beat(instance: &Instance, out: &mut impl Write) -> io::Result<()> {
         let now = instance.clock.now();
         let next_cas = instance.store.next_cas().max(instance.replication.beyond_primary_cas(now.ms).unwrap_or(0));
-        out.write_all(&Message::Beat { next_cas, unix_ms: now.unix_ms() }.encode())
+        out.write_all(&StreamMessage::Beat { next_cas, unix_ms: now.unix_ms() }.encode())
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Applier, Contents, Sender, demote};
+use super::{Applier, Sender, StoreContents, demote};
 use crate::clock::{Clock, Now};
 use crate::command::Context;
 use crate::config::{Config, Speaks};
@@ -11,7 +11,7 @@ use crate::primary::Address;
 use crate::protocol::Session;
 use crate::protocol::driver::Status;
 use crate::replies::Replies;
-use crate::store::{Position, Upkeep};
+use crate::store::{FeedPosition, Upkeep};
 
 fn instance() -> Instance {
     let config = Config { loops: 1, memory_limit: 8 << 20, ..Config::default() };
@@ -60,12 +60,12 @@ fn changes_during_a_copy_apply_to_items_that_were_yet_to_be_copied() {
         let (primary, replica, mut stream) = (instance(), replica(), Vec::new());
         let cx = &mut Context::new(&primary, 0);
         run(cx, FILL);
-        let mut sender = Sender::begin(&primary, Position::default(), &mut stream).unwrap().unwrap();
+        let mut sender = Sender::begin(&primary, FeedPosition::default(), &mut stream).unwrap().unwrap();
         run(cx, changes);
         sender.step(&mut stream).unwrap();
         finish_copy(&mut sender, cx, &mut stream);
         assert_eq!(Applier::new(&replica).apply(&stream).unwrap(), stream.len());
-        assert_eq!(Contents::of(&primary.store).difference(&Contents::of(&replica.store)), None, "{changes}");
+        assert_eq!(StoreContents::of(&primary.store).difference(&StoreContents::of(&replica.store)), None, "{changes}");
     }
 }
 
@@ -74,7 +74,7 @@ fn a_damaged_stream_leaves_the_store_sound() {
     let (primary, mut stream) = (instance(), Vec::new());
     let cx = &mut Context::new(&primary, 0);
     run(cx, FILL);
-    let mut sender = Sender::begin(&primary, Position::default(), &mut stream).unwrap().unwrap();
+    let mut sender = Sender::begin(&primary, FeedPosition::default(), &mut stream).unwrap().unwrap();
     finish_copy(&mut sender, cx, &mut stream);
     run(cx, EDIT);
     Sender::beat(&primary, &mut stream).and_then(|()| sender.step(&mut stream)).unwrap();
@@ -94,10 +94,10 @@ fn a_damaged_stream_leaves_the_store_sound() {
 #[test]
 fn a_replica_gives_no_copy_while_its_own_is_incomplete() {
     let (primary, replica, mut stream) = (instance(), replica(), Vec::new());
-    let _sender = Sender::begin(&primary, Position::default(), &mut stream).unwrap().unwrap();
+    let _sender = Sender::begin(&primary, FeedPosition::default(), &mut stream).unwrap().unwrap();
     let mut applier = Applier::new(&replica);
     applier.apply(&stream).unwrap();
-    assert!(Sender::begin(&replica, Position::default(), &mut Vec::new()).unwrap().is_none());
+    assert!(Sender::begin(&replica, FeedPosition::default(), &mut Vec::new()).unwrap().is_none());
 }
 
 #[test]
@@ -105,10 +105,10 @@ fn a_primary_records_only_while_it_has_a_replica_or_has_lately_had_one() {
     let primary = instance();
     let (cx, feed) = (&mut Context::new(&primary, 0), primary.store.feed());
     run(cx, FILL);
-    assert_eq!((feed.end(), feed.usage()), (Position::default(), (0, 0)));
+    assert_eq!((feed.end(), feed.usage()), (FeedPosition::default(), (0, 0)));
 
     let replica = primary.replication.add_replica(Address { host: "replica".into(), port: 1 }, 0).unwrap();
-    drop(Sender::begin(&primary, Position::default(), &mut Vec::new()));
+    drop(Sender::begin(&primary, FeedPosition::default(), &mut Vec::new()));
     for (leaves, wait_ms, records) in [(false, 100_000, true), (true, 59_000, true), (true, 2000, false)] {
         if leaves {
             primary.replication.remove_replica(&replica);

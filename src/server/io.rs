@@ -13,7 +13,7 @@ use slab::Slab;
 use super::connection::Connection;
 use crate::config::{Config, Syscalls};
 use crate::instance::Counters;
-use crate::sys::ring::{Ring, Transfer};
+use crate::sys::ring::{Ring, SocketOp};
 
 /// Makes each loop's [`Io`], and replaces `Auto` with what they use. Either all have a ring or none has, so that
 /// one setting describes the server.
@@ -47,7 +47,7 @@ fn explain(error: &io::Error) -> String {
 
 pub struct Io {
     ring: Option<Ring>,
-    transfers: Vec<Transfer>,
+    transfers: Vec<SocketOp>,
 }
 
 impl Io {
@@ -92,7 +92,7 @@ impl Io {
         };
         self.transfers.extend(numbers.iter().map(|&number| {
             let connection = &mut connections[number];
-            Transfer::new(&connection.socket, std::mem::take(&mut connection.input), 0)
+            SocketOp::new(&connection.socket, std::mem::take(&mut connection.input), 0)
         }));
         ring.receive(&mut self.transfers);
         for (&number, transfer) in numbers.iter().zip(self.transfers.drain(..)) {
@@ -113,7 +113,7 @@ impl Io {
         self.transfers.extend(numbers.iter().map(|&number| {
             let connection = &mut connections[number];
             let (bytes, sent) = connection.output.lend();
-            Transfer::new(&connection.socket, bytes, sent)
+            SocketOp::new(&connection.socket, bytes, sent)
         }));
         ring.send(&mut self.transfers);
         for (&number, transfer) in numbers.iter().zip(self.transfers.drain(..)) {

@@ -28,20 +28,20 @@ const MODES: [&str; 5] =
     ["", " NOLOOP", " OPTIN", " BCAST", " BCAST PREFIX a PREFIX b PREFIX c PREFIX d PREFIX e PREFIX f"];
 
 #[derive(Default)]
-struct Coverage {
+struct TrackingCoverage {
     /// Copies that were found current, and copies that were found outdated and then invalidated in time.
     current: AtomicUsize,
     outdated: AtomicUsize,
     evictions: AtomicUsize,
 }
 
-struct Peer {
+struct TrackingClient {
     connection: Connection,
     copies: BTreeMap<&'static str, Reply>,
     mode: &'static str,
 }
 
-impl Peer {
+impl TrackingClient {
     fn new(event_loop: &mut Loop) -> Self {
         Self { connection: event_loop.connect(), copies: BTreeMap::new(), mode: "" }
     }
@@ -119,7 +119,7 @@ fn plain_read(key: &str) -> Request {
     Request::redis(&format!("{} {key}", if LARGE_KEYS.contains(&key) { "STRLEN" } else { "GET" }))
 }
 
-fn write(event_loop: &mut Loop, [redis, text]: &mut [Peer; 2], is_tight: bool, rng: &mut Rng) {
+fn write(event_loop: &mut Loop, [redis, text]: &mut [TrackingClient; 2], is_tight: bool, rng: &mut Rng) {
     let ([key, other], value) = ([(); 2].map(|()| KEYS[rng.usize(..KEYS.len())]), rng.u32(..));
     let stored = |line: String| Request::Text(Words::of(&line), Some(Blob::of(format!("{value:010}"))));
     let request = match rng.u32(..40) {
@@ -142,7 +142,7 @@ fn write(event_loop: &mut Loop, [redis, text]: &mut [Peer; 2], is_tight: bool, r
     peer.ask(event_loop, request);
 }
 
-fn audit(event_loop: &mut Loop, auditor: &mut Peer, cache: &mut Peer, coverage: &Coverage) {
+fn audit(event_loop: &mut Loop, auditor: &mut TrackingClient, cache: &mut TrackingClient, coverage: &TrackingCoverage) {
     let mut outdated = Vec::new();
     for (&key, copy) in &cache.copies {
         match auditor.ask(event_loop, plain_read(key)) {
@@ -162,7 +162,7 @@ fn audit(event_loop: &mut Loop, auditor: &mut Peer, cache: &mut Peer, coverage: 
     }
 }
 
-fn run(seed: u64, coverage: &Arc<Coverage>) -> Result<(), String> {
+fn run(seed: u64, coverage: &Arc<TrackingCoverage>) -> Result<(), String> {
     let mut rng = Rng::with_seed(seed);
     let scenario = Scenario { refuses: false, is_tight: seed % 3 != 1, ..Scenario::new(seed, &mut rng) };
     let server = Arc::new(Server::new(scenario));
@@ -171,8 +171,8 @@ fn run(seed: u64, coverage: &Arc<Coverage>) -> Result<(), String> {
         let (server, coverage, own, mut rng) = (server.clone(), coverage.clone(), scheduler.clone(), rng.fork());
         scheduler.spawn(move || {
             let event_loop = &mut server.event_loop(number);
-            let [mut auditor, mut cache] = [(); 2].map(|()| Peer::new(event_loop));
-            let mut writers = [(); 2].map(|()| Peer::new(event_loop));
+            let [mut auditor, mut cache] = [(); 2].map(|()| TrackingClient::new(event_loop));
+            let mut writers = [(); 2].map(|()| TrackingClient::new(event_loop));
             // In some runs the table is always full.
             auditor.ask(event_loop, Request::redis(&format!("CONFIG SET tracking-table-max-keys {}", seed % 4 * 3)));
             cache.ask(event_loop, Request::redis("HELLO 3"));

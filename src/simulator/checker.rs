@@ -10,16 +10,16 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::fmt::Write;
 
-use super::frontier::{Frontier, Prefix};
+use super::frontier::{Frontier, OrderPrefix};
 use super::history::{History, Operation};
-use super::model::{Effect, Key, Model, Rules};
+use super::model::{Impact, Key, Model, Rules};
 
 /// Bounds the time and memory of a search. Most need about a thousand states.
 const MOST_STATES: usize = 300_000;
 /// How many operations a report shows from before the one that cannot be explained.
 const CONTEXT_OPERATIONS: usize = 40;
 
-struct Search<'a> {
+struct OrderSearch<'a> {
     history: &'a History,
     rules: Rules,
     /// The sets of evictions that explain a reply, by the operation and the state of its keys.
@@ -39,8 +39,8 @@ pub enum Verdict {
 /// An error is a report of where every order fails.
 pub fn check(history: &History, rules: Rules) -> Result<Verdict, String> {
     check_cas_values(history)?;
-    let search = Search { history, rules, useful_subsets: RefCell::default() };
-    let mut longest = Prefix { taken: vec![0; history.connections.len()], model: Model::default(), evictions: 0 };
+    let search = OrderSearch { history, rules, useful_subsets: RefCell::default() };
+    let mut longest = OrderPrefix { taken: vec![0; history.connections.len()], model: Model::default(), evictions: 0 };
     let mut frontier = Frontier::new(longest.clone());
     while let Some((prefix, origin)) = frontier.pop() {
         let next = search.next_operations(&prefix);
@@ -73,9 +73,9 @@ fn check_cas_values(history: &History) -> Result<(), String> {
     Ok(())
 }
 
-impl<'a> Search<'a> {
+impl<'a> OrderSearch<'a> {
     /// Those that may come next, the first to end first.
-    fn next_operations(&self, prefix: &Prefix) -> Vec<&'a Operation> {
+    fn next_operations(&self, prefix: &OrderPrefix) -> Vec<&'a Operation> {
         let connections = self.history.connections.iter().zip(&prefix.taken);
         let mut next: Vec<_> = connections.filter_map(|(operations, &taken)| operations.get(taken)).collect();
         next.sort_by_key(|operation| operation.end);
@@ -85,11 +85,11 @@ impl<'a> Search<'a> {
     }
 
     /// The prefixes that are one operation longer, the likeliest first.
-    fn extensions(&self, prefix: &Prefix, next: &[&Operation]) -> Vec<Prefix> {
+    fn extensions(&self, prefix: &OrderPrefix, next: &[&Operation]) -> Vec<OrderPrefix> {
         let now_ms = prefix.model.now_ms();
         // An operation that changes nothing, not even the time, rules nothing out. So it need not be tried later.
         for operation in next.iter().filter(|operation| operation.start.ms <= now_ms) {
-            if let Some((extension, Effect::None)) = self.extend(prefix, operation, &[]) {
+            if let Some((extension, Impact::None)) = self.extend(prefix, operation, &[]) {
                 return vec![extension];
             }
         }
@@ -111,7 +111,7 @@ impl<'a> Search<'a> {
     }
 
     /// The states that an operation can leave. A key's eviction is put off until an operation needs it.
-    fn outcomes(&self, prefix: &Prefix, operation: &Operation) -> Vec<Prefix> {
+    fn outcomes(&self, prefix: &OrderPrefix, operation: &Operation) -> Vec<OrderPrefix> {
         let Operation { connection, db, request, .. } = operation;
         let keys = if self.rules.may_evict { prefix.model.keys_of(*connection, *db, request) } else { Vec::new() };
         // A slow operation is tried in many states, most of which differ only in other keys.
@@ -119,27 +119,28 @@ impl<'a> Search<'a> {
             .then(|| (*connection, prefix.taken[*connection], prefix.model.digest_of(*connection, &keys)));
         let known = case.and_then(|case| self.useful_subsets.borrow().get(&case).cloned());
         let (mut subsets, mut outcomes) =
-            (known.unwrap_or_else(|| (0..1 << keys.len()).collect()), Vec::<Prefix>::new());
+            (known.unwrap_or_else(|| (0..1 << keys.len()).collect()), Vec::<OrderPrefix>::new());
         subsets.retain(|subset| {
             let evicted: Vec<_> = (0..keys.len()).filter(|at| subset >> at & 1 != 0).map(|at| &keys[at]).collect();
             let outcome = self.extend(prefix, operation, &evicted).map(|(outcome, _)| outcome);
-            let is_new = |outcome: &Prefix| !outcomes.iter().any(|earlier| earlier.model.can_become(&outcome.model));
+            let is_new =
+                |outcome: &OrderPrefix| !outcomes.iter().any(|earlier| earlier.model.can_become(&outcome.model));
             outcome.filter(is_new).map(|outcome| outcomes.push(outcome)).is_some()
         });
         self.useful_subsets.borrow_mut().extend(case.map(|case| (case, subsets)));
         outcomes
     }
 
-    fn extend(&self, prefix: &Prefix, operation: &Operation, evicted: &[&Key]) -> Option<(Prefix, Effect)> {
+    fn extend(&self, prefix: &OrderPrefix, operation: &Operation, evicted: &[&Key]) -> Option<(OrderPrefix, Impact)> {
         let mut extension = prefix.clone();
         evicted.iter().for_each(|key| extension.model.evict(key));
-        let effect = extension.model.apply(operation, self.rules)?;
+        let impact = extension.model.apply(operation, self.rules)?;
         extension.taken[operation.connection] += 1;
         extension.evictions += evicted.len();
-        Some((extension, effect))
+        Some((extension, impact))
     }
 
-    fn report(&self, longest: &Prefix) -> String {
+    fn report(&self, longest: &OrderPrefix) -> String {
         let connections = self.history.connections.iter().zip(&longest.taken);
         let mut taken: Vec<_> = connections.flat_map(|(operations, &taken)| &operations[..taken]).collect();
         taken.sort_by_key(|operation| operation.end);
@@ -162,11 +163,11 @@ impl<'a> Search<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::simulator::history::Moment;
+    use crate::simulator::history::Timestamp;
     use crate::simulator::reply::Reader;
     use crate::simulator::request::{Request, Words};
 
-    const EXACT: Rules = Rules { may_evict: false, may_refuse: false, section_bytes: usize::MAX };
+    const EXACT: Rules = Rules { may_evict: false, may_refuse: false, transaction_bytes: usize::MAX };
     const EVICTING: Rules = Rules { may_evict: true, ..EXACT };
     const REFUSING: Rules = Rules { may_refuse: true, ..EXACT };
 
@@ -183,7 +184,7 @@ mod tests {
             };
             let wire: String = reply.split(',').map(|line| format!("{line}\r\n")).collect();
             let reply = Reader(wire.as_bytes()).resp().unwrap();
-            let [start, end] = [start, end].map(|ms| Moment { order: ms, ms });
+            let [start, end] = [start, end].map(|ms| Timestamp { order: ms, ms });
             history.connections[connection].push(Operation { connection, db: 0, start, end, request, reply });
         }
         history

@@ -2,13 +2,13 @@
 
 use std::collections::VecDeque;
 
-use super::history::{Moment, Operation};
+use super::history::{Operation, Timestamp};
 use super::reply::{Reader, Reply};
 use super::request::{Request, Words};
 use super::scheduler::{self, Scheduler};
 use super::server::{Connection, Loop, Server};
 use super::shared::Blob;
-use super::workload::{self, Protocol, Sender};
+use super::workload::{self, ClientView, Protocol};
 
 pub struct Client {
     number: usize,
@@ -19,7 +19,7 @@ pub struct Client {
     input: Vec<u8>,
     output: Vec<u8>,
     /// The first unanswered request cannot have begun before this.
-    earliest_start: Option<Moment>,
+    earliest_start: Option<Timestamp>,
     last_cas: Option<(Blob, u64)>,
     operations: Vec<Operation>,
 }
@@ -44,9 +44,9 @@ impl Client {
         client
     }
 
-    pub fn sender(&self, now_ms: u64) -> Sender<'_> {
+    pub fn view(&self, now_ms: u64) -> ClientView<'_> {
         let Self { protocol, db, .. } = *self;
-        Sender { protocol, db, may_save: self.number == 0, last_cas: self.last_cas.as_ref(), now_ms }
+        ClientView { protocol, db, may_save: self.number == 0, last_cas: self.last_cas.as_ref(), now_ms }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -60,12 +60,12 @@ impl Client {
 
     /// Gives the connection one turn. Returns how many requests were answered.
     pub fn take_turn(&mut self, event_loop: &mut Loop, scheduler: &Scheduler) -> usize {
-        let (turn_start, before) = (scheduler.moment(), self.unanswered.len());
+        let (turn_start, before) = (scheduler.timestamp(), self.unanswered.len());
         let is_bulk = before > 16 || self.unanswered.front().is_some_and(Request::is_bulk);
-        scheduler.borrowing(self.unanswered.iter().any(Request::is_section), || {
+        scheduler.borrowing(self.unanswered.iter().any(Request::is_transaction_or_script), || {
             scheduler::striding(is_bulk, || event_loop.serve(&mut self.connection, &mut self.input, &mut self.output));
         });
-        let (end, mut earliest_start) = (scheduler.moment(), self.earliest_start.unwrap_or(turn_start));
+        let (end, mut earliest_start) = (scheduler.timestamp(), self.earliest_start.unwrap_or(turn_start));
         let output = std::mem::take(&mut self.output);
         let mut unread = &output[..];
         while let Some((request, mut reply)) = self.next_answer(&mut unread) {

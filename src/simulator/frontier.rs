@@ -13,14 +13,14 @@ use super::shared::digest;
 
 /// The start of an order.
 #[derive(Clone)]
-pub struct Prefix {
+pub struct OrderPrefix {
     /// How many of each connection's operations it holds.
     pub taken: Vec<usize>,
     pub model: Model,
     pub evictions: usize,
 }
 
-impl Prefix {
+impl OrderPrefix {
     pub fn len(&self) -> usize {
         self.taken.iter().sum()
     }
@@ -28,7 +28,7 @@ impl Prefix {
 
 struct Node {
     /// Until it has been tried.
-    prefix: Option<Prefix>,
+    prefix: Option<OrderPrefix>,
     parent: usize,
     /// Stands for the operations taken and the time, whatever the items are.
     place: u64,
@@ -37,7 +37,7 @@ struct Node {
 
 /// Where a prefix came from.
 #[derive(Clone, Copy)]
-pub struct Origin {
+pub struct Parent {
     node: usize,
     is_depth_first: bool,
 }
@@ -58,7 +58,7 @@ pub struct Frontier {
 const HEAD_START: usize = 200;
 
 impl Frontier {
-    pub fn new(empty: Prefix) -> Self {
+    pub fn new(empty: OrderPrefix) -> Self {
         let mut frontier = Self::default();
         frontier.add(empty, 0, 0, true);
         frontier
@@ -68,20 +68,20 @@ impl Frontier {
         self.states.len()
     }
 
-    pub fn pop(&mut self) -> Option<(Prefix, Origin)> {
+    pub fn pop(&mut self) -> Option<(OrderPrefix, Parent)> {
         self.steps_in_vain += 1;
         let prefers_depth = self.steps_in_vain < HEAD_START || self.steps_in_vain.is_multiple_of(2);
         loop {
             let is_depth_first = prefers_depth && !self.stack.is_empty();
             let node = if is_depth_first { self.stack.pop()? } else { self.by_detours.pop()?.1 };
             if let Some(prefix) = self.nodes[node].prefix.take() {
-                return Some((prefix, Origin { node, is_depth_first }));
+                return Some((prefix, Parent { node, is_depth_first }));
             }
         }
     }
 
     /// Adds the extensions of a prefix, of which the likeliest comes first.
-    pub fn extend(&mut self, Origin { node, is_depth_first }: Origin, is_longest: bool, extensions: Vec<Prefix>) {
+    pub fn extend(&mut self, Parent { node, is_depth_first }: Parent, is_longest: bool, extensions: Vec<OrderPrefix>) {
         if is_longest {
             (self.nodes[node].detours, self.steps_in_vain) = (0, 0);
             let mut step = node;
@@ -97,7 +97,7 @@ impl Frontier {
         }
     }
 
-    fn add(&mut self, prefix: Prefix, parent: usize, detours: usize, is_depth_first: bool) {
+    fn add(&mut self, prefix: OrderPrefix, parent: usize, detours: usize, is_depth_first: bool) {
         if self.states.insert(digest(&(&prefix.taken, &prefix.model))) {
             self.stack.extend(is_depth_first.then_some(self.nodes.len()));
             self.by_detours.push((Reverse(detours), self.nodes.len()));
@@ -106,6 +106,6 @@ impl Frontier {
     }
 }
 
-fn place(prefix: &Prefix) -> u64 {
+fn place(prefix: &OrderPrefix) -> u64 {
     digest(&(&prefix.taken, prefix.model.now_ms()))
 }

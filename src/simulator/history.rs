@@ -7,7 +7,7 @@ use super::request::Request;
 
 /// A point in a run. No two have the same `order`, while the clock may stand still for many.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Moment {
+pub struct Timestamp {
     pub order: u64,
     pub ms: u64,
 }
@@ -17,8 +17,8 @@ pub struct Moment {
 pub struct Operation {
     pub connection: usize,
     pub db: u8,
-    pub start: Moment,
-    pub end: Moment,
+    pub start: Timestamp,
+    pub end: Timestamp,
     pub request: Request,
     pub reply: Reply,
 }

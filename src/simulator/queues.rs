@@ -28,14 +28,14 @@ const POPS: [&str; 7] = [
     "BZMPOP 0.004 1 z MAX COUNT 2",
 ];
 
-struct Peer {
+struct QueueClient {
     connection: Connection,
     input: Vec<u8>,
     output: Vec<u8>,
     unanswered: VecDeque<Request>,
 }
 
-impl Peer {
+impl QueueClient {
     fn new(event_loop: &mut Loop) -> Self {
         Self { connection: event_loop.connect(), input: Vec::new(), output: Vec::new(), unanswered: VecDeque::new() }
     }
@@ -59,7 +59,7 @@ impl Peer {
 }
 
 /// Adds one element by some way or other.
-fn produce(element: &str, rng: &mut Rng, redis: &mut Peer, roma: &mut Peer) {
+fn produce(element: &str, rng: &mut Rng, redis: &mut QueueClient, roma: &mut QueueClient) {
     let list = ["a", "b", "c"][rng.usize(..3)];
     let words = |line: String| Words::of(&line);
     match rng.u32(..5) {
@@ -99,8 +99,8 @@ fn run(seed: u64) -> Result<Vec<usize>, String> {
         let (server, popped, own, mut rng) = (server.clone(), popped.clone(), scheduler.clone(), rng.fork());
         scheduler.spawn(move || {
             let mut event_loop = server.event_loop(number);
-            let [mut redis, mut roma] = [(); 2].map(|()| Peer::new(&mut event_loop));
-            let mut consumers = POPS.map(|_| Peer::new(&mut event_loop));
+            let [mut redis, mut roma] = [(); 2].map(|()| QueueClient::new(&mut event_loop));
+            let mut consumers = POPS.map(|_| QueueClient::new(&mut event_loop));
             let mut unsent = number * ELEMENTS..(number + 1) * ELEMENTS;
             while popped.lock().unwrap().len() < scenario.loops * ELEMENTS {
                 if let Some(element) = (rng.u32(..4) == 0).then(|| unsent.next()).flatten() {

@@ -10,10 +10,10 @@ use crate::clock::{Clock, Now};
 use crate::config::Config;
 use crate::instance::Instance;
 use crate::primary::Address;
-use crate::replication::{self, Applier, Contents, Sender, measure};
+use crate::replication::{self, Applier, Sender, StoreContents, measure};
 use crate::store::Options;
 
-struct Link<'a> {
+struct SlowLink<'a> {
     sender: Option<Sender<'a>>,
     applier: Applier<'a>,
     /// Sent, and not yet applied.
@@ -29,7 +29,7 @@ pub fn follow(primary: &Instance, mut rng: Rng, is_busy: impl Fn() -> bool) -> u
     primary.replication.add_replica(Address { host: "replica".into(), port: 1 }, START_MS);
     (0..rng.u32(..60)).for_each(|_| scheduler::rest());
 
-    let (mut link, mut expected, mut comparisons) = (None, None::<Contents>, 0);
+    let (mut link, mut expected, mut comparisons) = (None, None::<StoreContents>, 0);
     loop {
         scheduler::rest();
         let is_ending = !is_busy();
@@ -39,13 +39,16 @@ pub fn follow(primary: &Instance, mut rng: Rng, is_busy: impl Fn() -> bool) -> u
                 replica.store.feed().close();
             }
         }
-        let Link { sender, applier, in_flight } =
-            link.get_or_insert_with(|| Link { sender: None, applier: Applier::new(&replica), in_flight: Vec::new() });
+        let SlowLink { sender, applier, in_flight } = link.get_or_insert_with(|| SlowLink {
+            sender: None,
+            applier: Applier::new(&replica),
+            in_flight: Vec::new(),
+        });
         if sender.is_none() {
             *sender = Sender::begin(primary, replica.store.feed().end(), in_flight).expect("memory takes any write");
         }
         if expected.is_none() && applier.offset().is_some() && (is_ending || rng.u32(..25) == 0) {
-            expected = Some(scheduler::striding(true, || Contents::of(&primary.store)));
+            expected = Some(scheduler::striding(true, || StoreContents::of(&primary.store)));
         }
         if sender.as_mut().is_some_and(|sender| sender.step(in_flight).is_err()) {
             (link, expected) = (None, None);
@@ -54,7 +57,7 @@ pub fn follow(primary: &Instance, mut rng: Rng, is_busy: impl Fn() -> bool) -> u
         let (mut applied, allowed) = (0, if is_ending || rng.bool() { usize::MAX } else { rng.usize(..2000) });
         loop {
             if let Some(wanted) = expected.take_if(|wanted| applier.offset() == Some(wanted.position.offset)) {
-                let actual = scheduler::unscheduled(|| Contents::of(&replica.store));
+                let actual = scheduler::unscheduled(|| StoreContents::of(&replica.store));
                 wanted.difference(&actual).inspect(|difference| panic!("the replica differs: {difference}"));
                 comparisons += 1;
                 if is_ending {

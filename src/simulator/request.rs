@@ -33,7 +33,7 @@ impl fmt::Debug for Words {
 
 /// What a script does after its commands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Ending {
+pub enum ScriptEnding {
     Returns,
     /// An error of its own, which keeps its writes.
     Raises,
@@ -43,7 +43,7 @@ pub enum Ending {
 
 /// Many keys that are always written together, so that the model can keep them as one.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Group {
+pub struct KeyGroup {
     pub name: Blob,
     pub keys: usize,
 }
@@ -57,16 +57,16 @@ pub enum Request {
     Script {
         commands: Vec<Words>,
         declared: Vec<Blob>,
-        ending: Ending,
+        ending: ScriptEnding,
     },
     /// Sets every key of a group to one value.
-    Fill(Group, Blob),
+    Fill(KeyGroup, Blob),
     /// Reads every key of a group. The reply lists the different answers, with a miss last.
-    Survey(Group),
+    Survey(KeyGroup),
     /// Sets new keys one by one, to take up memory. The model does not keep them. Those that are `touched` count as used,
     /// so that they push out even hot keys.
     Ballast {
-        keys: Group,
+        keys: KeyGroup,
         bytes: usize,
         ttl_ms: Option<u64>,
         touched: bool,
@@ -82,7 +82,7 @@ const SCRIPT: &str = "local replies, at = {}, 1 \
         at = last + 1 \
     end";
 
-impl Group {
+impl KeyGroup {
     fn members(&self) -> Vec<Vec<u8>> {
         (0..self.keys)
             .map(|number| [&self.name, &b":"[..], itoa::Buffer::new().format(number).as_bytes()].concat())
@@ -122,7 +122,7 @@ impl Request {
         matches!(self, Self::Fill(..) | Self::Survey(_) | Self::Ballast { .. })
     }
 
-    pub fn is_section(&self) -> bool {
+    pub fn is_transaction_or_script(&self) -> bool {
         matches!(self, Self::Transaction(_) | Self::Script { .. })
     }
 
@@ -156,9 +156,9 @@ impl Request {
             }
             Self::Script { commands, declared, ending } => {
                 let last = match ending {
-                    Ending::Returns => "return replies",
-                    Ending::Raises => "error('on purpose')",
-                    Ending::HitsLimit => "return string.rep('x', 2^30)",
+                    ScriptEnding::Returns => "return replies",
+                    ScriptEnding::Raises => "error('on purpose')",
+                    ScriptEnding::HitsLimit => "return string.rep('x', 2^30)",
                 };
                 let mut words =
                     Words::of("EVAL").with([Blob::of(format!("{SCRIPT} {last}")), Blob::of(declared.len())]);

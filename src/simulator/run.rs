@@ -112,7 +112,7 @@ impl<'w> Driver<'w> {
         for _ in 0..world.scenario.batches {
             let client = &mut self.clients[TURNS[self.rng.usize(..TURNS.len())]];
             if client.is_idle() {
-                let batch = world.workload.lock().unwrap().batch(client.sender(world.scheduler.moment().ms));
+                let batch = world.workload.lock().unwrap().batch(client.view(world.scheduler.timestamp().ms));
                 client.send(batch);
             }
             self.turn();

@@ -61,7 +61,7 @@ impl Scenario {
         Rules {
             may_evict: self.is_tight && !self.refuses,
             may_refuse: self.is_tight && self.refuses,
-            section_bytes: if self.is_tight { VALUE_LIMIT } else { usize::MAX },
+            transaction_bytes: if self.is_tight { VALUE_LIMIT } else { usize::MAX },
         }
     }
 }

@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::history::Moment;
+use super::history::Timestamp;
 use super::limit::LimitWatch;
 use super::scenario::{START_MS, Scenario};
 use super::server::Server;
@@ -45,7 +45,7 @@ struct Runner {
     stalled_until: u64,
 }
 
-struct State {
+struct SchedulerState {
     rng: Rng,
     runners: Vec<Runner>,
     switches: u64,
@@ -56,7 +56,7 @@ struct State {
 
 pub struct Scheduler {
     scenario: Scenario,
-    state: Mutex<State>,
+    state: Mutex<SchedulerState>,
     /// The runner that has the baton.
     holder: AtomicUsize,
     server: Arc<Server>,
@@ -130,7 +130,14 @@ impl Scheduler {
         let instants_ms = vec![START_MS];
         Arc::new(Self {
             scenario,
-            state: Mutex::new(State { rng, runners: Vec::new(), switches: 0, last_progress: 0, order: 0, instants_ms }),
+            state: Mutex::new(SchedulerState {
+                rng,
+                runners: Vec::new(),
+                switches: 0,
+                last_progress: 0,
+                order: 0,
+                instants_ms,
+            }),
             holder: AtomicUsize::new(NOBODY),
             server,
             limit: Mutex::default(),
@@ -139,7 +146,7 @@ impl Scheduler {
         })
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> MutexGuard<'_, SchedulerState> {
         self.state.lock().expect("the scheduler does not panic")
     }
 
@@ -169,17 +176,17 @@ impl Scheduler {
         outcome.unwrap_or_else(|_| Err(format!("thread {} never handed the baton on", self.holder.load(SeqCst))))
     }
 
-    pub fn moment(&self) -> Moment {
+    pub fn timestamp(&self) -> Timestamp {
         let mut state = self.state();
         state.order += 1;
-        Moment { order: state.order, ms: state.now_ms() }
+        Timestamp { order: state.order, ms: state.now_ms() }
     }
 
     pub fn pass_time(&self, ms: u64) {
         self.advance_clock(&mut self.state(), ms);
     }
 
-    fn advance_clock(&self, state: &mut State, ms: u64) {
+    fn advance_clock(&self, state: &mut SchedulerState, ms: u64) {
         state.instants_ms.push(state.now_ms() + ms);
         self.server.advance_clock(ms);
     }
@@ -211,9 +218,9 @@ impl Scheduler {
         self.limit.lock().expect("the scheduler does not panic")
     }
 
-    /// Runs a turn, which under `-M` may borrow memory if it `has_section`: a transaction or a script.
-    pub fn borrowing(&self, has_section: bool, turn: impl FnOnce()) {
-        let borrowers = usize::from(has_section && self.scenario.refuses);
+    /// Runs a turn, which under `-M` may borrow memory if it `has_transaction_or_script`: a transaction or a script.
+    pub fn borrowing(&self, has_transaction_or_script: bool, turn: impl FnOnce()) {
+        let borrowers = usize::from(has_transaction_or_script && self.scenario.refuses);
         self.limit().borrowers += borrowers;
         turn();
         self.limit().borrowers -= borrowers;
@@ -266,7 +273,7 @@ impl Scheduler {
         }
     }
 
-    fn hand_to(&self, state: MutexGuard<State>, next: usize) {
+    fn hand_to(&self, state: MutexGuard<SchedulerState>, next: usize) {
         let thread = state.runners[next].thread.clone();
         drop(state);
         self.holder.store(next, SeqCst);
@@ -280,7 +287,7 @@ impl Scheduler {
     }
 }
 
-impl State {
+impl SchedulerState {
     fn now_ms(&self) -> u64 {
         *self.instants_ms.last().expect("the clock has a start")
     }

@@ -14,7 +14,7 @@ use crate::mailbox::Message;
 use crate::protocol::Session;
 use crate::protocol::driver::Status;
 use crate::replies::Replies;
-use crate::snapshot::Settings;
+use crate::snapshot::SnapshotConfig;
 use crate::store::{Compress, CompressionUsage, Options, WhenFull};
 
 /// Above any value that a store starts from, since that depends on the real time.
@@ -66,7 +66,7 @@ impl Server {
             compress: if scenario.compresses { Compress::Eagerly } else { Compress::Never },
             // The model has no limit on replies.
             connection_memory: Some(1 << 30),
-            snapshot: Some(Settings { path: directory.path().join("saved"), save_every: Some(Duration::MAX) }),
+            snapshot: Some(SnapshotConfig { path: directory.path().join("saved"), save_every: Some(Duration::MAX) }),
             ..Config::default()
         };
         let options =

@@ -9,19 +9,19 @@ use std::sync::Arc;
 
 /// Two are equal if their 64-bit digests are.
 #[derive(Clone)]
-pub struct Shared<T> {
+pub struct Digested<T> {
     digest: u64,
     value: Arc<T>,
 }
 
-pub type Blob = Shared<Vec<u8>>;
+pub type Blob = Digested<Vec<u8>>;
 
 /// A hash that is the same in every run.
 pub fn digest(value: &impl Hash) -> u64 {
     foldhash::quality::FixedState::default().hash_one(value)
 }
 
-impl<T: Hash> Shared<T> {
+impl<T: Hash> Digested<T> {
     pub fn new(value: T) -> Self {
         Self { digest: digest(&value), value: Arc::new(value) }
     }
@@ -54,7 +54,7 @@ impl Blob {
     }
 }
 
-impl<T> Deref for Shared<T> {
+impl<T> Deref for Digested<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
@@ -62,15 +62,15 @@ impl<T> Deref for Shared<T> {
     }
 }
 
-impl<T> PartialEq for Shared<T> {
+impl<T> PartialEq for Digested<T> {
     fn eq(&self, other: &Self) -> bool {
         self.digest == other.digest
     }
 }
 
-impl<T> Eq for Shared<T> {}
+impl<T> Eq for Digested<T> {}
 
-impl<T> Hash for Shared<T> {
+impl<T> Hash for Digested<T> {
     fn hash<H: Hasher>(&self, state: &mut H) {
         state.write_u64(self.digest);
     }

@@ -5,7 +5,7 @@
 
 use fastrand::Rng;
 
-use super::request::{Ending, Group, Request, Words};
+use super::request::{KeyGroup, Request, ScriptEnding, Words};
 use super::scenario::{MIB, Scenario, TIGHT_LIMIT, VALUE_LIMIT};
 use super::shared::Blob;
 
@@ -30,7 +30,7 @@ pub enum Protocol {
 
 /// What the workload knows of the connection that it draws for.
 #[derive(Clone, Copy)]
-pub struct Sender<'a> {
+pub struct ClientView<'a> {
     pub protocol: Protocol,
     pub db: u8,
     /// Only one connection saves, so that no save replaces the file of another before it is read.
@@ -40,7 +40,7 @@ pub struct Sender<'a> {
     pub now_ms: u64,
 }
 
-type Draw = fn(&mut Workload, Sender) -> Vec<Request>;
+type Draw = fn(&mut Workload, ClientView) -> Vec<Request>;
 
 macro_rules! words {
     ($($line:tt)*) => { Words::of(&format!($($line)*)) };
@@ -99,8 +99,8 @@ pub fn audit() -> Vec<(u8, Request)> {
     (0..2).flat_map(|db| requests().map(move |request| (db, request))).collect()
 }
 
-fn group(number: usize) -> Group {
-    Group { name: Blob::of(format!("group{number}")), keys: GROUPS[number] }
+fn group(number: usize) -> KeyGroup {
+    KeyGroup { name: Blob::of(format!("group{number}")), keys: GROUPS[number] }
 }
 
 impl Workload {
@@ -110,7 +110,7 @@ impl Workload {
     }
 
     /// Requests to send in one write. There may be none.
-    pub fn batch(&mut self, to: Sender) -> Vec<Request> {
+    pub fn batch(&mut self, to: ClientView) -> Vec<Request> {
         let kinds = || KINDS.iter().zip(self.weights).filter(|(kind, _)| kind.0 == to.protocol);
         let mut ticket = self.rng.u32(..=kinds().map(|(_, weight)| weight).sum::<u32>());
         let drawn = kinds().find(|(_, weight)| ticket.checked_sub(*weight).map(|rest| ticket = rest).is_none());
@@ -215,7 +215,7 @@ impl Workload {
     }
 
     /// Has the loop copy a key, does something that may change the key, and reads it by both paths.
-    fn disturb_copy(&mut self, to: Sender) -> Vec<Request> {
+    fn disturb_copy(&mut self, to: ClientView) -> Vec<Request> {
         let (key, kind) = (self.pick(&HOT), self.rng.u32(..10));
         let ms = if kind < 2 { 60_000 } else { self.pick(&[2, 5, 5000]) };
         let get = Request::Redis(words!("GET {key}"));
@@ -233,14 +233,14 @@ impl Workload {
     }
 
     /// A script that shows its instant, and only then comes to a key that others use.
-    fn timed_script(&mut self, to: Sender) -> Request {
+    fn timed_script(&mut self, to: ClientView) -> Request {
         let (first, second) = (self.pick(&STRINGS), self.pick(&TWINS));
         let set = words!("SET {first}").with([self.value_of(0)]).with(words!("PX {}", self.ttl_ms()).0);
         let commands = vec![set, words!("PEXPIRETIME {first}"), words!("GET {second}"), self.string_command(to)];
-        self.script_of(commands, Ending::Returns)
+        self.script_of(commands, ScriptEnding::Returns)
     }
 
-    fn string_command(&mut self, to: Sender) -> Words {
+    fn string_command(&mut self, to: ClientView) -> Words {
         let (key, ms) = (self.string_key(), self.ttl_ms());
         match self.rng.u32(..20) {
             0..8 => {
@@ -264,7 +264,7 @@ impl Workload {
         }
     }
 
-    fn key_command(&mut self, to: Sender) -> Words {
+    fn key_command(&mut self, to: ClientView) -> Words {
         let key = if self.one_in(2) { self.string_key() } else { self.any_key() };
         let family = FAMILIES.into_iter().find(|family| family.contains(&key)).expect("every key has a family");
         let (other, ms) = (self.other_key(key, |w| w.key_of(family)), self.ttl_ms());
@@ -322,7 +322,7 @@ impl Workload {
     }
 
     /// The body of a transaction or script.
-    fn commands(&mut self, to: Sender) -> Vec<Words> {
+    fn commands(&mut self, to: ClientView) -> Vec<Words> {
         let count = self.rng.usize(2..=MOST_COMMANDS);
         let draw = |_| match self.rng.u32(..100) {
             ..45 => self.string_command(to),
@@ -333,23 +333,23 @@ impl Workload {
         (0..count).map(draw).collect()
     }
 
-    fn script(&mut self, to: Sender) -> Request {
+    fn script(&mut self, to: ClientView) -> Request {
         let mut commands = self.commands(to);
         let ending = match self.rng.u32(..5) {
-            0 => Ending::HitsLimit,
+            0 => ScriptEnding::HitsLimit,
             // An error hides which keys were evicted, and the checker would have to carry every guess along.
-            1 if !self.scenario.rules().may_evict => Ending::Raises,
-            _ => Ending::Returns,
+            1 if !self.scenario.rules().may_evict => ScriptEnding::Raises,
+            _ => ScriptEnding::Returns,
         };
         // A flush that is undone costs the run none of its keys, so it can be frequent.
-        if ending == Ending::HitsLimit && self.one_in(3) {
+        if ending == ScriptEnding::HitsLimit && self.one_in(3) {
             commands.insert(self.rng.usize(..commands.len()), self.flush());
         }
         self.script_of(commands, ending)
     }
 
     /// It declares all of its keys, some or none.
-    fn script_of(&mut self, commands: Vec<Words>, ending: Ending) -> Request {
+    fn script_of(&mut self, commands: Vec<Words>, ending: ScriptEnding) -> Request {
         let (keys, share) = (FAMILIES.concat(), self.pick(&[0, 1, 1, 2]));
         let named = commands.iter().flat_map(|command| &command.0);
         let named = named.filter(|word| keys.iter().any(|key| key.as_bytes() == word.as_slice()));
@@ -357,21 +357,21 @@ impl Workload {
         Request::Script { commands, declared, ending }
     }
 
-    fn section(&mut self, commands: Vec<Words>) -> Request {
-        if self.one_in(2) { Request::Transaction(commands) } else { self.script_of(commands, Ending::Returns) }
+    fn transaction_or_script(&mut self, commands: Vec<Words>) -> Request {
+        if self.one_in(2) { Request::Transaction(commands) } else { self.script_of(commands, ScriptEnding::Returns) }
     }
 
-    fn write_twins(&mut self, to: Sender) -> Request {
+    fn write_twins(&mut self, to: ClientView) -> Request {
         let (keys, value, deadline_ms) = (self.twins(), self.value(), to.now_ms + self.rng.u64(2..12));
         if self.one_in(2) {
             return Request::Redis(words!("MSET").with(keys.iter().flat_map(|key| [Blob::of(key), value.clone()])));
         }
         let set = |key| words!("SET {key}").with([value.clone(), Blob::of("PXAT"), Blob::of(deadline_ms)]);
-        self.section(keys.into_iter().map(set).collect())
+        self.transaction_or_script(keys.into_iter().map(set).collect())
     }
 
     /// A few ordinary commands, and then values of nearly the largest size: at times more than the store can hold.
-    fn oversized(&mut self, to: Sender) -> Request {
+    fn oversized(&mut self, to: ClientView) -> Request {
         let count = self.pick(&[1, 1, 2, 5]);
         let mut commands = self.commands(to);
         commands.truncate(2);
@@ -384,7 +384,7 @@ impl Workload {
         }
         // Left in place, the values would make every later read of them slow.
         commands.push(words!("DEL {}", STRINGS[1..].join(" ")));
-        self.section(commands)
+        self.transaction_or_script(commands)
     }
 
     fn filler(&mut self) -> Request {
@@ -411,9 +411,9 @@ impl Workload {
         Request::Ballast { keys, bytes, ttl_ms: None, touched: true }
     }
 
-    fn new_keys(&mut self, keys: usize) -> Group {
+    fn new_keys(&mut self, keys: usize) -> KeyGroup {
         self.serial += 1;
-        Group { name: Blob::of(format!("ballast{}", self.serial)), keys }
+        KeyGroup { name: Blob::of(format!("ballast{}", self.serial)), keys }
     }
 
     fn limit_change(&mut self) -> Request {
@@ -421,7 +421,7 @@ impl Workload {
         Request::text(&format!("cache_memlimit {}", (self.scenario.memory_limit() + more) / MIB))
     }
 
-    fn text_request(&mut self, to: Sender) -> Request {
+    fn text_request(&mut self, to: ClientView) -> Request {
         let (key, flags, secs) = (self.string_key(), self.pick(&[0, 7]), self.pick(&[0, 0, 1, 2]));
         let (value, part) = (self.value(), self.part());
         let (words, data) = match (self.rng.u32(..20), to.last_cas) {

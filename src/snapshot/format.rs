@@ -1,6 +1,6 @@
 //! The frame of a saved file: a header, then checksummed chunks of records. See `docs/warm-restart.md`.
 
-use super::record::Reader;
+use super::record::RecordReader;
 
 const MAGIC: [u8; 8] = *b"ostia\0\r\n";
 /// Each earlier format is this one without some kinds of item.
@@ -11,7 +11,7 @@ const SPENT: u32 = 1;
 const REFUSING: u32 = 2;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Header {
+pub struct FileHeader {
     /// A server has served from this file, so its contents may be out of date.
     pub spent: bool,
     /// The server that saved it did not evict.
@@ -43,7 +43,7 @@ fn is_ours_but_for_the_version(header: &[u8]) -> bool {
     })
 }
 
-impl Header {
+impl FileHeader {
     pub fn encode(&self) -> Vec<u8> {
         self.encode_as(VERSION)
     }
@@ -68,7 +68,7 @@ impl Header {
 
     /// `bytes` are the file's first `HEADER_BYTES`, or all of a shorter one.
     pub fn decode(bytes: &[u8]) -> Result<Self, Unreadable> {
-        let mut reader = Reader(bytes.strip_prefix(&MAGIC).ok_or(Unreadable::Foreign)?);
+        let mut reader = RecordReader(bytes.strip_prefix(&MAGIC).ok_or(Unreadable::Foreign)?);
         // Later formats keep the magic and the version where they are, and nothing else is assumed of them.
         let version = match reader.array().map(u32::from_le_bytes) {
             Some(version @ 1..=VERSION) => version,

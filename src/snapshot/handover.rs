@@ -4,8 +4,8 @@ use std::fs::File;
 use std::sync::Arc;
 
 use super::Snapshots;
+use super::folder::beside;
 use super::journal::Journal;
-use super::place::beside;
 use crate::clock::{Deadline, Now};
 use crate::handover::{Fields, Record};
 use crate::store::Store;
@@ -36,7 +36,7 @@ impl Snapshots {
 
     /// In place of [`Self::load`], once the other process has stopped changing the store.
     pub fn inherit(&self, lock: File, fields: Fields, store: &Store, now: Now) -> Result<(), String> {
-        let path = beside(&self.settings.path, ".journal");
+        let path = beside(&self.config.path, ".journal");
         let journal = Journal::inherit(path.clone(), fields.number("synced cas"));
         self.keep_journal(journal.map_err(|error| format!("it cannot open {path:?}: {error}"))?, store);
         if fields.flag("requested") {

@@ -21,7 +21,7 @@ const FIRST_RESERVE: u64 = 1 << 20;
 const MAX_RESERVE: u64 = 1 << 24;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Entries {
+pub struct JournalEntries {
     /// No CAS value from here on was issued.
     pub cas_limit: u64,
     /// By database, the stamp of the last flush, or 0.
@@ -33,7 +33,7 @@ pub struct Entries {
     saves_unix_ms: [i64; 2],
 }
 
-impl Entries {
+impl JournalEntries {
     /// The entries that hold for the save of this instant. No flush holds for a file that somebody put in its place.
     pub fn of_save(self, saved_unix_ms: i64) -> Self {
         let is_known = self.saves_unix_ms.contains(&saved_unix_ms);
@@ -61,8 +61,8 @@ impl Entries {
     }
 }
 
-struct State {
-    entries: Entries,
+struct JournalState {
+    entries: JournalEntries,
     reserve: u64,
     /// Whether the file has changed since a sync last began, and whether a thread is at that.
     is_dirty: bool,
@@ -73,7 +73,7 @@ struct State {
 pub struct Journal {
     path: PathBuf,
     file: File,
-    state: Mutex<State>,
+    state: Mutex<JournalState>,
     /// The CAS limit that is known to be on the disk.
     synced_cas_limit: AtomicU64,
 }
@@ -102,30 +102,31 @@ impl Journal {
         options.read(true).write(true).create(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
         let (file, mut bytes) = (options.open(&path)?, Vec::new());
         (&file).take(4096).read_to_end(&mut bytes)?;
-        let entries = Entries::decode(&bytes).unwrap_or_else(|| {
+        let entries = JournalEntries::decode(&bytes).unwrap_or_else(|| {
             if !bytes.is_empty() {
                 log::warn!("{path:?} is damaged, so any flush since the last save is forgotten");
             }
-            Entries::default()
+            JournalEntries::default()
         });
         // The first entry gives the file its full length, and from then on no write needs more of the disk.
         if bytes != entries.encode() {
             file.set_len(0)?;
         }
-        let state = State { entries, reserve: FIRST_RESERVE, is_dirty: false, is_syncing: false, has_warned: false };
+        let state =
+            JournalState { entries, reserve: FIRST_RESERVE, is_dirty: false, is_syncing: false, has_warned: false };
         Ok(Arc::new(Self { path, file, state: state.into(), synced_cas_limit: AtomicU64::new(0) }))
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> MutexGuard<'_, JournalState> {
         self.state.lock().expect("nothing panics while it holds the journal")
     }
 
-    pub fn entries(&self) -> Entries {
+    pub fn entries(&self) -> JournalEntries {
         self.state().entries
     }
 
     /// The change outlives the process at once, and the machine after the next sync.
-    fn change<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
+    fn change<R>(&self, change: impl FnOnce(&mut JournalState) -> R) -> R {
         let mut state = self.state();
         let (before, result) = (state.entries, change(&mut state));
         if state.entries != before {
@@ -136,7 +137,7 @@ impl Journal {
     }
 
     /// A failing disk is no reason to stop serving.
-    fn warn(&self, state: &mut State, error: &io::Error) {
+    fn warn(&self, state: &mut JournalState, error: &io::Error) {
         if !std::mem::replace(&mut state.has_warned, true) {
             log::warn!("cannot write {:?}, so a crash may undo a flush or repeat CAS values: {error}", self.path);
         }
@@ -152,7 +153,7 @@ impl Journal {
     }
 
     fn reserve_ahead_of(&self, next_cas: u64) {
-        self.change(|State { entries, reserve, .. }| {
+        self.change(|JournalState { entries, reserve, .. }| {
             if entries.cas_limit < next_cas + *reserve / 4 {
                 entries.cas_limit = next_cas + *reserve;
                 *reserve = (*reserve * 2).min(MAX_RESERVE);
@@ -186,13 +187,13 @@ impl Journal {
     /// Returns what takes the entry back.
     pub fn note_flush(self: &Arc<Self>, databases: Range<u8>, stamp: u64) -> impl FnOnce() + Send + use<> {
         let (journal, databases) = (Arc::clone(self), databases.start.into()..databases.end.into());
-        let earlier = self.change(|State { entries, .. }| {
+        let earlier = self.change(|JournalState { entries, .. }| {
             let earlier = entries.flushes;
             entries.flushes[databases].fill(stamp);
             earlier
         });
         move || {
-            journal.change(|State { entries, .. }| {
+            journal.change(|JournalState { entries, .. }| {
                 let ours = entries.flushes.iter_mut().zip(earlier).filter(|(noted, _)| **noted == stamp);
                 ours.for_each(|(noted, earlier)| *noted = earlier);
             });
@@ -201,7 +202,7 @@ impl Journal {
 
     /// A flush of database 0 at a given time, in place of any that is still to come.
     pub fn note_delayed_flush(&self, stamp: u64, due_unix_ms: i64, now_unix_ms: i64) {
-        self.change(|State { entries, .. }| {
+        self.change(|JournalState { entries, .. }| {
             if entries.delayed_unix_ms <= now_unix_ms {
                 entries.flushes[0] = entries.flushes[0].max(entries.delayed_flush);
             }
@@ -211,12 +212,12 @@ impl Journal {
 
     /// The file is now the save of this instant.
     pub fn note_in_place(&self, saved_unix_ms: i64) {
-        self.change(|State { entries, .. }| *entries = entries.of_save(saved_unix_ms));
+        self.change(|JournalState { entries, .. }| *entries = entries.of_save(saved_unix_ms));
     }
 
     /// Runs `write`, which replaces the file. A crash meanwhile may leave either save, so flushes hold for both.
     pub fn note_save<T>(&self, saved_unix_ms: i64, write: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
-        self.change(|State { entries, .. }| entries.saves_unix_ms[1] = saved_unix_ms);
+        self.change(|JournalState { entries, .. }| entries.saves_unix_ms[1] = saved_unix_ms);
         write().inspect(|_| self.note_in_place(saved_unix_ms))
     }
 

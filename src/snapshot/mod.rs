@@ -2,11 +2,11 @@
 //!
 //! This module decides when to save and whether a file may be loaded. The rest is in `save` and `load`.
 
+mod folder;
 pub mod format;
 mod handover;
 mod journal;
 pub mod load;
-mod place;
 pub mod record;
 mod save;
 #[cfg(test)]
@@ -22,12 +22,12 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
-use format::{HEADER_BYTES, Header, Unreadable};
+use folder::beside;
+use format::{FileHeader, HEADER_BYTES, Unreadable};
 use journal::Journal;
-use load::Failure;
-use place::beside;
+use load::LoadError;
 use save::Save;
-use write::Draft;
+use write::PendingFile;
 
 use crate::clock::{Clock, Deadline, Now};
 use crate::mailbox::WakeHandle;
@@ -40,7 +40,7 @@ use crate::sys::sync;
 const CAS_GAP: u64 = 1 << 20;
 
 #[derive(Clone, Debug)]
-pub struct Settings {
+pub struct SnapshotConfig {
     /// An absolute path.
     pub path: PathBuf,
     /// Also makes a file good for more than one start.
@@ -49,7 +49,7 @@ pub struct Settings {
 
 /// How the saves have gone.
 #[derive(Clone, Debug, Default)]
-pub struct Report {
+pub struct SaveStatus {
     /// Saves are numbered from 1, and run one at a time.
     pub requested: u64,
     pub started: u64,
@@ -62,8 +62,8 @@ pub struct Report {
 }
 
 #[derive(Default)]
-struct State {
-    report: Report,
+struct SaveState {
+    report: SaveStatus,
     /// The requests that wait for a save to finish.
     waiting: Vec<WakeHandle>,
     last_started_ms: u64,
@@ -74,8 +74,8 @@ struct State {
 }
 
 pub struct Snapshots {
-    settings: Settings,
-    state: Mutex<State>,
+    config: SnapshotConfig,
+    state: Mutex<SaveState>,
     /// Whether a save is requested or running.
     busy: AtomicBool,
     /// There once the file is claimed.
@@ -83,22 +83,22 @@ pub struct Snapshots {
 }
 
 impl Snapshots {
-    pub fn new(settings: Settings, now: Now) -> Arc<Self> {
-        let report = Report { last_saved_unix_secs: now.unix_secs(), ..Report::default() };
-        let state = Mutex::new(State { report, last_started_ms: now.ms, ..State::default() });
-        Arc::new(Self { settings, state, busy: AtomicBool::new(false), journal: OnceLock::new() })
+    pub fn new(config: SnapshotConfig, now: Now) -> Arc<Self> {
+        let report = SaveStatus { last_saved_unix_secs: now.unix_secs(), ..SaveStatus::default() };
+        let state = Mutex::new(SaveState { report, last_started_ms: now.ms, ..SaveState::default() });
+        Arc::new(Self { config, state, busy: AtomicBool::new(false), journal: OnceLock::new() })
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> MutexGuard<'_, SaveState> {
         self.state.lock().expect("nothing panics while it holds the state of saves")
     }
 
-    pub fn report(&self) -> Report {
+    pub fn report(&self) -> SaveStatus {
         self.state().report.clone()
     }
 
     /// The report, once save `number` has finished. Until then `None`, and `handle` is woken when a save does.
-    pub fn report_or_wake(&self, number: u64, handle: WakeHandle) -> Option<Report> {
+    pub fn report_or_wake(&self, number: u64, handle: WakeHandle) -> Option<SaveStatus> {
         let mut state = self.state();
         if state.report.finished >= number {
             return Some(state.report.clone());
@@ -126,7 +126,7 @@ impl Snapshots {
             journal.tick(store.next_cas());
         }
         let elapsed = || Duration::from_millis(now.ms.saturating_sub(self.state().last_started_ms));
-        if !self.is_busy() && self.settings.save_every.is_some_and(|every| elapsed() >= every) {
+        if !self.is_busy() && self.config.save_every.is_some_and(|every| elapsed() >= every) {
             self.request();
         }
     }
@@ -153,7 +153,7 @@ impl Snapshots {
         // Counted before the instant is taken, so that a request from here on gets a later save. Commands ask
         // while they hold locks, so the state cannot be held while the store is closed.
         let number = {
-            let State { report, is_held, .. } = &mut *self.state();
+            let SaveState { report, is_held, .. } = &mut *self.state();
             if report.requested == report.finished || *is_held {
                 return Upkeep::Done;
             }
@@ -172,7 +172,7 @@ impl Snapshots {
         let (snapshots, now) = (Arc::clone(self), save.instant());
         self.state().last_started_ms = now.ms;
         let write = move || {
-            let (began, write) = (Instant::now(), || save.write(&snapshots.settings.path));
+            let (began, write) = (Instant::now(), || save.write(&snapshots.config.path));
             let written = match snapshots.journal.get() {
                 Some(journal) => journal.note_save(now.unix_ms(), write),
                 None => write(),
@@ -187,7 +187,7 @@ impl Snapshots {
 
     /// `written` is the size of the file that holds the store as of `instant`.
     fn finish(&self, number: u64, instant: Now, written: io::Result<u64>, took: Duration) {
-        let path = &self.settings.path;
+        let path = &self.config.path;
         let outcome = written.map_err(|error| format!("cannot save to {path:?}: {error}"));
         match &outcome {
             Ok(bytes) => log::debug!("saved {bytes} bytes to {path:?} in {took:.2?}"),
@@ -221,20 +221,20 @@ impl Snapshots {
             }
         });
         if let Some(message) = self.report().last_error {
-            let earlier = if self.settings.path.exists() { "; the earlier file is unchanged" } else { "" };
+            let earlier = if self.config.path.exists() { "; the earlier file is unchanged" } else { "" };
             return Err(format!("{message}{earlier}"));
         }
         if let Some(journal) = self.journal.get() {
             journal.remove();
         }
         let items = store.usage(clock.now()).items();
-        log::info!("saved {items} items to {:?} in {:.2?}", self.settings.path, began.elapsed());
+        log::info!("saved {items} items to {:?} in {:.2?}", self.config.path, began.elapsed());
         Ok(())
     }
 
     /// Claims the file, checks that it can be replaced, and loads it if it may be. If so, gives the Unix time of its save.
     pub fn load(&self, store: &Store, clock: &Arc<Clock>) -> Result<Option<i64>, String> {
-        let (path, began, mut saved_at) = (&self.settings.path, Instant::now(), None);
+        let (path, began, mut saved_at) = (&self.config.path, Instant::now(), None);
         let journal = self.claim().map_err(|error| match error.kind() {
             ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem => {
                 format!("cannot save to {path:?}: {error}; its folder must be writable, not the file alone")
@@ -243,12 +243,12 @@ impl Snapshots {
         })?;
         store.skip_cas_below(journal.entries().cas_limit);
         match self.load_file(&journal, store, clock) {
-            Ok(Loaded::Nothing) => log::info!("starting empty: {path:?} does not exist yet"),
-            Ok(Loaded::Spent) => log::warn!(
+            Ok(LoadOutcome::Nothing) => log::info!("starting empty: {path:?} does not exist yet"),
+            Ok(LoadOutcome::Spent) => log::warn!(
                 "starting empty: {path:?} was served from and not saved again, so its values may be out of date \
                  (--save-every would recover from the next crash)"
             ),
-            Ok(Loaded::Items { left_out, saved_unix_ms }) => {
+            Ok(LoadOutcome::Items { left_out, saved_unix_ms }) => {
                 saved_at = Some(saved_unix_ms);
                 let items = store.usage(clock.now()).items();
                 log::info!("loaded {items} items from {path:?} in {:.2?}", began.elapsed());
@@ -256,22 +256,22 @@ impl Snapshots {
                     log::warn!("{left_out} of the least used or largest items did not fit in -m and were left out");
                 }
             }
-            Err(Failure::Unreadable(Unreadable::Newer(version))) => {
+            Err(LoadError::Unreadable(Unreadable::Newer(version))) => {
                 return Err(format!("{path:?} is in format {version}, from a newer ostia; upgrade, or move it away"));
             }
-            Err(Failure::Unreadable(fault)) => {
+            Err(LoadError::Unreadable(fault)) => {
                 let fault = if fault == Unreadable::Foreign { "is not an ostia file" } else { "is damaged" };
-                let mut names = place::set_aside_names(path);
+                let mut names = folder::set_aside_names(path);
                 let aside = names.find(|name| name.symlink_metadata().is_err()).expect("some number is unused");
                 fs::rename(path, &aside).map_err(|error| format!("{path:?} {fault}, and cannot be moved: {error}"))?;
                 log::warn!(
                     "starting empty: {path:?} {fault}, and is kept as {aside:?}; remove it if saves need its room"
                 );
             }
-            Err(Failure::DoesNotFit) => {
+            Err(LoadError::DoesNotFit) => {
                 return Err(format!("{path:?} does not fit in -m, and -M forbids dropping items"));
             }
-            Err(Failure::Io(error)) => return Err(format!("cannot load {path:?}: {error}")),
+            Err(LoadError::Io(error)) => return Err(format!("cannot load {path:?}: {error}")),
         }
         journal.reserve_cas(store.next_cas());
         self.keep_journal(journal, store);
@@ -280,13 +280,13 @@ impl Snapshots {
 
     /// Has a file in place that shows this run to the next, even after a crash. Call it before the loops start.
     pub fn leave_trace(&self, store: &Store) -> Result<(), String> {
-        if self.settings.save_every.is_some() {
+        if self.config.save_every.is_some() {
             self.request();
             return Ok(());
         }
-        let (path, next_cas) = (&self.settings.path, store.next_cas());
-        let header = Header { spent: true, next_cas, flush_unix_ms: i64::MAX, ..Header::default() };
-        let written = Draft::create(path, header).and_then(Draft::finish);
+        let (path, next_cas) = (&self.config.path, store.next_cas());
+        let header = FileHeader { spent: true, next_cas, flush_unix_ms: i64::MAX, ..FileHeader::default() };
+        let written = PendingFile::create(path, header).and_then(PendingFile::finish);
         written.map(drop).map_err(|error| format!("cannot save to {path:?}: {error}"))
     }
 
@@ -296,43 +296,43 @@ impl Snapshots {
     }
 
     fn claim(&self) -> io::Result<Arc<Journal>> {
-        let path = &self.settings.path;
-        place::check_replaceable(path)?;
+        let path = &self.config.path;
+        folder::check_replaceable(path)?;
         let lock = File::options().append(true).create(true).mode(0o600).open(beside(path, ".lock"))?;
         lock.try_lock().map_err(|error| match error {
             fs::TryLockError::WouldBlock => io::Error::other("another ostia is using it"),
             fs::TryLockError::Error(error) => error,
         })?;
         self.state().lock = Some(lock.into());
-        Draft::create(path, Header::default())?;
+        PendingFile::create(path, FileHeader::default())?;
         Journal::open(beside(path, ".journal"))
     }
 
-    fn load_file(&self, journal: &Journal, store: &Store, clock: &Arc<Clock>) -> Result<Loaded, Failure> {
-        let spends = self.settings.save_every.is_none();
-        let file = match File::options().read(true).write(spends).open(&self.settings.path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Loaded::Nothing),
+    fn load_file(&self, journal: &Journal, store: &Store, clock: &Arc<Clock>) -> Result<LoadOutcome, LoadError> {
+        let spends = self.config.save_every.is_none();
+        let file = match File::options().read(true).write(spends).open(&self.config.path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(LoadOutcome::Nothing),
             file => file?,
         };
         let header = load::read_header(&file)?;
         store.skip_cas_below(header.next_cas + fastrand::u64(..CAS_GAP));
-        let mut loaded = Loaded::Spent;
+        let mut loaded = LoadOutcome::Spent;
         if !header.spent {
             let (noted, is_since) = (journal.entries().of_save(header.saved_unix_ms), |stamp| stamp > header.next_cas);
             let delayed_unix_ms = if is_since(noted.delayed_flush) { noted.delayed_unix_ms } else { i64::MAX };
             let flush_unix_ms = header.flush_unix_ms.min(delayed_unix_ms);
-            let left_out = load::load(&file, &Header { flush_unix_ms, ..header }, store, clock)?;
-            loaded = Loaded::Items { left_out, saved_unix_ms: header.saved_unix_ms };
+            let left_out = load::load(&file, &FileHeader { flush_unix_ms, ..header }, store, clock)?;
+            loaded = LoadOutcome::Items { left_out, saved_unix_ms: header.saved_unix_ms };
             let flushed = (0..DATABASES as u8).filter(|&db| is_since(noted.flushes[usize::from(db)]));
             if flushed.clone().next().is_some() || delayed_unix_ms <= clock.now().unix_ms() {
-                log::info!("leaving out what was flushed after {:?} was saved", self.settings.path);
+                log::info!("leaving out what was flushed after {:?} was saved", self.config.path);
                 load::empty(flushed, store, clock);
             }
             journal.note_in_place(header.saved_unix_ms);
         }
         // On disk before any client can delete or overwrite a value that a crash would then bring back.
         if spends {
-            file.write_all_at(&Header { spent: true, ..header }.encode(), 0)?;
+            file.write_all_at(&FileHeader { spent: true, ..header }.encode(), 0)?;
             file.sync_data()?;
             // The rest can never be loaded again, and the next save may need its room.
             file.set_len(HEADER_BYTES as u64)?;
@@ -341,7 +341,7 @@ impl Snapshots {
     }
 }
 
-enum Loaded {
+enum LoadOutcome {
     Nothing,
     Spent,
     Items { left_out: usize, saved_unix_ms: i64 },

@@ -15,8 +15,8 @@ const STALE: u8 = 1 << 5;
 const REFRESH_WON: u8 = 1 << 6;
 const FETCHED: u8 = 1 << 7;
 
-/// How many grades of use [`Record::heat`] tells apart.
-pub const HEATS: u8 = 5;
+/// How many grades of use [`ItemRecord::use_grade`] tells apart.
+pub const USE_GRADES: u8 = 5;
 
 pub fn put_len(out: &mut Vec<u8>, len: usize) {
     out.extend_from_slice(&u32::try_from(len).expect("the value limit is far lower").to_le_bytes());
@@ -76,9 +76,9 @@ pub fn encode(item: Item, now: Now, out: &mut Vec<u8>) {
 }
 
 /// Takes little-endian numbers and counted bytes off the front of a slice.
-pub struct Reader<'a>(pub &'a [u8]);
+pub struct RecordReader<'a>(pub &'a [u8]);
 
-impl<'a> Reader<'a> {
+impl<'a> RecordReader<'a> {
     #[inline]
     pub fn array<const N: usize>(&mut self) -> Option<[u8; N]> {
         self.0.split_off(..N)?.try_into().ok()
@@ -110,7 +110,7 @@ impl<'a> Reader<'a> {
 }
 
 #[derive(Clone, Copy)]
-pub struct Record<'a> {
+pub struct ItemRecord<'a> {
     pub key: &'a [u8],
     /// A string's bytes, or a collection's elements.
     pub body: &'a [u8],
@@ -125,10 +125,10 @@ pub struct Record<'a> {
     pub db: u8,
 }
 
-impl<'a> Record<'a> {
+impl<'a> ItemRecord<'a> {
     /// `None` if the bytes are no record, or hold anything that the server could not have stored.
     #[inline]
-    pub fn decode(reader: &mut Reader<'a>) -> Option<Self> {
+    pub fn decode(reader: &mut RecordReader<'a>) -> Option<Self> {
         let [marks, place] = reader.array()?;
         let idle_secs = u32::from_le_bytes(reader.array()?);
         let expires_unix_ms = i64::from_le_bytes(reader.optional(marks & HAS_DEADLINE != 0)?);
@@ -147,7 +147,7 @@ impl<'a> Record<'a> {
 
     #[inline]
     fn weigh(&self) -> Option<usize> {
-        let (mut reader, mut weight) = (Reader(self.body), 0);
+        let (mut reader, mut weight) = (RecordReader(self.body), 0);
         while !reader.0.is_empty() {
             weight += match self.kind {
                 Kind::String => return Some(self.body.len()),
@@ -164,8 +164,8 @@ impl<'a> Record<'a> {
         Some(weight)
     }
 
-    /// How much the item was in use, from 0 to below [`HEATS`].
-    pub fn heat(&self) -> u8 {
+    /// How much the item was in use, from 0 to below [`USE_GRADES`].
+    pub fn use_grade(&self) -> u8 {
         if self.popularity.hits > 0 { self.popularity.hits + 1 } else { self.popularity.fetched.into() }
     }
 
@@ -182,7 +182,7 @@ impl<'a> Record<'a> {
         let (flags, wants_cas) = (self.flags, self.marks & HAS_CAS != 0);
         let new = NewItem { flags, deadline: self.deadline(now), wants_cas, ..NewItem::new(kind, value) };
         let mut entry = worker.put(key, new).expect("the room is reserved");
-        let mut reader = Reader(self.body);
+        let mut reader = RecordReader(self.body);
         match kind {
             Kind::String => {}
             Kind::List => {

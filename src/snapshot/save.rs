@@ -5,19 +5,19 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::format::Header;
+use super::format::FileHeader;
 use super::record;
-use super::write::Draft;
+use super::write::PendingFile;
 use crate::clock::Now;
 use crate::store::{Capture, Captured, Worker};
 use crate::sys::sync;
 
 /// How long the writer sleeps when the loops have nothing for it.
-const NAP: Duration = Duration::from_micros(200);
+const IDLE_SLEEP: Duration = Duration::from_micros(200);
 
 pub struct Save {
     capture: Arc<Capture>,
-    header: Header,
+    header: FileHeader,
 }
 
 impl Save {
@@ -25,7 +25,7 @@ impl Save {
     pub fn begin(worker: &mut Worker) -> Option<Self> {
         let (capture, store) = (worker.begin_capture(record::encode)?, worker.store());
         let moment = capture.moment();
-        let header = Header {
+        let header = FileHeader {
             spent: false,
             refusing: store.when_full().may_refuse(),
             saved_unix_ms: moment.now.unix_ms(),
@@ -43,12 +43,12 @@ impl Save {
 
     /// Returns the file's size.
     pub fn write(self, path: &Path) -> io::Result<u64> {
-        let mut draft = Draft::create(path, self.header)?;
+        let mut pending = PendingFile::create(path, self.header)?;
         loop {
             match self.capture.take() {
-                Captured::Chunk(records) => draft.append(&records)?,
-                Captured::NotYet => sync::sleep(NAP),
-                Captured::End => return draft.finish(),
+                Captured::Chunk(records) => pending.append(&records)?,
+                Captured::NotYet => sync::sleep(IDLE_SLEEP),
+                Captured::End => return pending.finish(),
                 Captured::Abandoned => return Err(io::Error::other("the disk held writes up for too long")),
             }
         }

@@ -30,7 +30,7 @@ impl Folder {
     }
 
     fn snapshots(&self, save_every: Option<Duration>) -> Arc<Snapshots> {
-        Snapshots::new(Settings { path: self.path(), save_every }, START)
+        Snapshots::new(SnapshotConfig { path: self.path(), save_every }, START)
     }
 
     fn save(&self, store: &Store) {

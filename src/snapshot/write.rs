@@ -5,19 +5,19 @@ use std::io;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use super::format::{CHUNK_HEADER_BYTES, HEADER_BYTES, Header};
-use super::place::{beside, make_room};
+use super::folder::{beside, make_room};
+use super::format::{CHUNK_HEADER_BYTES, FileHeader, HEADER_BYTES};
 
 /// Removed if it is dropped unfinished.
-pub struct Draft {
+pub struct PendingFile {
     file: File,
     path: PathBuf,
     target: PathBuf,
-    header: Header,
+    header: FileHeader,
 }
 
-impl Draft {
-    pub fn create(target: &Path, header: Header) -> io::Result<Self> {
+impl PendingFile {
+    pub fn create(target: &Path, header: FileHeader) -> io::Result<Self> {
         let path = beside(target, ".new");
         // Opening what a crash left would keep its permissions, or follow a link.
         match fs::remove_file(&path) {
@@ -25,7 +25,12 @@ impl Draft {
             _ => {}
         }
         let file = File::options().write(true).create_new(true).mode(0o600).open(&path)?;
-        Ok(Self { file, path, target: target.to_owned(), header: Header { file_bytes: HEADER_BYTES as u64, ..header } })
+        Ok(Self {
+            file,
+            path,
+            target: target.to_owned(),
+            header: FileHeader { file_bytes: HEADER_BYTES as u64, ..header },
+        })
     }
 
     fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
@@ -58,7 +63,7 @@ impl Draft {
     }
 }
 
-impl Drop for Draft {
+impl Drop for PendingFile {
     fn drop(&mut self) {
         // After `finish` there is nothing by this name.
         let _ = fs::remove_file(&self.path);

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::{Duration, Instant};
 
-use super::index::Contents;
+use super::index::ShardContents;
 use super::item::header::PARITY;
 use super::item::{Header, Item};
 use crate::clock::{Deadline, Now};
@@ -25,7 +25,7 @@ const MAX_WAITING_BYTES: usize = 8 << 20;
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
 
 /// Appends an item, as of the given time, to a buffer.
-pub type Encoder = fn(Item, Now, &mut Vec<u8>);
+pub type ItemEncoder = fn(Item, Now, &mut Vec<u8>);
 
 /// What the writer of a capture gets next.
 pub enum Captured {
@@ -38,7 +38,7 @@ pub enum Captured {
 
 /// The store's state at the instant of a capture, apart from its items.
 #[derive(Clone, Copy)]
-pub struct Moment {
+pub struct CaptureMoment {
     pub now: Now,
     /// When database 0 is due to be flushed.
     pub flush_at: Deadline,
@@ -48,13 +48,13 @@ pub struct Moment {
 }
 
 pub struct Capture {
-    encode: Encoder,
-    moment: Moment,
+    encode: ItemEncoder,
+    moment: CaptureMoment,
     parity: u64,
     chunks: Lock<VecDeque<Vec<u8>>>,
     waiting_bytes: AtomicUsize,
     /// Shards that were flushed before the walk had passed them.
-    flushed: Lock<Vec<Contents>>,
+    flushed: Lock<Vec<ShardContents>>,
     /// The partitions and flushed shards that have yet to be walked to their end.
     unfinished: AtomicUsize,
     is_abandoned: AtomicBool,
@@ -67,8 +67,8 @@ impl Capture {
     /// One that has a `replica_limit` holds no writer up, and is abandoned if writers push out more bytes than that. It
     /// includes the items that have expired, whose removal is still to come in the feed.
     pub(super) fn new(
-        encode: Encoder,
-        moment: Moment,
+        encode: ItemEncoder,
+        moment: CaptureMoment,
         parity: u64,
         partitions: usize,
         replica_limit: Option<usize>,
@@ -89,7 +89,7 @@ impl Capture {
         }
     }
 
-    pub fn moment(&self) -> Moment {
+    pub fn moment(&self) -> CaptureMoment {
         self.moment
     }
 
@@ -204,13 +204,13 @@ impl Capture {
     }
 
     /// Takes over a flushed shard. Nobody else may be working in the store, and the capture is not finished.
-    pub(super) fn adopt(&self, contents: Contents) {
+    pub(super) fn adopt(&self, contents: ShardContents) {
         self.unfinished.fetch_add(1, AcqRel);
         self.flushed.lock().push(contents);
     }
 
     /// Walks some of a flushed shard, if there is one, and passes it to `free` once that is done.
-    pub(super) fn walk_flushed(&self, free: impl FnOnce(Contents)) -> bool {
+    pub(super) fn walk_flushed(&self, free: impl FnOnce(ShardContents)) -> bool {
         let Some(mut contents) = self.flushed.lock().pop() else { return false };
         if self.walk(|visit| contents.visit_items(visit)) {
             free(contents);

@@ -53,7 +53,8 @@ pub struct Footprint {
 
 impl Footprint {
     pub fn of(item: Item) -> Self {
-        let saved_bytes = item.label().map_or(0, |label| label.value_bytes().saturating_sub(label.compressed_bytes()));
+        let saved_bytes =
+            item.frame_info().map_or(0, |info| info.value_bytes().saturating_sub(info.compressed_bytes()));
         Self { memory_bytes: item.memory_bytes() + saved_bytes, deadline: item.deadline() }
     }
 }

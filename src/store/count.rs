@@ -4,9 +4,9 @@ use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
 /// One worker's share of a total. It may be negative, as one worker removes what another added.
 #[derive(Default)]
-pub struct Count(AtomicI64);
+pub struct WorkerCount(AtomicI64);
 
-impl Count {
+impl WorkerCount {
     /// With one writer there is no need for a locked instruction.
     #[inline(always)]
     pub fn add(&self, amount: i64) {

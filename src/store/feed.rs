@@ -22,7 +22,7 @@ const CHUNK_BYTES: usize = 64 << 10;
 
 /// Two stores at one position hold the same items.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Position {
+pub struct FeedPosition {
     /// Names an unbroken run of messages. It is never 0.
     pub history: u64,
     pub offset: u64,
@@ -32,7 +32,7 @@ pub struct Position {
 #[derive(Debug)]
 pub struct Lost;
 
-pub type Alarm = Arc<dyn Fn() + Send + Sync>;
+pub type FeedWaker = Arc<dyn Fn() + Send + Sync>;
 
 pub fn message_header(kind: u8, len: usize) -> [u8; MESSAGE_HEADER_BYTES] {
     let [a, b, c, d] = u32::try_from(len).expect("no message is that long").to_le_bytes();
@@ -40,13 +40,13 @@ pub fn message_header(kind: u8, len: usize) -> [u8; MESSAGE_HEADER_BYTES] {
 }
 
 #[derive(Default)]
-struct State {
+struct FeedState {
     is_open: bool,
-    end: Position,
+    end: FeedPosition,
     /// The last chunk, which is still being filled.
     tail: Vec<u8>,
     /// The readers that have read everything and sleep.
-    alarms: Vec<Alarm>,
+    wakers: Vec<FeedWaker>,
     /// Whole messages, each chunk with its offset.
     chunks: VecDeque<(u64, Arc<Vec<u8>>)>,
     /// The memory of `chunks`, and of the largest that holds a single long message.
@@ -54,13 +54,13 @@ struct State {
     largest_bytes: usize,
     limit_bytes: usize,
     /// Where this history parted from the one before it.
-    parent: Option<Position>,
+    parent: Option<FeedPosition>,
 }
 
 #[derive(Default)]
 #[repr(align(128))]
 pub struct Feed {
-    state: Lock<State>,
+    state: Lock<FeedState>,
     /// As the state has it, for those who must not take the lock of a feed that is closed.
     is_open: AtomicBool,
     losses: AtomicU64,
@@ -70,7 +70,7 @@ fn new_history() -> u64 {
     RandomState::new().hash_one(0) | 1
 }
 
-impl State {
+impl FeedState {
     fn start(&self) -> u64 {
         self.chunks.front().map_or(self.tail_start(), |(start, _)| *start)
     }
@@ -113,13 +113,13 @@ impl State {
 impl Feed {
     /// Wakes the sleeping readers once `change` is made.
     #[inline]
-    fn change<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
+    fn change<R>(&self, change: impl FnOnce(&mut FeedState) -> R) -> R {
         let mut state = self.state.lock();
         let result = change(&mut state);
-        if !state.alarms.is_empty() {
-            let alarms = std::mem::take(&mut state.alarms);
+        if !state.wakers.is_empty() {
+            let wakers = std::mem::take(&mut state.wakers);
             drop(state);
-            alarms.iter().for_each(|ring| ring());
+            wakers.iter().for_each(|wake| wake());
         }
         result
     }
@@ -145,27 +145,30 @@ impl Feed {
     }
 
     /// Forgets all messages, and goes on from a position.
-    fn reset(&self, is_open: bool, end: impl FnOnce(Position) -> Position) {
+    fn reset(&self, is_open: bool, end: impl FnOnce(FeedPosition) -> FeedPosition) {
         let forgotten = self.change(|state| {
             self.is_open.store(is_open, Relaxed);
-            let (alarms, limit_bytes) = (std::mem::take(&mut state.alarms), state.limit_bytes);
-            std::mem::replace(state, State { is_open, end: end(state.end), alarms, limit_bytes, ..State::default() })
+            let (wakers, limit_bytes) = (std::mem::take(&mut state.wakers), state.limit_bytes);
+            std::mem::replace(
+                state,
+                FeedState { is_open, end: end(state.end), wakers, limit_bytes, ..FeedState::default() },
+            )
         });
         drop(forgotten);
     }
 
     /// Begins a history that no reader can be in. The offset rises, so that no earlier acknowledgement counts for it.
     pub fn start_afresh(&self) {
-        self.reset(true, |end| Position { history: new_history(), offset: end.offset + 1 });
+        self.reset(true, |end| FeedPosition { history: new_history(), offset: end.offset + 1 });
     }
 
     /// For a store that is being given a copy of another, as of this position.
-    pub fn start_at(&self, position: Position) {
+    pub fn start_at(&self, position: FeedPosition) {
         self.reset(true, |_| position);
     }
 
     pub fn close(&self) {
-        self.reset(false, |end| Position { history: 0, ..end });
+        self.reset(false, |end| FeedPosition { history: 0, ..end });
     }
 
     /// Goes on as another history, or a new one. Readers lose their place, and may [resume](Self::resume).
@@ -188,7 +191,7 @@ impl Feed {
     }
 
     /// Its history is 0 while the feed is closed.
-    pub fn end(&self) -> Position {
+    pub fn end(&self) -> FeedPosition {
         self.state.lock().end
     }
 
@@ -199,18 +202,19 @@ impl Feed {
     }
 
     /// Where a reader that had got so far goes on, if it can.
-    pub fn resume(&self, reached: Position) -> Option<Position> {
+    pub fn resume(&self, reached: FeedPosition) -> Option<FeedPosition> {
         let state = self.state.lock();
-        let is_on =
-            |end: Position| end.history == reached.history && (state.start()..=end.offset).contains(&reached.offset);
+        let is_on = |end: FeedPosition| {
+            end.history == reached.history && (state.start()..=end.offset).contains(&reached.offset)
+        };
         let can_resume = state.is_open && (is_on(state.end) || state.parent.is_some_and(is_on));
-        can_resume.then_some(Position { history: state.end.history, ..reached })
+        can_resume.then_some(FeedPosition { history: state.end.history, ..reached })
     }
 
     /// Shows the next few bytes of those between a position and `end`, with no lock held. `spare` is room for a copy.
     pub fn read<R>(
         &self,
-        at: Position,
+        at: FeedPosition,
         end: u64,
         spare: &mut Vec<u8>,
         show: impl FnOnce(&[u8]) -> R,
@@ -230,19 +234,19 @@ impl Feed {
         Ok(show(&chunk[part(start, chunk.len())]))
     }
 
-    /// Has `alarm` rung once the feed no longer ends at this position. Returns false if that is so already.
-    pub fn ring_after(&self, position: Position, alarm: &Alarm) -> bool {
+    /// Has `waker` called once the feed no longer ends at this position. Returns false if that is so already.
+    pub fn wake_after(&self, position: FeedPosition, waker: &FeedWaker) -> bool {
         let mut state = self.state.lock();
         let is_at_end = state.end == position;
-        if is_at_end && !state.alarms.iter().any(|known| Arc::ptr_eq(known, alarm)) {
-            state.alarms.push(Arc::clone(alarm));
+        if is_at_end && !state.wakers.iter().any(|known| Arc::ptr_eq(known, waker)) {
+            state.wakers.push(Arc::clone(waker));
         }
         is_at_end
     }
 
     /// For a reader that leaves.
-    pub fn forget(&self, alarm: &Alarm) {
-        self.state.lock().alarms.retain(|known| !Arc::ptr_eq(known, alarm));
+    pub fn forget(&self, waker: &FeedWaker) {
+        self.state.lock().wakers.retain(|known| !Arc::ptr_eq(known, waker));
     }
 
     /// Counts an item that a replica has given up, although its primary has it.
@@ -272,7 +276,7 @@ mod tests {
         feed
     }
 
-    fn read_to_end(feed: &Feed, mut at: Position) -> Result<Vec<u8>, Lost> {
+    fn read_to_end(feed: &Feed, mut at: FeedPosition) -> Result<Vec<u8>, Lost> {
         let (mut bytes, end) = (Vec::new(), feed.end().offset);
         while at.offset < end {
             let before = bytes.len();
@@ -314,9 +318,9 @@ mod tests {
         feed.append(0, b"ours alone");
         let history = feed.end().history;
         assert!(read_to_end(&feed, fork).is_err());
-        assert_eq!(feed.resume(early), Some(Position { history, ..early }));
-        assert_eq!(feed.resume(fork), Some(Position { history, ..fork }));
-        assert_eq!(feed.resume(Position { offset: fork.offset + 1, ..fork }), None);
+        assert_eq!(feed.resume(early), Some(FeedPosition { history, ..early }));
+        assert_eq!(feed.resume(fork), Some(FeedPosition { history, ..fork }));
+        assert_eq!(feed.resume(FeedPosition { offset: fork.offset + 1, ..fork }), None);
         feed.close();
         assert_eq!(feed.resume(feed.end()), None);
     }

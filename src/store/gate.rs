@@ -9,12 +9,12 @@ use super::count::Padded;
 use crate::sys::sync::{AtomicBool, Guard, Lock, STARVING, wait};
 
 /// A closer waits out this many long commands before it holds everybody up, or it could wait for ever.
-const COURTEOUS_TRIES: usize = 3;
+const SHORT_TRIES: usize = 3;
 
 #[derive(Default)]
 struct Lane {
     lock: Lock<()>,
-    /// A closer has given up on the worker's present pass.
+    /// A closer has given up waiting for the worker's present command.
     is_slow: AtomicBool,
 }
 
@@ -27,7 +27,7 @@ pub struct Gate {
 }
 
 /// Allows work in the store beside others.
-pub struct Pass<'g> {
+pub struct LaneGuard<'g> {
     _lane: Guard<'g, ()>,
 }
 
@@ -45,23 +45,23 @@ impl Gate {
     }
 
     #[inline]
-    pub fn enter(&self, lane: usize) -> Pass<'_> {
+    pub fn enter(&self, lane: usize) -> LaneGuard<'_> {
         self.try_enter(lane).unwrap_or_else(|| {
             // Queueing with the closers gives this worker a turn between any two of them.
             let _turn = self.closer.0.lock();
-            self.lanes[lane].0.pass(self.lanes[lane].0.lock.lock())
+            self.lanes[lane].0.lane_guard(self.lanes[lane].0.lock.lock())
         })
     }
 
     #[inline]
-    pub fn try_enter(&self, lane: usize) -> Option<Pass<'_>> {
+    pub fn try_enter(&self, lane: usize) -> Option<LaneGuard<'_>> {
         let lane = &self.lanes[lane].0;
-        if self.is_closing.0.load(Relaxed) { None } else { Some(lane.pass(lane.lock.try_lock()?)) }
+        if self.is_closing.0.load(Relaxed) { None } else { Some(lane.lane_guard(lane.lock.try_lock()?)) }
     }
 
-    /// The caller holds no pass. If a worker is in a long command, the others go on until that has ended.
+    /// The caller holds no lane. If a worker is in a long command, the others go on until that has ended.
     pub fn close(&self) -> Exclusive<'_> {
-        for _ in 0..COURTEOUS_TRIES {
+        for _ in 0..SHORT_TRIES {
             match self.collect(self.closer.0.lock(), STARVING) {
                 Ok(exclusive) => return exclusive,
                 Err(slow) => drop(slow.lock.lock()),
@@ -104,9 +104,9 @@ impl Gate {
 
 impl Lane {
     #[inline]
-    fn pass<'g>(&self, guard: Guard<'g, ()>) -> Pass<'g> {
+    fn lane_guard<'g>(&self, guard: Guard<'g, ()>) -> LaneGuard<'g> {
         self.is_slow.store(false, Relaxed);
-        Pass { _lane: guard }
+        LaneGuard { _lane: guard }
     }
 }
 

@@ -14,7 +14,7 @@ use super::key::{Key, KeyId};
 /// Lists that have grown past this are not kept for the next command.
 const KEPT_BYTES: usize = 64 << 10;
 
-pub trait Listener: Send + Sync {
+pub trait ChangeListener: Send + Sync {
     /// It runs on the writer's thread, under the store's locks. It may take only locks that are held briefly, and
     /// never around a call into the store.
     fn hear(&self, commit: &mut Commit);
@@ -22,7 +22,7 @@ pub trait Listener: Send + Sync {
 
 /// What a worker's owner has said of the changes that it makes. The store only passes it on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Label {
+pub struct Origin {
     /// 0 for nobody in particular.
     pub author: u64,
     /// 0 unless the change has been named.
@@ -36,7 +36,7 @@ pub struct Notice<'a> {
     /// For a flush it has no bytes, and only gives the database.
     pub key: Key<'a>,
     pub cause: Cause,
-    pub label: Label,
+    pub origin: Origin,
 }
 
 /// Finds the items of keys that are locked.
@@ -57,7 +57,7 @@ impl<'a> Commit<'a> {
         list.iter().map(|note| Notice {
             key: Key { bytes: &keys[note.bytes.clone()], id: note.key },
             cause: note.cause,
-            label: note.label,
+            origin: note.origin,
         })
     }
 
@@ -71,7 +71,7 @@ struct Note {
     key: KeyId,
     bytes: Range<usize>,
     cause: Cause,
-    label: Label,
+    origin: Origin,
 }
 
 /// One worker's listeners, and what they have yet to hear.
@@ -79,10 +79,10 @@ struct Note {
 pub struct Notes {
     /// The running command has left something here, so it must end with [`Self::clear`].
     is_used: bool,
-    label: Label,
+    origin: Origin,
     list: Vec<Note>,
     keys: Vec<u8>,
-    pub listeners: Vec<Arc<dyn Listener>>,
+    pub listeners: Vec<Arc<dyn ChangeListener>>,
 }
 
 impl Notes {
@@ -101,17 +101,17 @@ impl Notes {
     }
 
     pub fn set_author(&mut self, author: u64) -> u64 {
-        std::mem::replace(&mut self.label.author, author)
+        std::mem::replace(&mut self.origin.author, author)
     }
 
     pub fn begin_step(&mut self, name: u8) {
-        (self.is_used, self.label.name, self.label.step) = (true, name, self.label.step.wrapping_add(1));
+        (self.is_used, self.origin.name, self.origin.step) = (true, name, self.origin.step.wrapping_add(1));
     }
 
     pub fn add(&mut self, key: Key, cause: Cause) {
         let bytes = match self.list.last() {
             Some(last) if last.key == key.id && self.keys[last.bytes.clone()] == *key.bytes => {
-                if (last.cause, last.label) == (cause, self.label) {
+                if (last.cause, last.origin) == (cause, self.origin) {
                     return;
                 }
                 last.bytes.clone()
@@ -122,7 +122,7 @@ impl Notes {
             }
         };
         self.is_used = true;
-        self.list.push(Note { key: key.id, bytes, cause, label: self.label });
+        self.list.push(Note { key: key.id, bytes, cause, origin: self.origin });
     }
 
     pub(super) fn tell(&mut self, items: &mut dyn Items) {
@@ -133,7 +133,7 @@ impl Notes {
     }
 
     pub fn clear(&mut self) {
-        (self.is_used, self.label.name) = (false, 0);
+        (self.is_used, self.origin.name) = (false, 0);
         self.list.clear();
         self.keys.clear();
         self.list.shrink_to(KEPT_BYTES / size_of::<Note>());

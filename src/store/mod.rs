@@ -16,7 +16,7 @@
 //! | `compression` | dictionaries, their training, and which keys are too hot to compress |
 //! | `effect`, `feed` | what a command did, for replicas; the latest of that, in order |
 //! | `index` | shards: the locks and the tables |
-//! | `graveyard`, `capture` | freeing in steps; copying out one instant |
+//! | `lazy_free`, `capture` | freeing in steps; copying out one instant |
 //! | `edit` | changing an item, and the undo log |
 //! | `collection` | the encodings of lists, maps, sets and sorted sets |
 //! | `shared` | the [`Store`] |
@@ -33,10 +33,10 @@ mod effect;
 mod eviction;
 mod feed;
 mod gate;
-mod graveyard;
 mod index;
 mod item;
 mod key;
+mod lazy_free;
 mod listener;
 mod memory;
 mod sample;
@@ -47,18 +47,18 @@ mod worker;
 #[cfg(test)]
 pub(crate) mod tests;
 
-pub use capture::{Capture, Captured, Moment};
+pub use capture::{Capture, CaptureMoment, Captured};
 pub use change::{Cause, Change, Footprint, Watch};
 pub use compression::Compress;
 pub use edit::{Entry, NewItem, Role};
 pub use effect::{Attributes, Edit, Effect};
 pub use eviction::rules as eviction_rules;
-pub use feed::{Alarm, EFFECTS, Feed, Lost, MESSAGE_HEADER_BYTES, Position, message_header};
+pub use feed::{EFFECTS, Feed, FeedPosition, FeedWaker, Lost, MESSAGE_HEADER_BYTES, message_header};
 pub use item::{BLOCK_BYTES, Item, Kind, MAX_PAYLOAD_BYTES, Piece, Popularity, SIZE_CLASSES, SizeClass, Value};
 pub use key::{DATABASES, Key, KeyId, MAX_KEY_BYTES};
-pub use listener::{Commit, Label, Listener, Notice};
+pub use listener::{ChangeListener, Commit, Notice, Origin};
 pub use memory::{CLASSES, Excerpt, NoRoom, SEGMENT_BYTES, WhenFull};
 pub use sample::KeyStart;
 pub use shared::{Options, Store};
 pub use usage::{ClassUsage, CompressionUsage, DatabaseUsage, Tally, Usage};
-pub use worker::{Halt, PREFETCH_KEYS, Scope, Survey, Upkeep, Worker};
+pub use worker::{Halt, PREFETCH_KEYS, Scope, SurveyCursor, Upkeep, Worker};

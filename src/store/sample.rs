@@ -24,7 +24,7 @@ impl KeyStart {
 }
 
 /// A sample of one worker's evictions.
-pub struct Victims {
+pub struct VictimSample {
     keys: Vec<KeyStart>,
     evicted: u64,
     /// A victim is kept if its id and the salt agree in these bits. The salt changes, so that every key has its turn.
@@ -32,13 +32,13 @@ pub struct Victims {
     salt: u64,
 }
 
-impl Default for Victims {
+impl Default for VictimSample {
     fn default() -> Self {
         Self { keys: Vec::with_capacity(4 * VICTIMS_PER_TAKE as usize), evicted: 0, mask: 0, salt: 0 }
     }
 }
 
-impl Victims {
+impl VictimSample {
     /// Counts a victim. After `true`, [`Self::keep`] it.
     #[inline(always)]
     pub fn wants(&mut self, id: KeyId) -> bool {

@@ -9,17 +9,17 @@ use super::capture::Capture;
 use super::cas::CasCounter;
 use super::compression::{Compress, Compression};
 use super::count::Padded;
-use super::edit::{Local, Role, Shared};
+use super::edit::{Local, Role, SharedParts};
 use super::effect::EffectEncoder;
 use super::eviction::Policy;
 use super::feed::Feed;
 use super::gate::Gate;
-use super::graveyard::Remains;
 use super::index::{Index, Partition};
 use super::key::{DATABASES, Hasher, Key, POSITIONS, Point};
-use super::listener::Listener;
+use super::lazy_free::Garbage;
+use super::listener::ChangeListener;
 use super::memory::{Heap, PAGE_COST, Pool, SEGMENT_BYTES, WhenFull};
-use super::usage::{Census, Ledger, Tally, Usage};
+use super::usage::{DatabaseCounts, Ledger, Tally, Usage};
 use crate::clock::{Deadline, Now};
 use crate::sys::sync::Lock;
 
@@ -84,17 +84,17 @@ pub(super) struct Settings {
     /// There while effects are recorded. It may be taken away at any time.
     pub effects: Option<EffectEncoder>,
     /// These may change at any time.
-    pub listeners: Vec<Arc<dyn Listener>>,
+    pub listeners: Vec<Arc<dyn ChangeListener>>,
 }
 
 pub struct Store {
-    pub(super) shared: Shared,
+    pub(super) shared: SharedParts,
     pub(super) index: Index,
     pub(super) gate: Gate,
     pub(super) partitions: Box<[Padded<Partition>]>,
     pub(super) settings: Lock<Settings>,
     /// Rises when the settings or the limit have changed.
-    pub(super) epoch: Padded<AtomicU64>,
+    pub(super) settings_version: Padded<AtomicU64>,
     /// By lane: a worker's counts, and whether a worker has the lane.
     pub(super) ledgers: Box<[Arc<Ledger>]>,
     pub(super) lanes_in_use: Box<[AtomicBool]>,
@@ -129,10 +129,10 @@ impl Store {
         let index = Index::new(options.first_shards.unwrap_or(wanted_shards.min(most_shards)), other_shards);
         let partition = |number| Padded(Partition::new(&index, number, loops));
         let store = Self {
-            shared: Shared {
+            shared: SharedParts {
                 heap: Heap::new(pool).into(),
                 policy: Policy::new(loops).into(),
-                graveyard: Arc::default(),
+                lazy_free: Arc::default(),
                 compression: Compression::new(options.compress, loops).into(),
                 next_cas: Padded(CasCounter::new(first_cas())).into(),
                 hasher: Hasher::new(options.seed),
@@ -149,7 +149,7 @@ impl Store {
                 effects: None,
                 listeners: Vec::new(),
             }),
-            epoch: Padded::default(),
+            settings_version: Padded::default(),
             ledgers: (0..loops + SPARE_WORKERS).map(|_| Arc::default()).collect(),
             lanes_in_use: (0..loops + SPARE_WORKERS).map(|_| AtomicBool::new(false)).collect(),
             baseline: Ledger::default(),
@@ -302,17 +302,17 @@ impl Store {
 
     /// Adds a listener or takes it away, as `decide` says, which runs for one caller at a time. Each worker
     /// follows when it next passes the gate, so all have done so by the end of any exclusive scope that begins later.
-    pub fn listen_if(&self, listener: &Arc<impl Listener + 'static>, decide: impl FnOnce() -> bool) {
+    pub fn listen_if(&self, listener: &Arc<impl ChangeListener + 'static>, decide: impl FnOnce() -> bool) {
         self.change_settings(|settings| {
             let is_on = decide();
             settings.listeners.retain(|known| !std::ptr::addr_eq(Arc::as_ptr(known), Arc::as_ptr(listener)));
-            settings.listeners.extend(is_on.then(|| Arc::clone(listener) as Arc<dyn Listener>));
+            settings.listeners.extend(is_on.then(|| Arc::clone(listener) as Arc<dyn ChangeListener>));
         });
     }
 
     pub(super) fn change_settings<R>(&self, change: impl FnOnce(&mut Settings) -> R) -> R {
         let mut settings = self.settings.lock();
-        self.epoch.0.fetch_add(1, Relaxed);
+        self.settings_version.0.fetch_add(1, Relaxed);
         change(&mut settings)
     }
 
@@ -335,8 +335,8 @@ impl Store {
         usage.compression.saved_bytes() as f64 / usage.used_bytes.max(1) as f64
     }
 
-    pub(super) fn census(&self, db: u8) -> Census {
-        Census::of(&self.ledgers, db)
+    pub(super) fn counts(&self, db: u8) -> DatabaseCounts {
+        DatabaseCounts::of(&self.ledgers, db)
     }
 
     pub(super) fn databases_in_use(&self) -> impl Iterator<Item = u8> + use<> {
@@ -355,20 +355,20 @@ impl Drop for Store {
         if std::thread::panicking() {
             return;
         }
-        let (Local { mut allocator, .. }, graveyard) =
-            (Local::new(self.shared.clone(), Arc::default()), &self.shared.graveyard);
+        let (Local { mut allocator, .. }, lazy_free) =
+            (Local::new(self.shared.clone(), Arc::default()), &self.shared.lazy_free);
         for db in self.databases_in_use() {
             let mut next = Point::new(db, 0);
             while next < Point::new(db, POSITIONS) {
                 let mut shard = self.index.lock(next);
-                graveyard.bury(Remains::Shard(shard.replace_contents(None)));
+                lazy_free.defer(Garbage::Shard(shard.replace_contents(None)));
                 next = shard.end();
             }
         }
         if let Some(capture) = self.settings.get_mut().capture.take() {
             capture.abandon();
-            while capture.walk_flushed(|contents| graveyard.bury(Remains::Shard(contents))) {}
+            while capture.walk_flushed(|contents| lazy_free.defer(Garbage::Shard(contents))) {}
         }
-        while graveyard.free_step(&mut allocator) {}
+        while lazy_free.free_step(&mut allocator) {}
     }
 }

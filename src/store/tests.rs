@@ -381,9 +381,9 @@ fn a_lowered_limit_is_reached_in_steps() {
 
 #[test]
 fn a_watch_sees_every_change_and_nothing_else() {
-    type Step = fn(&mut Worker, &Key, &Clock);
-    let flush: Step = |worker, _, _| alone(worker, |worker| worker.flush(0));
-    let cases: [(&str, bool, Step, bool); 9] = [
+    type Action = fn(&mut Worker, &Key, &Clock);
+    let flush: Action = |worker, _, _| alone(worker, |worker| worker.flush(0));
+    let cases: [(&str, bool, Action, bool); 9] = [
         ("read", true, |worker, key, _| edit(worker, key, |mut entry| assert!(entry.cas() > 0)), true),
         ("flush of a missing key", false, flush, true),
         ("flush", true, flush, false),
@@ -432,9 +432,9 @@ fn no_single_write_evicts_much() {
     let store = Store::new(&Options { memory_limit: 16 << 20, seed: 1, ..Options::default() });
     let (mut worker, mut most_evicted) = (Worker::new(&store, &clock()), 0);
     for number in 0..900_000_u32 {
-        let before = store.census(0).keys();
+        let before = store.counts(0).keys();
         set(&mut worker, 0, &number.to_le_bytes(), b"1234", Deadline::NEVER).unwrap();
-        most_evicted = most_evicted.max(before.saturating_sub(store.census(0).keys()));
+        most_evicted = most_evicted.max(before.saturating_sub(store.counts(0).keys()));
     }
     assert!((1..10_000).contains(&most_evicted), "{most_evicted}");
 }

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use super::count::Count;
-use super::item::{DICTIONARIES, Header, Label, SIZE_CLASSES};
+use super::count::WorkerCount;
+use super::item::{DICTIONARIES, FrameInfo, Header, SIZE_CLASSES};
 use super::key::DATABASES;
-use super::memory::{CLASS_BYTES, CLASSES, Heap, MemoryCounts, Purpose, SEGMENT_BYTES};
+use super::memory::{CLASS_BYTES, CLASSES, Heap, MemoryCounts, MemoryUse, SEGMENT_BYTES};
 use crate::clock::{Deadline, Now};
 
 #[derive(Clone, Copy)]
-pub enum Event {
+pub enum StoreEvent {
     Stored,
     /// A write that was refused for lack of memory.
     Refused,
@@ -21,11 +21,11 @@ pub enum Event {
     ExpiredOnAccess,
 }
 
-const EVENTS: usize = Event::ExpiredOnAccess as usize + 1;
+const EVENTS: usize = StoreEvent::ExpiredOnAccess as usize + 1;
 
 /// What is counted for each database. The sum of the deadlines is kept as two, of their high and their low halves.
 #[derive(Clone, Copy)]
-enum Figure {
+enum DatabaseField {
     Keys,
     Expiring,
     DeadlinesHigh,
@@ -37,37 +37,37 @@ enum Figure {
     Compressed,
 }
 
-const FIGURES: usize = Figure::Compressed as usize + DICTIONARIES;
+const DATABASE_FIELDS: usize = DatabaseField::Compressed as usize + DICTIONARIES;
 
 /// One database's figures, summed over the workers.
 #[derive(Clone, Copy)]
-pub struct Census([i64; FIGURES]);
+pub struct DatabaseCounts([i64; DATABASE_FIELDS]);
 
-impl Census {
+impl DatabaseCounts {
     pub fn of(ledgers: &[Arc<Ledger>], db: u8) -> Self {
-        let figure = |figure: usize| {
-            let shares = ledgers.iter().map(|ledger| ledger.databases[usize::from(db)][figure].get());
+        let field = |field: usize| {
+            let shares = ledgers.iter().map(|ledger| ledger.databases[usize::from(db)][field].get());
             shares.fold(0, i64::wrapping_add)
         };
-        Self(std::array::from_fn(figure))
+        Self(std::array::from_fn(field))
     }
 
     pub fn keys(self) -> usize {
-        self.0[Figure::Keys as usize].max(0) as usize
+        self.0[DatabaseField::Keys as usize].max(0) as usize
     }
 
     pub fn expiring(self) -> usize {
-        self.0[Figure::Expiring as usize].max(0) as usize
+        self.0[DatabaseField::Expiring as usize].max(0) as usize
     }
 
     /// The compressed strings, by their dictionary's place.
     pub fn compressed(self) -> [usize; DICTIONARIES] {
-        std::array::from_fn(|place| self.0[Figure::Compressed as usize + place].max(0) as usize)
+        std::array::from_fn(|place| self.0[DatabaseField::Compressed as usize + place].max(0) as usize)
     }
 
     fn usage(self, now: Now) -> DatabaseUsage {
-        let half = |figure: Figure| u128::from(self.0[figure as usize] as u64);
-        let sum = (half(Figure::DeadlinesHigh) << 32) + half(Figure::DeadlinesLow);
+        let half = |field: DatabaseField| u128::from(self.0[field as usize] as u64);
+        let sum = (half(DatabaseField::DeadlinesHigh) << 32) + half(DatabaseField::DeadlinesLow);
         let average = sum.checked_div(self.expiring() as u128).unwrap_or(0) as u64;
         DatabaseUsage { keys: self.keys(), expiring: self.expiring(), average_ttl_ms: average.saturating_sub(now.ms) }
     }
@@ -76,16 +76,16 @@ impl Census {
 /// One worker's counts.
 #[repr(align(128))]
 pub struct Ledger {
-    events: [Count; EVENTS],
-    databases: [[Count; FIGURES]; DATABASES],
-    evicted_by_class: [Count; SIZE_CLASSES],
-    evicted_idle_secs: [Count; SIZE_CLASSES],
+    events: [WorkerCount; EVENTS],
+    databases: [[WorkerCount; DATABASE_FIELDS]; DATABASES],
+    evicted_by_class: [WorkerCount; SIZE_CLASSES],
+    evicted_idle_secs: [WorkerCount; SIZE_CLASSES],
     memory: Arc<MemoryCounts>,
 }
 
 impl Default for Ledger {
     fn default() -> Self {
-        let zeros = || std::array::from_fn(|_| Count::default());
+        let zeros = || std::array::from_fn(|_| WorkerCount::default());
         let (events, databases, memory) = Default::default();
         Self { events, databases, evicted_by_class: zeros(), evicted_idle_secs: zeros(), memory }
     }
@@ -97,41 +97,41 @@ impl Ledger {
     }
 
     #[inline(always)]
-    pub fn count(&self, event: Event, amount: impl Into<i64>) {
+    pub fn count(&self, event: StoreEvent, amount: impl Into<i64>) {
         self.events[event as usize].add(amount.into());
     }
 
     /// This worker's count since the start.
     #[inline(always)]
-    pub fn events(&self, event: Event) -> i64 {
+    pub fn events(&self, event: StoreEvent) -> i64 {
         self.events[event as usize].get()
     }
 
     #[inline]
     pub fn count_eviction(&self, class: usize, idle_secs: u64, was_fetched: bool) {
-        self.count(Event::Evicted, 1);
-        self.count(Event::EvictedUnfetched, !was_fetched);
+        self.count(StoreEvent::Evicted, 1);
+        self.count(StoreEvent::EvictedUnfetched, !was_fetched);
         self.evicted_by_class[class].add(1);
         self.evicted_idle_secs[class].set(idle_secs as i64);
     }
 
     #[inline(always)]
-    fn add(&self, db: u8, figure: Figure, amount: i64) {
-        self.databases[usize::from(db) % DATABASES][figure as usize].add(amount);
+    fn add(&self, db: u8, field: DatabaseField, amount: i64) {
+        self.databases[usize::from(db) % DATABASES][field as usize].add(amount);
     }
 
     #[inline(always)]
     pub fn count_keys(&self, db: u8, keys: i64) {
-        self.add(db, Figure::Keys, keys);
+        self.add(db, DatabaseField::Keys, keys);
     }
 
     /// `sign` is 1 for a deadline that comes, and -1 for one that goes.
     #[inline(always)]
     pub fn count_deadline(&self, db: u8, deadline: Deadline, sign: i64) {
         if deadline != Deadline::NEVER {
-            self.add(db, Figure::Expiring, sign);
-            self.add(db, Figure::DeadlinesHigh, sign * (deadline.0 >> 32) as i64);
-            self.add(db, Figure::DeadlinesLow, sign * i64::from(deadline.0 as u32));
+            self.add(db, DatabaseField::Expiring, sign);
+            self.add(db, DatabaseField::DeadlinesHigh, sign * (deadline.0 >> 32) as i64);
+            self.add(db, DatabaseField::DeadlinesLow, sign * i64::from(deadline.0 as u32));
         }
     }
 
@@ -139,22 +139,22 @@ impl Ledger {
     #[inline(always)]
     pub fn count_compressed(&self, header: Header, slot: &[u8], sign: i64) {
         if header.is_compressed() {
-            self.count_label(header, slot, sign);
+            self.count_frame(header, slot, sign);
         }
     }
 
     #[inline(never)]
-    fn count_label(&self, header: Header, slot: &[u8], sign: i64) {
-        let (label, db) = (Label::of(header, slot).expect("it is compressed"), header.db());
-        self.add(db, Figure::PlainBytes, sign * label.value_bytes() as i64);
-        self.add(db, Figure::CompressedBytes, sign * label.compressed_bytes() as i64);
-        self.databases[usize::from(db)][Figure::Compressed as usize + label.dictionary.place()].add(sign);
+    fn count_frame(&self, header: Header, slot: &[u8], sign: i64) {
+        let (info, db) = (FrameInfo::of(header, slot).expect("it is compressed"), header.db());
+        self.add(db, DatabaseField::PlainBytes, sign * info.value_bytes() as i64);
+        self.add(db, DatabaseField::CompressedBytes, sign * info.compressed_bytes() as i64);
+        self.databases[usize::from(db)][DatabaseField::Compressed as usize + info.dictionary.place()].add(sign);
     }
 
     /// Adds a whole database's figures, or with a `sign` of -1 takes them away.
-    pub fn count_census(&self, db: u8, census: Census, sign: i64) {
-        let figures = self.databases[usize::from(db)].iter().zip(census.0);
-        figures.for_each(|(count, figure)| count.add(figure.wrapping_mul(sign)));
+    pub fn count_database(&self, db: u8, counts: DatabaseCounts, sign: i64) {
+        let fields = self.databases[usize::from(db)].iter().zip(counts.0);
+        fields.for_each(|(count, field)| count.add(field.wrapping_mul(sign)));
     }
 }
 
@@ -178,31 +178,31 @@ pub struct Tally {
 impl Tally {
     /// `baseline` holds the counts at the last reset. Another thread may reset, and must not write a worker's counts.
     fn of(ledgers: &[Arc<Ledger>], baseline: &Ledger) -> Self {
-        let since_reset = |count: &dyn Fn(&Ledger) -> &Count| {
-            Count::sum(ledgers.iter().map(|ledger| count(ledger))).saturating_sub(Count::get(count(baseline)) as usize)
-                as u64
+        let since_reset = |count: &dyn Fn(&Ledger) -> &WorkerCount| {
+            WorkerCount::sum(ledgers.iter().map(|ledger| count(ledger)))
+                .saturating_sub(WorkerCount::get(count(baseline)) as usize) as u64
         };
-        let event = |event: Event| since_reset(&|ledger| &ledger.events[event as usize]);
+        let event = |event: StoreEvent| since_reset(&|ledger| &ledger.events[event as usize]);
         let evicted_by_class = std::array::from_fn(|class| since_reset(&|ledger| &ledger.evicted_by_class[class]));
         let idle_secs = |class: usize| {
             let longest = ledgers.iter().map(|ledger| ledger.evicted_idle_secs[class].get() as u64).max();
             longest.filter(|_| evicted_by_class[class] > 0).unwrap_or(0)
         };
         Self {
-            stored: event(Event::Stored),
-            refused: event(Event::Refused),
-            evicted: event(Event::Evicted),
-            evicted_unfetched: event(Event::EvictedUnfetched),
-            expired: event(Event::Expired),
-            expired_unfetched: event(Event::ExpiredUnfetched),
-            expired_on_access: event(Event::ExpiredOnAccess),
+            stored: event(StoreEvent::Stored),
+            refused: event(StoreEvent::Refused),
+            evicted: event(StoreEvent::Evicted),
+            evicted_unfetched: event(StoreEvent::EvictedUnfetched),
+            expired: event(StoreEvent::Expired),
+            expired_unfetched: event(StoreEvent::ExpiredUnfetched),
+            expired_on_access: event(StoreEvent::ExpiredOnAccess),
             evicted_idle_secs: std::array::from_fn(idle_secs),
             evicted_by_class,
         }
     }
 
     pub(super) fn reset(ledgers: &[Arc<Ledger>], baseline: &Ledger) {
-        let counts = |ledger| -> Vec<&Count> { Ledger::resettable(ledger).collect() };
+        let counts = |ledger| -> Vec<&WorkerCount> { Ledger::resettable(ledger).collect() };
         let shares: Vec<_> = ledgers.iter().map(|ledger| counts(ledger)).collect();
         for (at, count) in baseline.resettable().enumerate() {
             count.set(shares.iter().map(|share| share[at].get()).sum());
@@ -211,7 +211,7 @@ impl Tally {
 }
 
 impl Ledger {
-    fn resettable(&self) -> impl Iterator<Item = &Count> {
+    fn resettable(&self) -> impl Iterator<Item = &WorkerCount> {
         self.events.iter().chain(&self.evicted_by_class)
     }
 }
@@ -257,10 +257,10 @@ pub struct CompressionUsage {
 impl CompressionUsage {
     fn of(ledgers: &[Arc<Ledger>], overhead_bytes: usize) -> Self {
         let mut usage = Self { overhead_bytes, ..Self::default() };
-        for census in (0..DATABASES as u8).map(|db| Census::of(ledgers, db)) {
-            usage.items += census.compressed().iter().sum::<usize>();
-            usage.plain_bytes += census.0[Figure::PlainBytes as usize].max(0) as usize;
-            usage.compressed_bytes += census.0[Figure::CompressedBytes as usize].max(0) as usize;
+        for counts in (0..DATABASES as u8).map(|db| DatabaseCounts::of(ledgers, db)) {
+            usage.items += counts.compressed().iter().sum::<usize>();
+            usage.plain_bytes += counts.0[DatabaseField::PlainBytes as usize].max(0) as usize;
+            usage.compressed_bytes += counts.0[DatabaseField::CompressedBytes as usize].max(0) as usize;
         }
         usage
     }
@@ -305,10 +305,12 @@ pub struct Usage {
 impl Usage {
     /// The sums are not of one instant.
     pub(super) fn of(ledgers: &[Arc<Ledger>], baseline: &Ledger, heap: &Heap, now: Now) -> Self {
-        let sum =
-            |count: &dyn Fn(&MemoryCounts) -> &Count| Count::sum(ledgers.iter().map(|ledger| count(&ledger.memory)));
-        let bytes_for = |purpose: Purpose| {
-            sum(&|counts| &counts.pinned_bytes[purpose as usize]) + sum(&|counts| &counts.heap_bytes[purpose as usize])
+        let sum = |count: &dyn Fn(&MemoryCounts) -> &WorkerCount| {
+            WorkerCount::sum(ledgers.iter().map(|ledger| count(&ledger.memory)))
+        };
+        let bytes_for = |memory_use: MemoryUse| {
+            sum(&|counts| &counts.table_bytes[memory_use as usize])
+                + sum(&|counts| &counts.heap_bytes[memory_use as usize])
         };
         let classes = std::array::from_fn(|class| {
             let ((pages, slots_per_page), blocks) = (heap.pages(class), sum(&|counts| &counts.blocks[class]));
@@ -321,12 +323,12 @@ impl Usage {
         let slot_bytes: usize = classes.iter().map(|class: &ClassUsage| class.used_slots * class.slot_bytes).sum();
         Self {
             tally: Tally::of(ledgers, baseline),
-            databases: std::array::from_fn(|db| Census::of(ledgers, db as u8).usage(now)),
+            databases: std::array::from_fn(|db| DatabaseCounts::of(ledgers, db as u8).usage(now)),
             limit_bytes: heap.pool().limit_bytes(),
             segment_bytes,
-            item_bytes: slot_bytes + segment_bytes + bytes_for(Purpose::Extents),
-            index_bytes: bytes_for(Purpose::Index),
-            compression: CompressionUsage::of(ledgers, bytes_for(Purpose::Compression)),
+            item_bytes: slot_bytes + segment_bytes + bytes_for(MemoryUse::Extents),
+            index_bytes: bytes_for(MemoryUse::Index),
+            compression: CompressionUsage::of(ledgers, bytes_for(MemoryUse::Compression)),
             classes,
             used_bytes,
             peak_bytes,

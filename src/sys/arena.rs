@@ -12,30 +12,30 @@ use std::sync::{Mutex, MutexGuard};
 pub const PAGE_BYTES: usize = 24_704;
 const HUGE_PAGE_BYTES: usize = 2 << 20;
 const REGION_BYTES: usize = 32 << 20;
-const PAGES_PER_REGION: usize = (REGION_BYTES - size_of::<Labels>()) / PAGE_BYTES;
+const PAGES_PER_REGION: usize = (REGION_BYTES - size_of::<RegionHeader>()) / PAGE_BYTES;
 /// A page's number is its region's, followed by this many bits.
 const PAGE_BITS: u32 = 11;
 const MAX_REGIONS: usize = 1 << 18;
 
-const _: () = assert!(PAGE_BYTES.is_multiple_of(64) && size_of::<Labels>().is_multiple_of(4096));
+const _: () = assert!(PAGE_BYTES.is_multiple_of(64) && size_of::<RegionHeader>().is_multiple_of(4096));
 const _: () = assert!(PAGES_PER_REGION <= 1 << PAGE_BITS);
 
 /// Starts each region, and holds what the owners of its pages have noted about them.
 #[repr(C)]
-struct Labels {
+struct RegionHeader {
     slot_bytes: [AtomicU16; 1 << PAGE_BITS],
     tags: [AtomicU32; 1 << PAGE_BITS],
 }
 
 /// By region number. Null until the region is mapped.
-static REGIONS: [AtomicPtr<Labels>; MAX_REGIONS] = [const { AtomicPtr::new(ptr::null_mut()) }; MAX_REGIONS];
+static REGIONS: [AtomicPtr<RegionHeader>; MAX_REGIONS] = [const { AtomicPtr::new(ptr::null_mut()) }; MAX_REGIONS];
 static ARENA: Mutex<Arena> =
     Mutex::new(Arena { mapped: 0, reserved: 0, fresh: 0, discarded: BTreeSet::new(), holes: Vec::new() });
 
-/// Where a page is, and its labels. Its bytes are mapped, but not this type's to use.
+/// Where a page is, and its entries in its region's header. Its bytes are mapped, but not this type's to use.
 #[derive(Clone, Copy)]
 pub(super) struct Location {
-    region: *mut Labels,
+    region: *mut RegionHeader,
     index: usize,
 }
 
@@ -61,30 +61,30 @@ impl Location {
     }
 
     #[inline(always)]
-    fn entry(number: u32) -> &'static AtomicPtr<Labels> {
+    fn entry(number: u32) -> &'static AtomicPtr<RegionHeader> {
         &REGIONS[(number >> PAGE_BITS) as usize % MAX_REGIONS]
     }
 
     #[inline(always)]
-    fn labels(self) -> &'static Labels {
-        // SAFETY: both constructors give a mapped region, which stays mapped. It starts with its labels, for which
-        // any bytes are valid and which are only used as atomics.
+    fn header(self) -> &'static RegionHeader {
+        // SAFETY: both constructors give a mapped region, which stays mapped. It starts with its header, for which
+        // any bytes are valid and whose fields are atomics.
         unsafe { &*self.region }
     }
 
     #[inline(always)]
     pub fn slot_bytes(self) -> &'static AtomicU16 {
-        &self.labels().slot_bytes[self.index]
+        &self.header().slot_bytes[self.index]
     }
 
     #[inline(always)]
     pub fn tag(self) -> &'static AtomicU32 {
-        &self.labels().tags[self.index]
+        &self.header().tags[self.index]
     }
 
     #[inline(always)]
     pub fn start(self) -> *mut u8 {
-        self.region.cast::<u8>().wrapping_add(size_of::<Labels>() + self.index * PAGE_BYTES)
+        self.region.cast::<u8>().wrapping_add(size_of::<RegionHeader>() + self.index * PAGE_BYTES)
     }
 }
 
@@ -234,11 +234,11 @@ impl Arena {
         } else {
             use_huge_pages(region, false);
             // Our pages straddle the kernel's, so one at either edge goes only if all its sharers are free.
-            let (step, offset) = (rustix::param::page_size(), size_of::<Labels>() + index * PAGE_BYTES);
+            let (step, offset) = (rustix::param::page_size(), size_of::<RegionHeader>() + index * PAGE_BYTES);
             let is_free =
                 |page: usize| page >= taken || self.discarded.contains(&((region << PAGE_BITS | page) as u32));
             let is_unused = |at: usize| {
-                let at = at.checked_sub(size_of::<Labels>());
+                let at = at.checked_sub(size_of::<RegionHeader>());
                 at.is_some_and(|at| (at / PAGE_BYTES..=(at + step - 1) / PAGE_BYTES).all(is_free))
             };
             let (first, last) = (offset / step * step, (offset + PAGE_BYTES - 1) / step * step);
@@ -246,7 +246,8 @@ impl Arena {
         };
         if start < end {
             let start_address = REGIONS[region].load(Relaxed).wrapping_byte_add(start).cast();
-            // SAFETY: the range lies in the region, and overlaps only free pages and labels that no page has set.
+            // SAFETY: the range lies in the region, and overlaps only free pages. It includes the header only if
+            // every page is free, and then no slot reads its entry there.
             unsafe { libc::madvise(start_address, end - start, libc::MADV_DONTNEED) };
         }
     }

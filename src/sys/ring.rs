@@ -14,7 +14,7 @@ const PLACES: usize = 1024;
 const VACANT: RawFd = -1;
 
 /// One read or write.
-pub struct Transfer {
+pub struct SocketOp {
     pub socket: RawFd,
     pub buffer: Vec<u8>,
     /// For a write, where the unsent bytes start.
@@ -22,7 +22,7 @@ pub struct Transfer {
     pub result: Result<usize, Errno>,
 }
 
-impl Transfer {
+impl SocketOp {
     pub fn new(socket: &impl AsRawFd, buffer: Vec<u8>, offset: usize) -> Self {
         Self { socket: socket.as_raw_fd(), buffer, offset, result: Ok(0) }
     }
@@ -45,10 +45,10 @@ impl Ring {
         let places = ring.submitter().register_files_sparse(PLACES as u32).map_or(0, |()| PLACES);
         let mut ring = Self { ring, attached: vec![VACANT; places] };
         let (ours, theirs) = UnixStream::pair()?;
-        let mut trial = [Transfer::new(&theirs, vec![1], 0)];
+        let mut trial = [SocketOp::new(&theirs, vec![1], 0)];
         ring.send(&mut trial);
         trial[0].result?;
-        trial = [Transfer::new(&ours, Vec::with_capacity(1), 0)];
+        trial = [SocketOp::new(&ours, Vec::with_capacity(1), 0)];
         ring.receive(&mut trial);
         trial[0].result?;
         Ok(ring)
@@ -74,19 +74,19 @@ impl Ring {
     }
 
     /// Appends to each buffer, within its capacity.
-    pub fn receive(&mut self, transfers: &mut [Transfer]) {
+    pub fn receive(&mut self, transfers: &mut [SocketOp]) {
         self.run(transfers, |transfer, socket| {
             let spare = transfer.buffer.spare_capacity_mut();
             let (address, len) = (spare.as_mut_ptr().cast(), spare.len().min(i32::MAX as usize) as u32);
             opcode::Recv::new(socket, address, len).flags(libc::MSG_DONTWAIT).build()
         });
-        for Transfer { buffer, result, .. } in transfers {
+        for SocketOp { buffer, result, .. } in transfers {
             // SAFETY: the kernel wrote that many bytes at the start of the spare capacity, and no more than fit.
             unsafe { buffer.set_len(buffer.len() + result.unwrap_or(0)) };
         }
     }
 
-    pub fn send(&mut self, transfers: &mut [Transfer]) {
+    pub fn send(&mut self, transfers: &mut [SocketOp]) {
         self.run(transfers, |transfer, socket| {
             let unsent = &transfer.buffer[transfer.offset..];
             let (flags, len) = (libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL, unsent.len().min(i32::MAX as usize) as u32);
@@ -95,9 +95,9 @@ impl Ring {
     }
 
     /// `describe` must name only memory within the transfer's buffer.
-    fn run(&mut self, transfers: &mut [Transfer], describe: impl Fn(&mut Transfer, types::Fd) -> squeue::Entry) {
+    fn run(&mut self, transfers: &mut [SocketOp], describe: impl Fn(&mut SocketOp, types::Fd) -> squeue::Entry) {
         assert!(transfers.len() <= Self::CAPACITY);
-        let entry = |transfer: &mut Transfer| match transfer.socket as usize % PLACES {
+        let entry = |transfer: &mut SocketOp| match transfer.socket as usize % PLACES {
             place if self.attached.get(place) == Some(&transfer.socket) => {
                 describe(transfer, types::Fd(place as RawFd)).flags(squeue::Flags::FIXED_FILE)
             }
@@ -140,10 +140,10 @@ mod tests {
         let [(a, a_peer), (b, _b_peer), (c, _)] = [(); 3].map(|()| UnixStream::pair().unwrap());
         ring.attach(&a);
         ring.attach(&c);
-        let mut sends = [Transfer::new(&a_peer, b"..hello".to_vec(), 2), Transfer::new(&c, b"x".to_vec(), 0)];
+        let mut sends = [SocketOp::new(&a_peer, b"..hello".to_vec(), 2), SocketOp::new(&c, b"x".to_vec(), 0)];
         ring.send(&mut sends);
         assert_eq!(sends.map(|transfer| transfer.result), [Ok(5), Err(Errno::PIPE)]);
-        let mut reads = [&a, &b, &c].map(|socket| Transfer::new(socket, Vec::with_capacity(8), 0));
+        let mut reads = [&a, &b, &c].map(|socket| SocketOp::new(socket, Vec::with_capacity(8), 0));
         reads[0].buffer.push(b'>');
         ring.receive(&mut reads);
         assert_eq!(reads[0].buffer, b">hello");

@@ -19,20 +19,20 @@ const GROUP_BYTES: usize = 16;
 pub const MIN_BUCKETS: usize = 16;
 
 /// Lends the table's slot, once, or else the heap's memory. A table that tried to grow would get an error.
-struct Lender(Cell<Source>);
+struct SlotAllocator(Cell<Backing>);
 
 /// The address of a slot, or one of these constants.
-type Source = *mut u8;
-const HEAP: Source = std::ptr::null_mut();
-const SPENT: Source = std::ptr::without_provenance_mut(1);
+type Backing = *mut u8;
+const HEAP: Backing = std::ptr::null_mut();
+const SPENT: Backing = std::ptr::without_provenance_mut(1);
 
 // SAFETY: the address is that of a `Slot`, which is `Send` and moves with this allocator.
-unsafe impl Send for Lender {}
+unsafe impl Send for SlotAllocator {}
 
 // SAFETY: a block from the heap goes back to the heap. The block in a slot is handed out once. It fits, as
 // `Table::new` checks the slot against the size and alignment that are checked here, and it stays valid while the
 // allocator lives, because `Table` keeps the slot until the table and its allocator are dropped.
-unsafe impl Allocator for Lender {
+unsafe impl Allocator for SlotAllocator {
     fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
         match self.0.get() {
             HEAP => Global.allocate(layout),
@@ -59,13 +59,13 @@ unsafe impl Allocator for Lender {
 /// It never grows by itself. Dropping it loses its slots, so callers drain it and take its memory back.
 #[repr(C)]
 pub struct Table {
-    entries: HashTable<Slot, Lender>,
+    entries: HashTable<Slot, SlotAllocator>,
     memory: Option<Slot>,
 }
 
 impl Default for Table {
     fn default() -> Self {
-        Self { entries: HashTable::new_in(Lender(Cell::new(SPENT))), memory: None }
+        Self { entries: HashTable::new_in(SlotAllocator(Cell::new(SPENT))), memory: None }
     }
 }
 
@@ -81,13 +81,13 @@ impl Table {
 
     /// `buckets` is a power of two from [`MIN_BUCKETS`] on. Without `memory`, the table is on the heap.
     pub fn new(buckets: usize, mut memory: Option<Slot>) -> Self {
-        let source = memory.as_mut().map_or(HEAP, |slot| {
+        let backing = memory.as_mut().map_or(HEAP, |slot| {
             let len = slot.len();
             slot[..size_of::<usize>()].copy_from_slice(&len.to_ne_bytes());
             assert!(slot.as_ptr().addr().is_multiple_of(GROUP_BYTES) && len >= Self::bytes_for(buckets));
             slot.bytes().as_ptr().cast()
         });
-        let entries = HashTable::with_capacity_in(Self::capacity_of(buckets), Lender(Cell::new(source)));
+        let entries = HashTable::with_capacity_in(Self::capacity_of(buckets), SlotAllocator(Cell::new(backing)));
         assert_eq!(entries.num_buckets(), buckets);
         Self { entries, memory }
     }

@@ -13,7 +13,7 @@ use std::rc::Rc;
 
 use loom::cell::Cell;
 use store::gate::Gate;
-use store::held::Held;
+use store::held::HeldLocks;
 use store::index::{Index, SPAN};
 use store::key::Point;
 use sys::sync::Lock;
@@ -121,7 +121,7 @@ impl Store {
     /// Counts up in both shards as a scope does: with the `declared` points locked in order, the others tried, and
     /// the whole store taken if a try fails.
     fn transact(&self, lane: usize, declared: &[Point]) {
-        let (pass, mut held) = (self.gate.enter(lane), Held::default());
+        let (pass, mut held) = (self.gate.enter(lane), HeldLocks::default());
         held.lock_all(&self.index, declared.iter().copied());
         let has_both = [SPAN, 0].into_iter().all(|point| held.covers(point) || held.try_add(&self.index, point));
         let _alone = (!has_both).then(|| {

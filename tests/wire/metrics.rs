@@ -5,7 +5,7 @@ use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
 
 use ostia::metrics::{Metrics, Phase};
-use ostia::snapshot::Settings;
+use ostia::snapshot::SnapshotConfig;
 use regex::Regex;
 
 use crate::support::TestServer;
@@ -91,7 +91,9 @@ fn metrics_count_what_stats_counts_and_hold_no_keys() {
 }
 
 fn saving_to(directory: &std::path::Path) -> TestServer {
-    TestServer::with(|config| config.snapshot = Some(Settings { path: directory.join("cache"), save_every: None }))
+    TestServer::with(|config| {
+        config.snapshot = Some(SnapshotConfig { path: directory.join("cache"), save_every: None })
+    })
 }
 
 #[test]

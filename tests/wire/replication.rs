@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 use ostia::clock::{Clock, Now};
 use ostia::config::{Config, Listen};
 use ostia::primary::Address;
-use ostia::replication::{self, Contents, Succession};
+use ostia::replication::{self, StoreContents, Succession};
 use ostia::server::Server;
 use ostia::store::WhenFull;
 
@@ -44,8 +44,8 @@ fn confirm(client: &mut Client) {
     assert_eq!(client.run("WAIT 1 0"), Resp::Int(1));
 }
 
-fn contents(server: &TestServer) -> Contents {
-    Contents::of(&server.running.instance().store)
+fn contents(server: &TestServer) -> StoreContents {
+    StoreContents::of(&server.running.instance().store)
 }
 
 fn cas_of(client: &mut Client, key: &str) -> u64 {

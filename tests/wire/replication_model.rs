@@ -12,7 +12,7 @@ use fastrand::Rng;
 use ostia::clock::{Clock, Now};
 use ostia::config::{Config, Listen};
 use ostia::protocol::resp::COMMANDS;
-use ostia::replication::Contents;
+use ostia::replication::StoreContents;
 use ostia::server::Server;
 
 use crate::support::client::{Resp, resp_command};
@@ -247,8 +247,8 @@ impl Node {
         );
     }
 
-    fn contents(&self) -> Contents {
-        Contents::of(&self.server.running.instance().store)
+    fn contents(&self) -> StoreContents {
+        StoreContents::of(&self.server.running.instance().store)
     }
 
     #[track_caller]

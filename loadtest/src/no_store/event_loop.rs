@@ -16,7 +16,7 @@ use socket2::Socket;
 
 use super::answer::{Answers, Pause};
 use super::wait::Waiter;
-use crate::sys::server_ring::{Ring, Transfer};
+use crate::sys::server_ring::{Ring, SocketOp};
 
 const LISTENER: Token = Token(usize::MAX);
 
@@ -52,7 +52,7 @@ pub struct EventLoop {
     ready: Vec<usize>,
     /// The connections of a group that take part in a read or a write, and their transfers.
     taking_part: Vec<usize>,
-    transfers: Vec<Transfer>,
+    transfers: Vec<SocketOp>,
     group_size: usize,
     /// Empty buffers. The last to be used is the next, as it is still in the processor's cache.
     buffers: Vec<Vec<u8>>,
@@ -149,7 +149,7 @@ impl EventLoop {
             }
             connection.input.reserve(1);
             if ring.is_some() {
-                self.transfers.push(Transfer::new(&connection.socket, mem::take(&mut connection.input), 0));
+                self.transfers.push(SocketOp::new(&connection.socket, mem::take(&mut connection.input), 0));
             } else {
                 let result = recv(&connection.socket, spare_capacity(&mut connection.input), RecvFlags::empty());
                 connection.on_read(result.map(|(bytes, _)| bytes));
@@ -171,7 +171,7 @@ impl EventLoop {
             let connection = &mut self.connections[number];
             if ring.is_some() {
                 let output = mem::take(&mut connection.output);
-                self.transfers.push(Transfer::new(&connection.socket, output, connection.sent));
+                self.transfers.push(SocketOp::new(&connection.socket, output, connection.sent));
             } else {
                 let result = send(&connection.socket, &connection.output[connection.sent..], SendFlags::NOSIGNAL);
                 connection.on_write(result);

@@ -4,8 +4,8 @@
 //! figures are exact. Otherwise rounds are averaged, and then fitted to the totals that the store knows.
 
 use super::tree::Figure::{Items, LargeBytes, SmallBytes};
-use super::tree::{Figures, Tree};
-use crate::store::{DATABASES, KeyStart, Survey, Usage, Worker};
+use super::tree::{Figures, PrefixTree};
+use crate::store::{DATABASES, KeyStart, SurveyCursor, Usage, Worker};
 
 const ROUND_KEYS: usize = 8192;
 /// A round begins no sooner than this after the last began.
@@ -26,8 +26,8 @@ struct Round {
     left: Vec<(u8, usize)>,
     keys: usize,
     /// The current database's sample, and the estimate for those before it.
-    sample: Tree,
-    estimate: Tree,
+    sample: PrefixTree,
+    estimate: PrefixTree,
     seen: f64,
     large_seen: f64,
     /// Whether some database was not walked all the way round.
@@ -36,13 +36,13 @@ struct Round {
 
 #[derive(Default)]
 pub struct Census {
-    surveys: [Survey; DATABASES],
+    surveys: [SurveyCursor; DATABASES],
     round: Round,
     next_round_ms: u64,
     /// The items ever stored, those held and their bytes, and for how many rounds these have not changed.
     totals: (u64, usize, usize),
     still_rounds: u64,
-    average: Tree,
+    average: PrefixTree,
     /// How many rounds are in the average.
     age: f64,
     /// A step's keys are taken apart after their locks are let go.
@@ -51,7 +51,7 @@ pub struct Census {
 
 impl Census {
     /// Takes one short step. At the end of a round it gives the new figures.
-    pub fn step(&mut self, worker: &mut Worker, now_ms: u64) -> Option<Tree> {
+    pub fn step(&mut self, worker: &mut Worker, now_ms: u64) -> Option<PrefixTree> {
         if self.round.left.is_empty() {
             if now_ms < self.next_round_ms {
                 return None;
@@ -66,7 +66,7 @@ impl Census {
             }
             let left: Vec<_> = (0..).zip(usage.databases.map(|db| db.keys)).filter(|db| db.1 > 0).collect();
             self.round = Round { keys: left.iter().map(|db| db.1).sum(), left, ..Round::default() };
-            self.surveys.iter_mut().for_each(Survey::begin_lap);
+            self.surveys.iter_mut().for_each(SurveyCursor::begin_lap);
         }
         if let Some(&(db, keys)) = self.round.left.last() {
             self.walk(worker, db, keys);
@@ -121,10 +121,10 @@ fn usage(worker: &Worker) -> Usage {
 }
 
 /// The store knows what all the items' own slots take, and their blocks have the rest.
-fn fitted(mut tree: Tree, usage: &Usage) -> Tree {
+fn fitted(mut tree: PrefixTree, usage: &Usage) -> PrefixTree {
     let (total, bytes) = (tree.total(), usage.item_bytes as f64);
     if total[Items] == 0.0 || usage.items() == 0 {
-        return Tree::default();
+        return PrefixTree::default();
     }
     let growth = usage.items() as f64 / total[Items];
     let small = usage.classes.iter().map(|class| class.items() * class.slot_bytes).sum::<usize>() as f64;

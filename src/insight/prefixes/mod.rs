@@ -11,7 +11,7 @@ mod tree;
 
 pub use census::Census;
 pub use tree::Figure;
-use tree::{Figures, Tree};
+use tree::{Figures, PrefixTree};
 
 use crate::store::KeyStart;
 
@@ -50,12 +50,12 @@ impl Prefix {
 }
 
 /// A request, a read or an eviction of a key, and how many it stands for.
-pub type Sample = (KeyStart, Figure, f64);
+pub type TrafficSample = (KeyStart, Figure, f64);
 
 #[derive(Clone, Default)]
 pub struct Prefixes {
-    pub held: Tree,
-    traffic: Tree,
+    pub held: PrefixTree,
+    traffic: PrefixTree,
     aged_at_ms: u64,
     /// The time that the traffic stood for at `aged_at_ms`. It fades with it.
     span_ms: f64,
@@ -63,10 +63,10 @@ pub struct Prefixes {
 
 impl Prefixes {
     pub fn reset_traffic(&mut self, now_ms: u64) {
-        (self.traffic, self.aged_at_ms, self.span_ms) = (Tree::default(), now_ms, 0.0);
+        (self.traffic, self.aged_at_ms, self.span_ms) = (PrefixTree::default(), now_ms, 0.0);
     }
 
-    pub fn add(&mut self, samples: impl Iterator<Item = Sample>, now_ms: u64) {
+    pub fn add(&mut self, samples: impl Iterator<Item = TrafficSample>, now_ms: u64) {
         self.age(now_ms);
         samples.for_each(|(key, figure, weight)| self.traffic.add(&key, &Figures::default().with(figure, weight)));
     }

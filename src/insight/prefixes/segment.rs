@@ -13,7 +13,7 @@ const MOST_SEGMENTS: usize = 10;
 
 /// A word and the separators after it, such as `user:`, `*:` or `page*`. Only a key's last has no separator.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Segment(ArrayString<{ LONGEST_WORD + 1 + LONGEST_GAP }>);
+pub struct KeySegment(ArrayString<{ LONGEST_WORD + 1 + LONGEST_GAP }>);
 
 fn is_separator(byte: &u8) -> bool {
     SEPARATORS.contains(&char::from(*byte))
@@ -38,7 +38,7 @@ fn name_in(word: &[u8], is_first: bool) -> &[u8] {
     if is_name && name.len() <= LONGEST_WORD { name } else { &[] }
 }
 
-impl Segment {
+impl KeySegment {
     fn new(name: &[u8], is_partial: bool, gap: &[u8]) -> Self {
         let star: &[u8] = if is_partial { b"*" } else { b"" };
         let mut text = ArrayString::new();

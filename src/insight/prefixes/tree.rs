@@ -9,7 +9,7 @@ use std::ops::{Index, IndexMut};
 use foldhash::fast::FixedState;
 use hashbrown::HashMap;
 
-use super::segment::{Segment, extended};
+use super::segment::{KeySegment, extended};
 use crate::store::{KeyId, KeyStart};
 
 /// Above this, a tree is folded to half as many.
@@ -80,14 +80,14 @@ impl Figures {
 
 /// The different keys that have been seen in a node.
 #[derive(Clone, Copy, Default, PartialEq)]
-enum Keys {
+enum DistinctKeys {
     #[default]
     None,
     One(KeyId),
     Several,
 }
 
-impl Keys {
+impl DistinctKeys {
     fn add(&mut self, other: Self) {
         if other != Self::None && other != *self {
             *self = if *self == Self::None { other } else { Self::Several };
@@ -96,16 +96,16 @@ impl Keys {
 }
 
 #[derive(Clone, Default)]
-struct Node {
+struct PrefixNode {
     figures: Figures,
-    keys: Keys,
+    keys: DistinctKeys,
     /// How many samples the node has had, and how many the tree had had before its first.
     samples: u64,
     born: u64,
-    children: HashMap<Segment, Node, FixedState>,
+    children: HashMap<KeySegment, PrefixNode, FixedState>,
 }
 
-impl Node {
+impl PrefixNode {
     fn merge(&mut self, other: Self) {
         self.figures.add(&other.figures, 1.0);
         self.keys.add(other.keys);
@@ -124,7 +124,7 @@ impl Node {
     }
 
     /// Folds the children that are not kept.
-    fn fold_children(&mut self, is_kept: impl Fn(&Segment, &Self) -> bool) {
+    fn fold_children(&mut self, is_kept: impl Fn(&KeySegment, &Self) -> bool) {
         let rare: Vec<_> =
             self.children.extract_if(|segment, child| !segment.is_wild() && !is_kept(segment, child)).collect();
         for (wild, child) in rare.into_iter().filter_map(|(segment, child)| Some((segment.wild()?, child))) {
@@ -140,7 +140,7 @@ impl Node {
     }
 
     /// Folds what is not worth a row, and adds the rows of what is left.
-    fn list(mut self, pattern: &str, is_last: bool, listing: &mut Listing) {
+    fn list(mut self, pattern: &str, is_last: bool, listing: &mut RowBuilder) {
         let (whole, mut least) = (listing.whole, listing.least_share);
         let shares: Vec<_> = self.children.values().map(|child| child.figures.share_of(&whole)).collect();
         while shares.iter().filter(|&&share| share >= least).count() > MOST_SIBLINGS {
@@ -148,7 +148,7 @@ impl Node {
         }
         self.fold_children(|segment, child| {
             // A word that only one key has is no prefix, and may be a secret.
-            let is_prefix = child.keys == Keys::Several;
+            let is_prefix = child.keys == DistinctKeys::Several;
             is_prefix && child.figures.share_of(&whole) >= if segment.is_wild() { listing.least_share } else { least }
         });
         for (segment, child) in self.children {
@@ -162,33 +162,33 @@ impl Node {
     }
 }
 
-struct Listing {
+struct RowBuilder {
     whole: Figures,
     least_share: f64,
     rows: BTreeMap<String, Figures>,
 }
 
 #[derive(Clone, Default)]
-pub struct Tree {
-    root: Node,
+pub struct PrefixTree {
+    root: PrefixNode,
     nodes: usize,
 }
 
-impl Tree {
+impl PrefixTree {
     pub fn total(&self) -> Figures {
         self.root.figures
     }
 
     pub fn add(&mut self, key: &KeyStart, figures: &Figures) {
-        let (born, mut node, mut segments) = (self.root.samples, &mut self.root, Segment::all_of(key));
+        let (born, mut node, mut segments) = (self.root.samples, &mut self.root, KeySegment::all_of(key));
         loop {
             node.figures.add(figures, 1.0);
-            node.keys.add(Keys::One(key.id));
+            node.keys.add(DistinctKeys::One(key.id));
             node.samples += 1;
             let Some(segment) = segments.next() else { break };
             node = node.children.entry(segment).or_insert_with(|| {
                 self.nodes += 1;
-                Node { born, ..Node::default() }
+                PrefixNode { born, ..PrefixNode::default() }
             });
         }
         if self.nodes > MOST_NODES {
@@ -231,7 +231,7 @@ impl Tree {
 
     /// Patterns and their figures. Each key is in one row.
     pub fn rows(&self) -> BTreeMap<String, Figures> {
-        let mut listing = Listing { whole: self.total(), least_share: LEAST_LISTED_SHARE, rows: BTreeMap::new() };
+        let mut listing = RowBuilder { whole: self.total(), least_share: LEAST_LISTED_SHARE, rows: BTreeMap::new() };
         loop {
             self.root.clone().list("", false, &mut listing);
             if listing.rows.len() <= MOST_ROWS {

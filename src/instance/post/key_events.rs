@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 use super::Post;
 use super::topics::TopicKind;
 use crate::clock::Deadline;
-use crate::store::{Cause, Commit, Key, Kind, Listener, Notice, Store};
+use crate::store::{Cause, ChangeListener, Commit, Key, Kind, Notice, Store};
 
 /// A set of the letters of `notify-keyspace-events`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -162,14 +162,14 @@ impl KeyEvents {
 
     /// Publishes what one command did to one key.
     fn publish_step(&self, notices: &[Notice], commit: &mut Commit) {
-        let Notice { key, label, .. } = notices[0];
+        let Notice { key, origin, .. } = notices[0];
         let has = |cause| notices.iter().any(|notice| notice.cause == cause);
         let publish_if = |is_so: bool, event| {
             if is_so {
                 self.publish(event, &key);
             }
         };
-        let (named, last) = (EVENTS[usize::from(label.name)].0, notices[notices.len() - 1].cause);
+        let (named, last) = (EVENTS[usize::from(origin.name)].0, notices[notices.len() - 1].cause);
         let (is_written, is_deleted) = (has(Cause::Created) || has(Cause::Written), last == Cause::Deleted);
         publish_if(has(Cause::Expired), Event::Expired);
         publish_if(has(Cause::Evicted), Event::Evicted);
@@ -203,14 +203,14 @@ impl KeyEvents {
     }
 }
 
-impl Listener for KeyEvents {
+impl ChangeListener for KeyEvents {
     fn hear(&self, commit: &mut Commit) {
         if !self.post.may_have_subscribers() {
             return;
         }
         let notices: SmallVec<[Notice; 4]> = commit.notices().filter(|notice| notice.cause != Cause::Flushed).collect();
         let is_same_step = |one: &Notice, other: &Notice| {
-            (one.label, one.key.id, one.key.bytes) == (other.label, other.key.id, other.key.bytes)
+            (one.origin, one.key.id, one.key.bytes) == (other.origin, other.key.id, other.key.bytes)
         };
         notices.chunk_by(is_same_step).for_each(|step| self.publish_step(step, commit));
     }

@@ -16,7 +16,7 @@ use super::letter::Letter;
 use super::meter::Charge;
 use super::table::{Table, Trackers};
 use super::tracker::{Recipient, Tracker, TrackingMode, TrackingOptions};
-use crate::store::{Cause, Commit, Key, Listener, Notice, Store};
+use crate::store::{Cause, ChangeListener, Commit, Key, Notice, Store};
 
 /// A read that finds the table full frees more than it takes, so the table follows a limit that falls.
 const EVICTIONS_PER_READ: usize = 2;
@@ -265,10 +265,10 @@ impl Tracking {
 
 /// A key that expires or is evicted during a client's command is not that client's doing.
 fn author_of(notice: &Notice) -> u64 {
-    if matches!(notice.cause, Cause::Expired | Cause::Evicted) { 0 } else { notice.label.author }
+    if matches!(notice.cause, Cause::Expired | Cause::Evicted) { 0 } else { notice.origin.author }
 }
 
-impl Listener for Tracking {
+impl ChangeListener for Tracking {
     fn hear(&self, commit: &mut Commit) {
         if commit.notices().any(|notice| notice.cause == Cause::Flushed) {
             // In this order, whoever loses an entry is sent the letter, even if it enrols meanwhile.

@@ -4,7 +4,7 @@ use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 
 use super::{Report, shown_address};
 use crate::command::Context;
-use crate::insight::{Count, Measure};
+use crate::insight::{NamedCount, RankBy};
 
 /// Keys are for people to read here, so `user:7` stays as it is. Bytes beyond ASCII are always encoded.
 const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'%').add(b'"').add(b'\'').add(b'\\');
@@ -12,7 +12,7 @@ const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'%').add(b'"').add(b'\'').ad
 const MOST_SLOW_REQUESTS: usize = 128;
 
 pub(super) fn hot_keys(cx: &Context, report: &mut Report) {
-    for (by, measure) in Measure::NAMED {
+    for (by, measure) in RankBy::NAMED {
         for (rank, hot) in (1..).zip(cx.instance.insight.hot_keys(measure, cx.now().ms)) {
             report.add(format_args!("{by}:{rank}:key"), percent_encode(&hot.key, ESCAPED));
             report.add(format_args!("{by}:{rank}:db"), hot.database);
@@ -60,8 +60,8 @@ pub(super) fn latency(cx: &Context, report: &mut Report) {
     times.cumulative().for_each(|(bound, count)| report.add(format_args!("within_ns:{}", bound.as_nanos()), count));
 }
 
-pub(super) fn counts(counts: &[Count], report: &mut Report) {
-    for Count { protocol, name, count } in counts {
+pub(super) fn counts(counts: &[NamedCount], report: &mut Report) {
+    for NamedCount { protocol, name, count } in counts {
         report.add(format_args!("{}:{name}", protocol.as_str()), count);
     }
 }

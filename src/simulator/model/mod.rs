@@ -12,8 +12,8 @@ use arrayvec::ArrayVec;
 
 use super::history::Operation;
 use super::reply::Reply;
-use super::request::{Ending, Request, Words};
-use super::shared::{Abridged, Blob, Shared, digest, number};
+use super::request::{Request, ScriptEnding, Words};
+use super::shared::{Abridged, Blob, Digested, digest, number};
 
 /// The ways in which a run's store may fall short of a plain map.
 #[derive(Clone, Copy, Debug)]
@@ -23,7 +23,7 @@ pub struct Rules {
     /// A request that stores anything may be refused, and then changes nothing.
     pub may_refuse: bool,
     /// A transaction or script whose items are larger than this together may be refused by any store.
-    pub section_bytes: usize,
+    pub transaction_bytes: usize,
 }
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -46,9 +46,9 @@ impl Key {
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Value {
     String(Blob),
-    List(Shared<Vec<Blob>>),
+    List(Digested<Vec<Blob>>),
     /// Fields and their values, oldest first.
-    Hash(Shared<Vec<(Blob, Blob)>>),
+    Hash(Digested<Vec<(Blob, Blob)>>),
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -93,7 +93,7 @@ pub struct Model {
 
 /// How far a request went. Each includes those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Effect {
+pub enum Impact {
     /// The reply shows that nothing changed, whatever the state was.
     None,
     Changed,
@@ -167,7 +167,7 @@ impl Model {
     }
 
     /// Runs the operation now. `None` if it cannot have given its reply, which leaves the model in no useful state.
-    pub fn apply(&mut self, operation: &Operation, rules: Rules) -> Option<Effect> {
+    pub fn apply(&mut self, operation: &Operation, rules: Rules) -> Option<Impact> {
         let Operation { connection, db, request, reply, .. } = operation;
         match reply {
             Reply::Saved { at_ms, reads } => self.save(*at_ms, reads, rules),
@@ -176,67 +176,67 @@ impl Model {
         }
     }
 
-    fn answer(&mut self, connection: usize, db: u8, request: &Request, reply: &Reply, rules: Rules) -> Option<Effect> {
-        let (expected, effect) = self.run(connection, db, request, reply);
+    fn answer(&mut self, connection: usize, db: u8, request: &Request, reply: &Reply, rules: Rules) -> Option<Impact> {
+        let (expected, impact) = self.run(connection, db, request, reply);
         let is_partly_evicted = || match (request, reply, &expected) {
             (Request::Survey(_), Reply::Array(answers), Reply::Array(whole)) => {
                 *answers == [whole[0].clone(), Reply::Nil]
             }
             _ => false,
         };
-        (reply.matches(&expected) || rules.may_evict && is_partly_evicted()).then_some(effect)
+        (reply.matches(&expected) || rules.may_evict && is_partly_evicted()).then_some(impact)
     }
 
-    fn refuse(&mut self, operation: &Operation, rules: Rules) -> Option<Effect> {
+    fn refuse(&mut self, operation: &Operation, rules: Rules) -> Option<Impact> {
         let Operation { connection, db, request, reply, .. } = operation;
         let mut step =
-            Step { model: &mut self.clone(), connection: *connection, db: *db, effect: Effect::None, bytes: 0 };
+            Execution { model: &mut self.clone(), connection: *connection, db: *db, impact: Impact::None, bytes: 0 };
         step.attempt(request, reply);
-        let is_excused = rules.may_refuse || request.is_section() && step.bytes > rules.section_bytes;
+        let is_excused = rules.may_refuse || request.is_transaction_or_script() && step.bytes > rules.transaction_bytes;
         let ends_watch = matches!(request, Request::Transaction(_)) && self.watches.remove(connection).is_some();
-        (step.effect == Effect::Stored && is_excused).then_some(if ends_watch { Effect::Changed } else { Effect::None })
+        (step.impact == Impact::Stored && is_excused).then_some(if ends_watch { Impact::Changed } else { Impact::None })
     }
 
     /// The file must hold this state, less what has expired by the time that it is loaded.
-    fn save(&mut self, loaded_ms: u64, reads: &[(u8, Request, Reply)], rules: Rules) -> Option<Effect> {
+    fn save(&mut self, loaded_ms: u64, reads: &[(u8, Request, Reply)], rules: Rules) -> Option<Impact> {
         const READER: usize = usize::MAX;
-        let (mut loaded, mut effect) = (self.clone(), Effect::None);
+        let (mut loaded, mut impact) = (self.clone(), Impact::None);
         loaded.advance_to(loaded_ms);
         for (db, request, reply) in reads {
             if loaded.answer(READER, *db, request, reply, rules).is_none() {
                 for key in loaded.keys_of(READER, *db, request).iter().filter(|_| rules.may_evict) {
                     loaded.remove(key);
                     self.remove(key);
-                    effect = Effect::Changed;
+                    impact = Impact::Changed;
                 }
                 loaded.answer(READER, *db, request, reply, rules)?;
             }
         }
-        Some(effect)
+        Some(impact)
     }
 
     /// The right reply. `seen` supplies what the server is free to choose.
-    pub fn run(&mut self, connection: usize, db: u8, request: &Request, seen: &Reply) -> (Reply, Effect) {
-        let undone = matches!(request, Request::Script { ending: Ending::HitsLimit, .. });
+    pub fn run(&mut self, connection: usize, db: u8, request: &Request, seen: &Reply) -> (Reply, Impact) {
+        let undone = matches!(request, Request::Script { ending: ScriptEnding::HitsLimit, .. });
         if undone {
-            return (Reply::error("ERR"), Effect::None);
+            return (Reply::error("ERR"), Impact::None);
         }
-        let mut step = Step { model: self, connection, db, effect: Effect::None, bytes: 0 };
-        (step.attempt(request, seen), step.effect)
+        let mut step = Execution { model: self, connection, db, impact: Impact::None, bytes: 0 };
+        (step.attempt(request, seen), step.impact)
     }
 }
 
 /// One request under way.
-struct Step<'a> {
+struct Execution<'a> {
     model: &'a mut Model,
     connection: usize,
     db: u8,
-    effect: Effect,
+    impact: Impact,
     /// The size of all the items that it has stored, replaced or removed.
     bytes: usize,
 }
 
-impl Step<'_> {
+impl Execution<'_> {
     fn attempt(&mut self, request: &Request, seen: &Reply) -> Reply {
         match request {
             Request::Redis(words) => self.redis(words),
@@ -245,16 +245,16 @@ impl Step<'_> {
                 Some(Watch { is_broken: true, .. }) => Reply::Nil,
                 _ => self.redis_all(commands),
             },
-            Request::Script { commands, ending: Ending::Returns, .. } => self.redis_all(commands),
+            Request::Script { commands, ending: ScriptEnding::Returns, .. } => self.redis_all(commands),
             Request::Script { commands, .. } => {
-                self.note(Effect::Changed);
+                self.note(Impact::Changed);
                 self.redis_all(commands);
                 Reply::error("ERR")
             }
             Request::Fill(group, value) => self.redis(&Words::of("SET").with([group.name.clone(), value.clone()])),
             Request::Survey(group) => self.redis(&Words::of("MGET").with([group.name.clone()])),
             Request::Ballast { .. } => {
-                self.note(if seen.is_refusal() { Effect::Stored } else { Effect::None });
+                self.note(if seen.is_refusal() { Impact::Stored } else { Impact::None });
                 Reply::line("OK")
             }
             Request::Save => Reply::line("a file"),
@@ -265,12 +265,12 @@ impl Step<'_> {
         Reply::Array(commands.iter().map(|command| self.redis(command)).collect())
     }
 
-    fn note(&mut self, effect: Effect) {
-        self.effect = self.effect.max(effect);
+    fn note(&mut self, impact: Impact) {
+        self.impact = self.impact.max(impact);
     }
 
     fn end_watch(&mut self) -> Option<Watch> {
-        self.model.watches.remove(&self.connection).inspect(|_| self.note(Effect::Changed))
+        self.model.watches.remove(&self.connection).inspect(|_| self.note(Impact::Changed))
     }
 
     fn get(&self, name: &[u8]) -> Option<&Item> {
@@ -283,7 +283,7 @@ impl Step<'_> {
 
     fn put_in(&mut self, db: u8, name: &[u8], item: Item) {
         let key = Key::new(db, name);
-        self.note(Effect::Stored);
+        self.note(Impact::Stored);
         self.bytes += item.bytes() + self.model.remove(&key).map_or(0, |old| old.bytes());
         if item.deadline_ms.is_none_or(|deadline_ms| deadline_ms > self.model.now_ms) {
             self.model.break_watches(&key);
@@ -302,7 +302,7 @@ impl Step<'_> {
 
     fn delete(&mut self, name: &[u8]) -> Option<Item> {
         let item = self.model.remove(&Key::new(self.db, name))?;
-        self.note(Effect::Changed);
+        self.note(Impact::Changed);
         self.bytes += item.bytes();
         Some(item)
     }
@@ -313,7 +313,7 @@ impl Step<'_> {
     }
 
     fn flush(&mut self, goes: impl Fn(u8) -> bool) {
-        self.note(Effect::Changed);
+        self.note(Impact::Changed);
         self.model.remove_if(|key, _| goes(key.db));
     }
 }

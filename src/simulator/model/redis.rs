@@ -1,9 +1,9 @@
 //! The model's Redis commands.
 
-use super::{Effect, Item, Key, Step, Value, argument};
+use super::{Execution, Impact, Item, Key, Value, argument};
 use crate::simulator::reply::Reply;
 use crate::simulator::request::Words;
-use crate::simulator::shared::{Blob, Shared, number};
+use crate::simulator::shared::{Blob, Digested, number};
 
 /// A reply, or an error that ends the command early.
 type Outcome<T = Reply> = Result<T, Reply>;
@@ -20,7 +20,7 @@ fn wrong_type<T>() -> Outcome<T> {
     Err(Reply::error("WRONGTYPE"))
 }
 
-impl Step<'_> {
+impl Execution<'_> {
     pub(super) fn redis(&mut self, command: &Words) -> Reply {
         let words = command.slices();
         let outcome = match words[0] {
@@ -91,7 +91,7 @@ impl Step<'_> {
                 ok()
             }
             [b"WATCH", name] => {
-                self.note(Effect::Changed);
+                self.note(Impact::Changed);
                 self.model.watches.entry(self.connection).or_default().keys.push(Key::new(self.db, name));
                 ok()
             }
@@ -157,7 +157,7 @@ impl Step<'_> {
         if elements.is_empty() {
             drop(self.delete(name))
         } else {
-            self.update(name, Value::List(Shared::new(elements)))
+            self.update(name, Value::List(Digested::new(elements)))
         }
     }
 
@@ -183,7 +183,7 @@ impl Step<'_> {
                 ok()
             }
             [b"LTRIM", _, first, b"-1"] => {
-                self.note(Effect::Changed);
+                self.note(Impact::Changed);
                 list.drain(..list.len().min(argument(first)));
                 ok()
             }
@@ -237,7 +237,7 @@ impl Step<'_> {
         if fields.is_empty() {
             drop(self.delete(name))
         } else {
-            self.update(name, Value::Hash(Shared::new(fields)))
+            self.update(name, Value::Hash(Digested::new(fields)))
         }
         Ok(reply)
     }

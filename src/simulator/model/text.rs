@@ -1,11 +1,11 @@
 //! The model's text, meta and ROMA commands.
 
 use super::redis::set_field;
-use super::{Effect, Item, Key, Step, Value, argument};
+use super::{Execution, Impact, Item, Key, Value, argument};
 use crate::simulator::reply::Reply;
 use crate::simulator::request::Words;
 use crate::simulator::scenario::ITEM_LIMIT;
-use crate::simulator::shared::{Blob, Shared, number};
+use crate::simulator::shared::{Blob, Digested, number};
 
 const NOT_A_NUMBER: &str = "CLIENT_ERROR cannot increment or decrement non-numeric value";
 
@@ -21,12 +21,12 @@ fn values(name: &[u8], found: Option<(u32, Blob)>, cas: Option<u64>) -> Reply {
     Reply::Array(vec![Reply::Line(head), Reply::Bulk(data), Reply::line("END")])
 }
 
-impl Step<'_> {
+impl Execution<'_> {
     pub(super) fn text(&mut self, command: &Words, data: Option<&Blob>, seen: &Reply) -> Reply {
         let words = command.slices();
         match (words[0], data) {
             (b"flush_all", _) => {
-                self.note(Effect::Changed);
+                self.note(Impact::Changed);
                 self.model.flush_ms = Some(self.deadline(words[1]).unwrap_or(0));
                 self.model.advance_to(self.model.now_ms);
                 Reply::line("OK")
@@ -55,7 +55,7 @@ impl Step<'_> {
                 let item = self.model.items.get_mut(&Key::new(0, name)).filter(|_| found.is_some());
                 let is_first_read = item.as_ref().is_some_and(|item| item.cas.is_none());
                 let cas = item.map(|item| *item.cas.get_or_insert(seen.cas().map_or(0, |(cas, _)| cas)));
-                self.note(if is_first_read { Effect::Changed } else { Effect::None });
+                self.note(if is_first_read { Impact::Changed } else { Impact::None });
                 values(name, found, cas)
             }
             [b"gat", exptime, name] => {
@@ -120,7 +120,7 @@ impl Step<'_> {
         match (words[0], data) {
             (b"alist_push", Some(data)) => self.list(name).map_or(other_type("alist"), |mut list| {
                 list.push(data.clone());
-                self.put(name, Item::new(Value::List(Shared::new(list))));
+                self.put(name, Item::new(Value::List(Digested::new(list))));
                 Reply::line("STORED")
             }),
             (b"alist_last", None) => self
@@ -130,7 +130,7 @@ impl Step<'_> {
                 set_field(&mut fields, &command.0[2], data);
                 self.put(
                     name,
-                    Item { deadline_ms: self.deadline(words[4]), ..Item::new(Value::Hash(Shared::new(fields))) },
+                    Item { deadline_ms: self.deadline(words[4]), ..Item::new(Value::Hash(Digested::new(fields))) },
                 );
                 Reply::line("STORED")
             }),

@@ -2,7 +2,7 @@
 
 use zstd::zstd_safe::{CCtx, CParameter, DictAttachPref, FrameFormat, Strategy};
 
-use crate::store::item::{DictionaryId, LABEL_BYTES, Label};
+use crate::store::item::{DictionaryId, FRAME_INFO_BYTES, FrameInfo};
 
 /// zstd's level for a thorough effort, with its depth of search.
 pub const LEVEL: i32 = 6;
@@ -57,7 +57,7 @@ fn new_context(dictionary: &[u8], effort: Effort) -> Option<CCtx<'static>> {
         CParameter::HashLog(table_bits),
         CParameter::ChainLog(second_table_bits),
         CParameter::ForceAttachDict(DictAttachPref::ForceAttach),
-        // The item's label says all that these would.
+        // The item's `FrameInfo` says all that these would.
         CParameter::Format(FrameFormat::Magicless),
         CParameter::ContentSizeFlag(false),
         CParameter::DictIdFlag(false),
@@ -87,11 +87,11 @@ impl Compressor {
     }
 
     /// Replaces the contents of `frame`. Gives `None` if the value does not shrink at all.
-    pub fn compress(&mut self, value: &[u8], effort: Effort, frame: &mut Vec<u8>) -> Option<Label> {
+    pub fn compress(&mut self, value: &[u8], effort: Effort, frame: &mut Vec<u8>) -> Option<FrameInfo> {
         frame.clear();
         frame.reserve(zstd::compress_bound(value.len()));
         let len = self.contexts[effort as usize].compress2(frame, value).ok()?;
-        (len + LABEL_BYTES < value.len()).then(|| Label::new(self.dictionary, value.len(), len))
+        (len + FRAME_INFO_BYTES < value.len()).then(|| FrameInfo::new(self.dictionary, value.len(), len))
     }
 
     /// What a frame would have come to with all the effort, so that a change of effort is not taken for drift.

@@ -5,7 +5,7 @@
 use std::sync::mpsc::{Receiver, TryRecvError, sync_channel};
 
 use super::compressor::{Compressor, pays};
-use super::training::{Samples, Trained, Yield};
+use super::training::{Samples, SizeTotals, Trained};
 use crate::store::item::{DICTIONARIES, Dictionary, DictionaryId};
 use crate::store::key::KeyId;
 use crate::sys::{heap, sync};
@@ -22,7 +22,7 @@ const MOST_DOUBLINGS: u32 = 6;
 
 /// What follows from the memory limit.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Plan {
+pub struct DictionaryPlan {
     pub dictionary_bytes: usize,
     pub compressors: usize,
     /// Even without drift, another dictionary is tried after this much has been compressed.
@@ -57,7 +57,7 @@ struct Current {
     dictionary_bytes: usize,
     expected_ratio: f64,
     /// Since drift was last looked for.
-    recent: Yield,
+    recent: SizeTotals,
     has_drifted: bool,
     /// Since the last training.
     tried_bytes: usize,
@@ -66,7 +66,7 @@ struct Current {
 
 impl Current {
     /// After the memory limit was lowered. Its successor need be no better.
-    fn is_too_large(&self, plan: Plan) -> bool {
+    fn is_too_large(&self, plan: DictionaryPlan) -> bool {
         self.dictionary_bytes > 2 * plan.dictionary_bytes || self.count > 2 * plan.compressors
     }
 }
@@ -78,7 +78,7 @@ pub struct Dictionaries {
     current: Option<Current>,
     training: Training,
     /// That of the last training.
-    last_plan: Option<Plan>,
+    last_plan: Option<DictionaryPlan>,
     rests_until_ms: u64,
     failures: u32,
     adopted: u64,
@@ -135,7 +135,7 @@ impl Dictionaries {
     }
 
     /// `tried` is what it made of plain values.
-    pub fn take_back(&mut self, compressor: Compressor, tried: Yield, has_stored: bool, plan: Plan) {
+    pub fn take_back(&mut self, compressor: Compressor, tried: SizeTotals, has_stored: bool, plan: DictionaryPlan) {
         let Some(current) = self.current.as_mut().filter(|current| current.id == compressor.dictionary()) else {
             return;
         };
@@ -151,7 +151,7 @@ impl Dictionaries {
     }
 
     /// Returns whether the sample was wanted.
-    pub fn add_sample(&mut self, key: KeyId, value: &[u8], tried: Yield) -> bool {
+    pub fn add_sample(&mut self, key: KeyId, value: &[u8], tried: SizeTotals) -> bool {
         match &mut self.training {
             Training::Gathering { samples, .. } => samples.add(key, value, tried),
             _ => false,
@@ -170,7 +170,7 @@ impl Dictionaries {
 
     /// Takes training to its next stage, if that is due. Samples wait until the store `has_room` for what will be made
     /// of them. Returns whether there is a new current dictionary.
-    pub fn advance(&mut self, plan: Plan, has_room: bool, now_ms: u64) -> bool {
+    pub fn advance(&mut self, plan: DictionaryPlan, has_room: bool, now_ms: u64) -> bool {
         match std::mem::take(&mut self.training) {
             Training::None if self.wants_another(plan) && (plan.is_eager || now_ms >= self.rests_until_ms) => {
                 let samples = Samples::new(plan.dictionary_bytes, plan.is_eager);
@@ -191,7 +191,7 @@ impl Dictionaries {
         false
     }
 
-    fn wants_another(&self, plan: Plan) -> bool {
+    fn wants_another(&self, plan: DictionaryPlan) -> bool {
         let is_stale = |current: &Current| {
             current.has_drifted
                 || current.is_too_large(plan) && self.last_plan != Some(plan)
@@ -200,7 +200,7 @@ impl Dictionaries {
         self.all.len() < DICTIONARIES && self.current.as_ref().is_none_or(is_stale)
     }
 
-    fn train(&mut self, samples: Samples, plan: Plan, now_ms: u64) -> bool {
+    fn train(&mut self, samples: Samples, plan: DictionaryPlan, now_ms: u64) -> bool {
         let is_free = |&place: &usize| self.all.iter().all(|dictionary| dictionary.id().place() != place);
         let place = (0..DICTIONARIES).find(is_free).expect("samples are gathered only while a place is free");
         if plan.is_eager {
@@ -219,15 +219,16 @@ impl Dictionaries {
         false
     }
 
-    fn judge(&mut self, trained: Option<Trained>, plan: Plan, now_ms: u64) -> bool {
+    fn judge(&mut self, trained: Option<Trained>, plan: DictionaryPlan, now_ms: u64) -> bool {
         if let Some(current) = &mut self.current {
             (current.tried_bytes, current.has_drifted) = (0, false);
             current.expected_ratio = trained.as_ref().map_or(current.expected_ratio, |trained| trained.before.ratio());
         }
         let is_better = |&Trained { before, after, .. }: &Trained| {
             let improves = after.ratio() >= before.ratio() * LEAST_IMPROVEMENT;
-            let has_no_rival = plan.is_eager || self.current.as_ref().is_none_or(|current| current.is_too_large(plan));
-            pays(after.plain_bytes, after.compressed_bytes) && (improves || has_no_rival)
+            let needs_no_improvement =
+                plan.is_eager || self.current.as_ref().is_none_or(|current| current.is_too_large(plan));
+            pays(after.plain_bytes, after.compressed_bytes) && (improves || needs_no_improvement)
         };
         let trained = trained.filter(is_better);
         self.failures = if trained.is_some() { 0 } else { (self.failures + 1).min(MOST_DOUBLINGS) };
@@ -241,7 +242,7 @@ impl Dictionaries {
             compressors,
             dictionary_bytes: bytes,
             expected_ratio: after.ratio(),
-            recent: Yield::default(),
+            recent: SizeTotals::default(),
             has_drifted: false,
             tried_bytes: 0,
             has_had_items: false,

@@ -14,10 +14,10 @@ mod training;
 use std::sync::OnceLock;
 
 pub use compressor::{Compressor, Effort, MIN_VALUE_BYTES, may_shrink, pays};
-pub use dictionaries::{Dictionaries, Plan};
+pub use dictionaries::{Dictionaries, DictionaryPlan};
 pub use heat::Heat;
 pub use reads::Reads;
-pub use training::Yield;
+pub use training::SizeTotals;
 
 use super::item::EXPANDER_BYTES;
 use super::key::Point;
@@ -53,7 +53,7 @@ pub enum Need {
 }
 
 #[derive(Default)]
-pub struct State {
+pub struct CompressionState {
     pub dictionaries: Dictionaries,
     pub next: Point,
     pub credit: isize,
@@ -70,7 +70,7 @@ pub struct State {
 pub struct Compression {
     when: Compress,
     loops: usize,
-    pub state: Lock<State>,
+    pub state: Lock<CompressionState>,
     /// It comes with the first dictionary.
     pub heat: OnceLock<Heat>,
 }
@@ -100,10 +100,10 @@ impl Compression {
         }
     }
 
-    pub fn plan(&self, pool: &Pool) -> Plan {
+    pub fn plan(&self, pool: &Pool) -> DictionaryPlan {
         let (limit, is_eager) = (pool.limit_bytes(), self.when == Compress::Eagerly);
         let usual_bytes = (limit / LIMIT_PER_DICTIONARY_BYTE).clamp(DICTIONARY_BYTES.0, DICTIONARY_BYTES.1);
-        Plan {
+        DictionaryPlan {
             dictionary_bytes: if is_eager { EAGER_DICTIONARY_BYTES } else { usual_bytes },
             compressors: (limit / LIMIT_PER_COMPRESSOR).clamp(1, self.loops),
             renewal_bytes: if is_eager { EAGER_DICTIONARY_BYTES } else { 4 * limit },

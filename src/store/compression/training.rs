@@ -16,12 +16,12 @@ const RECORD_BYTES: usize = 32;
 
 /// The size of some values, and what they came to.
 #[derive(Clone, Copy, Default)]
-pub struct Yield {
+pub struct SizeTotals {
     pub plain_bytes: usize,
     pub compressed_bytes: usize,
 }
 
-impl Yield {
+impl SizeTotals {
     pub fn ratio(self) -> f64 {
         self.plain_bytes as f64 / self.compressed_bytes.max(1) as f64
     }
@@ -33,18 +33,20 @@ impl Yield {
 }
 
 #[derive(Default)]
-struct Values {
+struct SampleValues {
     bytes: Vec<u8>,
     lens: Vec<usize>,
 }
 
-impl Values {
-    fn yield_of(&self, compressor: &mut Compressor, effort: Effort) -> Yield {
-        let (mut rest, mut frame, mut total) = (&self.bytes[..], Vec::new(), Yield::default());
+impl SampleValues {
+    fn yield_of(&self, compressor: &mut Compressor, effort: Effort) -> SizeTotals {
+        let (mut rest, mut frame, mut total) = (&self.bytes[..], Vec::new(), SizeTotals::default());
         for &len in &self.lens {
-            let label = compressor.compress(rest.split_off(..len).expect("the lengths add up"), effort, &mut frame);
-            total
-                .add(Yield { plain_bytes: len, compressed_bytes: label.map_or(len, |label| label.compressed_bytes()) });
+            let info = compressor.compress(rest.split_off(..len).expect("the lengths add up"), effort, &mut frame);
+            total.add(SizeTotals {
+                plain_bytes: len,
+                compressed_bytes: info.map_or(len, |info| info.compressed_bytes()),
+            });
         }
         total
     }
@@ -54,10 +56,10 @@ pub struct Samples {
     dictionary_bytes: usize,
     /// Unless a key may be sampled again.
     keys: Option<HashSet<KeyId, FixedState>>,
-    shown: Values,
-    held_back: Values,
+    shown: SampleValues,
+    held_back: SampleValues,
     /// What the present dictionary made of those that are held back.
-    before: Yield,
+    before: SizeTotals,
 }
 
 pub struct Trained {
@@ -66,8 +68,8 @@ pub struct Trained {
     pub bytes: usize,
     pub compressors: Vec<Compressor>,
     /// What the present dictionary and this one make of the same values.
-    pub before: Yield,
-    pub after: Yield,
+    pub before: SizeTotals,
+    pub after: SizeTotals,
 }
 
 impl Samples {
@@ -109,7 +111,7 @@ impl Samples {
     }
 
     /// `tried` is what the present dictionary made of the value. Returns whether it was wanted.
-    pub fn add(&mut self, key: KeyId, value: &[u8], tried: Yield) -> bool {
+    pub fn add(&mut self, key: KeyId, value: &[u8], tried: SizeTotals) -> bool {
         if self.are_complete() || self.keys.as_mut().is_some_and(|keys| !keys.insert(key)) {
             return false;
         }

@@ -2,15 +2,15 @@
 //! keeps its fields and the rest of its header, and there is no event.
 
 use super::entry::{Entry, slot_bytes_for};
-use crate::store::item::header::{self, Field};
-use crate::store::item::{Kind, Label, MAX_PAYLOAD_BYTES};
+use crate::store::item::header::{self, ItemField};
+use crate::store::item::{FrameInfo, Kind, MAX_PAYLOAD_BYTES};
 use crate::store::memory::NoRoom;
 
 impl Entry<'_> {
     /// `frame` is made of the item's present value. Call it outside any transaction.
-    pub(in crate::store) fn set_frame(&mut self, label: Label, frame: &[u8]) {
+    pub(in crate::store) fn set_frame(&mut self, info: FrameInfo, frame: &[u8]) {
         assert!(!self.local.is_undoable());
-        let (payload, chain) = label.lay_out(frame);
+        let (payload, chain) = info.lay_out(frame);
         self.rewrite(header::COMPRESSED_STRING, &payload, chain);
     }
 
@@ -41,13 +41,13 @@ impl Entry<'_> {
         let (old, old_bytes) = (self.header(), self.item().memory_bytes());
         self.local.ledger.count_compressed(old, &self.slot, -1);
         self.item().extent().into_iter().for_each(|extent| self.destroy_extent(extent));
-        let extent = Field::Extent as u64;
+        let extent = ItemField::Extent as u64;
         let fields = old.get(header::FIELDS) & !extent | if chain.is_empty() { 0 } else { extent };
         let new =
             old.with(header::KIND, kind).with(header::FIELDS, fields).with(header::PAYLOAD_LEN, payload.len() as u64);
         let mut slot = self.local.allocator.allocate(slot_bytes_for(new, &self.local.allocator));
         new.write(&mut slot);
-        Field::ALL
+        ItemField::ALL
             .into_iter()
             .for_each(|field| new.set_field(&mut slot, field, old.field(&self.slot, field).unwrap_or(0)));
         slot[new.key_offset()..new.payload_offset()]
@@ -56,7 +56,7 @@ impl Entry<'_> {
         self.local.allocator.free(self.slot.replace(slot));
         if !chain.is_empty() {
             let number = self.write_chain(None, chain);
-            new.set_field(&mut self.slot, Field::Extent, number.into());
+            new.set_field(&mut self.slot, ItemField::Extent, number.into());
         }
         self.local.ledger.count_compressed(new, &self.slot, 1);
         let growth = self.item().memory_bytes() as isize - old_bytes as isize;

@@ -1,23 +1,23 @@
 //! Changing one item: its fields, its payload and its blocks.
 
 use super::local::{Local, Role};
-use super::undo_log::{ExtentRef, Step};
+use super::undo_log::{ExtentRef, UndoStep};
 use crate::clock::Deadline;
 use crate::store::change::Cause;
 use crate::store::effect::Due;
-use crate::store::eviction::rules::{Record, written_bytes};
-use crate::store::index::{Found, Locked};
-use crate::store::item::header::{self, Bits, Field};
+use crate::store::eviction::rules::{EvictionState, written_bytes};
+use crate::store::index::{FoundSlot, Locked};
+use crate::store::item::header::{self, Bits, ItemField};
 use crate::store::item::{Extent, Header, Item, Kind, MAX_PAYLOAD_BYTES, Popularity};
 use crate::store::key::{Key, KeyId};
 use crate::store::memory::{Allocator, NoRoom, WhenFull};
 use crate::store::sample::KeyStart;
-use crate::store::usage::Event;
+use crate::store::usage::StoreEvent;
 use crate::sys::table::Bucket;
 
 /// An item in a locked shard.
 pub struct Entry<'a> {
-    pub(super) slot: Found<'a>,
+    pub(super) slot: FoundSlot<'a>,
     pub(super) local: &'a mut Local,
     pub(super) key: KeyId,
     pub(super) announcement: Announcement,
@@ -38,7 +38,7 @@ pub(super) enum Announcement {
 /// so that `touch` and `gets` work when it is full.
 #[inline(always)]
 pub(super) fn slot_bytes_for(header: Header, allocator: &Allocator) -> usize {
-    const LATE_FIELDS: u64 = Field::Deadline as u64 | Field::Cas as u64;
+    const LATE_FIELDS: u64 = ItemField::Deadline as u64 | ItemField::Cas as u64;
     match allocator.when_full() {
         WhenFull::Evict => header.size(),
         WhenFull::EvictExpiring | WhenFull::Refuse => {
@@ -54,7 +54,7 @@ impl<'a> Entry<'a> {
     }
 
     #[inline(always)]
-    pub(in crate::store) fn of(slot: Found<'a>, key: KeyId, local: &'a mut Local) -> Self {
+    pub(in crate::store) fn of(slot: FoundSlot<'a>, key: KeyId, local: &'a mut Local) -> Self {
         Self { slot, local, key, announcement: Announcement::Due }
     }
 
@@ -155,7 +155,7 @@ impl<'a> Entry<'a> {
             }
             let header = self.header().used_at(self.local.now_secs);
             header.with(header::STALE, 0).with(header::REFRESH_WON, 0).write(&mut self.slot);
-            header.set_field(&mut self.slot, Field::Cas, 0);
+            header.set_field(&mut self.slot, ItemField::Cas, 0);
         }
     }
 
@@ -182,13 +182,13 @@ impl<'a> Entry<'a> {
 
     #[cold]
     pub(in crate::store) fn expire_on_access(self) {
-        self.local.ledger.count(Event::ExpiredOnAccess, 1);
+        self.local.ledger.count(StoreEvent::ExpiredOnAccess, 1);
         self.expire();
     }
 
     pub(in crate::store) fn expire(self) {
-        self.local.ledger.count(Event::Expired, 1);
-        self.local.ledger.count(Event::ExpiredUnfetched, !self.item().was_fetched());
+        self.local.ledger.count(StoreEvent::Expired, 1);
+        self.local.ledger.count(StoreEvent::ExpiredUnfetched, !self.item().was_fetched());
         self.give_up(Cause::Expired);
     }
 
@@ -218,7 +218,7 @@ impl<'a> Entry<'a> {
         let slot = slot.remove(&local.shared.hasher, &mut local.allocator);
         if is_unlogged {
             local.allocator.retain(slot.len());
-            local.log(|| Step::Removed(key, slot));
+            local.log(|| UndoStep::Removed(key, slot));
         } else {
             local.allocator.free(slot);
         }
@@ -228,13 +228,16 @@ impl<'a> Entry<'a> {
 
     #[inline(always)]
     pub(super) fn is_due_for_renewal(&self) -> bool {
-        self.local.evictor.epoch_of_writes().is_some_and(|epoch| epoch.tenure() != self.header().record().tenure)
+        self.local
+            .evictor
+            .epoch_of_writes()
+            .is_some_and(|epoch| epoch.tenure() != self.header().eviction_state().tenure)
     }
 
     #[inline(always)]
-    pub(super) fn renewed_record(&self) -> Record {
-        let record = self.header().record();
-        self.local.evictor.epoch_of_writes().map_or(record, |epoch| record.renewed(epoch))
+    pub(super) fn renewed_state(&self) -> EvictionState {
+        let state = self.header().eviction_state();
+        self.local.evictor.epoch_of_writes().map_or(state, |epoch| state.renewed(epoch))
     }
 
     /// After an edit. To count all of a large item for each small edit would age the others too fast, so it stays as
@@ -242,9 +245,9 @@ impl<'a> Entry<'a> {
     #[inline(never)]
     fn renew(&mut self) {
         let header = self.header();
-        if !header.has(Field::Extent) {
+        if !header.has(ItemField::Extent) {
             self.local.evictor.count_written(written_bytes(header.size() - header.key_offset()) as isize);
-            header.with_record(self.renewed_record()).write(&mut self.slot);
+            header.with_eviction_state(self.renewed_state()).write(&mut self.slot);
         }
     }
 
@@ -265,7 +268,7 @@ impl<'a> Entry<'a> {
             self.will_write_as(cause);
         }
         self.swap_deadline(self.item().deadline(), deadline);
-        self.set_field(Field::Deadline, deadline.0, deadline != Deadline::NEVER);
+        self.set_field(ItemField::Deadline, deadline.0, deadline != Deadline::NEVER);
     }
 
     /// As [`Self::will_write`], but logs the old deadline alone. Copies of whole items would have a transaction that
@@ -274,7 +277,7 @@ impl<'a> Entry<'a> {
     fn will_retime(&mut self, cause: Cause) {
         self.announce_without_log(cause);
         self.local.mark(self.key, Due::Attributes);
-        let step = Step::Retimed(self.key, self.item().deadline());
+        let step = UndoStep::Retimed(self.key, self.item().deadline());
         self.local.log(|| step);
     }
 
@@ -296,7 +299,7 @@ impl<'a> Entry<'a> {
 
     pub fn set_flags(&mut self, flags: u32) {
         self.will_write();
-        self.set_field(Field::Flags, flags.into(), flags != 0);
+        self.set_field(ItemField::Flags, flags.into(), flags != 0);
     }
 
     /// The CAS value, issued now if no client has seen one. Most items are never asked, and save its room.
@@ -316,7 +319,7 @@ impl<'a> Entry<'a> {
     /// Sets a CAS value of the client's choosing; 0 withdraws the present one.
     pub fn set_cas(&mut self, cas: u64) {
         self.will_change();
-        self.set_field(Field::Cas, cas, cas != 0);
+        self.set_field(ItemField::Cas, cas, cas != 0);
         self.announcement = Announcement::Due;
     }
 
@@ -345,7 +348,7 @@ impl<'a> Entry<'a> {
         self.header().with(bits, value).write(&mut self.slot);
     }
 
-    pub(super) fn set_field(&mut self, field: Field, value: u64, needed: bool) {
+    pub(super) fn set_field(&mut self, field: ItemField, value: u64, needed: bool) {
         if needed && !self.header().has(field) {
             self.set_fields(self.header().get(header::FIELDS) | field as u64);
         }
@@ -356,13 +359,13 @@ impl<'a> Entry<'a> {
     fn set_fields(&mut self, fields: u64) {
         let old = self.header();
         let new = old.with(header::FIELDS, fields);
-        let values = Field::ALL.map(|field| old.field(&self.slot, field));
+        let values = ItemField::ALL.map(|field| old.field(&self.slot, field));
         if new.size() > old.size() {
             self.fit(new, old.size());
         }
         self.slot.copy_within(old.key_offset()..old.size(), new.key_offset());
         new.write(&mut self.slot);
-        for (field, value) in Field::ALL.into_iter().zip(values) {
+        for (field, value) in ItemField::ALL.into_iter().zip(values) {
             new.set_field(&mut self.slot, field, value.unwrap_or(0));
         }
     }
@@ -394,7 +397,7 @@ impl<'a> Entry<'a> {
         }
         let number = self.slot.extents_mut().insert(extent, &mut self.local.allocator);
         let created = self.extent_ref(number);
-        self.local.log(|| Step::ExtentCreated(created));
+        self.local.log(|| UndoStep::ExtentCreated(created));
         number
     }
 
@@ -403,7 +406,7 @@ impl<'a> Entry<'a> {
         let edited = self.extent_ref(number);
         let extent = &mut self.slot.extents_mut()[number];
         if self.local.is_undoable() && extent.start_undo() {
-            self.local.log(|| Step::ExtentEdited(edited));
+            self.local.log(|| UndoStep::ExtentEdited(edited));
         }
         (extent, &mut self.local.allocator)
     }
@@ -414,9 +417,9 @@ impl<'a> Entry<'a> {
         if is_undoable {
             extents[number].free_added_blocks(allocator);
             allocator.retain(extents[number].memory_bytes());
-            self.local.log(|| Step::ExtentRetired(retired));
+            self.local.log(|| UndoStep::ExtentRetired(retired));
         } else {
-            self.local.shared.graveyard.free_extent(extents.remove(number, allocator), allocator);
+            self.local.shared.lazy_free.free_extent(extents.remove(number, allocator), allocator);
         }
     }
 
@@ -437,7 +440,7 @@ impl<'a> Entry<'a> {
         let number = match from {
             None => {
                 self.count_growth(0, extent.bytes());
-                self.header().with_record(self.renewed_record()).write(&mut self.slot);
+                self.header().with_eviction_state(self.renewed_state()).write(&mut self.slot);
                 self.add_extent(extent)
             }
             Some(from) => {
@@ -445,11 +448,11 @@ impl<'a> Entry<'a> {
                 self.local.set_owner(&mut extent, self.key);
                 let number = self.slot.extents_mut().insert(extent, &mut self.local.allocator);
                 let to = self.extent_ref(number);
-                self.local.log(|| Step::ExtentMoved([from, to].into()));
+                self.local.log(|| UndoStep::ExtentMoved([from, to].into()));
                 number
             }
         };
-        self.set_field(Field::Extent, number.into(), true);
+        self.set_field(ItemField::Extent, number.into(), true);
     }
 
     // Collections lay out the payload and the blocks as they like.
@@ -478,7 +481,7 @@ impl<'a> Entry<'a> {
         self.change_value();
         let number = self.item().extent().unwrap_or_else(|| {
             let number = self.add_extent(Extent::new(self.key));
-            self.set_field(Field::Extent, number.into(), true);
+            self.set_field(ItemField::Extent, number.into(), true);
             number
         });
         self.edit_extent(number)
@@ -516,7 +519,7 @@ impl<'a> Entry<'a> {
         if let Some(extent) = self.item().extent() {
             self.change_value();
             self.destroy_extent(extent);
-            self.set_fields(self.header().get(header::FIELDS) & !(Field::Extent as u64));
+            self.set_fields(self.header().get(header::FIELDS) & !(ItemField::Extent as u64));
         }
     }
 }

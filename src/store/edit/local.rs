@@ -5,7 +5,7 @@ use std::sync::Arc;
 use foldhash::fast::FixedState;
 use hashbrown::HashSet;
 
-use super::undo_log::Step;
+use super::undo_log::UndoStep;
 use crate::clock::Deadline;
 use crate::store::capture::Capture;
 use crate::store::cas::CasCounter;
@@ -15,14 +15,14 @@ use crate::store::count::Padded;
 use crate::store::effect::{Due, EffectEncoder, Recorder};
 use crate::store::eviction::{Evictor, Policy};
 use crate::store::feed::Feed;
-use crate::store::graveyard::Graveyard;
 use crate::store::index::Locked;
-use crate::store::item::header::JOURNALED;
+use crate::store::item::header::UNDO_LOGGED;
 use crate::store::item::{Extent, Extents, Header, Item};
 use crate::store::key::{DATABASES, Hasher, Key, KeyId};
-use crate::store::listener::{Listener, Notes};
+use crate::store::lazy_free::LazyFree;
+use crate::store::listener::{ChangeListener, Notes};
 use crate::store::memory::{Allocator, Heap};
-use crate::store::sample::Victims;
+use crate::store::sample::VictimSample;
 use crate::store::usage::Ledger;
 use crate::sys::slot::Slot;
 use crate::sys::table::Bucket;
@@ -32,10 +32,10 @@ const MAX_FOLLOWED_CHANGES: usize = 4096;
 
 /// The parts of the store that a change can reach.
 #[derive(Clone)]
-pub struct Shared {
+pub struct SharedParts {
     pub heap: Arc<Heap>,
     pub policy: Arc<Policy>,
-    pub graveyard: Arc<Graveyard>,
+    pub lazy_free: Arc<LazyFree>,
     pub compression: Arc<Compression>,
     pub next_cas: Arc<Padded<CasCounter>>,
     pub hasher: Hasher,
@@ -64,15 +64,15 @@ pub struct Local {
     pub allocator: Allocator,
     pub evictor: Evictor,
     pub ledger: Arc<Ledger>,
-    pub victims: Victims,
+    pub victims: VictimSample,
     pub reads: Reads,
-    pub shared: Shared,
+    pub shared: SharedParts,
     /// For items' times of last use.
     pub now_secs: u64,
     /// The parity of new items, and of those that the running capture has copied.
     pub(super) parity: u64,
     pub(super) capture: Option<Arc<Capture>>,
-    undo_log: Option<Vec<Step>>,
+    undo_log: Option<Vec<UndoStep>>,
     undo_log_bytes: usize,
     /// Whether there is a capture or an undo log.
     pub(super) keeps_old_items: bool,
@@ -96,12 +96,12 @@ pub struct Local {
 }
 
 impl Local {
-    pub fn new(shared: Shared, ledger: Arc<Ledger>) -> Self {
+    pub fn new(shared: SharedParts, ledger: Arc<Ledger>) -> Self {
         Self {
             allocator: Allocator::new(Arc::clone(&shared.heap), Arc::clone(ledger.memory())),
             evictor: Evictor::new(Arc::clone(&shared.policy)),
             ledger,
-            victims: Victims::default(),
+            victims: VictimSample::default(),
             reads: Reads::default(),
             shared,
             now_secs: 0,
@@ -157,7 +157,7 @@ impl Local {
     }
 
     /// Starts or ends an undo log, and returns the old one.
-    pub fn replace_undo_log(&mut self, log: Option<Vec<Step>>) -> Option<Vec<Step>> {
+    pub fn replace_undo_log(&mut self, log: Option<Vec<UndoStep>>) -> Option<Vec<UndoStep>> {
         self.keeps_old_items = self.capture.is_some() || log.is_some();
         self.undo_log_bytes = 0;
         std::mem::replace(&mut self.undo_log, log)
@@ -170,7 +170,7 @@ impl Local {
 
     /// Does nothing outside a transaction.
     #[inline]
-    pub fn log(&mut self, step: impl FnOnce() -> Step) {
+    pub fn log(&mut self, step: impl FnOnce() -> UndoStep) {
         if let Some(log) = &mut self.undo_log {
             let step = step();
             self.undo_log_bytes += step.heap_bytes();
@@ -186,14 +186,14 @@ impl Local {
             let mut copy = self.allocator.allocate(slot.len());
             copy.copy_from_slice(slot);
             self.allocator.retain(slot.len());
-            self.log(|| Step::Changed(key, copy));
-            Header::read(slot).with(JOURNALED, 1).write(slot);
+            self.log(|| UndoStep::Changed(key, copy));
+            Header::read(slot).with(UNDO_LOGGED, 1).write(slot);
         }
     }
 
     #[inline]
     pub(super) fn is_unlogged(&self, header: Header) -> bool {
-        self.is_undoable() && header.get(JOURNALED) == 0
+        self.is_undoable() && header.get(UNDO_LOGGED) == 0
     }
 
     #[inline]
@@ -207,7 +207,7 @@ impl Local {
         (self.follow_mask, self.emit_mask) = (mask, if self.notes.are_wanted() { 0 } else { mask });
     }
 
-    pub fn set_listeners(&mut self, listeners: &Vec<Arc<dyn Listener>>) {
+    pub fn set_listeners(&mut self, listeners: &Vec<Arc<dyn ChangeListener>>) {
         self.notes.listeners.clone_from(listeners);
         self.follow(self.follow_mask);
     }

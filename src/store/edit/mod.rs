@@ -15,6 +15,6 @@ mod string;
 mod undo_log;
 
 pub use entry::Entry;
-pub use local::{Local, Role, Shared, Writes};
+pub use local::{Local, Role, SharedParts, Writes};
 pub use put::NewItem;
-pub use undo_log::{ExtentRef, Flushed, Step};
+pub use undo_log::{ExtentRef, Flushed, UndoStep};

@@ -2,13 +2,13 @@
 
 use super::entry::{Entry, slot_bytes_for};
 use super::local::Local;
-use super::undo_log::Step;
+use super::undo_log::UndoStep;
 use crate::clock::Deadline;
 use crate::store::change::Cause;
 use crate::store::effect::Due;
-use crate::store::eviction::rules::{Record, written_bytes};
+use crate::store::eviction::rules::{EvictionState, written_bytes};
 use crate::store::index::Locked;
-use crate::store::item::header::{self, Field, LONG_KEY, write_u32};
+use crate::store::item::header::{self, ItemField, LONG_KEY, write_u32};
 use crate::store::item::{Extent, Header, Kind, MAX_PAYLOAD_BYTES, SizeClass};
 use crate::store::key::Key;
 use crate::store::memory::{Allocator, CLASS_BYTES, NoRoom, class_of};
@@ -37,10 +37,10 @@ impl<'a> NewItem<'a> {
     #[inline(always)]
     fn header(&self, key: &Key, local: &Local) -> Header {
         let is_chained = self.value.len() > MAX_PAYLOAD_BYTES;
-        let fields = (u64::from(self.deadline != Deadline::NEVER) * Field::Deadline as u64)
-            | (u64::from(self.flags != 0) * Field::Flags as u64)
-            | (u64::from(self.wants_cas) * Field::Cas as u64)
-            | (u64::from(is_chained) * Field::Extent as u64);
+        let fields = (u64::from(self.deadline != Deadline::NEVER) * ItemField::Deadline as u64)
+            | (u64::from(self.flags != 0) * ItemField::Flags as u64)
+            | (u64::from(self.wants_cas) * ItemField::Cas as u64)
+            | (u64::from(is_chained) * ItemField::Extent as u64);
         Header::default()
             .with(header::KIND, self.kind as u64)
             .with(header::KEY_LEN, key.bytes.len().min(LONG_KEY) as u64)
@@ -48,7 +48,7 @@ impl<'a> NewItem<'a> {
             .with(header::FIELDS, fields)
             .with(header::DB, key.db().into())
             .with(header::PARITY, local.parity)
-            .with(header::JOURNALED, local.is_undoable().into())
+            .with(header::UNDO_LOGGED, local.is_undoable().into())
             .with(header::ACCESSED, local.now_secs)
     }
 
@@ -56,10 +56,10 @@ impl<'a> NewItem<'a> {
     #[inline(always)]
     fn write(&self, header: Header, slot: &mut [u8]) {
         header.write(slot);
-        header.set_field(slot, Field::Deadline, self.deadline.0);
-        header.set_field(slot, Field::Flags, self.flags.into());
-        header.set_field(slot, Field::Cas, 0);
-        if !header.has(Field::Extent) {
+        header.set_field(slot, ItemField::Deadline, self.deadline.0);
+        header.set_field(slot, ItemField::Flags, self.flags.into());
+        header.set_field(slot, ItemField::Cas, 0);
+        if !header.has(ItemField::Extent) {
             slot[header.payload_offset()..][..self.value.len()].copy_from_slice(self.value);
         }
     }
@@ -72,7 +72,8 @@ impl Local {
         let slot_bytes = usize::from(CLASS_BYTES[class_of(slot_bytes_for(header, &self.allocator))]);
         // A chain's last block is rounded up to its class, as the slot is.
         let chain = |len: usize, is_chained: bool| if is_chained { len + 512 } else { 0 };
-        let chains = chain(new.value.len(), header.has(Field::Extent)) + chain(key.bytes.len(), header.has_long_key());
+        let chains =
+            chain(new.value.len(), header.has(ItemField::Extent)) + chain(key.bytes.len(), header.has_long_key());
         slot_bytes + chains + BOOKKEEPING_BYTES
     }
 
@@ -110,17 +111,17 @@ impl Local {
 
     #[inline(always)]
     fn create(&mut self, shard: &mut Locked, key: &Key, mut header: Header, new: &NewItem) -> Result<usize, NoRoom> {
-        let chained_bytes = usize::from(header.has(Field::Extent)) * new.value.len()
+        let chained_bytes = usize::from(header.has(ItemField::Extent)) * new.value.len()
             + usize::from(header.has_long_key()) * key.bytes.len();
         self.admit_item(header, chained_bytes + shard.growth_bytes(), 0)?;
         self.count_put(key, new);
-        header = header.with_record(Record::new(self.evictor.epoch_of_writes()));
+        header = header.with_eviction_state(EvictionState::new(self.evictor.epoch_of_writes()));
         let mut slot = self.allocator.allocate(slot_bytes_for(header, &self.allocator));
         let bytes = &mut *slot;
         new.write(header, bytes);
         write_key(bytes, header, key, 0);
         let bucket = self.link(shard, key.id, slot);
-        self.log(|| Step::Created(key.id));
+        self.log(|| UndoStep::Created(key.id));
         self.mark(key.id, Due::Whole);
         if self.is_heard(key.id, shard.watches().is_some()) {
             self.announce(*key, Cause::Created, shard.watches().is_some());
@@ -150,7 +151,7 @@ impl Entry<'_> {
     #[inline(always)]
     pub(in crate::store) fn try_overwrite(mut self, key: &Key, new: &NewItem) -> Option<SizeClass> {
         let (old, header) = (self.header(), new.header(key, self.local));
-        let is_plain = !(old.has(Field::Extent) | header.has(Field::Extent) | header.has_long_key());
+        let is_plain = !(old.has(ItemField::Extent) | header.has(ItemField::Extent) | header.has_long_key());
         if !is_plain || !Allocator::suits(self.slot.len(), slot_bytes_for(header, &self.local.allocator)) {
             return None;
         }
@@ -173,11 +174,11 @@ impl Entry<'_> {
         let old = self.header();
         self.swap_deadline(old.deadline(&self.slot), new.deadline);
         self.local.ledger.count_compressed(old, &self.slot, -1);
-        header.with_record(self.renewed_record()).used_at(self.local.now_secs)
+        header.with_eviction_state(self.renewed_state()).used_at(self.local.now_secs)
     }
 
     fn overwrite_elsewhere(&mut self, key: &Key, header: Header, new: &NewItem) -> Result<(), NoRoom> {
-        let (item, is_chained) = (self.item(), header.has(Field::Extent));
+        let (item, is_chained) = (self.item(), header.has(ItemField::Extent));
         let (old_extent, key_extent) = (item.extent(), item.key_extent());
         // Nothing can be reused that an undo log must keep.
         let is_kept = self.local.is_undoable() && !old_extent.is_some_and(|old| self.slot.extents()[old].is_new());
@@ -202,9 +203,9 @@ impl Entry<'_> {
     /// Gives a new item the chains that its header calls for, apart from those that it is given.
     fn write_chains(&mut self, key: &Key, new: &NewItem, chain: Option<u32>, key_chain: Option<u32>) {
         let header = self.header();
-        if header.has(Field::Extent) {
+        if header.has(ItemField::Extent) {
             let number = self.write_chain(chain, new.value);
-            header.set_field(&mut self.slot, Field::Extent, number.into());
+            header.set_field(&mut self.slot, ItemField::Extent, number.into());
         }
         if header.has_long_key() && key_chain.is_none() {
             let number = self.write_chain(None, key.bytes);

@@ -1,13 +1,13 @@
 //! What a transaction keeps so that it can be undone. The worker replays it, since that takes the shards.
 //!
-//! An item is logged once, before its first change, and then marked as journaled. An extent keeps its own old blocks,
+//! An item is logged once, before its first change, and then marked as logged. An extent keeps its own old blocks,
 //! and stays in its shard under its number until the transaction ends. So the log grows with what is touched, not with
 //! the size of a collection.
 
 use crate::clock::Deadline;
-use crate::store::index::Contents;
+use crate::store::index::ShardContents;
 use crate::store::key::{KeyId, Point};
-use crate::store::usage::Census;
+use crate::store::usage::DatabaseCounts;
 use crate::sys::slot::Slot;
 
 /// An extent, by a key that leads to its shard and its number there.
@@ -17,7 +17,7 @@ pub struct ExtentRef {
     pub number: u32,
 }
 
-pub enum Step {
+pub enum UndoStep {
     Created(KeyId),
     /// With the item as it was.
     Changed(KeyId, Slot),
@@ -37,14 +37,14 @@ pub enum Step {
 const BOX_BYTES: usize = 64;
 const EXTENT_UNDO_BYTES: usize = 160;
 
-impl Step {
+impl UndoStep {
     /// What it keeps outside the pool.
     pub fn heap_bytes(&self) -> usize {
         size_of::<Self>()
             + match self {
                 Self::ExtentCreated(_) | Self::ExtentEdited(_) => EXTENT_UNDO_BYTES,
                 Self::ExtentMoved(_) => BOX_BYTES + EXTENT_UNDO_BYTES,
-                Self::Flushed(flush) => 2 * BOX_BYTES + flush.shards.capacity() * size_of::<(Point, Contents)>(),
+                Self::Flushed(flush) => 2 * BOX_BYTES + flush.shards.capacity() * size_of::<(Point, ShardContents)>(),
                 _ => 0,
             }
     }
@@ -52,6 +52,6 @@ impl Step {
 
 pub struct Flushed {
     pub db: u8,
-    pub census: Census,
-    pub shards: Vec<(Point, Contents)>,
+    pub counts: DatabaseCounts,
+    pub shards: Vec<(Point, ShardContents)>,
 }

@@ -2,21 +2,21 @@
 
 use std::sync::Arc;
 
-use super::policy::{Advice, Policy, Report, State, Stretch};
-use super::rules::{Epoch, Findings};
+use super::policy::{Policy, PolicyState, PolicyView, Stretch, WorkerReport};
+use super::rules::{Epoch, HandCounts};
 use crate::store::key::Point;
 
 pub struct Evictor {
     policy: Arc<Policy>,
-    report: Report,
-    advice: Advice,
+    report: WorkerReport,
+    view: PolicyView,
     stretch: Stretch,
 }
 
 impl Evictor {
     pub fn new(policy: Arc<Policy>) -> Self {
-        let (report, advice, stretch) = Default::default();
-        Self { policy, report, advice, stretch }
+        let (report, view, stretch) = Default::default();
+        Self { policy, report, view, stretch }
     }
 
     /// See [`Policy::epoch_of_writes`].
@@ -28,7 +28,7 @@ impl Evictor {
     /// About how many items the store has.
     #[inline(always)]
     pub fn items(&self) -> usize {
-        self.advice.items
+        self.view.items
     }
 
     #[inline(always)]
@@ -41,21 +41,21 @@ impl Evictor {
     pub fn count_written(&mut self, bytes: isize) {
         if self.epoch_of_writes().is_some() {
             self.report.written_bytes += bytes as i64;
-            if self.report.written_bytes.abs() > self.advice.report_bytes {
-                self.hand_in();
+            if self.report.written_bytes.abs() > self.view.report_bytes {
+                self.send_report();
             }
         }
     }
 
-    fn visit<R>(&mut self, work: impl FnOnce(&mut State) -> R) -> R {
-        let (result, advice) = self.policy.visit(std::mem::take(&mut self.report), work);
-        self.advice = advice;
+    fn visit<R>(&mut self, work: impl FnOnce(&mut PolicyState) -> R) -> R {
+        let (result, view) = self.policy.visit(std::mem::take(&mut self.report), work);
+        self.view = view;
         result
     }
 
     /// Tells the policy all that it has yet to hear.
     #[cold]
-    pub fn hand_in(&mut self) {
+    pub fn send_report(&mut self) {
         self.visit(|_| ());
     }
 
@@ -73,8 +73,8 @@ impl Evictor {
         self.stretch.clone()
     }
 
-    pub fn findings(&mut self) -> &mut Findings {
-        &mut self.report.findings
+    pub fn hand_counts(&mut self) -> &mut HandCounts {
+        &mut self.report.hand_counts
     }
 
     pub fn move_hand(&mut self, to: Point) {

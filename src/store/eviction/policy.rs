@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::rules::{Epoch, Findings, Landlord, Terms};
+use super::rules::{Epoch, HandCounts, Landlord, Terms};
 use crate::store::count::Padded;
 use crate::store::key::{DATABASES, POSITIONS, Point};
 use crate::sys::sync::Lock;
@@ -21,15 +21,15 @@ const IS_STOPPED: u8 = 0x80;
 
 /// What a worker has seen since it last reported.
 #[derive(Default)]
-pub struct Report {
+pub struct WorkerReport {
     pub items: isize,
     pub written_bytes: i64,
-    pub findings: Findings,
+    pub hand_counts: HandCounts,
 }
 
 /// What a worker goes by until it next reports.
 #[derive(Clone, Copy, Default)]
-pub struct Advice {
+pub struct PolicyView {
     pub items: usize,
     /// It reports once it has written this much.
     pub report_bytes: i64,
@@ -46,11 +46,11 @@ pub struct Stretch {
 pub struct Policy {
     /// Every write reads it, since even a worker that has long been idle must date its items right.
     epoch: Padded<AtomicU8>,
-    state: Lock<State>,
+    state: Lock<PolicyState>,
 }
 
 #[derive(Default)]
-pub struct State {
+pub struct PolicyState {
     landlord: Landlord,
     limit_bytes: usize,
     /// Whether some items are never evicted. The capacity is then what the hand finds of the others in a lap.
@@ -65,7 +65,7 @@ pub struct State {
 
 impl Policy {
     pub fn new(loops: usize) -> Self {
-        Self { epoch: Padded(IS_STOPPED.into()), state: Lock::new(State { loops, ..State::default() }) }
+        Self { epoch: Padded(IS_STOPPED.into()), state: Lock::new(PolicyState { loops, ..PolicyState::default() }) }
     }
 
     /// The epoch of an item that is written now. There is none while so much memory is free that the item is sure of
@@ -83,35 +83,38 @@ impl Policy {
     #[inline]
     pub fn set_running(&self, is_running: bool) {
         if self.epoch_of_writes().is_some() != is_running {
-            self.visit(Report::default(), |state| state.is_running = is_running);
+            self.visit(WorkerReport::default(), |state| state.is_running = is_running);
         }
     }
 
     pub fn set_limit(&self, limit_bytes: usize, is_partial: bool) {
-        self.visit(Report::default(), |state| {
+        self.visit(WorkerReport::default(), |state| {
             (state.limit_bytes, state.is_partial) = (limit_bytes, is_partial);
             state.landlord.set_capacity(limit_bytes as u64);
         });
     }
 
     #[cold]
-    pub(super) fn visit<R>(&self, report: Report, work: impl FnOnce(&mut State) -> R) -> (R, Advice) {
+    pub(super) fn visit<R>(&self, report: WorkerReport, work: impl FnOnce(&mut PolicyState) -> R) -> (R, PolicyView) {
         let mut state = self.state.lock();
         state.items += report.items;
-        state.lap_bytes += report.findings.passed;
+        state.lap_bytes += report.hand_counts.passed;
         state.landlord.count_written(report.written_bytes);
         let items = state.items();
-        state.landlord.learn(report.findings, items);
+        state.landlord.learn(report.hand_counts, items);
         let result = work(&mut state);
         let epoch = state.landlord.epoch().0 | if state.is_running { 0 } else { IS_STOPPED };
         if epoch != self.epoch.0.load(Relaxed) {
             self.epoch.0.store(epoch, Relaxed);
         }
-        (result, Advice { items, report_bytes: state.landlord.epoch_bytes() / REPORTS_PER_EPOCH / state.loops as i64 })
+        (
+            result,
+            PolicyView { items, report_bytes: state.landlord.epoch_bytes() / REPORTS_PER_EPOCH / state.loops as i64 },
+        )
     }
 }
 
-impl State {
+impl PolicyState {
     fn items(&self) -> usize {
         self.items.max(1) as usize
     }

@@ -17,7 +17,7 @@ const LOOKS_PER_VICTIM: (f32, f32) = (6.0, 16.0);
 const BYTES_PER_LOOK: f32 = 32.0;
 /// How much the pressure changes when the hand has freed a whole capacity too little or too much.
 const GAIN: f32 = 20.0;
-/// At this pressure every unused item gets a reprieve.
+/// At this pressure every unused item gets a second chance.
 const LEAST_PRESSURE: f32 = -4.0;
 /// The scale of the rent, in credit that an item of the mean size pays in a lap, and the most that a byte pays.
 const BASE_RENT: f32 = 0.01;
@@ -31,7 +31,7 @@ const MAX_HITS: u8 = 3;
 /// What is then left of all the hits that an item can have. If it owed more, no use could save a large one.
 const MOST_DUE_ON_COMING_OF_AGE: u64 = (MAX_HITS - HITS_TO_COME_OF_AGE) as u64;
 const MAX_CREDIT: u8 = 7;
-/// The values of [`Record::tenure`]. A used item has one of three, for 0, 2 or 4 credit beyond its hits.
+/// The values of [`EvictionState::tenure`]. A used item has one of three, for 0, 2 or 4 credit beyond its hits.
 const UNUSED: u8 = 0;
 const USED: u8 = 1;
 const FIRST_EPOCH: u8 = 4;
@@ -43,14 +43,14 @@ const GOLDEN_RATIO: u32 = 0x9e37_79b9;
 
 /// What the policy knows of an item.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Record {
+pub struct EvictionState {
     /// Four bits: unused, used, or young since some [`Epoch`].
     pub tenure: u8,
     /// Two bits, which a use adds to.
     pub hits: u8,
 }
 
-impl Record {
+impl EvictionState {
     /// For an item that is written in this epoch, or before the epochs have begun.
     #[inline(always)]
     pub fn new(epoch: Option<Epoch>) -> Self {
@@ -77,7 +77,7 @@ impl Record {
 
     /// Whether it is past its youth and has nothing to pay with.
     #[inline(always)]
-    pub fn is_bankrupt(self) -> bool {
+    pub fn has_no_credit(self) -> bool {
         self.tenure <= USED && self.hits == 0
     }
 
@@ -119,7 +119,7 @@ pub fn written_bytes(bytes: usize) -> usize {
 
 /// What the hand has met since it last reported, in bytes of memory.
 #[derive(Clone, Copy, Default)]
-pub struct Findings {
+pub struct HandCounts {
     pub passed: u64,
     freed: u64,
     /// The sum of the sizes of the unused items past their youth, and of the sizes' squares.
@@ -128,13 +128,13 @@ pub struct Findings {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub enum RentOutcome {
     /// It comes of age once so many epochs have ended.
     Young {
         epochs: u8,
     },
-    Stays(Record),
-    /// If it is not evicted after all, its record is the default one.
+    Stays(EvictionState),
+    /// If it is not evicted after all, its state is the default one.
     Victim,
 }
 
@@ -144,7 +144,7 @@ pub struct Terms {
     rent_per_byte: u64,
     per_typical_byte: u64,
     /// The share of unused items that are let off in the lap in which their youth ends.
-    reprieve: u64,
+    second_chance: u64,
     lap_phase: u32,
 }
 
@@ -153,34 +153,34 @@ impl Terms {
     #[inline(always)]
     pub fn collect(
         &self,
-        (record, bytes, phase): (Record, usize, u32),
+        (state, bytes, phase): (EvictionState, usize, u32),
         epoch: Epoch,
         surcharge: u8,
-        findings: &mut Findings,
-    ) -> Verdict {
+        hand_counts: &mut HandCounts,
+    ) -> RentOutcome {
         let (bytes, phase) = (bytes.min(1 << 30) as u64, u64::from(phase.wrapping_add(self.lap_phase)));
-        findings.passed += bytes;
-        if let epochs @ 1.. = epoch.epochs_of_youth(record.tenure) {
-            return Verdict::Young { epochs };
+        hand_counts.passed += bytes;
+        if let epochs @ 1.. = epoch.epochs_of_youth(state.tenure) {
+            return RentOutcome::Young { epochs };
         }
-        let comes_of_age = record.tenure >= FIRST_EPOCH;
-        let is_unused = (comes_of_age | (record.tenure == UNUSED)) & (record.hits == 0);
+        let comes_of_age = state.tenure >= FIRST_EPOCH;
+        let is_unused = (comes_of_age | (state.tenure == UNUSED)) & (state.hits == 0);
         let unused_bytes = bytes * u64::from(is_unused);
-        findings.unused += unused_bytes;
-        findings.unused_squares = findings.unused_squares.saturating_add(unused_bytes * bytes);
-        let is_reprieved = is_unused & comes_of_age & (phase < self.reprieve);
+        hand_counts.unused += unused_bytes;
+        hand_counts.unused_squares = hand_counts.unused_squares.saturating_add(unused_bytes * bytes);
+        let has_second_chance = is_unused & comes_of_age & (phase < self.second_chance);
         // An unused item of the typical size owes a whole credit, and one of half that size a quarter.
         let unused_rent = ((unused_bytes * self.per_typical_byte) >> 16).min(2 << 16).pow(2);
-        let rent = (bytes * self.rent_per_byte).max(unused_rent) * u64::from(!is_reprieved);
-        let is_proven = comes_of_age & (record.hits == MAX_HITS);
+        let rent = (bytes * self.rent_per_byte).max(unused_rent) * u64::from(!has_second_chance);
+        let is_proven = comes_of_age & (state.hits == MAX_HITS);
         let most_due = if is_proven { MOST_DUE_ON_COMING_OF_AGE } else { MOST_DUE };
         let due = (((rent + phase) >> 32).min(most_due) as u8).saturating_add(surcharge);
-        let credit = record.credit().saturating_sub(HITS_TO_COME_OF_AGE * u8::from(comes_of_age)).min(MAX_CREDIT);
+        let credit = state.credit().saturating_sub(HITS_TO_COME_OF_AGE * u8::from(comes_of_age)).min(MAX_CREDIT);
         if due > credit {
-            findings.freed += bytes;
-            return Verdict::Victim;
+            hand_counts.freed += bytes;
+            return RentOutcome::Victim;
         }
-        Verdict::Stays(if is_unused { Record::default() } else { Record::with_credit(credit - due) })
+        RentOutcome::Stays(if is_unused { EvictionState::default() } else { EvictionState::with_credit(credit - due) })
     }
 }
 
@@ -191,7 +191,7 @@ pub struct Landlord {
     epoch: Epoch,
     /// What has been written in this epoch.
     written_bytes: i64,
-    /// Above zero it sets the rent, and below zero the share of reprieves.
+    /// Above zero it sets the rent, and below zero the share of second chances.
     pressure: f32,
     /// One over the size of the item that a typical unused byte belongs to.
     per_typical_byte: f32,
@@ -235,18 +235,18 @@ impl Landlord {
     }
 
     /// Learns from the hand, in a cache of so many items.
-    pub fn learn(&mut self, findings: Findings, items: usize) {
-        if findings.passed == 0 {
+    pub fn learn(&mut self, hand_counts: HandCounts, items: usize) {
+        if hand_counts.passed == 0 {
             return;
         }
         let capacity = self.capacity_bytes;
         let looks = (capacity / items.max(1) as f32 / BYTES_PER_LOOK).clamp(LOOKS_PER_VICTIM.0, LOOKS_PER_VICTIM.1);
-        let shortfall = findings.passed as f32 / looks - findings.freed as f32;
+        let shortfall = hand_counts.passed as f32 / looks - hand_counts.freed as f32;
         let most_pressure = (MOST_RENT_PER_BYTE / self.base_rent_per_byte(items)).ln_1p();
         self.pressure = (self.pressure + GAIN * shortfall / capacity).clamp(LEAST_PRESSURE, most_pressure);
-        if findings.unused > 0 {
-            let seen = findings.unused as f32 / findings.unused_squares as f32;
-            let weight = (64.0 * findings.unused as f32 / capacity).min(1.0);
+        if hand_counts.unused > 0 {
+            let seen = hand_counts.unused as f32 / hand_counts.unused_squares as f32;
+            let weight = (64.0 * hand_counts.unused as f32 / capacity).min(1.0);
             let is_first = self.per_typical_byte == 0.0;
             self.per_typical_byte += if is_first { seen } else { weight * (seen - self.per_typical_byte) };
         }
@@ -258,7 +258,7 @@ impl Landlord {
         Terms {
             rent_per_byte: (rent_per_byte * ONE) as u64,
             per_typical_byte: (self.per_typical_byte * ONE) as u64,
-            reprieve: (self.pressure / LEAST_PRESSURE * ONE) as u64,
+            second_chance: (self.pressure / LEAST_PRESSURE * ONE) as u64,
             lap_phase: self.laps.wrapping_mul(GOLDEN_RATIO),
         }
     }

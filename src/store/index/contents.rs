@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 
 use crate::store::item::{Extents, Header, Item};
 use crate::store::key::{Hasher, KeyId};
-use crate::store::memory::{Allocator, Purpose};
+use crate::store::memory::{Allocator, MemoryUse};
 use crate::sys::prefetch::{Span, prefetch};
 use crate::sys::slot::Slot;
 use crate::sys::table::{Bucket, MIN_BUCKETS, Table};
@@ -18,12 +18,12 @@ const PART_RUNS: usize = 4;
 const PART_BUCKETS: usize = PART_RUNS * u32::BITS as usize;
 
 /// What a shard held when it was flushed.
-pub struct Contents {
+pub struct ShardContents {
     table: Table,
     extents: Extents,
 }
 
-impl Contents {
+impl ShardContents {
     pub(super) fn new(table: Table, extents: Extents) -> Self {
         Self { table, extents }
     }
@@ -107,9 +107,9 @@ pub(super) fn is_sparse(table: &Table) -> bool {
 
 /// A table beyond the size of a page, which only a shard that cannot split needs, is on the process's heap.
 pub(super) fn new_table(buckets: usize, allocator: &mut Allocator) -> Table {
-    let memory = allocator.allocate_pinned(Table::bytes_for(buckets), Purpose::Index);
+    let memory = allocator.allocate_table(Table::bytes_for(buckets), MemoryUse::Index);
     if memory.is_none() {
-        allocator.charge(Table::bytes_for(buckets) as isize, Purpose::Index);
+        allocator.charge(Table::bytes_for(buckets) as isize, MemoryUse::Index);
     }
     Table::new(buckets, memory)
 }
@@ -118,9 +118,9 @@ pub(super) fn new_table(buckets: usize, allocator: &mut Allocator) -> Table {
 pub(super) fn free_table(table: Table, allocator: &mut Allocator) {
     assert_eq!(table.len(), 0, "a table's slots are freed before it is");
     match (table.buckets(), table.into_memory()) {
-        (_, Some(memory)) => allocator.free_pinned(memory, Purpose::Index),
+        (_, Some(memory)) => allocator.free_table(memory, MemoryUse::Index),
         (0, None) => {}
-        (buckets, None) => allocator.charge(-(Table::bytes_for(buckets) as isize), Purpose::Index),
+        (buckets, None) => allocator.charge(-(Table::bytes_for(buckets) as isize), MemoryUse::Index),
     }
 }
 

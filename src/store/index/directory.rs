@@ -9,17 +9,17 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU16, AtomicU64, AtomicUsize};
 
-use super::shard::{Cell, Hints, Locked, Shard};
+use super::shard::{Hints, Locked, Shard, ShardCell};
 use crate::store::key::{DATABASES, Hasher, POSITIONS, Point};
-use crate::store::memory::{Allocator, Purpose};
+use crate::store::memory::{Allocator, MemoryUse};
 
 /// A shard spans at least this many bits of position. The largest tables use those.
 const MIN_SPAN_BITS: u32 = 6;
 const LEVELS: usize = 32;
-const SHARD_BYTES: usize = size_of::<Cell>() + size_of::<Hints>();
+const SHARD_BYTES: usize = size_of::<ShardCell>() + size_of::<Hints>();
 
-struct Level {
-    cells: Box<[Cell]>,
+struct ShardLevel {
+    cells: Box<[ShardCell]>,
     hints: Box<[Hints]>,
 }
 
@@ -29,7 +29,7 @@ struct Database {
     shape: AtomicU64,
     /// What the first shards span.
     base_span_bits: u32,
-    levels: [OnceLock<Level>; LEVELS],
+    levels: [OnceLock<ShardLevel>; LEVELS],
 }
 
 pub struct Index {
@@ -96,21 +96,22 @@ impl Index {
     }
 
     #[cold]
-    fn add_level(&self, db: u8, number: usize) -> &Level {
+    fn add_level(&self, db: u8, number: usize) -> &ShardLevel {
         self.databases[usize::from(db)].levels[number].get_or_init(|| {
             let span_bits = self.databases[usize::from(db)].base_span_bits - number as u32;
             let (first, stride) = if number == 0 { (0, 1 << span_bits) } else { (1 << span_bits, 2 << span_bits) };
             let starts = (first..POSITIONS).step_by(stride);
-            let cells: Box<[Cell]> = starts.map(|start| Cell::new(Point::new(db, start), span_bits)).collect();
+            let cells: Box<[ShardCell]> =
+                starts.map(|start| ShardCell::new(Point::new(db, start), span_bits)).collect();
             self.uncharged_bytes.fetch_add(cells.len() * SHARD_BYTES, Relaxed);
             self.in_use.fetch_or(1 << db, Relaxed);
-            Level { hints: cells.iter().map(|_| Hints::default()).collect(), cells }
+            ShardLevel { hints: cells.iter().map(|_| Hints::default()).collect(), cells }
         })
     }
 
     pub fn charge_new_levels(&self, allocator: &mut Allocator) {
         if self.uncharged_bytes.load(Relaxed) > 0 {
-            allocator.charge(self.uncharged_bytes.swap(0, Relaxed) as isize, Purpose::Index);
+            allocator.charge(self.uncharged_bytes.swap(0, Relaxed) as isize, MemoryUse::Index);
         }
     }
 

@@ -9,7 +9,7 @@ mod directory;
 mod partition;
 mod shard;
 
-pub use contents::Contents;
+pub use contents::ShardContents;
 pub use directory::Index;
 pub use partition::Partition;
-pub use shard::{Found, Locked, Shard, Stamp};
+pub use shard::{FoundSlot, Locked, Shard, Stamp};

@@ -8,12 +8,12 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::contents::{
-    Contents, buckets_for, drain_with_ids, free_table, is_sparse, new_table, visit_items, visit_part,
+    ShardContents, buckets_for, drain_with_ids, free_table, is_sparse, new_table, visit_items, visit_part,
 };
 use crate::clock::Deadline;
 use crate::store::cas::CasCounter;
 use crate::store::change::Watches;
-use crate::store::item::header::{FETCHED, Field, write_u32};
+use crate::store::item::header::{FETCHED, ItemField, write_u32};
 use crate::store::item::{Extents, Header, Item};
 use crate::store::key::{Hasher, Key, KeyId, Point};
 use crate::store::memory::Allocator;
@@ -34,9 +34,9 @@ const INSERTION: u64 = 1 << 32;
 /// What a lookup needs fills the first cache line.
 #[derive(Default)]
 #[repr(C, align(128))]
-pub(super) struct Cell {
+pub(super) struct ShardCell {
     version: AtomicU64,
-    lock: Lock<State>,
+    lock: Lock<ShardState>,
 }
 
 /// What is known of a shard without its lock. It seldom changes, so every loop keeps it in its cache.
@@ -54,44 +54,47 @@ impl Default for Hints {
 
 #[derive(Default)]
 #[repr(C)]
-struct State {
+struct ShardState {
     /// It covers the `1 << span_bits` positions from `start`.
     start: u32,
     span_bits: u8,
     db: u8,
     is_watched: bool,
     table: Table,
-    annex: Annex,
+    cold: ColdState,
 }
 
 /// The parts that most requests do not need.
 #[derive(Default)]
-struct Annex {
+struct ColdState {
     extents: Extents,
     watches: Option<Box<Watches>>,
     next_cas: u64,
     cas_left: u8,
 }
 
-const _: () = assert!(size_of::<Cell>() == 128);
+const _: () = assert!(size_of::<ShardCell>() == 128);
 
-impl Cell {
+impl ShardCell {
     pub fn new(start: Point, span_bits: u32) -> Self {
         let (start, db, span_bits) = (start.position() as u32, start.db(), span_bits as u8);
-        Self { version: AtomicU64::new(0), lock: Lock::new(State { start, db, span_bits, ..State::default() }) }
+        Self {
+            version: AtomicU64::new(0),
+            lock: Lock::new(ShardState { start, db, span_bits, ..ShardState::default() }),
+        }
     }
 }
 
 /// A shard that is not locked. It may have split by the time that it is.
 #[derive(Clone, Copy)]
 pub struct Shard<'s> {
-    cell: &'s Cell,
+    cell: &'s ShardCell,
     hints: &'s Hints,
 }
 
 impl<'s> Shard<'s> {
     #[inline(always)]
-    pub(super) fn new(cell: &'s Cell, hints: &'s Hints) -> Self {
+    pub(super) fn new(cell: &'s ShardCell, hints: &'s Hints) -> Self {
         Self { cell, hints }
     }
 
@@ -162,7 +165,7 @@ impl<'s> Shard<'s> {
 /// A shard's version at one moment. Checking it writes nothing.
 #[derive(Clone, Copy)]
 pub struct Stamp<'s> {
-    cell: &'s Cell,
+    cell: &'s ShardCell,
     seen: u64,
 }
 
@@ -181,7 +184,7 @@ impl Stamp<'_> {
 }
 
 pub struct Locked<'s> {
-    state: Guard<'s, State>,
+    state: Guard<'s, ShardState>,
     shard: Shard<'s>,
 }
 
@@ -217,15 +220,15 @@ impl<'s> Locked<'s> {
 
     /// The key's item, even if that has expired.
     #[inline(always)]
-    pub fn find(&mut self, key: &Key, guess: Bucket) -> Option<Found<'_>> {
-        let State { table, annex, is_watched, .. } = &mut *self.state;
+    pub fn find(&mut self, key: &Key, guess: Bucket) -> Option<FoundSlot<'_>> {
+        let ShardState { table, cold, is_watched, .. } = &mut *self.state;
         let slot = table.guessed_or(
             guess,
             #[inline(always)]
-            |slot| Item::new(slot, &annex.extents).has_key(key.bytes),
-            |table| search(table, &annex.extents, key),
+            |slot| Item::new(slot, &cold.extents).has_key(key.bytes),
+            |table| search(table, &cold.extents, key),
         )?;
-        Some(Found { slot, annex, shard: self.shard, is_watched })
+        Some(FoundSlot { slot, cold, shard: self.shard, is_watched })
     }
 
     /// As [`Self::find`], only to look.
@@ -236,7 +239,7 @@ impl<'s> Locked<'s> {
     /// The item in a bucket that was guessed without the lock, if the guess is at least that of some item here.
     #[inline(always)]
     pub fn guessed(&self, guess: Bucket) -> Option<Item<'_>> {
-        self.state.table.get(guess).map(|slot| Item::new(slot, &self.state.annex.extents))
+        self.state.table.get(guess).map(|slot| Item::new(slot, &self.state.cold.extents))
     }
 
     /// `is_it` is shown the item with this id, and now and then another.
@@ -245,7 +248,7 @@ impl<'s> Locked<'s> {
         self.state.table.find(
             key.bits(),
             #[inline(always)]
-            |slot| is_it(Item::new(slot, &self.state.annex.extents)),
+            |slot| is_it(Item::new(slot, &self.state.cold.extents)),
         )
     }
 
@@ -271,7 +274,7 @@ impl<'s> Locked<'s> {
 
     /// The items, from bucket `first` round to the one before it.
     pub fn items_from(&self, first: usize) -> impl Iterator<Item = Item<'_>> {
-        let (table, extents) = (&self.state.table, &self.state.annex.extents);
+        let (table, extents) = (&self.state.table, &self.state.cold.extents);
         let slots = (0..table.buckets())
             .filter_map(move |step| table.get(table.bucket((first + step) & (table.buckets() - 1))?));
         slots.map(|slot| Item::new(slot, extents))
@@ -280,22 +283,22 @@ impl<'s> Locked<'s> {
     /// See [`visit_items`].
     pub fn visit_items(&mut self, visit: impl FnMut(Item) -> Option<Header>) -> bool {
         let state = &mut *self.state;
-        visit_items(&mut state.table, &state.annex.extents, visit)
+        visit_items(&mut state.table, &state.cold.extents, visit)
     }
 
     /// See [`visit_part`].
     #[inline(always)]
     pub fn visit_part(&mut self, part: usize, parts: usize, visit: impl FnMut(Item, Bucket) -> Header) {
         let state = &mut *self.state;
-        visit_part(&mut state.table, &state.annex.extents, (part, parts), visit);
+        visit_part(&mut state.table, &state.cold.extents, (part, parts), visit);
     }
 
     #[inline(always)]
-    pub fn at(&mut self, bucket: Bucket) -> Found<'_> {
+    pub fn at(&mut self, bucket: Bucket) -> FoundSlot<'_> {
         let state = &mut *self.state;
-        Found {
+        FoundSlot {
             slot: state.table.at(bucket),
-            annex: &mut state.annex,
+            cold: &mut state.cold,
             shard: self.shard,
             is_watched: &state.is_watched,
         }
@@ -330,11 +333,11 @@ impl<'s> Locked<'s> {
     }
 
     pub fn extents(&self) -> &Extents {
-        &self.state.annex.extents
+        &self.state.cold.extents
     }
 
     pub fn extents_mut(&mut self) -> &mut Extents {
-        &mut self.state.annex.extents
+        &mut self.state.cold.extents
     }
 
     pub fn earliest(&self) -> Deadline {
@@ -353,34 +356,37 @@ impl<'s> Locked<'s> {
     }
 
     pub fn issue_cas(&mut self, counter: &CasCounter) -> u64 {
-        self.state.annex.issue_cas(counter)
+        self.state.cold.issue_cas(counter)
     }
 
     pub fn end_cas_lease(&mut self) {
-        self.state.annex.cas_left = 0;
+        self.state.cold.cas_left = 0;
     }
 
     #[inline(always)]
     pub fn watches(&self) -> Option<&Watches> {
-        if self.state.is_watched { self.state.annex.watches.as_deref() } else { None }
+        if self.state.is_watched { self.state.cold.watches.as_deref() } else { None }
     }
 
     pub fn edit_watches<R>(&mut self, edit: impl FnOnce(&mut Watches) -> R) -> R {
-        let watches = &mut self.state.annex.watches;
+        let watches = &mut self.state.cold.watches;
         let result = edit(watches.get_or_insert_default());
         watches.take_if(|watches| watches.is_empty());
-        self.state.is_watched = self.state.annex.watches.is_some();
+        self.state.is_watched = self.state.cold.watches.is_some();
         result
     }
 
     /// Takes all the items out, and puts `contents` in their place.
-    pub fn replace_contents(&mut self, contents: Option<Contents>) -> Contents {
+    pub fn replace_contents(&mut self, contents: Option<ShardContents>) -> ShardContents {
         self.shard.advance_version(INSERTION + 1);
         self.set_earliest(if contents.is_some() { Deadline::PAST } else { Deadline::NEVER });
-        let (table, extents) = contents.map(Contents::into_parts).unwrap_or_default();
+        let (table, extents) = contents.map(ShardContents::into_parts).unwrap_or_default();
         self.shard.hints.table.publish(&table);
         let state = &mut *self.state;
-        Contents::new(std::mem::replace(&mut state.table, table), std::mem::replace(&mut state.annex.extents, extents))
+        ShardContents::new(
+            std::mem::replace(&mut state.table, table),
+            std::mem::replace(&mut state.cold.extents, extents),
+        )
     }
 
     /// Gives the upper half of the positions to a shard that is not yet in use.
@@ -401,7 +407,7 @@ impl<'s> Locked<'s> {
         free_table(old, allocator);
         if self.extents().count() > 0 {
             for (_, slot) in &mut halves[1] {
-                move_extents(slot, &mut self.state.annex.extents, &mut upper.state.annex.extents, allocator);
+                move_extents(slot, &mut self.state.cold.extents, &mut upper.state.cold.extents, allocator);
             }
         }
         upper.set_earliest(self.earliest());
@@ -428,7 +434,7 @@ fn move_extents(slot: &mut [u8], from: &mut Extents, to: &mut Extents, allocator
     let item = Item::new(slot, Extents::NONE);
     let (header, numbers) = (item.header(), [item.extent(), item.key_extent()]);
     let [extent, key_extent] = numbers.map(|number| Some(to.insert(from.remove(number?, allocator), allocator)));
-    extent.into_iter().for_each(|number| header.set_field(slot, Field::Extent, number.into()));
+    extent.into_iter().for_each(|number| header.set_field(slot, ItemField::Extent, number.into()));
     key_extent.into_iter().for_each(|number| write_u32(slot, header.key_offset() + 8, number));
 }
 
@@ -445,7 +451,7 @@ fn rebuild_with(buckets: usize, table: &mut Table, shard: Shard, hasher: &Hasher
     free_table(old, allocator);
 }
 
-impl Annex {
+impl ColdState {
     #[inline]
     fn issue_cas(&mut self, counter: &CasCounter) -> u64 {
         if self.cas_left == 0 {
@@ -457,22 +463,22 @@ impl Annex {
 }
 
 /// One item's slot in a locked shard.
-pub struct Found<'a> {
+pub struct FoundSlot<'a> {
     slot: Occupied<'a>,
-    annex: &'a mut Annex,
+    cold: &'a mut ColdState,
     shard: Shard<'a>,
     is_watched: &'a bool,
 }
 
-impl<'a> Found<'a> {
+impl<'a> FoundSlot<'a> {
     #[inline(always)]
     pub fn item(&self) -> Item<'_> {
-        Item::new(&self.slot, &self.annex.extents)
+        Item::new(&self.slot, &self.cold.extents)
     }
 
     #[inline(always)]
     pub fn into_item(self) -> Item<'a> {
-        Item::new(self.slot.into_bytes(), &self.annex.extents)
+        Item::new(self.slot.into_bytes(), &self.cold.extents)
     }
 
     #[inline(always)]
@@ -482,7 +488,7 @@ impl<'a> Found<'a> {
 
     #[inline(always)]
     pub fn parts(&mut self) -> (&mut [u8], &Extents) {
-        (&mut self.slot, &self.annex.extents)
+        (&mut self.slot, &self.cold.extents)
     }
 
     /// Counts a read, for eviction and the idle time.
@@ -520,17 +526,17 @@ impl<'a> Found<'a> {
     }
 
     pub fn extents(&self) -> &Extents {
-        &self.annex.extents
+        &self.cold.extents
     }
 
     #[inline(always)]
     pub fn extents_mut(&mut self) -> &mut Extents {
-        &mut self.annex.extents
+        &mut self.cold.extents
     }
 
     #[inline]
     pub fn issue_cas(&mut self, counter: &CasCounter) -> u64 {
-        self.annex.issue_cas(counter)
+        self.cold.issue_cas(counter)
     }
 
     #[inline]
@@ -549,7 +555,7 @@ impl<'a> Found<'a> {
     }
 }
 
-impl Deref for Found<'_> {
+impl Deref for FoundSlot<'_> {
     type Target = [u8];
 
     #[inline(always)]
@@ -558,7 +564,7 @@ impl Deref for Found<'_> {
     }
 }
 
-impl DerefMut for Found<'_> {
+impl DerefMut for FoundSlot<'_> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut [u8] {
         &mut self.slot

@@ -7,21 +7,21 @@
 //! Nothing outside this folder can read a frame: a [`Value`](super::Value) gives only what it expands to.
 
 use super::dictionary::DictionaryId;
-use super::header::{Field, Header, MAX_PAYLOAD_BYTES};
+use super::header::{Header, ItemField, MAX_PAYLOAD_BYTES};
 
-pub const LABEL_BYTES: usize = 4;
+pub const FRAME_INFO_BYTES: usize = 4;
 /// A longer value would hold up its loop for too long.
 pub const MAX_COMPRESSED_VALUE_BYTES: usize = u16::MAX as usize;
 
 /// What is known of a compressed string without expanding it.
 #[derive(Clone, Copy)]
-pub struct Label {
+pub struct FrameInfo {
     pub dictionary: DictionaryId,
     len: u16,
     frame_len: u16,
 }
 
-impl Label {
+impl FrameInfo {
     pub fn new(dictionary: DictionaryId, len: usize, frame_len: usize) -> Self {
         let [len, frame_len] = [len, frame_len].map(|len| u16::try_from(len).expect("a longer value stays plain"));
         Self { dictionary, len, frame_len }
@@ -33,8 +33,9 @@ impl Label {
         header.is_compressed().then(|| {
             let payload = &slot[header.payload_offset()..header.size()];
             let number = |at: usize| u16::from_le_bytes([payload[at], payload[at + 1]]);
-            let is_chained = header.has(Field::Extent);
-            let frame_len = if is_chained { number(LABEL_BYTES) } else { (payload.len() - LABEL_BYTES) as u16 };
+            let is_chained = header.has(ItemField::Extent);
+            let frame_len =
+                if is_chained { number(FRAME_INFO_BYTES) } else { (payload.len() - FRAME_INFO_BYTES) as u16 };
             Self { dictionary: DictionaryId(number(0)), len: number(2), frame_len }
         })
     }
@@ -46,14 +47,14 @@ impl Label {
 
     /// What is stored in place of the value.
     pub fn compressed_bytes(self) -> usize {
-        LABEL_BYTES + usize::from(self.frame_len)
+        FRAME_INFO_BYTES + usize::from(self.frame_len)
     }
 
     /// The item's payload, and its chain, which is empty unless it needs one.
     pub fn lay_out(self, frame: &[u8]) -> (Vec<u8>, &[u8]) {
-        let (label, frame_len) = ([self.dictionary.0, self.len].map(u16::to_le_bytes), self.frame_len.to_le_bytes());
+        let (info, frame_len) = ([self.dictionary.0, self.len].map(u16::to_le_bytes), self.frame_len.to_le_bytes());
         let (rest, chain) =
             if self.compressed_bytes() > MAX_PAYLOAD_BYTES { (&frame_len[..], frame) } else { (frame, &[][..]) };
-        ([label.as_flattened(), rest].concat(), chain)
+        ([info.as_flattened(), rest].concat(), chain)
     }
 }

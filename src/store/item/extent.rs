@@ -19,7 +19,7 @@ use thin_vec::ThinVec;
 use super::header::{read_u32, read_u64, write_u32};
 use super::segments::{Segments, SegmentsUndo};
 use crate::store::key::KeyId;
-use crate::store::memory::{Allocator, MAX_SLOT_BYTES, Purpose, SEGMENT_BYTES, Segment};
+use crate::store::memory::{Allocator, MAX_SLOT_BYTES, MemoryUse, SEGMENT_BYTES, Segment};
 use crate::sys::prefetch::{Intent, Span};
 use crate::sys::slot::{Slot, SlotNumber};
 
@@ -148,7 +148,7 @@ impl Extent {
         let before = self.heap_bytes();
         let result = change(self);
         if self.heap_bytes() != before {
-            allocator.charge(self.heap_bytes() as isize - before as isize, Purpose::Extents);
+            allocator.charge(self.heap_bytes() as isize - before as isize, MemoryUse::Extents);
         }
         result
     }
@@ -312,7 +312,7 @@ impl Extent {
             (0..).zip(&self.blocks).map(|(block, slot)| slot.as_ref().map(|slot| copy_of(slot, block))).collect();
         let segments = self.segments.duplicate(allocator);
         let copy = Self { blocks, vacant: self.vacant.clone(), bytes: self.bytes, segments, ..Self::new(owner) };
-        allocator.charge(copy.heap_bytes() as isize, Purpose::Extents);
+        allocator.charge(copy.heap_bytes() as isize, MemoryUse::Extents);
         copy
     }
 
@@ -443,7 +443,7 @@ impl Extents {
             all.reserve_exact(1 + all.len() / 2);
         }
         let number = all.insert(extent);
-        allocator.charge(self.heap_bytes() - before, Purpose::Extents);
+        allocator.charge(self.heap_bytes() - before, MemoryUse::Extents);
         number as u32
     }
 
@@ -451,7 +451,7 @@ impl Extents {
         let all = self.0.as_mut().expect("the extent exists");
         let extent = all.remove(number as usize);
         if all.is_empty() {
-            allocator.charge(-std::mem::take(self).heap_bytes(), Purpose::Extents);
+            allocator.charge(-std::mem::take(self).heap_bytes(), MemoryUse::Extents);
         }
         extent
     }
@@ -461,7 +461,7 @@ impl Extents {
     }
 
     pub fn into_all(self, allocator: &mut Allocator) -> impl Iterator<Item = Extent> + use<> {
-        allocator.charge(-self.heap_bytes(), Purpose::Extents);
+        allocator.charge(-self.heap_bytes(), MemoryUse::Extents);
         self.0.into_iter().flat_map(|all| all.into_iter()).map(|(_, extent)| extent)
     }
 }

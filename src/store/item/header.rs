@@ -3,7 +3,7 @@
 //! ```text
 //! header 8 | [deadline 8] [CAS 8] [client flags 4] [extent 4] | key | payload
 //!
-//! header bits  0..3   kind            27..31 database     35     stale             41     journaled
+//! header bits  0..3   kind            27..31 database     35     stale             41     undo logged
 //!              3..11  key length      31     save parity  36     refresh won       42..64 last access, seconds
 //!              11..23 payload length  32..34 hits         37..41 tenure
 //!              23..27 fields present  34     fetched
@@ -11,7 +11,7 @@
 //! A block starts with kind 0, which tells it from an item.
 
 use crate::clock::Deadline;
-use crate::store::eviction::rules::Record;
+use crate::store::eviction::rules::EvictionState;
 use crate::store::key::{Hasher, KeyId};
 use crate::store::memory::MAX_SLOT_BYTES;
 
@@ -61,22 +61,22 @@ pub const HITS: Bits = Bits { shift: 32, width: 2 };
 pub const FETCHED: Bits = Bits { shift: 34, width: 1 };
 pub const STALE: Bits = Bits { shift: 35, width: 1 };
 pub const REFRESH_WON: Bits = Bits { shift: 36, width: 1 };
-/// With [`HITS`], the item's [`Record`] in eviction.
+/// With [`HITS`], the item's [`EvictionState`] in eviction.
 pub const TENURE: Bits = Bits { shift: 37, width: 4 };
 /// Set while the running transaction can already undo whatever it does to the item.
-pub const JOURNALED: Bits = Bits { shift: 41, width: 1 };
+pub const UNDO_LOGGED: Bits = Bits { shift: 41, width: 1 };
 pub const ACCESSED: Bits = Bits { shift: 42, width: 22 };
 
 /// An optional field. Its value is its bit in [`FIELDS`].
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Field {
+pub enum ItemField {
     Deadline = 1,
     Cas = 2,
     Flags = 4,
     Extent = 8,
 }
 
-impl Field {
+impl ItemField {
     pub const ALL: [Self; 4] = [Self::Deadline, Self::Cas, Self::Flags, Self::Extent];
 }
 
@@ -121,14 +121,14 @@ impl Header {
     }
 
     #[inline(always)]
-    pub fn record(self) -> Record {
-        Record { tenure: self.get(TENURE) as u8, hits: self.get(HITS) as u8 }
+    pub fn eviction_state(self) -> EvictionState {
+        EvictionState { tenure: self.get(TENURE) as u8, hits: self.get(HITS) as u8 }
     }
 
     #[inline(always)]
     #[must_use]
-    pub fn with_record(self, record: Record) -> Self {
-        self.with(TENURE, record.tenure.into()).with(HITS, record.hits.into())
+    pub fn with_eviction_state(self, state: EvictionState) -> Self {
+        self.with(TENURE, state.tenure.into()).with(HITS, state.hits.into())
     }
 
     #[inline(always)]
@@ -159,7 +159,7 @@ impl Header {
     }
 
     #[inline(always)]
-    pub fn has(self, field: Field) -> bool {
+    pub fn has(self, field: ItemField) -> bool {
         self.get(FIELDS) & field as u64 != 0
     }
 
@@ -184,21 +184,21 @@ impl Header {
     }
 
     #[inline(always)]
-    fn offset(self, field: Field) -> usize {
+    fn offset(self, field: ItemField) -> usize {
         HEADER_BYTES + fields_bytes(self.get(FIELDS) & (field as u64 - 1))
     }
 
     #[inline(always)]
-    pub fn field(self, slot: &[u8], field: Field) -> Option<u64> {
+    pub fn field(self, slot: &[u8], field: ItemField) -> Option<u64> {
         self.has(field).then(|| match field {
-            Field::Deadline | Field::Cas => read_u64(slot, self.offset(field)),
-            Field::Flags | Field::Extent => read_u32(slot, self.offset(field)).into(),
+            ItemField::Deadline | ItemField::Cas => read_u64(slot, self.offset(field)),
+            ItemField::Flags | ItemField::Extent => read_u32(slot, self.offset(field)).into(),
         })
     }
 
     #[inline(always)]
     pub fn deadline(self, slot: &[u8]) -> Deadline {
-        self.field(slot, Field::Deadline).map_or(Deadline::NEVER, Deadline)
+        self.field(slot, ItemField::Deadline).map_or(Deadline::NEVER, Deadline)
     }
 
     /// The id of the key of the item in `slot`.
@@ -210,7 +210,7 @@ impl Header {
 
     /// Writes a field if this header has it.
     #[inline(always)]
-    pub fn set_field(self, slot: &mut [u8], field: Field, value: u64) {
+    pub fn set_field(self, slot: &mut [u8], field: ItemField, value: u64) {
         if self.has(field) {
             let width = fields_bytes(field as u64);
             slot[self.offset(field)..][..width].copy_from_slice(&value.to_le_bytes()[..width]);

@@ -8,7 +8,7 @@ mod segments;
 mod size_class;
 mod view;
 
-pub use compressed::{LABEL_BYTES, Label, MAX_COMPRESSED_VALUE_BYTES};
+pub use compressed::{FRAME_INFO_BYTES, FrameInfo, MAX_COMPRESSED_VALUE_BYTES};
 pub use dictionary::{DICTIONARIES, Dictionary, DictionaryId, EXPANDER_BYTES, release_dropped_dictionaries};
 pub use extent::{BLOCK_BYTES, BLOCK_HEADER_BYTES, Extent, Extents, owner_of_block};
 pub use header::{Header, Kind, MAX_PAYLOAD_BYTES};

@@ -5,7 +5,7 @@ use std::ops::Deref;
 
 use thin_vec::ThinVec;
 
-use crate::store::memory::{Allocator, Purpose, SEGMENT_BYTES, Segment};
+use crate::store::memory::{Allocator, MemoryUse, SEGMENT_BYTES, Segment};
 
 #[derive(Default)]
 pub struct Segments(ThinVec<Segment>);
@@ -65,7 +65,7 @@ impl Segments {
         if self.0.len() <= self.0.capacity() / 4 {
             self.0.shrink_to_fit();
         }
-        allocator.charge((self.0.capacity() as isize - before) * size_of::<Segment>() as isize, Purpose::Extents);
+        allocator.charge((self.0.capacity() as isize - before) * size_of::<Segment>() as isize, MemoryUse::Extents);
     }
 
     /// Any new ones hold rubbish.

@@ -3,10 +3,10 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use super::compressed::{LABEL_BYTES, Label};
+use super::compressed::{FRAME_INFO_BYTES, FrameInfo};
 use super::dictionary;
 use super::extent::{BLOCK_BYTES, Extent, Extents};
-use super::header::{self, Field, Header, Kind, LONG_KEY, MAX_PAYLOAD_BYTES, read_u32};
+use super::header::{self, Header, ItemField, Kind, LONG_KEY, MAX_PAYLOAD_BYTES, read_u32};
 use crate::clock::{Deadline, Now};
 use crate::store::memory::{SEGMENT_BYTES, Segment, class_of};
 use crate::sys::append::{Append, append_cold};
@@ -83,17 +83,17 @@ impl<'a> Item<'a> {
 
     #[inline(always)]
     pub(in crate::store) fn extent(&self) -> Option<u32> {
-        self.header.field(self.bytes, Field::Extent).map(|extent| extent as u32)
+        self.header.field(self.bytes, ItemField::Extent).map(|extent| extent as u32)
     }
 
     #[inline(always)]
     fn chain(&self, extent: u32) -> Value<'a> {
-        Value(Stored::Chain(&self.extents[extent]))
+        Value(ValueLayout::Chain(&self.extents[extent]))
     }
 
     #[inline(always)]
     pub fn flags(&self) -> u32 {
-        self.header.field(self.bytes, Field::Flags).unwrap_or(0) as u32
+        self.header.field(self.bytes, ItemField::Flags).unwrap_or(0) as u32
     }
 
     #[inline(always)]
@@ -104,7 +104,7 @@ impl<'a> Item<'a> {
     /// The CAS value, if one was issued since the value last changed.
     #[inline]
     pub fn cas(&self) -> Option<u64> {
-        self.header.field(self.bytes, Field::Cas).filter(|&cas| cas != 0)
+        self.header.field(self.bytes, ItemField::Cas).filter(|&cas| cas != 0)
     }
 
     /// Whether the item was read since it was stored.
@@ -130,7 +130,7 @@ impl<'a> Item<'a> {
     }
 
     pub fn popularity(&self, now: Now) -> Popularity {
-        let hits = self.header.record().recent_uses();
+        let hits = self.header.eviction_state().recent_uses();
         Popularity { hits, fetched: self.was_fetched(), idle_secs: self.idle_secs(now) as u32 }
     }
 
@@ -141,18 +141,18 @@ impl<'a> Item<'a> {
     }
 
     #[inline(always)]
-    pub(in crate::store) fn label(&self) -> Option<Label> {
-        Label::of(self.header, self.bytes)
+    pub(in crate::store) fn frame_info(&self) -> Option<FrameInfo> {
+        FrameInfo::of(self.header, self.bytes)
     }
 
     /// A string's value. One that is compressed is expanded each time that its bytes are asked for.
     #[inline(always)]
     pub fn value(&self) -> Value<'a> {
-        match (self.label(), self.extent()) {
-            (None, None) => Value(Stored::Inline(self.raw_payload())),
+        match (self.frame_info(), self.extent()) {
+            (None, None) => Value(ValueLayout::Inline(self.raw_payload())),
             (None, Some(extent)) => self.chain(extent),
-            (Some(label), None) => Value(Stored::Frame(label, &self.raw_payload()[LABEL_BYTES..])),
-            (Some(label), Some(extent)) => Value(Stored::ChainedFrame(label, &self.extents[extent])),
+            (Some(info), None) => Value(ValueLayout::Frame(info, &self.raw_payload()[FRAME_INFO_BYTES..])),
+            (Some(info), Some(extent)) => Value(ValueLayout::ChainedFrame(info, &self.extents[extent])),
         }
     }
 
@@ -194,7 +194,7 @@ impl<'a> Item<'a> {
     /// A string's length, or that of a collection's payload and blocks together.
     #[inline]
     pub fn stored_bytes(&self) -> usize {
-        self.label().map_or_else(|| self.occupied_bytes(), Label::value_bytes)
+        self.frame_info().map_or_else(|| self.occupied_bytes(), FrameInfo::value_bytes)
     }
 
     /// The length of the payload and all blocks together.
@@ -237,14 +237,14 @@ fn same_bytes(a: &[u8], b: &[u8]) -> bool {
 
 /// A string, which is not in one piece if it is long or compressed. Whatever it gives is plain.
 #[derive(Clone, Copy)]
-pub struct Value<'a>(Stored<'a>);
+pub struct Value<'a>(ValueLayout<'a>);
 
 #[derive(Clone, Copy)]
-enum Stored<'a> {
+enum ValueLayout<'a> {
     Inline(&'a [u8]),
     Chain(&'a Extent),
-    Frame(Label, &'a [u8]),
-    ChainedFrame(Label, &'a Extent),
+    Frame(FrameInfo, &'a [u8]),
+    ChainedFrame(FrameInfo, &'a Extent),
 }
 
 /// A part of a string that is in one place.
@@ -273,10 +273,10 @@ impl<'a> Piece<'a> {
 
 /// Appends a part of what a frame expands to.
 #[inline(never)]
-fn expand(label: Label, frame: &[u8], range: Range<usize>, out: &mut Vec<u8>) {
+fn expand(info: FrameInfo, frame: &[u8], range: Range<usize>, out: &mut Vec<u8>) {
     let start = out.len();
-    dictionary::expand(label.dictionary, frame, label.value_bytes(), out);
-    if range.len() < label.value_bytes() {
+    dictionary::expand(info.dictionary, frame, info.value_bytes(), out);
+    if range.len() < info.value_bytes() {
         out.copy_within(start + range.start..start + range.end, start);
         out.truncate(start + range.len());
     }
@@ -297,7 +297,7 @@ fn first_piece(chain: &Extent, range: Range<usize>) -> Piece<'_> {
 
 impl<'a> From<&'a [u8]> for Value<'a> {
     fn from(bytes: &'a [u8]) -> Self {
-        Self(Stored::Inline(bytes))
+        Self(ValueLayout::Inline(bytes))
     }
 }
 
@@ -305,16 +305,16 @@ impl<'a> Value<'a> {
     #[inline(always)]
     pub fn len(&self) -> usize {
         match self.0 {
-            Stored::Inline(bytes) => bytes.len(),
-            Stored::Chain(extent) => extent.bytes(),
-            Stored::Frame(label, _) | Stored::ChainedFrame(label, _) => label.value_bytes(),
+            ValueLayout::Inline(bytes) => bytes.len(),
+            ValueLayout::Chain(extent) => extent.bytes(),
+            ValueLayout::Frame(info, _) | ValueLayout::ChainedFrame(info, _) => info.value_bytes(),
         }
     }
 
     /// Whether some of its pieces may be segments.
     #[inline]
     pub fn is_chain(&self) -> bool {
-        matches!(self.0, Stored::Chain(_))
+        matches!(self.0, ValueLayout::Chain(_))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -325,7 +325,7 @@ impl<'a> Value<'a> {
     #[inline(always)]
     pub fn as_slice(&self) -> Option<&'a [u8]> {
         match self.0 {
-            Stored::Inline(bytes) => Some(bytes),
+            ValueLayout::Inline(bytes) => Some(bytes),
             _ => None,
         }
     }
@@ -336,9 +336,9 @@ impl<'a> Value<'a> {
         std::iter::from_fn(move || {
             let piece = match stored {
                 _ if range.is_empty() => return None,
-                Stored::Inline(bytes) => Piece::Bytes(bytes[range.clone()].into()),
-                Stored::Chain(extent) => first_piece(extent, range.clone()),
-                Stored::Frame(..) | Stored::ChainedFrame(..) => {
+                ValueLayout::Inline(bytes) => Piece::Bytes(bytes[range.clone()].into()),
+                ValueLayout::Chain(extent) => first_piece(extent, range.clone()),
+                ValueLayout::Frame(..) | ValueLayout::ChainedFrame(..) => {
                     Piece::Bytes(Self(stored).copy_of(range.clone()).into())
                 }
             };
@@ -372,9 +372,11 @@ impl<'a> Value<'a> {
         // The spare bytes keep a reply's last line from doubling a large buffer.
         out.reserve(range.len() + 64);
         match self.0 {
-            Stored::Frame(label, frame) => expand(label, frame, range, out),
-            Stored::ChainedFrame(label, chain) => expand(label, &Self(Stored::Chain(chain)).to_cow(), range, out),
-            Stored::Inline(_) | Stored::Chain(_) => {
+            ValueLayout::Frame(info, frame) => expand(info, frame, range, out),
+            ValueLayout::ChainedFrame(info, chain) => {
+                expand(info, &Self(ValueLayout::Chain(chain)).to_cow(), range, out)
+            }
+            ValueLayout::Inline(_) | ValueLayout::Chain(_) => {
                 let borrowed = |chunk| match chunk {
                     Cow::Borrowed(bytes) => bytes,
                     Cow::Owned(_) => unreachable!("only a frame's bytes are copied"),
@@ -391,7 +393,7 @@ impl<'a> Value<'a> {
     /// For reading many parts of it, each of which would otherwise expand a compressed value again.
     #[inline]
     pub fn read_in_parts<R>(self, read: impl FnOnce(Value) -> R) -> R {
-        let plain = matches!(self.0, Stored::Frame(..) | Stored::ChainedFrame(..)).then(|| self.to_cow());
+        let plain = matches!(self.0, ValueLayout::Frame(..) | ValueLayout::ChainedFrame(..)).then(|| self.to_cow());
         read(plain.as_deref().map_or(self, Value::from))
     }
 

@@ -4,11 +4,11 @@
 
 use std::sync::Arc;
 
-use super::classes::{CLASS_BYTES, CLASSES, MAX_SLOT_BYTES, MIN_SLOT_BYTES, class_of, pinned_class_of};
+use super::classes::{CLASS_BYTES, CLASSES, MAX_SLOT_BYTES, MIN_SLOT_BYTES, class_of, table_class_of};
 use super::heap::Heap;
 use super::pool::{PAGE_COST, Pool, WhenFull};
 use super::segment::Segment;
-use crate::store::count::Count;
+use crate::store::count::WorkerCount;
 use crate::sys::slot::Slot;
 
 const MAX_CACHED_SLOTS: usize = 128;
@@ -23,7 +23,7 @@ pub struct NoRoom;
 
 /// What memory other than the items' slots is for.
 #[derive(Clone, Copy)]
-pub enum Purpose {
+pub enum MemoryUse {
     Index,
     /// The lists of large items' blocks.
     Extents,
@@ -31,24 +31,24 @@ pub enum Purpose {
     Compression,
 }
 
-const PURPOSES: usize = Purpose::Compression as usize + 1;
+const MEMORY_USES: usize = MemoryUse::Compression as usize + 1;
 
 /// One worker's share of what is in use.
 pub struct MemoryCounts {
     /// Slots, by class.
-    pub items: [Count; CLASSES],
-    pub blocks: [Count; CLASSES],
-    pub segments: Count,
-    /// Bytes in slots and on the process's heap, by [`Purpose`].
-    pub pinned_bytes: [Count; PURPOSES],
-    pub heap_bytes: [Count; PURPOSES],
+    pub items: [WorkerCount; CLASSES],
+    pub blocks: [WorkerCount; CLASSES],
+    pub segments: WorkerCount,
+    /// Bytes in slots and on the process's heap, by [`MemoryUse`].
+    pub table_bytes: [WorkerCount; MEMORY_USES],
+    pub heap_bytes: [WorkerCount; MEMORY_USES],
 }
 
 impl Default for MemoryCounts {
     fn default() -> Self {
-        let zeros = || std::array::from_fn(|_| Count::default());
-        let (segments, pinned_bytes, heap_bytes) = Default::default();
-        Self { items: zeros(), blocks: zeros(), segments, pinned_bytes, heap_bytes }
+        let zeros = || std::array::from_fn(|_| WorkerCount::default());
+        let (segments, table_bytes, heap_bytes) = Default::default();
+        Self { items: zeros(), blocks: zeros(), segments, table_bytes, heap_bytes }
     }
 }
 
@@ -129,7 +129,7 @@ pub struct Allocator {
     exhausted: u64,
     reservation: Reservation,
     /// What a command may take without a claim.
-    allowance_bytes: usize,
+    small_write_bytes: usize,
     /// Set inside a write whose whole cost is already reserved.
     is_admitted: bool,
     /// Whether the running command has done anything that [`Self::end_command`] must see to.
@@ -150,7 +150,7 @@ impl Allocator {
             favoured: 0,
             exhausted: 0,
             reservation: Reservation::default(),
-            allowance_bytes: 0,
+            small_write_bytes: 0,
             is_admitted: false,
             is_unsettled: false,
             uncharged_bytes: 0,
@@ -159,11 +159,11 @@ impl Allocator {
         allocator
     }
 
-    /// Fits the caches and the allowance to the memory limit, and to what happens at it.
+    /// Fits the caches and the size of a small write to the memory limit, and to what happens at it.
     pub fn follow_limit(&mut self) {
         self.when_full = self.pool().when_full();
         self.cache_limits = std::array::from_fn(|class| cache_limit(class, self.pool().cache_bytes()));
-        self.allowance_bytes = self.pool().allowance_pages() * PAGE_COST;
+        self.small_write_bytes = self.pool().small_write_pages() * PAGE_COST;
     }
 
     #[inline]
@@ -181,7 +181,7 @@ impl Allocator {
     /// Reserves memory for a write of `bytes`, or refuses it.
     #[inline(always)]
     pub fn admit(&mut self, bytes: usize) -> Result<(), NoRoom> {
-        let is_small = bytes + self.reservation.overdrawn * PAGE_COST < self.allowance_bytes;
+        let is_small = bytes + self.reservation.overdrawn * PAGE_COST < self.small_write_bytes;
         if is_small || self.is_admitted { Ok(()) } else { self.claim_for(bytes) }
     }
 
@@ -259,7 +259,7 @@ impl Allocator {
         let overdrawn = self.reservation.overdrawn;
         // Slots do not fill their pages to the last byte.
         let credit = || (self.credit_pages() / 8 + self.credit_pages()).min(self.pool().most_lent_pages());
-        if overdrawn > 0 && overdrawn > self.allowance_bytes / PAGE_COST + credit() + 4 {
+        if overdrawn > 0 && overdrawn > self.small_write_bytes / PAGE_COST + credit() + 4 {
             return self.reservation.refuse(1);
         }
         Ok(())
@@ -487,23 +487,23 @@ impl Allocator {
     // The index.
 
     /// `None` for more than a page holds.
-    pub fn allocate_pinned(&mut self, bytes: usize, purpose: Purpose) -> Option<Slot> {
-        let (class, mut taken) = (pinned_class_of(bytes)?, None);
+    pub fn allocate_table(&mut self, bytes: usize, memory_use: MemoryUse) -> Option<Slot> {
+        let (class, mut taken) = (table_class_of(bytes)?, None);
         self.heap.take(class, 1, || self.reservation.take_page(self.heap.pool()), |slot| taken = Some(slot));
-        self.counts.pinned_bytes[purpose as usize].add(CLASS_BYTES[class].into());
+        self.counts.table_bytes[memory_use as usize].add(CLASS_BYTES[class].into());
         self.is_unsettled = true;
         taken
     }
 
-    pub fn free_pinned(&mut self, slot: Slot, purpose: Purpose) {
-        self.counts.pinned_bytes[purpose as usize].add(-(slot.len() as i64));
-        self.heap.put(pinned_class_of(slot.len()).expect("it came from a pinned class"), [slot]);
+    pub fn free_table(&mut self, slot: Slot, memory_use: MemoryUse) {
+        self.counts.table_bytes[memory_use as usize].add(-(slot.len() as i64));
+        self.heap.put(table_class_of(slot.len()).expect("it came from a class of tables"), [slot]);
     }
 
     /// Counts memory on the process's heap against the limit, or with a negative number stops counting it.
     #[inline]
-    pub fn charge(&mut self, bytes: isize, purpose: Purpose) {
-        self.counts.heap_bytes[purpose as usize].add(bytes as i64);
+    pub fn charge(&mut self, bytes: isize, memory_use: MemoryUse) {
+        self.counts.heap_bytes[memory_use as usize].add(bytes as i64);
         self.uncharged_bytes += bytes;
         let pages = self.uncharged_bytes / PAGE_COST as isize;
         if pages != 0 {

@@ -8,8 +8,8 @@ use crate::sys::table::{MIN_BUCKETS, Table};
 
 pub const MAX_SLOT_BYTES: usize = PAGE_BYTES / 6 / 4 * 4;
 pub const MIN_SLOT_BYTES: usize = 24;
-const PINNED_CLASSES: usize = 9;
-pub const ALL_CLASSES: usize = CLASSES + PINNED_CLASSES;
+const TABLE_CLASSES: usize = 9;
+pub const ALL_CLASSES: usize = CLASSES + TABLE_CLASSES;
 
 /// Sizes step by 4 bytes up to 128 and then by about an eleventh, each stretched to leave no spare slot in a page.
 const fn next_class_size(size: usize) -> usize {
@@ -59,6 +59,6 @@ pub fn class_of(bytes: usize) -> usize {
 }
 
 /// `None` for more than a page holds.
-pub fn pinned_class_of(bytes: usize) -> Option<usize> {
+pub fn table_class_of(bytes: usize) -> Option<usize> {
     (CLASSES..ALL_CLASSES).find(|&class| usize::from(CLASS_BYTES[class]) >= bytes)
 }

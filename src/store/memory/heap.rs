@@ -17,16 +17,16 @@ use crate::sys::sync::Lock;
 const FULL: u32 = u32::MAX;
 const WITHDRAWN: u32 = u32::MAX - 1;
 
-struct Record {
+struct PageRecord {
     page: SlotPage,
     /// The page's place in `partial`, or one of the constants above.
     partial_at: u32,
 }
 
 #[derive(Default)]
-struct Class {
+struct ClassPages {
     /// A page's tag is its place here.
-    pages: Slab<Record>,
+    pages: Slab<PageRecord>,
     /// Slots are taken from the last.
     partial: Vec<u32>,
     /// Free slots in the `partial` pages.
@@ -35,7 +35,7 @@ struct Class {
 
 pub struct Heap {
     pool: Pool,
-    classes: [Padded<Lock<Class>>; ALL_CLASSES],
+    classes: [Padded<Lock<ClassPages>>; ALL_CLASSES],
     /// A bit for each movable class that has a page's worth of free slots.
     loose: Padded<AtomicU64>,
     /// The segments that replies share.
@@ -59,7 +59,7 @@ fn per_page(class: usize) -> usize {
     slots_per_page(CLASS_BYTES[class].into())
 }
 
-impl Class {
+impl ClassPages {
     fn list(&mut self, tag: usize) {
         self.pages[tag].partial_at = self.partial.len() as u32;
         self.partial.push(tag as u32);
@@ -138,7 +138,7 @@ impl Heap {
         self.pinned.0.load(Relaxed).max(0) as usize
     }
 
-    fn with_class<R>(&self, number: usize, work: impl FnOnce(&mut Class) -> R) -> R {
+    fn with_class<R>(&self, number: usize, work: impl FnOnce(&mut ClassPages) -> R) -> R {
         let mut class = self.classes[number].0.lock();
         let was_loose = class.free >= per_page(number);
         let result = work(&mut class);
@@ -154,7 +154,7 @@ impl Heap {
             if class.partial.is_empty() && claim_page() {
                 let tag = class.pages.vacant_key();
                 let page = SlotPage::new(self.pool.take(), CLASS_BYTES[number].into(), tag as u32);
-                class.pages.insert(Record { page, partial_at: FULL });
+                class.pages.insert(PageRecord { page, partial_at: FULL });
                 class.list(tag);
             }
             let mut wanted = most;
@@ -230,7 +230,8 @@ impl Heap {
 
     /// The bytes of all slots that are handed out.
     pub fn bytes_handed_out(&self) -> usize {
-        let used = |class: &mut Class| class.pages.iter().map(|(_, record)| record.page.used_slots()).sum::<usize>();
+        let used =
+            |class: &mut ClassPages| class.pages.iter().map(|(_, record)| record.page.used_slots()).sum::<usize>();
         (0..ALL_CLASSES).map(|number| self.with_class(number, used) * usize::from(CLASS_BYTES[number])).sum()
     }
 }

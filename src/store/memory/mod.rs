@@ -9,7 +9,7 @@ mod heap;
 mod pool;
 mod segment;
 
-pub use allocator::{Allocator, MemoryCounts, NoRoom, Purpose, Spending};
+pub use allocator::{Allocator, MemoryCounts, MemoryUse, NoRoom, Spending};
 pub use classes::{CLASS_BYTES, CLASSES, MAX_SLOT_BYTES, class_of};
 pub use heap::Heap;
 pub use pool::{PAGE_COST, Pool, WhenFull};

@@ -56,11 +56,11 @@ pub struct Pool {
     limit_bytes: AtomicUsize,
     when_full: AtomicU8,
     loops: usize,
-    inner: Mutex<Inner>,
+    state: Mutex<PoolState>,
 }
 
 #[derive(Default)]
-struct Inner {
+struct PoolState {
     space: AddressSpace,
     /// Free pages that are resident.
     free: Vec<Page>,
@@ -80,12 +80,12 @@ struct Inner {
 impl Pool {
     /// It has no memory until [`Self::set_limit`].
     pub fn new(when_full: WhenFull, loops: usize) -> Self {
-        let (available, pledged, margin, shrink_debt, limit_bytes, inner) = Default::default();
-        Self { available, pledged, margin, shrink_debt, limit_bytes, when_full: (when_full as u8).into(), loops, inner }
+        let (available, pledged, margin, shrink_debt, limit_bytes, state) = Default::default();
+        Self { available, pledged, margin, shrink_debt, limit_bytes, when_full: (when_full as u8).into(), loops, state }
     }
 
-    fn inner(&self) -> MutexGuard<'_, Inner> {
-        self.inner.lock().expect("no loop panics while it holds the pool")
+    fn state(&self) -> MutexGuard<'_, PoolState> {
+        self.state.lock().expect("no loop panics while it holds the pool")
     }
 
     pub fn when_full(&self) -> WhenFull {
@@ -103,7 +103,7 @@ impl Pool {
 
     /// The limit, or more while the pool has yet to come down to a lower one.
     pub fn granted_bytes(&self) -> usize {
-        (self.inner().granted * PAGE_COST).max(self.limit_bytes())
+        (self.state().granted * PAGE_COST).max(self.limit_bytes())
     }
 
     pub fn limit_pages(&self) -> usize {
@@ -111,7 +111,7 @@ impl Pool {
     }
 
     /// How much one command may take without a claim.
-    pub fn allowance_pages(&self) -> usize {
+    pub fn small_write_pages(&self) -> usize {
         if self.when_full().may_refuse() { 0 } else { (self.limit_pages() / 512 / self.loops).clamp(1, 32) }
     }
 
@@ -193,85 +193,85 @@ impl Pool {
 
     /// Turns one claimed page into memory.
     pub fn take(&self) -> Page {
-        let mut inner = self.inner();
-        inner.add_used(1);
-        let page = inner.free.pop();
-        inner.fewest_free = inner.fewest_free.min(inner.free.len());
+        let mut state = self.state();
+        state.add_used(1);
+        let page = state.free.pop();
+        state.fewest_free = state.fewest_free.min(state.free.len());
         // Items that were stored while the cache evicted have no room for late fields, and can outgrow any reserve.
-        let wanted = inner.used.max(0) as usize + inner.orphans;
-        if page.is_none() && wanted > space_for(inner.granted) {
-            inner.space.grow_to(wanted, 0);
+        let wanted = state.used.max(0) as usize + state.orphans;
+        if page.is_none() && wanted > space_for(state.granted) {
+            state.space.grow_to(wanted, 0);
         }
         page.or_else(Page::take).expect("the address space for the limit was set aside")
     }
 
     pub fn give(&self, page: Page) {
-        let mut inner = self.inner();
-        inner.add_used(-1);
-        inner.free.push(page);
+        let mut state = self.state();
+        state.add_used(-1);
+        state.free.push(page);
         self.unclaim(1);
     }
 
     /// Stops counting a page that is taken, until it comes back through [`Self::give_orphan`]. Returns false, and
     /// does nothing, if the system has no address space for a page to take its place.
     pub fn disown(&self) -> bool {
-        let mut inner = self.inner();
-        let wanted = space_for(inner.granted) + inner.orphans + 1;
-        let has_space = inner.space.grow_to(wanted, ORPHANS_HEADROOM_BYTES) >= wanted;
+        let mut state = self.state();
+        let wanted = space_for(state.granted) + state.orphans + 1;
+        let has_space = state.space.grow_to(wanted, ORPHANS_HEADROOM_BYTES) >= wanted;
         if has_space {
-            inner.orphans += 1;
-            inner.add_used(-1);
+            state.orphans += 1;
+            state.add_used(-1);
             self.unclaim(1);
         }
         has_space
     }
 
     pub fn give_orphan(&self, page: Page) {
-        let mut inner = self.inner();
-        inner.orphans -= 1;
-        inner.free.push(page);
+        let mut state = self.state();
+        state.orphans -= 1;
+        state.free.push(page);
     }
 
     /// Counts memory held elsewhere against the limit, or with a negative number stops counting it.
     pub fn charge(&self, pages: isize) {
-        self.inner().add_used(pages);
+        self.state().add_used(pages);
         self.available.fetch_sub(pages, Relaxed);
     }
 
     /// The bytes in use now, and the most that ever were.
     pub fn used_and_peak_bytes(&self) -> (usize, usize) {
-        let inner = self.inner();
-        (inner.used.max(0) as usize * PAGE_COST, inner.peak as usize * PAGE_COST)
+        let state = self.state();
+        (state.used.max(0) as usize * PAGE_COST, state.peak as usize * PAGE_COST)
     }
 
     /// The pages that are claimed and not yet taken.
     pub fn claimed(&self) -> isize {
-        let inner = self.inner();
-        inner.granted as isize - inner.used - self.available.load(Relaxed)
+        let state = self.state();
+        state.granted as isize - state.used - self.available.load(Relaxed)
     }
 
     /// The highest limit, up to `bytes`, that the system has address space for with `headroom_bytes` to spare.
     pub fn attainable(&self, bytes: usize, headroom_bytes: usize) -> usize {
         let wanted = space_for(bytes / PAGE_COST);
-        let pages = self.inner().space.grow_to(wanted, headroom_bytes);
+        let pages = self.state().space.grow_to(wanted, headroom_bytes);
         if pages >= wanted { bytes } else { (pages.saturating_sub(64) / 5 * 4 * PAGE_COST) >> 20 << 20 }
     }
 
     /// A higher limit holds at once, and [`Self::shrink_step`] comes down to a lower one.
     pub fn set_limit(&self, bytes: usize) {
-        let mut inner = self.inner();
+        let mut state = self.state();
         self.limit_bytes.store(bytes, Relaxed);
-        let margin = (self.allowance_pages() * self.loops).min(self.limit_pages() / 128);
+        let margin = (self.small_write_pages() * self.loops).min(self.limit_pages() / 128);
         self.margin.store(margin as isize, Relaxed);
-        self.lower_grant(&mut inner, 0);
+        self.lower_grant(&mut state, 0);
     }
 
     /// Grants the limit, or if more than that is in use, `step` pages less than what is.
-    fn lower_grant(&self, inner: &mut Inner, step: usize) {
-        let needed = (inner.granted as isize - self.surplus()).max(0) as usize;
-        let pages = needed.saturating_sub(step).min(inner.granted).max(self.limit_pages());
-        self.available.fetch_add(pages as isize - inner.granted as isize, Relaxed);
-        inner.granted = pages;
+    fn lower_grant(&self, state: &mut PoolState, step: usize) {
+        let needed = (state.granted as isize - self.surplus()).max(0) as usize;
+        let pages = needed.saturating_sub(step).min(state.granted).max(self.limit_pages());
+        self.available.fetch_add(pages as isize - state.granted as isize, Relaxed);
+        state.granted = pages;
         let is_shrinking = step > 0 || pages > self.limit_pages();
         self.shrink_debt.store(if is_shrinking { SHRINK_STEP_PAGES as isize } else { 0 }, Relaxed);
     }
@@ -279,28 +279,28 @@ impl Pool {
     /// Takes one bounded step towards a lowered limit, and gives back free pages that are beyond the limit or have
     /// gone unused for a while. Returns whether it did anything.
     pub fn shrink_step(&self, now_ms: u64) -> bool {
-        let mut inner = self.inner();
-        let lowers = inner.granted > self.limit_pages() && self.surplus() >= 0;
+        let mut state = self.state();
+        let lowers = state.granted > self.limit_pages() && self.surplus() >= 0;
         if lowers {
-            self.lower_grant(&mut inner, SHRINK_STEP_PAGES);
+            self.lower_grant(&mut state, SHRINK_STEP_PAGES);
         } else if self.is_shrinking() && self.surplus() >= 0 {
             self.shrink_debt.store(0, Relaxed);
         }
-        if now_ms >= inner.idle_since_ms + IDLE_MS {
-            inner.idle = inner.fewest_free.saturating_sub(KEPT_FREE_PAGES);
-            (inner.idle_since_ms, inner.fewest_free) = (now_ms, inner.free.len());
+        if now_ms >= state.idle_since_ms + IDLE_MS {
+            state.idle = state.fewest_free.saturating_sub(KEPT_FREE_PAGES);
+            (state.idle_since_ms, state.fewest_free) = (now_ms, state.free.len());
         }
         // Discarding breaks up huge pages, so a little excess is left alone.
-        let allowed = (inner.granted as isize - inner.used).max(0) as usize + inner.granted / 1024 + 16;
-        let excess = inner.free.len().saturating_sub(allowed).max(inner.idle.min(inner.fewest_free));
+        let allowed = (state.granted as isize - state.used).max(0) as usize + state.granted / 1024 + 16;
+        let excess = state.free.len().saturating_sub(allowed).max(state.idle.min(state.fewest_free));
         let count = excess.min(SHRINK_STEP_PAGES);
-        (inner.idle, inner.fewest_free) = (inner.idle.saturating_sub(count), inner.fewest_free.saturating_sub(count));
-        let kept = inner.free.len() - count;
-        let discarded = inner.free.split_off(kept);
-        if inner.free.capacity() > 1024 + 4 * kept {
-            inner.free.shrink_to_fit();
+        (state.idle, state.fewest_free) = (state.idle.saturating_sub(count), state.fewest_free.saturating_sub(count));
+        let kept = state.free.len() - count;
+        let discarded = state.free.split_off(kept);
+        if state.free.capacity() > 1024 + 4 * kept {
+            state.free.shrink_to_fit();
         }
-        drop(inner);
+        drop(state);
         discarded.into_iter().for_each(Page::discard);
         lowers || count > 0
     }
@@ -311,14 +311,14 @@ fn space_for(limit_pages: usize) -> usize {
     limit_pages + limit_pages / 4 + 64
 }
 
-impl Inner {
+impl PoolState {
     fn add_used(&mut self, pages: isize) {
         self.used += pages;
         self.peak = self.peak.max(self.used);
     }
 }
 
-impl Drop for Inner {
+impl Drop for PoolState {
     fn drop(&mut self) {
         self.free.drain(..).for_each(Page::discard);
     }

@@ -13,7 +13,7 @@ use crate::sys::arena::{PAGE_BYTES, Page};
 
 pub const SEGMENT_BYTES: usize = PAGE_BYTES;
 
-struct Shared {
+struct SegmentPage {
     /// Taken only as this is dropped.
     page: Option<Page>,
     heap: Arc<Heap>,
@@ -21,14 +21,14 @@ struct Shared {
     is_orphan: AtomicBool,
 }
 
-impl Shared {
+impl SegmentPage {
     #[inline]
     fn bytes(&self) -> &[u8] {
         self.page.as_ref().expect("a segment has its page").bytes()
     }
 }
 
-impl Drop for Shared {
+impl Drop for SegmentPage {
     fn drop(&mut self) {
         match self.page.take().expect("a segment has its page") {
             page if *self.is_orphan.get_mut() => self.heap.pool().give_orphan(page),
@@ -40,12 +40,12 @@ impl Drop for Shared {
 /// The store's own handle, of which there is one. It goes back through
 /// [`Allocator::free_segment`](super::Allocator::free_segment).
 #[must_use]
-pub struct Segment(Arc<Shared>);
+pub struct Segment(Arc<SegmentPage>);
 
 impl Segment {
     pub(super) fn new(heap: &Arc<Heap>) -> Self {
         let (excerpts, is_orphan) = Default::default();
-        Self(Shared { page: Some(heap.pool().take()), heap: Arc::clone(heap), excerpts, is_orphan }.into())
+        Self(SegmentPage { page: Some(heap.pool().take()), heap: Arc::clone(heap), excerpts, is_orphan }.into())
     }
 
     pub(super) fn free(self) {
@@ -82,7 +82,7 @@ impl Segment {
 
 /// Part of a segment, as it was when this was made. It needs no lock.
 pub struct Excerpt {
-    segment: Arc<Shared>,
+    segment: Arc<SegmentPage>,
     range: Range<u16>,
     is_first: bool,
 }

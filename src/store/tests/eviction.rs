@@ -7,14 +7,14 @@ const MEBIBYTES: usize = 8;
 const LIMIT: usize = MEBIBYTES << 20;
 
 /// Several workers that take turns, and count the keys and values that they write.
-struct Clients<'s> {
+struct Workers<'s> {
     workers: Vec<Worker<'s>>,
     random: fastrand::Rng,
     written: usize,
     next_page: usize,
 }
 
-impl<'s> Clients<'s> {
+impl<'s> Workers<'s> {
     fn new(store: &'s Store) -> Self {
         let workers = (0..store.loops()).map(|_| Worker::new(store, &clock())).collect();
         Self { workers, random: fastrand::Rng::with_seed(1), written: 0, next_page: 1 << 40 }
@@ -66,7 +66,7 @@ fn is_there(worker: &mut Worker, number: usize) -> bool {
 
 #[test]
 fn a_key_stays_until_a_third_of_the_limit_is_written_behind_it() {
-    type Traffic = fn(&mut Clients);
+    type Traffic = fn(&mut Workers);
     let cases: [(&str, Traffic); 6] = [
         ("Zipf", |clients| {
             let number = clients.zipf();
@@ -95,7 +95,7 @@ fn a_key_stays_until_a_third_of_the_limit_is_written_behind_it() {
         // The first keys are written as the cache fills.
         for (loops, warm_up) in [(1, LIMIT * 2 / 5), (1, LIMIT * 3 / 4), (1, 2 * LIMIT), (8, 2 * LIMIT)] {
             let store = store(MEBIBYTES, loops, WhenFull::Evict);
-            let (mut clients, sessions) = (Clients::new(&store), 1 << 50..(1 << 50) + 200);
+            let (mut clients, sessions) = (Workers::new(&store), 1 << 50..(1 << 50) + 200);
             clients.go_on(warm_up, traffic);
             sessions.clone().for_each(|number| clients.write(number, [8, 200, 2000][number % 3]));
             clients.go_on(LIMIT / 3 - 300_000, traffic);
@@ -107,8 +107,8 @@ fn a_key_stays_until_a_third_of_the_limit_is_written_behind_it() {
 #[test]
 fn a_key_that_is_written_again_is_young_again() {
     let store = store(MEBIBYTES, 1, WhenFull::Evict);
-    let mut clients = Clients::new(&store);
-    let page_read_twice = |clients: &mut Clients| {
+    let mut clients = Workers::new(&store);
+    let page_read_twice = |clients: &mut Workers| {
         let page = clients.write_page(500);
         assert!(clients.read(page, 0) && clients.read(page, 0));
     };
@@ -123,7 +123,7 @@ fn a_key_that_is_written_again_is_young_again() {
 #[test]
 fn small_items_outlast_large_ones_that_are_used_as_often() {
     let store = store(MEBIBYTES, 2, WhenFull::Evict);
-    let (mut clients, mut hits) = (Clients::new(&store), [0, 0]);
+    let (mut clients, mut hits) = (Workers::new(&store), [0, 0]);
     for request in 0..150_000 {
         let number = clients.random.usize(..20_000);
         let hit = clients.read(number, [40, 4000][number % 2]);
@@ -135,7 +135,7 @@ fn small_items_outlast_large_ones_that_are_used_as_often() {
 #[test]
 fn a_large_item_that_is_used_often_stays() {
     let store = store(MEBIBYTES, 1, WhenFull::Evict);
-    let mut clients = Clients::new(&store);
+    let mut clients = Workers::new(&store);
     clients.write(0, 400_000);
     clients.go_on(3 * LIMIT, |clients| {
         let page = clients.write_page(200);
@@ -146,8 +146,8 @@ fn a_large_item_that_is_used_often_stays() {
 #[test]
 fn a_large_item_that_is_used_often_outlives_its_youth() {
     let store = store(2, 1, WhenFull::Evict);
-    let mut clients = Clients::new(&store);
-    let page_in_use = |clients: &mut Clients| {
+    let mut clients = Workers::new(&store);
+    let page_in_use = |clients: &mut Workers| {
         let page = clients.write_page(400);
         (0..4).for_each(|_| assert!(clients.read(page, 0)));
     };
@@ -163,17 +163,17 @@ fn a_large_item_that_is_used_often_outlives_its_youth() {
 fn a_database_of_young_keys_alone_keeps_them() {
     const SESSIONS: usize = 600_000;
     let store = store(96, 1, WhenFull::Evict);
-    let mut clients = Clients::new(&store);
+    let mut clients = Workers::new(&store);
     clients.go_on(110 << 20, |clients| _ = clients.write_page(100_000));
     (0..SESSIONS as u32).for_each(|key| set(clients.any(), 1, &key.to_le_bytes(), b"", Deadline::NEVER).unwrap());
     clients.go_on(12 << 20, |clients| _ = clients.write_page(100_000));
-    assert_eq!(store.census(1).keys(), SESSIONS);
+    assert_eq!(store.counts(1).keys(), SESSIONS);
 }
 
 #[test]
 fn among_few_long_values_those_in_use_stay() {
     let store = store(32, 4, WhenFull::Evict);
-    let (mut clients, mut misses) = (Clients::new(&store), 0);
+    let (mut clients, mut misses) = (Workers::new(&store), 0);
     for _ in 0..600 {
         clients.write_page(300_000);
         let number = clients.random.usize(..5);
@@ -195,14 +195,14 @@ fn without_reads_the_newest_keys_are_kept() {
 fn only_keys_with_a_deadline_are_evicted_if_that_is_the_policy() {
     const LIMIT: usize = 2 << 20;
     let store = store(LIMIT >> 20, 2, WhenFull::EvictExpiring);
-    let (mut clients, later) = (Clients::new(&store), Deadline(START_MS + 1000));
+    let (mut clients, later) = (Workers::new(&store), Deadline(START_MS + 1000));
     let (mut lasting, mut expiring) = (0, 1 << 40);
     loop {
         for _ in 0..3 {
             let value = vec![b'v'; 1 << clients.random.usize(..16)];
             let outcome = set(clients.any(), 0, &name(expiring), &value, later);
-            assert!(outcome.is_ok() || store.census(0).expiring() == 0 || value.len() > 4000, "victims are left");
-            assert!(outcome.is_err() || has(clients.any(), 0, &name(expiring)) || store.census(0).expiring() < 100);
+            assert!(outcome.is_ok() || store.counts(0).expiring() == 0 || value.len() > 4000, "victims are left");
+            assert!(outcome.is_err() || has(clients.any(), 0, &name(expiring)) || store.counts(0).expiring() < 100);
             expiring += 1;
         }
         if set(clients.any(), 0, &name(lasting), &[b'v'; 1000], Deadline::NEVER).is_err() {
@@ -210,7 +210,7 @@ fn only_keys_with_a_deadline_are_evicted_if_that_is_the_policy() {
         }
         lasting += 1;
     }
-    assert_eq!((count_present(clients.any(), 0..lasting), store.census(0).expiring()), (lasting, 0));
+    assert_eq!((count_present(clients.any(), 0..lasting), store.counts(0).expiring()), (lasting, 0));
     // A long value's slot and its last block can each take a page beyond the write's claim, as they can under `-M`.
     let used_bytes = usage(clients.any()).used_bytes;
     assert!(lasting > LIMIT / 1300 && used_bytes <= LIMIT + 2 * SEGMENT_BYTES, "{lasting}, {used_bytes}");

@@ -2,9 +2,9 @@
 
 use super::{Scope, Worker};
 use crate::clock::Deadline;
-use crate::store::count::Count;
+use crate::store::count::WorkerCount;
 use crate::store::item::DICTIONARIES;
-use crate::store::item::header::JOURNALED;
+use crate::store::item::header::UNDO_LOGGED;
 use crate::store::key::{POSITIONS, Point};
 use crate::store::memory::{CLASS_BYTES, CLASSES, MemoryCounts, class_of};
 
@@ -16,7 +16,7 @@ impl Worker<'_> {
 
     fn check_alone(&mut self) {
         let (store, hasher) = (self.store, &self.store.shared.hasher);
-        while store.shared.graveyard.free_step(&mut self.local.allocator) {}
+        while store.shared.lazy_free.free_step(&mut self.local.allocator) {}
         let (mut items, mut blocks, mut segments) = ([0; CLASSES], [0; CLASSES], 0);
         for db in store.databases_in_use() {
             let (mut next, mut counted) = (Point::new(db, 0), [0; 2]);
@@ -32,15 +32,15 @@ impl Worker<'_> {
                     assert!(key.id == header.id(item.slot(), hasher) && shard.covers(key.id.point()));
                     let found = shard.get(&key).map(|item| item.slot());
                     assert!(found.is_some_and(|found| std::ptr::eq(found, item.slot())), "a key has one item");
-                    assert!(header.size() <= item.slot().len() && header.get(JOURNALED) == 0);
+                    assert!(header.size() <= item.slot().len() && header.get(UNDO_LOGGED) == 0);
                     assert!(shard.earliest() <= item.deadline(), "a shard knows its earliest deadline");
                     let facts = [true, item.deadline() != Deadline::NEVER];
                     counted.iter_mut().zip(facts).for_each(|(count, fact)| *count += usize::from(fact));
                     items[item.class()] += 1;
-                    if let Some(label) = item.label() {
-                        assert!(store.shared.compression.state.lock().dictionaries.has(label.dictionary));
-                        assert_eq!(item.value().to_cow().len(), label.value_bytes());
-                        compressed[label.dictionary.place()] += 1;
+                    if let Some(info) = item.frame_info() {
+                        assert!(store.shared.compression.state.lock().dictionaries.has(info.dictionary));
+                        assert_eq!(item.value().to_cow().len(), info.value_bytes());
+                        compressed[info.dictionary.place()] += 1;
                     }
                     for extent in [item.extent(), item.key_extent()].into_iter().flatten() {
                         shard.extents()[extent].check(key.id);
@@ -52,14 +52,14 @@ impl Worker<'_> {
                 assert_eq!(extents, shard.extents().count(), "every extent has an owner");
                 next = shard.end();
             }
-            let census = store.census(db);
-            assert_eq!(compressed, census.compressed(), "database {db}");
-            assert_eq!(counted, [census.keys(), census.expiring()], "database {db}");
+            let counts = store.counts(db);
+            assert_eq!(compressed, counts.compressed(), "database {db}");
+            assert_eq!(counted, [counts.keys(), counts.expiring()], "database {db}");
         }
         // A capture may be keeping flushed items.
         if self.local.capture().is_none_or(|capture| capture.is_finished()) {
-            let sum = |count: &dyn Fn(&MemoryCounts) -> &Count| {
-                Count::sum(store.ledgers.iter().map(|ledger| count(ledger.memory())))
+            let sum = |count: &dyn Fn(&MemoryCounts) -> &WorkerCount| {
+                WorkerCount::sum(store.ledgers.iter().map(|ledger| count(ledger.memory())))
             };
             assert_eq!(items, std::array::from_fn(|class| sum(&|counts| &counts.items[class])), "no item is lost");
             assert_eq!(blocks, std::array::from_fn(|class| sum(&|counts| &counts.blocks[class])), "no block is lost");

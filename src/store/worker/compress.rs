@@ -7,13 +7,15 @@ use std::time::Duration;
 
 use super::upkeep::SPARE_PAGES;
 use super::{Upkeep, Worker};
-use crate::store::compression::{self, Compressor, Effort, Heat, MIN_VALUE_BYTES, Need, Yield, may_shrink, pays};
+use crate::store::compression::{
+    CompressionState, Compressor, Effort, Heat, MIN_VALUE_BYTES, Need, SizeTotals, may_shrink, pays,
+};
 use crate::store::edit::Entry;
 use crate::store::index::Partition;
-use crate::store::item::{self, DICTIONARIES, DictionaryId, Item, Kind, Label, MAX_COMPRESSED_VALUE_BYTES};
+use crate::store::item::{self, DICTIONARIES, DictionaryId, FrameInfo, Item, Kind, MAX_COMPRESSED_VALUE_BYTES};
 use crate::store::key::{KeyId, Point};
-use crate::store::memory::{PAGE_COST, Purpose};
-use crate::store::usage::Event;
+use crate::store::memory::{MemoryUse, PAGE_COST};
+use crate::store::usage::StoreEvent;
 use crate::sys::sync;
 
 /// A worker adds its writes to the sweep's credit once it has made this many.
@@ -40,7 +42,7 @@ const BEHIND_ONE_IN: usize = 8;
 const STALL: Duration = Duration::from_micros(200);
 
 #[derive(Default)]
-pub struct State {
+pub struct CompressionWork {
     wants_time: bool,
     reported_writes: i64,
     /// The keys of the last shard that are still to be tried.
@@ -52,7 +54,7 @@ pub struct State {
 
 /// What one step works with, and what it has done.
 #[derive(Default)]
-struct Step {
+struct CompressionStep {
     compressor: Option<Compressor>,
     draining: Option<DictionaryId>,
     is_gathering: bool,
@@ -60,7 +62,7 @@ struct Step {
     frame: Vec<u8>,
     spent_bytes: usize,
     credit: isize,
-    tried: Yield,
+    tried: SizeTotals,
     has_stored: bool,
 }
 
@@ -68,7 +70,7 @@ impl Worker<'_> {
     /// Whether [`Self::spare_step`] has something to do. Call it after each turn.
     #[inline]
     pub fn wants_spare_time(&mut self) -> bool {
-        if self.local.ledger.events(Event::Stored) - self.compressing.reported_writes >= WRITES_PER_REPORT {
+        if self.local.ledger.events(StoreEvent::Stored) - self.compressing.reported_writes >= WRITES_PER_REPORT {
             self.report_writes();
         }
         self.compressing.wants_time
@@ -106,12 +108,12 @@ impl Worker<'_> {
 
     /// The credit for looking at every item once. No more is ever saved up.
     fn looks_in_a_lap(&self) -> usize {
-        self.store.databases_in_use().map(|db| self.store.census(db).keys()).sum::<usize>()
+        self.store.databases_in_use().map(|db| self.store.counts(db).keys()).sum::<usize>()
     }
 
     #[cold]
     fn report_writes(&mut self) {
-        let writes = self.local.ledger.events(Event::Stored);
+        let writes = self.local.ledger.events(StoreEvent::Stored);
         let writes = writes - std::mem::replace(&mut self.compressing.reported_writes, writes);
         if self.compression_need() == Need::None {
             return;
@@ -122,7 +124,7 @@ impl Worker<'_> {
         self.compressing.wants_time = self.sweeping_left(&state) == Upkeep::Busy;
     }
 
-    fn sweeping_left(&self, state: &compression::State) -> Upkeep {
+    fn sweeping_left(&self, state: &CompressionState) -> Upkeep {
         let (is_full, dictionaries) = (self.compression_need() == Need::Now, &state.dictionaries);
         let has_credit = state.credit > 0 || !self.compressing.candidates.is_empty();
         if has_credit && (is_full && dictionaries.current().is_some() || dictionaries.is_gathering()) {
@@ -135,7 +137,7 @@ impl Worker<'_> {
     }
 
     /// Also keeps the memory limit charged with what compression takes.
-    fn advance_training(&mut self, state: &mut compression::State) {
+    fn advance_training(&mut self, state: &mut CompressionState) {
         let (compression, pool) = (&*self.store.shared.compression, self.store.pool());
         let is_needed = self.compression_need() > Need::None;
         let has_room = state.charged_bytes >= compression.memory_bytes(&state.dictionaries) && !pool.is_in_debt();
@@ -164,7 +166,7 @@ impl Worker<'_> {
             bytes = bytes.min(state.charged_bytes + step_bytes);
         }
         let growth = bytes as isize - std::mem::replace(&mut state.charged_bytes, bytes) as isize;
-        self.local.allocator.charge(growth, Purpose::Compression);
+        self.local.allocator.charge(growth, MemoryUse::Compression);
     }
 
     pub(super) fn tick_compression(&mut self) {
@@ -175,10 +177,10 @@ impl Worker<'_> {
         item::release_dropped_dictionaries();
         let Some(mut state) = compression.state.try_lock() else { return };
         // Workers that write little, or that are no loops, do not report for themselves.
-        let writes: i64 = self.store.ledgers.iter().map(|ledger| ledger.events(Event::Stored)).sum();
+        let writes: i64 = self.store.ledgers.iter().map(|ledger| ledger.events(StoreEvent::Stored)).sum();
         let uncredited = (writes - state.credited_writes).max(0);
         earn_credit(&mut state, uncredited);
-        self.compressing.reported_writes = self.local.ledger.events(Event::Stored);
+        self.compressing.reported_writes = self.local.ledger.events(StoreEvent::Stored);
         self.advance_training(&mut state);
         let lap = if state.is_needed { self.looks_in_a_lap() as isize } else { 0 };
         state.credit = if compression.plan(self.store.pool()).is_eager { lap } else { state.credit.min(lap) };
@@ -207,9 +209,9 @@ impl Worker<'_> {
         state.credit -= shard.len() as isize;
         state.renewal_looks = state.renewal_looks.saturating_sub(shard.len());
         drop(state);
-        let is_poor = |label: Label| {
-            let ratio = label.value_bytes() as f64 / label.compressed_bytes() as f64;
-            renewed.is_some_and(|(current, expected)| label.dictionary != current && ratio * POOR < expected)
+        let is_poor = |info: FrameInfo| {
+            let ratio = info.value_bytes() as f64 / info.compressed_bytes() as f64;
+            renewed.is_some_and(|(current, expected)| info.dictionary != current && ratio * POOR < expected)
         };
         let (mut all_bytes, mut plain_bytes) = (0, 0);
         let visit = |item: Item| {
@@ -218,9 +220,9 @@ impl Worker<'_> {
                 || item.idle_secs(now) < HOT_IDLE_SECS && compression.heat.get().is_some_and(|heat| heat.is_hot(id()));
             let is_candidate = match item.is_compressed() {
                 false => is_compressible(item) && !is_hot(),
-                // The label may be in another cache line.
+                // The frame info may be in another cache line.
                 true if renewed.is_none() && draining.is_none() => false,
-                true => item.label().is_some_and(|label| Some(label.dictionary) == draining || is_poor(label)),
+                true => item.frame_info().is_some_and(|info| Some(info.dictionary) == draining || is_poor(info)),
             };
             self.compressing.candidates.extend(is_candidate.then(id));
             all_bytes += item.memory_bytes();
@@ -241,8 +243,12 @@ impl Worker<'_> {
             return left;
         }
         let (draining, is_gathering) = (state.dictionaries.draining(), state.dictionaries.is_gathering());
-        let mut step =
-            Step { compressor: state.dictionaries.lend_compressor(), draining, is_gathering, ..Step::default() };
+        let mut step = CompressionStep {
+            compressor: state.dictionaries.lend_compressor(),
+            draining,
+            is_gathering,
+            ..CompressionStep::default()
+        };
         // A new dictionary is judged against the current one, so even samples need a compressor if there is one.
         if step.compressor.is_none() && state.dictionaries.current().is_some() {
             return Upkeep::Stalled;
@@ -270,11 +276,11 @@ impl Worker<'_> {
     }
 
     /// Unless it `compresses`, the value is only a sample.
-    fn try_to_compress(&mut self, key: KeyId, compresses: bool, step: &mut Step) -> Option<()> {
+    fn try_to_compress(&mut self, key: KeyId, compresses: bool, step: &mut CompressionStep) -> Option<()> {
         let (index, hasher) = (&self.store.index, &self.store.shared.hasher);
         let shard = index.try_lock(key.point())?;
         let item = shard.item(shard.find_by_id(key, hasher)?);
-        let (value, old, head_bytes) = (item.value(), item.label(), item.header().payload_offset());
+        let (value, old, head_bytes) = (item.value(), item.frame_info(), item.header().payload_offset());
         if !is_compressible(item) || old.is_none() && !may_shrink(&value.chunks(0..value.len()).next()?) {
             return None;
         }
@@ -286,12 +292,12 @@ impl Worker<'_> {
         let new =
             step.compressor.as_mut().and_then(|compressor| compressor.compress(&step.value, effort, &mut step.frame));
         let new = new.filter(|new| pays(head_bytes + len, head_bytes + new.compressed_bytes()));
-        let [old_bytes, new_bytes] = [old, new].map(|label| label.map_or(len, Label::compressed_bytes));
+        let [old_bytes, new_bytes] = [old, new].map(|info| info.map_or(len, FrameInfo::compressed_bytes));
         step.spent_bytes += if step.compressor.is_some() { len } else { len / 8 };
         if old.is_none() {
             let compressor = step.compressor.as_ref().filter(|_| new.is_some());
             let compressed_bytes = compressor.map_or(len, |compressor| compressor.if_thorough(new_bytes, effort));
-            let tried = Yield { plain_bytes: len, compressed_bytes };
+            let tried = SizeTotals { plain_bytes: len, compressed_bytes };
             step.tried.add(tried);
             let state = &self.store.shared.compression.state;
             let is_sample = step.is_gathering && state.lock().dictionaries.add_sample(key, &step.value, tried);
@@ -314,7 +320,7 @@ impl Worker<'_> {
             return None;
         }
         match new {
-            Some(label) => entry.set_frame(label, &step.frame),
+            Some(info) => entry.set_frame(info, &step.frame),
             None if entry.item().is_compressed() => entry.expand(),
             None => {}
         }
@@ -351,13 +357,13 @@ impl Worker<'_> {
         true
     }
 
-    fn unused_dictionary(&self, state: &compression::State) -> Option<DictionaryId> {
+    fn unused_dictionary(&self, state: &CompressionState) -> Option<DictionaryId> {
         if state.dictionaries.count() == 0 {
             return None;
         }
         let mut items = [0; DICTIONARIES];
-        for census in self.store.databases_in_use().map(|db| self.store.census(db)) {
-            items.iter_mut().zip(census.compressed()).for_each(|(sum, count)| *sum += count);
+        for counts in self.store.databases_in_use().map(|db| self.store.counts(db)) {
+            items.iter_mut().zip(counts.compressed()).for_each(|(sum, count)| *sum += count);
         }
         // A capture may still have to read items that were flushed.
         let is_capturing = self.local.capture().is_some_and(|capture| !capture.is_finished());
@@ -379,7 +385,7 @@ impl Worker<'_> {
     }
 }
 
-fn earn_credit(state: &mut compression::State, writes: i64) {
+fn earn_credit(state: &mut CompressionState, writes: i64) {
     let looks = if state.dictionaries.current().is_some() { LOOKS_PER_REPORT.0 } else { LOOKS_PER_REPORT.1 };
     state.credit = state.credit.saturating_add((writes as isize).saturating_mul(looks) / WRITES_PER_REPORT as isize);
     state.credited_writes += writes;

@@ -3,7 +3,7 @@
 use super::Worker;
 use crate::clock::Deadline;
 use crate::store::edit::Entry;
-use crate::store::eviction::rules::{Epoch, Record, Verdict};
+use crate::store::eviction::rules::{Epoch, EvictionState, RentOutcome};
 use crate::store::eviction::{PASSES, Stretch};
 use crate::store::item::Item;
 use crate::store::key::{KeyId, Point};
@@ -28,7 +28,7 @@ const SAMPLED_ITEMS: (usize, usize) = (4096, 64 << 10);
 
 /// The search for the next victim.
 #[derive(Default)]
-pub struct Search {
+pub struct VictimSearch {
     /// Sorted: the keys of the commands that the room is for.
     spared: Vec<KeyId>,
     /// Since the last victim: the shards and evictable items looked at, the items of this database alone, and whether
@@ -62,7 +62,7 @@ pub enum Stuck {
     Empty,
 }
 
-impl Search {
+impl VictimSearch {
     pub fn spare(&mut self, keys: impl Iterator<Item = KeyId>) {
         self.spared.extend(keys);
         self.spared.sort_unstable();
@@ -107,7 +107,7 @@ impl Worker<'_> {
             self.evict_victims();
             return true;
         }
-        let Search { looks, item_looks, young_looks, .. } = self.room.search;
+        let VictimSearch { looks, item_looks, young_looks, .. } = self.room.search;
         if looks > MOST_LAPS * LOOKS_PER_SURCHARGE && looks > MOST_LAPS * (self.lap_looks() + LOOKS_PER_SURCHARGE) {
             if !self.is_making_room() {
                 self.room.search.start_again();
@@ -127,7 +127,7 @@ impl Worker<'_> {
     }
 
     fn are_all_young(&self) -> bool {
-        let Search { young_looks, young_passes, .. } = self.room.search;
+        let VictimSearch { young_looks, young_passes, .. } = self.room.search;
         let is_fair_sample = || young_passes >= 2 || self.store.index.databases_in_use().is_power_of_two();
         young_looks > self.lap_looks() || young_looks > MOST_YOUNG_LOOKS && is_fair_sample()
     }
@@ -141,7 +141,7 @@ impl Worker<'_> {
     }
 
     fn expiring_items(&self) -> usize {
-        self.store.databases_in_use().map(|db| self.store.census(db).expiring()).sum()
+        self.store.databases_in_use().map(|db| self.store.counts(db).expiring()).sum()
     }
 
     fn evict_victims(&mut self) {
@@ -154,7 +154,8 @@ impl Worker<'_> {
         while freed < STEP_BYTES
             && let Some(bucket) = victims.buckets.pop()
         {
-            let is_victim = |item: &Item| item.header().record().is_bankrupt() && is_evictable(*item, when_full);
+            let is_victim =
+                |item: &Item| item.header().eviction_state().has_no_credit() && is_evictable(*item, when_full);
             let Some(item) = shard.guessed(bucket).filter(is_victim) else { continue };
             let key = item.header().id(item.slot(), &self.local.shared.hasher);
             let (bytes, idle_secs) = (item.memory_bytes(), item.idle_secs(now));
@@ -193,7 +194,8 @@ impl Worker<'_> {
             // A shard that began before the stretch was its last owner's.
             if range.start == next && !has_none && part < parts {
                 let visited = index.try_lock(next).map(|mut shard| {
-                    let (epoch, mut findings) = (self.local.shared.policy.epoch(), *self.local.evictor.findings());
+                    let (epoch, mut hand_counts) =
+                        (self.local.shared.policy.epoch(), *self.local.evictor.hand_counts());
                     let known = search.oldest.filter(|&(seen, _)| seen == epoch && search.young_looks > 0);
                     let mut fewest_epochs = known.map_or(u8::MAX, |(_, epochs)| epochs);
                     shard.outdate_copies();
@@ -203,19 +205,20 @@ impl Worker<'_> {
                             return header;
                         }
                         looks += 1;
-                        let tenant = (header.record(), item.memory_bytes(), phase_of(next.0 + bucket.index() as u64));
-                        match stretch.terms.collect(tenant, epoch, surcharge, &mut findings) {
-                            Verdict::Young { epochs } => {
+                        let facts =
+                            (header.eviction_state(), item.memory_bytes(), phase_of(next.0 + bucket.index() as u64));
+                        match stretch.terms.collect(facts, epoch, surcharge, &mut hand_counts) {
+                            RentOutcome::Young { epochs } => {
                                 fewest_epochs = fewest_epochs.min(epochs);
                                 header
                             }
-                            Verdict::Stays(record) => {
+                            RentOutcome::Stays(state) => {
                                 has_paid = true;
-                                header.with_record(record)
+                                header.with_eviction_state(state)
                             }
-                            Verdict::Victim => {
+                            RentOutcome::Victim => {
                                 victims.buckets.push(bucket);
-                                header.with_record(Record::default())
+                                header.with_eviction_state(EvictionState::default())
                             }
                         }
                     });
@@ -224,7 +227,7 @@ impl Worker<'_> {
                     if may_have_none && shard.items_from(0).all(|item| item.deadline() == Deadline::NEVER) {
                         shard.set_earliest(Deadline::NEVER);
                     }
-                    (*self.local.evictor.findings(), victims.shard) = (findings, next);
+                    (*self.local.evictor.hand_counts(), victims.shard) = (hand_counts, next);
                     search.oldest = (fewest_epochs != u8::MAX).then_some((epoch, fewest_epochs));
                 });
                 search.has_met_lock |= visited.is_none();
@@ -241,7 +244,7 @@ impl Worker<'_> {
     /// About how much memory the items with a deadline take. It is exact while there are few.
     pub(super) fn expiring_bytes(&self) -> usize {
         let (index, mut found, mut bytes, mut looks) = (&self.store.index, 0, 0, 0);
-        for db in self.store.databases_in_use().filter(|&db| self.store.census(db).expiring() > 0) {
+        for db in self.store.databases_in_use().filter(|&db| self.store.counts(db).expiring() > 0) {
             let mut next = Point::new(db, 0);
             while next.db() == db && found < SAMPLED_ITEMS.0 && (looks < SAMPLED_ITEMS.1 || found == 0) {
                 let (shard, range) = index.shard_and_range(next);

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use super::{Scope, Worker};
-use crate::store::capture::{Capture, Encoder};
+use crate::store::capture::{Capture, ItemEncoder};
 use crate::store::edit::{Local, Role};
 use crate::store::effect::EffectEncoder;
-use crate::store::feed::{EFFECTS, Position};
+use crate::store::feed::{EFFECTS, FeedPosition};
 use crate::store::index::Locked;
 use crate::store::item::Item;
 use crate::store::key::{Hasher, KeyId, POSITIONS, Point};
@@ -64,10 +64,10 @@ impl Worker<'_> {
     /// another capture runs, or unless the store `is_whole` at that instant. It waits for a long command to end, so it is not for a loop.
     pub fn begin_copy(
         &mut self,
-        items: Encoder,
+        items: ItemEncoder,
         effects: EffectEncoder,
         is_whole: impl Fn() -> bool,
-    ) -> Option<(Arc<Capture>, Position)> {
+    ) -> Option<(Arc<Capture>, FeedPosition)> {
         let store = self.store;
         if store.settings.lock().capture.as_ref().is_some_and(|capture| !capture.is_finished()) {
             return None;
@@ -142,7 +142,7 @@ impl Worker<'_> {
                 worker.enter_gate();
                 let is_paying = worker.pay_debt_step();
                 worker.local.allocator.end_command();
-                worker.pass = None;
+                worker.lane_guard = None;
                 if !is_paying {
                     return false;
                 }

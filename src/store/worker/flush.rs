@@ -3,18 +3,18 @@
 use super::Worker;
 use crate::clock::Deadline;
 use crate::store::change::Cause;
-use crate::store::edit::{Flushed, Role, Step};
+use crate::store::edit::{Flushed, Role, UndoStep};
 use crate::store::effect::Effect;
 use crate::store::gate::Exclusive;
-use crate::store::graveyard::Remains;
 use crate::store::key::{Key, KeyId, POSITIONS, Point};
+use crate::store::lazy_free::Garbage;
 
 impl Worker<'_> {
     /// The scope is exclusive.
     pub fn flush(&mut self, db: u8) {
         assert!(self.held.is_exclusive());
         let (index, end) = (&self.store.index, Point::new(db, POSITIONS));
-        let mut flush = Flushed { db, census: self.store.census(db), shards: Vec::new() };
+        let mut flush = Flushed { db, counts: self.store.counts(db), shards: Vec::new() };
         let mut next = Point::new(db, 0);
         self.local.recorder.iter_mut().for_each(|recorder| recorder.add(&Effect::Flush(db)));
         if self.has_listeners() {
@@ -41,16 +41,16 @@ impl Worker<'_> {
         self.count_flush(&flush, -1);
         if self.local.is_undoable() {
             self.local.allocator.retain(self.store.memory_limit());
-            self.local.log(|| Step::Flushed(flush.into()));
+            self.local.log(|| UndoStep::Flushed(flush.into()));
         } else {
             self.dispose_of(flush);
         }
     }
 
     fn count_flush(&mut self, flush: &Flushed, sign: isize) {
-        self.local.ledger.count_census(flush.db, flush.census, sign as i64);
-        self.local.evictor.count_items(sign * flush.census.keys() as isize);
-        self.local.evictor.hand_in();
+        self.local.ledger.count_database(flush.db, flush.counts, sign as i64);
+        self.local.evictor.count_items(sign * flush.counts.keys() as isize);
+        self.local.evictor.send_report();
     }
 
     pub(super) fn dispose_of(&mut self, flush: Flushed) {
@@ -58,7 +58,7 @@ impl Worker<'_> {
         for (_, contents) in flush.shards {
             match capture {
                 Some(capture) => capture.adopt(contents),
-                None => self.local.shared.graveyard.bury(Remains::Shard(contents)),
+                None => self.local.shared.lazy_free.defer(Garbage::Shard(contents)),
             }
         }
     }
@@ -68,7 +68,7 @@ impl Worker<'_> {
         for (point, contents) in flush.shards {
             let shard = self.held.shard(&self.store.index, point);
             let emptied = shard.replace_contents(Some(contents));
-            self.local.shared.graveyard.bury(Remains::Shard(emptied));
+            self.local.shared.lazy_free.defer(Garbage::Shard(emptied));
         }
     }
 
@@ -89,7 +89,7 @@ impl Worker<'_> {
     /// Carries out a delayed flush whose time has come. The worker holds no lock.
     #[cold]
     pub(super) fn flush_if_due(&mut self) {
-        self.pass = None;
+        self.lane_guard = None;
         let exclusive = self.store.gate.close();
         self.flush_if_due_while(exclusive);
     }
@@ -107,6 +107,6 @@ impl Worker<'_> {
     /// The number of keys in a database. The scope is exclusive.
     pub fn key_count(&self, db: u8) -> usize {
         assert!(self.held.is_exclusive());
-        self.store.census(db).keys()
+        self.store.counts(db).keys()
     }
 }

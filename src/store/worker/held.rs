@@ -7,7 +7,7 @@ use crate::store::index::{Index, Locked};
 use crate::store::key::Point;
 
 #[derive(Default)]
-pub struct Held<'s> {
+pub struct HeldLocks<'s> {
     /// The only shard of most scopes.
     first: Option<Locked<'s>>,
     /// In order.
@@ -20,7 +20,7 @@ pub struct Held<'s> {
 /// A larger list of locks is not kept for the next scope.
 const KEPT_LOCKS: usize = 1024;
 
-impl<'s> Held<'s> {
+impl<'s> HeldLocks<'s> {
     #[inline(always)]
     pub fn hold_one(&mut self, shard: Locked<'s>) {
         self.first = Some(shard);

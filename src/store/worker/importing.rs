@@ -17,14 +17,14 @@ impl Worker<'_> {
         while is_short() {
             let has_freed = Self::batch(self, |worker| {
                 worker.enter_gate();
-                let has_freed = store.shared.graveyard.free_step(&mut worker.local.allocator)
+                let has_freed = store.shared.lazy_free.free_step(&mut worker.local.allocator)
                     || worker.walk_flushed_step()
                     || worker.compact_step(1) == Some(true);
                 worker.local.allocator.end_command();
                 has_freed
             });
             // Another worker may be freeing the last of what was flushed.
-            if !has_freed && store.shared.graveyard.is_empty() {
+            if !has_freed && store.shared.lazy_free.is_empty() {
                 return false;
             }
         }

@@ -8,7 +8,7 @@ use crate::store::effect::{Due, Effect};
 use crate::store::item::{Extent, Item, Kind, MAX_PAYLOAD_BYTES, SizeClass};
 use crate::store::key::{Key, KeyId};
 use crate::store::memory::NoRoom;
-use crate::store::usage::Event;
+use crate::store::usage::StoreEvent;
 
 impl Worker<'_> {
     /// The key's item, of any kind. One that has expired is removed, or on a replica hidden. Looking does not count as a use.
@@ -67,13 +67,13 @@ impl Worker<'_> {
         if let Some(entry) = self.entry(key) {
             let index = *old.insert(entry.bucket_index());
             if let Some(class) = entry.try_overwrite(key, new) {
-                self.local.ledger.count(Event::Stored, 1);
+                self.local.ledger.count(StoreEvent::Stored, 1);
                 return Ok((index, class));
             }
         }
         let shard = self.held.shard(&self.store.index, key.id.point());
         let index = self.local.put_elsewhere(shard, old, key, new)?;
-        self.local.ledger.count(Event::Stored, 1);
+        self.local.ledger.count(StoreEvent::Stored, 1);
         Ok((index, shard.item(shard.bucket(index)).size_class()))
     }
 

@@ -1,9 +1,9 @@
-//! A worker's side of the store's listeners: labelling its changes, and showing them while their keys are locked.
+//! A worker's side of the store's listeners: saying who made its changes and how, and showing them while their keys are locked.
 
 use std::sync::Arc;
 
 use super::Worker;
-use super::held::Held;
+use super::held::HeldLocks;
 use crate::store::change::Cause;
 use crate::store::feed::Feed;
 use crate::store::index::{Index, Locked};
@@ -17,7 +17,7 @@ impl Items for Locked<'_> {
     }
 }
 
-impl<'s> Items for (&mut Held<'s>, &'s Index) {
+impl<'s> Items for (&mut HeldLocks<'s>, &'s Index) {
     fn item(&mut self, key: &Key) -> Option<Item<'_>> {
         self.0.shard(self.1, key.id.point()).get(key)
     }
@@ -34,12 +34,12 @@ impl Worker<'_> {
         self.local.notes.are_wanted()
     }
 
-    /// Labels the changes from now on, until it is called again. Returns the last author.
+    /// Names the author of the changes from now on. Returns the last author.
     pub fn set_author(&mut self, author: u64) -> u64 {
         self.local.notes.set_author(author)
     }
 
-    /// Labels the running scope's changes from now on.
+    /// Names the running scope's changes from now on.
     #[inline(always)]
     pub fn name_changes(&mut self, name: u8) {
         if self.has_listeners() && self.is_in_scope() {
@@ -47,7 +47,7 @@ impl Worker<'_> {
         }
     }
 
-    /// Tells the listeners once more that the running scope has written the key, under the present label.
+    /// Tells the listeners once more that the running scope has written the key, with the present origin.
     pub fn note_written(&mut self, key: &Key) {
         if self.has_listeners() {
             self.local.notes.add(*key, Cause::Written);
@@ -62,7 +62,7 @@ impl Worker<'_> {
     /// Has `effect` run if the running transaction commits: after the listeners, and while its keys are still locked.
     /// Outside a transaction it runs now.
     pub fn before_unlocking(&mut self, effect: impl FnOnce() + Send + 'static) {
-        if self.local.is_undoable() { self.effects.push(Box::new(effect)) } else { effect() }
+        if self.local.is_undoable() { self.on_commit.push(Box::new(effect)) } else { effect() }
     }
 
     #[inline]

@@ -32,12 +32,12 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 pub use prefetch::PREFETCH_KEYS;
 pub use scope::{Halt, Scope};
-pub use survey::Survey;
+pub use survey::SurveyCursor;
 pub use upkeep::Upkeep;
 
 use super::change::{Change, Watch};
 use super::edit::{Local, Role};
-use super::gate::Pass;
+use super::gate::LaneGuard;
 use super::key::KeyId;
 use super::shared::Store;
 use crate::clock::{Clock, Deadline, Now, Reader};
@@ -45,32 +45,32 @@ use crate::clock::{Clock, Deadline, Now, Reader};
 pub struct Worker<'s> {
     store: &'s Store,
     local: Local,
-    held: held::Held<'s>,
-    scope: scope::State,
+    held: held::HeldLocks<'s>,
+    scope: scope::ScopeState,
     clock: Reader,
     lane: usize,
-    pass: Option<Pass<'s>>,
-    /// Whether the pass is kept from one command to the next.
+    lane_guard: Option<LaneGuard<'s>>,
+    /// Whether the lane is kept from one command to the next.
     is_in_batch: bool,
-    /// The store's settings as of this epoch, apart from those in `local`.
-    epoch: u64,
+    /// The store's settings as of this version, apart from those in `local`.
+    settings_version: u64,
     flush_at: Deadline,
     /// The events of finished commands, for the worker's owner.
     changes: Vec<Change>,
     /// What the running transaction does if it commits.
-    effects: Vec<Box<dyn FnOnce() + Send>>,
+    on_commit: Vec<Box<dyn FnOnce() + Send>>,
     /// Watches that are over, and that their shards have yet to hear of.
     ended_watches: Vec<Watch>,
     to_relabel: Vec<KeyId>,
     hot: hot::HotCopies<'s>,
     reads: read::State<'s>,
     prefetched: prefetch::Prefetched<'s>,
-    room: room::State,
-    compressing: compress::State,
+    room: room::RoomState,
+    compressing: compress::CompressionWork,
     scanned: scan::Cache<'s>,
     /// Kept between transactions for its capacity.
-    spare_undo_log: Vec<super::edit::Step>,
-    upkeep: upkeep::State,
+    spare_undo_log: Vec<super::edit::UndoStep>,
+    upkeep: upkeep::UpkeepState,
 }
 
 impl AsMut<Self> for Worker<'_> {
@@ -88,26 +88,26 @@ impl<'s> Worker<'s> {
         let mut worker = Self {
             store,
             local: Local::new(store.shared.clone(), Arc::clone(&store.ledgers[lane])),
-            held: held::Held::default(),
-            scope: scope::State::default(),
+            held: held::HeldLocks::default(),
+            scope: scope::ScopeState::default(),
             clock: Reader::new(clock),
             lane,
-            pass: None,
+            lane_guard: None,
             is_in_batch: false,
-            epoch: u64::MAX,
+            settings_version: u64::MAX,
             flush_at: Deadline::NEVER,
             changes: Vec::with_capacity(64),
-            effects: Vec::new(),
+            on_commit: Vec::new(),
             ended_watches: Vec::new(),
             to_relabel: Vec::new(),
             hot: hot::HotCopies::default(),
             reads: read::State::default(),
             prefetched: prefetch::Prefetched::default(),
-            room: room::State::default(),
-            compressing: compress::State::default(),
+            room: room::RoomState::default(),
+            compressing: compress::CompressionWork::default(),
             scanned: scan::Cache::default(),
             spare_undo_log: Vec::new(),
-            upkeep: upkeep::State::default(),
+            upkeep: upkeep::UpkeepState::default(),
         };
         worker.follow_settings();
         worker
@@ -148,8 +148,8 @@ impl<'s> Worker<'s> {
 
     #[inline(always)]
     fn enter_gate(&mut self) {
-        if self.pass.is_none() {
-            self.pass = Some(self.store.gate.enter(self.lane));
+        if self.lane_guard.is_none() {
+            self.lane_guard = Some(self.store.gate.enter(self.lane));
             self.follow_settings();
         }
     }
@@ -157,19 +157,19 @@ impl<'s> Worker<'s> {
     #[inline(always)]
     fn leave_gate_unless_in_batch(&mut self) {
         if !self.is_in_batch {
-            self.pass = None;
+            self.lane_guard = None;
         }
     }
 
     /// Runs `work` inside the gate, unless that would mean waiting.
     fn if_gate_is_open<R>(&mut self, work: impl FnOnce(&mut Self) -> R) -> Option<R> {
-        let was_outside = self.pass.is_none();
+        let was_outside = self.lane_guard.is_none();
         if was_outside {
-            self.pass = Some(self.store.gate.try_enter(self.lane)?);
+            self.lane_guard = Some(self.store.gate.try_enter(self.lane)?);
             self.follow_settings();
         }
         let result = Self::batch(self, work);
-        self.pass.take_if(|_| was_outside);
+        self.lane_guard.take_if(|_| was_outside);
         Some(result)
     }
 
@@ -178,11 +178,11 @@ impl<'s> Worker<'s> {
         let now = self.clock.recent();
         self.local.now_secs = now.ms / 1000;
         self.hot.age(now);
-        if self.store.epoch.0.load(Relaxed) != self.epoch {
+        if self.store.settings_version.0.load(Relaxed) != self.settings_version {
             let settings = self.store.settings.lock();
             // A replica keeps the time of a delayed flush only for its promotion.
             let flush_at = if settings.role == Role::Primary { settings.flush_at } else { Deadline::NEVER };
-            (self.epoch, self.flush_at) = (self.store.epoch.0.load(Relaxed), flush_at);
+            (self.settings_version, self.flush_at) = (self.store.settings_version.0.load(Relaxed), flush_at);
             self.local.set_role(settings.role, settings.effects, self.store.memory_limit().min(1 << 30));
             self.local.set_capture(settings.capture.clone(), settings.parity);
             self.local.set_listeners(&settings.listeners);
@@ -210,8 +210,8 @@ impl Drop for Worker<'_> {
     fn drop(&mut self) {
         if !std::thread::panicking() {
             self.drop_goal();
-            self.local.evictor.hand_in();
-            self.pass = None;
+            self.local.evictor.send_report();
+            self.lane_guard = None;
             self.store.lanes_in_use[self.lane].store(false, Release);
         }
     }

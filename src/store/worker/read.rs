@@ -44,7 +44,7 @@ impl<'s> Worker<'s> {
         if self.is_in_scope() | (self.flush_at != Deadline::NEVER) {
             return None;
         }
-        if self.pass.is_none() {
+        if self.lane_guard.is_none() {
             self.enter_for_reads()?;
         }
         let clock = &self.clock;

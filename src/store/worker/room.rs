@@ -3,7 +3,7 @@
 //! Memory that loses nothing comes first: what is flushed or expired, and free slots that add up to a page.
 
 use super::Worker;
-use super::evict::{Search, Stuck, Victims};
+use super::evict::{Stuck, VictimSearch, Victims};
 use super::expire::Swept;
 use super::upkeep::SPARE_PAGES;
 use crate::store::edit::Role;
@@ -26,7 +26,7 @@ const REPLICA_COMPACTION_TRIES: usize = 32;
 /// A command's new keys in crowded shards earn one split, and another for every so many.
 const KEYS_PER_SPLIT: u32 = 256;
 
-pub enum Progress {
+pub enum RoomProgress {
     Ready,
     UnderWay,
     /// It waits for other workers.
@@ -43,9 +43,9 @@ struct Goal {
 }
 
 #[derive(Default)]
-pub struct State {
+pub struct RoomState {
     goal: Option<Goal>,
-    pub search: Search,
+    pub search: VictimSearch,
     pub victims: Victims,
     /// The size class that compaction tries first, and the partition that is next looked at for expired items.
     pub next_class: usize,
@@ -75,7 +75,7 @@ impl Worker<'_> {
         if let Some(goal) = self.room.goal.take().filter(|goal| goal.is_pledged) {
             self.store.pool().unpledge(goal.pages);
         }
-        self.room.search = Search::default();
+        self.room.search = VictimSearch::default();
     }
 
     /// For filling the store at the start, when the caller chooses what to leave out.
@@ -100,7 +100,7 @@ impl Worker<'_> {
 
     /// Frees some memory that no live item needs. Returns whether it did, or is at least getting somewhere.
     fn reclaim_step(&mut self) -> bool {
-        self.local.shared.graveyard.free_step(&mut self.local.allocator)
+        self.local.shared.lazy_free.free_step(&mut self.local.allocator)
             || self.walk_flushed_step()
             || self.expire_some()
             || self.compact_some()
@@ -192,10 +192,10 @@ impl Worker<'_> {
     }
 
     fn has_evictable_items(&self) -> bool {
-        let mut censuses = self.store.databases_in_use().map(|db| self.store.census(db));
+        let mut databases = self.store.databases_in_use().map(|db| self.store.counts(db));
         match self.store.when_full() {
-            WhenFull::Evict => censuses.any(|census| census.keys() > 0),
-            WhenFull::EvictExpiring => censuses.any(|census| census.expiring() > 0),
+            WhenFull::Evict => databases.any(|counts| counts.keys() > 0),
+            WhenFull::EvictExpiring => databases.any(|counts| counts.expiring() > 0),
             WhenFull::Refuse => false,
         }
     }
@@ -217,7 +217,7 @@ impl Worker<'_> {
         refused: usize,
         is_transaction: bool,
         operands: impl Iterator<Item = KeyId>,
-    ) -> Progress {
+    ) -> RoomProgress {
         let (limit, needed) = (self.store.pool().limit_pages(), taken + refused);
         self.enter_gate();
         if self.is_beyond_eviction(needed) {
@@ -229,7 +229,7 @@ impl Worker<'_> {
             if self.room.goal.is_none() {
                 self.local.allocator.release_claim(0);
             }
-            return Progress::Impossible;
+            return RoomProgress::Impossible;
         }
         self.local.shared.policy.set_running(true);
         let waiting = self.room.goal.as_ref().map_or(0, |goal| if goal.is_reached { 0 } else { goal.pages });
@@ -256,7 +256,7 @@ impl Worker<'_> {
     }
 
     /// Without evicting. Whatever is freed may be just the slot that the command needs.
-    fn reclaim_for(&mut self, pages: usize) -> Progress {
+    fn reclaim_for(&mut self, pages: usize) -> RoomProgress {
         let mut has_freed = false;
         if pages * PAGE_COST <= self.store.memory_limit() {
             while !self.local.allocator.gather(pages) && self.reclaim_step() {
@@ -265,21 +265,21 @@ impl Worker<'_> {
         }
         self.local.allocator.end_command();
         if self.local.allocator.claimed_pages() >= pages || has_freed && pages == 1 {
-            return Progress::Ready;
+            return RoomProgress::Ready;
         }
         self.local.allocator.release_claim(0);
-        Progress::Impossible
+        RoomProgress::Impossible
     }
 
-    pub(super) fn pursue_goal(&mut self, steps: usize) -> Progress {
+    pub(super) fn pursue_goal(&mut self, steps: usize) -> RoomProgress {
         let pool = self.store.pool();
-        let Some(goal) = self.room.goal.as_mut().filter(|goal| !goal.is_reached) else { return Progress::Ready };
+        let Some(goal) = self.room.goal.as_mut().filter(|goal| !goal.is_reached) else { return RoomProgress::Ready };
         let (pages, is_overdue) = (goal.pages, goal.ticks > LONGEST_WAIT_TICKS);
         goal.is_pledged = goal.is_pledged || pool.pledge(pages);
         if !goal.is_pledged && !is_overdue {
             // What it has gathered so far could be what the others are waiting for.
             self.local.allocator.release_claim(0);
-            return Progress::Blocked;
+            return RoomProgress::Blocked;
         }
         for _ in 0..steps {
             if self.local.allocator.gather(pages) {
@@ -292,14 +292,14 @@ impl Worker<'_> {
             self.local.allocator.empty_caches();
             // The search may have missed items that other workers were adding, or had picked as their own victims.
             let is_alone =
-                pool.pledged() <= pages && !self.has_evictable_items() && self.local.shared.graveyard.is_empty();
+                pool.pledged() <= pages && !self.has_evictable_items() && self.local.shared.lazy_free.is_empty();
             let is_alone = is_alone && pool.claimed() <= self.local.allocator.claimed_pages() as isize;
             match self.room.search.start_again() {
-                Stuck::OnLocks if !is_overdue => return Progress::Blocked,
+                Stuck::OnLocks if !is_overdue => return RoomProgress::Blocked,
                 Stuck::OnOperands => {}
                 // The command tries again with what has come free, and is refused if there is still no room.
                 _ if may_refuse && (is_overdue || !self.has_evictable_items()) => return self.reach_goal(),
-                _ if !is_alone && !is_overdue => return Progress::Blocked,
+                _ if !is_alone && !is_overdue => return RoomProgress::Blocked,
                 // All that is left is the store's own state. A cache that evicts does not refuse.
                 _ => {
                     self.local.allocator.force_claim(pages);
@@ -307,12 +307,12 @@ impl Worker<'_> {
                 }
             }
         }
-        Progress::UnderWay
+        RoomProgress::UnderWay
     }
 
-    fn reach_goal(&mut self) -> Progress {
+    fn reach_goal(&mut self) -> RoomProgress {
         self.room.goal.iter_mut().for_each(|goal| (goal.is_reached, goal.ticks) = (true, 0));
         self.local.allocator.end_command();
-        Progress::Ready
+        RoomProgress::Ready
     }
 }

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use super::{Upkeep, Worker};
-use crate::store::capture::{Capture, Encoder, Moment};
-use crate::store::graveyard::Remains;
+use crate::store::capture::{Capture, CaptureMoment, ItemEncoder};
 use crate::store::key::Point;
+use crate::store::lazy_free::Garbage;
 
 impl Worker<'_> {
     /// Starts a capture of this instant. Gives `None`, to be tried again later, while another capture runs or a long
     /// command does.
-    pub fn begin_capture(&mut self, encode: Encoder) -> Option<Arc<Capture>> {
+    pub fn begin_capture(&mut self, encode: ItemEncoder) -> Option<Arc<Capture>> {
         self.follow_settings();
         if self.local.capture().is_some_and(|capture| !capture.is_finished()) {
             return None;
@@ -22,7 +22,7 @@ impl Worker<'_> {
     /// Nobody else is working in the store. For `replica_limit`, see [`Capture::new`].
     pub(super) fn begin_capture_alone(
         &mut self,
-        encode: Encoder,
+        encode: ItemEncoder,
         replica_limit: Option<usize>,
     ) -> Option<Arc<Capture>> {
         let store = self.store;
@@ -31,7 +31,7 @@ impl Worker<'_> {
                 return None;
             }
             let (now, memory_limit) = (self.clock.now(), store.pool().granted_bytes() - store.allowance_bytes());
-            let moment = Moment { now, flush_at: settings.flush_at, next_cas: store.next_cas(), memory_limit };
+            let moment = CaptureMoment { now, flush_at: settings.flush_at, next_cas: store.next_cas(), memory_limit };
             settings.parity ^= 1;
             let capture = Capture::new(encode, moment, settings.parity, store.partitions.len(), replica_limit);
             Some(Arc::clone(settings.capture.insert(capture.into())))
@@ -77,7 +77,7 @@ impl Worker<'_> {
 
     /// Copies some of what was flushed during a capture, which can be freed only then. Returns whether there was any.
     pub(super) fn walk_flushed_step(&mut self) -> bool {
-        let bury = |contents| self.local.shared.graveyard.bury(Remains::Shard(contents));
-        self.local.capture().is_some_and(|capture| capture.walk_flushed(bury))
+        let defer = |contents| self.local.shared.lazy_free.defer(Garbage::Shard(contents));
+        self.local.capture().is_some_and(|capture| capture.walk_flushed(defer))
     }
 }

@@ -8,14 +8,14 @@
 use std::cell::Cell;
 
 use super::Worker;
-use super::room::Progress;
+use super::room::RoomProgress;
 use crate::clock::{Deadline, Now, Reader};
 use crate::store::change::{Cause, Change, Footprint};
 use crate::store::edit::Local;
 use crate::store::gate::Exclusive;
 use crate::store::index::Locked;
 use crate::store::key::{Key, KeyId};
-use crate::store::usage::Event;
+use crate::store::usage::StoreEvent;
 use crate::sys::sync::pause;
 
 /// The most events that wait for an owner who does not take them.
@@ -65,7 +65,7 @@ pub enum Halt {
 }
 
 #[derive(Default)]
-pub struct State {
+pub struct ScopeState {
     is_open: bool,
     /// The running command's instant, once it has been asked for.
     instant: Cell<Option<Now>>,
@@ -74,7 +74,7 @@ pub struct State {
     is_aborted: bool,
 }
 
-impl State {
+impl ScopeState {
     #[inline(always)]
     pub fn now(&self, clock: &Reader) -> Now {
         self.instant.get().unwrap_or_else(|| {
@@ -86,7 +86,7 @@ impl State {
 }
 
 /// How one run of a command ended.
-enum Outcome {
+enum RunOutcome {
     Finished,
     Conflict,
     /// It took some pages, and was refused some more.
@@ -102,7 +102,7 @@ impl<'s> Worker<'s> {
     pub fn with_key<C: AsMut<Self>, R>(owner: &mut C, key: &Key, mut work: impl FnMut(&mut C) -> R) -> Result<R, Halt> {
         let worker = owner.as_mut();
         let scope = Scope::keys(std::slice::from_ref(key));
-        if worker.scope.is_open || worker.pass.is_none() || worker.flush_at != Deadline::NEVER {
+        if worker.scope.is_open || worker.lane_guard.is_none() || worker.flush_at != Deadline::NEVER {
             return Self::run_slowly(owner, scope, None, work);
         }
         worker.held.hold_one(worker.lock(key.id));
@@ -113,7 +113,7 @@ impl<'s> Worker<'s> {
         let has_events = !local.changes.is_empty() | local.notes.is_used();
         if local.allocator.is_unsettled() | (local.crowded != 0) | has_events | worker.scope.has_conflict {
             let outcome = worker.close(scope);
-            if !matches!(outcome, Outcome::Finished) {
+            if !matches!(outcome, RunOutcome::Finished) {
                 return Self::run_slowly(owner, scope, Some((result, outcome)), work);
             }
         } else {
@@ -141,7 +141,7 @@ impl<'s> Worker<'s> {
     fn run_slowly<C: AsMut<Self>, R>(
         owner: &mut C,
         mut scope: Scope,
-        mut last_run: Option<(R, Outcome)>,
+        mut last_run: Option<(R, RunOutcome)>,
         mut work: impl FnMut(&mut C) -> R,
     ) -> Result<R, Halt> {
         if owner.as_mut().scope.is_open {
@@ -154,15 +154,15 @@ impl<'s> Worker<'s> {
                 let (result, outcome) = last_run.take().unwrap_or_else(|| Self::run_once(owner, scope, &mut work));
                 let worker = owner.as_mut();
                 match outcome {
-                    Outcome::Finished => return Ok(result),
-                    Outcome::Conflict => scope.is_exclusive = true,
-                    Outcome::Shortage { taken, refused } => {
+                    RunOutcome::Finished => return Ok(result),
+                    RunOutcome::Conflict => scope.is_exclusive = true,
+                    RunOutcome::Shortage { taken, refused } => {
                         let operands = scope.keys.iter().map(|key| key.id);
                         match worker.make_room(taken, refused, scope.is_undoable, operands) {
-                            Progress::Ready => {}
-                            Progress::UnderWay | Progress::Blocked => return Err(Halt::Postponed),
-                            Progress::Impossible => {
-                                worker.local.ledger.count(Event::Refused, 1);
+                            RoomProgress::Ready => {}
+                            RoomProgress::UnderWay | RoomProgress::Blocked => return Err(Halt::Postponed),
+                            RoomProgress::Impossible => {
+                                worker.local.ledger.count(StoreEvent::Refused, 1);
                                 return if scope.is_undoable { Err(Halt::NoRoom) } else { Ok(result) };
                             }
                         }
@@ -172,7 +172,7 @@ impl<'s> Worker<'s> {
         })
     }
 
-    fn run_once<C: AsMut<Self>, R>(owner: &mut C, scope: Scope, work: &mut impl FnMut(&mut C) -> R) -> (R, Outcome) {
+    fn run_once<C: AsMut<Self>, R>(owner: &mut C, scope: Scope, work: &mut impl FnMut(&mut C) -> R) -> (R, RunOutcome) {
         let exclusive = owner.as_mut().open(scope);
         let result = work(owner);
         let worker = owner.as_mut();
@@ -185,7 +185,7 @@ impl<'s> Worker<'s> {
     fn open(&mut self, scope: Scope) -> Option<Exclusive<'s>> {
         let exclusive = loop {
             let exclusive = scope.is_exclusive.then(|| {
-                self.pass = None;
+                self.lane_guard = None;
                 self.store.gate.close()
             });
             if scope.is_exclusive {
@@ -263,14 +263,14 @@ impl<'s> Worker<'s> {
     }
 
     #[cold]
-    fn close(&mut self, scope: Scope) -> Outcome {
+    fn close(&mut self, scope: Scope) -> RunOutcome {
         let outcome = self.end(scope);
         self.settle(&outcome);
         outcome
     }
 
     /// Commits or rolls back, and unlocks.
-    fn end(&mut self, scope: Scope) -> Outcome {
+    fn end(&mut self, scope: Scope) -> RunOutcome {
         pause();
         if scope.keys.len().max(self.local.changes.len()) > LARGE_SCOPE_ENTRIES || self.local.undo_log_bytes() > 4096 {
             self.upkeep.note_large_scope();
@@ -286,25 +286,25 @@ impl<'s> Worker<'s> {
             self.local.notes.clear();
             self.local.recorder.iter_mut().for_each(|recorder| recorder.clear());
         }
-        if !self.effects.is_empty() {
-            std::mem::take(&mut self.effects).into_iter().filter(|_| is_kept).for_each(|effect| effect());
+        if !self.on_commit.is_empty() {
+            std::mem::take(&mut self.on_commit).into_iter().filter(|_| is_kept).for_each(|effect| effect());
         }
-        let (State { has_conflict, is_aborted, .. }, (taken, refused)) = (self.unlock(), self.end_command());
+        let (ScopeState { has_conflict, is_aborted, .. }, (taken, refused)) = (self.unlock(), self.end_command());
         match (has_conflict, is_aborted) {
-            (true, _) => Outcome::Conflict,
-            (false, false) if refused > 0 => Outcome::Shortage { taken, refused },
-            _ => Outcome::Finished,
+            (true, _) => RunOutcome::Conflict,
+            (false, false) if refused > 0 => RunOutcome::Shortage { taken, refused },
+            _ => RunOutcome::Finished,
         }
     }
 
-    fn unlock(&mut self) -> State {
+    fn unlock(&mut self) -> ScopeState {
         self.held.release_all();
         std::mem::take(&mut self.scope)
     }
 
     /// After a command: gives back what it did not use, and gets ready for the next.
-    fn settle(&mut self, outcome: &Outcome) {
-        if matches!(outcome, Outcome::Finished) {
+    fn settle(&mut self, outcome: &RunOutcome) {
+        if matches!(outcome, RunOutcome::Finished) {
             self.restore_margin();
         }
     }

@@ -11,13 +11,13 @@ const STEP_SHARDS: usize = 256;
 
 /// A place in an endless walk round one database. Positions come from a hash, so any stretch is a fair sample.
 #[derive(Clone, Copy, Default)]
-pub struct Survey {
+pub struct SurveyCursor {
     position: u64,
     /// The positions left before the walk is back where its lap began.
     left: u64,
 }
 
-impl Survey {
+impl SurveyCursor {
     /// From here on, the walk meets each key once at most.
     pub fn begin_lap(&mut self) {
         self.left = POSITIONS;
@@ -36,7 +36,7 @@ impl Survey {
 
 impl Worker<'_> {
     /// Shows the next few keys, each with the memory of its item's own slot, and that of its blocks. A shard that is in use is passed over.
-    pub fn survey_step(&mut self, db: u8, survey: &mut Survey, mut visit: impl FnMut(KeyStart, usize, usize)) {
+    pub fn survey_step(&mut self, db: u8, survey: &mut SurveyCursor, mut visit: impl FnMut(KeyStart, usize, usize)) {
         let hasher = &self.store.shared.hasher;
         self.survey_items(db, survey, |item| {
             let key = Key { bytes: &item.key(), id: item.header().id(item.slot(), hasher) };
@@ -45,7 +45,7 @@ impl Worker<'_> {
     }
 
     /// As [`Self::survey_step`], with the items themselves, expired or not.
-    pub fn survey_items(&mut self, db: u8, survey: &mut Survey, mut visit: impl FnMut(Item)) {
+    pub fn survey_items(&mut self, db: u8, survey: &mut SurveyCursor, mut visit: impl FnMut(Item)) {
         self.if_gate_is_open(|worker| {
             let (index, mut seen) = (&worker.store.index, 0);
             for _ in 0..STEP_SHARDS {

@@ -1,8 +1,8 @@
 //! Ends a transaction by replaying its undo log, last step first. The scope's locks are still held.
 
 use super::Worker;
-use crate::store::edit::{Entry, ExtentRef, Step};
-use crate::store::item::header::JOURNALED;
+use crate::store::edit::{Entry, ExtentRef, UndoStep};
+use crate::store::item::header::UNDO_LOGGED;
 use crate::store::item::{Extent, Header};
 use crate::store::key::KeyId;
 use crate::store::memory::NoRoom;
@@ -24,26 +24,26 @@ impl Worker<'_> {
     }
 
     /// Frees what was kept, and returns the empty log.
-    pub(super) fn commit(&mut self, mut log: Vec<Step>) -> Vec<Step> {
+    pub(super) fn commit(&mut self, mut log: Vec<UndoStep>) -> Vec<UndoStep> {
         // A bit for each database that a later step has flushed, along with all that the log names in it.
         let mut flushed = 0_u16;
         while let Some(step) = log.pop() {
             let remains = move |key: KeyId| flushed >> key.db() & 1 == 0;
             match step {
-                Step::Created(key) if remains(key) => self.unmark(key),
-                Step::Changed(key, old) => {
+                UndoStep::Created(key) if remains(key) => self.unmark(key),
+                UndoStep::Changed(key, old) => {
                     self.local.allocator.free(old);
                     if remains(key) {
                         self.unmark(key);
                     }
                 }
-                Step::Removed(_, old) => self.local.allocator.free(old),
-                Step::ExtentCreated(place) | Step::ExtentEdited(place) if remains(place.owner) => {
+                UndoStep::Removed(_, old) => self.local.allocator.free(old),
+                UndoStep::ExtentCreated(place) | UndoStep::ExtentEdited(place) if remains(place.owner) => {
                     self.commit_extent(place)
                 }
-                Step::ExtentMoved(places) if remains(places[1].owner) => self.commit_extent(places[1]),
-                Step::ExtentRetired(place) if remains(place.owner) => self.free_extent(place),
-                Step::Flushed(flush) => {
+                UndoStep::ExtentMoved(places) if remains(places[1].owner) => self.commit_extent(places[1]),
+                UndoStep::ExtentRetired(place) if remains(place.owner) => self.free_extent(place),
+                UndoStep::Flushed(flush) => {
                     flushed |= 1 << flush.db;
                     self.dispose_of(*flush);
                 }
@@ -55,56 +55,57 @@ impl Worker<'_> {
     }
 
     /// Puts everything back as it was, and returns the empty log.
-    pub(super) fn roll_back(&mut self, mut log: Vec<Step>) -> Vec<Step> {
+    pub(super) fn roll_back(&mut self, mut log: Vec<UndoStep>) -> Vec<UndoStep> {
         while let Some(step) = log.pop() {
             match step {
-                Step::Created(key) => self.remove_journaled(key),
-                Step::Changed(key, old) => {
-                    self.remove_journaled(key);
+                UndoStep::Created(key) => self.remove_logged(key),
+                UndoStep::Changed(key, old) => {
+                    self.remove_logged(key);
                     self.restore(key, old);
                 }
-                Step::Removed(key, old) => self.restore(key, old),
-                Step::Retimed(key, deadline) => {
+                UndoStep::Removed(key, old) => self.restore(key, old),
+                UndoStep::Retimed(key, deadline) => {
                     let shard = self.held.shard(&self.store.index, key.point());
                     let bucket = shard.find_by_id(key, &self.local.shared.hasher).expect("later steps are undone");
                     Entry::new(shard, bucket, key, &mut self.local).set_deadline(deadline);
                 }
-                Step::ExtentCreated(place) => self.free_extent(place),
-                Step::ExtentEdited(place) => {
+                UndoStep::ExtentCreated(place) => self.free_extent(place),
+                UndoStep::ExtentEdited(place) => {
                     let extents = self.held.shard(&self.store.index, place.owner.point()).extents_mut();
                     extents[place.number].roll_back(&mut self.local.allocator);
                     self.local.set_owner(&mut extents[place.number], place.owner);
                 }
-                Step::ExtentMoved(places) => {
+                UndoStep::ExtentMoved(places) => {
                     let [from, to] = *places;
                     let mut extent = self.take_extent(to);
                     self.local.set_owner(&mut extent, from.owner);
                     self.held.shard(&self.store.index, from.owner.point()).extents_mut()[from.number] = extent;
                 }
-                Step::ExtentRetired(_) => {}
-                Step::Flushed(flush) => self.unflush(*flush),
+                UndoStep::ExtentRetired(_) => {}
+                UndoStep::Flushed(flush) => self.unflush(*flush),
             }
         }
         log.shrink_to(KEPT_STEPS);
         log
     }
 
-    /// The bucket of a journaled item with this id.
-    fn find_journaled(&mut self, key: KeyId) -> Option<Bucket> {
+    /// The bucket of a logged item with this id.
+    fn find_logged(&mut self, key: KeyId) -> Option<Bucket> {
         let (shard, hasher) = (self.held.shard(&self.store.index, key.point()), &self.local.shared.hasher);
-        shard.find_where(key, |item| item.header().get(JOURNALED) != 0 && item.header().id(item.slot(), hasher) == key)
+        shard
+            .find_where(key, |item| item.header().get(UNDO_LOGGED) != 0 && item.header().id(item.slot(), hasher) == key)
     }
 
     fn unmark(&mut self, key: KeyId) {
-        if let Some(bucket) = self.find_journaled(key) {
+        if let Some(bucket) = self.find_logged(key) {
             let mut slot = self.held.shard(&self.store.index, key.point()).at(bucket);
-            Header::read(&slot).with(JOURNALED, 0).write(&mut slot);
+            Header::read(&slot).with(UNDO_LOGGED, 0).write(&mut slot);
         }
     }
 
     /// Two keys with one id have a step each, so it does not matter which of them a step removes.
-    fn remove_journaled(&mut self, key: KeyId) {
-        if let Some(bucket) = self.find_journaled(key) {
+    fn remove_logged(&mut self, key: KeyId) {
+        if let Some(bucket) = self.find_logged(key) {
             self.local.unlink(self.held.shard(&self.store.index, key.point()), bucket);
         }
     }
@@ -130,6 +131,6 @@ impl Worker<'_> {
 
     fn free_extent(&mut self, place: ExtentRef) {
         let extent = self.take_extent(place);
-        self.local.shared.graveyard.free_extent(extent, &mut self.local.allocator);
+        self.local.shared.lazy_free.free_extent(extent, &mut self.local.allocator);
     }
 }

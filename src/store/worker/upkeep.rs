@@ -2,7 +2,7 @@
 
 use super::Worker;
 use super::expire::Swept;
-use super::room::Progress;
+use super::room::RoomProgress;
 use crate::store::gate::Exclusive;
 
 /// A class is compacted unasked once it has this many pages' worth of free slots.
@@ -27,7 +27,7 @@ pub enum Upkeep {
 }
 
 #[derive(Default)]
-pub struct State {
+pub struct UpkeepState {
     /// How often closing the gate has failed since it last worked, and whether it has since the last tick.
     failed_closings: u32,
     has_failed_closing: bool,
@@ -38,7 +38,7 @@ pub struct State {
     last_used_bytes: usize,
 }
 
-impl State {
+impl UpkeepState {
     pub fn note_large_scope(&mut self) {
         self.ticks_until_shrinking = TICKS_BEFORE_SHRINKING;
     }
@@ -52,7 +52,7 @@ impl<'s> Worker<'s> {
         self.unwatch([]);
         self.start_relabelling();
         self.tick_compression();
-        self.local.evictor.hand_in();
+        self.local.evictor.send_report();
         self.local.allocator.empty_caches();
         self.store.index.charge_new_levels(&mut self.local.allocator);
         if self.store.pool().surplus() > self.store.pool().limit_pages() as isize / 3 * 2 {
@@ -88,7 +88,7 @@ impl<'s> Worker<'s> {
         if self.upkeep.has_failed_closing {
             return None;
         }
-        self.pass = None;
+        self.lane_guard = None;
         let failures = self.upkeep.failed_closings;
         let longer = failures.min(2) + failures.saturating_sub(TICKS_OF_SHORT_WAITS);
         let is_hopeless = failures <= TICKS_OF_SHORT_WAITS && self.store.gate.has_slow_worker();
@@ -116,11 +116,11 @@ impl<'s> Worker<'s> {
 
     fn upkeep_inside_gate(&mut self, owner: usize, owners: usize) -> Upkeep {
         let mut left = match self.pursue_goal(8) {
-            Progress::Ready | Progress::Impossible => Upkeep::Done,
-            Progress::Blocked => Upkeep::Stalled,
-            Progress::UnderWay => Upkeep::Busy,
+            RoomProgress::Ready | RoomProgress::Impossible => Upkeep::Done,
+            RoomProgress::Blocked => Upkeep::Stalled,
+            RoomProgress::UnderWay => Upkeep::Busy,
         };
-        let mut is_busy = self.local.shared.graveyard.free_step(&mut self.local.allocator) | self.relabel_step();
+        let mut is_busy = self.local.shared.lazy_free.free_step(&mut self.local.allocator) | self.relabel_step();
         is_busy |= self.expand_step();
         for partition in (owner..self.store.partitions.len()).step_by(owners) {
             is_busy |= self.expire_step(partition) != Swept::Nothing;
@@ -128,7 +128,7 @@ impl<'s> Worker<'s> {
         }
         if owner == 0 {
             is_busy |= self.store.pool().shrink_step(self.clock.now().ms) | self.pay_debt_step();
-            // What the graveyard holds cannot be moved.
+            // Slots that wait to be freed lazily cannot be moved, so that comes first.
             is_busy = is_busy || self.compact_step(SPARE_PAGES) == Some(true);
         }
         self.local.allocator.end_command();

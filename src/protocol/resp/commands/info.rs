@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 use super::saving;
 use crate::clock;
 use crate::config::Endpoint;
-use crate::insight::{Count, Estimate, ProtocolName};
+use crate::insight::{Estimate, NamedCount, ProtocolName};
 use crate::instance::post::TopicKind;
 use crate::instance::replication::Access;
 use crate::instance::{CommandCounter, Counter, Held, Instance, Peak, Resources, Totals};
@@ -242,8 +242,8 @@ fn prefixes(report: &mut Report) {
     }
 }
 
-fn resp_counts(report: &mut Report, prefix: &str, counts: Vec<Count>) {
-    for Count { name, count, .. } in counts.into_iter().filter(|count| count.protocol == ProtocolName::Resp) {
+fn resp_counts(report: &mut Report, prefix: &str, counts: Vec<NamedCount>) {
+    for NamedCount { name, count, .. } in counts.into_iter().filter(|count| count.protocol == ProtocolName::Resp) {
         report.field(format_args!("{prefix}_{name}"), format_args!("count={count}"));
     }
 }

@@ -2,7 +2,7 @@
 
 use super::scan::permit_listing;
 use crate::command::prefix;
-use crate::insight::Measure;
+use crate::insight::RankBy;
 use crate::protocol::driver::Flow;
 use crate::protocol::resp::call::{Args, Call};
 use crate::protocol::resp::error::Outcome;
@@ -21,8 +21,8 @@ pub fn delprefix(call: &mut Call, args: Args) -> Outcome {
 
 pub fn hotkeys(call: &mut Call, _: Args) -> Outcome {
     permit_listing(call)?;
-    call.out.map(Measure::NAMED.len());
-    for (name, measure) in Measure::NAMED {
+    call.out.map(RankBy::NAMED.len());
+    for (name, measure) in RankBy::NAMED {
         let hot_keys = call.cx.instance.insight.hot_keys(measure, call.cx.now().ms);
         call.out.bulk(name);
         call.out.array(hot_keys.len());
@@ -45,7 +45,7 @@ pub fn hotkeys_get(call: &mut Call, _: Args) -> Outcome {
         ("collection-start-time-unix-ms", now.unix_ms() - 1000),
         ("collection-duration-ms", 1000),
     ];
-    let rankings = [("by-requests", Measure::Requests), ("by-net-bytes", Measure::Bytes)];
+    let rankings = [("by-requests", RankBy::Requests), ("by-net-bytes", RankBy::Bytes)];
     out.array(1);
     out.map(facts.len() + rankings.len());
     for (name, figure) in facts {

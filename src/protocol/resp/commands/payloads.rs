@@ -7,7 +7,7 @@ use crate::command::restore::{self, Details};
 use crate::protocol::resp::call::{Args, Call, integer, is};
 use crate::protocol::resp::error::{Error, Outcome, SYNTAX, TOO_LARGE};
 use crate::rdb::payload::{self, Rejection};
-use crate::rdb::{Fault, Unfit, shown};
+use crate::rdb::{ReadError, Unfit, shown};
 
 pub fn dump(call: &mut Call, _: Args) -> Outcome {
     let key = call.key();
@@ -58,7 +58,7 @@ pub fn restore(call: &mut Call, args: Args) -> Outcome {
 fn refusal(rejection: Rejection, key: &[u8]) -> Error {
     match rejection {
         Rejection::Checksum => "ERR DUMP payload version or checksum are wrong".into(),
-        Rejection::Unreadable(Fault::Unknown(what)) => format!("ERR {} cannot be read: {what}", shown(key)).into(),
+        Rejection::Unreadable(ReadError::Unknown(what)) => format!("ERR {} cannot be read: {what}", shown(key)).into(),
         Rejection::Unreadable(_) => "ERR Bad data format".into(),
         Rejection::Unfit(Unfit::Type(name)) => format!("ERR {} is {name}, which ostia lacks", shown(key)).into(),
         Rejection::Unfit(Unfit::TooLarge) => TOO_LARGE,

@@ -14,7 +14,7 @@ use crate::protocol::driver::Flow;
 use crate::protocol::resp::call::{Args, Call, integer, is};
 use crate::protocol::resp::error::{Error, Outcome, SYNTAX};
 use crate::protocol::resp::lookup::{Command, Role};
-use crate::store::Position;
+use crate::store::FeedPosition;
 
 pub const READ_ONLY: Error = Error::fixed("READONLY You can't write against a read only replica.");
 const LOADING: Error = Error::fixed("LOADING the replica is loading its copy of the primary");
@@ -96,7 +96,7 @@ pub fn sync(call: &mut Call, args: Args) -> Outcome {
     if replication.replicas().len() >= MAX_REPLICAS {
         return Err(format!("ERR this server has {MAX_REPLICAS} replicas already").into());
     }
-    let (handle, reached) = (call.cx.wake_handle(), Position { history, offset });
+    let (handle, reached) = (call.cx.wake_handle(), FeedPosition { history, offset });
     handle.mailbox.send(Message::Detach(Detachment { connection: handle.connection, address, reached }.into()));
     call.flow = Flow::Park;
     Ok(())

@@ -5,15 +5,16 @@ use crate::mailbox::Message;
 use crate::protocol::driver::Flow;
 use crate::protocol::resp::call::{Args, Call, is};
 use crate::protocol::resp::error::{Outcome, SYNTAX};
-use crate::snapshot::{Report, Snapshots};
+use crate::snapshot::{SaveStatus, Snapshots};
 
 fn snapshots(instance: &Instance) -> Outcome<&Snapshots> {
     Ok(instance.snapshots.as_deref().ok_or("ERR there is no file to save to: start the server with -e FILE")?)
 }
 
-pub fn report(instance: &Instance) -> Report {
+pub fn report(instance: &Instance) -> SaveStatus {
     let started_secs = instance.clock.started_ms() as i64 / 1000;
-    snapshots(instance).map_or(Report { last_saved_unix_secs: started_secs, ..Report::default() }, Snapshots::report)
+    snapshots(instance)
+        .map_or(SaveStatus { last_saved_unix_secs: started_secs, ..SaveStatus::default() }, Snapshots::report)
 }
 
 /// Returns the number that the save will have. The first loop starts it.
@@ -31,7 +32,7 @@ pub fn save(call: &mut Call, _: Args) -> Outcome {
             call.cx.suspend_repeatable(awaited, 0);
             call.flow = Flow::Park;
         }
-        Some(Report { last_error: Some(message), .. }) => return Err(format!("ERR {message}").into()),
+        Some(SaveStatus { last_error: Some(message), .. }) => return Err(format!("ERR {message}").into()),
         _ => call.out.ok(),
     }
     Ok(())

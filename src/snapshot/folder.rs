@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags, statfs, statx};
 
 use super::format::Unreadable;
-use super::load::{Failure, read_header};
+use super::load::{LoadError, read_header};
 
 /// The file that `path` becomes with a suffix.
 pub fn beside(path: &Path, suffix: &str) -> PathBuf {
@@ -51,6 +51,6 @@ pub fn make_room(path: &Path, full: io::Error) -> io::Result<()> {
 }
 
 fn is_ours(path: &Path) -> bool {
-    let header = File::open(path).map_err(Failure::Io).and_then(|file| read_header(&file));
-    matches!(header, Ok(_) | Err(Failure::Unreadable(Unreadable::Damaged)))
+    let header = File::open(path).map_err(LoadError::Io).and_then(|file| read_header(&file));
+    matches!(header, Ok(_) | Err(LoadError::Unreadable(Unreadable::Damaged)))
 }
