@@ -29,7 +29,7 @@ pub struct Detachment {
     pub reached: FeedPosition,
 }
 
-pub enum Message {
+pub enum LoopMessage {
     /// A connection that another loop accepted on this one's behalf.
     Accepted(Box<Accepted>),
     /// What the connection's parked request waits for may have happened.
@@ -46,13 +46,13 @@ pub enum Message {
 
 #[derive(Default)]
 pub struct Mailbox {
-    messages: Mutex<Vec<Message>>,
+    messages: Mutex<Vec<LoopMessage>>,
     /// Set once the loop has a poll to wake.
     waker: OnceLock<Waker>,
 }
 
 impl Mailbox {
-    fn messages(&self) -> MutexGuard<'_, Vec<Message>> {
+    fn messages(&self) -> MutexGuard<'_, Vec<LoopMessage>> {
         self.messages.lock().expect("nothing panics while it holds a mailbox")
     }
 
@@ -60,13 +60,13 @@ impl Mailbox {
         assert!(self.waker.set(waker).is_ok(), "a loop starts once");
     }
 
-    pub fn send(&self, message: Message) {
+    pub fn send(&self, message: LoopMessage) {
         self.leave(message);
         self.wake();
     }
 
     /// For the loop itself, if it is about to look.
-    pub fn leave(&self, message: Message) {
+    pub fn leave(&self, message: LoopMessage) {
         self.messages().push(message);
     }
 
@@ -76,7 +76,7 @@ impl Mailbox {
         }
     }
 
-    pub fn take(&self) -> Vec<Message> {
+    pub fn take(&self) -> Vec<LoopMessage> {
         std::mem::take(&mut self.messages())
     }
 }
@@ -89,7 +89,7 @@ pub struct WakeHandle {
 
 impl WakeHandle {
     pub fn wake(self) {
-        self.mailbox.send(Message::Wake(self.connection));
+        self.mailbox.send(LoopMessage::Wake(self.connection));
     }
 }
 
@@ -98,6 +98,6 @@ pub struct Barrier(pub WakeHandle);
 
 impl Drop for Barrier {
     fn drop(&mut self) {
-        self.0.mailbox.send(Message::Wake(self.0.connection));
+        self.0.mailbox.send(LoopMessage::Wake(self.0.connection));
     }
 }

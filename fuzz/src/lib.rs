@@ -70,7 +70,7 @@ impl Connection {
                     cx.instance.pause.end();
                     self.session.client.interrupt(Interruption::Timeout);
                     drop(cx.instance.loops[0].mailbox.take());
-                    cx.collect_post();
+                    cx.collect_pushes();
                     upkeep(cx);
                 }
                 Status::NeedsInput => return,

@@ -13,7 +13,7 @@ const MIB: f64 = (1 << 20) as f64;
 const LEAST_MEBIBYTES: f64 = 64.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum ServerKind {
     Redis,
     Memcached,
 }
@@ -29,10 +29,10 @@ pub struct Findings {
     notes: Vec<String>,
 }
 
-pub fn run(kind: Kind, target: &Target) -> Result<Findings, String> {
+pub fn run(kind: ServerKind, target: &Target) -> Result<Findings, String> {
     let findings = match kind {
-        Kind::Redis => redis::check(target),
-        Kind::Memcached => memcached::check(target),
+        ServerKind::Redis => redis::check(target),
+        ServerKind::Memcached => memcached::check(target),
     };
     findings.map_err(|error| format!("cannot check {}: {error}", target.label))
 }

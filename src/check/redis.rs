@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::io;
 
 use super::{Findings, LEAST_MEBIBYTES, MIB, word};
-use crate::instance::post::EventClasses;
+use crate::instance::broker::EventClasses;
 use crate::protocol::resp::COMMANDS;
 use crate::remote::resp::Client;
 use crate::remote::{Stats, Target};

@@ -3,7 +3,7 @@
 use clap::{Arg, ArgMatches, Args, Command, Error, FromArgMatches};
 
 use super::values;
-use crate::instance::post::EventClasses;
+use crate::instance::broker::EventClasses;
 use crate::instance::settings::{SETTINGS, Setting, Values};
 
 /// The values that were given, or that the flags have by default.

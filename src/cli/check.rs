@@ -7,7 +7,7 @@ use percent_encoding::percent_decode_str;
 
 use super::remote::RemoteFlags;
 use super::values;
-use crate::check::{self, Findings, Kind};
+use crate::check::{self, Findings, ServerKind};
 
 const REDIS_PORT: u16 = 6379;
 /// Where systems keep the authorities that they trust.
@@ -25,7 +25,7 @@ pub struct CheckFlags {
 
 #[derive(Debug, PartialEq)]
 struct Url<'a> {
-    kind: Kind,
+    kind: ServerKind,
     is_tls: bool,
     user: Option<String>,
     password: Option<String>,
@@ -35,9 +35,9 @@ struct Url<'a> {
 /// An error does not quote the URL, which may hold a password.
 fn parse(url: &str) -> Result<Url<'_>, &'static str> {
     let (kind, is_tls, rest) = match url.trim().split_once("://") {
-        Some(("redis" | "valkey", rest)) => (Kind::Redis, false, rest),
-        Some(("rediss" | "valkeys", rest)) => (Kind::Redis, true, rest),
-        Some(("memcached" | "memcache", rest)) => (Kind::Memcached, false, rest),
+        Some(("redis" | "valkey", rest)) => (ServerKind::Redis, false, rest),
+        Some(("rediss" | "valkeys", rest)) => (ServerKind::Redis, true, rest),
+        Some(("memcached" | "memcache", rest)) => (ServerKind::Memcached, false, rest),
         _ => return Err("the address must start with redis://, rediss:// or memcached://"),
     };
     let (login, place) = rest.rsplit_once('@').filter(|_| !rest.starts_with('/')).unwrap_or(("", rest));
@@ -57,7 +57,7 @@ impl CheckFlags {
             let system = SYSTEM_AUTHORITIES.into_iter().map(PathBuf::from).find(|path| path.exists());
             remote.tls_ca = Some(system.ok_or("give the certificates to trust with --tls-ca")?);
         }
-        let port = if url.kind == Kind::Redis { REDIS_PORT } else { values::DEFAULT_PORT };
+        let port = if url.kind == ServerKind::Redis { REDIS_PORT } else { values::DEFAULT_PORT };
         check::run(url.kind, &remote.target(url.address.into(), port, url.password)?)
     }
 }

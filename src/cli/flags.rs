@@ -28,7 +28,7 @@ pub struct CommandLine {
     #[command(subcommand)]
     pub tool: Option<Tool>,
     #[command(flatten)]
-    pub flags: Flags,
+    pub flags: ServerFlags,
 }
 
 #[derive(Subcommand)]
@@ -45,7 +45,7 @@ pub enum Tool {
 }
 
 #[derive(Args)]
-pub struct Flags {
+pub struct ServerFlags {
     /// Addresses, with or without ports (default: 127.0.0.1)
     #[arg(short, long, help_heading = "Network", value_name = "ADDRESS")]
     #[arg(env = "OSTIA_LISTEN", value_parser = values::text)]

@@ -10,7 +10,7 @@ use crate::config::Speaks;
 
 /// What an address's prefix says of TLS.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Tls {
+pub enum TlsPrefix {
     Plain,
     /// `btls:`, whatever `ssl_verify_mode` is.
     WithoutClientCertificates,
@@ -19,21 +19,24 @@ pub enum Tls {
 }
 
 #[derive(Debug, PartialEq)]
-pub struct Place {
+pub struct ListenEntry {
     pub addresses: Vec<SocketAddr>,
-    pub tls: Option<Tls>,
+    pub tls: Option<TlsPrefix>,
     pub speaks: Option<Speaks>,
 }
 
 /// Reads the values of all the `-l` flags, which may hold lists.
-pub fn places(given: &[String], default_port: u16) -> Result<Vec<Place>, String> {
+pub fn entries(given: &[String], default_port: u16) -> Result<Vec<ListenEntry>, String> {
     let entries = given.iter().flat_map(|list| list.split([',', ';'])).map(str::trim).filter(|entry| !entry.is_empty());
-    entries.map(|entry| place(entry, default_port)).collect()
+    entries.map(|entry| parse_entry(entry, default_port)).collect()
 }
 
-fn place(entry: &str, default_port: u16) -> Result<Place, String> {
-    const TLS: [(&str, Tls); 3] =
-        [("notls:", Tls::Plain), ("btls:", Tls::WithoutClientCertificates), ("mtls:", Tls::WithClientCertificates)];
+fn parse_entry(entry: &str, default_port: u16) -> Result<ListenEntry, String> {
+    const TLS: [(&str, TlsPrefix); 3] = [
+        ("notls:", TlsPrefix::Plain),
+        ("btls:", TlsPrefix::WithoutClientCertificates),
+        ("mtls:", TlsPrefix::WithClientCertificates),
+    ];
     let marked = TLS.into_iter().find_map(|(mark, tls)| Some((Some(tls), entry.strip_prefix(mark)?)));
     let (tls, mut rest) = marked.unwrap_or((None, entry));
     let speaks = match take_between(&mut rest, "proto[", "]:") {
@@ -54,7 +57,7 @@ fn place(entry: &str, default_port: u16) -> Result<Place, String> {
     if addresses.iter().any(SocketAddr::is_ipv4) && addresses.iter().any(SocketAddr::is_ipv6) && !has_ipv6() {
         addresses.retain(SocketAddr::is_ipv4);
     }
-    Ok(Place { addresses, tls, speaks })
+    Ok(ListenEntry { addresses, tls, speaks })
 }
 
 fn take_between<'a>(text: &mut &'a str, start: &str, end: &str) -> Option<&'a str> {
@@ -83,20 +86,21 @@ mod tests {
         let cases = [
             ("*", any_7, None, None),
             ("*:9", any_9, None, None),
-            ("notls:*:9", any_9, Some(Tls::Plain), None),
+            ("notls:*:9", any_9, Some(TlsPrefix::Plain), None),
             ("127.0.0.1;127.0.0.2:9,;[::1];", "127.0.0.1:7 127.0.0.2:9 [::1]:7", None, None),
             ("proto[ascii]:127.0.0.1", "127.0.0.1:7", None, Some(Speaks::Text)),
             ("proto[negotiating]:[::1]:9", "[::1]:9", None, Some(Speaks::Any)),
-            ("btls:tag_a_:127.0.0.1", "127.0.0.1:7", Some(Tls::WithoutClientCertificates), None),
-            ("mtls:proto[binary]:tag[a]:::1", "[::1]:7", Some(Tls::WithClientCertificates), Some(Speaks::Binary)),
+            ("btls:tag_a_:127.0.0.1", "127.0.0.1:7", Some(TlsPrefix::WithoutClientCertificates), None),
+            ("mtls:proto[binary]:tag[a]:::1", "[::1]:7", Some(TlsPrefix::WithClientCertificates), Some(Speaks::Binary)),
         ];
         for (given, expected, tls, speaks) in cases {
-            let places = places(&[given.into()], 7).unwrap();
-            let addresses: Vec<_> = places.iter().flat_map(|place| &place.addresses).map(|at| at.to_string()).collect();
-            assert_eq!((&*addresses.join(" "), places[0].tls, places[0].speaks), (expected, tls, speaks), "{given}");
+            let entries = entries(&[given.into()], 7).unwrap();
+            let addresses: Vec<_> =
+                entries.iter().flat_map(|entry| &entry.addresses).map(|at| at.to_string()).collect();
+            assert_eq!((&*addresses.join(" "), entries[0].tls, entries[0].speaks), (expected, tls, speaks), "{given}");
         }
         for given in ["*:port", "proto[proxy]:127.0.0.1", "proto[]:127.0.0.1"] {
-            assert!(places(&[given.into()], 7).is_err(), "{given}");
+            assert!(entries(&[given.into()], 7).is_err(), "{given}");
         }
     }
 }

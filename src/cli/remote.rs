@@ -7,7 +7,7 @@ use rustls::pki_types::ServerName;
 
 use super::values;
 use crate::certificates;
-use crate::remote::{Address, Target, Tls};
+use crate::remote::{ClientTls, Target, TargetAddress};
 
 /// Not a flag, because other users can read a command line.
 const PASSWORD_VARIABLE: &str = "OSTIA_PASSWORD";
@@ -39,8 +39,8 @@ impl RemoteFlags {
     /// `label` is HOST, HOST:PORT or a path. Without a `password`, the variable's is used.
     pub fn target(self, label: String, default_port: u16, password: Option<String>) -> Result<Target, String> {
         let address = match label.contains('/') {
-            true => Address::Unix(label.clone().into()),
-            false => Address::Tcp(values::addresses(&label, default_port)?),
+            true => TargetAddress::Unix(label.clone().into()),
+            false => TargetAddress::Tcp(values::addresses(&label, default_port)?),
         };
         let tls = self.tls(&label, &address)?;
         let login = match (self.user, password.or_else(|| std::env::var(PASSWORD_VARIABLE).ok())) {
@@ -51,7 +51,7 @@ impl RemoteFlags {
         Ok(Target { label, address, tls, login })
     }
 
-    fn tls(&self, label: &str, address: &Address) -> Result<Option<Tls>, String> {
+    fn tls(&self, label: &str, address: &TargetAddress) -> Result<Option<ClientTls>, String> {
         let Some(authorities) = &self.tls_ca else {
             return Ok(None);
         };
@@ -61,7 +61,7 @@ impl RemoteFlags {
         let name = match (&self.tls_name, address) {
             (Some(name), _) => ServerName::try_from(name.clone()),
             // Only an IPv6 address has more than one colon.
-            (None, Address::Tcp(all)) if label.matches(':').count() > 1 => Ok(all[0].ip().into()),
+            (None, TargetAddress::Tcp(all)) if label.matches(':').count() > 1 => Ok(all[0].ip().into()),
             (None, _) => ServerName::try_from(host.to_owned()),
         };
         let name = name.map_err(|_| "give the server's host name with --tls-name")?;

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::extended::Extended;
-use super::flags::Flags;
-use super::listen::{self, Place, Tls};
+use super::flags::ServerFlags;
+use super::listen::{self, ListenEntry, TlsPrefix};
 use crate::auth::Passwords;
 use crate::certificates::{Certificates, ClientCertificates, TlsSettings};
 use crate::config::{Config, Endpoint, Listen, Speaks};
@@ -17,15 +17,15 @@ use crate::store::{Compress, WhenFull};
 const DEFAULT_ADDRESS: &str = "127.0.0.1";
 
 /// Also reads the password file and the certificates, which only root may be able to.
-pub fn from_flags(flags: Flags) -> Result<Launch, String> {
+pub fn from_flags(flags: ServerFlags) -> Result<Launch, String> {
     let extended = Extended::parse(&flags.extended)?;
     if flags.enable_sasl && flags.auth_file.is_none() {
         return Err("-S needs a password file: give -Y FILE, with user:password lines (sasldb is not read)".into());
     }
     let save_every = flags.save_every.map(Duration::from_secs);
-    let places = if flags.unix_socket.is_some() { Vec::new() } else { places(&flags)? };
+    let entries = if flags.unix_socket.is_some() { Vec::new() } else { entries(&flags)? };
     let mut config = Config {
-        listen: listeners(&flags, &places)?,
+        listen: listeners(&flags, &entries)?,
         backlog: flags.listen_backlog,
         loops: flags.threads.unwrap_or(Config::default().loops),
         syscalls: flags.io,
@@ -40,7 +40,7 @@ pub fn from_flags(flags: Flags) -> Result<Launch, String> {
         nodes: flags.nodes.clone(),
         import_skips: flags.import_skip.clone(),
         passwords: flags.auth_file.as_deref().map(Passwords::load).transpose()?,
-        certificates: tls_settings(&flags, &extended, &places)?.map(Certificates::load).transpose()?.map(Arc::new),
+        certificates: tls_settings(&flags, &extended, &entries)?.map(Certificates::load).transpose()?.map(Arc::new),
         ..Config::default()
     };
     config.cluster = flags.cluster.cluster(&config.listen)?;
@@ -75,15 +75,15 @@ pub fn from_flags(flags: Flags) -> Result<Launch, String> {
     })
 }
 
-fn places(flags: &Flags) -> Result<Vec<Place>, String> {
+fn entries(flags: &ServerFlags) -> Result<Vec<ListenEntry>, String> {
     let default = [DEFAULT_ADDRESS.to_owned()];
-    match listen::places(if flags.listen.is_empty() { &default } else { &flags.listen }, flags.port)? {
-        places if places.is_empty() => Err("-l names no address".into()),
-        places => Ok(places),
+    match listen::entries(if flags.listen.is_empty() { &default } else { &flags.listen }, flags.port)? {
+        entries if entries.is_empty() => Err("-l names no address".into()),
+        entries => Ok(entries),
     }
 }
 
-fn listeners(flags: &Flags, places: &[Place]) -> Result<Vec<Listen>, String> {
+fn listeners(flags: &ServerFlags, entries: &[ListenEntry]) -> Result<Vec<Listen>, String> {
     let speaks = flags.protocol;
     // Distributions' files keep their -l and -p lines when -s is added, and count on it to turn TCP off.
     if let Some(path) = flags.unix_socket.clone() {
@@ -96,14 +96,15 @@ fn listeners(flags: &Flags, places: &[Place]) -> Result<Vec<Listen>, String> {
         return Ok(vec![Listen { endpoint: Endpoint::Unix { path, mode: flags.unix_mask }, speaks, tls: false }]);
     }
     let mut addresses: Vec<(SocketAddr, bool, Speaks)> = Vec::new();
-    for place in places {
-        if !flags.enable_ssl && place.tls.is_some_and(|tls| tls != Tls::Plain) {
+    for entry in entries {
+        if !flags.enable_ssl && entry.tls.is_some_and(|tls| tls != TlsPrefix::Plain) {
             return Err("-l btls: and mtls: need -Z".into());
         }
-        for &address in &place.addresses {
-            let entry = (address, flags.enable_ssl && place.tls != Some(Tls::Plain), place.speaks.unwrap_or(speaks));
-            if !addresses.contains(&entry) {
-                addresses.push(entry);
+        for &address in &entry.addresses {
+            let wanted =
+                (address, flags.enable_ssl && entry.tls != Some(TlsPrefix::Plain), entry.speaks.unwrap_or(speaks));
+            if !addresses.contains(&wanted) {
+                addresses.push(wanted);
             }
         }
     }
@@ -122,12 +123,12 @@ fn listeners(flags: &Flags, places: &[Place]) -> Result<Vec<Listen>, String> {
 }
 
 /// All listeners share one TLS configuration, so their prefixes must come to the same mode.
-fn verify_mode(extended: &Extended, places: &[Place]) -> Result<u8, String> {
-    let mut modes = places.iter().filter_map(|place| match place.tls {
+fn verify_mode(extended: &Extended, entries: &[ListenEntry]) -> Result<u8, String> {
+    let mut modes = entries.iter().filter_map(|entry| match entry.tls {
         None => Some(extended.ssl_verify_mode.min(2)),
-        Some(Tls::Plain) => None,
-        Some(Tls::WithoutClientCertificates) => Some(0),
-        Some(Tls::WithClientCertificates) => Some(2),
+        Some(TlsPrefix::Plain) => None,
+        Some(TlsPrefix::WithoutClientCertificates) => Some(0),
+        Some(TlsPrefix::WithClientCertificates) => Some(2),
     });
     let first = modes.next().unwrap_or(extended.ssl_verify_mode);
     if modes.all(|mode| mode == first) {
@@ -136,7 +137,11 @@ fn verify_mode(extended: &Extended, places: &[Place]) -> Result<u8, String> {
     Err("all TLS addresses must treat client certificates alike; btls: and mtls: cannot set one apart".into())
 }
 
-fn tls_settings(flags: &Flags, extended: &Extended, places: &[Place]) -> Result<Option<TlsSettings>, String> {
+fn tls_settings(
+    flags: &ServerFlags,
+    extended: &Extended,
+    entries: &[ListenEntry],
+) -> Result<Option<TlsSettings>, String> {
     let chain = match (flags.enable_ssl, extended.ssl_chain_cert.clone()) {
         (true, Some(chain)) => chain,
         (true, None) => return Err("-Z needs -o ssl_chain_cert=FILE,ssl_key=FILE".into()),
@@ -146,7 +151,7 @@ fn tls_settings(flags: &Flags, extended: &Extended, places: &[Place]) -> Result<
         }
         (false, _) => return Ok(None),
     };
-    let clients = match (verify_mode(extended, places)?, extended.ssl_ca_cert.clone()) {
+    let clients = match (verify_mode(extended, entries)?, extended.ssl_ca_cert.clone()) {
         (0, _) => ClientCertificates::NotAsked,
         (_, None) => return Err("checking clients' certificates needs ssl_ca_cert=FILE".into()),
         (1, Some(authorities)) => ClientCertificates::Optional(authorities),

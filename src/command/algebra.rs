@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use super::collection::{Limit, look_up};
 use super::members::Copied;
 use super::{Context, Refusal};
-use crate::instance::post::Event;
+use crate::instance::broker::Event;
 use crate::store::collection::{Member, Set, SortedSet, Stored};
 use crate::store::{Item, Key, Kind};
 
@@ -181,14 +181,14 @@ impl Formula<'_> {
         members * WORKING_BYTES_PER_MEMBER
     }
 
-    /// A sorted set's members are in order. `make_room` is first told what memory the work takes, and may refuse.
+    /// A sorted set's members are in order. `check_budget` is first told what memory the work takes, and may refuse.
     pub fn evaluate<'c, E>(
         &self,
         cx: &'c mut Context,
-        make_room: impl FnOnce(usize) -> Result<(), E>,
+        check_budget: impl FnOnce(usize) -> Result<(), E>,
     ) -> Result<Members<'c>, E> {
         let (operands, mut members) = (self.operands(cx, self.kind == Kind::SortedSet), Members::new());
-        make_room(self.working_bytes(&operands))?;
+        check_budget(self.working_bytes(&operands))?;
         if let [Operand { item: Some(first), len, .. }, Operand { item: Some(second), .. }] = operands[..]
             && self.kind == Kind::Set
             && self.operation != Operation::Union
@@ -229,7 +229,7 @@ impl Formula<'_> {
         &self,
         cx: &mut Context,
         target: &Key,
-        make_room: impl FnOnce(usize) -> Result<(), E>,
+        check_budget: impl FnOnce(usize) -> Result<(), E>,
     ) -> Result<usize, E> {
         let [of_sets, of_sorted_sets] = match self.operation {
             Operation::Union => [Event::SUnionStore, Event::ZUnionStore],
@@ -237,7 +237,7 @@ impl Formula<'_> {
             Operation::Difference => [Event::SDiffStore, Event::ZDiffStore],
         };
         cx.name_event(if self.kind == Kind::Set { of_sets } else { of_sorted_sets });
-        Ok(Copied::within(Limit::of(cx), self.kind, self.evaluate(cx, make_room)?)?.store(cx, target, self.kind)?)
+        Ok(Copied::within(Limit::of(cx), self.kind, self.evaluate(cx, check_budget)?)?.store(cx, target, self.kind)?)
     }
 
     /// Smallest first, except in a difference. Redis adds scores in that order, which decides how they are rounded.

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{Context, Refusal, string};
-use crate::instance::post::Event;
+use crate::instance::broker::Event;
 use crate::store::{Entry, Key, Value};
 
 #[derive(Clone, Copy, Debug)]

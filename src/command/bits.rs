@@ -11,7 +11,7 @@ use super::string::{self, Expiry, Write};
 use super::{Context, Refusal};
 use crate::clock::Deadline;
 use crate::instance::Counter;
-use crate::instance::post::Event;
+use crate::instance::broker::Event;
 use crate::store::{Key, Value, Worker};
 use crate::sys::prefetch::prefetch;
 

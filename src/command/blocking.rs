@@ -12,8 +12,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Context, Keys, Refusal};
 use crate::clock::Deadline;
-use crate::instance::{Answer, Client, Interruption, Line, Stage, Waiter, Waiters};
-use crate::mailbox::{Mailbox, Message};
+use crate::instance::{Answer, Client, Interruption, WaitLine, WaitState, Waiter, Waiters};
+use crate::mailbox::{LoopMessage, Mailbox};
 use crate::replies::Replies;
 use crate::store::collection::List;
 use crate::store::{Item, Key, KeyId, Kind, Scope, Watch};
@@ -77,7 +77,7 @@ impl Ticket {
         show(
             self.deadline,
             self.waiter.number,
-            if let Stage::Answered(answer) = &*stage { Some(answer) } else { None },
+            if let WaitState::Answered(answer) = &*stage { Some(answer) } else { None },
         );
     }
 }
@@ -145,7 +145,7 @@ impl Context<'_> {
     /// Whether others are in line for a key of the scope. A newcomer [serves](Self::serve_line) them first.
     #[inline]
     pub fn has_line(&mut self, key: &Key, kind: Kind) -> bool {
-        self.worker.is_awaited(key.id) && self.instance.waiters.has_any_before(Line::of(key, kind), u64::MAX)
+        self.worker.is_awaited(key.id) && self.instance.waiters.has_any_before(WaitLine::of(key, kind), u64::MAX)
     }
 
     /// Joins the lines of the sources, which the running scope has found empty.
@@ -154,11 +154,11 @@ impl Context<'_> {
         let keys = keys.iter().map(|key| (key.id, key.bytes.into())).collect();
         let waiter = Arc::new(Waiter {
             number: self.serving.inherited_place.take().unwrap_or_else(|| waiters.next_number()),
-            lines: wanted.sources().iter().map(|key| Line::of(key, kind)).collect(),
+            lines: wanted.sources().iter().map(|key| WaitLine::of(key, kind)).collect(),
             // Only a test's session is not among its loop's clients.
             client: self.state.clients.get(client.connection()).unwrap_or_default(),
             mailbox: Arc::clone(&self.state.mailbox),
-            stage: Lock::new(Stage::Waiting),
+            stage: Lock::new(WaitState::Waiting),
             request: Box::new(Request { kind, keys, has_target, pop }),
         });
         client.begin_block();
@@ -183,7 +183,7 @@ impl Context<'_> {
             return Some(Resumed::Answered(wait.answer.unwrap_or(Answer::Retry), wait.deadline));
         }
         let mut ticket: Ticket = self.resume()?;
-        let is_waiting = matches!(*ticket.waiter.stage.lock(), Stage::Waiting);
+        let is_waiting = matches!(*ticket.waiter.stage.lock(), WaitState::Waiting);
         if is_waiting && !client.is_interrupted() && !self.has_reached(ticket.deadline) {
             self.keep_ticket(ticket, client);
             return Some(Resumed::Waiting);
@@ -214,11 +214,11 @@ impl Context<'_> {
         // These pops are not the writer's own doing.
         let author = self.worker.set_author(0);
         while let Some(key) = self.serving.keys.pop_front() {
-            let mut from = Some(Line(key, 0));
+            let mut from = Some(WaitLine(key, 0));
             while let Some((line, waiter)) = from.and_then(|from| self.instance.waiters.first_from(from)) {
                 match self.serve(&waiter, line) {
                     Turn::Over => self.instance.waiters.leave(&waiter),
-                    Turn::Nothing => from = line.1.checked_add(1).map(|next| Line(key, next)),
+                    Turn::Nothing => from = line.1.checked_add(1).map(|next| WaitLine(key, next)),
                     Turn::Behind(other) => {
                         [key, other].into_iter().for_each(|key| self.serving.keys.push_front(key));
                         break;
@@ -232,7 +232,7 @@ impl Context<'_> {
     }
 
     /// Runs the request of a line's head, as if it had just come.
-    fn serve(&mut self, waiter: &Waiter, line: Line) -> Turn {
+    fn serve(&mut self, waiter: &Waiter, line: WaitLine) -> Turn {
         let request: &Request = waiter.request.downcast_ref().expect("only this module makes waiters");
         let keys: Keys = request.keys.iter().map(|(id, bytes)| Key { bytes, id: *id }).collect();
         let wanted = Wanted { kind: request.kind, keys: &keys, has_target: request.has_target };
@@ -248,7 +248,7 @@ impl Context<'_> {
         let waiters = &*self.instance.waiters;
         let outcome = self.atomically(Scope::keys(&keys), &mut Replies::default(), |cx, out| {
             let mut stage = waiter.stage.lock();
-            if !matches!(*stage, Stage::Waiting) || waiter.client.is_interrupted() {
+            if !matches!(*stage, WaitState::Waiting) || waiter.client.is_interrupted() {
                 return Ok(Turn::Over);
             }
             if !has_any(cx) {
@@ -257,7 +257,7 @@ impl Context<'_> {
             let source = cx.first_with_elements(wanted).map(|source| source.expect("one has elements"));
             if let Ok(other) = source
                 && other.bytes != written.bytes
-                && waiters.has_any_before(Line::of(other, wanted.kind), waiter.number)
+                && waiters.has_any_before(WaitLine::of(other, wanted.kind), waiter.number)
             {
                 return Ok(Turn::Behind(other.id));
             }
@@ -271,7 +271,7 @@ impl Context<'_> {
             Ok(turn) => return turn,
             Err(answer) => waiters.answer(waiter, &mut waiter.stage.lock(), answer),
         }
-        waiter.mailbox.leave(Message::Wake(waiter.client.connection()));
+        waiter.mailbox.leave(LoopMessage::Wake(waiter.client.connection()));
         if !self.serving.to_wake.iter().any(|mailbox| Arc::ptr_eq(mailbox, &waiter.mailbox)) {
             self.serving.to_wake.push(Arc::clone(&waiter.mailbox));
         }

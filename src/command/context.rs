@@ -14,7 +14,7 @@ use super::parking::Parking;
 use super::pushes::Receivers;
 use crate::clock::{Deadline, Now};
 use crate::insight::Sampler;
-use crate::instance::post::Inbox;
+use crate::instance::broker::Inbox;
 use crate::instance::replication::Access;
 use crate::instance::{Client, Counters, Instance, KeyCounts, LoopState, ReplyBudget, ReplyTerms};
 use crate::replies::Replies;
@@ -87,7 +87,7 @@ impl<'s> Context<'s> {
             serving: Serving::default(),
             member_batches: 0,
             receivers: Receivers::default(),
-            inbox: instance.post.inbox(loop_number),
+            inbox: instance.broker.inbox(loop_number),
             compensations: Vec::new(),
             deferred: Deferred::default(),
             state,

@@ -9,7 +9,7 @@ use super::collection::{AfterWrite, Limit, Plan, find, grow, look_up};
 use super::map::Growth;
 use super::{Context, Refusal, number};
 use crate::clock::{Deadline, Now};
-use crate::instance::post::Event;
+use crate::instance::broker::Event;
 use crate::store::collection::counters::DATE_FIELD;
 use crate::store::collection::{Map, MapMut, Stored};
 use crate::store::{Item, Key, Kind};

@@ -6,7 +6,7 @@ use super::blocking::Ticket;
 use super::parking::{Carry, InheritedWait};
 use super::{Context, Continuation, pubsub, tracking};
 use crate::handover::{Fields, Record, name_of};
-use crate::instance::post::{Recipient, TopicKind, TrackingMode, TrackingOptions};
+use crate::instance::broker::{Recipient, TopicKind, TrackingMode, TrackingOptions};
 use crate::instance::{Answer, Client};
 
 const TOPICS: [(&str, TopicKind); 3] =

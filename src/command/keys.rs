@@ -3,7 +3,7 @@
 use super::{Context, Refusal};
 use crate::clock::Deadline;
 use crate::instance::Counter;
-use crate::instance::post::Event;
+use crate::instance::broker::Event;
 use crate::store::{Entry, Halt, Key, Scope, Watch, Worker};
 
 #[inline]

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::collection::{AfterWrite, Limit, Plan, find, grow, look_up, start_anew};
 use super::{Context, Refusal};
-use crate::instance::post::Event;
+use crate::instance::broker::Event;
 use crate::store::collection::{Element, List, ListMut, Stored};
 use crate::store::{Item, Key, Kind};
 

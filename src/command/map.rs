@@ -8,7 +8,7 @@ use super::collection::{AfterWrite, Limit, Plan, find, grow, look_up};
 use super::counters;
 use super::random::Population;
 use super::{Context, Refusal};
-use crate::instance::post::Event;
+use crate::instance::broker::Event;
 use crate::store::collection::counters::{DATE_FIELD, is_name};
 use crate::store::collection::{Map, MapMut, PREFETCH_MEMBERS, Pair, Stored};
 use crate::store::{Item, Key, Kind};

@@ -4,7 +4,7 @@ use super::keys::NewDeadline;
 use super::string::{self, Condition, Delta, End, Expiry, Extend, OnMissing, Write};
 use super::{Context, Refusal, keys, read};
 use crate::clock::Deadline;
-use crate::instance::post::Event;
+use crate::instance::broker::Event;
 use crate::instance::{ClassCounter, Counter};
 use crate::store::{Entry, Item, Key, Kind, SizeClass};
 

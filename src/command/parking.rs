@@ -11,7 +11,7 @@ use std::sync::{Arc, Weak};
 use super::Context;
 use crate::clock::Deadline;
 use crate::instance::Answer;
-use crate::mailbox::{Barrier, ConnectionId, Mailbox, Message, WakeHandle};
+use crate::mailbox::{Barrier, ConnectionId, LoopMessage, Mailbox, WakeHandle};
 
 /// What an unfinished request keeps between its runs. It goes with its connection.
 pub struct Continuation {
@@ -157,7 +157,7 @@ impl Context<'_> {
         let before = due.len();
         while let Some(&(_, slot)) = due.first().filter(|&&(deadline, _)| now.has_reached(deadline)) {
             due.pop_first();
-            mailbox.leave(Message::Wake(alarms.remove(&slot).expect("each alarm is in both").0));
+            mailbox.leave(LoopMessage::Wake(alarms.remove(&slot).expect("each alarm is in both").0));
         }
         if due.len() < before {
             mailbox.wake();
@@ -177,7 +177,7 @@ impl Context<'_> {
     pub fn after_all_loops<T: Any + Send>(&mut self, start: impl FnOnce(&mut Self) -> T) -> Option<T> {
         let (result, barrier): (T, Weak<Barrier>) = self.resume().unwrap_or_else(|| {
             let (result, barrier) = (start(self), Arc::new(Barrier(self.wake_handle())));
-            self.instance.loops.iter().for_each(|state| state.mailbox.send(Message::Barrier(Arc::clone(&barrier))));
+            self.instance.loops.iter().for_each(|state| state.mailbox.send(LoopMessage::Barrier(Arc::clone(&barrier))));
             (result, Arc::downgrade(&barrier))
         });
         if barrier.strong_count() == 0 {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::{Context, Refusal};
-use crate::instance::post::{Subscription, TopicKind};
+use crate::instance::broker::{Subscription, TopicKind};
 use crate::instance::replication::{PUBLISHED, publication};
 use crate::instance::{Client, Instance};
 
@@ -62,19 +62,19 @@ pub fn subscribe(
     names: &[&[u8]],
     mut confirm: impl FnMut(&[u8], usize),
 ) -> Result<(), Refusal> {
-    let (post, loop_number, is_undoable) = (&cx.instance.post, cx.loop_number, cx.is_in_scope());
+    let (broker, loop_number, is_undoable) = (&cx.instance.broker, cx.loop_number, cx.is_in_scope());
     cx.receivers.has_undo |= is_undoable;
     let subscriptions = &mut cx.receiver(client).subscriptions;
     let new = names.iter().filter(|name| !subscriptions.names[kind as usize].contains_key(**name));
     match new.map(|name| kind.cost_of(name)).sum() {
-        bytes @ 1.. if !post.has_room_to_subscribe(bytes) => return Err(Refusal::NoRoom),
+        bytes @ 1.. if !broker.has_room_to_subscribe(bytes) => return Err(Refusal::NoRoom),
         _ => {}
     }
     for &name in names {
         if !subscriptions.names[kind as usize].contains_key(name) {
             let ended = is_undoable.then(|| subscriptions.ended.remove(&(kind, name.into()))).flatten();
             let subscription = ended.unwrap_or_else(|| {
-                let new = post.subscribe(kind, name, loop_number, client.connection());
+                let new = broker.subscribe(kind, name, loop_number, client.connection());
                 subscriptions.added.extend(is_undoable.then(|| (kind, Arc::clone(&new.name))));
                 new
             });
@@ -97,7 +97,7 @@ pub fn stop_messages(cx: &mut Context, client: &Client, kind: TopicKind, names: 
         [] => known.values_mut().filter_map(Option::take).count(),
         _ => names.iter().filter_map(|&name| known.get_mut(name)?.take()).count(),
     };
-    cx.collect_post();
+    cx.collect_pushes();
     stopped > 0 && client.has_pushes()
 }
 
@@ -130,7 +130,7 @@ pub fn unsubscribe(
 
 /// Whether a request to publish has to park until the loops have caught up. A transaction cannot, once it has begun.
 pub fn must_wait_to_publish(cx: &Context) -> bool {
-    !cx.is_in_scope() && cx.instance.post.holds_back(|| cx.wake_handle())
+    !cx.is_in_scope() && cx.instance.broker.holds_back(|| cx.wake_handle())
 }
 
 /// Returns how many subscriptions get the message here. Those of replicas get it too.
@@ -138,24 +138,25 @@ pub fn must_wait_to_publish(cx: &Context) -> bool {
 /// A transaction publishes when it commits, before its keys are unlocked. So the messages of two that share a key come
 /// in the order in which they ran. It is refused if it has more to publish than there is memory for.
 pub fn publish(cx: &mut Context, kind: TopicKind, channel: &[u8], message: &[u8]) -> Result<usize, Refusal> {
-    let (Instance { post, replication, store, .. }, is_sharded) = (cx.instance, kind == TopicKind::ShardChannel);
+    let (Instance { broker, replication, store, .. }, is_sharded) = (cx.instance, kind == TopicKind::ShardChannel);
     if !cx.is_in_scope() {
         if store.feed().is_open() {
             replication.tell_replicas(store, PUBLISHED, &publication(is_sharded, channel, message));
         }
-        return Ok(post.publish(kind, channel, message));
+        return Ok(broker.publish(kind, channel, message));
     }
-    let charge = post.letters.charge(channel.len() + message.len() + DEFERRED_MESSAGE_BYTES);
-    if cx.defer_bytes(charge.bytes()) > post.letter_limit() {
+    let charge = broker.pushes.charge(channel.len() + message.len() + DEFERRED_MESSAGE_BYTES);
+    if cx.defer_bytes(charge.bytes()) > broker.push_limit() {
         return Err(Refusal::NoRoom);
     }
-    let (count, post, feed) = (post.count_receivers(kind, channel), Arc::clone(post), cx.worker.feed_of_effects());
+    let (count, broker, feed) =
+        (broker.count_receivers(kind, channel), Arc::clone(broker), cx.worker.feed_of_effects());
     let (bytes, channel_len) = ([channel, message].concat(), channel.len());
     cx.worker.before_unlocking(move || {
         drop(charge);
         let (channel, message) = bytes.split_at(channel_len);
         feed.into_iter().for_each(|feed| feed.append(PUBLISHED, &publication(is_sharded, channel, message)));
-        post.publish(kind, channel, message);
+        broker.publish(kind, channel, message);
     });
     Ok(count)
 }

@@ -1,6 +1,6 @@
-//! A loop's side of the post: the letters that each of its connections has yet to be sent.
+//! A loop's side of the broker: the pushes that each of its connections has yet to be sent.
 //!
-//! A letter is shared until the moment that it is copied for a write, so a slow reader keeps no copy of its own. It
+//! A push is shared until the moment that it is copied for a write, so a slow reader keeps no copy of its own. It
 //! goes out between two replies, and ahead of any request that was read after it came.
 
 use std::collections::VecDeque;
@@ -11,22 +11,22 @@ use super::Context;
 use super::pubsub::Subscriptions;
 use super::tracking::TrackingState;
 use crate::instance::Client;
-use crate::instance::post::{Charge, Collected, Letter};
+use crate::instance::broker::{Charge, Collected, Push};
 use crate::mailbox::ConnectionId;
 use crate::sys::append::Append;
 
-/// Letters are copied to a connection's output up to this length, which its usual buffer takes.
+/// Pushes are copied to a connection's output up to this length, which its usual buffer takes.
 const OUTPUT_BYTES: usize = 64 << 10;
-/// A queue of this many parcels keeps its room when it is empty.
-const KEPT_PARCELS: usize = 8;
+/// A queue of this many bundles keeps its room when it is empty.
+const KEPT_BUNDLES: usize = 8;
 
-/// Letters that came one after another for the same connections, which then share them through one count.
-struct Parcel {
-    letters: Vec<Arc<Letter>>,
+/// Pushes that came one after another for the same connections, which then share them through one count.
+struct Bundle {
+    pushes: Vec<Arc<Push>>,
     heap_bytes: usize,
 }
 
-/// How a connection takes letters at the moment.
+/// How a connection takes pushes at the moment.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Reception {
     Resp2,
@@ -36,34 +36,34 @@ pub enum Reception {
 }
 
 struct Queue {
-    parcels: VecDeque<Arc<Parcel>>,
-    /// How many letters of the first parcel are written, and how many bytes of the next.
+    bundles: VecDeque<Arc<Bundle>>,
+    /// How many pushes of the first bundle are written, and how many bytes of the next.
     written: (usize, usize),
-    /// The memory of the letters that are left.
+    /// The memory of the pushes that are left.
     heap_bytes: usize,
-    /// While requests wait, how many parcels came before them.
-    parcels_ahead: Option<usize>,
-    /// It has missed a letter, and is to be closed.
+    /// While requests wait, how many bundles came before them.
+    bundles_ahead: Option<usize>,
+    /// It has missed a push, and is to be closed.
     is_overrun: bool,
     charge: Charge,
 }
 
 impl Queue {
-    /// What waits behind the letter that is being written, which may be as long as any value.
+    /// What waits behind the push that is being written, which may be as long as any value.
     fn backlog(&self) -> usize {
-        self.heap_bytes - self.parcels.front().map_or(0, |parcel| parcel.letters[self.written.0].heap_bytes())
+        self.heap_bytes - self.bundles.front().map_or(0, |bundle| bundle.pushes[self.written.0].heap_bytes())
     }
 
-    /// Writes up to `parcels` of them. A letter that does not fit is begun only if it `may_split`. Returns how many
-    /// parcels it has finished.
-    fn write(&mut self, parcels: usize, reception: Reception, may_split: bool, out: &mut Vec<u8>) -> usize {
-        for finished in 0..parcels {
-            let Some(parcel) = self.parcels.front() else { return finished };
-            for letter in &parcel.letters[self.written.0..] {
+    /// Writes up to `bundles` of them. A push that does not fit is begun only if it `may_split`. Returns how many
+    /// bundles it has finished.
+    fn write(&mut self, bundles: usize, reception: Reception, may_split: bool, out: &mut Vec<u8>) -> usize {
+        for finished in 0..bundles {
+            let Some(bundle) = self.bundles.front() else { return finished };
+            for push in &bundle.pushes[self.written.0..] {
                 let pieces = if reception == Reception::Deaf {
                     [&[][..]; 2]
                 } else {
-                    letter.pieces(reception == Reception::Resp3)
+                    push.pieces(reception == Reception::Resp3)
                 };
                 let (len, room) = (pieces[0].len() + pieces[1].len(), OUTPUT_BYTES.saturating_sub(out.len()));
                 if self.written.1 == 0 && len <= room {
@@ -77,12 +77,12 @@ impl Queue {
                     return finished;
                 }
                 self.written = (self.written.0 + 1, 0);
-                self.heap_bytes -= letter.heap_bytes();
+                self.heap_bytes -= push.heap_bytes();
             }
             self.written = (0, 0);
-            self.parcels.pop_front();
+            self.bundles.pop_front();
         }
-        parcels
+        bundles
     }
 }
 
@@ -98,7 +98,7 @@ fn append_part(pieces: [&[u8]; 2], mut skipped: usize, room: usize, out: &mut Ve
     room - left
 }
 
-/// What is kept for a connection once it has subscribed, tracked keys, or been sent a letter.
+/// What is kept for a connection once it has subscribed, tracked keys, or been sent a push.
 pub(super) struct Receiver {
     pub client: Arc<Client>,
     queue: Queue,
@@ -111,16 +111,16 @@ impl Receiver {
     #[inline]
     fn account(&mut self) {
         let queue = &mut self.queue;
-        if queue.parcels.is_empty() {
-            queue.parcels.shrink_to(KEPT_PARCELS);
+        if queue.bundles.is_empty() {
+            queue.bundles.shrink_to(KEPT_BUNDLES);
         }
-        queue.charge.set(queue.parcels.capacity() * size_of::<Arc<Parcel>>());
+        queue.charge.set(queue.bundles.capacity() * size_of::<Arc<Bundle>>());
         let bytes = queue.heap_bytes.max(queue.is_overrun.into());
         self.client.push_bytes.store(bytes.try_into().unwrap_or(u32::MAX), Relaxed);
     }
 
     fn overrun(&mut self) {
-        (self.queue.parcels, self.queue.heap_bytes, self.queue.is_overrun) = (VecDeque::new(), 0, true);
+        (self.queue.bundles, self.queue.heap_bytes, self.queue.is_overrun) = (VecDeque::new(), 0, true);
         self.account();
     }
 }
@@ -128,7 +128,7 @@ impl Receiver {
 #[derive(Default)]
 pub struct Receivers {
     by_slot: Vec<Option<Box<Receiver>>>,
-    /// The connections that have come to have letters, and those that have to be closed, until the loop asks.
+    /// The connections that have come to have pushes, and those that have to be closed, until the loop asks.
     due: Vec<ConnectionId>,
     overrun: Vec<ConnectionId>,
     /// The running transaction has changed its connection's subscriptions or tracking.
@@ -166,9 +166,9 @@ impl Context<'_> {
     #[cold]
     fn open_receiver(&mut self, client: Arc<Client>) {
         let connection = client.connection();
-        let (parcels, written, heap_bytes, parcels_ahead, is_overrun) = Default::default();
-        let charge = self.instance.post.letters.charge(0);
-        let queue = Queue { parcels, written, heap_bytes, parcels_ahead, is_overrun, charge };
+        let (bundles, written, heap_bytes, bundles_ahead, is_overrun) = Default::default();
+        let charge = self.instance.broker.pushes.charge(0);
+        let queue = Queue { bundles, written, heap_bytes, bundles_ahead, is_overrun, charge };
         let (by_slot, (subscriptions, tracking)) = (&mut self.receivers.by_slot, Default::default());
         by_slot.resize_with(by_slot.len().max(connection.slot + 1), || None);
         by_slot[connection.slot] = Some(Receiver { client, queue, subscriptions, tracking }.into());
@@ -189,42 +189,42 @@ impl Context<'_> {
         receiver.tracking.settle(is_kept, client);
     }
 
-    /// Queues the letters in the loop's inbox for their connections.
+    /// Queues the pushes in the loop's inbox for their connections.
     #[inline(always)]
-    pub fn collect_post(&mut self) {
+    pub fn collect_pushes(&mut self) {
         if self.inbox.has_mail() {
-            self.sort_post();
+            self.distribute_pushes();
         }
     }
 
     #[inline(never)]
-    fn sort_post(&mut self) {
-        let Collected { letters, overrun } = self.inbox.collect();
+    fn distribute_pushes(&mut self) {
+        let Collected { pushes, overrun } = self.inbox.collect();
         overrun.into_iter().for_each(|connection| self.overrun(connection));
-        let mut letters = letters.into_iter().peekable();
-        while let Some((recipients, first)) = letters.next() {
-            let mut parcel = Parcel { heap_bytes: first.heap_bytes(), letters: vec![first] };
-            while parcel.heap_bytes < OUTPUT_BYTES
-                && let Some((_, letter)) = letters.next_if(|(others, _)| others.are(&recipients))
+        let mut pushes = pushes.into_iter().peekable();
+        while let Some((recipients, first)) = pushes.next() {
+            let mut bundle = Bundle { heap_bytes: first.heap_bytes(), pushes: vec![first] };
+            while bundle.heap_bytes < OUTPUT_BYTES
+                && let Some((_, push)) = pushes.next_if(|(others, _)| others.are(&recipients))
             {
-                parcel.heap_bytes += letter.heap_bytes();
-                parcel.letters.push(letter);
+                bundle.heap_bytes += push.heap_bytes();
+                bundle.pushes.push(push);
             }
-            let (parcel, limit) = (Arc::new(parcel), self.instance.post.backlog_limit());
-            recipients.as_slice().iter().for_each(|&connection| self.enqueue(connection, &parcel, limit));
+            let (bundle, limit) = (Arc::new(bundle), self.instance.broker.backlog_limit());
+            recipients.as_slice().iter().for_each(|&connection| self.enqueue(connection, &bundle, limit));
         }
     }
 
     #[inline]
-    fn enqueue(&mut self, connection: ConnectionId, parcel: &Arc<Parcel>, limit: usize) {
+    fn enqueue(&mut self, connection: ConnectionId, bundle: &Arc<Bundle>, limit: usize) {
         let Some(receiver) = self.receiver_of(connection).filter(|receiver| !receiver.queue.is_overrun) else { return };
         if receiver.queue.backlog() > limit {
             return self.overrun(connection);
         }
-        receiver.queue.parcels.push_back(Arc::clone(parcel));
-        receiver.queue.heap_bytes += parcel.heap_bytes;
+        receiver.queue.bundles.push_back(Arc::clone(bundle));
+        receiver.queue.heap_bytes += bundle.heap_bytes;
         receiver.account();
-        if receiver.queue.parcels.len() == 1 {
+        if receiver.queue.bundles.len() == 1 {
             self.receivers.due.push(connection);
         }
     }
@@ -237,7 +237,7 @@ impl Context<'_> {
         }
     }
 
-    /// A connection that had no letters and now has some. It may have gone since.
+    /// A connection that had no pushes and now has some. It may have gone since.
     #[inline]
     pub fn next_with_pushes(&mut self) -> Option<ConnectionId> {
         self.receivers.due.pop()
@@ -249,8 +249,8 @@ impl Context<'_> {
         self.receivers.overrun.pop()
     }
 
-    /// Starts a connection's output with its next letters. If it `has_requests`, returns whether they may run now.
-    /// They go before the letters that come from here on, which might never end.
+    /// Starts a connection's output with its next pushes. If it `has_requests`, returns whether they may run now.
+    /// They go before the pushes that come from here on, which might never end.
     pub fn write_pushes(
         &mut self,
         client: &Client,
@@ -260,22 +260,22 @@ impl Context<'_> {
     ) -> bool {
         let receiver = self.receiver(client);
         let queue = &mut receiver.queue;
-        let parcels = queue.parcels_ahead.filter(|_| has_requests).unwrap_or(queue.parcels.len());
-        let left = parcels - queue.write(parcels, reception, true, out);
+        let bundles = queue.bundles_ahead.filter(|_| has_requests).unwrap_or(queue.bundles.len());
+        let left = bundles - queue.write(bundles, reception, true, out);
         // A reply needs room in the output too.
         let may_run = has_requests && left == 0 && out.len() <= OUTPUT_BYTES / 4 && !queue.is_overrun;
-        queue.parcels_ahead = (has_requests && !may_run && !queue.parcels.is_empty()).then_some(left);
+        queue.bundles_ahead = (has_requests && !may_run && !queue.bundles.is_empty()).then_some(left);
         receiver.account();
         may_run
     }
 
-    /// Follows a reply with the letters that have come, as far as they fit.
+    /// Follows a reply with the pushes that have come, as far as they fit.
     pub fn append_pushes(&mut self, client: &Client, reception: Reception, out: &mut Vec<u8>) {
-        self.collect_post();
+        self.collect_pushes();
         if client.has_pushes() {
             let receiver = self.receiver(client);
             receiver.queue.write(usize::MAX, reception, false, out);
-            receiver.queue.parcels_ahead = None;
+            receiver.queue.bundles_ahead = None;
             receiver.account();
         }
     }
@@ -285,13 +285,13 @@ impl Context<'_> {
         let Some(Receiver { queue, .. }) = self.known_receiver(client).filter(|_| reception != Reception::Deaf) else {
             return;
         };
-        let (letters, mut bytes) = queue.written;
-        for letter in queue.parcels.iter().flat_map(|parcel| &parcel.letters).skip(letters) {
-            append_part(letter.pieces(reception == Reception::Resp3), std::mem::take(&mut bytes), usize::MAX, out);
+        let (pushes, mut bytes) = queue.written;
+        for push in queue.bundles.iter().flat_map(|bundle| &bundle.pushes).skip(pushes) {
+            append_part(push.pieces(reception == Reception::Resp3), std::mem::take(&mut bytes), usize::MAX, out);
         }
     }
 
-    /// Whether anything else that is written now would land in the middle of a letter.
+    /// Whether anything else that is written now would land in the middle of a push.
     pub fn is_within_push(&self, client: &Client) -> bool {
         self.known_receiver(client).is_some_and(|receiver| receiver.queue.written.1 > 0)
     }

@@ -5,7 +5,7 @@ use super::sampling::count_read;
 use super::{Context, Refusal};
 use crate::clock::Deadline;
 use crate::instance::Counter;
-use crate::instance::post::Event;
+use crate::instance::broker::Event;
 use crate::rdb::{RdbValue, payload};
 use crate::store::collection::{EMPTY, List, ListMut, Map, MapMut, Member, Set, SetMut, SortedSet, SortedSetMut};
 use crate::store::{Entry, Item, Key, Kind, NewItem, NoRoom, Popularity, Worker};

@@ -6,7 +6,7 @@ use super::collection::{AfterWrite, Limit, Plan, find, grow, look_up};
 use super::members::{Copied, ahead, check_growth};
 use super::random::Draw;
 use super::{Context, Refusal};
-use crate::instance::post::Event;
+use crate::instance::broker::Event;
 use crate::store::collection::{Member, Set, SetMut, Stored};
 use crate::store::{Entry, Item, Key, Kind};
 

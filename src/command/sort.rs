@@ -105,12 +105,12 @@ impl Rows {
     }
 }
 
-/// `make_room` is told how much memory the work has come to, and may refuse it.
+/// `check_budget` is told how much memory the work has come to, and may refuse it.
 pub fn sorted<E: From<Refusal> + From<Halt> + From<NotANumber>>(
     cx: &mut Context,
     key: &Key,
     mut order: Order,
-    make_room: impl Fn(usize) -> Result<(), E>,
+    check_budget: impl Fn(usize) -> Result<(), E>,
 ) -> Result<Rows, E> {
     let item = match look_up(cx, key, SORTABLE) {
         Err(Refusal::Missing) => return Ok(Rows::default()),
@@ -135,11 +135,11 @@ pub fn sorted<E: From<Refusal> + From<Halt> + From<NotANumber>>(
     };
     // The sort takes up to as many rows again.
     let mut held = copied.len() * 2 * size_of::<Row>();
-    make_room(held)?;
+    check_budget(held)?;
     let mut rows = Rows { bytes: Vec::new(), rows: Vec::with_capacity(copied.len()) };
     let mut copy = |element: &[u8]| {
         held += element.len();
-        make_room(held).map(|()| rows.push(element))
+        check_budget(held).map(|()| rows.push(element))
     };
     match item.kind() {
         Kind::List => List::new(item).range(copied).try_for_each(|it| copy(&it.value.contiguous()))?,
@@ -165,7 +165,7 @@ pub fn sorted<E: From<Refusal> + From<Halt> + From<NotANumber>>(
             (true, false) => Weight::Number(score::parse(&value).ok_or(NotANumber)?),
             (true, true) => {
                 held += value.len();
-                make_room(held)?;
+                check_budget(held)?;
                 Weight::Text(value.clone())
             }
         };

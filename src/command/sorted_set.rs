@@ -6,7 +6,7 @@ use super::collection::{AfterWrite, Limit, Plan, find, grow, look_up};
 use super::list::resolve_range;
 use super::members::{Copied, ahead, check_growth};
 use super::{Context, Refusal};
-use crate::instance::post::Event;
+use crate::instance::broker::Event;
 use crate::store::collection::{Cut, Member, Scored, SortedSet, SortedSetMut};
 use crate::store::{Item, Key, Kind};
 

@@ -7,7 +7,7 @@ use super::keys::{self, NewDeadline};
 use super::sampling::count_read;
 use super::{Context, Refusal, number};
 use crate::clock::Deadline;
-use crate::instance::post::Event;
+use crate::instance::broker::Event;
 use crate::instance::{Counter, Counters};
 use crate::store::{Entry, Item, Key, Kind, NewItem, SizeClass, Value, Worker};
 

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use super::Context;
 use crate::instance::Client;
-use crate::instance::post::{Enrolment, Event, Recipient, TrackingMode, TrackingOptions};
+use crate::instance::broker::{Event, Recipient, Registration, TrackingMode, TrackingOptions};
 use crate::store::{Halt, Key, Scope, Worker};
 use crate::sys::sync::pause;
 
 /// Tracking that is on.
 #[derive(Clone)]
 struct Active {
-    enrolment: Arc<Enrolment>,
+    registration: Arc<Registration>,
     mode: TrackingMode,
     /// `CLIENT CACHING` has turned the mode's default round for the next command.
     is_excepted: bool,
@@ -26,7 +26,7 @@ pub(super) struct TrackingState {
 
 impl TrackingState {
     fn options(&self) -> Option<TrackingOptions> {
-        Some(self.active.as_ref()?.enrolment.tracker.options().clone())
+        Some(self.active.as_ref()?.registration.tracker.options().clone())
     }
 
     fn show(&self, client: &Client) {
@@ -42,7 +42,7 @@ impl TrackingState {
     pub fn settle(&mut self, is_kept: bool, client: &Client) {
         if let Some(before) = self.before.take().filter(|_| !is_kept) {
             self.active = before.map(|(active, options)| {
-                active.enrolment.set_options(options);
+                active.registration.set_options(options);
                 active
             });
             self.show(client);
@@ -85,12 +85,12 @@ pub fn start(cx: &mut Context, client: &Client, options: TrackingOptions) -> Res
     let state = edit(cx, client);
     match &mut state.active {
         Some(active) => {
-            active.enrolment.set_options(options);
+            active.registration.set_options(options);
             active.mode = mode;
         }
         None => {
-            let enrolment = instance.tracking.enrol(owner, options, &instance.store).into();
-            state.active = Some(Active { enrolment, mode, is_excepted: false });
+            let registration = instance.tracking.register(owner, options, &instance.store).into();
+            state.active = Some(Active { registration, mode, is_excepted: false });
         }
     }
     state.show(client);
@@ -150,7 +150,7 @@ impl Context<'_> {
             TrackingMode::Broadcast => false,
         };
         if let Some(active) = active(self, client).filter(tracks) {
-            self.instance.tracking.track(key, &active.enrolment.tracker);
+            self.instance.tracking.track(key, &active.registration.tracker);
             pause();
         }
         let is_missing =
@@ -167,7 +167,7 @@ impl Context<'_> {
         if !self.is_in_scope() {
             return events.publish(Event::KeyMiss, key);
         }
-        if self.defer_bytes(key.bytes.len() + size_of::<[usize; 16]>()) <= self.instance.post.letter_limit() {
+        if self.defer_bytes(key.bytes.len() + size_of::<[usize; 16]>()) <= self.instance.broker.push_limit() {
             let (events, bytes, id) = (Arc::clone(events), key.bytes.to_vec(), key.id);
             self.worker.before_unlocking(move || events.publish(Event::KeyMiss, &Key { bytes: &bytes, id }));
         }

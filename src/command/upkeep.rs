@@ -1,7 +1,7 @@
 //! What a loop does between requests, apart from its sockets.
 
 use super::Context;
-use crate::mailbox::Message;
+use crate::mailbox::LoopMessage;
 use crate::store::Upkeep;
 
 impl Context<'_> {
@@ -12,7 +12,7 @@ impl Context<'_> {
         self.wake_if_due();
         self.end_abandoned_watches();
         if self.loop_number == 0 {
-            self.instance.post.set_budget(self.instance.connection_budget());
+            self.instance.broker.set_budget(self.instance.connection_budget());
             self.instance.tracking.follow_trackers(&self.instance.store);
         }
         if let Some(snapshots) = self.instance.snapshots.as_ref().filter(|_| self.loop_number == 0) {
@@ -30,7 +30,7 @@ impl Context<'_> {
         if let Some(snapshots) = self.instance.snapshots.as_ref().filter(|_| self.loop_number == 0) {
             left = snapshots.start_if_requested(&mut self.worker);
             if left == Upkeep::Busy {
-                self.instance.loops.iter().for_each(|state| state.mailbox.send(Message::Upkeep));
+                self.instance.loops.iter().for_each(|state| state.mailbox.send(LoopMessage::Upkeep));
             }
         }
         left = left.max(self.worker.upkeep_step(self.loop_number, self.instance.loops.len()));

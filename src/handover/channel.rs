@@ -26,8 +26,8 @@ const GROUP: usize = 250;
 pub struct Channel(pub UnixStream);
 
 impl Channel {
-    pub fn set_patience(&self, patience: Duration) -> io::Result<()> {
-        self.0.set_read_timeout(Some(patience)).and_then(|()| self.0.set_write_timeout(Some(patience)))
+    pub fn set_timeout(&self, timeout: Duration) -> io::Result<()> {
+        self.0.set_read_timeout(Some(timeout)).and_then(|()| self.0.set_write_timeout(Some(timeout)))
     }
 
     /// After a failure, later messages fail at once.

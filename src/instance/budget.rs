@@ -21,12 +21,12 @@ pub fn default_budget(available: usize, memory_limit: usize, value_limit: usize)
 
 /// How full the budget is.
 #[derive(Clone, Copy, Debug)]
-pub struct Level {
+pub struct BudgetLevel {
     pub used: usize,
     pub limit: usize,
 }
 
-impl Level {
+impl BudgetLevel {
     pub fn free(self) -> usize {
         self.limit.saturating_sub(self.used)
     }
@@ -56,13 +56,16 @@ impl Instance {
     /// All that counts against the budget, but for replies that are still being built.
     #[inline]
     pub fn connection_memory(&self) -> usize {
-        self.connection_bytes.load(Relaxed) + self.store.pinned_bytes() + self.waiters.reply_bytes() + self.post.bytes()
+        self.connection_bytes.load(Relaxed)
+            + self.store.pinned_bytes()
+            + self.waiters.reply_bytes()
+            + self.broker.bytes()
     }
 
     /// It visits every loop, so it is for large requests only.
-    pub fn budget_level(&self) -> Level {
+    pub fn budget_level(&self) -> BudgetLevel {
         let building: usize = self.loops.iter().map(|state| state.reply.building()).sum();
-        Level { used: self.connection_memory() + building, limit: self.connection_budget() }
+        BudgetLevel { used: self.connection_memory() + building, limit: self.connection_budget() }
     }
 
     /// About the most that the process holds between requests. A running script or transaction has its own limits.

@@ -92,9 +92,9 @@ pub struct Client {
     pub queued: AtomicU32,
     pub watched: AtomicU32,
     pub buffered: [AtomicU32; 4],
-    /// The memory of the letters that are queued for it, which it may share with others.
+    /// The memory of the pushes that are queued for it, which it may share with others.
     pub push_bytes: AtomicU32,
-    /// It is closed or about to be, so it takes no more letters and nothing is popped for it.
+    /// It is closed or about to be, so it takes no more pushes and nothing is popped for it.
     pub is_closed: AtomicBool,
 }
 

@@ -1,13 +1,13 @@
 //! What all the loops of one server share. On the request path they only read it, apart from the shards.
 
 mod available_memory;
+pub mod broker;
 mod budget;
 mod class_counts;
 mod clients;
 mod counters;
 pub mod open_files;
 mod pause;
-pub mod post;
 pub mod replication;
 mod reply_budget;
 mod resources;
@@ -20,16 +20,16 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 pub use available_memory::{available_memory, available_memory_under, spare_memory};
-pub use budget::{Level, MARGIN_BYTES, ORDINARY_BYTES, default_budget};
+pub use budget::{BudgetLevel, MARGIN_BYTES, ORDINARY_BYTES, default_budget};
 pub use class_counts::{ClassCounter, ClassCounts};
 pub use clients::{Buffered, Client, Clients, Interruption, Labels, Listening};
 pub use counters::{CommandCounter, Counter, Counters, KeyCounts, Peak, TRACKED_COMMANDS, Totals};
-pub use pause::{Held, Pause};
+pub use pause::{Pause, PauseMode};
 pub use reply_budget::{ReplyBudget, ReplyState, ReplyTerms};
 pub use resources::Resources;
-pub use waiters::{Answer, Line, Stage, Waiter, Waiters};
+pub use waiters::{Answer, WaitLine, WaitState, Waiter, Waiters};
 
-use self::post::{KeyEvents, Post, Recipient, Tracking};
+use self::broker::{Broker, KeyEvents, Recipient, Tracking};
 use crate::clock::Clock;
 use crate::config::Config;
 use crate::insight::Insight;
@@ -74,7 +74,7 @@ pub struct Instance {
     pub replication: replication::Replication,
     pub upgrades: upgrades::Upgrades,
     pub waiters: Arc<Waiters>,
-    pub post: Arc<Post>,
+    pub broker: Arc<Broker>,
     pub tracking: Arc<Tracking>,
     pub key_events: Arc<KeyEvents>,
     pub store: Store,
@@ -112,11 +112,11 @@ impl Instance {
         insight.slow_log.set_max_len(config.slow_log_len);
         insight.latency.set_threshold_ms(config.latency_threshold_ms);
         let loops: Box<[LoopState]> = (0..config.loops).map(|_| LoopState::default()).collect();
-        let post = Arc::new(Post::new(loops.iter().map(|state| Arc::clone(&state.mailbox))));
+        let broker = Arc::new(Broker::new(loops.iter().map(|state| Arc::clone(&state.mailbox))));
         let instance = Self {
-            tracking: Tracking::new(&post, config.tracked_keys).into(),
-            key_events: KeyEvents::new(&post).into(),
-            post,
+            tracking: Tracking::new(&broker, config.tracked_keys).into(),
+            key_events: KeyEvents::new(&broker).into(),
+            broker,
             live: settings::Live::new(&config),
             pause: Pause::default(),
             replication: replication::Replication::new(&config),
@@ -133,8 +133,8 @@ impl Instance {
             has_waiting: AtomicBool::new(false),
             config,
         };
-        instance.post.set_budget(instance.connection_budget());
-        instance.key_events.set_classes(post::EventClasses(instance.config.key_events), &instance.store);
+        instance.broker.set_budget(instance.connection_budget());
+        instance.key_events.set_classes(broker::EventClasses(instance.config.key_events), &instance.store);
         instance
     }
 

@@ -51,7 +51,7 @@ pub enum Access {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Phase {
+pub enum LinkPhase {
     #[default]
     Connecting,
     Copying,
@@ -61,7 +61,7 @@ pub enum Phase {
 /// A replica's link to its primary.
 #[derive(Clone, Default)]
 pub struct LinkReport {
-    pub phase: Phase,
+    pub phase: LinkPhase,
     pub offset: u64,
     pub heard_ms: u64,
     /// `None` if it has never been up.
@@ -250,7 +250,7 @@ impl Replication {
             if state.primary.is_none() {
                 state.link = LinkReport::default();
             }
-            (state.link.phase, state.link.fault) = (Phase::Connecting, None);
+            (state.link.phase, state.link.fault) = (LinkPhase::Connecting, None);
             state.primary.clone_from(&primary);
             if !self.is_restricted() {
                 self.set_access(Access::ReadOnly);

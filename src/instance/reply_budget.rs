@@ -5,7 +5,7 @@
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
-use super::{Instance, Level, ORDINARY_BYTES};
+use super::{BudgetLevel, Instance, ORDINARY_BYTES};
 
 /// A growing reply looks at the budget again after this much.
 const STEP_BYTES: usize = 256 << 10;
@@ -65,13 +65,13 @@ impl ReplyState {
     }
 
     /// Takes what a reply needs beyond its terms, if `level` has room for that.
-    fn take(&self, extra: usize, terms: ReplyTerms, level: impl FnOnce() -> Level) -> bool {
+    fn take(&self, extra: usize, terms: ReplyTerms, level: impl FnOnce() -> BudgetLevel) -> bool {
         let taken = self.building();
         if extra <= taken {
             return true;
         }
         let level = level();
-        let others = Level { used: level.used.saturating_sub(taken), ..level };
+        let others = BudgetLevel { used: level.used.saturating_sub(taken), ..level };
         let free = others.room_for(extra + terms.allowed_bytes as usize, !terms.is_out_of_turn);
         if extra <= free {
             self.building.store(free.min(extra + STEP_BYTES), Relaxed);
@@ -105,7 +105,7 @@ impl ReplyBudget<'_> {
         let extra = len - self.terms.allowed_bytes as usize;
         let level = || {
             let level = self.instance.budget_level();
-            Level { used: level.used.saturating_sub(pinned_bytes), ..level }
+            BudgetLevel { used: level.used.saturating_sub(pinned_bytes), ..level }
         };
         let is_allowed = self.may_wait() && self.state.take(extra, self.terms, level);
         if !is_allowed {
@@ -141,7 +141,7 @@ mod tests {
     fn a_reply_grows_into_what_is_free_and_less_far_out_of_turn() {
         for (is_out_of_turn, most) in [(false, 16 * MIB), (true, 2 * MIB)] {
             let (state, terms) = (ReplyState::default(), ReplyTerms { is_out_of_turn, ..ReplyTerms::default() });
-            let level = || Level { used: 24 * MIB + state.building(), limit: 40 * MIB };
+            let level = || BudgetLevel { used: 24 * MIB + state.building(), limit: 40 * MIB };
             for extra in [1, MIB, most] {
                 assert!(state.take(extra, terms, level), "{extra} bytes");
                 assert!((extra..=most).contains(&state.building()), "other loops see {extra} bytes");

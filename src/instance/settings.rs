@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use log::LevelFilter;
 
-use super::post::EventClasses;
+use super::broker::EventClasses;
 use super::{Instance, open_files};
 use crate::config::Config;
 use crate::insight::SlowLog;
@@ -177,7 +177,7 @@ pub static SETTINGS: &[Setting] = &[
             // Putting back the default that was read must not stop it from following the memory limit.
             let chosen = if bytes as usize == instance.default_connection_budget() { 0 } else { bytes as usize };
             instance.live.connection_memory.store(chosen, Relaxed);
-            instance.post.set_budget(bytes as usize);
+            instance.broker.set_budget(bytes as usize);
             Ok(())
         },
     },

@@ -3,7 +3,7 @@
 use std::sync::{Mutex, MutexGuard};
 
 #[derive(Clone, Default)]
-pub struct Report {
+pub struct UpgradeStatus {
     /// How many processes have served these sockets before this one.
     pub count: u64,
     pub is_running: bool,
@@ -12,10 +12,10 @@ pub struct Report {
 }
 
 #[derive(Default)]
-pub struct Upgrades(Mutex<Report>);
+pub struct Upgrades(Mutex<UpgradeStatus>);
 
 impl Upgrades {
-    pub fn report(&self) -> MutexGuard<'_, Report> {
+    pub fn report(&self) -> MutexGuard<'_, UpgradeStatus> {
         self.0.lock().expect("nothing panics while it holds the report")
     }
 }

@@ -13,15 +13,15 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use foldhash::quality::FixedState;
 
 use super::Client;
-use crate::mailbox::{Mailbox, Message};
+use crate::mailbox::{LoopMessage, Mailbox};
 use crate::store::{Key, KeyId, Kind, Watch};
 use crate::sys::sync::Lock;
 
 /// A key's id, and a second hash that tells its types, and any other key with that id, apart.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Line(pub KeyId, pub u64);
+pub struct WaitLine(pub KeyId, pub u64);
 
-impl Line {
+impl WaitLine {
     pub fn of(key: &Key, kind: Kind) -> Self {
         Self(key.id, FixedState::default().hash_one((key.bytes, kind as u8)))
     }
@@ -36,7 +36,7 @@ pub enum Answer {
     Retry,
 }
 
-pub enum Stage {
+pub enum WaitState {
     Waiting,
     Answered(Answer),
     Over,
@@ -45,18 +45,18 @@ pub enum Stage {
 pub struct Waiter {
     /// Its place in each of its lines.
     pub number: u64,
-    pub lines: Box<[Line]>,
+    pub lines: Box<[WaitLine]>,
     pub client: Arc<Client>,
     pub mailbox: Arc<Mailbox>,
     /// Whoever pops for it holds this meanwhile, and takes no shard's lock after it.
-    pub stage: Lock<Stage>,
+    pub stage: Lock<WaitState>,
     /// What it wants, in the terms of the layer that pops.
     pub request: Box<dyn Any + Send + Sync>,
 }
 
 #[derive(Default)]
 struct Table {
-    places: BTreeMap<(Line, u64), Arc<Waiter>>,
+    places: BTreeMap<(WaitLine, u64), Arc<Waiter>>,
     /// Those of connections that closed while they waited.
     abandoned: Vec<Watch>,
 }
@@ -94,36 +94,36 @@ impl Waiters {
     }
 
     /// The head of this line, or else of the next line for the same id.
-    pub fn first_from(&self, from: Line) -> Option<(Line, Arc<Waiter>)> {
+    pub fn first_from(&self, from: WaitLine) -> Option<(WaitLine, Arc<Waiter>)> {
         let table = self.table();
         let (&(line, _), waiter) = table.places.range((from, 0)..).next()?;
         (line.0 == from.0).then(|| (line, Arc::clone(waiter)))
     }
 
     /// Whether anybody in the line came before this number.
-    pub fn has_any_before(&self, line: Line, number: u64) -> bool {
+    pub fn has_any_before(&self, line: WaitLine, number: u64) -> bool {
         self.table().places.range((line, 0)..(line, number)).next().is_some()
     }
 
     /// `stage` is the waiter's, locked. The caller then has it [leave](Self::leave), and wakes it.
-    pub fn answer(&self, waiter: &Waiter, stage: &mut Stage, answer: Answer) {
-        if matches!(stage, Stage::Waiting) {
+    pub fn answer(&self, waiter: &Waiter, stage: &mut WaitState, answer: Answer) {
+        if matches!(stage, WaitState::Waiting) {
             self.reply_bytes.fetch_add(answer.heap_bytes(), Relaxed);
-            *stage = Stage::Answered(answer);
+            *stage = WaitState::Answered(answer);
             waiter.client.end_block();
         }
     }
 
     /// Ends a wait, and gives its answer if it has had one. Nothing is popped for it from here on.
     pub fn end(&self, waiter: &Waiter) -> Option<Answer> {
-        let stage = std::mem::replace(&mut *waiter.stage.lock(), Stage::Over);
+        let stage = std::mem::replace(&mut *waiter.stage.lock(), WaitState::Over);
         match stage {
-            Stage::Waiting => self.leave(waiter),
-            Stage::Answered(answer) => {
+            WaitState::Waiting => self.leave(waiter),
+            WaitState::Answered(answer) => {
                 self.reply_bytes.fetch_sub(answer.heap_bytes(), Relaxed);
                 return Some(answer);
             }
-            Stage::Over => {}
+            WaitState::Over => {}
         }
         None
     }
@@ -133,7 +133,7 @@ impl Waiters {
         let places = std::mem::take(&mut self.table().places);
         for waiter in places.into_values() {
             self.answer(&waiter, &mut waiter.stage.lock(), Answer::Error(line.into()));
-            waiter.mailbox.send(Message::Wake(waiter.client.connection()));
+            waiter.mailbox.send(LoopMessage::Wake(waiter.client.connection()));
         }
     }
 

@@ -12,7 +12,7 @@ use crate::instance::replication::Access;
 
 /// What the health check says.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub enum Phase {
+pub enum Health {
     #[default]
     Loading,
     Ready,
@@ -25,30 +25,30 @@ pub enum Phase {
 /// Answers until the process ends.
 pub struct Metrics {
     pub address: SocketAddr,
-    phase: Arc<Mutex<Phase>>,
+    health: Arc<Mutex<Health>>,
     switch: Arc<http::Switch>,
 }
 
 impl Metrics {
     pub fn serve(address: SocketAddr, instance: Arc<Instance>) -> io::Result<Self> {
-        Self::serve_on(TcpListener::bind(address)?, instance, Phase::Loading)
+        Self::serve_on(TcpListener::bind(address)?, instance, Health::Loading)
     }
 
-    pub fn serve_on(listener: TcpListener, instance: Arc<Instance>, first: Phase) -> io::Result<Self> {
-        let (address, phase) = (listener.local_addr()?, Arc::new(Mutex::new(first)));
-        let shared = Arc::clone(&phase);
+    pub fn serve_on(listener: TcpListener, instance: Arc<Instance>, first: Health) -> io::Result<Self> {
+        let (address, health) = (listener.local_addr()?, Arc::new(Mutex::new(first)));
+        let shared = Arc::clone(&health);
         let pages = Box::new(move |path: &str| {
-            let phase = *shared.lock().expect("no holder panics");
-            page(path, &instance, phase)
+            let health = *shared.lock().expect("no holder panics");
+            page(path, &instance, health)
         });
-        let metrics = Self { address, phase, switch: http::spawn(listener, pages)? };
-        metrics.set_phase(first);
+        let metrics = Self { address, health, switch: http::spawn(listener, pages)? };
+        metrics.set_health(first);
         Ok(metrics)
     }
 
-    pub fn set_phase(&self, phase: Phase) {
-        *self.phase.lock().expect("no holder panics") = phase;
-        self.switch.set_accepting(phase != Phase::Absent);
+    pub fn set_health(&self, health: Health) {
+        *self.health.lock().expect("no holder panics") = health;
+        self.switch.set_accepting(health != Health::Absent);
     }
 
     /// Leaves the listener to another process, and gives the requests that have begun a moment to end.
@@ -58,15 +58,15 @@ impl Metrics {
     }
 }
 
-fn page(path: &str, instance: &Instance, phase: Phase) -> (&'static str, String) {
-    let is_copying = phase == Phase::Ready && instance.replication.access() == Access::Loading;
-    let phase = if is_copying { Phase::Loading } else { phase };
+fn page(path: &str, instance: &Instance, health: Health) -> (&'static str, String) {
+    let is_copying = health == Health::Ready && instance.replication.access() == Access::Loading;
+    let health = if is_copying { Health::Loading } else { health };
     match path {
-        "/metrics" => ("200 OK", render::page(instance, phase == Phase::Ready)),
-        "/health" => match phase {
-            Phase::Loading | Phase::Absent => ("503 Service Unavailable", "loading\n".into()),
-            Phase::Ready => ("200 OK", "ready\n".into()),
-            Phase::Stopping => ("503 Service Unavailable", "stopping\n".into()),
+        "/metrics" => ("200 OK", render::page(instance, health == Health::Ready)),
+        "/health" => match health {
+            Health::Loading | Health::Absent => ("503 Service Unavailable", "loading\n".into()),
+            Health::Ready => ("200 OK", "ready\n".into()),
+            Health::Stopping => ("503 Service Unavailable", "stopping\n".into()),
         },
         _ => ("404 Not Found", "try /metrics or /health\n".into()),
     }

@@ -5,7 +5,7 @@
 use std::fmt::{Display, Write};
 
 use crate::insight::{NamedCount, Prefix};
-use crate::instance::replication::Phase;
+use crate::instance::replication::LinkPhase;
 use crate::instance::{Counter, Instance, Peak, Resources, Totals};
 use crate::store::{CompressionUsage, Usage};
 
@@ -166,7 +166,7 @@ fn replication(page: &mut Page, instance: &Instance) {
         page.single(
             "ostia_primary_link_up",
             "1 while this replica follows its primary.",
-            u8::from(link.phase == Phase::Up),
+            u8::from(link.phase == LinkPhase::Up),
         );
         page.single("ostia_replica_lost_keys", "Keys that it has had no room for since its last copy.", feed.losses());
     }

@@ -20,13 +20,13 @@ use rustix::process::Signal;
 
 use crate::config::{Config, DEFAULT_MAX_CONNECTIONS, Endpoint, Listen, Speaks};
 use crate::instance::{Instance, available_memory, open_files};
-use crate::metrics::{Metrics, Phase};
+use crate::metrics::{Health, Metrics};
 use crate::server::{Running, Server};
 use crate::text_file;
 use pid_file::PidFile;
 use signals::Signals;
 pub use upgrade::Predecessor;
-use upgrade::{Baseline, Estate, Upgrader};
+use upgrade::{Baseline, Inheritance, Upgrader};
 
 pub struct Launch {
     pub config: Config,
@@ -84,9 +84,13 @@ fn live(mut launch: Launch, mut predecessor: Option<&mut Predecessor>) -> Result
     let inherited = predecessor.as_mut().and_then(|predecessor| predecessor.take("metrics"));
     let metrics = launch.metrics.map(|address| serve_metrics(address, inherited, &instance)).transpose()?;
     let (metrics, metrics_listener) = metrics.unzip();
-    let estate =
-        Estate { program, listeners: server.listeners(), metrics: metrics_listener, baseline: Baseline::of(&instance) };
-    let set_phase = |phase| metrics.iter().for_each(|metrics| metrics.set_phase(phase));
+    let inheritance = Inheritance {
+        program,
+        listeners: server.listeners(),
+        metrics: metrics_listener,
+        baseline: Baseline::of(&instance),
+    };
+    let set_health = |health| metrics.iter().for_each(|metrics| metrics.set_health(health));
     // Distributions pass -P whether or not anything reads the file, and memcached serves without it.
     let write_pid_file = || {
         let path = launch.pid_file.as_ref()?;
@@ -106,8 +110,8 @@ fn live(mut launch: Launch, mut predecessor: Option<&mut Predecessor>) -> Result
         }
     };
     let served = running.and_then(|running| {
-        serve(running, signals, estate, || {
-            set_phase(Phase::Ready);
+        serve(running, signals, inheritance, || {
+            set_health(Health::Ready);
             announce(&instance, launch.listens_by_default);
             notify::ready("");
             predecessor.iter().for_each(|predecessor| predecessor.dismiss());
@@ -118,7 +122,7 @@ fn live(mut launch: Launch, mut predecessor: Option<&mut Predecessor>) -> Result
         metrics.iter().for_each(Metrics::retire);
         return Ok(());
     }
-    set_phase(Phase::Stopping);
+    set_health(Health::Stopping);
     // Even if the loops never started: loading has marked the file as served from.
     match (served, instance.save()) {
         (Err(not_served), Err(not_saved)) => Err(format!("{not_served}; {not_saved}")),
@@ -153,11 +157,11 @@ enum Ending {
 fn serve(
     mut running: Running,
     signals: Signals,
-    estate: Estate,
+    inheritance: Inheritance,
     on_ready: impl FnOnce() -> Result<(), String>,
 ) -> Result<Ending, String> {
     let (control, instance) = (Arc::clone(running.control()), Arc::clone(running.instance()));
-    let upgrader = Upgrader::new(Arc::clone(&instance), Arc::clone(&control), estate);
+    let upgrader = Upgrader::new(Arc::clone(&instance), Arc::clone(&control), inheritance);
     let shared = Arc::clone(&upgrader);
     let on_signal = move |signal| match signal {
         _ if !shared.is_for_us(signal) => {}
@@ -190,11 +194,11 @@ fn serve_metrics(
     inherited: Option<OwnedFd>,
     instance: &Arc<Instance>,
 ) -> Result<(Metrics, OwnedFd), String> {
-    let phase = if inherited.is_some() { Phase::Absent } else { Phase::Loading };
+    let health = if inherited.is_some() { Health::Absent } else { Health::Loading };
     let listener = inherited.map_or_else(|| TcpListener::bind(address), |inherited| Ok(inherited.into()));
     let serve = |listener: TcpListener| {
         let descriptor = listener.try_clone()?.into();
-        Ok((Metrics::serve_on(listener, Arc::clone(instance), phase)?, descriptor))
+        Ok((Metrics::serve_on(listener, Arc::clone(instance), health)?, descriptor))
     };
     listener
         .and_then(serve)

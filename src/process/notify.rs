@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::time::Duration;
 
-const PATIENCE: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(1);
 
 /// `lines` are as in sd_notify(3).
 pub fn send(lines: &str) -> io::Result<()> {
@@ -16,7 +16,7 @@ pub fn send(lines: &str) -> io::Result<()> {
         None => SocketAddr::from_pathname(&place)?,
     };
     let socket = UnixDatagram::unbound()?;
-    socket.set_write_timeout(Some(PATIENCE))?;
+    socket.set_write_timeout(Some(TIMEOUT))?;
     socket.send_to_addr(lines.as_bytes(), &address).map(drop)
 }
 

@@ -161,7 +161,7 @@ pub struct Progress {
 
 /// What is known about the first request of the unconsumed input.
 #[derive(Default)]
-pub struct Stream {
+pub struct Driver {
     resume: Resume,
     needed: usize,
     /// Bytes of a refused request that have yet to arrive.
@@ -173,7 +173,7 @@ pub struct Stream {
     spent: Spent,
 }
 
-impl Stream {
+impl Driver {
     pub(super) fn discarding(to_discard: usize) -> Self {
         Self { to_discard, ..Self::default() }
     }

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::driver::Stream;
+use super::driver::Driver;
 use super::{Dialect, Session, resp, text};
 use crate::command::{Context, handover};
 use crate::config::Speaks;
 use crate::handover::{Fields, Record, name_of};
-use crate::instance::post::Recipient;
+use crate::instance::broker::Recipient;
 use crate::instance::{Client, Labels};
 
 const SPEAKS: [(&str, Speaks); 4] =
@@ -21,7 +21,7 @@ impl Session {
             && !self.client.is_interrupted()
     }
 
-    /// Appends the letters that it has yet to be sent, and keeps them.
+    /// Appends the pushes that it has yet to be sent, and keeps them.
     pub fn copy_pushes(&self, cx: &Context, out: &mut Vec<u8>) {
         if let Dialect::Resp(resp) = &self.dialect {
             cx.copy_pushes(&self.client, resp.reception(), out);
@@ -36,7 +36,7 @@ impl Session {
             Dialect::Resp(resp) => record.put_record("resp", |record| resp.describe(record)),
             Dialect::Binary => record.put_record("binary", |_| ()),
         };
-        record.put_number("discard", self.stream.to_discard() as u64);
+        record.put_number("discard", self.driver.to_discard() as u64);
         record.put_number("admitted", !client.must_log_in()).put_number("spared", client.is_spared.load(Relaxed));
         if let Some(Labels { name, library, library_version, user, .. }) = client.labels().as_deref() {
             record.put_record("labels", |labels| {
@@ -62,9 +62,9 @@ impl Session {
                 ["name", "library", "version", "user"].map(|field| labels.bytes(field).into());
             Labels { name, library, library_version, user, ..Labels::default() }.into()
         });
-        let (stream, mut continuation) = (Stream::discarding(fields.number("discard") as usize), None);
+        let (driver, mut continuation) = (Driver::discarding(fields.number("discard") as usize), None);
         cx.serving(client.connection(), &mut continuation, |cx| handover::inherit_continuation(cx, fields));
-        Ok(Self { dialect, stream, continuation, client })
+        Ok(Self { dialect, driver, continuation, client })
     }
 
     /// `find` gives the client with an id.

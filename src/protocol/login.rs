@@ -3,7 +3,7 @@
 //! Its requests are parsed as usual but never reach [`Protocol::execute`], so a new command is refused here
 //! without anyone having to think of it.
 
-use super::driver::{Flow, Progress, Protocol, Status, Stream};
+use super::driver::{Driver, Flow, Progress, Protocol, Status};
 use super::intercept::Intercepted;
 use crate::command::Context;
 use crate::instance::Client;
@@ -37,8 +37,8 @@ fn answer<P: Login>(
     if client.must_log_in() { protocol.before_login(request, cx, client, out) } else { Flow::Again }
 }
 
-impl Stream {
-    /// As [`Stream::serve`], but a client that has yet to log in can do nothing else.
+impl Driver {
+    /// As [`Driver::serve`], but a client that has yet to log in can do nothing else.
     #[inline(always)]
     pub(super) fn serve_guarded<P: Login>(
         &mut self,

@@ -21,7 +21,7 @@ pub mod text;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use driver::{Progress, Scouted, Status, Stream};
+use driver::{Driver, Progress, Scouted, Status};
 
 use crate::clock::Deadline;
 use crate::command::{Context, Continuation, Reception};
@@ -40,14 +40,14 @@ enum Dialect {
 /// One connection's side of the conversation.
 pub struct Session {
     dialect: Dialect,
-    stream: Stream,
+    driver: Driver,
     continuation: Option<Box<Continuation>>,
     pub client: Arc<Client>,
 }
 
 impl Session {
     pub fn new(speaks: Speaks, client: Arc<Client>) -> Self {
-        Self { dialect: Dialect::Undecided(speaks), stream: Stream::default(), continuation: None, client }
+        Self { dialect: Dialect::Undecided(speaks), driver: Driver::default(), continuation: None, client }
     }
 
     /// Answers requests from the start of `input`. The caller drops the bytes consumed, and calls again with the
@@ -68,20 +68,20 @@ impl Session {
             return Progress { consumed: 0, status: Status::Parked };
         };
         let (input, has_more) = (&input[..admitted], admitted < input.len());
-        let (stream, client) = (&mut self.stream, &*self.client);
+        let (driver, client) = (&mut self.driver, &*self.client);
         cx.follow_role();
         let mut progress = cx.serving(client.connection(), &mut self.continuation, |cx| match &mut self.dialect {
-            Dialect::Text(text) if cx.instance.is_cluster_node() => stream.serve_keyless(text, input, cx, client, out),
+            Dialect::Text(text) if cx.instance.is_cluster_node() => driver.serve_keyless(text, input, cx, client, out),
             Dialect::Binary if cx.instance.is_cluster_node() => {
-                stream.serve_keyless(&mut binary::Binary, input, cx, client, out)
+                driver.serve_keyless(&mut binary::Binary, input, cx, client, out)
             }
-            Dialect::Text(text) => stream.serve_in_role(text, input, cx, client, out),
+            Dialect::Text(text) => driver.serve_in_role(text, input, cx, client, out),
             Dialect::Resp(resp) => {
                 resp.follow_key_events(cx);
                 resp.follow_access(cx);
-                stream.serve_guarded(resp, input, cx, client, out)
+                driver.serve_guarded(resp, input, cx, client, out)
             }
-            Dialect::Binary => stream.serve_in_role(&mut binary::Binary, input, cx, client, out),
+            Dialect::Binary => driver.serve_in_role(&mut binary::Binary, input, cx, client, out),
             Dialect::Undecided(_) => unreachable!("it was just decided"),
         });
         if has_more && progress.status == Status::NeedsInput {
@@ -120,9 +120,9 @@ impl Session {
         let pause = cx.instance.pause.at(cx.now().ms).filter(|_| !input.is_empty() && !self.client.must_log_in());
         let Some((held, until_ms)) = pause else { return Some(input.len()) };
         let admitted = match &self.dialect {
-            Dialect::Text(text) => pause::admitted_bytes(text, &self.stream, input, held, cx),
-            Dialect::Resp(resp) => pause::admitted_bytes(resp, &self.stream, input, held, cx),
-            Dialect::Binary => pause::admitted_bytes(&binary::Binary, &self.stream, input, held, cx),
+            Dialect::Text(text) => pause::admitted_bytes(text, &self.driver, input, held, cx),
+            Dialect::Resp(resp) => pause::admitted_bytes(resp, &self.driver, input, held, cx),
+            Dialect::Binary => pause::admitted_bytes(&binary::Binary, &self.driver, input, held, cx),
             Dialect::Undecided(_) => unreachable!("the caller has decided it"),
         };
         if admitted == 0 {
@@ -141,22 +141,22 @@ impl Session {
     /// How many keys [`Self::scout`] is likely to find. With none it is not worth calling.
     #[inline]
     pub fn keys_to_scout(&self) -> usize {
-        if self.client.must_log_in() { 0 } else { self.stream.keys_to_scout() }
+        if self.client.must_log_in() { 0 } else { self.driver.keys_to_scout() }
     }
 
     /// Adds the first keys in `input` to those that the caller will prefetch.
     pub fn scout(&mut self, input: &[u8], cx: &Context, keys: &mut Scouted) {
         match &self.dialect {
-            Dialect::Text(text) => self.stream.scout(text, input, cx, keys),
-            Dialect::Resp(resp) => self.stream.scout(resp, input, cx, keys),
-            Dialect::Binary => self.stream.scout(&binary::Binary, input, cx, keys),
+            Dialect::Text(text) => self.driver.scout(text, input, cx, keys),
+            Dialect::Resp(resp) => self.driver.scout(resp, input, cx, keys),
+            Dialect::Binary => self.driver.scout(&binary::Binary, input, cx, keys),
             Dialect::Undecided(_) => {}
         }
     }
 
     /// How long the unconsumed input must be before it is worth serving again, as far as is known.
     pub fn needed(&self) -> usize {
-        self.stream.needed()
+        self.driver.needed()
     }
 
     /// The memory held for the connection, such as a queued transaction. It counts against the budget.

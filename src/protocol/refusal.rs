@@ -1,7 +1,7 @@
 //! What a client is told when the server turns away its connection, or a request that it has not read whole.
 
 use super::binary::frame;
-use super::driver::{Parsed, Stream};
+use super::driver::{Driver, Parsed};
 use super::{Dialect, Session, detect};
 use crate::command::Context;
 use crate::config::Speaks;
@@ -28,13 +28,13 @@ impl Session {
         let Dialect::Resp(resp) = &mut self.dialect else { return None };
         let consumed = resp.refuse_input(input, cx, &self.client, out)?;
         if consumed > 0 {
-            self.stream = Stream::default();
+            self.driver = Driver::default();
         }
         Some(consumed)
     }
 
     /// Ends the conversation, as its unanswered `input` is thrown away for lack of memory. The error is kept for
-    /// [`Self::say_last_words`], since earlier replies may be unsent.
+    /// [`Self::write_final_error`], since earlier replies may be unsent.
     pub fn give_up(&mut self, input: &[u8], cx: &mut Context) {
         let mut out = Vec::new();
         match &mut self.dialect {
@@ -42,18 +42,18 @@ impl Session {
             // With no room for a value, a frame is complete after its key.
             Dialect::Binary if !input.is_empty() => {
                 if let Parsed::Complete { request, .. } = frame::parse(input, 0) {
-                    request.fail(&mut out, frame::Status::NoRoom);
+                    request.fail(&mut out, frame::ResponseStatus::NoRoom);
                 }
             }
             Dialect::Binary => {}
             _ => out.extend_from_slice(TEXT_NO_MEMORY),
         }
-        self.stream = Stream::default();
+        self.driver = Driver::default();
         cx.serving(self.client.connection(), &mut self.continuation, |cx| cx.suspend(out, 0));
     }
 
     #[cold]
-    pub fn say_last_words(&mut self, cx: &mut Context, out: &mut Vec<u8>) {
+    pub fn write_final_error(&mut self, cx: &mut Context, out: &mut Vec<u8>) {
         let words = cx.serving(self.client.connection(), &mut self.continuation, Context::resume::<Vec<u8>>);
         out.extend(words.unwrap_or_default());
     }

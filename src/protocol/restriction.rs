@@ -7,13 +7,13 @@
 //! client to a key's owner. If they took any key, two nodes could hold different values for it, and the wrong one would
 //! be served once the map changed.
 
-use super::driver::{Flow, Progress, Status, Stream};
+use super::driver::{Driver, Flow, Progress, Status};
 use super::intercept::Intercepted;
 use super::login::Login;
 use super::pause::{Pausable, admitted_bytes_until};
 use crate::command::Context;
 use crate::instance::replication::Access;
-use crate::instance::{Client, Held};
+use crate::instance::{Client, PauseMode};
 use crate::replies::Replies;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -35,7 +35,7 @@ pub(super) trait Restricted: Pausable + Login {
 }
 
 fn replica_refuses<P: Restricted>(protocol: &P, request: &P::Request<'_>, cx: &Context) -> bool {
-    protocol.is_held(request, Held::Writes, cx)
+    protocol.is_held(request, PauseMode::Writes, cx)
         || P::needs_primary(request)
         || cx.access == Access::Loading && P::names_key(request)
 }
@@ -73,8 +73,8 @@ fn answer_as_cluster_node<P: Restricted>(
     Flow::Next
 }
 
-impl Stream {
-    /// As [`Stream::serve_guarded`], on a cluster's node.
+impl Driver {
+    /// As [`Driver::serve_guarded`], on a cluster's node.
     #[cold]
     pub(super) fn serve_keyless<P: Restricted>(
         &mut self,
@@ -91,7 +91,7 @@ impl Stream {
         }
     }
 
-    /// As [`Stream::serve_guarded`], with the refusals of a replica.
+    /// As [`Driver::serve_guarded`], with the refusals of a replica.
     #[inline(always)]
     pub(super) fn serve_in_role<P: Restricted>(
         &mut self,

@@ -21,19 +21,19 @@ const TIMEOUT: Duration = Duration::from_secs(2);
 /// Far above any real reply; it bounds what a wrong address can make us read.
 const MAX_REPLY_BYTES: u64 = 16 << 20;
 
-pub enum Address {
+pub enum TargetAddress {
     Tcp(Vec<SocketAddr>),
     Unix(PathBuf),
 }
 
-pub type Tls = (Arc<ClientConfig>, ServerName<'static>);
+pub type ClientTls = (Arc<ClientConfig>, ServerName<'static>);
 
 /// Where the server is and how to get in.
 pub struct Target {
     /// The address as it was typed, without any password.
     pub label: String,
-    pub address: Address,
-    pub tls: Option<Tls>,
+    pub address: TargetAddress,
+    pub tls: Option<ClientTls>,
     /// User and password.
     pub login: Option<(String, String)>,
 }
@@ -96,10 +96,10 @@ fn printable(bytes: &[u8]) -> String {
     bytes.escape_ascii().to_string()
 }
 
-trait Stream: Read + Write + Send {}
-impl<T: Read + Write + Send> Stream for T {}
+trait Transport: Read + Write + Send {}
+impl<T: Read + Write + Send> Transport for T {}
 
-struct Connection(io::Take<BufReader<Box<dyn Stream>>>);
+struct Connection(io::Take<BufReader<Box<dyn Transport>>>);
 
 impl Connection {
     fn open(target: &Target) -> io::Result<Self> {
@@ -143,14 +143,14 @@ fn explained(error: io::Error) -> io::Error {
     }
 }
 
-fn socket(address: &Address) -> io::Result<Box<dyn Stream>> {
+fn socket(address: &TargetAddress) -> io::Result<Box<dyn Transport>> {
     match address {
-        Address::Unix(path) => {
+        TargetAddress::Unix(path) => {
             let stream = UnixStream::connect(path)?;
             stream.set_read_timeout(Some(TIMEOUT))?;
             Ok(Box::new(stream))
         }
-        Address::Tcp(addresses) => {
+        TargetAddress::Tcp(addresses) => {
             let mut attempt = Err(io::ErrorKind::AddrNotAvailable.into());
             for address in addresses {
                 attempt = attempt.or_else(|_| TcpStream::connect_timeout(address, TIMEOUT));

@@ -12,7 +12,7 @@ use super::message::{StreamMessage, decode_effect, measure};
 use super::role;
 use crate::clock::Deadline;
 use crate::instance::Instance;
-use crate::instance::post::TopicKind;
+use crate::instance::broker::TopicKind;
 use crate::instance::replication::{Access, Replica};
 use crate::script::Sha;
 use crate::snapshot::record::{ItemRecord, RecordReader};
@@ -130,7 +130,7 @@ impl<'s> Applier<'s> {
                     ApplyStage::Copying { .. } | ApplyStage::Following,
                 ) => {
                     let topic = if is_sharded { TopicKind::ShardChannel } else { TopicKind::Channel };
-                    self.instance.post.publish(topic, channel, message);
+                    self.instance.broker.publish(topic, channel, message);
                     self.instance.store.feed().append(kind, body);
                 }
                 (message, _) => self.control(message)?,

@@ -15,7 +15,7 @@ use super::role::{self, Succession};
 use crate::certificates;
 use crate::config::Endpoint;
 use crate::instance::Instance;
-use crate::instance::replication::{Access, LinkReport, Phase, VERSION};
+use crate::instance::replication::{Access, LinkPhase, LinkReport, VERSION};
 use crate::primary::{Address, Secrets};
 use crate::store::{FeedPosition, Role, Worker};
 
@@ -77,10 +77,10 @@ fn keep_following(instance: &Arc<Instance>, number: u64, primary: &Address) {
             if link.fault.as_ref() != Some(&fault) {
                 log::warn!("no link to the primary {primary}: {fault}");
             }
-            if link.phase == Phase::Up {
+            if link.phase == LinkPhase::Up {
                 link.down_since_ms = Some(instance.clock.now().ms);
             }
-            (link.phase, link.fault) = (Phase::Connecting, Some(fault));
+            (link.phase, link.fault) = (LinkPhase::Connecting, Some(fault));
         });
         if is_final {
             return;
@@ -166,17 +166,17 @@ fn report_progress(instance: &Instance, number: u64, applier: &Applier) {
 }
 
 fn note_copying(link: &mut LinkReport) {
-    if link.phase != Phase::Copying {
+    if link.phase != LinkPhase::Copying {
         log::info!("taking a copy of the primary");
     }
-    (link.phase, link.offset) = (Phase::Copying, 0);
+    (link.phase, link.offset) = (LinkPhase::Copying, 0);
 }
 
 fn note_up(link: &mut LinkReport) {
-    if link.phase != Phase::Up {
+    if link.phase != LinkPhase::Up {
         log::info!("following the primary");
     }
-    (link.phase, link.fault) = (Phase::Up, None);
+    (link.phase, link.fault) = (LinkPhase::Up, None);
 }
 
 /// Makes the store a copy of the one that [feeds](super::feed) the stream, until that ends the stream. Reads of the

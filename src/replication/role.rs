@@ -8,7 +8,7 @@ use super::message::encode_effect;
 use crate::clock::Deadline;
 use crate::instance::Instance;
 use crate::instance::replication::{Access, DEMOTED};
-use crate::mailbox::{Barrier, ConnectionId, Message, WakeHandle};
+use crate::mailbox::{Barrier, ConnectionId, LoopMessage, WakeHandle};
 use crate::store::{DATABASES, Role, Scope, Worker};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -23,7 +23,7 @@ pub enum Succession {
 fn await_loops(instance: &Instance) {
     if instance.replication.has_running_loops() {
         let barrier = Arc::new(Barrier(WakeHandle { mailbox: Arc::default(), connection: ConnectionId::default() }));
-        instance.loops.iter().for_each(|state| state.mailbox.send(Message::Barrier(Arc::clone(&barrier))));
+        instance.loops.iter().for_each(|state| state.mailbox.send(LoopMessage::Barrier(Arc::clone(&barrier))));
         while Arc::strong_count(&barrier) > 1 && instance.replication.has_running_loops() {
             std::thread::sleep(Duration::from_micros(200));
         }

@@ -42,7 +42,7 @@ impl<'s> Sender<'s> {
             return Ok(None);
         };
         replication.count_sync(true);
-        instance.loops.iter().for_each(|state| state.mailbox.send(mailbox::Message::Upkeep));
+        instance.loops.iter().for_each(|state| state.mailbox.send(mailbox::LoopMessage::Upkeep));
         let (moment, has_losses) = (capture.moment(), store.feed().losses() > 0);
         let sender = Self { instance, position, copy: Some(capture), spare };
         out.write_all(

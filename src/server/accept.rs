@@ -11,21 +11,20 @@ use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 use socket2::{Domain, Socket, Type};
 
-use super::Control;
 use super::listen::Listener;
-use super::wait::{LISTENERS, TURNED_AWAY};
+use super::{Control, LISTENERS, TURNED_AWAY};
 use crate::config::Speaks;
 use crate::instance::open_files::MOST_TURNED_AWAY;
 use crate::instance::{Counter, Counters, Instance};
-use crate::mailbox::{Accepted, Message};
+use crate::mailbox::{Accepted, LoopMessage};
 use crate::protocol::refusal::{TOO_MANY_CONNECTIONS, too_many_connections};
 
 const ACCEPTS_PER_TURN: usize = 64;
 /// A client that is refused on a port of several protocols has this long to show which it speaks.
-const INTRODUCTION_MS: u64 = 200;
+const DETECTION_MS: u64 = 200;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Backlog {
+pub enum AcceptState {
     Empty,
     Waiting,
     /// Accepting failed. The listeners are edge-triggered, so it is tried again on the next tick.
@@ -34,7 +33,7 @@ pub enum Backlog {
 
 pub struct Acceptor {
     listeners: Vec<Listener>,
-    pub backlog: Backlog,
+    pub state: AcceptState,
     /// Refused clients that have yet to say anything, oldest first, and until when they may.
     turned_away: VecDeque<(Socket, u64)>,
 }
@@ -61,7 +60,7 @@ impl Acceptor {
         for listener in &listeners {
             registry.register(&mut SourceFd(&listener.socket.as_raw_fd()), LISTENERS, Interest::READABLE)?;
         }
-        Ok(Self { listeners, backlog: Backlog::Empty, turned_away: VecDeque::new() })
+        Ok(Self { listeners, state: AcceptState::Empty, turned_away: VecDeque::new() })
     }
 
     pub fn set_owns_files(&mut self, owns: bool) {
@@ -71,7 +70,7 @@ impl Acceptor {
     /// Accepts a bounded number of connections, and leaves each in the mailbox of the loop with the fewest.
     pub fn accept(&mut self, own: usize, instance: &Instance, control: &Control, registry: &Registry) {
         let counters = &instance.loops[own].counters;
-        self.backlog = Backlog::Empty;
+        self.state = AcceptState::Empty;
         for listener in &self.listeners {
             let listen = &instance.config.listen[listener.number];
             for attempt in 1..=ACCEPTS_PER_TURN {
@@ -100,11 +99,11 @@ impl Acceptor {
                 match outcome {
                     Err(Errno::AGAIN) => break,
                     Ok(()) | Err(Errno::CONNABORTED | Errno::INTR) if attempt < ACCEPTS_PER_TURN => {}
-                    Ok(()) | Err(Errno::CONNABORTED | Errno::INTR) => self.backlog = Backlog::Waiting,
+                    Ok(()) | Err(Errno::CONNABORTED | Errno::INTR) => self.state = AcceptState::Waiting,
                     Err(error) => {
                         log::debug!("cannot accept a connection: {error}");
                         counters.count(Counter::AcceptPauses);
-                        self.backlog = Backlog::Stuck;
+                        self.state = AcceptState::Stuck;
                         break;
                     }
                 }
@@ -128,7 +127,7 @@ fn turn_away(turned_away: &mut VecDeque<(Socket, u64)>, socket: Socket, registry
     if registry.register(&mut SourceFd(&socket.as_raw_fd()), TURNED_AWAY, Interest::READABLE).is_err() {
         return refuse(socket, Speaks::Any);
     }
-    turned_away.push_back((socket, now_ms + INTRODUCTION_MS));
+    turned_away.push_back((socket, now_ms + DETECTION_MS));
     let excess = turned_away.len().saturating_sub(MOST_TURNED_AWAY);
     turned_away.drain(..excess).for_each(|(oldest, _)| refuse_watched(oldest, registry));
 }
@@ -163,6 +162,6 @@ fn deal(accepted: Accepted, own: usize, instance: &Instance) {
     let load = |number: &usize| (instance.loops[*number].connections.load(Relaxed), *number != own);
     let chosen = (0..instance.loops.len()).min_by_key(load).unwrap_or(own);
     instance.loops[chosen].connections.fetch_add(1, Relaxed);
-    let (mailbox, message) = (&instance.loops[chosen].mailbox, Message::Accepted(accepted.into()));
+    let (mailbox, message) = (&instance.loops[chosen].mailbox, LoopMessage::Accepted(accepted.into()));
     if chosen == own { mailbox.leave(message) } else { mailbox.send(message) }
 }

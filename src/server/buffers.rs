@@ -94,7 +94,7 @@ pub struct Buffers {
 impl Buffers {
     /// Gives `input` this capacity. A pooled buffer may be larger, so none is lent if it has to be `exact`.
     #[inline]
-    pub fn make_room(&mut self, input: &mut Vec<u8>, capacity: usize, exact: bool) {
+    pub fn reserve_input(&mut self, input: &mut Vec<u8>, capacity: usize, exact: bool) {
         if capacity <= input.capacity() {
             return;
         }

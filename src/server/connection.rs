@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use rustix::io::{Errno, ioctl_fionread};
 use rustix::net::{Shutdown, shutdown};
 
-use super::budget::{Account, Budget, Demand, Purpose, SMALL_BYTES};
+use super::budget::{Account, Budget, Demand, DemandKind, SMALL_BYTES};
 use super::buffers::{BUFFER_BYTES, Buffers};
 use super::output::Output;
 use super::tls::{RECORD_BYTES, TlsFilter};
@@ -49,13 +49,13 @@ pub struct Connection {
     ended: bool,
     /// It is on the loop's ready list.
     pub queued: bool,
-    farewell: Option<Farewell>,
+    linger: Option<Linger>,
 }
 
 /// The end of a connection whose input was given up. What the client still sends is thrown away, as it may not read
 /// before it has written everything, and closing on it would destroy the error.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Farewell {
+enum Linger {
     /// The error is to follow the unsent replies.
     Owed,
     Sending,
@@ -63,8 +63,8 @@ enum Farewell {
     Said,
 }
 
-const FAREWELLS: [(&str, Option<Farewell>); 3] =
-    [("", None), ("sending", Some(Farewell::Sending)), ("said", Some(Farewell::Said))];
+const LINGER_STATES: [(&str, Option<Linger>); 3] =
+    [("", None), ("sending", Some(Linger::Sending)), ("said", Some(Linger::Said))];
 
 /// What a connection needs after its turn.
 #[derive(PartialEq, Eq)]
@@ -92,22 +92,22 @@ impl Connection {
             sent_urgent: false,
             ended: false,
             queued: false,
-            farewell: None,
+            linger: None,
         }
     }
 
     /// Whether an upgrade can pass it on as it is now.
     pub fn can_be_carried(&self) -> bool {
-        self.tls.is_none() && self.farewell != Some(Farewell::Owed) && self.session.can_be_carried()
+        self.tls.is_none() && self.linger != Some(Linger::Owed) && self.session.can_be_carried()
     }
 
     /// What the socket is ready for is left out, as watching it tells that again.
     pub fn describe(&self, cx: &Context, record: &mut Record) {
         let is_closing = matches!(self.status, Status::Close | Status::Shutdown);
-        record.put_number("closing", is_closing).put("farewell", name_of(self.farewell, &FAREWELLS));
+        record.put_number("closing", is_closing).put("farewell", name_of(self.linger, &LINGER_STATES));
         record.put("input", &self.input[self.consumed..]).put_with("output", |bytes| {
             self.output.copy_unsent(bytes);
-            if self.farewell.is_none() && !is_closing {
+            if self.linger.is_none() && !is_closing {
                 self.session.copy_pushes(cx, bytes);
             }
         });
@@ -125,7 +125,7 @@ impl Connection {
             input,
             output,
             status,
-            farewell: fields.choice("farewell", &FAREWELLS)?,
+            linger: fields.choice("farewell", &LINGER_STATES)?,
             ..Self::new(socket, session, None)
         })
     }
@@ -148,7 +148,7 @@ impl Connection {
     #[inline]
     pub fn prepare_read(&mut self, buffers: &mut Buffers, budget: &mut Budget) -> bool {
         if self.account.counted() == 0 && !budget.is_short() {
-            buffers.make_room(&mut self.input, BUFFER_BYTES, false);
+            buffers.reserve_input(&mut self.input, BUFFER_BYTES, false);
             return true;
         }
         self.prepare_further_read(buffers, budget)
@@ -158,8 +158,8 @@ impl Connection {
         // Part of a TLS record adds nothing to the input, so a small gap would take many reads to fill.
         let least_read = if self.tls.is_some() { RECORD_BYTES } else { 1 };
         let (len, needed, queued) = (self.input.len(), self.session.needed(), self.session.heap_bytes());
-        let is_frugal = budget.is_short() && self.account.counted() <= SMALL_BYTES && self.farewell.is_none();
-        let least = self.input.capacity().max(if is_frugal { FIRST_READ_BYTES } else { BUFFER_BYTES });
+        let reads_little = budget.is_short() && self.account.counted() <= SMALL_BYTES && self.linger.is_none();
+        let least = self.input.capacity().max(if reads_little { FIRST_READ_BYTES } else { BUFFER_BYTES });
         let must_grow = least - len < least_read;
         let mut capacity = if must_grow { grown_capacity(len, needed).max(len + least_read) } else { least };
 
@@ -173,23 +173,23 @@ impl Connection {
             // The last read happened to fill its buffer, which is no cause to wait.
             self.readable = false;
             return false;
-        } else if self.farewell.is_none() && besides + copies * needed.max(len) > SMALL_BYTES {
+        } else if self.linger.is_none() && besides + copies * needed.max(len) > SMALL_BYTES {
             // The whole request is asked for at once, or uploads could each hold a part and wait for one another.
             let is_announced = must_grow && len >= FIRST_READ_BYTES / 2 && needed > len;
             let whole = if is_announced { capacity.max(needed + least_read + SLACK_BYTES) } else { capacity };
-            let purpose = match self.blocked {
-                true => Purpose::ReadAhead,
-                false if queued == 0 && len <= BUFFER_BYTES && needed > len + SLACK_BYTES => Purpose::Upload,
-                false => Purpose::Part,
+            let kind = match self.blocked {
+                true => DemandKind::ReadAhead,
+                false if queued == 0 && len <= BUFFER_BYTES && needed > len + SLACK_BYTES => DemandKind::Upload,
+                false => DemandKind::Part,
             };
-            if !budget.ask(&mut self.account, Demand { bytes: besides + copies * whole, purpose }) {
+            if !budget.ask(&mut self.account, Demand { bytes: besides + copies * whole, kind }) {
                 return false;
             }
         }
         if must_grow && needed > len && !budget.is_short() {
             buffers.reuse_huge(&mut self.input, needed + least_read);
         }
-        buffers.make_room(&mut self.input, capacity, budget.is_short());
+        buffers.reserve_input(&mut self.input, capacity, budget.is_short());
         true
     }
 
@@ -205,7 +205,7 @@ impl Connection {
                 if self.tls.as_mut().is_some_and(|tls| !tls.decrypt(&mut self.input, bytes, counters)) {
                     (self.readable, self.ended) = (false, true);
                 }
-                match self.farewell {
+                match self.linger {
                     None => self.status = Status::Busy,
                     Some(_) => self.input.clear(),
                 }
@@ -219,11 +219,11 @@ impl Connection {
         (self.status == Status::Busy || self.has_pushes()) && self.output.is_empty()
     }
 
-    /// Whether there are letters to send it. Nothing follows its last words.
+    /// Whether there are pushes to send it. Nothing follows its last words.
     #[inline]
     pub fn has_pushes(&self) -> bool {
         self.session.client.has_pushes()
-            && matches!(self.farewell, None | Some(Farewell::Owed))
+            && matches!(self.linger, None | Some(Linger::Owed))
             && matches!(self.status, Status::NeedsInput | Status::Busy | Status::Parked)
     }
 
@@ -236,17 +236,17 @@ impl Connection {
     pub fn execute(&mut self, cx: &mut Context, buffers: &mut Buffers, now_ms: u64) {
         self.reply(buffers, |connection, out| {
             if connection.has_pushes() {
-                if connection.farewell.is_none() && connection.session.may_have_answer(cx) {
+                if connection.linger.is_none() && connection.session.may_have_answer(cx) {
                     return Some(connection.session.answer_or_push(&connection.input[connection.consumed..], cx, out));
                 }
                 connection.session.push(connection.status == Status::Busy, cx, out).then_some(())?;
             }
             connection.session.client.last_active_ms.store(now_ms, Relaxed);
-            if connection.farewell.is_none() {
+            if connection.linger.is_none() {
                 return Some(connection.session.serve(&connection.input[connection.consumed..], cx, out));
             }
-            connection.farewell = Some(Farewell::Sending);
-            connection.session.say_last_words(cx, out);
+            connection.linger = Some(Linger::Sending);
+            connection.session.write_final_error(cx, out);
             Some(Progress { consumed: 0, status: Status::NeedsInput })
         });
     }
@@ -282,8 +282,7 @@ impl Connection {
     }
 
     fn encrypt(&mut self) {
-        let is_ending =
-            matches!(self.status, Status::Close | Status::Shutdown) || self.farewell == Some(Farewell::Sending);
+        let is_ending = matches!(self.status, Status::Close | Status::Shutdown) || self.linger == Some(Linger::Sending);
         let is_last = is_ending && !self.output.is_streaming();
         self.tls.iter_mut().for_each(|tls| tls.encrypt(self.output.buffer(), is_last));
     }
@@ -300,7 +299,7 @@ impl Connection {
         }
         if !goes_on {
             self.session.give_up(&self.input[std::mem::take(&mut self.consumed)..], cx);
-            (self.farewell, self.status) = (Some(Farewell::Owed), Status::Busy);
+            (self.linger, self.status) = (Some(Linger::Owed), Status::Busy);
             self.input.clear();
         }
         self.account.served();
@@ -309,7 +308,7 @@ impl Connection {
 
     /// Whether [`Self::refuse_input`] would free most of what it holds.
     pub fn holds_mostly_input(&self) -> bool {
-        let is_open = self.farewell.is_none() && matches!(self.status, Status::NeedsInput | Status::Busy);
+        let is_open = self.linger.is_none() && matches!(self.status, Status::NeedsInput | Status::Busy);
         is_open
             && (self.output.is_empty() || self.output.heap_bytes() + self.shared_bytes() < self.account.counted() / 2)
     }
@@ -369,20 +368,20 @@ impl Connection {
         }
     }
 
-    /// Gives back the buffers that are empty. If memory is tight, the others are cut down to their contents.
+    /// Gives back the buffers that are empty. If memory `is_short`, the others are cut down to their contents.
     #[inline]
-    pub fn end_turn(&mut self, buffers: &mut Buffers, tight: bool) -> Next {
-        self.output.release(&mut buffers.outputs, tight);
-        let oversized = tight || self.input.capacity() > BUFFER_BYTES && self.session.needed() < BUFFER_BYTES;
+    pub fn end_turn(&mut self, buffers: &mut Buffers, is_short: bool) -> Next {
+        self.output.release(&mut buffers.outputs, is_short);
+        let oversized = is_short || self.input.capacity() > BUFFER_BYTES && self.session.needed() < BUFFER_BYTES;
         // A blocked request may keep its input for hours.
         let oversized = oversized || self.status == Status::Parked && self.session.client.is_blocked();
         if self.input.is_empty() || oversized && self.input.len() < self.input.capacity() / 4 {
             buffers.trim_input(&mut self.input);
         }
-        if self.farewell == Some(Farewell::Sending) && self.output.is_empty() {
+        if self.linger == Some(Linger::Sending) && self.output.is_empty() {
             // If the client has gone, reading will tell.
             let _ = shutdown(&self.socket, Shutdown::Write);
-            self.farewell = Some(Farewell::Said);
+            self.linger = Some(Linger::Said);
         }
         self.show_buffers();
         match self.status {

@@ -15,19 +15,19 @@ use mio::{Events, Interest, Poll, Token};
 use slab::Slab;
 use socket2::Socket;
 
-use super::Control;
-use super::accept::{Acceptor, Backlog};
-use super::budget::{Budget, Loss, Purpose, Verdict};
+use super::accept::{AcceptState, Acceptor};
+use super::budget::{Budget, Decision, DemandKind, Penalty};
 use super::buffers::Buffers;
 use super::connection::{Connection, Next};
 use super::io::Io;
 use super::tls::TlsFilter;
-use super::wait::{LISTENERS, TURNED_AWAY, WAKER, Waiter};
+use super::wait::Poller;
+use super::{Control, LISTENERS, TURNED_AWAY, WAKER};
 use crate::command::Context;
 use crate::insight::Delay;
 use crate::instance::replication::Task;
 use crate::instance::{Client, Counter, Instance, LoopState, Peak};
-use crate::mailbox::{Accepted, ConnectionId, Detachment, Message};
+use crate::mailbox::{Accepted, ConnectionId, Detachment, LoopMessage};
 use crate::protocol::Session;
 use crate::protocol::driver::{Scouted, Status};
 use crate::store::Upkeep;
@@ -53,7 +53,7 @@ pub struct EventLoop<'s> {
     state: &'s LoopState,
     control: &'s Control,
     cx: Context<'s>,
-    waiter: Waiter,
+    poller: Poller,
     acceptor: Acceptor,
     io: Io,
     /// A connection's number here is also its token and its number among the loop's clients.
@@ -61,7 +61,7 @@ pub struct EventLoop<'s> {
     /// The connections due a turn, and those having one.
     ready: Vec<usize>,
     serving: Vec<usize>,
-    /// Those for which letters have come, oldest first. Some may have had a turn since, or gone.
+    /// Those for which pushes have come, oldest first. Some may have had a turn since, or gone.
     to_push: VecDeque<ConnectionId>,
     /// Those of a group that take part in a read or a write.
     taking_part: Vec<usize>,
@@ -98,7 +98,7 @@ impl<'s> EventLoop<'s> {
             state: &instance.loops[number],
             control,
             cx: Context::new(instance, number),
-            waiter: Waiter::new(poll),
+            poller: Poller::new(poll),
             acceptor,
             io,
             // Room that is never used is never resident, whereas growing would leave the old copies in the heap.
@@ -125,10 +125,10 @@ impl<'s> EventLoop<'s> {
 
     pub fn run(mut self) {
         let mut events = Events::with_capacity(EVENTS_PER_TURN);
-        self.cx.instance.post.attend(self.number);
-        while !self.control.is_stopping() && (!self.control.hold.is_on() || self.obey()) {
+        self.cx.instance.broker.register_loop(self.number);
+        while !self.control.is_stopping() && (!self.control.hold.is_on() || self.follow_orders()) {
             let timeout = self.timeout();
-            self.waiter.wait(&mut events, timeout, self.cx.instance.spin());
+            self.poller.wait(&mut events, timeout, self.cx.instance.spin());
             if self.wants_spare_time && events.is_empty() && self.ready.is_empty() && self.to_push.is_empty() {
                 // This is not counted as load, since it gives way to the next request.
                 self.cx.spare_step();
@@ -146,7 +146,7 @@ impl<'s> EventLoop<'s> {
     fn timeout(&self) -> Duration {
         let has_work =
             !self.ready.is_empty() || !self.to_push.is_empty() || self.upkeep == Upkeep::Busy || self.budget.has_work();
-        if has_work || self.wants_spare_time || self.acceptor.backlog == Backlog::Waiting {
+        if has_work || self.wants_spare_time || self.acceptor.state == AcceptState::Waiting {
             Duration::ZERO
         } else if self.upkeep == Upkeep::Stalled {
             Duration::from_millis(1)
@@ -168,15 +168,15 @@ impl<'s> EventLoop<'s> {
         for event in events {
             match event.token() {
                 WAKER => has_mail = true,
-                LISTENERS => self.acceptor.backlog = Backlog::Waiting,
-                TURNED_AWAY => self.acceptor.answer_turned_away(self.waiter.registry(), self.now_ms),
+                LISTENERS => self.acceptor.state = AcceptState::Waiting,
+                TURNED_AWAY => self.acceptor.answer_turned_away(self.poller.registry(), self.now_ms),
                 Token(number) => self.on_event(number, event),
             }
         }
         self.admit_pushes();
         self.serve_ready();
-        if self.acceptor.backlog == Backlog::Waiting {
-            self.acceptor.accept(self.number, self.cx.instance, self.control, self.waiter.registry());
+        if self.acceptor.state == AcceptState::Waiting {
+            self.acceptor.accept(self.number, self.cx.instance, self.control, self.poller.registry());
             has_mail = true;
         }
         if self.now_ms >= self.cx.next_alarm().0 {
@@ -190,28 +190,28 @@ impl<'s> EventLoop<'s> {
         } else if self.budget.is_past_ceiling() && self.now_ms >= self.reviewed_ms + URGENT_REVIEW_MS {
             self.review();
         }
-        for (number, verdict) in self.budget.verdicts(has_mail, self.now_ms) {
-            self.end_wait(number, verdict);
+        for (number, decision) in self.budget.decisions(has_mail, self.now_ms) {
+            self.end_wait(number, decision);
         }
         if self.upkeep != Upkeep::Done || self.cx.has_urgent_upkeep() {
-            self.keep_up();
+            self.run_upkeep();
         }
-        self.finish_post();
+        self.finish_pushes();
     }
 
     #[inline]
-    fn collect_post(&mut self) {
-        self.cx.collect_post();
+    fn collect_pushes(&mut self) {
+        self.cx.collect_pushes();
         self.to_push.extend(std::iter::from_fn(|| self.cx.next_with_pushes()));
     }
 
-    /// Adds some of the connections that have letters to this turn.
+    /// Adds some of the connections that have pushes to this turn.
     ///
     /// A write costs far more than a message. With a long round of writes spread over several turns, requests are not
     /// kept waiting for it, and what they publish meanwhile goes out in the same writes.
     #[inline]
     fn admit_pushes(&mut self) {
-        self.collect_post();
+        self.collect_pushes();
         let most = self.ready.len() + self.ready.len().max(self.to_push.len() / 8).max(PUSHED_PER_TURN);
         while self.ready.len() < most
             && let Some(id) = self.to_push.pop_front()
@@ -224,20 +224,20 @@ impl<'s> EventLoop<'s> {
         }
     }
 
-    /// Ends a turn, in any part of which letters may have been posted.
-    fn finish_post(&mut self) {
-        let post = &self.cx.instance.post;
-        post.wake_recipients();
-        self.collect_post();
+    /// Ends a turn, in any part of which pushes may have been delivered.
+    fn finish_pushes(&mut self) {
+        let broker = &self.cx.instance.broker;
+        broker.wake_recipients();
+        self.collect_pushes();
         while let Some(id) = self.cx.next_overrun() {
             if self.is_open(id) {
-                self.budget.record(Loss::Closed, &self.connections[id.slot].session.client, self.now_ms);
+                self.budget.record(Penalty::Closed, &self.connections[id.slot].session.client, self.now_ms);
                 self.close(id.slot);
             }
         }
         let is_behind = std::mem::take(&mut self.is_behind) && !self.ready.is_empty();
         if std::mem::replace(&mut self.was_behind, is_behind) != is_behind {
-            post.inbox(self.number).set_behind(is_behind);
+            broker.inbox(self.number).set_behind(is_behind);
         }
     }
 
@@ -254,7 +254,7 @@ impl<'s> EventLoop<'s> {
             // It would not be read until its wait ends. A client that has only closed its side still wants its reply.
             _ if event.is_error() => self.close(number),
             None => self.make_ready(number),
-            Some(Purpose::ReadAhead) if !connection.wants_read_ahead() => self.stop_waiting(number),
+            Some(DemandKind::ReadAhead) if !connection.wants_read_ahead() => self.stop_waiting(number),
             Some(_) => {}
         }
     }
@@ -262,12 +262,12 @@ impl<'s> EventLoop<'s> {
     fn read_mail(&mut self) {
         for message in self.state.mailbox.take() {
             match message {
-                Message::Accepted(accepted) => self.open(*accepted),
-                Message::Wake(connection) => self.wake(connection),
-                Message::Close(connection) if self.is_open(connection) => self.close(connection.slot),
-                Message::Detach(detachment) if self.is_open(detachment.connection) => self.detach(*detachment),
-                Message::Close(_) | Message::Detach(_) | Message::Barrier(_) => {}
-                Message::Upkeep => self.upkeep = Upkeep::Busy,
+                LoopMessage::Accepted(accepted) => self.open(*accepted),
+                LoopMessage::Wake(connection) => self.wake(connection),
+                LoopMessage::Close(connection) if self.is_open(connection) => self.close(connection.slot),
+                LoopMessage::Detach(detachment) if self.is_open(detachment.connection) => self.detach(*detachment),
+                LoopMessage::Close(_) | LoopMessage::Detach(_) | LoopMessage::Barrier(_) => {}
+                LoopMessage::Upkeep => self.upkeep = Upkeep::Busy,
             }
         }
     }
@@ -294,9 +294,9 @@ impl<'s> EventLoop<'s> {
         let mut rest = &serving[..];
         while let Some(group) = rest.split_off(..self.group_size.min(rest.len())).filter(|group| !group.is_empty()) {
             self.read(group);
-            self.cx.collect_post();
+            self.cx.collect_pushes();
             let bytes = self.execute(group);
-            self.cx.instance.post.wake_recipients();
+            self.cx.instance.broker.wake_recipients();
             self.write(group);
             // The time that a large reply took us must not count as its reader's stall.
             if bytes > LARGE_OUTPUT_BYTES {
@@ -375,7 +375,7 @@ impl<'s> EventLoop<'s> {
             connection.execute(&mut self.cx, &mut self.buffers, self.now_ms);
             bytes += connection.output.unsent_bytes();
             if is_refused && !self.state.reply.take_refusal() {
-                self.budget.record(Loss::Refused, &connection.session.client, self.now_ms);
+                self.budget.record(Penalty::Refused, &connection.session.client, self.now_ms);
             }
             if connection.status == Status::NeedsMemory {
                 self.budget.deny_reply(&mut connection.account);
@@ -408,7 +408,7 @@ impl<'s> EventLoop<'s> {
         connection.queued = false;
         let next = connection.end_turn(&mut self.buffers, self.budget.is_short());
         if next == Next::Turn && connection.has_pushes() {
-            self.is_behind |= connection.session.client.push_bytes() > self.cx.instance.post.window();
+            self.is_behind |= connection.session.client.push_bytes() > self.cx.instance.broker.window();
         }
         // Until now it held nothing, so it has kept nobody waiting.
         let is_awaited = connection.account.counted() > 0 && connection.awaits_client();
@@ -419,8 +419,8 @@ impl<'s> EventLoop<'s> {
             Next::Event if !connection.wants_read_ahead() => {}
             Next::Event | Next::Turn => self.make_ready(number),
             Next::Memory => {
-                if let Some(verdict) = self.budget.wait(number, &mut connection.account, self.now_ms) {
-                    self.end_wait(number, verdict);
+                if let Some(decision) = self.budget.wait(number, &mut connection.account, self.now_ms) {
+                    self.end_wait(number, decision);
                 }
             }
             Next::Close => self.close(number),
@@ -428,7 +428,7 @@ impl<'s> EventLoop<'s> {
     }
 
     /// Watches the socket of the connection that is to be inserted next, and lists its client.
-    fn enrol(
+    fn register(
         &mut self,
         socket: &Socket,
         peer: Option<SocketAddr>,
@@ -437,7 +437,7 @@ impl<'s> EventLoop<'s> {
     ) -> std::io::Result<Arc<Client>> {
         let number = self.connections.vacant_key();
         let interest = Interest::READABLE | Interest::WRITABLE | Interest::PRIORITY;
-        self.waiter.registry().register(&mut SourceFd(&socket.as_raw_fd()), Token(number), interest)?;
+        self.poller.registry().register(&mut SourceFd(&socket.as_raw_fd()), Token(number), interest)?;
         let client = Arc::new(Client {
             id,
             slot: number as u32,
@@ -456,7 +456,7 @@ impl<'s> EventLoop<'s> {
     fn open(&mut self, Accepted { socket, peer, listener }: Accepted) {
         let instance = self.cx.instance;
         let id = self.opened * instance.loops.len() as u64 + self.number as u64 + 1;
-        let client = match self.enrol(&socket, peer.as_socket(), id, self.now_ms) {
+        let client = match self.register(&socket, peer.as_socket(), id, self.now_ms) {
             Ok(client) => client,
             Err(error) => {
                 log::warn!("cannot watch a new connection: {error}");
@@ -499,18 +499,18 @@ impl<'s> EventLoop<'s> {
         self.state.connections.fetch_sub(1, Relaxed);
         connection.session.close(&mut self.cx);
         // Closing alone would leave it registered while a forked child still has the descriptor.
-        if let Err(error) = self.waiter.registry().deregister(&mut SourceFd(&connection.socket.as_raw_fd())) {
+        if let Err(error) = self.poller.registry().deregister(&mut SourceFd(&connection.socket.as_raw_fd())) {
             log::warn!("cannot stop watching a connection: {error}");
         }
         (connection.socket, connection.tls)
     }
 
-    fn end_wait(&mut self, number: usize, verdict: Verdict) {
+    fn end_wait(&mut self, number: usize, decision: Decision) {
         let connection = &mut self.connections[number];
-        match (self.budget.accept(number, &mut connection.account, verdict, self.now_ms), verdict) {
-            (Purpose::Reply, _) => connection.status = Status::Busy,
-            (_, Verdict::Refused) => self.refuse_input(number, Loss::Refused),
-            (_, Verdict::Admitted { .. }) => {}
+        match (self.budget.accept(number, &mut connection.account, decision, self.now_ms), decision) {
+            (DemandKind::Reply, _) => connection.status = Status::Busy,
+            (_, Decision::Refused) => self.refuse_input(number, Penalty::Refused),
+            (_, Decision::Admitted { .. }) => {}
         }
         self.make_ready(number);
     }
@@ -521,10 +521,10 @@ impl<'s> EventLoop<'s> {
         self.make_ready(number);
     }
 
-    fn refuse_input(&mut self, number: usize, loss: Loss) {
+    fn refuse_input(&mut self, number: usize, penalty: Penalty) {
         let connection = &mut self.connections[number];
         self.budget.leave_queue(number, &mut connection.account);
-        self.budget.record(loss, &connection.session.client, self.now_ms);
+        self.budget.record(penalty, &connection.session.client, self.now_ms);
         connection.refuse_input(&mut self.cx, &mut self.buffers);
         let held = connection.heap_bytes();
         self.budget.update(number, &mut connection.account, held);
@@ -541,7 +541,7 @@ impl<'s> EventLoop<'s> {
             let is_spared = holds <= NEGLIGIBLE_BYTES || connection.session.client.is_spared.load(Relaxed);
             let is_awaited = !is_spared && connection.check_on_client(now_ms);
             let account = &connection.account;
-            if is_awaited && account.progress_ms() == now_ms && account.waits_for() == Some(Purpose::ReadAhead) {
+            if is_awaited && account.progress_ms() == now_ms && account.waits_for() == Some(DemandKind::ReadAhead) {
                 reading.push(number);
             }
             (number, account, holds, is_awaited)
@@ -560,9 +560,9 @@ impl<'s> EventLoop<'s> {
         if connection.heap_bytes().max(connection.account.granted()) + pinned <= (before + pinned) / 2 {
             self.stop_waiting(number);
         } else if connection.holds_mostly_input() {
-            self.refuse_input(number, Loss::Dropped);
+            self.refuse_input(number, Penalty::Dropped);
         } else {
-            self.budget.record(Loss::Closed, &connection.session.client, self.now_ms);
+            self.budget.record(Penalty::Closed, &connection.session.client, self.now_ms);
             self.close(number);
         }
     }
@@ -576,13 +576,13 @@ impl<'s> EventLoop<'s> {
         if self.budget.wants_review() {
             self.review();
         }
-        self.acceptor.answer_turned_away(self.waiter.registry(), now_ms);
+        self.acceptor.answer_turned_away(self.poller.registry(), now_ms);
         self.buffers.keep_huge(self.budget.spare_bytes());
         if self.cx.tick() | self.buffers.release_unused() | crate::script::release_if_idle() {
             crate::sys::heap::trim();
         }
-        if self.acceptor.backlog == Backlog::Stuck {
-            self.acceptor.backlog = Backlog::Waiting;
+        if self.acceptor.state == AcceptState::Stuck {
+            self.acceptor.state = AcceptState::Waiting;
         }
         if let Some(timeout) = self.cx.instance.idle_timeout().filter(|_| is_new_second) {
             let is_idle = |connection: &Connection| {
@@ -603,7 +603,7 @@ impl<'s> EventLoop<'s> {
         self.connections.iter().filter(|(_, connection)| is_wanted(connection)).map(|(number, _)| number).collect()
     }
 
-    fn keep_up(&mut self) {
+    fn run_upkeep(&mut self) {
         let started = Instant::now();
         self.upkeep = self.cx.upkeep_step();
         while self.upkeep == Upkeep::Busy && started.elapsed() < UPKEEP_SLICE {

@@ -19,7 +19,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, RwLock};
 use std::thread::JoinHandle;
 
-use mio::{Poll, Waker};
+use mio::{Poll, Token, Waker};
 use socket2::Socket;
 
 use crate::clock::Clock;
@@ -27,8 +27,13 @@ use crate::config::{Config, Endpoint};
 use crate::instance::Instance;
 use crate::mailbox::Mailbox;
 use event_loop::EventLoop;
-pub use event_loop::held::{Held, Survey};
+pub use event_loop::held::{ConnectionCounts, HeldLoops};
 use listen::Listener;
+
+/// The tokens of what is not a connection. A connection's is its number in its loop.
+const WAKER: Token = Token(usize::MAX);
+const LISTENERS: Token = Token(usize::MAX - 1);
+const TURNED_AWAY: Token = Token(usize::MAX - 2);
 
 /// Stops a running server from any thread.
 pub struct Control {
@@ -95,16 +100,16 @@ impl Server {
         Ok(running)
     }
 
-    /// Starts loops that serve only once they are [released](Held::release). The caller starts replication then.
-    pub fn start_held(self) -> std::io::Result<(Running, Held)> {
-        self.start_loops(Held::from_the_start)
+    /// Starts loops that serve only once they are [released](HeldLoops::release). The caller starts replication then.
+    pub fn start_held(self) -> std::io::Result<(Running, HeldLoops)> {
+        self.start_loops(HeldLoops::from_the_start)
     }
 
     fn start_loops<T>(self, prepare: impl FnOnce(&Control) -> T) -> std::io::Result<(Running, T)> {
         let polls = self.listeners.iter().map(|_| Poll::new()).collect::<Result<Vec<_>, _>>()?;
         let mailboxes: Vec<_> = self.instance.loops.iter().map(|state| Arc::clone(&state.mailbox)).collect();
         for (poll, mailbox) in polls.iter().zip(&mailboxes) {
-            mailbox.set_waker(Waker::new(poll.registry(), wait::WAKER)?);
+            mailbox.set_waker(Waker::new(poll.registry(), WAKER)?);
         }
         let spare_descriptor = RwLock::new(accept::spare_descriptor());
         let budget = budget::Shared::new(mailboxes.len());

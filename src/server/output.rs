@@ -17,11 +17,11 @@ pub struct Output {
     bytes: Vec<u8>,
     /// How much of `bytes` is sent.
     sent: usize,
-    stream: Option<Box<Stream>>,
+    stream: Option<Box<Streaming>>,
 }
 
 /// Replies that pass through the buffer a part at a time.
-struct Stream {
+struct Streaming {
     backlog: Backlog,
     /// The buffer holds a copy of the backlog's first bytes, and is not kept if the socket leaves some.
     is_previewed: bool,
@@ -82,7 +82,7 @@ impl Output {
         } else {
             cut_down(&mut bytes, &mut 0, pool);
             let backlog = Backlog::new(bytes, insertions);
-            self.stream = Some(Stream { backlog, is_previewed: false, step_bytes: MOST_STAGED_BYTES }.into());
+            self.stream = Some(Streaming { backlog, is_previewed: false, step_bytes: MOST_STAGED_BYTES }.into());
         }
         result
     }
@@ -159,13 +159,13 @@ impl Output {
         (self.sent, self.stream) = (self.bytes.len(), None);
     }
 
-    /// Gives back the buffer if all is sent. Otherwise, if memory is `tight`, cuts it down to what is left.
+    /// Gives back the buffer if all is sent. Otherwise, if memory `is_short`, cuts it down to what is left.
     #[inline]
-    pub fn release(&mut self, pool: &mut BufferPool, tight: bool) {
+    pub fn release(&mut self, pool: &mut BufferPool, is_short: bool) {
         if self.is_buffer_sent() || self.is_previewed() {
             self.sent = 0;
             pool.put_back(std::mem::take(&mut self.bytes));
-        } else if tight || self.is_streaming() {
+        } else if is_short || self.is_streaming() {
             cut_down(&mut self.bytes, &mut self.sent, pool);
         }
     }

@@ -6,23 +6,18 @@
 use std::io::ErrorKind;
 use std::time::{Duration, Instant};
 
-use mio::{Events, Poll, Registry, Token};
-
-/// The tokens of what is not a connection. A connection's is its number in its loop.
-pub const WAKER: Token = Token(usize::MAX);
-pub const LISTENERS: Token = Token(usize::MAX - 1);
-pub const TURNED_AWAY: Token = Token(usize::MAX - 2);
+use mio::{Events, Poll, Registry};
 
 /// A spin that finds nothing must be paid for with this many other waits, so little time is ever wasted:
 /// a loop spins throughout only while nearly all its spins succeed.
 const WAITS_PER_FAILURE: u32 = 32;
 
-pub struct Waiter {
+pub struct Poller {
     poll: Poll,
     allowance: Allowance,
 }
 
-impl Waiter {
+impl Poller {
     pub fn new(poll: Poll) -> Self {
         Self { poll, allowance: Allowance::default() }
     }

@@ -10,7 +10,7 @@ use crate::clock::{Clock, Now};
 use crate::command::Context;
 use crate::config::{Config, Speaks};
 use crate::instance::{Client, Instance};
-use crate::mailbox::Message;
+use crate::mailbox::LoopMessage;
 use crate::protocol::Session;
 use crate::protocol::driver::Status;
 use crate::replies::Replies;
@@ -125,11 +125,11 @@ impl<'s> Loop<'s> {
     /// A parked request is run again only once it is woken, so a wake-up that is lost stops the run.
     pub fn serve(&mut self, Connection(session): &mut Connection, input: &mut Vec<u8>, output: &mut Vec<u8>) {
         for message in self.server.instance.loops[self.number].mailbox.take() {
-            if let Message::Wake(connection) = message {
+            if let LoopMessage::Wake(connection) = message {
                 self.is_parked[connection.slot] = false;
             }
         }
-        self.cx.collect_post();
+        self.cx.collect_pushes();
         while session.client.has_pushes() {
             let mut pushes = Replies::default();
             session.push(false, &mut self.cx, &mut pushes);

@@ -2,7 +2,7 @@
 //!
 //! A thread of its own talks to the server, so the keyboard works while the server does not.
 
-mod sample;
+mod reading;
 mod view;
 
 use std::io::{self, IsTerminal};
@@ -16,7 +16,7 @@ use ratatui::crossterm::event::{self, KeyCode, KeyEvent, KeyModifiers};
 
 use crate::remote::text::Client;
 use crate::remote::{Stats, Target};
-use sample::{History, Sample};
+use reading::{History, Reading};
 use view::View;
 
 const KEYBOARD_POLL: Duration = Duration::from_millis(50);
@@ -32,7 +32,7 @@ pub fn run(target: Target, interval: Duration) -> Result<(), String> {
     history.add(first);
 
     let label = target.label.clone();
-    let (sender, samples) = mpsc::channel();
+    let (sender, readings) = mpsc::channel();
     thread::spawn(move || {
         thread::sleep(interval);
         while sender.send(fetch(&mut client, &target)).is_ok() {
@@ -40,13 +40,13 @@ pub fn run(target: Target, interval: Duration) -> Result<(), String> {
         }
     });
 
-    let shown = ratatui::try_init().and_then(|screen| show(screen, &label, history, &samples));
+    let shown = ratatui::try_init().and_then(|screen| show(screen, &label, history, &readings));
     ratatui::restore();
     shown.map_err(|error| format!("cannot use the terminal: {error}"))
 }
 
 /// Connects if need be. After a failure, the next call starts on a new connection.
-fn fetch(kept: &mut Option<Client>, target: &Target) -> io::Result<Sample> {
+fn fetch(kept: &mut Option<Client>, target: &Target) -> io::Result<Reading> {
     let mut client = kept.take().map_or_else(|| Client::connect(target), Ok)?;
     // Asking a server under -X for its keys would add to the errors that it shows.
     let shows_keys = !client.stats("settings")?.is("dump_enabled", "no");
@@ -56,7 +56,7 @@ fn fetch(kept: &mut Option<Client>, target: &Target) -> io::Result<Sample> {
         Err(error) if error.kind() == io::ErrorKind::Unsupported => Ok(Stats::default()),
         other => other,
     };
-    let sample = Sample {
+    let reading = Reading {
         general,
         taken,
         loops: group("loops")?,
@@ -68,14 +68,14 @@ fn fetch(kept: &mut Option<Client>, target: &Target) -> io::Result<Sample> {
         prefixes: shows_keys.then(|| group("prefixes")).transpose()?,
     };
     *kept = Some(client);
-    Ok(sample)
+    Ok(reading)
 }
 
 fn show(
     mut screen: DefaultTerminal,
     label: &str,
     mut history: History,
-    samples: &Receiver<io::Result<Sample>>,
+    readings: &Receiver<io::Result<Reading>>,
 ) -> io::Result<()> {
     let mut view = View::default();
     loop {
@@ -87,8 +87,8 @@ fn show(
                 }
                 break;
             }
-            match samples.try_recv() {
-                Ok(Ok(sample)) => history.add(sample),
+            match readings.try_recv() {
+                Ok(Ok(reading)) => history.add(reading),
                 Ok(Err(error)) => history.trouble = Some(error.to_string()),
                 Err(_) => continue,
             }
@@ -118,7 +118,7 @@ mod tests {
     use std::net::TcpListener;
 
     use super::*;
-    use crate::remote::Address;
+    use crate::remote::TargetAddress;
 
     #[test]
     fn a_connection_is_kept_only_while_its_replies_are_in_step() {
@@ -129,7 +129,7 @@ mod tests {
         ];
         for (reply, is_kept) in cases {
             let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-            let address = Address::Tcp(vec![listener.local_addr().unwrap()]);
+            let address = TargetAddress::Tcp(vec![listener.local_addr().unwrap()]);
             let target = Target { label: String::new(), address, tls: None, login: None };
             let server = thread::spawn(move || {
                 let (mut server, _) = listener.accept().unwrap();

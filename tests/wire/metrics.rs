@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
 
-use ostia::metrics::{Metrics, Phase};
+use ostia::metrics::{Health, Metrics};
 use ostia::snapshot::SnapshotConfig;
 use regex::Regex;
 
@@ -36,10 +36,10 @@ fn the_health_check_tells_loading_from_ready() {
     let metrics = serve(&server);
     let reply = http(metrics.address, "GET /health");
     assert!(reply.starts_with("HTTP/1.1 503") && reply.ends_with("loading\n"), "{reply}");
-    metrics.set_phase(Phase::Stopping);
+    metrics.set_health(Health::Stopping);
     let reply = http(metrics.address, "GET /health");
     assert!(reply.starts_with("HTTP/1.1 503") && reply.ends_with("stopping\n"), "{reply}");
-    metrics.set_phase(Phase::Ready);
+    metrics.set_health(Health::Ready);
     let long = format!("GET /{}", "x".repeat(20_000));
     let cases = [
         ("GET /health?probe", "200", "ready\n"),

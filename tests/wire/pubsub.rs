@@ -4,7 +4,7 @@ use std::io::Write;
 use std::thread;
 use std::time::Duration;
 
-use ostia::instance::post::TopicKind;
+use ostia::instance::broker::TopicKind;
 
 use crate::resp::assert_refused;
 use crate::support::client::{Resp, resp_command};
@@ -184,7 +184,7 @@ fn subscribers_that_do_not_read_share_their_backlog_and_are_closed_within_the_bu
     assert!(sent > BUDGET / 8, "they were closed after only {sent} bytes");
     assert_eq!(publisher.info("conn_budget_closes"), stalled.len());
     drop(prompt);
-    eventually(|| instance.post.bytes() == 0);
+    eventually(|| instance.broker.bytes() == 0);
 }
 
 #[test]
@@ -199,12 +199,12 @@ fn a_publisher_waits_while_a_loop_is_too_busy_to_hand_its_messages_on() {
     let stuck = clients.find(|client| client.listening().is_subscriber()).unwrap();
     let (labels, mut stream) = (stuck.labels(), publisher.stream().try_clone().unwrap());
     listener.send("SUBSCRIBE d\r\n");
-    eventually(|| instance.post.count_topics(TopicKind::Channel) == 2);
+    eventually(|| instance.broker.count_topics(TopicKind::Channel) == 2);
     thread::scope(|scope| {
         scope.spawn(|| stream.write_all(&resp_command(&["PUBLISH", "c", &text]).repeat(COUNT)).unwrap());
-        eventually(|| instance.post.letters.bytes() > MIB);
+        eventually(|| instance.broker.pushes.bytes() > MIB);
         thread::sleep(Duration::from_millis(100));
-        let waiting = instance.post.letters.bytes();
+        let waiting = instance.broker.pushes.bytes();
         drop(labels);
         assert!(waiting < MIB + 2 * text.len(), "{waiting} bytes");
         assert_eq!(listener.resp(), confirmation("subscribe", "d", 2));

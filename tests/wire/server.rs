@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use ostia::clock::{Clock, Now};
 use ostia::config::{Config, Endpoint, Listen, Speaks};
-use ostia::mailbox::Message;
+use ostia::mailbox::LoopMessage;
 use ostia::server::Server;
 use ostia::store::WhenFull;
 
@@ -164,13 +164,13 @@ fn a_message_closes_the_connection_that_it_names_and_no_later_one() {
     assert_eq!(set(&mut blocked, "k", &[b'v'; 900_000]), "STORED");
     blocked.send("get k\r\n".repeat(100)).expect("VALUE");
     let id = state.clients.list()[0].connection();
-    state.mailbox.send(Message::Close(id));
+    state.mailbox.send(LoopMessage::Close(id));
     eventually(|| server.running.instance().connections() == 0);
 
     let mut successor = server.connect();
     assert_eq!(successor.ask("mn"), "MN");
     assert_eq!(state.clients.list()[0].connection().slot, id.slot);
-    state.mailbox.send(Message::Close(id));
+    state.mailbox.send(LoopMessage::Close(id));
     (0..2).for_each(|_| assert_eq!(successor.ask("mn"), "MN"));
 }
 

@@ -13,7 +13,7 @@ use std::time::Duration;
 use ostia::clock::{Clock, Now};
 use ostia::config::{Config, Listen};
 use ostia::instance::{Counter, default_budget};
-use ostia::mailbox::{Barrier, Mailbox, Message, WakeHandle};
+use ostia::mailbox::{Barrier, LoopMessage, Mailbox, WakeHandle};
 use ostia::server::Server;
 use socket2::{Domain, SockRef, Socket, Type};
 
@@ -59,7 +59,7 @@ impl Timed {
             for state in &instance.loops {
                 let echo = Arc::new(Mailbox::default());
                 let barrier = Barrier(WakeHandle { mailbox: Arc::clone(&echo), connection: Default::default() });
-                state.mailbox.send(Message::Barrier(barrier.into()));
+                state.mailbox.send(LoopMessage::Barrier(barrier.into()));
                 while echo.take().is_empty() {
                     thread::sleep(Duration::from_micros(100));
                 }

@@ -191,7 +191,7 @@ fn a_full_table_invalidates_the_keys_that_it_forgets() {
         // Upkeep may have chosen a key at the same moment as a read.
         assert!((most / 2..=most).contains(&kept) && forgotten + told(&mut client).len() + kept == 5000, "{kept} kept");
         drop(client);
-        eventually(|| server.running.instance().post.bytes() == 0);
+        eventually(|| server.running.instance().broker.bytes() == 0);
     }
 }
 

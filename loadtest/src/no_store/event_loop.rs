@@ -15,7 +15,7 @@ use slab::Slab;
 use socket2::Socket;
 
 use super::answer::{Answers, Pause};
-use super::wait::Waiter;
+use super::wait::Poller;
 use crate::sys::server_ring::{Ring, SocketOp};
 
 const LISTENER: Token = Token(usize::MAX);
@@ -45,7 +45,7 @@ struct Connection {
 pub struct EventLoop {
     listener: Socket,
     answers: Answers,
-    waiter: Waiter,
+    poller: Poller,
     ring: Option<Ring>,
     /// A connection's number here is also its token.
     connections: Slab<Connection>,
@@ -60,12 +60,12 @@ pub struct EventLoop {
 
 impl EventLoop {
     pub fn new(listener: Socket, answers: Answers, ring: Option<Ring>) -> Result<Self> {
-        let waiter = Waiter::new(Poll::new()?);
-        waiter.registry().register(&mut SourceFd(&listener.as_raw_fd()), LISTENER, Interest::READABLE)?;
+        let poller = Poller::new(Poll::new()?);
+        poller.registry().register(&mut SourceFd(&listener.as_raw_fd()), LISTENER, Interest::READABLE)?;
         Ok(Self {
             listener,
             answers,
-            waiter,
+            poller,
             ring,
             connections: Slab::new(),
             ready: Vec::new(),
@@ -79,7 +79,7 @@ impl EventLoop {
     pub fn run(mut self) -> Result<()> {
         let (mut events, mut serving) = (Events::with_capacity(EVENTS_PER_TURN), Vec::new());
         loop {
-            self.waiter.wait(&mut events, if self.ready.is_empty() { TICK } else { Duration::ZERO }, SPIN);
+            self.poller.wait(&mut events, if self.ready.is_empty() { TICK } else { Duration::ZERO }, SPIN);
             for event in &events {
                 if event.token() == LISTENER {
                     self.accept().context("cannot accept a connection")?;
@@ -112,7 +112,7 @@ impl EventLoop {
                 accepted => accepted?.0,
             };
             let (token, interest) = (Token(self.connections.vacant_key()), Interest::READABLE | Interest::WRITABLE);
-            self.waiter.registry().register(&mut SourceFd(&socket.as_raw_fd()), token, interest)?;
+            self.poller.registry().register(&mut SourceFd(&socket.as_raw_fd()), token, interest)?;
             if let Some(ring) = &mut self.ring {
                 ring.attach(&socket);
             }
@@ -209,7 +209,7 @@ impl EventLoop {
             // The ring may hold the socket open a moment longer. This fails only if the client has already gone.
             let _ = shutdown(&socket, Shutdown::Write);
         }
-        Ok(self.waiter.registry().deregister(&mut SourceFd(&socket.as_raw_fd()))?)
+        Ok(self.poller.registry().deregister(&mut SourceFd(&socket.as_raw_fd()))?)
     }
 }
 

@@ -14,19 +14,19 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::settings::{self, Baseline};
-use super::{Estate, Upgrader, VARIABLE, step};
+use super::{Inheritance, Upgrader, VARIABLE, step};
 use crate::clock::Deadline;
 use crate::handover::{self, Channel, Record};
 use crate::instance::replication::{self as roles, Access, Replica};
 use crate::instance::{self, Instance, spare_memory};
 use crate::process::notify;
-use crate::server::{Held, Survey};
+use crate::server::{ConnectionCounts, HeldLoops};
 use crate::store::Role;
 use crate::{replication, text_file};
 
 /// How long the new program may take to start, and to answer while clients wait for it.
-const START_PATIENCE: Duration = Duration::from_secs(30);
-const HELD_PATIENCE: Duration = Duration::from_secs(5);
+const START_TIMEOUT: Duration = Duration::from_secs(30);
+const HELD_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long connections get to finish what cannot be carried.
 const SETTLING: Duration = Duration::from_secs(10);
 /// At first, clients are held only if the new process is no further behind than this, and every loop stops within it.
@@ -47,18 +47,18 @@ struct Attempt<'a> {
 }
 
 /// While it lasts, nothing changes the store.
-struct Standstill<'a> {
-    held: Held,
-    survey: Survey,
+struct Quiesced<'a> {
+    held: HeldLoops,
+    survey: ConnectionCounts,
     since: Instant,
     link_turn: MutexGuard<'a, ()>,
 }
 
 /// Returns `Ok` once the new process serves.
-pub fn run(upgrader: &Upgrader, estate: &Estate) -> Result<(), String> {
+pub fn run(upgrader: &Upgrader, inheritance: &Inheritance) -> Result<(), String> {
     let (instance, began) = (&*upgrader.instance, Instant::now());
     check(instance)?;
-    let program = estate.program.as_ref().map_err(|error| format!("the program's path is not known: {error}"))?;
+    let program = inheritance.program.as_ref().map_err(|error| format!("the program's path is not known: {error}"))?;
     log::info!("upgrading to {program:?}");
     let start = || -> io::Result<_> {
         let ((ours, theirs), feeds) = (UnixStream::pair()?, UnixStream::pair()?);
@@ -73,12 +73,12 @@ pub fn run(upgrader: &Upgrader, estate: &Estate) -> Result<(), String> {
     instance.snapshots.iter().for_each(|snapshots| snapshots.hold_saves(true));
     let mut attempt = Attempt { upgrader, instance, child, channel, successor, feed: None, is_handed_over: false };
 
-    attempt.offer(estate, feeds)?;
-    let standstill = attempt.reach_standstill()?;
-    let mut state = describe_state(instance, &standstill.survey, had_feed);
-    settings::describe(instance, &[&estate.baseline, &offered], &mut state);
-    let Survey { plain, unsettled, encrypted, .. } = standstill.survey;
-    let pause = attempt.hand_over(standstill, &state)?;
+    attempt.offer(inheritance, feeds)?;
+    let quiesced = attempt.quiesce()?;
+    let mut state = describe_state(instance, &quiesced.survey, had_feed);
+    settings::describe(instance, &[&inheritance.baseline, &offered], &mut state);
+    let ConnectionCounts { plain, unsettled, encrypted, .. } = quiesced.survey;
+    let pause = attempt.hand_over(quiesced, &state)?;
     if unsettled > 0 {
         log::warn!("closed {unsettled} connections that were still partway through a long reply");
     }
@@ -120,7 +120,7 @@ fn check_role(instance: &Instance) -> Result<(), String> {
     Ok(())
 }
 
-fn describe_state(instance: &Instance, survey: &Survey, had_feed: bool) -> Record {
+fn describe_state(instance: &Instance, survey: &ConnectionCounts, had_feed: bool) -> Record {
     let (mut state, Instance { replication, store, .. }, now) = (step("state"), instance, instance.clock.now());
     state.put_number("last id", survey.last_id).put_number("roma", instance.has_roma_clients());
     state.put_number("replica", store.role() != Role::Primary);
@@ -130,7 +130,7 @@ fn describe_state(instance: &Instance, survey: &Survey, had_feed: bool) -> Recor
     }
     if let Some((held, until_ms)) = instance.pause.at(now.ms) {
         state.put_record("pause", |pause| {
-            pause.put_number("all", held == instance::Held::All).put_time("until", Deadline(until_ms), now);
+            pause.put_number("all", held == instance::PauseMode::All).put_time("until", Deadline(until_ms), now);
         });
     }
     instance
@@ -141,7 +141,7 @@ fn describe_state(instance: &Instance, survey: &Survey, had_feed: bool) -> Recor
 }
 
 impl<'a> Attempt<'a> {
-    fn offer(&mut self, estate: &Estate, (ours, theirs): (UnixStream, UnixStream)) -> Result<(), String> {
+    fn offer(&mut self, inheritance: &Inheritance, (ours, theirs): (UnixStream, UnixStream)) -> Result<(), String> {
         let (instance, mut offer) = (self.instance, step("offer"));
         offer.put_number("version", handover::VERSION).put_number("stream version", roles::VERSION);
         offer.put_number("upgrades", instance.upgrades.report().count);
@@ -152,15 +152,15 @@ impl<'a> Attempt<'a> {
             offer
                 .put_record("file", |file| _ = file.put("path", path.as_os_str().as_bytes()).put("contents", contents));
         }
-        settings::describe(instance, &[&estate.baseline], &mut offer);
+        settings::describe(instance, &[&inheritance.baseline], &mut offer);
         let lock = instance.snapshots.as_ref().and_then(|snapshots| snapshots.lock());
         let others = [
             ("feed", Some(theirs.as_fd())),
-            ("metrics", estate.metrics.as_ref().map(AsFd::as_fd)),
+            ("metrics", inheritance.metrics.as_ref().map(AsFd::as_fd)),
             ("lock", lock.as_ref().map(AsFd::as_fd)),
         ];
         let others = others.into_iter().filter_map(|(purpose, descriptor)| Some((purpose, 0, descriptor?)));
-        let listeners = estate.listeners.iter().map(|(number, socket)| ("listener", *number, socket.as_fd()));
+        let listeners = inheritance.listeners.iter().map(|(number, socket)| ("listener", *number, socket.as_fd()));
         let mut descriptors = Vec::new();
         for (purpose, number, descriptor) in others.chain(listeners) {
             offer.put_record("descriptor", |record| {
@@ -168,18 +168,18 @@ impl<'a> Attempt<'a> {
             });
             descriptors.push(descriptor);
         }
-        let sent = self.channel.set_patience(START_PATIENCE).and_then(|()| self.channel.send(&offer, &descriptors));
-        sent.and_then(|()| self.channel.set_patience(POLL)).map_err(|error| self.explain(&error))?;
+        let sent = self.channel.set_timeout(START_TIMEOUT).and_then(|()| self.channel.send(&offer, &descriptors));
+        sent.and_then(|()| self.channel.set_timeout(POLL)).map_err(|error| self.explain(&error))?;
         drop(theirs);
 
         let began = Instant::now();
         while !self.channel.has_news() {
             self.check_on_server()?;
-            if began.elapsed() > START_PATIENCE {
+            if began.elapsed() > START_TIMEOUT {
                 return Err(self.explain(&ErrorKind::WouldBlock.into()));
             }
         }
-        self.channel.set_patience(HELD_PATIENCE).map_err(|error| self.explain(&error))?;
+        self.channel.set_timeout(HELD_TIMEOUT).map_err(|error| self.explain(&error))?;
         self.expect("warming")?;
         let (instance, successor) = (Arc::clone(&self.upgrader.instance), Arc::clone(&self.successor));
         let feed = move || replication::feed(&instance, ours.into(), &successor);
@@ -201,16 +201,16 @@ impl<'a> Attempt<'a> {
         // A process's sockets close a moment before it has ended.
         let is_gone =
             matches!(error.kind(), ErrorKind::UnexpectedEof | ErrorKind::BrokenPipe | ErrorKind::ConnectionReset);
-        let patience = if is_gone { HELD_PATIENCE } else { POLL };
-        let last_words = self.channel.set_patience(patience).and_then(|()| self.channel.receive());
-        if let Some((words, _)) = last_words.ok().filter(|(words, _)| words.fields().text("step") == "failed") {
+        let timeout = if is_gone { HELD_TIMEOUT } else { POLL };
+        let last_message = self.channel.set_timeout(timeout).and_then(|()| self.channel.receive());
+        if let Some((words, _)) = last_message.ok().filter(|(words, _)| words.fields().text("step") == "failed") {
             return format!("the new program gave up: {}", words.fields().text("reason"));
         }
         let began = Instant::now();
         loop {
             match self.child.try_wait() {
                 Ok(Some(status)) => return format!("the new program has ended ({status})"),
-                Ok(None) if began.elapsed() < patience => thread::sleep(POLL),
+                Ok(None) if began.elapsed() < timeout => thread::sleep(POLL),
                 _ => return format!("cannot bring the new program up to date: {error}"),
             }
         }
@@ -237,7 +237,7 @@ impl<'a> Attempt<'a> {
     }
 
     /// Waits for a moment at which the handover will be quick. It grows less particular as time passes.
-    fn reach_standstill(&mut self) -> Result<Standstill<'a>, String> {
+    fn quiesce(&mut self) -> Result<Quiesced<'a>, String> {
         let instance = self.instance;
         self.wait_until(|attempt| attempt.successor.offset().is_some())?;
         self.wait_until(|_| instance.snapshots.iter().all(|snapshots| !snapshots.is_writing()))?;
@@ -249,9 +249,9 @@ impl<'a> Attempt<'a> {
             let tolerance = FIRST_TOLERANCE + warm_at.elapsed() / 100;
             let mut rest = POLL;
             if asked_at.elapsed() <= tolerance {
-                match self.stand_still(tolerance)? {
-                    Some(standstill) if standstill.survey.unsettled == 0 || warm_at.elapsed() > SETTLING => {
-                        return Ok(standstill);
+                match self.try_to_quiesce(tolerance)? {
+                    Some(quiesced) if quiesced.survey.unsettled == 0 || warm_at.elapsed() > SETTLING => {
+                        return Ok(quiesced);
                     }
                     // Clients have waited in vain, and must not do so often.
                     _ => rest = 5 * tolerance,
@@ -262,7 +262,7 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    fn stand_still(&self, tolerance: Duration) -> Result<Option<Standstill<'a>>, String> {
+    fn try_to_quiesce(&self, tolerance: Duration) -> Result<Option<Quiesced<'a>>, String> {
         let replication = &self.instance.replication;
         // The link comes first, as it may be waiting for the loops.
         let link_turn = loop {
@@ -275,25 +275,25 @@ impl<'a> Attempt<'a> {
         };
         check_role(self.instance)?;
         let since = Instant::now();
-        let held = Held::within(&self.upgrader.control, tolerance);
-        Ok(held.map(|held| Standstill { survey: held.survey(), held, since, link_turn }))
+        let held = HeldLoops::within(&self.upgrader.control, tolerance);
+        Ok(held.map(|held| Quiesced { survey: held.survey(), held, since, link_turn }))
     }
 
     /// Returns how long clients have waited.
-    fn hand_over(&mut self, standstill: Standstill, state: &Record) -> Result<Duration, String> {
+    fn hand_over(&mut self, quiesced: Quiesced, state: &Record) -> Result<Duration, String> {
         self.successor.finish();
-        let sent = self.channel.set_patience(HELD_PATIENCE).and_then(|()| standstill.held.send(&self.channel));
+        let sent = self.channel.set_timeout(HELD_TIMEOUT).and_then(|()| quiesced.held.send(&self.channel));
         let answer = sent.and_then(|()| self.channel.send(state, &[])).and_then(|()| self.channel.receive());
         let (answer, _) = match answer {
             Ok(answer) => answer,
             Err(error) => {
-                drop(standstill);
+                drop(quiesced);
                 return Err(self.explain(&error));
             }
         };
         judge(&answer, "ready")?;
         self.commit()?;
-        let Standstill { held, since, link_turn, .. } = standstill;
+        let Quiesced { held, since, link_turn, .. } = quiesced;
         let pause = since.elapsed();
         // Our replicas connect to the new process as soon as their feeds here have ended.
         self.instance.replication.stop();

@@ -55,7 +55,7 @@ pub fn own_path() -> std::io::Result<PathBuf> {
 }
 
 /// What the next process is given besides the instance.
-pub struct Estate {
+pub struct Inheritance {
     pub program: std::io::Result<PathBuf>,
     /// Each with its place in the configuration.
     pub listeners: Vec<(usize, Arc<socket2::Socket>)>,
@@ -77,21 +77,21 @@ pub struct Upgrader {
     instance: Arc<Instance>,
     control: Arc<Control>,
     /// It goes when the loops have ended, as a listener must not outlast them.
-    estate: Mutex<Option<Arc<Estate>>>,
+    inheritance: Mutex<Option<Arc<Inheritance>>>,
     state: Mutex<State>,
 }
 
 impl Upgrader {
-    pub fn new(instance: Arc<Instance>, control: Arc<Control>, estate: Estate) -> Arc<Self> {
-        Arc::new(Self { instance, control, estate: Some(estate.into()).into(), state: Mutex::default() })
+    pub fn new(instance: Arc<Instance>, control: Arc<Control>, inheritance: Inheritance) -> Arc<Self> {
+        Arc::new(Self { instance, control, inheritance: Some(inheritance.into()).into(), state: Mutex::default() })
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().expect("nothing panics while it holds the state of an upgrade")
     }
 
-    fn estate(&self) -> MutexGuard<'_, Option<Arc<Estate>>> {
-        self.estate.lock().expect("nothing panics while it holds the estate")
+    fn inheritance(&self) -> MutexGuard<'_, Option<Arc<Inheritance>>> {
+        self.inheritance.lock().expect("nothing panics while it holds the inheritance")
     }
 
     /// Takes note of a signal. One that comes after the handover is the new process's, and then it returns false.
@@ -110,12 +110,13 @@ impl Upgrader {
     /// Starts an upgrade on a thread of its own.
     pub fn begin(self: &Arc<Self>) {
         let mut state = self.state();
-        let Some(estate) = self.estate().clone() else { return };
+        let Some(inheritance) = self.inheritance().clone() else { return };
         if std::mem::replace(&mut self.instance.upgrades.report().is_running, true) {
             return log::info!("an upgrade is already under way");
         }
         let upgrader = Arc::clone(self);
-        let work = move || attempt::run(&upgrader, &estate).unwrap_or_else(|reason| upgrader.report_failure(&reason));
+        let work =
+            move || attempt::run(&upgrader, &inheritance).unwrap_or_else(|reason| upgrader.report_failure(&reason));
         state.has_reloaded = false;
         match std::thread::Builder::new().name("ostia-upgrade".into()).spawn(work) {
             Ok(thread) => state.thread = Some(thread),
@@ -135,7 +136,7 @@ impl Upgrader {
 
     /// Call it once the loops have ended. Returns whether another process has taken over.
     pub fn finish(&self) -> bool {
-        self.estate().take();
+        self.inheritance().take();
         let thread = self.state().thread.take();
         thread.into_iter().for_each(|thread| thread.join().expect("an upgrade does not panic"));
         self.state().successor.is_some()

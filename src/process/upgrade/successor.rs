@@ -16,7 +16,7 @@ use crate::handover::{self, Channel, Fields, Record};
 use crate::instance::{self, Instance};
 use crate::primary::Address;
 use crate::replication::{self, Succession};
-use crate::server::{Held, Server};
+use crate::server::{HeldLoops, Server};
 use crate::text_file;
 
 const OOM_SCORE: &str = "/proc/self/oom_score_adj";
@@ -94,7 +94,7 @@ impl Predecessor {
     }
 
     /// Makes the instance equal to the old one, and has its loops serve the old one's clients.
-    pub fn take_over(&mut self, instance: &Arc<Instance>, held: Held) -> Result<(), String> {
+    pub fn take_over(&mut self, instance: &Arc<Instance>, held: HeldLoops) -> Result<(), String> {
         let feed = self.take("feed").ok_or("it was offered no feed")?;
         let (lock, offer) = (self.take("lock"), self.offer.fields());
         settings::inherit(instance, offer)?;
@@ -156,7 +156,7 @@ fn inherit_state(instance: &Instance, state: Fields) -> Result<(), String> {
         instance.note_roma_client();
     }
     if let Some(pause) = state.record("pause") {
-        let held = if pause.flag("all") { instance::Held::All } else { instance::Held::Writes };
+        let held = if pause.flag("all") { instance::PauseMode::All } else { instance::PauseMode::Writes };
         instance.pause.start(held, pause.time("until", now).0, now.ms);
     }
     if let Some(host) = state.get("primary") {

@@ -1,6 +1,6 @@
 //! Runs a binary request and writes its response.
 
-use super::frame::{Fault, Request, Status};
+use super::frame::{Fault, Request, ResponseStatus};
 use super::opcode::Operation;
 use crate::MEMCACHED_VERSION;
 use crate::clock::Deadline;
@@ -79,13 +79,13 @@ fn refuse(request: &Request, key: Option<&Key>, fault: Fault, cx: &mut Context, 
             if let (Operation::Store(mode), Some(key)) = (request.operation, key) {
                 with_key(cx, key, out, |cx, _| memcached::refuse_too_large(cx, key, mode, request.if_cas()));
             }
-            (Status::TooLarge, Flow::Next)
+            (ResponseStatus::TooLarge, Flow::Next)
         }
         Fault::Unknown => {
             cx.count_unsupported_opcode(request.opcode());
-            (Status::Unknown, Flow::Next)
+            (ResponseStatus::Unknown, Flow::Next)
         }
-        Fault::Malformed => (Status::Invalid, Flow::Close),
+        Fault::Malformed => (ResponseStatus::Invalid, Flow::Close),
         Fault::NotAFrame => return Flow::Close,
     };
     request.fail(out, status);
@@ -106,7 +106,7 @@ fn new_cas(request: &Request) -> NewCas {
 #[inline(always)]
 fn hit(request: &Request, (shown_key, with_value): (&[u8], bool), item: Item, cas: Option<u64>, out: &mut Replies) {
     let value = if with_value { item.value() } else { b""[..].into() };
-    request.begin_response(out, Status::Ok, cas.unwrap_or(0), [4, shown_key.len(), value.len()]);
+    request.begin_response(out, ResponseStatus::Ok, cas.unwrap_or(0), [4, shown_key.len(), value.len()]);
     out.extend_from_slice(&item.flags().to_be_bytes());
     if !shown_key.is_empty() {
         out.extend_from_slice(shown_key);
@@ -119,9 +119,9 @@ fn miss(request: &Request, shown_key: &[u8], out: &mut Replies) {
         return;
     }
     if shown_key.is_empty() {
-        return request.fail(out, Status::NotFound);
+        return request.fail(out, ResponseStatus::NotFound);
     }
-    request.begin_response(out, Status::NotFound, 0, [0, shown_key.len(), 0]);
+    request.begin_response(out, ResponseStatus::NotFound, 0, [0, shown_key.len(), 0]);
     out.extend_from_slice(shown_key);
 }
 
@@ -136,7 +136,7 @@ fn store(request: &Request, key: &Key, mode: Mode, cx: &mut Context, out: &mut R
     };
     match memcached::put(cx, key, &Put { if_cas, new_cas: new_cas(request), ..put }) {
         Ok(written) => request.succeed(out, written.cas, b""),
-        Err(Refusal::Declined) if mode == Mode::Replace => request.fail(out, Status::NotFound),
+        Err(Refusal::Declined) if mode == Mode::Replace => request.fail(out, ResponseStatus::NotFound),
         Err(refusal) => request.fail(out, status(refusal)),
     }
 }
@@ -158,7 +158,7 @@ fn count(request: &Request, key: &Key, delta: fn(u64) -> Delta, cx: &mut Context
 /// A response for each figure, then an empty one.
 fn stat(request: &Request, cx: &mut Context, out: &mut Replies) {
     let outcome = stats::report(request.key, cx, &mut |name, value| {
-        request.begin_response(out, Status::Ok, 0, [0, name.len(), value.len()]);
+        request.begin_response(out, ResponseStatus::Ok, 0, [0, name.len(), value.len()]);
         out.extend_from_slice(name.as_bytes());
         out.extend_from_slice(value.as_bytes());
     });
@@ -175,13 +175,13 @@ fn conclude(request: &Request, outcome: Result<(), Refusal>, out: &mut Replies) 
     }
 }
 
-fn status(refusal: Refusal) -> Status {
+fn status(refusal: Refusal) -> ResponseStatus {
     match refusal {
-        Refusal::Missing => Status::NotFound,
-        Refusal::Exists | Refusal::Changed => Status::Exists,
-        Refusal::NotANumber | Refusal::WrongType => Status::NotANumber,
-        Refusal::NoRoom => Status::NoRoom,
-        Refusal::Disabled => Status::Forbidden,
-        _ => Status::NotStored,
+        Refusal::Missing => ResponseStatus::NotFound,
+        Refusal::Exists | Refusal::Changed => ResponseStatus::Exists,
+        Refusal::NotANumber | Refusal::WrongType => ResponseStatus::NotANumber,
+        Refusal::NoRoom => ResponseStatus::NoRoom,
+        Refusal::Disabled => ResponseStatus::Forbidden,
+        _ => ResponseStatus::NotStored,
     }
 }

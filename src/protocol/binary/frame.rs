@@ -8,7 +8,7 @@
 
 use super::opcode::{Opcode, Operation};
 use crate::protocol::driver::Parsed;
-use crate::protocol::lines::MAX_KEY_BYTES;
+use crate::protocol::lines::MAX_MEMCACHED_KEY_BYTES;
 
 pub const REQUEST_MAGIC: u8 = 0x80;
 const RESPONSE_MAGIC: u8 = 0x81;
@@ -59,7 +59,7 @@ pub fn parse(input: &[u8], item_limit: usize) -> Parsed<Request<'_>> {
         return faulty(header, Fault::Unknown, consumed);
     };
     let value_len = match body_len.checked_sub(extras_len + key_len) {
-        Some(len) if key_len <= MAX_KEY_BYTES && operation.takes(extras_len, key_len, len) => len,
+        Some(len) if key_len <= MAX_MEMCACHED_KEY_BYTES && operation.takes(extras_len, key_len, len) => len,
         _ => return faulty(header, Fault::Malformed, input.len()),
     };
     let fault = (value_len > item_limit).then_some(Fault::TooLarge);
@@ -76,7 +76,7 @@ fn bytes_at<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Status {
+pub enum ResponseStatus {
     Ok = 0x00,
     NotFound = 0x01,
     Exists = 0x02,
@@ -93,7 +93,7 @@ pub enum Status {
     Replica = 0x86,
 }
 
-impl Status {
+impl ResponseStatus {
     fn message(self) -> &'static str {
         match self {
             Self::Ok => "",
@@ -115,17 +115,17 @@ impl Status {
 /// The name of the error that `responses` start with. A miss or a failed condition is an answer, not an error.
 #[inline(always)]
 pub fn error_name(responses: &[u8]) -> Option<&'static str> {
-    const ERRORS: [(Status, &str); 8] = [
-        (Status::TooLarge, "TOO_LARGE"),
-        (Status::Invalid, "INVALID_ARGUMENTS"),
-        (Status::NotANumber, "NOT_A_NUMBER"),
-        (Status::ClusterNode, "CLUSTER_NODE"),
-        (Status::Forbidden, "AUTH_ERROR"),
-        (Status::Unknown, "UNKNOWN_COMMAND"),
-        (Status::NoRoom, "OUT_OF_MEMORY"),
-        (Status::Replica, "TEMPORARY_FAILURE"),
+    const ERRORS: [(ResponseStatus, &str); 8] = [
+        (ResponseStatus::TooLarge, "TOO_LARGE"),
+        (ResponseStatus::Invalid, "INVALID_ARGUMENTS"),
+        (ResponseStatus::NotANumber, "NOT_A_NUMBER"),
+        (ResponseStatus::ClusterNode, "CLUSTER_NODE"),
+        (ResponseStatus::Forbidden, "AUTH_ERROR"),
+        (ResponseStatus::Unknown, "UNKNOWN_COMMAND"),
+        (ResponseStatus::NoRoom, "OUT_OF_MEMORY"),
+        (ResponseStatus::Replica, "TEMPORARY_FAILURE"),
     ];
-    let status = responses.get(7).filter(|&&status| status > Status::Exists as u8)?;
+    let status = responses.get(7).filter(|&&status| status > ResponseStatus::Exists as u8)?;
     ERRORS.iter().find(|(error, _)| *error as u8 == *status).map(|&(_, name)| name)
 }
 
@@ -151,7 +151,13 @@ impl Request<'_> {
 
     /// Writes a response's header. The caller adds extras, a key and a value of these lengths.
     #[inline(always)]
-    pub fn begin_response(&self, out: &mut Vec<u8>, status: Status, cas: u64, [extras, key, value]: [usize; 3]) {
+    pub fn begin_response(
+        &self,
+        out: &mut Vec<u8>,
+        status: ResponseStatus,
+        cas: u64,
+        [extras, key, value]: [usize; 3],
+    ) {
         let mut header = [0; HEADER_BYTES];
         (header[0], header[1], header[4]) = (RESPONSE_MAGIC, self.header[1], extras as u8);
         header[2..4].copy_from_slice(&(key as u16).to_be_bytes());
@@ -166,12 +172,12 @@ impl Request<'_> {
     #[inline(always)]
     pub fn succeed(&self, out: &mut Vec<u8>, cas: u64, value: &[u8]) {
         if !self.quiet {
-            self.begin_response(out, Status::Ok, cas, [0, 0, value.len()]);
+            self.begin_response(out, ResponseStatus::Ok, cas, [0, 0, value.len()]);
             out.extend_from_slice(value);
         }
     }
 
-    pub fn fail(&self, out: &mut Vec<u8>, status: Status) {
+    pub fn fail(&self, out: &mut Vec<u8>, status: ResponseStatus) {
         self.begin_response(out, status, 0, [0, 0, status.message().len()]);
         out.extend_from_slice(status.message().as_bytes());
     }

@@ -1,6 +1,6 @@
 //! SASL with the PLAIN mechanism, and what a binary connection is told before it has logged in.
 
-use super::frame::{Request, Status};
+use super::frame::{Request, ResponseStatus};
 use super::opcode::Operation;
 use super::{Binary, count_if_error};
 use crate::command::{Context, login};
@@ -16,7 +16,7 @@ const MECHANISM: &[u8] = b"PLAIN";
 pub(super) fn sasl(request: &Request, cx: &Context, client: &Client, out: &mut Vec<u8>) {
     if cx.instance.config.passwords.is_none() {
         // Clients take this to mean that no login is needed.
-        return request.fail(out, Status::Unknown);
+        return request.fail(out, ResponseStatus::Unknown);
     }
     if request.operation == Operation::ListMechanisms {
         return request.succeed(out, 0, MECHANISM);
@@ -27,7 +27,7 @@ pub(super) fn sasl(request: &Request, cx: &Context, client: &Client, out: &mut V
     if request.key == MECHANISM && login::log_in(cx, client, user, password) {
         request.succeed(out, 0, b"Authenticated");
     } else {
-        request.fail(out, Status::Forbidden);
+        request.fail(out, ResponseStatus::Forbidden);
     }
 }
 
@@ -45,7 +45,7 @@ impl Login for Binary {
             Operation::Quit => request.succeed(out, 0, b""),
             _ => {
                 cx.counters.count(Counter::Unauthenticated);
-                request.fail(out, Status::Forbidden);
+                request.fail(out, ResponseStatus::Forbidden);
             }
         }
         count_if_error(&out[start..], cx);

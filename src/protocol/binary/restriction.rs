@@ -1,23 +1,23 @@
 //! Which binary requests are held by a pause, or refused by a replica or a cluster's node.
 
-use super::frame::{Request, Status};
+use super::frame::{Request, ResponseStatus};
 use super::opcode::Operation;
 use super::{Binary, count_if_error};
 use crate::command::Context;
-use crate::instance::{Counter, Held};
+use crate::instance::{Counter, PauseMode};
 use crate::protocol::driver::Protocol;
 use crate::protocol::pause::Pausable;
 use crate::protocol::restriction::{Restricted, Restriction};
 use crate::replies::Replies;
 
 impl Pausable for Binary {
-    fn is_held(&self, request: &Request, held: Held, _: &Context) -> bool {
+    fn is_held(&self, request: &Request, held: PauseMode, _: &Context) -> bool {
         use Operation::*;
         let only_reads = matches!(
             request.operation,
             Get { touches: false, .. } | Noop | Version | Stat | Quit | ListMechanisms | LogIn
         );
-        held == Held::All || !only_reads
+        held == PauseMode::All || !only_reads
     }
 }
 
@@ -28,7 +28,10 @@ impl Restricted for Binary {
 
     fn refuse(&mut self, request: &Request, restriction: Restriction, cx: &Context, out: &mut Replies) {
         let start = out.len();
-        request.fail(out, if restriction == Restriction::ClusterNode { Status::ClusterNode } else { Status::Replica });
+        request.fail(
+            out,
+            if restriction == Restriction::ClusterNode { ResponseStatus::ClusterNode } else { ResponseStatus::Replica },
+        );
         count_if_error(&out[start..], cx);
         cx.counters.count(Counter::BinaryRequests);
     }

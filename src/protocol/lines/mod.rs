@@ -8,7 +8,7 @@ use crate::command::number;
 use crate::protocol::driver::Resume;
 
 /// The longest key of memcached's and ROMA's protocols. Redis's keys may be longer.
-pub const MAX_KEY_BYTES: usize = 250;
+pub const MAX_MEMCACHED_KEY_BYTES: usize = 250;
 /// The longest line of a multi-key get, and of any other command.
 const MAX_GET_LINE_BYTES: usize = 4 << 20;
 const MAX_LINE_BYTES: usize = 64 << 10;

@@ -14,7 +14,7 @@ use crate::command::string::Delta;
 use crate::command::{Context, Refusal, number};
 use crate::instance::Counter;
 use crate::protocol::driver::{Flow, with_key};
-use crate::protocol::lines::{self, MAX_KEY_BYTES};
+use crate::protocol::lines::{self, MAX_MEMCACHED_KEY_BYTES};
 use crate::protocol::stats::class_id;
 use crate::replies::Replies;
 use crate::store::{Item, Key};
@@ -33,7 +33,7 @@ impl Request<'_> {
     }
 
     fn decode_key_and_run(&self, flags: &mut Flags, cx: &mut Context, out: &mut Replies) -> Flow {
-        let mut decoded = [0; MAX_KEY_BYTES];
+        let mut decoded = [0; MAX_MEMCACHED_KEY_BYTES];
         let Ok(len) = BASE64_STANDARD.decode_slice(self.key, &mut decoded) else {
             return self.refuse(b"CLIENT_ERROR error decoding key\r\n", cx, out);
         };

@@ -8,7 +8,7 @@ mod reply;
 
 use super::driver::Parsed;
 use super::lines::reply::{BAD_CHUNK, BAD_FORMAT};
-use super::lines::{Block, MAX_KEY_BYTES, Words, block, block_len};
+use super::lines::{Block, MAX_MEMCACHED_KEY_BYTES, Words, block, block_len};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Command<'a> {
@@ -47,7 +47,7 @@ impl Request<'_> {
 #[inline(always)]
 pub(super) fn parse<'a>(command: Command<'a>, mut words: Words<'a>) -> Result<Request<'a>, &'static [u8]> {
     match words.next_key() {
-        Some(key) if key.len() <= MAX_KEY_BYTES => Ok(Request { command, key, flags: words }),
+        Some(key) if key.len() <= MAX_MEMCACHED_KEY_BYTES => Ok(Request { command, key, flags: words }),
         _ => Err(BAD_FORMAT),
     }
 }
@@ -66,7 +66,7 @@ pub(super) fn parse_set<'a>(
     let consumed = line_len + len + 2;
     let set = |data| Ok(Request { command: Command::Set(data), key, flags: words });
     let request = match block(input, line_len, len) {
-        _ if key.len() > MAX_KEY_BYTES => Err(BAD_FORMAT),
+        _ if key.len() > MAX_MEMCACHED_KEY_BYTES => Err(BAD_FORMAT),
         _ if len > item_limit => set(None),
         Block::Whole(data) => set(Some(data)),
         Block::Unterminated => Err(BAD_CHUNK),

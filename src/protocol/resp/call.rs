@@ -8,12 +8,12 @@ use smallvec::SmallVec;
 use super::commands::replication;
 use super::error::{self, Error, ErrorKind, Outcome, quoted};
 use super::listening::refusal_when_confined;
-use super::lookup::{self, Command, KeySpec, Role};
+use super::lookup::{self, Command, CommandKind, KeySpec};
 use super::reply::Reply;
 use super::slots;
 use super::{Resp, out_of_scope};
 use crate::command::{Context, Keys, Refusal, number, string};
-use crate::instance::post::Event;
+use crate::instance::broker::Event;
 use crate::instance::replication::Access;
 use crate::instance::{Client, CommandCounter, Counter};
 use crate::protocol::driver::Flow;
@@ -22,7 +22,7 @@ use crate::store::{Halt, Key, MAX_KEY_BYTES, Scope};
 
 /// A request's words, the command's name first. Their number suits the command's arity.
 pub type Args<'a> = &'a [&'a [u8]];
-pub type Words<'a> = SmallVec<[&'a [u8]; 72]>;
+pub type ArgList<'a> = SmallVec<[&'a [u8]; 72]>;
 
 /// Reading the clock costs as much as a `GET`, so only one call in this many is timed.
 const CALLS_PER_TIMING: u64 = 256;
@@ -64,7 +64,9 @@ impl<'c, 's> Call<'c, 's> {
                 self.reject(Some(command), refusal_when_confined(command));
             }
             Ok(command) if self.cx.access != Access::Open && replication::refuse(self, command) => {}
-            Ok(command) if self.state.is_queueing() && command.role != Role::Control => self.queue(command, args),
+            Ok(command) if self.state.is_queueing() && command.kind != CommandKind::Control => {
+                self.queue(command, args)
+            }
             Ok(command) => _ = self.answer(command, |call| call.run_handler(args, key)),
             // A web page can make a browser post commands to a loopback port.
             Err(_) if is(args[0], "post") || is(args[0], "host:") => self.flow = Flow::Close,

@@ -3,14 +3,14 @@
 use super::Resp;
 use super::call::{Args, Call};
 use super::error::Error;
-use super::lookup::{Command, Role};
+use super::lookup::{Command, CommandKind};
 use crate::command::{Context, Reception, pubsub, tracking};
 use crate::instance::Client;
 use crate::protocol::driver::Flow;
 use crate::replies::Replies;
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct Listening {
+pub(super) struct PushState {
     /// It subscribes or tracks, or the running request may have made it do so.
     pub is_on: bool,
     is_subscribed: bool,
@@ -46,10 +46,10 @@ impl Resp {
     pub(super) fn follow_listening(&mut self, cx: &Context, client: &Client) {
         let is_subscribed = pubsub::is_subscriber(cx, client);
         let is_on = is_subscribed || tracking::mode(cx, client).is_some();
-        self.listening = Listening { is_on, is_subscribed, has_pushed: false };
+        self.listening = PushState { is_on, is_subscribed, has_pushed: false };
     }
 
-    /// Follows each request while [`Listening::is_on`].
+    /// Follows each request while [`PushState::is_on`].
     pub(super) fn update_listening(
         &mut self,
         (command, flow): (&Command, Flow),
@@ -84,7 +84,7 @@ impl Call<'_, '_> {
     /// Call it before the command runs, if [`Context::observes_reads`].
     #[cold]
     pub(super) fn observe_reads(&mut self, args: Args) {
-        if self.command.role == Role::Read {
+        if self.command.kind == CommandKind::Read {
             for key in self.command.keys.among(args) {
                 self.cx.before_reading(self.client, &self.cx.key(key));
             }

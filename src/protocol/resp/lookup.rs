@@ -17,7 +17,7 @@ pub struct Command {
     pub name: &'static str,
     /// The number of words, the name included; `-n` means at least `n`.
     pub arity: i8,
-    pub role: Role,
+    pub kind: CommandKind,
     pub keys: KeySpec,
     /// As Redis's `COMMAND DOCS` names it.
     pub group: &'static str,
@@ -34,7 +34,7 @@ pub struct Command {
 
 /// What a command does, which decides where it may run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
+pub enum CommandKind {
     Read,
     /// Refused in a read-only script.
     Write,
@@ -133,7 +133,7 @@ impl Command {
 
     /// Whether it may change a key by itself, which `EXEC` does not.
     pub(super) fn may_write(&self) -> bool {
-        self.role == Role::Write || matches!(self.name, "eval" | "evalsha" | "delprefix")
+        self.kind == CommandKind::Write || matches!(self.name, "eval" | "evalsha" | "delprefix")
     }
 
     /// As [`Self::may_write`], but heeds a script's `no-writes`. `word` is the one after the name.

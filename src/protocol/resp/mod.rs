@@ -34,7 +34,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use call::Call;
 use limits::request_limit;
-use listening::Listening;
+use listening::PushState;
 use transaction::Transaction;
 
 use super::driver::{Flow, Parsed, Protocol, Resume};
@@ -42,7 +42,7 @@ use super::login::Login;
 use super::pause::Pausable;
 use crate::command::Context;
 use crate::instance::replication::Access;
-use crate::instance::{Client, Counter, Held};
+use crate::instance::{Client, Counter, PauseMode};
 use crate::replies::Replies;
 use crate::store::Key;
 
@@ -61,7 +61,7 @@ pub struct Resp {
     db: u8,
     resp3: bool,
     replies: ReplyMode,
-    listening: Listening,
+    listening: PushState,
     /// There is a transaction, it is listening, or replies are not on. It spares `GET` and `SET` from asking all that.
     is_in_a_mode: bool,
     /// The server is a cluster's node, which counts as a mode.
@@ -152,7 +152,7 @@ impl Resp {
             Request::Get { key: name } => call.dispatch(Some(lookup::GET), &[b"GET", name], key),
             Request::Set { key: name, value } => call.dispatch(Some(lookup::SET), &[b"SET", name, value], key),
             Request::Array { command, words, .. } => {
-                let mut args = call::Words::new();
+                let mut args = call::ArgList::new();
                 words.for_each(|word| args.push(word));
                 call.dispatch(command, &args, key);
             }
@@ -187,7 +187,7 @@ impl Resp {
 }
 
 impl Pausable for Resp {
-    fn is_held(&self, request: &Request, held: Held, cx: &Context) -> bool {
+    fn is_held(&self, request: &Request, held: PauseMode, cx: &Context) -> bool {
         let named = |name: Option<&[u8]>, word: Option<&[u8]>| {
             let command = find(name?)?;
             let command = word.and_then(|word| command.subcommand(word)).unwrap_or(command);
@@ -203,7 +203,7 @@ impl Pausable for Resp {
         match command.map(|(name, _)| name) {
             // Unlike Redis, which leaves no way to end a pause of all requests.
             Some("client|pause" | "client|unpause") => false,
-            _ if held == Held::All => true,
+            _ if held == PauseMode::All => true,
             Some("exec") => self.transaction.as_ref().is_some_and(|transaction| transaction.may_write(cx)),
             _ => command.is_some_and(|(_, may_write)| may_write),
         }

@@ -2,7 +2,7 @@
 
 use super::call::{Call, resolve};
 use super::error::ErrorKind;
-use super::lookup::{Command, Role};
+use super::lookup::{Command, CommandKind};
 use super::{Resp, find};
 use crate::command::Context;
 use crate::instance::Client;
@@ -29,7 +29,8 @@ impl Replay {
         const KEPT_BYTES: usize = 4096;
         self.state.select(db, cx, &self.client);
         let outcome = Replies::copied_to(&mut self.reply, |reply| {
-            let is_replayed = |command: &&Command| command.role == Role::Write || command.name.ends_with("publish");
+            let is_replayed =
+                |command: &&Command| command.kind == CommandKind::Write || command.name.ends_with("publish");
             let command = resolve(find(words[0]).filter(is_replayed), words)?;
             Call { command, ..Call::new(&mut self.state, cx, &self.client, reply) }.run_handler(words, None)
         });

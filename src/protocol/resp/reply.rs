@@ -83,7 +83,7 @@ impl Reply<'_> {
 
     /// Refuses to let the output outgrow the memory budget for connections.
     #[inline(always)]
-    pub fn make_room(&self, bytes: usize) -> Outcome {
+    pub fn check_budget(&self, bytes: usize) -> Outcome {
         if self.budget.allows_with_pinned(self.bytes.held_bytes() + bytes, || self.bytes.pinned_bytes()) {
             Ok(())
         } else {
@@ -95,13 +95,13 @@ impl Reply<'_> {
     #[inline(always)]
     pub fn value(&mut self, value: Value) -> Outcome {
         let Some(bytes) = value.as_slice() else { return self.value_range(value, 0..value.len()) };
-        self.make_room(bytes.len())?;
+        self.check_budget(bytes.len())?;
         append_bulk(self.bytes, bytes);
         Ok(())
     }
 
     pub fn value_range(&mut self, value: Value, range: Range<usize>) -> Outcome {
-        self.make_room(self.bytes.cost_of(value, range.clone()))?;
+        self.check_budget(self.bytes.cost_of(value, range.clone()))?;
         append_header(self.bytes, b'$', range.len() as i64);
         self.bytes.append_range(value, range);
         self.bytes.append_all([b"\r\n"]);
@@ -111,7 +111,7 @@ impl Reply<'_> {
     /// An element, field or value of a collection, within the budget.
     #[inline(always)]
     pub fn stored(&mut self, stored: Stored) -> Outcome {
-        self.make_room(stored.len())?;
+        self.check_budget(stored.len())?;
         append_header(self.bytes, b'$', stored.len() as i64);
         stored.append_to(self.bytes);
         self.bytes.append_all([b"\r\n"]);

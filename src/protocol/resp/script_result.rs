@@ -13,7 +13,7 @@ impl Sink for Reply<'_> {
             | Part::Error(text) => text.len(),
             _ => 0,
         };
-        self.make_room(text_bytes).map_err(|error| error.line)?;
+        self.check_budget(text_bytes).map_err(|error| error.line)?;
         match part {
             Part::Null => self.null(),
             Part::Boolean(truth) => self.boolean(truth),

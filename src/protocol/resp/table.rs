@@ -7,8 +7,8 @@ use super::commands::{
     operator, payloads, pubsub, replication, saving, scan, scripts, sets, sort, sorted_ranges, sorted_sets, strings,
     tracking,
 };
-use super::lookup::Role::{Alone, Control, Plain, Read, Session, Write};
-use super::lookup::{Command, Handler, KeySpec, Role, numbered};
+use super::lookup::CommandKind::{Alone, Control, Plain, Read, Session, Write};
+use super::lookup::{Command, CommandKind, Handler, KeySpec, numbered};
 use super::transaction;
 
 const NONE: KeySpec = KeySpec::None;
@@ -30,14 +30,14 @@ const fn row(
     group: &'static str,
     name: &'static str,
     arity: i8,
-    role: Role,
+    kind: CommandKind,
     keys: KeySpec,
     run: Handler,
     summary: &'static str,
 ) -> Command {
     let is_scoped =
         matches!(keys, KeySpec::At { .. } | KeySpec::CountedPairs | KeySpec::Listed { .. } | KeySpec::Sorted);
-    Command { name, arity, role, keys, group, summary, run, is_scoped, member_at: None, id: 0, has_subcommands: false }
+    Command { name, arity, kind, keys, group, summary, run, is_scoped, member_at: None, id: 0, has_subcommands: false }
 }
 
 const fn unscoped(command: Command) -> Command {
@@ -182,7 +182,7 @@ pub static COMMANDS: &[Command] = &numbered([
 
     row("generic", "del", -2, Write, ALL, keys::del, "Deletes keys."),
     row("generic", "unlink", -2, Write, ALL, keys::del, "The same as DEL."),
-    row("generic", "delprefix", 2, Role::Alone, STORE, operator::delprefix, "Deletes the keys that start with a prefix, and counts them."),
+    row("generic", "delprefix", 2, CommandKind::Alone, STORE, operator::delprefix, "Deletes the keys that start with a prefix, and counts them."),
     row("generic", "exists", -2, Read, ALL, keys::exists, "Counts the keys that exist."),
     row("generic", "touch", -2, Read, ALL, keys::touch, "Marks keys as used."),
     row("generic", "type", 2, Read, ONE, keys::kind, "Gives a key's type."),

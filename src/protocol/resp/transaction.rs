@@ -1,12 +1,12 @@
 //! `MULTI`, `EXEC` and `WATCH`. A transaction runs with all its keys locked, and is undone if it meets a limit of ours.
 
 use super::Resp;
-use super::call::{Args, Call, Words, resolve};
+use super::call::{ArgList, Args, Call, resolve};
 use super::commands::keys::database;
 use super::commands::replication;
 use super::error::{ErrorKind, Outcome};
 use super::limits::{request_limit, transaction_limit};
-use super::lookup::{Command, KeySpec, Role, find};
+use super::lookup::{Command, CommandKind, KeySpec, find};
 use super::parse::{ARGUMENT_BYTES, Bulks};
 use super::reply::append_bulk;
 use super::slots;
@@ -85,7 +85,7 @@ impl Transaction {
         let (stage, has_lost_watches) = (fields.choice("stage", &STAGES)?, fields.flag("lost watches"));
         let mut transaction = Self { stage, has_lost_watches, ..Self::default() };
         for command in fields.records("command") {
-            let args: Words = command.all("word").collect();
+            let args: ArgList = command.all("word").collect();
             let Some(command) = args.first().and_then(|name| resolve(find(name), &args).ok()) else {
                 return Ok(Self { stage: Stage::Doomed, ..Self::default() });
             };
@@ -96,7 +96,7 @@ impl Transaction {
     }
 
     fn try_for_each_queued<'a>(&'a self, mut visit: impl FnMut(&'static Command, &[&'a [u8]]) -> Outcome) -> Outcome {
-        let (mut args, mut start) = (Words::new(), 0);
+        let (mut args, mut start) = (ArgList::new(), 0);
         self.queue.iter().try_for_each(|&(command, end)| {
             args.clear();
             args.extend(Bulks(&self.words[std::mem::replace(&mut start, end)..end]));
@@ -157,7 +157,7 @@ impl Call<'_, '_> {
         let transaction = self.state.transaction.get_or_insert_default();
         let added = args.iter().map(|arg| arg.len()).sum::<usize>();
         let bytes = transaction.words.len() + added;
-        if command.role == Role::Alone {
+        if command.kind == CommandKind::Alone {
             return self.reject(Some(command), "ERR Command not allowed inside a transaction".into());
         }
         if bytes > transaction_limit(self.cx) || transaction.queue.len() * ARGUMENT_BYTES >= request_limit(self.cx) {
@@ -234,7 +234,7 @@ fn run(call: &mut Call, transaction: &Transaction) -> Outcome {
         transaction.try_for_each_queued(|command, args| {
             call.run_nested_sampled(command, args)?;
             // Most replies are small one by one, but a transaction can hold a million of them.
-            call.out.make_room(0)
+            call.out.check_budget(0)
         })?;
         is_killed = call.cx.has_killed(call.client);
         Ok(())

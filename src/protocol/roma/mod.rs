@@ -17,7 +17,7 @@ pub mod stats;
 use self::reply::{Fault, Reply};
 use super::driver::{Flow, Parsed, with_key};
 use super::lines::reply::{BAD_CHUNK, BAD_FORMAT, count_if_error};
-use super::lines::{Block, MAX_KEY_BYTES, Words, block, block_len};
+use super::lines::{Block, MAX_MEMCACHED_KEY_BYTES, Words, block, block_len};
 use crate::clock::Deadline;
 use crate::command::{Context, Refusal, number};
 use crate::instance::{Client, Counter};
@@ -124,7 +124,8 @@ impl<'a> Request<'a> {
     #[inline]
     pub fn key(&self) -> Option<&'a [u8]> {
         let key = hash_name::strip(self.key);
-        (!matches!(self.command, Command::Routing(_)) && (1..=MAX_KEY_BYTES).contains(&key.len())).then_some(key)
+        (!matches!(self.command, Command::Routing(_)) && (1..=MAX_MEMCACHED_KEY_BYTES).contains(&key.len()))
+            .then_some(key)
     }
 
     /// Whether some of its data block will be read as requests.

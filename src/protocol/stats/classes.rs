@@ -1,6 +1,6 @@
 //! The statistics of size classes, in the shape of memcached's slabs.
 
-use super::Report;
+use super::StatWriter;
 use crate::command::Context;
 use crate::command::survey::{self, Class};
 use crate::instance::ClassCounter;
@@ -37,7 +37,7 @@ fn chunk_bytes(class: SizeClass, held: &Class) -> usize {
     class.bytes().max(mean.unwrap_or(0))
 }
 
-pub(super) fn items(cx: &mut Context, report: &mut Report) {
+pub(super) fn items(cx: &mut Context, report: &mut StatWriter) {
     let usage = cx.usage();
     for (class, held) in classes(cx, &usage) {
         let evicted = usage.tally.evicted_by_class[class.0];
@@ -52,7 +52,7 @@ pub(super) fn items(cx: &mut Context, report: &mut Report) {
     }
 }
 
-pub(super) fn slabs(cx: &mut Context, report: &mut Report) {
+pub(super) fn slabs(cx: &mut Context, report: &mut StatWriter) {
     let (usage, loops, mut listed) = (cx.usage(), &cx.instance.loops, 0);
     for (class, held) in classes(cx, &usage) {
         let counts =
@@ -77,7 +77,7 @@ pub(super) fn slabs(cx: &mut Context, report: &mut Report) {
     report.add("total_malloced", usage.used_bytes);
 }
 
-pub(super) fn sizes(cx: &mut Context, report: &mut Report) {
+pub(super) fn sizes(cx: &mut Context, report: &mut StatWriter) {
     let usage = cx.usage();
     for (class, held) in classes(cx, &usage).filter(|(_, held)| held.items > 0) {
         report.add(chunk_bytes(class, &held), held.items);

@@ -2,7 +2,7 @@
 
 use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 
-use super::{Report, shown_address};
+use super::{StatWriter, shown_address};
 use crate::command::Context;
 use crate::insight::{NamedCount, RankBy};
 
@@ -11,7 +11,7 @@ const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'%').add(b'"').add(b'\'').ad
 /// The log can be set to hold far more than one reply should.
 const MOST_SLOW_REQUESTS: usize = 128;
 
-pub(super) fn hot_keys(cx: &Context, report: &mut Report) {
+pub(super) fn hot_keys(cx: &Context, report: &mut StatWriter) {
     for (by, measure) in RankBy::NAMED {
         for (rank, hot) in (1..).zip(cx.instance.insight.hot_keys(measure, cx.now().ms)) {
             report.add(format_args!("{by}:{rank}:key"), percent_encode(&hot.key, ESCAPED));
@@ -21,14 +21,14 @@ pub(super) fn hot_keys(cx: &Context, report: &mut Report) {
     }
 }
 
-pub(super) fn prefixes(cx: &Context, report: &mut Report) {
+pub(super) fn prefixes(cx: &Context, report: &mut StatWriter) {
     for (rank, prefix) in (1..).zip(cx.instance.insight.prefixes(cx.now().ms)) {
         prefix.named().for_each(|(name, value)| report.add(format_args!("{rank}:{name}"), value));
     }
 }
 
 /// The newest is first. What an entry lacks is left out, since a line cannot hold an empty value.
-pub(super) fn slow_log(cx: &Context, report: &mut Report) {
+pub(super) fn slow_log(cx: &Context, report: &mut StatWriter) {
     for (rank, slow) in (1..).zip(cx.instance.insight.slow_log.newest(MOST_SLOW_REQUESTS)) {
         let escaped = |bytes: &[u8]| percent_encode(bytes, ESCAPED).to_string();
         let figures = [
@@ -52,7 +52,7 @@ pub(super) fn slow_log(cx: &Context, report: &mut Report) {
     }
 }
 
-pub(super) fn latency(cx: &Context, report: &mut Report) {
+pub(super) fn latency(cx: &Context, report: &mut StatWriter) {
     let (slow_log, times) = (&cx.instance.insight.slow_log, cx.instance.insight.service_times());
     report.add("slow_requests", slow_log.total());
     slow_log.threshold_us().into_iter().for_each(|us| report.add("slow_threshold_us", us));
@@ -60,7 +60,7 @@ pub(super) fn latency(cx: &Context, report: &mut Report) {
     times.cumulative().for_each(|(bound, count)| report.add(format_args!("within_ns:{}", bound.as_nanos()), count));
 }
 
-pub(super) fn counts(counts: &[NamedCount], report: &mut Report) {
+pub(super) fn counts(counts: &[NamedCount], report: &mut StatWriter) {
     for NamedCount { protocol, name, count } in counts {
         report.add(format_args!("{}:{name}", protocol.as_str()), count);
     }

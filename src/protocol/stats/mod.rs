@@ -61,9 +61,9 @@ pub fn log_level(verbosity: u64) -> LevelFilter {
 }
 
 /// Takes each figure's name and value.
-pub struct Report<'e>(&'e mut dyn FnMut(&str, &str));
+pub struct StatWriter<'e>(&'e mut dyn FnMut(&str, &str));
 
-impl Report<'_> {
+impl StatWriter<'_> {
     pub fn add(&mut self, name: impl Display, value: impl Display) {
         (self.0)(&name.to_string(), &value.to_string());
     }
@@ -71,7 +71,7 @@ impl Report<'_> {
 
 /// Calls `emit` with each figure of a group. The general one has no name, and `reset` has no figures.
 pub fn report(group: &[u8], cx: &mut Context, emit: &mut dyn FnMut(&str, &str)) -> Result<(), Refusal> {
-    let report = &mut Report(emit);
+    let report = &mut StatWriter(emit);
     match group {
         b"" => general(cx, report),
         b"settings" => settings(cx.instance, report),
@@ -93,7 +93,7 @@ pub fn report(group: &[u8], cx: &mut Context, emit: &mut dyn FnMut(&str, &str)) 
     Ok(())
 }
 
-fn general(cx: &mut Context, report: &mut Report) {
+fn general(cx: &mut Context, report: &mut StatWriter) {
     let (instance, usage, totals, process) = (cx.instance, cx.usage(), cx.instance.totals(), Resources::read());
     let seconds = |time: Duration| format!("{}.{:06}", time.as_secs(), time.subsec_micros());
     report.add("pid", std::process::id());
@@ -136,7 +136,7 @@ fn general(cx: &mut Context, report: &mut Report) {
     }
 }
 
-fn loops(instance: &Instance, report: &mut Report) {
+fn loops(instance: &Instance, report: &mut StatWriter) {
     for (number, load) in instance.loops.iter().map(|state| state.load()).enumerate() {
         report.add(format_args!("{number}:connections"), load.connections);
         report.add(format_args!("{number}:commands"), load.requests);
@@ -144,7 +144,7 @@ fn loops(instance: &Instance, report: &mut Report) {
     }
 }
 
-fn settings(instance: &Instance, report: &mut Report) {
+fn settings(instance: &Instance, report: &mut StatWriter) {
     let config = &instance.config;
     let yes_no = |yes| if yes { "yes" } else { "no" };
     report.add("maxbytes", instance.store.memory_limit());
@@ -176,7 +176,7 @@ fn settings(instance: &Instance, report: &mut Report) {
     report.add("spin_us", instance.spin().as_micros());
 }
 
-fn endpoints(config: &Config, report: &mut Report) {
+fn endpoints(config: &Config, report: &mut StatWriter) {
     let (mut addresses, mut socket) = (Vec::new(), None);
     for listen in &config.listen {
         match &listen.endpoint {
@@ -211,7 +211,7 @@ fn shown_address(address: Option<SocketAddr>) -> String {
     }
 }
 
-fn connections(cx: &Context, report: &mut Report) {
+fn connections(cx: &Context, report: &mut StatWriter) {
     for client in cx.instance.loops.iter().flat_map(|state| state.clients.list()) {
         let idle_ms = cx.now().ms.saturating_sub(client.last_active_ms.load(Relaxed));
         report.add(format_args!("{}:addr", client.fd), shown_address(client.peer));

@@ -13,7 +13,7 @@ use crate::clock::Now;
 use crate::command::{Context, keyspace, number, survey};
 use crate::insight::ProtocolName;
 use crate::protocol::driver::Flow;
-use crate::protocol::lines::{MAX_KEY_BYTES, Words, reply};
+use crate::protocol::lines::{MAX_MEMCACHED_KEY_BYTES, Words, reply};
 use crate::protocol::stats::{MAX_CLASS_ID, class_id};
 use crate::replies::Replies;
 use crate::store::{Item, SizeClass};
@@ -127,7 +127,8 @@ pub(super) fn go_on(mut dump: Dump, cx: &mut Context, out: &mut Vec<u8>) -> Flow
 fn write_line(out: &mut Vec<u8>, format: Format, item: Item, now: Now) -> io::Result<()> {
     let key = item.key();
     let expires = now.unix_ms_of(item.deadline()).map(|unix_ms| (unix_ms as u64).div_ceil(1000));
-    let is_a_word = (1..=MAX_KEY_BYTES).contains(&key.len()) && !key.iter().any(|&b| b == b' ' || b.is_ascii_control());
+    let is_a_word =
+        (1..=MAX_MEMCACHED_KEY_BYTES).contains(&key.len()) && !key.iter().any(|&b| b == b' ' || b.is_ascii_control());
     match format {
         // These lines end in a bare LF, as memcached's do.
         Format::Metadata => writeln!(

@@ -2,7 +2,7 @@
 
 use arrayvec::ArrayVec;
 
-use super::parse::{Fetch, Request};
+use super::parse::{Request, Retrieval};
 use super::{Text, admin, key_fits};
 use crate::MEMCACHED_VERSION;
 use crate::command::memcached::{self, Mode, Put};
@@ -161,7 +161,7 @@ fn execute_other(request: &Request, connection: &Text, cx: &mut Context, out: &m
 }
 
 #[inline(always)]
-fn get(cx: &mut Context, key: &Key, sent: &[u8], fetch: Fetch, out: &mut Replies) {
+fn get(cx: &mut Context, key: &Key, sent: &[u8], fetch: Retrieval, out: &mut Replies) {
     if let Some(exptime) = fetch.exptime {
         return get_and_touch(cx, key, sent, (fetch.with_cas, exptime), out);
     }
@@ -185,7 +185,7 @@ fn get_and_touch(cx: &mut Context, key: &Key, sent: &[u8], (with_cas, exptime): 
 }
 
 /// Answers as the socket drains, so naming a large value many times costs little memory.
-fn get_many(all: Words, fetch: Fetch, cx: &mut Context, out: &mut Replies) -> Flow {
+fn get_many(all: Words, fetch: Retrieval, cx: &mut Context, out: &mut Replies) -> Flow {
     let answered: Option<usize> = cx.resume();
     let (is_first_turn, mut rest) = (answered.is_none(), Words(&all.0[answered.unwrap_or(0)..]));
     let store = &cx.instance.store;

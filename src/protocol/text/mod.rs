@@ -10,7 +10,7 @@ mod restriction;
 pub use parse::{Request, parse};
 
 use super::driver::{Flow, Parsed, Protocol, Resume};
-use super::lines::{MAX_KEY_BYTES, Words};
+use super::lines::{MAX_MEMCACHED_KEY_BYTES, Words};
 use super::roma::{self, hash_name};
 use crate::command::Context;
 use crate::command::memcached::Mode;
@@ -23,7 +23,7 @@ use crate::store::Key;
 /// Whether a key as it was sent is short enough, not counting ROMA's default hash name.
 #[inline(always)]
 fn key_fits(sent: &[u8]) -> bool {
-    sent.len() <= MAX_KEY_BYTES || hash_name::strip(sent).len() <= MAX_KEY_BYTES
+    sent.len() <= MAX_MEMCACHED_KEY_BYTES || hash_name::strip(sent).len() <= MAX_MEMCACHED_KEY_BYTES
 }
 
 /// What the last request leads us to expect.

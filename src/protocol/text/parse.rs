@@ -6,14 +6,14 @@ use crate::command::number;
 use crate::command::string::Delta;
 use crate::protocol::driver::{Parsed, Resume};
 use crate::protocol::lines::{
-    Block, Line, MAX_KEY_BYTES, Words, block, block_len, ends_as_http, line, reply, strip_noreply, word_end,
+    Block, Line, MAX_MEMCACHED_KEY_BYTES, Words, block, block_len, ends_as_http, line, reply, strip_noreply, word_end,
 };
 use crate::protocol::meta;
 use crate::protocol::roma::{self, hash_name};
 
 /// How `get`, `gets`, `gat` and `gats` differ.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Fetch {
+pub struct Retrieval {
     pub with_cas: bool,
     pub exptime: Option<i64>,
 }
@@ -23,11 +23,11 @@ pub struct Fetch {
 pub enum Request<'a> {
     Get {
         key: &'a [u8],
-        fetch: Fetch,
+        fetch: Retrieval,
     },
     GetMany {
         keys: Words<'a>,
-        fetch: Fetch,
+        fetch: Retrieval,
     },
     Store {
         key: &'a [u8],
@@ -107,12 +107,12 @@ pub fn parse<'a>(input: &'a [u8], resume: &mut Resume, item_limit: usize) -> Par
 #[inline(always)]
 pub(super) fn get_or_set(input: &[u8], item_limit: usize) -> Option<(Request<'_>, usize)> {
     let (name, rest) = input.split_first_chunk()?;
-    let is_plain = |key: &&[u8]| (1..=MAX_KEY_BYTES).contains(&key.len());
+    let is_plain = |key: &&[u8]| (1..=MAX_MEMCACHED_KEY_BYTES).contains(&key.len());
     match name {
         b"get " => {
             let end = word_end(rest)?;
             let key = rest[..=end].strip_suffix(b"\r\n").filter(is_plain)?;
-            Some((Request::Get { key, fetch: Fetch::default() }, name.len() + end + 1))
+            Some((Request::Get { key, fetch: Retrieval::default() }, name.len() + end + 1))
         }
         b"set " => {
             let (key, mut rest) = rest.split_at(word_end(rest)?);
@@ -163,8 +163,8 @@ fn parse_any<'a>(input: &'a [u8], resume: &mut Resume, item_limit: usize) -> Par
         b"ma" => of_meta(meta::parse(meta::Command::Arithmetic, words)),
         b"me" => of_meta(meta::parse(meta::Command::Debug, words)),
         b"mn" => Request::MetaNoop,
-        b"get" => retrieval(words, Fetch { with_cas: false, exptime: None }),
-        b"gets" => retrieval(words, Fetch { with_cas: true, exptime: None }),
+        b"get" => retrieval(words, Retrieval { with_cas: false, exptime: None }),
+        b"gets" => retrieval(words, Retrieval { with_cas: true, exptime: None }),
         b"gat" => retrieval_with_exptime(words, false),
         b"gats" => retrieval_with_exptime(words, true),
         b"incr" => adjust(words, Delta::WrappingUp, Delta::SaturatingDown),
@@ -234,7 +234,7 @@ fn storage<'a>(
     Parsed::Complete { request, consumed }
 }
 
-fn retrieval(keys: Words, fetch: Fetch) -> Request {
+fn retrieval(keys: Words, fetch: Retrieval) -> Request {
     let mut rest = keys;
     match rest.next_key() {
         None => Request::Invalid(reply::ERROR),
@@ -247,7 +247,7 @@ fn retrieval_with_exptime(mut words: Words, with_cas: bool) -> Request {
     match words.next().map(number::signed) {
         None => Request::Invalid(reply::ERROR),
         Some(None) => Request::Invalid(reply::BAD_EXPTIME),
-        Some(exptime) => retrieval(words, Fetch { with_cas, exptime }),
+        Some(exptime) => retrieval(words, Retrieval { with_cas, exptime }),
     }
 }
 
@@ -306,7 +306,7 @@ fn delete_prefix(mut words: Words) -> Request {
     let Some(prefix) = words.next_key() else { return Request::Invalid(reply::ERROR) };
     let noreply = strip_noreply(&mut words);
     match words.next() {
-        None if prefix.len() <= MAX_KEY_BYTES => Request::DeletePrefix { prefix, noreply },
+        None if prefix.len() <= MAX_MEMCACHED_KEY_BYTES => Request::DeletePrefix { prefix, noreply },
         _ => invalid(reply::BAD_FORMAT, noreply),
     }
 }
@@ -334,7 +334,7 @@ mod tests {
 
     #[test]
     fn the_shortcut_reads_what_the_full_parser_reads() {
-        let long_key = format!("get {}\r\n", "k".repeat(MAX_KEY_BYTES));
+        let long_key = format!("get {}\r\n", "k".repeat(MAX_MEMCACHED_KEY_BYTES));
         let seeds =
             ["get k\r\n", &long_key, "set k 1 20 3 noreply\r\nabc\r\n", "set k 429496729 999999999 04\r\n\r\n\r\n\r\n"];
         let (mut random, mut taken) = (fastrand::Rng::with_seed(1), 0);

@@ -2,7 +2,7 @@
 
 use super::{Expected, Request, Text};
 use crate::command::Context;
-use crate::instance::{Counter, Held};
+use crate::instance::{Counter, PauseMode};
 use crate::protocol::driver::Protocol;
 use crate::protocol::lines::reply;
 use crate::protocol::pause::Pausable;
@@ -10,7 +10,7 @@ use crate::protocol::restriction::{Restricted, Restriction};
 use crate::replies::Replies;
 
 impl Pausable for Text {
-    fn is_held(&self, request: &Request, held: Held, _: &Context) -> bool {
+    fn is_held(&self, request: &Request, held: PauseMode, _: &Context) -> bool {
         use Request::*;
         let only_reads = match request {
             Get { fetch, .. } | GetMany { fetch, .. } => fetch.exptime.is_none(),
@@ -20,7 +20,7 @@ impl Pausable for Text {
             EmptyLine | Invalid(_) | Withheld(_) | Unknown { .. } | LineTooLong => true,
             _ => false,
         };
-        held == Held::All || !only_reads
+        held == PauseMode::All || !only_reads
     }
 }
 

@@ -1,18 +1,18 @@
 //! One connection's record: what it counts for, where it stands with the queue, and when it last made progress.
 
-use super::queue::Purpose;
+use super::queue::DemandKind;
 
 /// Moving this much is progress. A client that only trickles holds memory as long as one that has stopped.
 const PROGRESS_BYTES: u16 = 4 << 10;
 const UNKNOWN: u16 = u16::MAX;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) enum Standing {
+pub(super) enum Admission {
     #[default]
     Ordinary,
     /// It was denied memory, and joins the queue when its turn ends.
-    Denied(Purpose),
-    Waiting(Purpose),
+    Denied(DemandKind),
+    Waiting(DemandKind),
     /// It has waited, so its request need not let others go first again.
     Admitted,
     /// Its request is to be run once more, and answered with an error.
@@ -42,7 +42,7 @@ pub struct Account {
     pub(super) counted: Size,
     /// What it may hold until its request is answered. While it is denied, what it asked for.
     pub(super) granted: Size,
-    pub(super) standing: Standing,
+    pub(super) admission: Admission,
     pub(super) is_finisher: bool,
     progress_ms: u64,
     moved: u16,
@@ -62,19 +62,19 @@ impl Account {
     }
 
     #[inline]
-    pub fn waits_for(&self) -> Option<Purpose> {
-        if let Standing::Waiting(purpose) = self.standing { Some(purpose) } else { None }
+    pub fn waits_for(&self) -> Option<DemandKind> {
+        if let Admission::Waiting(kind) = self.admission { Some(kind) } else { None }
     }
 
     #[inline]
     pub fn is_denied(&self) -> bool {
-        matches!(self.standing, Standing::Denied(_))
+        matches!(self.admission, Admission::Denied(_))
     }
 
     /// A request has been answered, so what was settled for it has lapsed.
     #[inline]
     pub fn served(&mut self) {
-        (self.granted, self.standing) = (Size::default(), Standing::Ordinary);
+        (self.granted, self.admission) = (Size::default(), Admission::Ordinary);
     }
 
     #[inline]

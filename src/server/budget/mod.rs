@@ -14,12 +14,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard};
 
 pub use account::Account;
-use account::{Size, Standing};
-use queue::{Id, Queue, Report, SHORTEST_STALL_MS, Stall, Turn, Waiter};
-pub use queue::{Purpose, SMALL_BYTES, Verdict};
+use account::{Admission, Size};
+pub use queue::{Decision, DemandKind, SMALL_BYTES};
+use queue::{LoopReport, Precedence, Queue, Request, RequestId, SHORTEST_STALL_MS, Stall};
 use throttle::Throttle;
 
-use crate::instance::{Client, Counter, Instance, Level, LoopState, ORDINARY_BYTES, ReplyTerms};
+use crate::instance::{BudgetLevel, Client, Counter, Instance, LoopState, ORDINARY_BYTES, ReplyTerms};
 
 /// A loop tells the others of its holdings when they have changed by this much, or by less in a small budget.
 const PUBLISH_STEP_BYTES: usize = 256 << 10;
@@ -41,12 +41,12 @@ impl Shared {
 #[derive(Clone, Copy, Debug)]
 pub struct Demand {
     pub bytes: usize,
-    pub purpose: Purpose,
+    pub kind: DemandKind,
 }
 
 /// What a connection suffers for the budget's sake.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Loss {
+pub enum Penalty {
     /// Its wait could not end.
     Refused,
     /// It had stalled, and its request or transaction was dropped.
@@ -101,8 +101,8 @@ impl<'s> Budget<'s> {
         self.shared.queue.lock().expect("no loop panics while it holds the queue")
     }
 
-    fn id(&self, slot: usize) -> Id {
-        Id { loop_number: self.loop_number, slot }
+    fn id(&self, slot: usize) -> RequestId {
+        RequestId { loop_number: self.loop_number, slot }
     }
 
     /// Call it now and then, as the limit can change.
@@ -136,14 +136,14 @@ impl<'s> Budget<'s> {
         if self.is_short() { 0 } else { self.limit / 4 / self.instance.loops.len() }
     }
 
-    /// Whether the loop should call [`Self::verdicts`] before it sleeps.
+    /// Whether the loop should call [`Self::decisions`] before it sleeps.
     pub fn has_work(&self) -> bool {
         self.has_news && self.has_waiting
     }
 
     #[inline]
     pub fn is_past_ceiling(&self) -> bool {
-        let level = Level { used: self.instance.connection_memory(), limit: self.limit };
+        let level = BudgetLevel { used: self.instance.connection_memory(), limit: self.limit };
         level.used > level.ceiling()
     }
 
@@ -177,26 +177,26 @@ impl<'s> Budget<'s> {
     }
 
     /// Grants a demand for input if there is room. Otherwise the connection is denied, and has to [`Self::wait`].
-    pub fn ask(&mut self, account: &mut Account, Demand { bytes, purpose }: Demand) -> bool {
+    pub fn ask(&mut self, account: &mut Account, Demand { bytes, kind }: Demand) -> bool {
         if bytes <= account.counted().max(if self.is_short() { SMALL_BYTES } else { ORDINARY_BYTES }) {
             return true;
         }
         let extra = bytes - account.counted();
         let is_granted = !self.is_short() && extra <= self.terms.allowed_bytes as usize || {
             let turn = if account.is_finisher {
-                Turn::Finisher
+                Precedence::Finisher
             } else if self.has_waiting {
-                Turn::Ahead
+                Precedence::Ahead
             } else {
-                Turn::Own
+                Precedence::Own
             };
-            purpose.fits(extra, bytes, turn, self.instance.budget_level())
+            kind.fits(extra, bytes, turn, self.instance.budget_level())
         };
         account.granted = Size::of(bytes);
         if is_granted {
             self.count(account, bytes);
         } else {
-            account.standing = Standing::Denied(purpose);
+            account.admission = Admission::Denied(kind);
         }
         is_granted
     }
@@ -204,12 +204,12 @@ impl<'s> Budget<'s> {
     /// The terms for a connection's next replies. `held` gives what it holds besides.
     #[inline]
     pub fn begin_replies(&self, account: &Account, held: impl FnOnce() -> usize) -> ReplyTerms {
-        match account.standing {
-            Standing::Admitted => {
+        match account.admission {
+            Admission::Admitted => {
                 let granted = account.granted().saturating_sub(held()).try_into().unwrap_or(u32::MAX);
                 ReplyTerms { allowed_bytes: self.terms.allowed_bytes.max(granted), is_out_of_turn: false, ..self.terms }
             }
-            Standing::Refused => {
+            Admission::Refused => {
                 self.state().reply.refuse_next();
                 self.terms
             }
@@ -220,29 +220,29 @@ impl<'s> Budget<'s> {
     /// Whether the connection's request is about to be refused.
     #[inline]
     pub fn refuses(&self, account: &Account) -> bool {
-        account.standing == Standing::Refused
+        account.admission == Admission::Refused
     }
 
     /// Notes that a reply was denied, so that the connection has to [`Self::wait`].
     pub fn deny_reply(&self, account: &mut Account) {
         let denied = self.state().reply.denied_bytes();
         // One that has outgrown its grant is still growing, and each attempt costs as much as it has built.
-        let guess = if account.standing == Standing::Admitted { (2 * denied).min(self.limit / 4 * 3) } else { 0 };
-        (account.granted, account.standing) = (Size::of(denied.max(guess)), Standing::Denied(Purpose::Reply));
+        let guess = if account.admission == Admission::Admitted { (2 * denied).min(self.limit / 4 * 3) } else { 0 };
+        (account.granted, account.admission) = (Size::of(denied.max(guess)), Admission::Denied(DemandKind::Reply));
     }
 
-    /// Queues a connection that was denied. Returns its verdict if that is plain at once.
-    pub fn wait(&mut self, slot: usize, account: &mut Account, now_ms: u64) -> Option<Verdict> {
-        let Standing::Denied(purpose) = account.standing else { unreachable!("only those that are denied wait") };
+    /// Queues a connection that was denied. Returns its decision if that is plain at once.
+    pub fn wait(&mut self, slot: usize, account: &mut Account, now_ms: u64) -> Option<Decision> {
+        let Admission::Denied(kind) = account.admission else { unreachable!("only those that are denied wait") };
         let (asked, holds) = (std::mem::take(&mut account.granted).bytes(), account.counted());
-        let wants = if purpose == Purpose::Reply { asked } else { asked.saturating_sub(holds) };
-        account.standing = Standing::Waiting(purpose);
-        if holds + wants > self.limit && purpose != Purpose::ReadAhead {
-            return Some(Verdict::Refused);
+        let wants = if kind == DemandKind::Reply { asked } else { asked.saturating_sub(holds) };
+        account.admission = Admission::Waiting(kind);
+        if holds + wants > self.limit && kind != DemandKind::ReadAhead {
+            return Some(Decision::Refused);
         }
         self.state().counters.count(Counter::BudgetPauses);
         let mut queue = self.queue();
-        queue.join(Waiter { id: self.id(slot), purpose, holds, wants, since_ms: now_ms });
+        queue.join(Request { id: self.id(slot), kind, holds, wants, since_ms: now_ms });
         self.instance.has_waiting.store(true, Relaxed);
         self.has_news = true;
         self.publish();
@@ -259,7 +259,7 @@ impl<'s> Budget<'s> {
             self.has_news = true;
         }
         if was_waiting {
-            account.standing = Standing::Ordinary;
+            account.admission = Admission::Ordinary;
         }
     }
 
@@ -268,50 +268,50 @@ impl<'s> Budget<'s> {
         self.count(account, 0);
     }
 
-    /// Has the queue decide if there is cause, and returns the verdicts on this loop's connections, by slot.
+    /// Has the queue decide if there is cause, and returns the decisions on this loop's connections, by slot.
     /// Pass each to [`Self::accept`].
     #[inline]
-    pub fn verdicts(&mut self, has_mail: bool, now_ms: u64) -> Vec<(usize, Verdict)> {
+    pub fn decisions(&mut self, has_mail: bool, now_ms: u64) -> Vec<(usize, Decision)> {
         let has_news = std::mem::take(&mut self.has_news);
         if !(has_news || has_mail) || !self.instance.has_waiting.load(Relaxed) {
             return Vec::new();
         }
         let (mut queue, mut to_wake) = (self.queue(), Vec::new());
-        for &(id, verdict) in if has_news { queue.decide(self.instance.budget_level(), now_ms) } else { &[] } {
-            if let Verdict::Admitted { bytes, .. } = verdict {
+        for &(id, decision) in if has_news { queue.decide(self.instance.budget_level(), now_ms) } else { &[] } {
+            if let Decision::Admitted { bytes, .. } = decision {
                 self.instance.connection_bytes.fetch_add(bytes, Relaxed);
             }
             if id.loop_number != self.loop_number && !to_wake.contains(&id.loop_number) {
                 to_wake.push(id.loop_number);
             }
         }
-        let verdicts = queue.take_verdicts(self.loop_number);
+        let decisions = queue.take_decisions(self.loop_number);
         self.instance.has_waiting.store(!queue.is_empty(), Relaxed);
         drop(queue);
         to_wake.into_iter().for_each(|number| self.instance.loops[number].mailbox.wake());
-        verdicts.into_iter().map(|(id, verdict)| (id.slot, verdict)).collect()
+        decisions.into_iter().map(|(id, decision)| (id.slot, decision)).collect()
     }
 
-    /// Ends a connection's wait with its verdict, and returns what it had waited for.
-    pub fn accept(&mut self, slot: usize, account: &mut Account, verdict: Verdict, now_ms: u64) -> Purpose {
-        let purpose = account.waits_for().expect("a verdict is on one that waits");
-        match verdict {
-            Verdict::Admitted { bytes, is_finisher } => {
+    /// Ends a connection's wait with its decision, and returns what it had waited for.
+    pub fn accept(&mut self, slot: usize, account: &mut Account, decision: Decision, now_ms: u64) -> DemandKind {
+        let kind = account.waits_for().expect("a decision is on one that waits");
+        match decision {
+            Decision::Admitted { bytes, is_finisher } => {
                 // Whoever decided has published it.
                 (self.counted, self.published) = (self.counted + bytes, self.published + bytes);
                 account.counted = Size::of(account.counted() + bytes);
                 (account.granted, account.is_finisher) = (account.counted, is_finisher);
-                account.standing = Standing::Admitted;
+                account.admission = Admission::Admitted;
             }
-            Verdict::Refused => {
+            Decision::Refused => {
                 self.leave_queue(slot, account);
-                account.standing = if purpose == Purpose::Reply { Standing::Refused } else { Standing::Ordinary };
+                account.admission = if kind == DemandKind::Reply { Admission::Refused } else { Admission::Ordinary };
             }
         }
-        if purpose != Purpose::ReadAhead {
+        if kind != DemandKind::ReadAhead {
             account.note_progress(false, now_ms);
         }
-        purpose
+        kind
     }
 
     /// Whether the queue may soon need to know who has stalled, which takes more than one look. If not,
@@ -319,7 +319,7 @@ impl<'s> Budget<'s> {
     pub fn wants_review(&mut self) -> bool {
         let is_wanted = self.is_short();
         if std::mem::replace(&mut self.has_reported, is_wanted) && !is_wanted {
-            self.queue().report(self.loop_number, Report::default());
+            self.queue().report(self.loop_number, LoopReport::default());
         }
         is_wanted
     }
@@ -331,10 +331,10 @@ impl<'s> Budget<'s> {
         accounts: impl Iterator<Item = (usize, &'a Account, usize, bool)>,
         now_ms: u64,
     ) -> Vec<usize> {
-        let mut report = Report::default();
+        let mut report = LoopReport::default();
         for (slot, account, holds, is_awaited) in accounts {
             let since_ms = account.progress_ms();
-            if holds <= SMALL_BYTES && account.waits_for().is_none_or(|purpose| purpose == Purpose::ReadAhead) {
+            if holds <= SMALL_BYTES && account.waits_for().is_none_or(|kind| kind == DemandKind::ReadAhead) {
                 report.small_bytes += holds;
             }
             if is_awaited && now_ms >= since_ms + SHORTEST_STALL_MS {
@@ -346,20 +346,24 @@ impl<'s> Budget<'s> {
         queue.take_victims(self.loop_number, self.instance.budget_level(), now_ms).iter().map(|id| id.slot).collect()
     }
 
-    /// Counts a loss, and tells the operator of it unless another was told of lately.
-    pub fn record(&self, loss: Loss, client: &Client, now_ms: u64) {
-        let is_close = loss == Loss::Closed;
+    /// Counts a penalty, and tells the operator of it unless another was told of lately.
+    pub fn record(&self, penalty: Penalty, client: &Client, now_ms: u64) {
+        let is_close = penalty == Penalty::Closed;
         self.state().counters.count(if is_close { Counter::BudgetCloses } else { Counter::BudgetRefusals });
         let passed =
             self.shared.warnings.lock().expect("a throttle does not panic")[usize::from(is_close)].pass(now_ms);
         let Some(left_out) = passed else { return };
         let peer = client.peer.map_or("a Unix socket".into(), |peer| peer.to_string());
-        let (event, cure) = match loss {
-            Loss::Refused => {
+        let (event, cure) = match penalty {
+            Penalty::Refused => {
                 (format!("refused a request from {peer} that found no room"), "send or ask for less at once")
             }
-            Loss::Dropped => (format!("dropped a stalled request from {peer} to make room"), "send requests promptly"),
-            Loss::Closed => (format!("closed a stalled connection from {peer} to make room"), "read replies promptly"),
+            Penalty::Dropped => {
+                (format!("dropped a stalled request from {peer} to make room"), "send requests promptly")
+            }
+            Penalty::Closed => {
+                (format!("closed a stalled connection from {peer} to make room"), "read replies promptly")
+            }
         };
         let others = if left_out > 0 { format!(" ({left_out} more since the last such line)") } else { String::new() };
         let limit_mib = self.limit >> 20;

@@ -11,10 +11,10 @@
 
 use std::cmp::Reverse;
 
-use crate::instance::Level;
+use crate::instance::BudgetLevel;
 
 /// How long a request waits before others lose their memory for it, and how long those must have stalled.
-pub const PATIENCE_MS: u64 = 1000;
+pub const GRACE_MS: u64 = 1000;
 pub const LONGEST_WAIT_MS: u64 = 30_000;
 /// Past the ceiling, a stall of this length is enough.
 pub const SHORTEST_STALL_MS: u64 = 100;
@@ -22,14 +22,14 @@ pub const SHORTEST_STALL_MS: u64 = 100;
 pub const SMALL_BYTES: usize = 32 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Id {
+pub struct RequestId {
     pub loop_number: usize,
     pub slot: usize,
 }
 
 /// What memory is wanted for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Purpose {
+pub enum DemandKind {
     Reply,
     /// The whole of a request that has announced its length.
     Upload,
@@ -41,7 +41,7 @@ pub enum Purpose {
 
 /// Where a request stands beside those that wait.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Turn {
+pub enum Precedence {
     Own,
     /// It would go ahead of others.
     Ahead,
@@ -49,11 +49,12 @@ pub enum Turn {
     Finisher,
 }
 
-impl Purpose {
+impl DemandKind {
     /// Whether a connection may take `wants` more now, and so hold `total_bytes`.
-    pub fn fits(self, wants: usize, total_bytes: usize, turn: Turn, level: Level) -> bool {
-        let reserve = self.reserve(turn == Turn::Finisher, level.limit);
-        wants <= level.room_for(total_bytes, turn != Turn::Ahead) && (reserve == 0 || wants + reserve <= level.free())
+    pub fn fits(self, wants: usize, total_bytes: usize, turn: Precedence, level: BudgetLevel) -> bool {
+        let reserve = self.reserve(turn == Precedence::Finisher, level.limit);
+        wants <= level.room_for(total_bytes, turn != Precedence::Ahead)
+            && (reserve == 0 || wants + reserve <= level.free())
     }
 
     /// What it has to leave free.
@@ -63,9 +64,9 @@ impl Purpose {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Waiter {
-    pub id: Id,
-    pub purpose: Purpose,
+pub struct Request {
+    pub id: RequestId,
+    pub kind: DemandKind,
     pub holds: usize,
     /// On top of what it holds.
     pub wants: usize,
@@ -75,96 +76,96 @@ pub struct Waiter {
 /// A connection that holds memory, and waits for its client.
 #[derive(Clone, Copy, Debug)]
 pub struct Stall {
-    pub id: Id,
+    pub id: RequestId,
     pub holds: usize,
     pub since_ms: u64,
 }
 
 /// What a loop last saw of its connections.
 #[derive(Clone, Default)]
-pub struct Report {
+pub struct LoopReport {
     pub stalls: Vec<Stall>,
     /// Held by those that are small, and do not wait.
     pub small_bytes: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub enum Decision {
     Admitted { bytes: usize, is_finisher: bool },
     Refused,
 }
 
 pub struct Queue {
     /// Oldest first.
-    waiters: Vec<Waiter>,
+    waiters: Vec<Request>,
     /// Those whose wait has ended, until their loops take them.
-    verdicts: Vec<(Id, Verdict)>,
+    decisions: Vec<(RequestId, Decision)>,
     /// By loop.
-    reports: Vec<Report>,
-    finisher: Option<Id>,
+    reports: Vec<LoopReport>,
+    finisher: Option<RequestId>,
     turns: usize,
 }
 
 impl Queue {
     pub fn new(loops: usize) -> Self {
-        let reports = vec![Report::default(); loops];
-        Self { waiters: Vec::new(), verdicts: Vec::new(), reports, finisher: None, turns: 0 }
+        let reports = vec![LoopReport::default(); loops];
+        Self { waiters: Vec::new(), decisions: Vec::new(), reports, finisher: None, turns: 0 }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.waiters.is_empty() && self.verdicts.is_empty()
+        self.waiters.is_empty() && self.decisions.is_empty()
     }
 
-    pub fn join(&mut self, waiter: Waiter) {
+    pub fn join(&mut self, waiter: Request) {
         self.waiters.push(waiter);
     }
 
     /// Forgets a connection. Returns the bytes that it was granted and has not taken.
-    pub fn leave(&mut self, id: Id) -> usize {
+    pub fn leave(&mut self, id: RequestId) -> usize {
         self.finisher.take_if(|finisher| *finisher == id);
         self.waiters.retain(|waiter| waiter.id != id);
-        match self.verdicts.extract_if(.., |(judged, _)| *judged == id).next() {
-            Some((_, Verdict::Admitted { bytes, .. })) => bytes,
+        match self.decisions.extract_if(.., |(judged, _)| *judged == id).next() {
+            Some((_, Decision::Admitted { bytes, .. })) => bytes,
             _ => 0,
         }
     }
 
-    pub fn report(&mut self, loop_number: usize, report: Report) {
+    pub fn report(&mut self, loop_number: usize, report: LoopReport) {
         self.reports[loop_number] = report;
     }
 
-    pub fn take_verdicts(&mut self, loop_number: usize) -> Vec<(Id, Verdict)> {
-        self.verdicts.extract_if(.., |(id, _)| id.loop_number == loop_number).collect()
+    pub fn take_decisions(&mut self, loop_number: usize) -> Vec<(RequestId, Decision)> {
+        self.decisions.extract_if(.., |(id, _)| id.loop_number == loop_number).collect()
     }
 
-    /// Ends the waits that can end, and returns their verdicts. The caller counts what is granted as used.
-    pub fn decide(&mut self, mut level: Level, now_ms: u64) -> &[(Id, Verdict)] {
-        let known = self.verdicts.len();
+    /// Ends the waits that can end, and returns their decisions. The caller counts what is granted as used.
+    pub fn decide(&mut self, mut level: BudgetLevel, now_ms: u64) -> &[(RequestId, Decision)] {
+        let known = self.decisions.len();
         self.choose_finisher();
         self.admit(&mut level);
         while let Some(at) = self.next_to_refuse(level, now_ms) {
-            let Waiter { id, holds, .. } = self.waiters[at];
+            let Request { id, holds, .. } = self.waiters[at];
             self.leave(id);
-            self.verdicts.push((id, Verdict::Refused));
+            self.decisions.push((id, Decision::Refused));
             level.used = level.used.saturating_sub(holds);
             self.choose_finisher();
         }
-        &self.verdicts[known..]
+        &self.decisions[known..]
     }
 
     fn choose_finisher(&mut self) {
-        let parts = self.waiters.iter().filter(|waiter| waiter.purpose == Purpose::Part);
+        let parts = self.waiters.iter().filter(|waiter| waiter.kind == DemandKind::Part);
         self.finisher = self.finisher.or_else(|| parts.max_by_key(|waiter| waiter.holds).map(|waiter| waiter.id));
     }
 
     /// What has to be free for a waiter to be let in.
-    fn needs(&self, waiter: &Waiter, level: Level) -> usize {
-        waiter.wants + waiter.purpose.reserve(self.finisher == Some(waiter.id), level.limit)
+    fn needs(&self, waiter: &Request, level: BudgetLevel) -> usize {
+        waiter.wants + waiter.kind.reserve(self.finisher == Some(waiter.id), level.limit)
     }
 
     /// The waiters that would fit if all that is under way or stalled were gone, with their places.
-    fn hopeful(&self, level: Level) -> impl Iterator<Item = (usize, &Waiter)> {
-        let reads_ahead = |waiter: &Waiter| waiter.purpose == Purpose::ReadAhead;
+    fn admissible(&self, level: BudgetLevel) -> impl Iterator<Item = (usize, &Request)> {
+        let reads_ahead = |waiter: &Request| waiter.kind == DemandKind::ReadAhead;
         let waiting: usize = self.waiters.iter().filter(|waiter| !reads_ahead(waiter)).map(|waiter| waiter.holds).sum();
         let kept = waiting + self.small_bytes().min(level.limit / 4);
         self.waiters.iter().enumerate().filter(move |(_, waiter)| {
@@ -176,56 +177,56 @@ impl Queue {
         self.reports.iter().map(|report| report.small_bytes).sum()
     }
 
-    fn admit(&mut self, level: &mut Level) {
+    fn admit(&mut self, level: &mut BudgetLevel) {
         while let Some(at) = self.next_in_turn(*level).or_else(|| self.next_out_of_turn(*level)) {
-            let Waiter { id, wants, .. } = self.waiters.remove(at);
-            self.verdicts.push((id, Verdict::Admitted { bytes: wants, is_finisher: self.finisher == Some(id) }));
+            let Request { id, wants, .. } = self.waiters.remove(at);
+            self.decisions.push((id, Decision::Admitted { bytes: wants, is_finisher: self.finisher == Some(id) }));
             level.used += wants;
         }
     }
 
     /// Whoever's turn it is keeps it until there is room, or a large request would never get any.
-    fn next_in_turn(&mut self, level: Level) -> Option<usize> {
+    fn next_in_turn(&mut self, level: BudgetLevel) -> Option<usize> {
         // Reading ahead only helps a client that is not taking its replies, so everybody else comes first.
-        let reads_ahead = |waiter: &Waiter| waiter.purpose == Purpose::ReadAhead;
-        let all_read_ahead = self.hopeful(level).all(|(_, waiter)| reads_ahead(waiter));
-        let due = || self.hopeful(level).filter(|(_, waiter)| all_read_ahead || !reads_ahead(waiter));
+        let reads_ahead = |waiter: &Request| waiter.kind == DemandKind::ReadAhead;
+        let all_read_ahead = self.admissible(level).all(|(_, waiter)| reads_ahead(waiter));
+        let due = || self.admissible(level).filter(|(_, waiter)| all_read_ahead || !reads_ahead(waiter));
         let (at, waiter) = match self.turns % 3 {
             0 => due().next(),
             1 => due().min_by_key(|(_, waiter)| self.needs(waiter, level)),
             _ => due().last(),
         }?;
-        let fits = self.fits(waiter, Turn::Own, level);
+        let fits = self.fits(waiter, Precedence::Own, level);
         self.turns += usize::from(fits);
         fits.then_some(at)
     }
 
-    fn next_out_of_turn(&self, level: Level) -> Option<usize> {
-        self.waiters.iter().position(|waiter| self.fits(waiter, Turn::Ahead, level))
+    fn next_out_of_turn(&self, level: BudgetLevel) -> Option<usize> {
+        self.waiters.iter().position(|waiter| self.fits(waiter, Precedence::Ahead, level))
     }
 
-    fn fits(&self, waiter: &Waiter, turn: Turn, level: Level) -> bool {
-        let turn = if self.finisher == Some(waiter.id) { Turn::Finisher } else { turn };
-        waiter.purpose.fits(waiter.wants, waiter.holds + waiter.wants, turn, level)
+    fn fits(&self, waiter: &Request, turn: Precedence, level: BudgetLevel) -> bool {
+        let turn = if self.finisher == Some(waiter.id) { Precedence::Finisher } else { turn };
+        waiter.kind.fits(waiter.wants, waiter.holds + waiter.wants, turn, level)
     }
 
-    fn next_to_refuse(&self, level: Level, now_ms: u64) -> Option<usize> {
+    fn next_to_refuse(&self, level: BudgetLevel, now_ms: u64) -> Option<usize> {
         if now_ms >= self.waiters.first()?.since_ms + LONGEST_WAIT_MS {
             return Some(0);
         }
-        let stuck = || self.waiters.iter().enumerate().filter(|(_, waiter)| waiter.purpose != Purpose::ReadAhead);
-        let is_due = now_ms >= stuck().next()?.1.since_ms + PATIENCE_MS || level.used > level.ceiling();
+        let stuck = || self.waiters.iter().enumerate().filter(|(_, waiter)| waiter.kind != DemandKind::ReadAhead);
+        let is_due = now_ms >= stuck().next()?.1.since_ms + GRACE_MS || level.used > level.ceiling();
         let is_finishing = self.finisher.is_some_and(|id| self.waiters.iter().all(|waiter| waiter.id != id));
-        if !is_due || is_finishing || self.hopeful(level).any(|(_, waiter)| waiter.purpose != Purpose::ReadAhead) {
+        if !is_due || is_finishing || self.admissible(level).any(|(_, waiter)| waiter.kind != DemandKind::ReadAhead) {
             return None;
         }
         stuck().max_by_key(|(_, waiter)| waiter.holds + waiter.wants).map(|(at, _)| at)
     }
 
     /// The connections of one loop that have to give up their memory. It counts on other loops to take back theirs.
-    pub fn take_victims(&mut self, loop_number: usize, level: Level, now_ms: u64) -> Vec<Id> {
-        let overdue: Vec<&Waiter> =
-            self.hopeful(level).map(|(_, waiter)| waiter).filter(|w| now_ms >= w.since_ms + PATIENCE_MS).collect();
+    pub fn take_victims(&mut self, loop_number: usize, level: BudgetLevel, now_ms: u64) -> Vec<RequestId> {
+        let overdue: Vec<&Request> =
+            self.admissible(level).map(|(_, waiter)| waiter).filter(|w| now_ms >= w.since_ms + GRACE_MS).collect();
         let wanted: usize = overdue.iter().map(|waiter| waiter.wants).sum();
         let reserve = overdue.iter().map(|waiter| self.needs(waiter, level) - waiter.wants).max();
         let target = reserve.map(|reserve| level.limit.saturating_sub(wanted + reserve));
@@ -240,7 +241,7 @@ impl Queue {
         for &Stall { id, holds, since_ms } in stalls {
             let is_in_the_way =
                 target.is_some_and(|target| used > target) && overdue.iter().any(|other| other.id != id);
-            if is_in_the_way && now_ms >= since_ms + PATIENCE_MS
+            if is_in_the_way && now_ms >= since_ms + GRACE_MS
                 || used > level.ceiling() && now_ms >= since_ms + SHORTEST_STALL_MS
             {
                 used = used.saturating_sub(holds);
@@ -256,33 +257,33 @@ impl Queue {
 
 #[cfg(test)]
 mod tests {
-    use super::Purpose::*;
+    use super::DemandKind::*;
     use super::*;
 
     const MIB: usize = 1 << 20;
 
     /// Odd slots are on the second loop.
-    fn id(slot: usize) -> Id {
-        Id { loop_number: slot % 2, slot }
+    fn id(slot: usize) -> RequestId {
+        RequestId { loop_number: slot % 2, slot }
     }
 
-    fn level(used_mib: usize) -> Level {
-        Level { used: used_mib * MIB, limit: 40 * MIB }
+    fn level(used_mib: usize) -> BudgetLevel {
+        BudgetLevel { used: used_mib * MIB, limit: 40 * MIB }
     }
 
-    /// Each row is a purpose, and the MiB held and wanted. They have waited since 10 s, in slots from 0.
-    fn queue(waiters: &[(Purpose, usize, usize)]) -> Queue {
+    /// Each row is a kind, and the MiB held and wanted. They have waited since 10 s, in slots from 0.
+    fn queue(waiters: &[(DemandKind, usize, usize)]) -> Queue {
         let mut queue = Queue::new(2);
-        for (slot, &(purpose, holds, wants)) in waiters.iter().enumerate() {
-            queue.join(Waiter { id: id(slot), purpose, holds: holds * MIB, wants: wants * MIB, since_ms: 10_000 });
+        for (slot, &(kind, holds, wants)) in waiters.iter().enumerate() {
+            queue.join(Request { id: id(slot), kind, holds: holds * MIB, wants: wants * MIB, since_ms: 10_000 });
         }
         queue
     }
 
     /// The slots that are admitted, and those that are refused.
     fn decide(queue: &mut Queue, used_mib: usize, now_ms: u64) -> (Vec<usize>, Vec<usize>) {
-        let verdicts = queue.decide(level(used_mib), now_ms);
-        let slots = |refused| verdicts.iter().filter(move |(_, verdict)| (*verdict == Verdict::Refused) == refused);
+        let decisions = queue.decide(level(used_mib), now_ms);
+        let slots = |refused| decisions.iter().filter(move |(_, decision)| (*decision == Decision::Refused) == refused);
         (slots(false).map(|(id, _)| id.slot).collect(), slots(true).map(|(id, _)| id.slot).collect())
     }
 
@@ -292,7 +293,7 @@ mod tests {
             let stalls = stalls.iter().map(|&(slot, holds, since_ms)| Stall { id: id(slot), holds, since_ms });
             let stalls: Vec<_> = stalls.filter(|stall| stall.id.loop_number == loop_number).collect();
             let small_bytes = stalls.iter().map(|stall| stall.holds).filter(|&holds| holds <= SMALL_BYTES).sum();
-            queue.report(loop_number, Report { stalls, small_bytes });
+            queue.report(loop_number, LoopReport { stalls, small_bytes });
         }
     }
 
@@ -312,7 +313,7 @@ mod tests {
     fn modest_uploads_may_pass_the_limit_by_a_sixteenth() {
         let mut queue = queue(&[(Upload, 0, 1)]);
         for slot in 1..30 {
-            queue.join(Waiter { id: id(slot), purpose: Upload, holds: 0, wants: MIB / 8, since_ms: 10_000 });
+            queue.join(Request { id: id(slot), kind: Upload, holds: 0, wants: MIB / 8, since_ms: 10_000 });
         }
         assert_eq!(decide(&mut queue, 40, 10_000), ((1..=20).collect(), vec![]));
     }
@@ -334,7 +335,7 @@ mod tests {
     fn the_largest_of_the_requests_that_grow_may_use_the_reserve() {
         let mut queue = queue(&[(Part, 9, 1), (Part, 12, 1), (Part, 9, 1)]);
         assert_eq!(decide(&mut queue, 30, 10_000), (vec![1], vec![]));
-        assert_eq!(queue.take_verdicts(1), [(id(1), Verdict::Admitted { bytes: MIB, is_finisher: true })]);
+        assert_eq!(queue.take_decisions(1), [(id(1), Decision::Admitted { bytes: MIB, is_finisher: true })]);
         assert_eq!(decide(&mut queue, 35, 20_000), (vec![], vec![]), "the others wait for it to finish");
         queue.leave(id(1));
         assert_eq!(decide(&mut queue, 18, 20_000), (vec![2, 0], vec![]));

@@ -17,7 +17,7 @@ use crate::clock::Deadline;
 use crate::command::handover::was_waiting;
 use crate::handover::{Channel, Fields, Record};
 use crate::instance::Instance;
-use crate::instance::post::Recipient;
+use crate::instance::broker::Recipient;
 use crate::protocol::Session;
 use crate::server::Control;
 use crate::server::connection::Connection;
@@ -52,7 +52,7 @@ impl Hold {
 
 /// What the loops would hand over.
 #[derive(Default)]
-pub struct Survey {
+pub struct ConnectionCounts {
     pub plain: usize,
     /// How many of those cannot be carried as they are now.
     pub unsettled: usize,
@@ -65,11 +65,11 @@ pub struct Survey {
 pub type Batch = (Record, Vec<OwnedFd>);
 
 /// The loops go on when it is dropped, unless they have never served: then they end.
-pub struct Held {
+pub struct HeldLoops {
     orders: Vec<Sender<Order>>,
 }
 
-impl Held {
+impl HeldLoops {
     fn ask(control: &Control) -> Self {
         let (orders, theirs) =
             control.mailboxes.iter().map(|_| channel()).map(|(ours, theirs)| (ours, Some(theirs))).unzip();
@@ -87,8 +87,8 @@ impl Held {
     }
 
     /// `None` if some loop does not end its turn in time.
-    pub fn within(control: &Control, patience: Duration) -> Option<Self> {
-        let (held, deadline) = (Self::ask(control), Instant::now() + patience);
+    pub fn within(control: &Control, timeout: Duration) -> Option<Self> {
+        let (held, deadline) = (Self::ask(control), Instant::now() + timeout);
         let answers = held.begin(|_| (), |_, ()| ());
         control.mailboxes.iter().for_each(|mailbox| mailbox.wake());
         let arrives = |_| answers.recv_timeout(deadline.saturating_duration_since(Instant::now())).is_ok();
@@ -119,13 +119,16 @@ impl Held {
     }
 
     /// Call it once no other thread changes the store.
-    pub fn survey(&self) -> Survey {
-        self.run(|_| (), |event_loop, ()| event_loop.survey()).into_iter().fold(Survey::default(), |all, one| Survey {
-            plain: all.plain + one.plain,
-            unsettled: all.unsettled + one.unsettled,
-            encrypted: all.encrypted + one.encrypted,
-            last_id: all.last_id.max(one.last_id),
-        })
+    pub fn survey(&self) -> ConnectionCounts {
+        self.run(|_| (), |event_loop, ()| event_loop.survey()).into_iter().fold(
+            ConnectionCounts::default(),
+            |all, one| ConnectionCounts {
+                plain: all.plain + one.plain,
+                unsettled: all.unsettled + one.unsettled,
+                encrypted: all.encrypted + one.encrypted,
+                last_id: all.last_id.max(one.last_id),
+            },
+        )
     }
 
     /// Sends the connections that can be carried, as [`Batch`]es.
@@ -211,7 +214,7 @@ impl Held {
 impl EventLoop<'_> {
     /// Does as it is told until the hold ends. Returns whether the loop goes on.
     #[cold]
-    pub(super) fn obey(&mut self) -> bool {
+    pub(super) fn follow_orders(&mut self) -> bool {
         let hold = &self.control.hold;
         let orders = {
             let mut all = hold.orders();
@@ -229,7 +232,7 @@ impl EventLoop<'_> {
 
     /// The connections that can be carried as they are, and the others.
     fn sort(&self) -> (Vec<usize>, Vec<usize>) {
-        // Replies and letters that share their bytes here take a copy each on the way.
+        // Replies and pushes that share their bytes here take a copy each on the way.
         let mut room = self.cx.instance.connection_budget().max(self.cx.instance.store.value_limit());
         let mut fits = |bytes| bytes <= SMALL_OUTPUT_BYTES || room.checked_sub(bytes).map(|left| room = left).is_some();
         self.connections.iter().map(|(number, _)| number).partition(|&number| {
@@ -239,12 +242,12 @@ impl EventLoop<'_> {
         })
     }
 
-    fn survey(&mut self) -> Survey {
+    fn survey(&mut self) -> ConnectionCounts {
         self.read_mail();
-        self.finish_post();
+        self.finish_pushes();
         let encrypted = self.numbers_of(|connection| connection.tls.is_some()).len();
         let (plain, last_id) = (self.connections.len() - encrypted, self.opened * self.cx.instance.loops.len() as u64);
-        Survey { plain, unsettled: self.sort().1.len() - encrypted, encrypted, last_id }
+        ConnectionCounts { plain, unsettled: self.sort().1.len() - encrypted, encrypted, last_id }
     }
 
     fn send(&self, channel: &Mutex<Arc<Channel>>) -> io::Result<()> {
@@ -274,7 +277,7 @@ impl EventLoop<'_> {
     fn inherit(&mut self, fields: Fields, socket: OwnedFd) -> Result<usize, String> {
         let (socket, now) = (socket.into(), self.cx.now());
         let [connected_ms, active_ms] = ["connected", "active"].map(|name| fields.time(name, now).0.min(now.ms));
-        let client = self.enrol(&socket, fields.text("peer").parse().ok(), fields.number("id"), connected_ms);
+        let client = self.register(&socket, fields.text("peer").parse().ok(), fields.number("id"), connected_ms);
         let client = client.map_err(|error| format!("it cannot watch a connection: {error}"))?;
         client.last_active_ms.store(active_ms, Relaxed);
         let (session, socket) = (Session::inherit(fields, client, &mut self.cx)?, socket.into());

@@ -10,7 +10,7 @@ use ratatui::widgets::{Row, Table};
 use super::units::{count, duration, fitted, short_time};
 use super::{Legend, filling_width, panel, right};
 use crate::remote::Stats;
-use crate::top::sample::{History, Sample};
+use crate::top::reading::{History, Reading};
 
 pub const LEGEND: Legend = &[
     (
@@ -36,23 +36,23 @@ pub const LEGEND: Legend = &[
     ("client", "Where it came from."),
 ];
 
-pub fn draw(frame: &mut Frame, area: Rect, history: &History, sample: &Sample) {
+pub fn draw(frame: &mut Frame, area: Rect, history: &History, reading: &Reading) {
     let [counts, slow] = Layout::vertical([Length((area.height / 3).max(6)), Fill(1)]).areas(area);
     let [times, errors, unsupported] = Layout::horizontal([Length(23), Fill(1), Fill(1)]).areas(counts);
-    draw_times(frame, times, history, sample);
-    draw_counts(frame, errors, "Errors", &sample.errors);
-    draw_counts(frame, unsupported, "Unsupported", &sample.unsupported);
-    draw_slow_requests(frame, slow, sample);
+    draw_times(frame, times, history, reading);
+    draw_counts(frame, errors, "Errors", &reading.errors);
+    draw_counts(frame, unsupported, "Unsupported", &reading.unsupported);
+    draw_slow_requests(frame, slow, reading);
 }
 
-fn draw_times(frame: &mut Frame, area: Rect, history: &History, sample: &Sample) {
+fn draw_times(frame: &mut Frame, area: Rect, history: &History, reading: &Reading) {
     let percentiles =
         [("50%", 0.5), ("99%", 0.99), ("99.9%", 0.999)].map(|(name, share)| match history.percentile_ns(share) {
             None => (name, "-".into()),
             Some(ns) if ns.is_finite() => (name, format!("≤{}", short_time(ns))),
             Some(_) => (name, "longer".into()),
         });
-    let turn = ("longest turn", short_time(1000.0 * sample.general.count("longest_turn_us")));
+    let turn = ("longest turn", short_time(1000.0 * reading.general.count("longest_turn_us")));
     let rows = percentiles.into_iter().chain([turn]).map(|(name, time)| Row::new([name.into(), right(time)]));
     frame.render_widget(Table::new(rows, [Fill(1), Length(8)]).block(panel("Latency")), area);
 }
@@ -66,13 +66,13 @@ fn draw_counts(frame: &mut Frame, area: Rect, title: &str, counts: &Stats) {
     frame.render_widget(Table::new(rows, [Fill(1), Length(5)]).block(panel(title)), area);
 }
 
-fn draw_slow_requests(frame: &mut Frame, area: Rect, sample: &Sample) {
-    let stats = &sample.slow_log;
+fn draw_slow_requests(frame: &mut Frame, area: Rect, reading: &Reading) {
+    let stats = &reading.slow_log;
     let widths = [Length(8), Length(6), Length(6), Length(13), Fill(1), Length(21)];
     let rows = (1..=area.height).map_while(|rank| {
         let text = |name| stats.text(&format!("{rank}:{name}"));
         let number = |name| stats.count(&format!("{rank}:{name}"));
-        let ago = duration((sample.general.count("time") - number("time")) as u64);
+        let ago = duration((reading.general.count("time") - number("time")) as u64);
         let times = [ago, short_time(1000.0 * number("duration_us")), short_time(1000.0 * number("lock_wait_us"))];
         let key = fitted(text("key").unwrap_or("-"), filling_width(area, &widths));
         let client = text("addr").unwrap_or("-").trim_start_matches("tcp:");
@@ -80,10 +80,10 @@ fn draw_slow_requests(frame: &mut Frame, area: Rect, sample: &Sample) {
         Some(Row::new(times.map(right).into_iter().chain(words.map(Line::from))))
     });
     let headings = ["ago", "took", "locks"].map(right).into_iter().chain(["command", "key", "client"].map(Line::from));
-    let title = match sample.latency.number("slow_threshold_us") {
+    let title = match reading.latency.number("slow_threshold_us") {
         Some(us) => format!(
             "Slow requests: {} of {} or more",
-            count(sample.latency.count("slow_requests")),
+            count(reading.latency.count("slow_requests")),
             short_time(1000.0 * us)
         ),
         None => "Slow requests: the log is off".into(),

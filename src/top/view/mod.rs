@@ -14,7 +14,7 @@ use ratatui::style::Stylize;
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, Paragraph, Wrap};
 
-use super::sample::{History, Sample};
+use super::reading::{History, Reading};
 use units::{count, duration};
 
 /// Each figure of a page, by the words that the screen has for it, and what it means.
@@ -35,15 +35,15 @@ pub struct View {
 
 impl View {
     pub fn draw(&self, frame: &mut Frame, label: &str, history: &History) {
-        let Some(sample) = &history.latest else { return };
+        let Some(reading) = &history.latest else { return };
         let [header, body, footer] = Layout::vertical([Length(1), Fill(1), Length(1)]).areas(frame.area());
-        draw_header(frame, header, label, history, sample);
+        draw_header(frame, header, label, history, reading);
         self.draw_footer(frame, footer);
         match self.page {
             _ if self.explains => draw_legend(frame, body, PAGES[self.page].1),
-            0 => overview::draw(frame, body, history, sample),
-            1 => prefixes::draw(frame, body, sample, self.order),
-            _ => latency::draw(frame, body, history, sample),
+            0 => overview::draw(frame, body, history, reading),
+            1 => prefixes::draw(frame, body, reading, self.order),
+            _ => latency::draw(frame, body, history, reading),
         }
     }
 
@@ -58,12 +58,12 @@ impl View {
     }
 }
 
-fn draw_header(frame: &mut Frame, area: Rect, label: &str, history: &History, sample: &Sample) {
+fn draw_header(frame: &mut Frame, area: Rect, label: &str, history: &History, reading: &Reading) {
     let mut spans = vec![format!("ostia {}  ", label.escape_debug()).bold()];
     if let Some(trouble) = &history.trouble {
         spans.push(format!("retrying: {trouble}").red().bold());
     } else {
-        let (stats, now) = (&sample.general, history.points.back().copied().unwrap_or_default());
+        let (stats, now) = (&reading.general, history.points.back().copied().unwrap_or_default());
         let (uptime, connections) = (duration(stats.count("uptime") as u64), count(stats.count("curr_connections")));
         spans.push(format!("up {uptime}  {connections} connections").into());
         for (rate, name) in [(now.errors, "errors"), (now.slow_requests, "slow")] {

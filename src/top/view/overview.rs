@@ -10,7 +10,7 @@ use ratatui::widgets::{Paragraph, RenderDirection, Row, Sparkline, Table};
 use super::units::{bytes, count, fitted, percent};
 use super::{Legend, filling_width, panel, right};
 use crate::remote::Stats;
-use crate::top::sample::{History, Point, Sample};
+use crate::top::reading::{History, Rates, Reading};
 
 /// Sparklines take whole numbers; this keeps the fractions of small rates.
 const GRAPH_STEPS: f64 = 1000.0;
@@ -37,7 +37,7 @@ pub const LEGEND: Legend = &[
     ),
 ];
 
-pub fn draw(frame: &mut Frame, area: Rect, history: &History, sample: &Sample) {
+pub fn draw(frame: &mut Frame, area: Rect, history: &History, reading: &Reading) {
     // Ten keys and a border where there is room.
     let hot_rows = (frame.area().height * 2 / 5).min(12);
     let [graphs, gauges, keys] = Layout::vertical([Fill(1), Length(6), Length(hot_rows)]).areas(area);
@@ -52,12 +52,12 @@ pub fn draw(frame: &mut Frame, area: Rect, history: &History, sample: &Sample) {
     graph(frame, evictions, title, Color::Red, history, None, |point| point.evictions);
 
     let [memory, estimate, loops] = Layout::horizontal([Fill(1); 3]).areas(gauges);
-    draw_memory(frame, memory, &sample.general, now);
-    draw_estimate(frame, estimate, &sample.general);
+    draw_memory(frame, memory, &reading.general, now);
+    draw_estimate(frame, estimate, &reading.general);
     draw_loops(frame, loops, history);
 
     let [left, right] = Layout::horizontal([Fill(1); 2]).areas(keys);
-    let Some(hot_keys) = &sample.hot_keys else { return super::draw_hidden(frame, keys, "Hot keys") };
+    let Some(hot_keys) = &reading.hot_keys else { return super::draw_hidden(frame, keys, "Hot keys") };
     draw_hot_keys(frame, left, hot_keys, "requests", count);
     draw_hot_keys(frame, right, hot_keys, "bytes", bytes);
 }
@@ -70,7 +70,7 @@ fn graph(
     color: Color,
     history: &History,
     ceiling: Option<f64>,
-    value: fn(&Point) -> f64,
+    value: fn(&Rates) -> f64,
 ) {
     let visible = usize::from(area.width.saturating_sub(2));
     let values = history.points.iter().rev().take(visible).map(value);
@@ -99,7 +99,7 @@ fn gauge(area: Rect, label: String, share: f64, color: Color) -> Line<'static> {
     Line::from(vec![label.into(), "█".repeat(filled).fg(color), "·".repeat(width - filled).dim(), number.into()])
 }
 
-fn draw_memory(frame: &mut Frame, area: Rect, stats: &Stats, now: Point) {
+fn draw_memory(frame: &mut Frame, area: Rect, stats: &Stats, now: Rates) {
     let (used, limit) = (stats.count("total_malloced"), stats.count("limit_maxbytes"));
     let lines = vec![
         gauge(area, String::new(), used / limit.max(1.0), Color::Magenta),

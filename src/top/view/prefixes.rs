@@ -9,7 +9,7 @@ use ratatui::widgets::{Row, Table};
 
 use super::units::{bytes, count, fitted, percent};
 use super::{Legend, draw_hidden, filling_width, panel, right};
-use crate::top::sample::Sample;
+use crate::top::reading::Reading;
 
 pub const LEGEND: Legend = &[
     (
@@ -41,8 +41,8 @@ const ORDERS: [(&str, &str); 4] = [
     ("items", "items"),
 ];
 
-pub fn draw(frame: &mut Frame, area: Rect, sample: &Sample, order: usize) {
-    let Some(stats) = &sample.prefixes else { return draw_hidden(frame, area, "Prefixes") };
+pub fn draw(frame: &mut Frame, area: Rect, reading: &Reading, order: usize) {
+    let Some(stats) = &reading.prefixes else { return draw_hidden(frame, area, "Prefixes") };
     let (sorted_by, order_name) = ORDERS[order % ORDERS.len()];
     let figure = |rank: usize, name: &str| stats.count(&format!("{rank}:{name}"));
     let mut ranks: Vec<_> = (1..).map_while(|rank| Some((rank, stats.text(&format!("{rank}:pattern"))?))).collect();

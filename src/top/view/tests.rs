@@ -9,7 +9,7 @@ use crate::remote::Stats;
 fn two_seconds_of_history() -> History {
     let mut history = History::default();
     let taken = Instant::now();
-    history.add(Sample {
+    history.add(Reading {
         taken,
         general: Stats::of("total_commands=1000 get_hits=100 evictions=50"),
         loops: Stats::of("0:busy_seconds=1 0:connections=1"),
@@ -20,7 +20,7 @@ fn two_seconds_of_history() -> History {
         hot_keys: None,
         prefixes: None,
     });
-    history.add(Sample {
+    history.add(Reading {
         taken: taken + Duration::from_secs(2),
         general: Stats::of(
             "total_commands=6000 get_hits=400 get_misses=100 evictions=0 uptime=3725 time=1065 longest_turn_us=41000 \

@@ -9,7 +9,7 @@ use crate::command::bits::{self, Operator};
 use crate::command::{number, string};
 use crate::protocol::resp::call::{Args, Call, integer, is, keyword, optional};
 use crate::protocol::resp::error::{Outcome, SYNTAX, quoted};
-use crate::protocol::resp::lookup::Role;
+use crate::protocol::resp::lookup::CommandKind;
 
 /// Any bit of a string of 512 MiB. With a `stride`, `#n` means the `n`th field of that width.
 fn bit_offset(word: &[u8], stride: Option<u32>) -> Outcome<usize> {
@@ -152,7 +152,7 @@ fn actions(mut words: Args) -> Outcome<SmallVec<[(Field, Action); 8]>> {
 
 pub fn bitfield(call: &mut Call, args: Args) -> Outcome {
     let actions = actions(&args[2..])?;
-    if call.command.role == Role::Read && actions.iter().any(|(_, action)| !matches!(action, Action::Get)) {
+    if call.command.kind == CommandKind::Read && actions.iter().any(|(_, action)| !matches!(action, Action::Get)) {
         return Err("ERR BITFIELD_RO only supports the GET subcommand".into());
     }
     call.out.array(actions.len());

@@ -147,7 +147,7 @@ fn block(call: &mut Call, args: Args, timeout_at: usize, take: Take) -> Outcome 
             Some(source) if may_wait && cx.has_line(source, kind) => return Ok(Step::Behind(source.id)),
             Some(source) => take.run(cx, source, wanted.target(), &mut out)?,
             None if may_wait => {
-                out.make_room(wanted.heap_bytes())?;
+                out.check_budget(wanted.heap_bytes())?;
                 return Ok(Step::Blocked(cx.join_lines(wanted, client, deadline, take.run_for_waiter(resp3))));
             }
             None if wanted.has_target => out.null(),

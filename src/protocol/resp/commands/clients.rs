@@ -11,8 +11,8 @@ use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 use super::connection::DEFAULT_USER;
 use super::expiry::timeout_ms;
 use crate::command::{Context, number};
-use crate::instance::{Buffered, Client, Held, Instance, Interruption};
-use crate::mailbox::{ConnectionId, Message};
+use crate::instance::{Buffered, Client, Instance, Interruption, PauseMode};
+use crate::mailbox::{ConnectionId, LoopMessage};
 use crate::protocol::driver::Flow;
 use crate::protocol::resp::call::{Args, Call, integer, is, keyword};
 use crate::protocol::resp::error::{Outcome, SYNTAX, quoted};
@@ -85,7 +85,7 @@ fn all(instance: &Instance) -> Vec<(usize, Arc<Client>)> {
     clients
 }
 
-fn send(instance: &Instance, message: fn(ConnectionId) -> Message, clients: &[(usize, Arc<Client>)]) {
+fn send(instance: &Instance, message: fn(ConnectionId) -> LoopMessage, clients: &[(usize, Arc<Client>)]) {
     clients.iter().for_each(|(number, client)| instance.loops[*number].mailbox.leave(message(client.connection())));
     instance.loops.iter().for_each(|state| state.mailbox.wake());
 }
@@ -93,7 +93,7 @@ fn send(instance: &Instance, message: fn(ConnectionId) -> Message, clients: &[(u
 /// Nothing is popped for them from here on, though their loops have yet to hear of it.
 fn close(instance: &Instance, clients: &[(usize, Arc<Client>)]) {
     clients.iter().for_each(|(_, client)| client.is_closed.store(true, Relaxed));
-    send(instance, Message::Close, clients);
+    send(instance, LoopMessage::Close, clients);
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -147,7 +147,7 @@ pub fn list(call: &mut Call, args: Args) -> Outcome {
     }
     let mut text = String::new();
     clients.iter().for_each(|(_, client)| describe(client, call.cx.instance, call.cx.now().ms, &mut text));
-    call.out.make_room(text.len())?;
+    call.out.check_budget(text.len())?;
     call.out.text(&text);
     Ok(())
 }
@@ -258,16 +258,16 @@ pub fn unblock(call: &mut Call, args: Args) -> Outcome {
     };
     let (id, mut clients) = (integer(args[2])?, all(call.cx.instance));
     clients.retain(|(_, client)| client.id as i64 == id && client.interrupt(reason));
-    send(call.cx.instance, Message::Wake, &clients);
+    send(call.cx.instance, LoopMessage::Wake, &clients);
     call.out.count(clients.len());
     Ok(())
 }
 
 /// Answers once no loop is still running a request that the pause would have held.
 pub fn pause(call: &mut Call, args: Args) -> Outcome {
-    let modes = [("write", Held::Writes), ("all", Held::All)];
+    let modes = [("write", PauseMode::Writes), ("all", PauseMode::All)];
     let held = match args[3..] {
-        [] => Held::All,
+        [] => PauseMode::All,
         [mode] => keyword(mode, &modes).ok_or("ERR CLIENT PAUSE mode must be WRITE or ALL")?,
         _ => return Err(Call::subcommand_error(args)),
     };
@@ -284,7 +284,7 @@ pub fn unpause(call: &mut Call, _: Args) -> Outcome {
     call.cx.on_commit(call.client, |instance, _| {
         if instance.pause.end() {
             // All of them, since one may be about to park.
-            send(instance, Message::Wake, &all(instance));
+            send(instance, LoopMessage::Wake, &all(instance));
         }
     });
     call.out.ok();

@@ -78,7 +78,7 @@ pub fn slots(call: &mut Call, _: Args) -> Outcome {
         out.bulk(&ids[owner]);
         out.map(0);
     }
-    out.make_room(0)
+    out.check_budget(0)
 }
 
 pub fn shards(call: &mut Call, _: Args) -> Outcome {
@@ -103,7 +103,7 @@ pub fn shards(call: &mut Call, _: Args) -> Outcome {
         out.int(0);
         ["health", "online"].iter().for_each(|word| out.bulk(word));
     }
-    out.make_room(0)
+    out.check_budget(0)
 }
 
 pub fn nodes(call: &mut Call, _: Args) -> Outcome {
@@ -115,7 +115,7 @@ pub fn nodes(call: &mut Call, _: Args) -> Outcome {
         ranges.iter().for_each(|slots| _ = write!(text, " {}-{}", slots.start(), slots.end()));
         text.push('\n');
     }
-    call.out.make_room(text.len())?;
+    call.out.check_budget(text.len())?;
     call.out.text(&text);
     Ok(())
 }
@@ -186,7 +186,7 @@ fn walk_slot(call: &mut Call, slot: u16, wanted: Option<usize>) -> Outcome<Optio
                 }
             }
         })?;
-        call.out.make_room(walk.bytes)?;
+        call.out.check_budget(walk.bytes)?;
         if next == 0 || wanted.is_some_and(|wanted| walk.count >= wanted) {
             return Ok(Some(walk));
         }

@@ -4,7 +4,7 @@ use super::info::{tcp_addresses, tcp_port};
 use super::scan::pattern;
 use crate::command::number;
 use crate::instance::Instance;
-use crate::instance::post::EventClasses;
+use crate::instance::broker::EventClasses;
 use crate::instance::settings::{EVICTION_POLICY, MEMORY_LIMIT, SETTINGS, Setting, Values};
 use crate::protocol::resp::call::{Args, Call, is, keyword};
 use crate::protocol::resp::error::{Error, Outcome, SYNTAX, quoted};

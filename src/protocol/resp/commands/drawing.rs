@@ -45,7 +45,7 @@ impl Drawing {
                 let (count, bytes) =
                     (draw.count(size), from.map_or(0, |from| draw.repeated_bytes(from, self.with_pairs)));
                 // Repeats can make a reply of any length, which is better refused before it is built.
-                out.make_room(count.min(1 << 48) * EMPTY_BULK_BYTES + bytes.min(1 << 48))?;
+                out.check_budget(count.min(1 << 48) * EMPTY_BULK_BYTES + bytes.min(1 << 48))?;
                 out.array(if self.with_pairs && !out.resp3 { 2 * count } else { count });
             }
             None if size == 0 => out.null(),

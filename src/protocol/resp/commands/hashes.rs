@@ -9,7 +9,7 @@ use crate::command::collection::AfterWrite;
 use crate::command::float::Float;
 use crate::command::map::{self, Fields, Types};
 use crate::command::{Context, Refusal, number};
-use crate::instance::post::Event;
+use crate::instance::broker::Event;
 use crate::protocol::resp::call::{Args, Call, integer, is, optional};
 use crate::protocol::resp::error::{Error, NOT_A_FLOAT, Outcome};
 use crate::store::Key;

@@ -9,9 +9,9 @@ use super::saving;
 use crate::clock;
 use crate::config::Endpoint;
 use crate::insight::{Estimate, NamedCount, ProtocolName};
-use crate::instance::post::TopicKind;
+use crate::instance::broker::TopicKind;
 use crate::instance::replication::Access;
-use crate::instance::{CommandCounter, Counter, Held, Instance, Peak, Resources, Totals};
+use crate::instance::{CommandCounter, Counter, Instance, PauseMode, Peak, Resources, Totals};
 use crate::protocol::resp::call::{Args, Call, is};
 use crate::protocol::resp::error::Outcome;
 use crate::protocol::resp::{COMMANDS, REDIS_VERSION};
@@ -78,7 +78,7 @@ pub fn info(call: &mut Call, args: Args) -> Outcome {
             write(&mut report);
         }
     }
-    call.out.make_room(report.text.len())?;
+    call.out.check_budget(report.text.len())?;
     call.out.text(&report.text);
     Ok(())
 }
@@ -126,8 +126,8 @@ fn clients(report: &mut Report) {
     let now_ms = report.instance.clock.now().ms;
     let (actions, until_ms) = match report.instance.pause.at(now_ms) {
         None => ("none", now_ms),
-        Some((Held::Writes, until_ms)) => ("write", until_ms),
-        Some((Held::All, until_ms)) => ("all", until_ms),
+        Some((PauseMode::Writes, until_ms)) => ("write", until_ms),
+        Some((PauseMode::All, until_ms)) => ("all", until_ms),
     };
     report.field("paused_actions", actions);
     report.field("paused_timeout_milliseconds", until_ms - now_ms);
@@ -185,7 +185,7 @@ fn stats(report: &mut Report) {
     report.field("expired_keys", report.usage.tally.expired);
     report.field("evicted_keys", report.usage.tally.evicted);
     for (name, kind) in ["pubsub_channels", "pubsub_patterns", "pubsubshard_channels"].into_iter().zip(TopicKind::ALL) {
-        report.field(name, report.instance.post.count_topics(kind));
+        report.field(name, report.instance.broker.count_topics(kind));
     }
     let [_, keys, items, prefixes] = report.instance.tracking.counts();
     report.field("tracking_total_keys", keys);

@@ -4,7 +4,7 @@ use super::scan::pattern;
 use crate::protocol::resp::COMMANDS;
 use crate::protocol::resp::call::{Args, Call, is, resolve};
 use crate::protocol::resp::error::{Outcome, SYNTAX};
-use crate::protocol::resp::lookup::{Command, KeySpec, Role, find, find_row};
+use crate::protocol::resp::lookup::{Command, CommandKind, KeySpec, find, find_row};
 use crate::protocol::resp::reply::Reply;
 
 fn top_level() -> impl Iterator<Item = &'static Command> {
@@ -36,7 +36,7 @@ pub fn info(call: &mut Call, args: Args) -> Outcome {
     let commands = chosen(args);
     call.out.array(commands.len());
     for command in commands {
-        call.out.make_room(0)?;
+        call.out.check_budget(0)?;
         match command {
             Some(command) => describe(command, &mut call.out),
             None => call.out.null(),
@@ -46,9 +46,9 @@ pub fn info(call: &mut Call, args: Args) -> Outcome {
 }
 
 fn categories(command: &Command) -> impl Iterator<Item = &'static str> {
-    let effect = match command.role {
-        Role::Read => Some("read"),
-        Role::Write => Some("write"),
+    let effect = match command.kind {
+        CommandKind::Read => Some("read"),
+        CommandKind::Write => Some("write"),
         _ => None,
     };
     let subject = match command.group {
@@ -62,12 +62,12 @@ fn categories(command: &Command) -> impl Iterator<Item = &'static str> {
 }
 
 fn describe(command: &Command, out: &mut Reply) {
-    let mut flags = match command.role {
-        Role::Read => vec!["readonly"],
-        Role::Write => vec!["write"],
-        Role::Plain => vec![],
-        Role::Session | Role::Control => vec!["noscript"],
-        Role::Alone => vec!["noscript", "no_multi"],
+    let mut flags = match command.kind {
+        CommandKind::Read => vec!["readonly"],
+        CommandKind::Write => vec!["write"],
+        CommandKind::Plain => vec![],
+        CommandKind::Session | CommandKind::Control => vec!["noscript"],
+        CommandKind::Alone => vec!["noscript", "no_multi"],
     };
     flags.extend(command.needs_no_login().then_some("no_auth"));
     flags.extend(
@@ -99,7 +99,7 @@ pub fn docs(call: &mut Call, args: Args) -> Outcome {
     call.out.map(commands.len());
     commands.into_iter().try_for_each(|command| {
         document(command, &mut call.out);
-        call.out.make_room(0)
+        call.out.check_budget(0)
     })
 }
 
@@ -152,7 +152,7 @@ pub fn getkeys(call: &mut Call, args: Args) -> Outcome {
         return Err("ERR Invalid arguments specified for command".into());
     }
     // A script can repeat one long string thousands of times.
-    call.out.make_room(keys.among(words).map(<[u8]>::len).sum())?;
+    call.out.check_budget(keys.among(words).map(<[u8]>::len).sum())?;
     call.out.array(keys.among(words).count());
     keys.among(words).for_each(|key| call.out.bulk(key));
     Ok(())

@@ -22,7 +22,7 @@ pub fn slowlog_get(call: &mut Call, args: Args) -> Outcome {
     call.out.array(entries.len());
     entries.iter().try_for_each(|entry| {
         write_entry(entry, &mut call.out);
-        call.out.make_room(0)
+        call.out.check_budget(0)
     })
 }
 

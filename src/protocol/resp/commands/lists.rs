@@ -193,7 +193,7 @@ pub fn lpos(call: &mut Call, args: Args) -> Outcome {
         call.out.null();
     }
     for index in indices {
-        call.out.make_room(0)?;
+        call.out.check_budget(0)?;
         call.out.count(index);
     }
     Ok(())

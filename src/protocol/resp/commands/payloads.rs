@@ -12,7 +12,7 @@ use crate::rdb::{ReadError, Unfit, shown};
 pub fn dump(call: &mut Call, _: Args) -> Outcome {
     let key = call.key();
     // The payload is held twice until it is in the reply.
-    match restore::dump(call.cx, &key, |bytes| call.out.make_room(2 * bytes))? {
+    match restore::dump(call.cx, &key, |bytes| call.out.check_budget(2 * bytes))? {
         Some(payload) => call.out.bulk(payload),
         None => call.out.null(),
     }

@@ -2,8 +2,8 @@
 
 use super::scan::pattern;
 use crate::command::pubsub;
-use crate::instance::post::MAX_CHANNEL_BYTES;
-use crate::instance::post::TopicKind::{self, Channel, Pattern, ShardChannel};
+use crate::instance::broker::MAX_CHANNEL_BYTES;
+use crate::instance::broker::TopicKind::{self, Channel, Pattern, ShardChannel};
 use crate::protocol::driver::Flow;
 use crate::protocol::resp::call::{Args, Call};
 use crate::protocol::resp::error::{Error, Outcome};
@@ -109,7 +109,7 @@ pub fn shardchannels(call: &mut Call, args: Args) -> Outcome {
 }
 
 fn list(call: &mut Call, kind: TopicKind, args: Args) -> Outcome {
-    let mut names = call.cx.instance.post.topic_names(kind);
+    let mut names = call.cx.instance.broker.topic_names(kind);
     match args[2..] {
         [] => {}
         [word] => {
@@ -118,7 +118,7 @@ fn list(call: &mut Call, kind: TopicKind, args: Args) -> Outcome {
         }
         _ => return Err(Call::subcommand_error(args)),
     }
-    call.out.make_room(names.iter().map(|name| name.len()).sum())?;
+    call.out.check_budget(names.iter().map(|name| name.len()).sum())?;
     call.out.array(names.len());
     names.iter().for_each(|name| call.out.bulk(name));
     Ok(())
@@ -134,16 +134,16 @@ pub fn shardnumsub(call: &mut Call, args: Args) -> Outcome {
 
 fn count(call: &mut Call, kind: TopicKind, names: Args) -> Outcome {
     // A script can repeat one long string thousands of times.
-    call.out.make_room(names.iter().map(|name| name.len()).sum())?;
+    call.out.check_budget(names.iter().map(|name| name.len()).sum())?;
     call.out.array(2 * names.len());
     for name in names {
         call.out.bulk(name);
-        call.out.count(call.cx.instance.post.count_subscribers(kind, name));
+        call.out.count(call.cx.instance.broker.count_subscribers(kind, name));
     }
     Ok(())
 }
 
 pub fn numpat(call: &mut Call, _: Args) -> Outcome {
-    call.out.count(call.cx.instance.post.count_topics(Pattern));
+    call.out.count(call.cx.instance.broker.count_topics(Pattern));
     Ok(())
 }

@@ -6,14 +6,14 @@ use super::expiry::timeout_ms;
 use super::scan::permit_listing;
 use crate::clock::Deadline;
 use crate::command::number;
-use crate::instance::replication::{Access, MAX_REPLICAS, Phase, VERSION};
+use crate::instance::replication::{Access, LinkPhase, MAX_REPLICAS, VERSION};
 use crate::instance::{Instance, Interruption};
-use crate::mailbox::{Detachment, Message};
+use crate::mailbox::{Detachment, LoopMessage};
 use crate::primary::Address;
 use crate::protocol::driver::Flow;
 use crate::protocol::resp::call::{Args, Call, integer, is};
 use crate::protocol::resp::error::{Error, Outcome, SYNTAX};
-use crate::protocol::resp::lookup::{Command, Role};
+use crate::protocol::resp::lookup::{Command, CommandKind};
 use crate::store::FeedPosition;
 
 pub const READ_ONLY: Error = Error::fixed("READONLY You can't write against a read only replica.");
@@ -24,8 +24,8 @@ const LOADING: Error = Error::fixed("LOADING the replica is loading its copy of 
 pub fn refusal(command: &Command, access: Access) -> Option<Error> {
     match access {
         Access::Open => None,
-        _ if command.role == Role::Write || command.name == "delprefix" => Some(READ_ONLY),
-        Access::Loading if command.role == Role::Read => Some(LOADING),
+        _ if command.kind == CommandKind::Write || command.name == "delprefix" => Some(READ_ONLY),
+        Access::Loading if command.kind == CommandKind::Read => Some(LOADING),
         _ => None,
     }
 }
@@ -90,14 +90,14 @@ pub fn sync(call: &mut Call, args: Args) -> Outcome {
         u16::try_from(port).ok().and_then(|port| Address::new(host, port)).filter(|_| args.len() <= 6).ok_or(SYNTAX)?;
     let replication = &call.cx.instance.replication;
     // Two servers that follow one another must not empty each other.
-    if replication.link().is_some_and(|(_, link)| link.phase != Phase::Up) {
+    if replication.link().is_some_and(|(_, link)| link.phase != LinkPhase::Up) {
         return Err("NOMASTERLINK this server is a replica, and its own link is down".into());
     }
     if replication.replicas().len() >= MAX_REPLICAS {
         return Err(format!("ERR this server has {MAX_REPLICAS} replicas already").into());
     }
     let (handle, reached) = (call.cx.wake_handle(), FeedPosition { history, offset });
-    handle.mailbox.send(Message::Detach(Detachment { connection: handle.connection, address, reached }.into()));
+    handle.mailbox.send(LoopMessage::Detach(Detachment { connection: handle.connection, address, reached }.into()));
     call.flow = Flow::Park;
     Ok(())
 }
@@ -110,11 +110,11 @@ pub fn role(call: &mut Call, _: Args) -> Outcome {
         out.bulk(primary.host);
         out.int(primary.port);
         out.bulk(match link.phase {
-            Phase::Connecting => "connect",
-            Phase::Copying => "sync",
-            Phase::Up => "connected",
+            LinkPhase::Connecting => "connect",
+            LinkPhase::Copying => "sync",
+            LinkPhase::Up => "connected",
         });
-        out.int(if link.phase == Phase::Up { link.offset as i64 } else { -1 });
+        out.int(if link.phase == LinkPhase::Up { link.offset as i64 } else { -1 });
         return Ok(());
     }
     let replicas = replication.replicas();
@@ -139,12 +139,12 @@ pub fn fields(instance: &Instance) -> Vec<(String, String)> {
     let (link, end) = (replication.link(), store.feed().end());
     field("role", &if link.is_some() { "slave" } else { "master" });
     if let Some((primary, link)) = &link {
-        let is_up = link.phase == Phase::Up;
+        let is_up = link.phase == LinkPhase::Up;
         field("master_host", &primary.host);
         field("master_port", &primary.port);
         field("master_link_status", &if is_up { "up" } else { "down" });
         field("master_last_io_seconds_ago", &if is_up { secs_since(link.heard_ms) } else { -1 });
-        field("master_sync_in_progress", &u8::from(link.phase == Phase::Copying));
+        field("master_sync_in_progress", &u8::from(link.phase == LinkPhase::Copying));
         field("slave_read_repl_offset", &link.offset);
         field("slave_repl_offset", &link.offset);
         if !is_up {
@@ -176,7 +176,7 @@ pub fn fields(instance: &Instance) -> Vec<(String, String)> {
 pub fn kill_links(call: &mut Call, to_primary: bool) -> Outcome {
     let replication = &call.cx.instance.replication;
     let replicas = if to_primary { Vec::new() } else { replication.replicas() };
-    let has_link = to_primary && replication.link().is_some_and(|(_, link)| link.phase != Phase::Connecting);
+    let has_link = to_primary && replication.link().is_some_and(|(_, link)| link.phase != LinkPhase::Connecting);
     call.out.count(replicas.len() + usize::from(has_link));
     call.cx.on_commit(call.client, move |instance, _| {
         replicas.iter().for_each(|replica| replica.dismiss());

@@ -1,7 +1,7 @@
 //! Saving on request.
 
 use crate::instance::Instance;
-use crate::mailbox::Message;
+use crate::mailbox::LoopMessage;
 use crate::protocol::driver::Flow;
 use crate::protocol::resp::call::{Args, Call, is};
 use crate::protocol::resp::error::{Outcome, SYNTAX};
@@ -20,7 +20,7 @@ pub fn report(instance: &Instance) -> SaveStatus {
 /// Returns the number that the save will have. The first loop starts it.
 fn request(instance: &Instance, snapshots: &Snapshots) -> u64 {
     let number = snapshots.request();
-    instance.loops[0].mailbox.send(Message::Upkeep);
+    instance.loops[0].mailbox.send(LoopMessage::Upkeep);
     number
 }
 

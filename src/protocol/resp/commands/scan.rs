@@ -97,7 +97,7 @@ impl Found {
     }
 
     pub fn write(&self, out: &mut Reply) -> Outcome {
-        out.make_room(self.bulks.len())?;
+        out.check_budget(self.bulks.len())?;
         out.array(self.count);
         out.bytes.extend_from_slice(&self.bulks);
         Ok(())
@@ -128,7 +128,7 @@ pub fn scan(call: &mut Call, args: Args) -> Outcome {
                 found.push(&key);
             }
         })?;
-        if cursor == 0 || left == 0 || call.out.make_room(2 * found.bulks.len()).is_err() {
+        if cursor == 0 || left == 0 || call.out.check_budget(2 * found.bulks.len()).is_err() {
             options.finish()?;
             return found.write_after_cursor(cursor, &mut call.out);
         }
@@ -158,7 +158,7 @@ pub fn keys(call: &mut Call, args: Args) -> Outcome {
                 listing.found.push(&key);
             }
         })?;
-        call.out.make_room(listing.found.bulks.len())?;
+        call.out.check_budget(listing.found.bulks.len())?;
         if listing.cursor == 0 {
             listing.filter.end_step()?;
             return listing.found.write(&mut call.out);

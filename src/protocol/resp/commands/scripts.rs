@@ -12,7 +12,7 @@ use crate::instance::Client;
 use crate::instance::replication::{Access, SCRIPT_LOADED, SCRIPTS_FLUSHED};
 use crate::protocol::resp::call::{Args, Call, integer, resolve};
 use crate::protocol::resp::error::{Error, ErrorKind, Outcome, REPLY_TOO_LARGE, REPLY_TOO_LARGE_LINE};
-use crate::protocol::resp::lookup::{Command, KeySpec, Role, find};
+use crate::protocol::resp::lookup::{Command, CommandKind, KeySpec, find};
 use crate::protocol::resp::shebang::{self, Flags};
 use crate::protocol::resp::slots;
 use crate::protocol::resp::slots::Reach;
@@ -194,9 +194,9 @@ fn permit(words: Args, read_only: bool) -> Outcome<&'static Command> {
         return Err("ERR Wrong number of args calling Redis command from script".into());
     }
     let command = resolve(Some(named), words)?;
-    match command.role {
-        Role::Write if read_only => Err("ERR Write commands are not allowed from read-only scripts.".into()),
-        Role::Read | Role::Write | Role::Plain => Ok(command),
+    match command.kind {
+        CommandKind::Write if read_only => Err("ERR Write commands are not allowed from read-only scripts.".into()),
+        CommandKind::Read | CommandKind::Write | CommandKind::Plain => Ok(command),
         _ => Err("ERR This Redis command is not allowed from script".into()),
     }
 }

@@ -134,14 +134,14 @@ fn formula<'f>(call: &mut Call, operation: Operation, keys: &'f [Key<'f>]) -> Ou
 
 fn combine(call: &mut Call, operation: Operation) -> Outcome {
     let formula = formula(call, operation, call.keys)?;
-    let members = formula.evaluate(call.cx, |bytes| call.out.make_room(bytes))?;
+    let members = formula.evaluate(call.cx, |bytes| call.out.check_budget(bytes))?;
     call.out.set(members.len());
     members.iter().try_for_each(|(member, _)| call.out.stored(member[..].into()))
 }
 
 fn store(call: &mut Call, operation: Operation) -> Outcome {
     let formula = formula(call, operation, &call.keys[1..])?;
-    let len = formula.store(call.cx, &call.keys[0], |bytes| call.out.make_room(bytes))?;
+    let len = formula.store(call.cx, &call.keys[0], |bytes| call.out.check_budget(bytes))?;
     call.out.count(len);
     Ok(())
 }

@@ -49,7 +49,7 @@ fn run(call: &mut Call, args: Args, may_store: bool) -> Outcome {
     let (skip, take) = (skip.try_into().unwrap_or(0), take.try_into().unwrap_or(usize::MAX));
     let must_be_repeatable = stores || call.cx.is_in_transaction();
     let order = Order { by, is_alphabetic, is_descending, must_be_repeatable, skip, take };
-    let rows = sort::sorted(call.cx, &call.key(), order, |bytes| call.out.make_room(bytes))?;
+    let rows = sort::sorted(call.cx, &call.key(), order, |bytes| call.out.check_budget(bytes))?;
 
     let count = rows.iter().len() * gets.len();
     let (mut values, mut ends) = (Vec::new(), Vec::new());
@@ -58,7 +58,7 @@ fn run(call: &mut Call, args: Args, may_store: bool) -> Outcome {
     }
     for (element, pattern) in rows.iter().flat_map(|element| gets.iter().map(move |pattern| (element, pattern))) {
         let has_value = pattern.read(call.cx, element, &mut values)?;
-        call.out.make_room(values.len() + ends.len() * (size_of::<usize>() + size_of::<&[u8]>()))?;
+        call.out.check_budget(values.len() + ends.len() * (size_of::<usize>() + size_of::<&[u8]>()))?;
         match (stores, has_value) {
             (true, _) => ends.push(values.len()),
             (false, true) => call.out.bulk(values.drain(..)),

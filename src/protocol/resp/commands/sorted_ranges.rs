@@ -4,7 +4,7 @@ use super::arguments::{multiple_pop, pop_count};
 use super::sorted_sets::Scores;
 use crate::command::Context;
 use crate::command::sorted_set::{self, Bounds, Selection};
-use crate::instance::post::Event;
+use crate::instance::broker::Event;
 use crate::protocol::resp::call::{Args, Call, integer, is, optional};
 use crate::protocol::resp::error::{Error, Outcome, SYNTAX};
 use crate::protocol::resp::reply::Reply;

@@ -132,7 +132,7 @@ pub fn zmscore(call: &mut Call, args: Args) -> Outcome {
     call.out.array(args.len() - 2);
     ahead(args[2..].iter().copied(), |member| set.iter().for_each(|set| set.prefetch(member))).try_for_each(|member| {
         score_or_null(set.and_then(|set| Some(set.find(member)?.score)), &mut call.out);
-        call.out.make_room(0)
+        call.out.check_budget(0)
     })
 }
 
@@ -256,13 +256,13 @@ fn combine(call: &mut Call, args: Args, operation: Operation, purpose: Use) -> O
     let out = &mut call.out;
     match purpose {
         Use::Store => {
-            let len = formula.store(call.cx, &call.keys[0], |bytes| out.make_room(bytes))?;
+            let len = formula.store(call.cx, &call.keys[0], |bytes| out.check_budget(bytes))?;
             out.count(len);
         }
         Use::Count => out.count(formula.count_common(call.cx, most)),
         Use::List => {
             let (members, scores) =
-                (formula.evaluate(call.cx, |bytes| out.make_room(bytes))?, Scores::shown_if(with_scores, out));
+                (formula.evaluate(call.cx, |bytes| out.check_budget(bytes))?, Scores::shown_if(with_scores, out));
             scores.begin(members.len(), out);
             for (member, score) in members {
                 scores.write(Scored { member: member[..].into(), score }, out)?;

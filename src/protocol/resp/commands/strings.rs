@@ -259,7 +259,7 @@ pub fn digest(call: &mut Call, _: Args) -> Outcome {
 pub fn mget(call: &mut Call, args: Args) -> Outcome {
     let (keys, resp3, budget) = (call.keys_among(args), call.out.resp3, call.out.budget);
     call.out.array(keys.len());
-    let may_grow = |bytes: &mut Replies, more| Reply { bytes, resp3, budget }.make_room(more);
+    let may_grow = |bytes: &mut Replies, more| Reply { bytes, resp3, budget }.check_budget(more);
     read::strings(call.cx, &keys, call.out.bytes, (UNSIZED_REPLY_BYTES, may_grow), |bytes, item| {
         value_or_null(&mut Reply { bytes, resp3, budget }, item)
     })
@@ -359,7 +359,7 @@ pub fn float_sum(old: Float, by: Float, out: &Reply) -> Outcome<String> {
     let sum = old.checked_add(by).ok_or(NOT_FINITE)?.to_text();
     // Refusing a short one would save nothing.
     if sum.len() > REPLY_TOO_LARGE_LINE.len() {
-        out.make_room(sum.len())?;
+        out.check_budget(sum.len())?;
     }
     Ok(sum)
 }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::pubsub::NO_ROOM_TO_SUBSCRIBE;
 use super::scan::permit_listing;
 use crate::command::tracking;
-use crate::instance::post::TrackingMode::{Broadcast, Default, OptIn, OptOut};
-use crate::instance::post::{Recipient, TrackingOptions};
+use crate::instance::broker::TrackingMode::{Broadcast, Default, OptIn, OptOut};
+use crate::instance::broker::{Recipient, TrackingOptions};
 use crate::protocol::resp::call::{Args, Call, integer, is, keyword};
 use crate::protocol::resp::error::{KEY_TOO_LONG, Outcome, SYNTAX, quoted};
 use crate::store::MAX_KEY_BYTES;
@@ -98,7 +98,7 @@ fn options(call: &Call, asked: Asked) -> Outcome<TrackingOptions> {
         return Err(KEY_TOO_LONG);
     }
     let bytes = prefixes.iter().map(|prefix| TrackingOptions::prefix_bytes(prefix)).sum();
-    if bytes > 0 && !call.cx.instance.post.has_room_to_subscribe(bytes) {
+    if bytes > 0 && !call.cx.instance.broker.has_room_to_subscribe(bytes) {
         return Err(NO_ROOM_TO_SUBSCRIBE);
     }
     let prefixes = match old {
@@ -163,7 +163,7 @@ pub fn trackinginfo(call: &mut Call, _: Args) -> Outcome {
     let flags: Vec<_> = flags.into_iter().filter_map(|(is_so, name)| is_so.then_some(name)).collect();
     let prefixes = options.map(|options| options.prefixes).unwrap_or_default();
     let out = &mut call.out;
-    out.make_room(prefixes.iter().map(|prefix| prefix.len()).sum())?;
+    out.check_budget(prefixes.iter().map(|prefix| prefix.len()).sum())?;
     out.map(3);
     out.bulk("flags");
     out.set(flags.len());

@@ -10,7 +10,7 @@ const HISTORY_POINTS: usize = 512;
 /// Percentiles are of this many intervals, since one has too few samples for the highest.
 const LATENCY_POINTS: usize = 10;
 
-pub struct Sample {
+pub struct Reading {
     pub taken: Instant,
     pub general: Stats,
     pub loops: Stats,
@@ -23,7 +23,7 @@ pub struct Sample {
     pub prefixes: Option<Stats>,
 }
 
-impl Sample {
+impl Reading {
     fn error_count(&self) -> f64 {
         self.errors.under("").filter_map(|(_, count)| count.parse::<f64>().ok()).sum()
     }
@@ -31,7 +31,7 @@ impl Sample {
 
 /// Rates a second over one interval.
 #[derive(Clone, Copy, Default)]
-pub struct Point {
+pub struct Rates {
     pub requests: f64,
     pub evictions: f64,
     pub errors: f64,
@@ -51,9 +51,9 @@ pub struct LoopLoad {
 /// Everything that the screen shows.
 #[derive(Default)]
 pub struct History {
-    pub latest: Option<Sample>,
+    pub latest: Option<Reading>,
     /// Oldest first.
-    pub points: VecDeque<Point>,
+    pub points: VecDeque<Rates>,
     pub loops: Vec<LoopLoad>,
     /// The latest reports of `stats latency`, oldest first.
     latencies: VecDeque<Stats>,
@@ -62,7 +62,7 @@ pub struct History {
 }
 
 impl History {
-    pub fn add(&mut self, now: Sample) {
+    pub fn add(&mut self, now: Reading) {
         if let Some(before) = &self.latest {
             let seconds = (now.taken - before.taken).as_secs_f64().max(1e-3);
             // A restart or `stats reset` takes counters back; that is no negative rate.
@@ -73,7 +73,7 @@ impl History {
             if self.points.len() == HISTORY_POINTS {
                 self.points.pop_front();
             }
-            self.points.push_back(Point {
+            self.points.push_back(Rates {
                 requests: general("total_commands"),
                 evictions: general("evictions"),
                 errors: (now.error_count() - before.error_count()).max(0.0) / seconds,

@@ -10,10 +10,10 @@ use std::sync::{Arc, OnceLock, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use hashbrown::HashMap;
 
-use super::Post;
+use super::Broker;
 use super::inbox::Recipients;
-use super::letter::Letter;
 use super::meter::Charge;
+use super::push::Push;
 use super::table::{Table, Trackers};
 use super::tracker::{Recipient, Tracker, TrackingMode, TrackingOptions};
 use crate::store::{Cause, ChangeListener, Commit, Key, Notice, Store};
@@ -23,12 +23,12 @@ const EVICTIONS_PER_READ: usize = 2;
 const EVICTIONS_PER_STEP: usize = 64;
 
 /// Keeps a tracker on until it is dropped.
-pub struct Enrolment {
+pub struct Registration {
     tracking: Arc<Tracking>,
     pub tracker: Arc<Tracker>,
 }
 
-impl Enrolment {
+impl Registration {
     /// Replaces the options. The keys that are tracked stay so.
     pub fn set_options(&self, options: TrackingOptions) {
         let (mut registry, tracker) = (self.tracking.write(), &self.tracker);
@@ -39,11 +39,11 @@ impl Enrolment {
     }
 }
 
-impl Drop for Enrolment {
+impl Drop for Registration {
     fn drop(&mut self) {
         // The table may keep the tracker for a long time, so it is left with little.
         let (mode, prefixes) = (TrackingMode::Default, Vec::new());
-        self.tracker.turn_off(&self.tracking.post.tracked_keys);
+        self.tracker.turn_off(&self.tracking.broker.tracked_keys);
         self.set_options(TrackingOptions { mode, redirect: None, no_loop: false, prefixes });
         self.tracking.write().trackers.remove(&Arc::as_ptr(&self.tracker).addr());
     }
@@ -83,7 +83,7 @@ impl Registry {
 }
 
 pub struct Tracking {
-    post: Arc<Post>,
+    broker: Arc<Broker>,
     registry: RwLock<Registry>,
     /// Spares writers the registry's lock.
     has_prefixes: AtomicBool,
@@ -94,12 +94,12 @@ pub struct Tracking {
 }
 
 impl Tracking {
-    pub fn new(post: &Arc<Post>, max_keys: usize) -> Self {
+    pub fn new(broker: &Arc<Broker>, max_keys: usize) -> Self {
         let (trackers, prefixes, is_listening, is_heard_by_all) = Default::default();
-        let charge = post.subscriptions.charge(0);
+        let charge = broker.subscriptions.charge(0);
         let registry = Registry { trackers, prefixes, charge, is_listening, is_heard_by_all }.into();
         let (has_prefixes, table) = Default::default();
-        Self { post: Arc::clone(post), registry, has_prefixes, table, max_keys: max_keys.into() }
+        Self { broker: Arc::clone(broker), registry, has_prefixes, table, max_keys: max_keys.into() }
     }
 
     fn read(&self) -> RwLockReadGuard<'_, Registry> {
@@ -111,7 +111,7 @@ impl Tracking {
     }
 
     fn table(&self) -> &Table {
-        self.table.get_or_init(|| Table::new(&self.post.tracked_keys))
+        self.table.get_or_init(|| Table::new(&self.broker.tracked_keys))
     }
 
     pub fn max_keys(&self) -> usize {
@@ -130,7 +130,7 @@ impl Tracking {
     }
 
     /// The tracker may miss changes until [`Self::is_heard_by_all`].
-    pub fn enrol(self: &Arc<Self>, owner: Recipient, options: TrackingOptions, store: &Store) -> Enrolment {
+    pub fn register(self: &Arc<Self>, owner: Recipient, options: TrackingOptions, store: &Store) -> Registration {
         let bare = TrackingOptions { prefixes: Vec::new(), ..options.clone() };
         let tracker = Arc::new(Tracker::new(owner, bare));
         let was_listening = {
@@ -141,9 +141,9 @@ impl Tracking {
         if !was_listening {
             self.follow_trackers(store);
         }
-        let enrolment = Enrolment { tracking: Arc::clone(self), tracker };
-        enrolment.set_options(options);
-        enrolment
+        let registration = Registration { tracking: Arc::clone(self), tracker };
+        registration.set_options(options);
+        registration
     }
 
     /// Listens to the store while there are trackers, and otherwise stops and forgets their keys.
@@ -167,16 +167,16 @@ impl Tracking {
         self.read().is_heard_by_all
     }
 
-    /// Call it, with an enrolment, once every worker has passed the gate since that was made.
+    /// Call it, with a registration, once every worker has passed the gate since that was made.
     pub fn note_heard_by_all(&self) {
         self.write().is_heard_by_all = true;
     }
 
     /// Tells the trackers that any key may have changed. Those with prefixes are told only if `has_broadcast`.
     pub fn invalidate_all(&self, has_broadcast: bool) {
-        let letter = Letter::flush(&self.post.letters);
+        let push = Push::flush(&self.broker.pushes);
         let is_told = |tracker: &&Arc<Tracker>| has_broadcast || tracker.options().mode != TrackingMode::Broadcast;
-        self.read().trackers.values().filter(is_told).for_each(|tracker| self.send(tracker, &letter));
+        self.read().trackers.values().filter(is_told).for_each(|tracker| self.send(tracker, &push));
     }
 
     /// Call it before the key is read.
@@ -187,10 +187,10 @@ impl Tracking {
 
     /// Invalidates up to `most` keys while the table is over a limit. Returns whether it did so many.
     fn evict(&self, most: usize) -> bool {
-        let (table, post) = (self.table(), &self.post);
+        let (table, broker) = (self.table(), &self.broker);
         let is_over = || {
             (1..table.keys()).contains(&self.max_keys())
-                || table.keys() > 0 && post.tracked_keys.bytes() > post.table_limit()
+                || table.keys() > 0 && broker.tracked_keys.bytes() > broker.table_limit()
         };
         let evict_one = || table.free_step() || table.invalidate_any(|name, trackers| self.tell(name, trackers, 0));
         (0..most).all(|_| is_over() && evict_one())
@@ -204,34 +204,34 @@ impl Tracking {
     /// A tracker that ignores its own write goes on tracking the key. It may have read it again in the same
     /// transaction, or keep the value that it wrote.
     fn tell(&self, name: &[u8], trackers: &mut Trackers, author: u64) {
-        let letter = Letter::invalidation(&[name], &self.post.letters);
+        let push = Push::invalidation(&[name], &self.broker.pushes);
         trackers.retain(|tracker| {
             let is_ignored = tracker.ignores(author);
             if !is_ignored {
-                self.send(tracker, &letter);
+                self.send(tracker, &push);
             }
             is_ignored
         });
     }
 
-    fn send(&self, tracker: &Tracker, letter: &Arc<Letter>) {
-        let deliver = |to: &Recipient, letter: &Arc<Letter>| {
-            self.post.deliver(to.loop_number, Recipients::One(to.client.connection()), letter)
+    fn send(&self, tracker: &Tracker, push: &Arc<Push>) {
+        let deliver = |to: &Recipient, push: &Arc<Push>| {
+            self.broker.deliver(to.loop_number, Recipients::One(to.client.connection()), push)
         };
         match &tracker.options().redirect {
             _ if !tracker.is_on() => {}
             Some(target) if target.client.is_closed.load(Relaxed) => {
                 tracker.owner.client.labels().get_or_insert_default().listening.has_broken_redirect = true;
-                deliver(&tracker.owner, &Letter::broken_redirect(target.client.id, &self.post.letters));
+                deliver(&tracker.owner, &Push::broken_redirect(target.client.id, &self.broker.pushes));
             }
-            Some(target) => deliver(target, letter),
-            None if tracker.owner.client.resp_version.load(Relaxed) == 3 => deliver(&tracker.owner, letter),
+            Some(target) => deliver(target, push),
+            None if tracker.owner.client.resp_version.load(Relaxed) == 3 => deliver(&tracker.owner, push),
             // RESP2 cannot tell a push from a reply.
             None => {}
         }
     }
 
-    /// Sends one letter for each prefix, with all its keys that have changed.
+    /// Sends one push for each prefix, with all its keys that have changed.
     fn broadcast<'n>(&self, notices: impl Iterator<Item = Notice<'n>>) {
         let (registry, mut matches) = (self.read(), Vec::new());
         for notice in notices {
@@ -248,16 +248,16 @@ impl Tracking {
         matches.sort_unstable();
         matches.dedup_by_key(|&mut (prefix, name, _)| (prefix, name));
         for group in matches.chunk_by(|one, other| one.0 == other.0) {
-            let letter_without = |ignored: Option<u64>| {
+            let push_without = |ignored: Option<u64>| {
                 let names = group.iter().filter(|(.., author)| Some(*author) != ignored).map(|(_, name, _)| *name);
                 let names: Vec<_> = names.collect();
-                (!names.is_empty()).then(|| Letter::invalidation(&names, &self.post.letters))
+                (!names.is_empty()).then(|| Push::invalidation(&names, &self.broker.pushes))
             };
-            let (prefix, whole) = (group[0].0, letter_without(None));
+            let (prefix, whole) = (group[0].0, push_without(None));
             let author = group.iter().map(|(.., author)| *author).max().unwrap_or(0);
             for tracker in &registry.prefixes[&prefix.len()][prefix] {
-                let letter = if tracker.ignores(author) { &letter_without(Some(author)) } else { &whole };
-                letter.iter().for_each(|letter| self.send(tracker, letter));
+                let push = if tracker.ignores(author) { &push_without(Some(author)) } else { &whole };
+                push.iter().for_each(|push| self.send(tracker, push));
             }
         }
     }
@@ -271,7 +271,7 @@ fn author_of(notice: &Notice) -> u64 {
 impl ChangeListener for Tracking {
     fn hear(&self, commit: &mut Commit) {
         if commit.notices().any(|notice| notice.cause == Cause::Flushed) {
-            // In this order, whoever loses an entry is sent the letter, even if it enrols meanwhile.
+            // In this order, whoever loses an entry is sent the push, even if it registers meanwhile.
             self.table().clear();
             return self.invalidate_all(true);
         }

@@ -1,7 +1,7 @@
 //! Which trackers may hold a copy of which key. As in Redis, a key is a name, in whatever database.
 //!
 //! A key goes when it is invalidated. Its trackers are told while its stripe is locked, so a writer that finds a key
-//! gone knows that they have their letters.
+//! gone knows that they have their pushes.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};

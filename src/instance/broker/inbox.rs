@@ -1,6 +1,6 @@
-//! The letters that wait for one loop.
+//! The pushes that wait for one loop.
 //!
-//! Publishers wait while it is congested. Writes to keys cannot, so past a bound their letters are thrown away, and
+//! Publishers wait while it is congested. Writes to keys cannot, so past a bound their pushes are thrown away, and
 //! those who would have missed one are closed instead.
 
 use std::sync::atomic::AtomicBool;
@@ -9,14 +9,14 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use hashbrown::HashSet;
 
-use super::letter::Letter;
+use super::push::Push;
 use crate::mailbox::{ConnectionId, Mailbox, WakeHandle};
 
 /// Connections of one loop.
 #[derive(Clone)]
 pub enum Recipients {
     One(ConnectionId),
-    /// As they were when the letter was posted.
+    /// As they were when the push was delivered.
     Many(Arc<Vec<ConnectionId>>),
 }
 
@@ -40,8 +40,8 @@ impl Recipients {
 
 #[derive(Default)]
 pub struct Collected {
-    pub letters: Vec<(Recipients, Arc<Letter>)>,
-    /// Those for whom a letter was thrown away.
+    pub pushes: Vec<(Recipients, Arc<Push>)>,
+    /// Those for whom a push was thrown away.
     pub overrun: HashSet<ConnectionId>,
 }
 
@@ -74,20 +74,20 @@ impl Inbox {
         self.state.lock().expect("nothing panics while it holds an inbox")
     }
 
-    /// Returns whether it was empty. If the memory for letters `is_full`, it takes no more than a `window` of them.
-    pub(super) fn add(&self, recipients: Recipients, letter: &Arc<Letter>, window: usize, is_full: bool) -> bool {
+    /// Returns whether it was empty. If the memory for pushes `is_full`, it takes no more than a `window` of them.
+    pub(super) fn add(&self, recipients: Recipients, push: &Arc<Push>, window: usize, is_full: bool) -> bool {
         let mut state = self.state();
         if is_full && state.is_over_window {
             state.mail.overrun.extend(recipients.as_slice());
             return false;
         }
-        state.mail.letters.push((recipients, Arc::clone(letter)));
-        state.bytes += letter.heap_bytes();
+        state.mail.pushes.push((recipients, Arc::clone(push)));
+        state.bytes += push.heap_bytes();
         if state.bytes > window {
             state.is_over_window = true;
             self.is_congested.store(true, Relaxed);
         }
-        let was_empty = state.mail.letters.len() == 1;
+        let was_empty = state.mail.pushes.len() == 1;
         if was_empty {
             self.has_mail.store(true, Release);
         }

@@ -1,16 +1,16 @@
 //! Carries what clients are sent unasked: published messages, key events and invalidations.
 //!
-//! A [`Letter`] is encoded once. It is left in the inbox of each loop that has a recipient, with the list of that
-//! loop's recipients, and the loop then queues it for their connections. Whoever posts a letter does so before its own
+//! A [`Push`] is encoded once. It is left in the inbox of each loop that has a recipient, with the list of that
+//! loop's recipients, and the loop then queues it for their connections. Whoever delivers a push does so before its own
 //! reply is sent, and a loop collects its inbox between reading requests and running them. So a request that follows
-//! that reply is answered after the letter, on whatever connection.
+//! that reply is answered after the push, on whatever connection.
 //!
 //! Locks are taken in this order: the store's, the tracking table's or the topics', a tracker's, an inbox's.
 
 mod inbox;
 mod key_events;
-mod letter;
 mod meter;
+mod push;
 mod table;
 mod topics;
 mod tracker;
@@ -22,12 +22,12 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 pub use inbox::{Collected, Inbox, Recipients};
 pub use key_events::{Event, EventClasses, KeyEvents};
-pub use letter::Letter;
 pub use meter::{Charge, Meter};
+pub use push::Push;
 use topics::Topics;
 pub use topics::{MAX_CHANNEL_BYTES, Subscription, TopicKind};
 pub use tracker::{Recipient, Tracker, TrackingMode, TrackingOptions};
-pub use tracking::{Enrolment, Tracking};
+pub use tracking::{Registration, Tracking};
 
 use crate::mailbox::{Mailbox, WakeHandle};
 
@@ -39,25 +39,25 @@ const WINDOWS_OF_GRACE: usize = 4;
 thread_local! {
     /// The address of the inbox that this thread collects at the end of each turn, if it is a loop.
     static OWN_INBOX: Cell<usize> = const { Cell::new(0) };
-    /// It has left letters for loops that it has yet to wake.
+    /// It has left pushes for loops that it has yet to wake.
     static OWES_WAKING: Cell<bool> = const { Cell::new(false) };
 }
 
-pub struct Post {
+pub struct Broker {
     inboxes: Box<[Inbox]>,
     topics: Topics,
-    /// The letters, wherever they are, and the queues that hold them.
-    pub letters: Meter,
+    /// The pushes, wherever they are, and the queues that hold them.
+    pub pushes: Meter,
     subscriptions: Meter,
     tracked_keys: Meter,
     /// The connections' budget, of which each of the three has a share.
     budget: AtomicUsize,
 }
 
-impl Post {
+impl Broker {
     pub fn new(mailboxes: impl Iterator<Item = Arc<Mailbox>>) -> Self {
-        let (topics, letters, subscriptions, tracked_keys, budget) = Default::default();
-        Self { inboxes: mailboxes.map(Inbox::new).collect(), topics, letters, subscriptions, tracked_keys, budget }
+        let (topics, pushes, subscriptions, tracked_keys, budget) = Default::default();
+        Self { inboxes: mailboxes.map(Inbox::new).collect(), topics, pushes, subscriptions, tracked_keys, budget }
     }
 
     pub fn set_budget(&self, bytes: usize) {
@@ -69,10 +69,10 @@ impl Post {
     /// What it holds of the connections' budget.
     #[inline]
     pub fn bytes(&self) -> usize {
-        self.letters.bytes() + self.subscriptions.bytes() + self.tracked_keys.bytes()
+        self.pushes.bytes() + self.subscriptions.bytes() + self.tracked_keys.bytes()
     }
 
-    pub fn letter_limit(&self) -> usize {
+    pub fn push_limit(&self) -> usize {
         self.budget.load(Relaxed) / 2
     }
 
@@ -86,13 +86,13 @@ impl Post {
     }
 
     pub fn window(&self) -> usize {
-        WINDOW_BYTES.min(self.letter_limit() / 16)
+        WINDOW_BYTES.min(self.push_limit() / 16)
     }
 
-    /// How far behind a connection may be when another letter comes for it. The more that letters take in all, the
+    /// How far behind a connection may be when another push comes for it. The more that pushes take in all, the
     /// less that is, so any number of slow readers leave room for the prompt ones.
     pub fn backlog_limit(&self) -> usize {
-        let (limit, used) = (self.letter_limit(), self.letters.bytes());
+        let (limit, used) = (self.push_limit(), self.pushes.bytes());
         let grace = if used <= 2 * limit { WINDOWS_OF_GRACE * self.window() } else { 0 };
         limit.saturating_sub(used).max(grace)
     }
@@ -103,14 +103,14 @@ impl Post {
     }
 
     /// Says that this thread is the loop. It must then end each turn with [`Self::wake_recipients`] and a look at its
-    /// inbox. Other threads wake the recipients of each letter at once.
-    pub fn attend(&self, loop_number: usize) {
+    /// inbox. Other threads wake the recipients of each push at once.
+    pub fn register_loop(&self, loop_number: usize) {
         OWN_INBOX.set(std::ptr::from_ref(self.inbox(loop_number)).addr());
     }
 
-    fn deliver(&self, loop_number: usize, recipients: Recipients, letter: &Arc<Letter>) {
-        let (inbox, is_full) = (self.inbox(loop_number), self.letters.bytes() > self.letter_limit());
-        if inbox.add(recipients, letter, self.window(), is_full) {
+    fn deliver(&self, loop_number: usize, recipients: Recipients, push: &Arc<Push>) {
+        let (inbox, is_full) = (self.inbox(loop_number), self.pushes.bytes() > self.push_limit());
+        if inbox.add(recipients, push, self.window(), is_full) {
             match OWN_INBOX.get() {
                 0 => inbox.wake(),
                 own if own == std::ptr::from_ref(inbox).addr() => {}
@@ -122,7 +122,7 @@ impl Post {
         }
     }
 
-    /// Waking is put off until here, so that no lock is held meanwhile, and a batch of letters is collected together.
+    /// Waking is put off until here, so that no lock is held meanwhile, and a batch of pushes is collected together.
     #[inline]
     pub fn wake_recipients(&self) {
         if OWES_WAKING.take() {

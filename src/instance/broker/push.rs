@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use super::meter::{Charge, Meter};
 
-/// The letter itself, the allocator's share, and its places in an inbox and a parcel.
+/// The push itself, the allocator's share, and its places in an inbox and a bundle.
 const OVERHEAD_BYTES: usize = 192;
 const BULK_FRAMING_BYTES: usize = "$536870912\r\n\r\n".len();
 
-/// How a letter starts in RESP2 and in RESP3. The rest is the same in both.
+/// How a push starts in RESP2 and in RESP3. The rest is the same in both.
 type Heads = [&'static [u8]; 2];
 
 const MESSAGE: Heads = [b"*3\r\n$7\r\nmessage\r\n", b">3\r\n$7\r\nmessage\r\n"];
@@ -19,7 +19,7 @@ const FLUSH: Heads =
     [b"*3\r\n$7\r\nmessage\r\n$20\r\n__redis__:invalidate\r\n$-1\r\n", b">2\r\n$10\r\ninvalidate\r\n_\r\n"];
 const BROKEN_REDIRECT: Heads = [b"", b">2\r\n$21\r\ntracking-redir-broken\r\n"];
 
-pub struct Letter {
+pub struct Push {
     heads: &'static Heads,
     body: Vec<u8>,
     charge: Charge,
@@ -31,7 +31,7 @@ fn append_number(body: &mut Vec<u8>, marker: u8, number: u64) {
     body.extend_from_slice(b"\r\n");
 }
 
-impl Letter {
+impl Push {
     /// `number` comes before the words, with its marker.
     fn new(heads: &'static Heads, number: Option<(u8, u64)>, words: &[&[u8]], meter: &Meter) -> Arc<Self> {
         let len: usize = words.iter().map(|word| word.len() + BULK_FRAMING_BYTES).sum();

@@ -1,6 +1,6 @@
 //! Who is subscribed to what, and publishing to them.
 //!
-//! A publisher keeps the topics locked until its letters are in the inboxes. So a connection that has ended a
+//! A publisher keeps the topics locked until its pushes are in the inboxes. So a connection that has ended a
 //! subscription and then collects its loop's inbox has all the messages that it was counted for, and gets no more.
 
 use std::sync::{Arc, Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
@@ -8,10 +8,10 @@ use std::sync::{Arc, Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use hashbrown::HashMap;
 use smallvec::SmallVec;
 
-use super::Post;
+use super::Broker;
 use super::inbox::Recipients;
-use super::letter::Letter;
 use super::meter::Charge;
+use super::push::Push;
 use crate::glob::Glob;
 use crate::mailbox::ConnectionId;
 
@@ -43,10 +43,10 @@ impl TopicKind {
 }
 
 struct Topic {
-    /// The loops that have subscribers, each with those in order. A letter on its way keeps the list that it was sent to.
+    /// The loops that have subscribers, each with those in order. A push on its way keeps the list that it was sent to.
     loops: SmallVec<[(usize, Arc<Vec<ConnectionId>>); 2]>,
     pattern: Option<Box<Glob>>,
-    /// Held while a letter goes round the loops, so that all subscribers see one order.
+    /// Held while a push goes round the loops, so that all subscribers see one order.
     turn: Mutex<()>,
     charge: Charge,
 }
@@ -74,7 +74,7 @@ impl Topics {
 
 /// A connection's place in a topic, which it leaves when this is dropped.
 pub struct Subscription {
-    post: Arc<Post>,
+    broker: Arc<Broker>,
     kind: TopicKind,
     pub name: Arc<[u8]>,
     loop_number: usize,
@@ -83,7 +83,7 @@ pub struct Subscription {
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        let topics = &mut self.post.topics.write()[self.kind as usize];
+        let topics = &mut self.broker.topics.write()[self.kind as usize];
         let topic = topics.get_mut(&self.name).expect("a subscription keeps its topic");
         let (_, connections) =
             topic.loops.iter_mut().find(|(number, _)| *number == self.loop_number).expect("and loop");
@@ -103,7 +103,7 @@ impl Drop for Subscription {
     }
 }
 
-impl Post {
+impl Broker {
     /// The connection is not subscribed to it yet, and a pattern is one that [`Glob`] takes.
     pub fn subscribe(
         self: &Arc<Self>,
@@ -127,7 +127,7 @@ impl Post {
         let connections = Arc::make_mut(&mut topic.loops[at].1);
         connections.insert(connections.partition_point(|other| *other < connection), connection);
         topic.charge.set(topic.charge.bytes() + SUBSCRIPTION_BYTES);
-        Subscription { post: Arc::clone(self), kind, name, loop_number, connection }
+        Subscription { broker: Arc::clone(self), kind, name, loop_number, connection }
     }
 
     /// Whether anybody might be subscribed to anything. It takes no lock.
@@ -151,13 +151,13 @@ impl Post {
     pub fn publish(&self, kind: TopicKind, channel: &[u8], message: &[u8]) -> usize {
         let mut count = 0;
         self.for_each_match(kind, channel, |topic, pattern| {
-            let letter = match pattern {
-                None => Letter::message(kind == TopicKind::ShardChannel, channel, message, &self.letters),
-                Some(pattern) => Letter::pattern_message(pattern, channel, message, &self.letters),
+            let push = match pattern {
+                None => Push::message(kind == TopicKind::ShardChannel, channel, message, &self.pushes),
+                Some(pattern) => Push::pattern_message(pattern, channel, message, &self.pushes),
             };
             let _turn = (topic.loops.len() > 1).then(|| topic.turn.lock());
             for (number, connections) in &topic.loops {
-                self.deliver(*number, Recipients::Many(Arc::clone(connections)), &letter);
+                self.deliver(*number, Recipients::Many(Arc::clone(connections)), &push);
             }
             count += topic.subscribers();
         });

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 
 use smallvec::SmallVec;
 
-use super::Post;
+use super::Broker;
 use super::topics::TopicKind;
 use crate::clock::Deadline;
 use crate::store::{Cause, ChangeListener, Commit, Key, Kind, Notice, Store};
@@ -119,13 +119,13 @@ impl Event {
 }
 
 pub struct KeyEvents {
-    post: Arc<Post>,
+    broker: Arc<Broker>,
     classes: AtomicU16,
 }
 
 impl KeyEvents {
-    pub fn new(post: &Arc<Post>) -> Self {
-        Self { post: Arc::clone(post), classes: 0.into() }
+    pub fn new(broker: &Arc<Broker>) -> Self {
+        Self { broker: Arc::clone(broker), classes: 0.into() }
     }
 
     #[inline(always)]
@@ -156,7 +156,7 @@ impl KeyEvents {
         for (_, start, subject, message) in forms.into_iter().filter(|(form, ..)| chosen.0 & form != 0) {
             let mut channel = SmallVec::<[u8; 256]>::new();
             [start, db, b"__:", subject].iter().for_each(|part| channel.extend_from_slice(part));
-            self.post.publish(TopicKind::Channel, &channel, message);
+            self.broker.publish(TopicKind::Channel, &channel, message);
         }
     }
 
@@ -205,7 +205,7 @@ impl KeyEvents {
 
 impl ChangeListener for KeyEvents {
     fn hear(&self, commit: &mut Commit) {
-        if !self.post.may_have_subscribers() {
+        if !self.broker.may_have_subscribers() {
             return;
         }
         let notices: SmallVec<[Notice; 4]> = commit.notices().filter(|notice| notice.cause != Cause::Flushed).collect();
