@@ -11,8 +11,7 @@ use std::{env, thread};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::{Args, ValueEnum};
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::{Pid, geteuid};
+use rustix::process::{Pid, Signal, geteuid, kill_process};
 use serde::Serialize;
 use tempfile::TempDir;
 
@@ -276,11 +275,11 @@ impl Server {
     }
 
     pub fn thaw(&self) -> Result<()> {
-        Ok(kill(Pid::from_raw(self.pid() as i32), Signal::SIGCONT)?)
+        Ok(kill_process(Pid::from_child(&self.child), Signal::CONT)?)
     }
 
     pub fn freeze(&self) -> Result<()> {
-        Ok(kill(Pid::from_raw(self.pid() as i32), Signal::SIGSTOP)?)
+        Ok(kill_process(Pid::from_child(&self.child), Signal::STOP)?)
     }
 
     fn await_listening(&mut self) -> Result<()> {

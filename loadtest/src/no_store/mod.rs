@@ -5,6 +5,7 @@
 
 mod answer;
 mod event_loop;
+#[allow(dead_code, reason = "the server uses the rest")]
 #[path = "../../../src/server/wait.rs"]
 mod wait;
 

@@ -3,38 +3,39 @@
 use std::os::unix::process::CommandExt;
 use std::process::{self, Command};
 use std::time::Duration;
-use std::{fs, thread};
+use std::{fs, io, thread};
 
-use anyhow::{Context, Result};
-use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
-use nix::sys::prctl::set_pdeathsig;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use nix::sys::signal::{SigSet, Signal};
-use nix::time::{ClockId, clock_getcpuclockid};
-use nix::unistd::Pid;
+use anyhow::{Context, Result, ensure};
 use rustix::io::Errno;
-use rustix::process::{PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
+use rustix::process::{
+    Pid, PidfdFlags, PidfdGetfdFlags, Resource, Rlimit, Signal, getrlimit, pidfd_getfd, pidfd_open,
+    set_parent_process_death_signal, setrlimit,
+};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use rustix::time::{ClockId, clock_gettime};
 use socket2::{Protocol, Socket};
 
-const THIS_THREAD: Pid = Pid::from_raw(0);
+use super::signals;
+
+const THIS_THREAD: Option<Pid> = None;
 
 /// The processors on which this thread may run.
 pub fn allowed_cpus() -> Result<Vec<usize>> {
     let set = sched_getaffinity(THIS_THREAD)?;
-    Ok((0..CpuSet::count()).filter(|&cpu| set.is_set(cpu) == Ok(true)).collect())
+    Ok((0..CpuSet::MAX_CPU).filter(|&cpu| set.is_set(cpu)).collect())
 }
 
 /// Keeps this thread, and those that it starts, on `cpus`.
 pub fn pin(cpus: &[usize]) -> Result<()> {
-    Ok(sched_setaffinity(THIS_THREAD, &cpu_set(cpus)?)?)
+    Ok(sched_setaffinity(THIS_THREAD, &cpu_set(cpus))?)
 }
 
 /// Makes `command` run on `cpus`, and die with the thread that starts it however that one ends.
 pub fn confine(command: &mut Command, cpus: &[usize]) -> Result<()> {
-    let set = cpu_set(cpus)?;
+    let set = cpu_set(cpus);
     let in_child = move || {
         sched_setaffinity(THIS_THREAD, &set)?;
-        Ok(set_pdeathsig(Signal::SIGKILL)?)
+        Ok(set_parent_process_death_signal(Some(Signal::KILL))?)
     };
     // SAFETY: between fork and exec the closure makes two system calls on data that it owns.
     // It takes no lock and allocates nothing, also when one of them fails.
@@ -45,10 +46,9 @@ pub fn confine(command: &mut Command, cpus: &[usize]) -> Result<()> {
 /// At SIGINT, SIGTERM or SIGHUP, calls `action` with the exit status that the signal usually gives.
 /// A second signal exits. Call it while there is no other thread.
 pub fn on_interrupt(action: impl FnOnce(i32) + Send + 'static) -> Result<()> {
-    let signals = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP]);
-    signals.thread_block()?;
+    let signals = signals::block(&[Signal::INT, Signal::TERM, Signal::HUP])?;
     thread::spawn(move || {
-        let next_status = || 128 + signals.wait().expect("the signals are valid") as i32;
+        let next_status = || 128 + signals.wait().expect("the signals are valid").as_raw();
         action(next_status());
         // `timeout` and some wrappers send one interruption twice: to the process and to its group.
         thread::sleep(Duration::from_secs(1));
@@ -60,7 +60,7 @@ pub fn on_interrupt(action: impl FnOnce(i32) + Send + 'static) -> Result<()> {
 /// Gives a child's TCP sockets the congestion control that ostia uses on loopback. The connections that it accepts
 /// inherit that from its listeners.
 pub fn use_reno(pid: u32) -> Result<()> {
-    let child = rustix::process::Pid::from_raw(pid as i32).context("no such process")?;
+    let child = Pid::from_raw(pid as i32).context("no such process")?;
     let child = pidfd_open(child, PidfdFlags::empty())?;
     for entry in fs::read_dir(format!("/proc/{pid}/fd"))? {
         let socket = match pidfd_getfd(&child, entry?.file_name().to_string_lossy().parse()?, PidfdGetfdFlags::empty())
@@ -75,25 +75,34 @@ pub fn use_reno(pid: u32) -> Result<()> {
     Ok(())
 }
 
-fn cpu_set(cpus: &[usize]) -> Result<CpuSet> {
+/// Takes processors that [`allowed_cpus`] gave.
+fn cpu_set(cpus: &[usize]) -> CpuSet {
     let mut set = CpuSet::new();
-    cpus.iter().try_for_each(|&cpu| set.set(cpu))?;
-    Ok(set)
+    cpus.iter().for_each(|&cpu| set.set(cpu));
+    set
 }
 
 /// Allows as many open files as the system will, here and in children.
 pub fn raise_file_limit() -> Result<()> {
-    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    Ok(setrlimit(Resource::RLIMIT_NOFILE, most, most)?)
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    Ok(setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?)
 }
 
 pub fn thread_cpu_time() -> Result<Duration> {
-    Ok(ClockId::CLOCK_THREAD_CPUTIME_ID.now()?.into())
+    Ok(clock_gettime(ClockId::ThreadCPUTime).try_into()?)
 }
 
 /// User and system time of all the threads of a process.
 pub fn cpu_time(pid: u32) -> Result<Duration> {
-    Ok(clock_getcpuclockid(Pid::from_raw(pid as i32))?.now()?.into())
+    let mut clock = 0;
+    // SAFETY: the call writes one clock's number at the address that it is given, which outlives it.
+    let error = unsafe { libc::clock_getcpuclockid(pid as libc::pid_t, &raw mut clock) };
+    ensure!(error == 0, io::Error::from_raw_os_error(error));
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the call writes one `timespec` at the address that it is given, which outlives it.
+    let result = unsafe { libc::clock_gettime(clock, &raw mut time) };
+    ensure!(result == 0, io::Error::last_os_error());
+    Ok(Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
 }
 
 /// A memory figure of a process, such as `VmRSS` or its peak `VmHWM`.
