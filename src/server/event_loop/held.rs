@@ -142,7 +142,7 @@ impl HeldLoops {
         self.run(
             |_| (),
             |event_loop, ()| {
-                event_loop.sort().1.into_iter().for_each(|number| event_loop.close(number));
+                event_loop.partition_by_carried().1.into_iter().for_each(|number| event_loop.close(number));
                 event_loop.acceptor.set_owns_files(false);
                 event_loop.is_leaving = true;
             },
@@ -186,7 +186,8 @@ impl HeldLoops {
             },
         );
         let mut waiting: HashMap<_, _> = waiting.into_iter().collect::<Result<_, String>>()?;
-        // They are back in their lines before any other request can run, and what they set off has its listeners.
+        // Blocked requests run last, so that anything they cause reaches the subscribers just restored, and before any
+        // other request, so that they keep their places in line.
         self.run(
             |number| waiting.remove(&number).unwrap_or_default(),
             |event_loop, waiting| {
@@ -231,7 +232,7 @@ impl EventLoop<'_> {
     }
 
     /// The connections that can be carried as they are, and the others.
-    fn sort(&self) -> (Vec<usize>, Vec<usize>) {
+    fn partition_by_carried(&self) -> (Vec<usize>, Vec<usize>) {
         // Replies and pushes that share their bytes here take a copy each on the way.
         let mut room = self.cx.instance.connection_budget().max(self.cx.instance.store.value_limit());
         let mut fits = |bytes| bytes <= SMALL_OUTPUT_BYTES || room.checked_sub(bytes).map(|left| room = left).is_some();
@@ -247,11 +248,12 @@ impl EventLoop<'_> {
         self.finish_pushes();
         let encrypted = self.numbers_of(|connection| connection.tls.is_some()).len();
         let (plain, last_id) = (self.connections.len() - encrypted, self.opened * self.cx.instance.loops.len() as u64);
-        ConnectionCounts { plain, unsettled: self.sort().1.len() - encrypted, encrypted, last_id }
+        ConnectionCounts { plain, unsettled: self.partition_by_carried().1.len() - encrypted, encrypted, last_id }
     }
 
     fn send(&self, channel: &Mutex<Arc<Channel>>) -> io::Result<()> {
-        let (mut record, mut sockets, mut carried) = (Record::default(), Vec::new(), self.sort().0.into_iter());
+        let (mut record, mut sockets, mut carried) =
+            (Record::default(), Vec::new(), self.partition_by_carried().0.into_iter());
         let now = self.cx.now();
         while let Some(number) = carried.next() {
             let connection = &self.connections[number];
