@@ -10,6 +10,7 @@ mod no_store;
 mod options;
 mod protocol;
 mod report;
+mod show;
 mod single;
 mod sys;
 mod workload;
@@ -38,9 +39,11 @@ enum Mode {
     Compare(Box<compare::Options>),
     /// Time a new replica, and what feeding it costs its primary, beside Valkey
     Replication(compare::replication::Options),
+    /// Show a run that was saved as JSON, or two side by side
+    Show(show::Options),
     /// Serve gets and sets without storing anything, to show what the kernel allows one loop
     NoStore(no_store::Options),
-    /// Show the commands of --workload and the scenarios of `compare`
+    /// List the commands of --workload and the scenarios of `compare`
     List,
 }
 
@@ -61,6 +64,7 @@ fn run(arguments: Arguments) -> Result<()> {
         Some(Mode::Compare(options)) => compare::run(&options),
         Some(Mode::Replication(options)) => compare::replication::run(&options),
         Some(Mode::NoStore(options)) => no_store::run(&options),
+        Some(Mode::Show(options)) => show::run(&options),
         Some(Mode::List) => report::print(&format!("{}\n{}", commands(), compare::scenarios::listing())),
     }
 }
@@ -73,4 +77,19 @@ fn commands() -> Table {
         table.push([command.name.to_owned(), protocols.join(" "), request]);
     }
     table
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn a_password_is_found_after_any_short_switch() {
+        let command = Arguments::command();
+        let switches = command.get_arguments().filter(|argument| !argument.get_action().takes_values());
+        let letters: Vec<_> = switches.filter_map(clap::Arg::get_short).collect();
+        assert_eq!(letters, report::invocation::SHORT_SWITCHES);
+    }
 }

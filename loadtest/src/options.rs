@@ -2,6 +2,7 @@
 //!
 //! An option that memtier_benchmark also has goes by the same name.
 
+use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
@@ -49,6 +50,15 @@ pub struct Endpoint {
     /// The name to ask for and verify [default: --server]
     #[arg(long, value_name = "NAME", requires = "tls")]
     pub sni: Option<String>,
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match &self.unix_socket {
+            Some(path) => write!(out, "{path:?}"),
+            None => write!(out, "{} port {}", self.server, self.port),
+        }
+    }
 }
 
 #[derive(Parser, Clone, Debug)]

@@ -8,11 +8,14 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 
 use crate::engine::{self, Run, Sample};
+use crate::net::identity::identify;
 use crate::options::{Driving, Endpoint, Load};
-use crate::report::summary::Summary;
+use crate::report::invocation::Invocation;
+use crate::report::summary::{About, Summary};
 use crate::report::{self, html, quantity};
 use crate::sys::process;
 use crate::workload::Plan;
+use crate::workload::description::describe;
 
 #[derive(Args)]
 #[group(skip)]
@@ -58,7 +61,7 @@ struct Output {
 
 pub fn run(options: &Options) -> Result<()> {
     let Options { endpoint, load, driving, output, .. } = options;
-    let plan = Plan::new(load)?;
+    let (invocation, plan) = (Invocation::current(), Plan::new(load)?);
     report::check_writable([&output.json_out_file, &output.html])?;
     if options.prefill {
         if !output.quiet {
@@ -79,13 +82,16 @@ pub fn run(options: &Options) -> Result<()> {
     run.reconnects = !options.no_reconnect;
     let abandoned = run.abandoned.clone();
     process::on_interrupt(move |_| abandoned.store(true, Ordering::Relaxed))?;
+    let (server, version) = identify(endpoint, load.protocol);
     let outcome = run.send(tick(&plan), progress)?;
 
-    let summary = Summary::new(&plan, &outcome, &output.print_percentiles);
+    let address = format!("{endpoint}{}", if endpoint.tls { " over TLS" } else { "" });
+    let about = About { server, version, address, invocation, load: describe(load, &plan) };
+    let summary = Summary::new(about, &plan, &outcome, &output.print_percentiles);
     let json = serde_json::to_string_pretty(&summary)? + "\n";
     report::print(&if output.json { json.clone() } else { summary.to_string() })?;
     report::save(&output.json_out_file, || Ok(json))?;
-    report::save(&output.html, || html::page(&summary, &outcome))?;
+    report::save(&output.html, || html::one_run(&summary))?;
     outcome.faultless()?;
     ensure!(!run.abandoned.load(Ordering::Relaxed), "interrupted; the figures are of the load so far");
     Ok(())

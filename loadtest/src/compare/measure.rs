@@ -149,6 +149,8 @@ impl Bench<'_> {
         figures: &[(Figure, Target)],
     ) -> Vec<Result<Rounds>> {
         load.test_time = Some(self.options.round_seconds);
+        let generator_cpus = generator_cpus(&self.cpus, self.options.server_threads.into());
+        (load.threads, load.clients) = share_connections(load.clients, generator_cpus.len());
         if let Method::LatencyAtHalfLoad = scenario.method {
             match self.half_of_memcached(scenario, entrants, &load) {
                 Ok(rate) => load.rate = Some(rate),
@@ -228,7 +230,7 @@ impl Bench<'_> {
         }
         let (outcome, server_cpu) = timed?;
         // A generator that polls never gives up its processor by choice.
-        if driving.busy_poll && outcome.cpu < outcome.elapsed.mul_f64(0.9) {
+        if driving.busy_poll && outcome.cpu < outcome.elapsed.mul_f64(0.9 * plan.threads as f64) {
             self.note(scenario, "other work took over a tenth of the generator's processor in some rounds");
         }
         if outcome.unsent > outcome.stats.total().requests / 100 {
@@ -322,6 +324,17 @@ impl Bench<'_> {
     }
 }
 
+/// The generator has the last processor. Against several threads it has as many as they do, if so many are left.
+pub fn generator_cpus(cpus: &[usize], server_threads: usize) -> &[usize] {
+    &cpus[cpus.len() - cpus.len().saturating_sub(server_threads).clamp(1, server_threads)..]
+}
+
+/// The generator's threads, and the connections of each. The total is rounded up.
+fn share_connections(connections: u32, cpus: usize) -> (u32, u32) {
+    let threads = connections.min(cpus as u32);
+    (threads, connections.div_ceil(threads))
+}
+
 /// ostia takes a turn for each protocol on one server. With one seed for all, a later turn would
 /// repeat the keys that an earlier one had just written, which no peer gets to do. The warm-up has 0.
 fn seed(round: usize, protocol: Protocol) -> u64 {
@@ -359,6 +372,23 @@ mod tests {
     use std::collections::HashSet;
 
     use super::*;
+
+    #[test]
+    fn the_generator_takes_the_processors_that_the_server_leaves() {
+        let cases: [(usize, usize, &[usize], (u32, u32)); 5] = [
+            (8, 1, &[7], (1, 50)),
+            (8, 2, &[6, 7], (2, 25)),
+            (8, 4, &[4, 5, 6, 7], (4, 13)),
+            (4, 3, &[3], (1, 50)),
+            (2, 2, &[1], (1, 50)),
+        ];
+        for (count, server_threads, cpus, connections) in cases {
+            let all = Vec::from_iter(0..count);
+            let taken = generator_cpus(&all, server_threads);
+            assert_eq!((taken, share_connections(50, taken.len())), (cpus, connections), "{server_threads} of {count}");
+        }
+        assert_eq!(share_connections(1, 4), (1, 1));
+    }
 
     #[test]
     fn no_turn_repeats_the_keys_of_another_or_of_the_warm_up() {

@@ -19,11 +19,12 @@ use clap::{Args, value_parser};
 
 use crate::options::{Io, Load, seconds};
 use crate::protocol::Protocol;
+use crate::report::invocation::Invocation;
 use crate::report::{self, quantity};
 use crate::sys::process;
 use crate::workload::records::Records;
 use crate::workload::{named_commands, trace};
-use measure::Bench;
+use measure::{Bench, generator_cpus};
 use render::Comparison;
 use scenarios::{Against, SCENARIOS, Scenario};
 use servers::{Program, Programs};
@@ -42,6 +43,9 @@ pub struct Options {
     /// The protocols on which ostia is measured, where a scenario has them
     #[arg(long, value_enum, value_delimiter = ',', default_value = "text,meta,binary,resp")]
     protocols: Vec<Protocol>,
+    /// Give each server this many threads and processors in the timed scenarios; the generator gets the rest
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..))]
+    server_threads: u16,
     /// The file for the `trace` scenario
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
@@ -88,6 +92,7 @@ impl fmt::Display for Entrant {
 }
 
 pub fn run(options: &Options) -> Result<()> {
+    let invocation = Invocation::current();
     let (mut chosen, streamed) = scenarios::select(&options.scenarios)?;
     report::check_writable([&options.json_out_file, &options.svg])?;
     if let Some(path) = &options.trace {
@@ -100,7 +105,9 @@ pub fn run(options: &Options) -> Result<()> {
     let cpus = process::allowed_cpus()?;
     let machine = describe_machine(&cpus)?;
     ensure!(cpus.len() > 1, "a comparison needs two processors: one for the server and one for the load");
-    process::pin(&cpus[cpus.len() - 1..])?;
+    let server_threads = usize::from(options.server_threads);
+    ensure!(server_threads <= cpus.len(), "--server-threads is more than the {} processors here", cpus.len());
+    process::pin(generator_cpus(&cpus, server_threads))?;
 
     let scratch = tempfile::TempDir::with_prefix("ostia-loadtest-")?;
     let folder = scratch.path().to_owned();
@@ -132,7 +139,7 @@ pub fn run(options: &Options) -> Result<()> {
         if std::mem::replace(&mut bench.records, *records) != *records {
             bench.stock = None;
         }
-        for row in bench.measure(scenario)? {
+        for row in bench.measure(&scenario.with_server_threads(server_threads))? {
             let ratio = render::ratio(&row).unwrap_or_default();
             eprint!("   {} {} {ratio}", row.ostia.protocol.name(), quantity(row.ostia.median.value));
             if let Some(ratio) = row.to_baseline {
@@ -154,7 +161,17 @@ pub fn run(options: &Options) -> Result<()> {
     let notes = [bench.notes, suite.notes].concat();
 
     let (rounds, round_seconds) = (options.rounds, options.round_seconds.as_secs_f64());
-    let comparison = Comparison { machine, programs: &installed, rounds, round_seconds, rows, scaling, notes };
+    let comparison = Comparison {
+        invocation,
+        machine,
+        programs: &installed,
+        server_threads,
+        rounds,
+        round_seconds,
+        rows,
+        scaling,
+        notes,
+    };
     report::print(&comparison.to_string())?;
     report::save(&options.json_out_file, || Ok(serde_json::to_string_pretty(&comparison)? + "\n"))?;
     report::save(&options.svg, || comparison.chart())?;

@@ -481,6 +481,14 @@ impl Scenario {
         Self { setup, ..self }
     }
 
+    /// Gives the servers of a timed scenario more than their one thread. Its target was for one, so it then has none.
+    pub fn with_server_threads(self, loops: usize) -> Self {
+        if loops == 1 || self.setup.loops > 1 || matches!(self.method, Method::Stages(..)) {
+            return self;
+        }
+        Self { setup: Setup { loops, ..self.setup }, target: Open, has_no_store: false, ..self }
+    }
+
     /// The load that is timed. Unless it says otherwise, a tenth of its requests are sets.
     pub fn timed_load(&self) -> Result<Load> {
         let mut load = Load::from_words(&format!("{} {}", self.data, self.load))?;
@@ -549,6 +557,20 @@ mod tests {
         for (_, name, _) in directory() {
             let (plain, streamed) = select(&[name.to_owned()]).unwrap();
             assert_eq!(plain.len() + streamed.len(), 1, "{name}");
+        }
+    }
+
+    #[test]
+    fn only_timed_scenarios_of_one_loop_get_more_threads() {
+        let cases = [
+            ("depth-16", 1, (1, true, true)),
+            ("depth-16", 4, (4, false, false)),
+            ("two-loops", 4, (2, true, false)),
+            ("small-items", 4, (1, true, false)),
+        ];
+        for (name, threads, expected) in cases {
+            let scenario = select(&[name.into()]).unwrap().0[0].with_server_threads(threads);
+            assert_eq!((scenario.setup.loops, scenario.target != Open, scenario.has_no_store), expected, "{name}");
         }
     }
 

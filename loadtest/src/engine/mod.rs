@@ -17,7 +17,7 @@ use std::{panic, thread};
 
 use anyhow::{Result, bail};
 use rustls::ClientConnection;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::net::epoll::Epoll;
 use crate::net::tls::Encrypted;
@@ -34,7 +34,7 @@ use worker::{Assignment, Finish, Report, Worker};
 pub const QUIET_TICK: Duration = Duration::from_secs(1);
 
 /// One tick of a load, over all threads.
-#[derive(Clone, Copy, Serialize)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Sample {
     /// When the tick ended.
     pub seconds: f64,

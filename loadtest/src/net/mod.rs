@@ -1,6 +1,7 @@
 //! Connections: opening them, and moving bytes over many at once.
 
 pub mod epoll;
+pub mod identity;
 pub mod tls;
 
 use std::fmt;
@@ -81,20 +82,39 @@ pub struct Connection {
     pub tls: Option<Box<ClientConnection>>,
 }
 
-impl Connection {
-    fn ask(&mut self, protocol: Protocol, request: &[u8]) -> Result<Vec<u8>> {
+impl Read for Connection {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         match &mut self.tls {
-            Some(tls) => ask(&mut rustls::Stream::new(&mut **tls, &mut self.socket), protocol, request),
-            None => ask(&mut self.socket, protocol, request),
+            Some(tls) => rustls::Stream::new(&mut **tls, &mut self.socket).read(buffer),
+            None => self.socket.read(buffer),
         }
+    }
+}
+
+impl Write for Connection {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        match &mut self.tls {
+            Some(tls) => rustls::Stream::new(&mut **tls, &mut self.socket).write(bytes),
+            None => self.socket.write(bytes),
+        }
+    }
+
+    /// What TLS has yet to send goes out at the next read.
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 
 /// The value that answers a request, on a connection of its own.
 pub fn ask_once(endpoint: &Endpoint, protocol: Protocol, request: &[u8], timeout: Duration) -> Result<Vec<u8>> {
-    let mut connection = connect(endpoint, protocol, None, 1, timeout)?.remove(0);
+    ask(&mut connect_blocking(endpoint, protocol, timeout)?, protocol, request)
+}
+
+/// One connection, whose reads and writes wait for up to `timeout`.
+pub fn connect_blocking(endpoint: &Endpoint, protocol: Protocol, timeout: Duration) -> Result<Connection> {
+    let connection = connect(endpoint, protocol, None, 1, timeout)?.remove(0);
     connection.socket.set_nonblocking(false)?;
-    connection.ask(protocol, request)
+    Ok(connection)
 }
 
 /// Opens `count` connections. Each has had a reply, so the server has accepted it.
@@ -113,15 +133,12 @@ pub fn connect(
         let socket = uninterrupted(|| open_socket(endpoint, timeout))?;
         let mut connection = Connection { socket, tls: tls.as_ref().map(tls::Connector::start).transpose()? };
         for request in greeting.into_iter().flatten() {
-            connection.ask(protocol, request)?;
+            ask(&mut connection, protocol, request)?;
         }
         connection.socket.set_nonblocking(true)?;
         Ok(connection)
     };
-    (0..count).map(open).collect::<Result<_>>().with_context(|| match &endpoint.unix_socket {
-        Some(path) => format!("cannot connect to {path:?}"),
-        None => format!("cannot connect to {} port {}", endpoint.server, endpoint.port),
-    })
+    (0..count).map(open).collect::<Result<_>>().with_context(|| format!("cannot connect to {endpoint}"))
 }
 
 fn open_socket(endpoint: &Endpoint, timeout: Duration) -> io::Result<Socket> {
@@ -146,15 +163,9 @@ fn open_socket(endpoint: &Endpoint, timeout: Duration) -> io::Result<Socket> {
 fn ask(stream: &mut (impl Read + Write), protocol: Protocol, request: &[u8]) -> Result<Vec<u8>> {
     const LONGEST_REPLY: usize = 16 << 20;
     stream.write_all(request)?;
-    let (mut input, mut piece) = (Vec::new(), [0; 4096]);
+    let mut input = Vec::new();
     loop {
-        match uninterrupted(|| stream.read(&mut piece)) {
-            Ok(0) => return Err(closed().into()),
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                bail!("the server does not answer")
-            }
-            read => input.extend_from_slice(&piece[..read?]),
-        }
+        read_more(stream, &mut input)?;
         match reply::element(protocol, &input, None) {
             Ok(element) if (input.len() + 1..LONGEST_REPLY).contains(&element.len()) => {}
             Err(Stop::Incomplete) => {}
@@ -168,6 +179,17 @@ fn ask(stream: &mut (impl Read + Write), protocol: Protocol, request: &[u8]) -> 
             ),
         }
     }
+}
+
+/// Waits for some bytes, and appends them to `input`.
+fn read_more(stream: &mut impl Read, input: &mut Vec<u8>) -> Result<()> {
+    let mut piece = [0; 4096];
+    match uninterrupted(|| stream.read(&mut piece)) {
+        Ok(0) => return Err(closed().into()),
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => bail!("the server does not answer"),
+        read => input.extend_from_slice(&piece[..read?]),
+    }
+    Ok(())
 }
 
 /// The start of a server's bytes, safe to print.

@@ -14,6 +14,7 @@ const OUTPUT_BYTES_PER_TURN: usize = 128 << 10;
 /// A larger request or reply is refused.
 const LARGEST_BYTES: usize = 1 << 30;
 const LONGEST_KEY: usize = 250;
+const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// Why a connection's requests are no longer being answered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -95,7 +96,10 @@ impl Answers {
             output.extend_from_slice(b"STORED\r\n");
             rest.get(value_len + 2..).ok_or(Stop::Incomplete)
         } else if line == b"version\r\n" {
-            output.extend_from_slice(b"VERSION no-store\r\n");
+            output.extend(format!("VERSION {VERSION}\r\n").bytes());
+            Ok(rest)
+        } else if line == b"stats\r\n" {
+            output.extend(format!("STAT product no-store\r\nSTAT version {VERSION}\r\nEND\r\n").bytes());
             Ok(rest)
         } else {
             Err(Stop::Malformed)
@@ -121,6 +125,11 @@ impl Answers {
                 output.extend_from_slice(b"+OK\r\n");
             }
             (b"PING", 0) => output.extend_from_slice(b"+PONG\r\n"),
+            (b"INFO", _) => {
+                (0..arguments).try_for_each(|_| take_word(rest).map(drop))?;
+                let text = format!("product:no-store\r\nversion:{VERSION}\r\n");
+                output.extend(format!("${}\r\n{text}\r\n", text.len()).bytes());
+            }
             _ => return Err(Stop::Malformed),
         }
         Ok(rest)
@@ -165,7 +174,7 @@ mod tests {
                 "get a 00000007\r\n",
                 format!("VALUE a 0 17\r\n{}\r\nVALUE 00000007 0 17\r\n{value}END\r\n", "v".repeat(17)),
             ),
-            ("set k 0 0 7\r\nget k\r\n\r\nversion\r\n", "STORED\r\nVERSION no-store\r\n".into()),
+            ("set k 0 0 7\r\nget k\r\n\r\nversion\r\n", format!("STORED\r\nVERSION {VERSION}\r\n")),
             ("*2\r\n$3\r\nGET\r\n$9\r\nk00000007\r\n", format!("$17\r\n{value}")),
             ("*2\r\n$4\r\nMGET\r\n$8\r\n00000007\r\n", format!("*1\r\n$17\r\n{value}")),
             ("*3\r\n$3\r\nSET\r\n$1\r\nk\r\n$2\r\n\r\n\r\n*1\r\n$4\r\nPING\r\n", "+OK\r\n+PONG\r\n".into()),

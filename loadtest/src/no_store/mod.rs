@@ -64,7 +64,9 @@ mod tests {
 
     use super::*;
     use crate::engine;
+    use crate::net::identity::identify;
     use crate::options::{Driving, Endpoint, Load};
+    use crate::protocol::Protocol;
     use crate::workload::Plan;
 
     const TIMEOUT: Duration = Duration::from_secs(60);
@@ -98,6 +100,13 @@ mod tests {
                     assert_eq!(counts, [requests, hits, 0, 0], "{options} on {protocol} with {io:?}");
                 }
             }
+        }
+    }
+
+    #[test]
+    fn it_says_what_it_is() {
+        for protocol in [Protocol::Text, Protocol::Resp] {
+            assert_eq!(identify(&start(1, Io::Auto), protocol), ("no-store".into(), env!("CARGO_PKG_VERSION").into()));
         }
     }
 

@@ -54,6 +54,15 @@ pub fn ping(protocol: Protocol) -> Vec<u8> {
     }
 }
 
+/// Requests that may be answered with a server's name or version, with the likeliest first.
+pub fn identity_questions(protocol: Protocol) -> Vec<Vec<u8>> {
+    match protocol {
+        Protocol::Text | Protocol::Meta => vec![b"stats\r\n".to_vec(), b"version\r\n".to_vec()],
+        Protocol::Binary => vec![binary(0x10, b"", b"", b"")],
+        Protocol::Resp => vec![resp(&[b"INFO", b"server"]), resp(&[b"STATS"])],
+    }
+}
+
 /// The request that logs in with `user:password`, or on RESP with a password alone.
 pub fn login(protocol: Protocol, credentials: &str) -> Result<Vec<u8>> {
     Ok(match (protocol, credentials.split_once(':')) {

@@ -2,8 +2,11 @@
 
 pub mod chart;
 pub mod html;
+pub mod invocation;
+pub mod side_by_side;
 pub mod summary;
 pub mod table;
+pub mod text;
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::html::escape;
+use super::text::{html_text, printable};
 
 pub struct Table {
     /// How many columns, from the left, hold words. The rest hold numbers and align right.
@@ -25,7 +25,10 @@ impl Table {
         for (index, row) in self.rows.iter().enumerate() {
             let tag = if index == 0 { "th" } else { "td" };
             html += "<tr>";
-            html.extend(row.iter().map(|cell| format!("<{tag}>{}</{tag}>", escape(cell))));
+            for (column, cell) in row.iter().enumerate() {
+                let class = if column < self.word_columns { " class=\"words\"" } else { "" };
+                html += &format!("<{tag}{class}>{}</{tag}>", html_text(cell));
+            }
             html += "</tr>\n";
         }
         html + "</table>"
@@ -34,11 +37,12 @@ impl Table {
 
 impl fmt::Display for Table {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let width = |column: usize| self.rows.iter().map(|row| row[column].chars().count()).fold(3, usize::max);
-        let widths: Vec<_> = (0..self.rows[0].len()).map(width).collect();
-        for (index, row) in self.rows.iter().enumerate() {
+        let shown = |cell: &String| printable(cell).replace('|', "\\|");
+        let rows: Vec<Vec<_>> = self.rows.iter().map(|row| row.iter().map(shown).collect()).collect();
+        let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).fold(3, usize::max);
+        let widths: Vec<_> = (0..rows[0].len()).map(width).collect();
+        for (index, row) in rows.iter().enumerate() {
             for (column, (cell, &width)) in row.iter().zip(&widths).enumerate() {
-                let cell = cell.replace('|', "\\|");
                 if column < self.word_columns {
                     write!(out, "| {cell:<width$} ")?;
                 } else {
@@ -67,6 +71,6 @@ mod tests {
         let mut table = Table::new(1, ["name", "µs"]);
         table.push(["<b>&", "1234"].map(String::from));
         assert_eq!(table.to_string(), "| name |   µs |\n| ---- | ---: |\n| <b>& | 1234 |\n");
-        assert!(table.to_html().contains("<td>&lt;b&gt;&amp;</td>"));
+        assert!(table.to_html().contains(">&lt;b&gt;&amp;</td>"));
     }
 }

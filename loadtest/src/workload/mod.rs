@@ -1,6 +1,7 @@
 //! Turns options into a [`Plan`]: everything that can be worked out before the clock starts.
 
 pub mod catalog;
+pub mod description;
 pub mod keys;
 pub mod records;
 pub mod template;

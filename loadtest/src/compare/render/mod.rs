@@ -10,14 +10,18 @@ use serde::Serialize;
 use super::results::{Figure, Ratio, Row, Series, Target};
 use super::servers::{Installed, Program};
 use crate::report::chart::{Bars, Group};
-use crate::report::html::escape;
+use crate::report::invocation::Invocation;
 use crate::report::quantity;
 use crate::report::table::Table;
+use crate::report::text::html_text;
 
 #[derive(Serialize)]
 pub struct Comparison<'a> {
+    #[serde(flatten)]
+    pub invocation: Invocation,
     pub machine: String,
     pub programs: &'a [Installed],
+    pub server_threads: usize,
     pub rounds: u32,
     pub round_seconds: f64,
     pub rows: Vec<Row>,
@@ -82,6 +86,16 @@ impl Comparison<'_> {
             }
             table.push(cells.into_iter().map(Option::unwrap_or_default));
         }
+        table
+    }
+
+    /// The load of each scenario that has a row.
+    fn loads(&self) -> Table {
+        let streamed = self.scaling.iter().map(|row| (row.scenario, &row.load));
+        let mut loads: Vec<_> = self.rows.iter().map(|row| (row.scenario, &row.load)).chain(streamed).collect();
+        loads.dedup();
+        let mut table = Table::new(2, ["scenario", "load"]);
+        loads.into_iter().for_each(|(scenario, load)| table.push([scenario.into(), format!("`{load}`")]));
         table
     }
 
@@ -157,21 +171,31 @@ impl fmt::Display for Comparison<'_> {
             words.chain(installed.extra_arguments.iter().map(String::as_str)).collect::<Vec<_>>().join(" ")
         };
         let programs: Vec<_> = self.programs.iter().map(describe).collect();
-        writeln!(out, "{}. {}.", programs.join(", "), self.machine)?;
+        let Self { invocation: Invocation { date, command_line }, server_threads, rounds, round_seconds, .. } = self;
+        writeln!(out, "- Servers: {}", html_text(&programs.join(", ")))?;
+        writeln!(out, "- Machine: {}", html_text(&self.machine))?;
+        writeln!(out, "- Date: {date}\n\nThe command was:\n\n    {command_line}\n")?;
         writeln!(
             out,
-            "Speeds are keys a second and `ns` is processor time for each key: medians of {} interleaved rounds of {} s.\n\
-             A ratio is ostia's figure over the best rival's.",
-            self.rounds, self.round_seconds
+            "Speeds are keys a second, and `ns` is processor time for each key. Each is the median of {rounds} \
+             interleaved rounds of {round_seconds} s.\n\
+             A ratio is ostia's figure over the best peer's. Unless a scenario sets its own number, each server had {}.",
+            if *server_threads == 1 { "one thread".into() } else { format!("{server_threads} threads") }
         )?;
         for rows in self.rows.chunk_by(|a, b| a.suite == b.suite) {
             write!(out, "\n### {}\n\n{}", rows[0].suite, self.table(rows))?;
         }
         scaling::write(out, &self.scaling)?;
+        write!(
+            out,
+            "\n### loads\n\nUnless its options say otherwise, a load has 100,000 uniform keys of 20 B and values of 32 B.\n\
+             Outside `scaling` it has 50 connections at depth 1, and a timed load that names no command has 10% sets.\n\n{}",
+            self.loads()
+        )?;
         if !self.notes.is_empty() {
-            writeln!(out)?;
+            writeln!(out, "\n### notes\n")?;
         }
         // A note may quote a server, and Markdown passes tags on to the page.
-        self.notes.iter().try_for_each(|note| writeln!(out, "- {}", escape(note)))
+        self.notes.iter().try_for_each(|note| writeln!(out, "- {}", html_text(note)))
     }
 }

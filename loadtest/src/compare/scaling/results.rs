@@ -35,6 +35,7 @@ pub struct Measured {
 #[derive(Serialize)]
 pub struct Row {
     pub scenario: &'static str,
+    pub load: String,
     pub contrast: Contrast,
     pub protocol: Protocol,
     pub memory_mib: u32,
@@ -71,6 +72,7 @@ impl Row {
         let lead = best.zip(subject).and_then(|(best, ours)| Ratio::of(&best.server_ns_rounds, &ours.server_ns_rounds));
         Self {
             scenario: scenario.name,
+            load: scenario.description(),
             contrast: scenario.contrast,
             protocol,
             memory_mib,
