@@ -17,3 +17,4 @@ pub mod socket;
 pub mod sync;
 pub mod table;
 pub mod user;
+pub mod window;

@@ -178,6 +178,12 @@ impl Allocator {
 
     // Admission.
 
+    /// A write of fewer bytes than this needs no claim. It is 0 in a cache that may refuse writes.
+    #[inline(always)]
+    pub fn allowance_bytes(&self) -> usize {
+        self.allowance_bytes
+    }
+
     /// Reserves memory for a write of `bytes`, or refuses it.
     #[inline(always)]
     pub fn admit(&mut self, bytes: usize) -> Result<(), NoRoom> {

@@ -102,6 +102,12 @@ impl Worker<'_> {
         result
     }
 
+    /// Reserving fewer bytes than this costs nothing, so a write that is surely smaller need not work out its size.
+    #[inline(always)]
+    pub fn allowance_bytes(&self) -> usize {
+        self.local.allocator.allowance_bytes()
+    }
+
     /// Stores an item that is to be given `growth` more bytes, with room for those reserved. The key's old item
     /// makes up for `replaced_bytes` of them.
     #[inline]
