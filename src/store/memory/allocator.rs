@@ -180,8 +180,8 @@ impl Allocator {
 
     /// A write of fewer bytes than this needs no claim. It is 0 in a cache that may refuse writes.
     #[inline(always)]
-    pub fn allowance_bytes(&self) -> usize {
-        self.allowance_bytes
+    pub fn small_write_bytes(&self) -> usize {
+        self.small_write_bytes
     }
 
     /// Reserves memory for a write of `bytes`, or refuses it.

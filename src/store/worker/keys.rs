@@ -104,8 +104,8 @@ impl Worker<'_> {
 
     /// Reserving fewer bytes than this costs nothing, so a write that is surely smaller need not work out its size.
     #[inline(always)]
-    pub fn allowance_bytes(&self) -> usize {
-        self.local.allocator.allowance_bytes()
+    pub fn small_write_bytes(&self) -> usize {
+        self.local.allocator.small_write_bytes()
     }
 
     /// Stores an item that is to be given `growth` more bytes, with room for those reserved. The key's old item
