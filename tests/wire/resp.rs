@@ -37,10 +37,14 @@ pub fn assert_refused(reply: Resp, start: &str) {
 /// Run with OSTIA_REWRITE_DOCS set to bring the page up to date.
 #[test]
 fn the_docs_list_the_command_table() {
-    let mut page =
-        String::from("# Redis commands\n\nEach behaves as in Redis, except as [Redis clients](redis.md) says.\n");
+    let mut page = String::from(
+        "# Redis commands\n\n\
+        These are all the commands that ostia accepts from Redis clients. They take the same arguments and give the\n\
+        same replies as in Redis, apart from [a few differences](redis.md#differences-from-redis). If a command is\n\
+        not here, see [what is missing](redis.md#what-is-missing).\n",
+    );
     for group in COMMANDS.chunk_by(|a, b| a.group == b.group) {
-        page += &format!("\n## {}\n\n| command | |\n| --- | --- |\n", group[0].group);
+        page += &format!("\n## {}\n\n| command | what it does |\n| --- | --- |\n", group[0].group);
         for command in group {
             page += &format!("| `{}` | {} |\n", command.name.to_uppercase().replace('|', " "), command.summary);
         }
