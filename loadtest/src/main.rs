@@ -12,6 +12,7 @@ mod protocol;
 mod report;
 mod show;
 mod single;
+mod sweep;
 mod sys;
 mod workload;
 
@@ -37,6 +38,8 @@ struct Arguments {
 enum Mode {
     /// Start ostia and its installed peers, and give them the same loads
     Compare(Box<compare::Options>),
+    /// Time every command by the server's processor time, beside the peers that have it
+    Sweep(Box<sweep::Options>),
     /// Time a new replica, and what feeding it costs its primary, beside Valkey
     Replication(compare::replication::Options),
     /// Show a run that was saved as JSON, or two side by side
@@ -62,6 +65,7 @@ fn run(arguments: Arguments) -> Result<()> {
     match arguments.mode {
         None => single::run(&arguments.single),
         Some(Mode::Compare(options)) => compare::run(&options),
+        Some(Mode::Sweep(options)) => sweep::run(&options),
         Some(Mode::Replication(options)) => compare::replication::run(&options),
         Some(Mode::NoStore(options)) => no_store::run(&options),
         Some(Mode::Show(options)) => show::run(&options),

@@ -1,0 +1,75 @@
+//! `sweep`: times every command of every protocol by the server's processor time, beside the peers that have it.
+//!
+//! The `cases` are tables of text. A `client` sends one case to one server, `measure` takes the servers in turn,
+//! and `render` lists the results with the worst first.
+
+mod cases;
+mod client;
+mod measure;
+mod render;
+mod template;
+#[cfg(test)]
+mod tests;
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use clap::{Args, value_parser};
+
+use crate::compare::describe_machine;
+use crate::compare::servers::Programs;
+use crate::report;
+use crate::sys::process;
+use cases::Catalog;
+use measure::{Bench, Rounds};
+
+#[derive(Args)]
+pub struct Options {
+    /// Commands, families or protocols, such as `lpush`, `lpush/list10k`, `z*`, `hash` or `meta` [default: all]
+    #[arg(value_delimiter = ',')]
+    filters: Vec<String>,
+    /// Show the cases, and time nothing
+    #[arg(long)]
+    list: bool,
+    /// Turns that each server gets in each case
+    #[arg(long, default_value_t = 5, value_parser = value_parser!(u32).range(1..=1000))]
+    rounds: u32,
+    /// The server's processor time in a turn
+    #[arg(long, value_name = "MILLISECONDS", default_value_t = 6, value_parser = value_parser!(u64).range(1..=60_000))]
+    round_ms: u64,
+    #[command(flatten)]
+    programs: Programs,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let catalog = Catalog::built_in()?;
+    let chosen = catalog.select(&options.filters)?;
+    if options.list {
+        return report::print(&render::listing(&chosen, &catalog.untimed));
+    }
+    let mut notes = Vec::new();
+    let installed = options.programs.find(&mut notes)?;
+    let cpus = process::allowed_cpus()?;
+    let machine = describe_machine(&cpus)?;
+    process::pin(&cpus[cpus.len() - 1..])?;
+
+    let scratch = tempfile::TempDir::with_prefix("ostia-loadtest-")?;
+    let folder = scratch.path().to_owned();
+    process::on_interrupt(|status| {
+        // Nobody is left to tell of a failure. The servers die with this process.
+        let _ = std::fs::remove_dir_all(folder);
+        std::process::exit(status);
+    })?;
+
+    let rounds = Rounds { count: options.rounds, cpu_time: Duration::from_millis(options.round_ms) };
+    let mut bench = Bench::new(&installed, cpus[0], scratch.path(), rounds);
+    let mut rows = Vec::new();
+    for (index, case) in chosen.iter().enumerate() {
+        let row = bench.measure(case)?;
+        eprintln!("[{}/{}] {}", index + 1, chosen.len(), render::progress(&row));
+        rows.push(row);
+    }
+    report::print(&render::results(&rows, &installed, &machine, rounds, &notes))?;
+    ensure!(rows.iter().all(|row| row.ostia().is_some()), "ostia failed a case; see the notes under the table");
+    Ok(())
+}
