@@ -15,8 +15,6 @@ use crate::protocol::reply::{self, Element, Kind, Stop};
 use crate::protocol::{Protocol, request};
 
 pub const CONNECTIONS: usize = 8;
-/// The steps that a connection sends at once.
-pub const DEPTH: usize = 16;
 /// Fewer steps are sent at once if they and their replies would be longer than this. So a write never waits for a
 /// server that is itself waiting for its replies to be read.
 const BATCH_BYTES: usize = 64 << 10;
@@ -50,7 +48,7 @@ pub struct Client<'a> {
 
 impl<'a> Client<'a> {
     /// Connects, replaces the server's data with the job's, and tries one step.
-    pub fn prepare(endpoint: &Endpoint, job: &'a Job) -> Result<Self> {
+    pub fn prepare(endpoint: &Endpoint, job: &'a Job, max_depth: usize) -> Result<Self> {
         let control = Connection::open(endpoint, job.data.protocol, 1)?.remove(0);
         let connections = Connection::open(endpoint, job.protocol, CONNECTIONS)?;
         let mut client = Self { job, control, connections, fill: Vec::new(), last_reply: Vec::new(), depth: 1 };
@@ -66,7 +64,7 @@ impl<'a> Client<'a> {
         client.run(&trial, 1)?;
         client.undo(&trial)?;
         let step_bytes = trial.timed[0].bytes.len() + client.connections[0].received_bytes;
-        client.depth = (BATCH_BYTES / step_bytes).clamp(1, DEPTH);
+        client.depth = (BATCH_BYTES / step_bytes).clamp(1, max_depth);
         Ok(client)
     }
 

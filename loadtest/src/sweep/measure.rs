@@ -26,6 +26,8 @@ const MAX_TURN_FACTOR: u32 = 4;
 #[derive(Clone, Copy)]
 pub struct Rounds {
     pub count: u32,
+    /// The most steps that a connection sends at once.
+    pub depth: usize,
     /// Of the server, in one turn.
     pub cpu_time: Duration,
 }
@@ -100,7 +102,8 @@ impl<'a> Bench<'a> {
                 None => server.insert(start(installed, self.is_cluster, self.cpu, self.scratch)?),
             };
             let pid = server.pid();
-            let runner = Client::prepare(&server.endpoint, job).and_then(|client| Runner::new(client, pid));
+            let runner =
+                Client::prepare(&server.endpoint, job, self.rounds.depth).and_then(|client| Runner::new(client, pid));
             entrants.push((program, runner));
         }
 

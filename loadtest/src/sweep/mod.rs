@@ -37,6 +37,9 @@ pub struct Options {
     /// The server's processor time in a turn
     #[arg(long, value_name = "MILLISECONDS", default_value_t = 6, value_parser = value_parser!(u64).range(1..=60_000))]
     round_ms: u64,
+    /// The most steps that a connection sends at once
+    #[arg(long, default_value_t = 16, value_parser = value_parser!(u16).range(1..=1024))]
+    depth: u16,
     #[command(flatten)]
     programs: Programs,
 }
@@ -51,7 +54,11 @@ pub fn run(options: &Options) -> Result<()> {
     let installed = options.programs.find(&mut notes)?;
     let cpus = process::allowed_cpus()?;
     let machine = describe_machine(&cpus)?;
-    process::pin(&cpus[cpus.len() - 1..])?;
+    // The client and the server take turns on one processor, and each works until it has to wait. So a server finds
+    // a batch on every connection, as a busy one does, and never pays for waking another processor.
+    let cpu = cpus[std::process::id() as usize % cpus.len()];
+    process::pin(&[cpu])?;
+    process::never_preempt_on_waking()?;
 
     let scratch = tempfile::TempDir::with_prefix("ostia-loadtest-")?;
     let folder = scratch.path().to_owned();
@@ -61,8 +68,12 @@ pub fn run(options: &Options) -> Result<()> {
         std::process::exit(status);
     })?;
 
-    let rounds = Rounds { count: options.rounds, cpu_time: Duration::from_millis(options.round_ms) };
-    let mut bench = Bench::new(&installed, cpus[0], scratch.path(), rounds);
+    let rounds = Rounds {
+        count: options.rounds,
+        depth: options.depth.into(),
+        cpu_time: Duration::from_millis(options.round_ms),
+    };
+    let mut bench = Bench::new(&installed, cpu, scratch.path(), rounds);
     let mut rows = Vec::new();
     for (index, case) in chosen.iter().enumerate() {
         let row = bench.measure(case)?;

@@ -1,7 +1,7 @@
 //! Shows a sweep as Markdown.
 
 use super::cases::{Case, Untimed};
-use super::client::{CONNECTIONS, DEPTH};
+use super::client::CONNECTIONS;
 use super::measure::{Rounds, Row, Timing};
 use crate::compare::results::median;
 use crate::compare::servers::{Installed, Program};
@@ -48,10 +48,11 @@ pub fn results(rows: &[Row], installed: &[Installed], machine: &str, rounds: Rou
     let mut text = format!(
         "{machine}. {}.\n\n\
          Each figure is a server's processor time for one step, in nanoseconds, and is the median of {} rounds. \
-         Each server has one thread for requests. {CONNECTIONS} connections send up to {DEPTH} steps at once. \
+         Each server has one thread for requests. {CONNECTIONS} connections send up to {} steps at once. \
          The speedup is the fastest peer's time divided by ostia's.\n\n{}\n{}",
         versions.join(", "),
         rounds.count,
+        rounds.depth,
         summary(rows),
         table(rows, installed),
     );

@@ -100,7 +100,7 @@ fn start(is_cluster: bool) -> (Running, Endpoint) {
 fn run_briefly(endpoint: &Endpoint, job: &Job) -> anyhow::Result<()> {
     let mut job = job.clone();
     job.data.keys = job.data.keys.min(4);
-    let mut client = Client::prepare(endpoint, &job)?;
+    let mut client = Client::prepare(endpoint, &job, 16)?;
     let pass = client.plan(job.data.max_steps.min(2))?;
     client.run(&pass, 1)?;
     client.undo(&pass)

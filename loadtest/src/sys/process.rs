@@ -30,6 +30,13 @@ pub fn pin(cpus: &[usize]) -> Result<()> {
     Ok(sched_setaffinity(THIS_THREAD, &cpu_set(cpus))?)
 }
 
+/// Makes this thread, and the processes that it starts, wait for their turn when they are woken.
+pub fn never_preempt_on_waking() -> Result<()> {
+    // SAFETY: all zeros is a valid `sched_param`, and the call only reads it.
+    let status = unsafe { libc::sched_setscheduler(0, libc::SCHED_BATCH, &std::mem::zeroed()) };
+    if status == 0 { Ok(()) } else { Err(std::io::Error::last_os_error().into()) }
+}
+
 /// Makes `command` run on `cpus`, and die with the thread that starts it however that one ends.
 pub fn confine(command: &mut Command, cpus: &[usize]) -> Result<()> {
     let set = cpu_set(cpus);
