@@ -15,12 +15,15 @@ use crate::engine::stats::Tally;
 use crate::engine::{self, Outcome, QUIET_TICK, Run};
 use crate::options::{Driving, Load};
 use crate::protocol::Protocol;
+use crate::report::quantity;
 use crate::sys::process::{cpu_time, memory_bytes};
 use crate::workload::{Plan, prefills};
 
 const WARM_UP: Duration = Duration::from_millis(200);
 /// How long a server is left alone before its idleness is watched, and for how long it is watched.
 const IDLE_WAIT: Duration = Duration::from_secs(2);
+/// Writing this many keys takes long enough to look like a hang, so it is announced.
+const LONG_PREFILL_KEYS: usize = 5_000_000;
 const MIB: f64 = (1 << 20) as f64;
 
 /// For each round, an entrant's reading of each figure.
@@ -251,6 +254,9 @@ impl Bench<'_> {
             let server = self.start(entrant.program, scenario.setup, &data)?;
             for fill in prefills(&data)? {
                 let plan = Plan::new(&Load { rate: data.rate, ..fill })?;
+                if plan.keys.len() >= LONG_PREFILL_KEYS {
+                    eprint!(" (writing {} keys to {})", quantity(plan.keys.len() as f64), entrant.program.name());
+                }
                 let outcome = engine::send(&plan, &server.endpoint, self.untimed_driving());
                 outcome.and_then(Outcome::faultless).context("cannot prefill")?;
             }

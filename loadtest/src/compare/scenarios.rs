@@ -445,7 +445,9 @@ pub const SCENARIOS: &[Scenario] = &[
     wide("1MB-values", "--key-maximum 300 -d 1000000", ""),
     wide("mixed-values", "--key-maximum 300000 --data-size-list 40:60,300:30,2000:9,30000:1", "--pipeline 16"),
     wide("250B-keys", "--key-maximum 1000000 --key-size 250", "--pipeline 16"),
-    wide("20M-keys", "--key-maximum 20000000", "--pipeline 16").with(Setup { memory_mib: 4096, ..ROOMY }),
+    // memcached is left out. Filling it takes nearly as long as filling all the others, and it is far from the fastest here.
+    Scenario { against: Against::Peers(&[Program::Valkey, Program::Redis, Program::Pogocache]),
+        ..wide("20M-keys", "--key-maximum 20000000", "--pipeline 16").with(Setup { memory_mib: 4096, ..ROOMY }) },
     wide("full-cache-writes", "--key-maximum 1000000 -d 100", "--pipeline 16 --ratio 1:0 --key-maximum 99999999")
         .with(evicting(64, "allkeys-lru")),
     wide("ttl-churn", "--key-maximum 1000000 --ttl 1-2", "--pipeline 16 --ratio 1:1 --key-maximum 5000000"),
