@@ -5,17 +5,17 @@ mod support;
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use support::{Conversation, KEYS};
 
-struct Dialect {
+struct Protocol {
     name: &'static str,
     set: fn(usize) -> Vec<u8>,
     get: fn(&[usize]) -> Vec<u8>,
 }
 
-const DIALECTS: &[Dialect] = &[
-    Dialect { name: "text", set: support::text_set, get: support::text_get },
-    Dialect { name: "resp", set: support::resp_set, get: support::resp_get },
-    Dialect { name: "meta", set: support::meta_set, get: support::meta_get },
-    Dialect { name: "binary", set: support::binary_set, get: support::binary_get },
+const PROTOCOLS: &[Protocol] = &[
+    Protocol { name: "text", set: support::text_set, get: support::text_get },
+    Protocol { name: "resp", set: support::resp_set, get: support::resp_get },
+    Protocol { name: "meta", set: support::meta_set, get: support::meta_get },
+    Protocol { name: "binary", set: support::binary_set, get: support::binary_get },
 ];
 
 /// A name, the pipeline depth, the keys of a get, and how many requests in ten are sets.
@@ -32,14 +32,14 @@ fn standard_loads(criterion: &mut Criterion) {
         let instance = support::instance(loops, 1024);
         let mut filler = Conversation::new(&instance);
         (0..KEYS).for_each(|number| assert_eq!(filler.serve(&support::text_set(number)), b"STORED\r\n"));
-        for dialect in DIALECTS {
-            let mut group = criterion.benchmark_group(format!("{}/store for {loops} loops", dialect.name));
+        for protocol in PROTOCOLS {
+            let mut group = criterion.benchmark_group(format!("{}/store for {loops} loops", protocol.name));
             let mut conversation = Conversation::new(&instance);
             for (name, depth, keys_per_get, sets_in_ten) in LOADS {
                 let mut random = fastrand::Rng::with_seed(1);
                 let mut request = move || match random.u8(..10) < sets_in_ten {
-                    true => (dialect.set)(random.usize(..KEYS)),
-                    false => (dialect.get)(&(0..keys_per_get).map(|_| random.usize(..KEYS)).collect::<Vec<_>>()),
+                    true => (protocol.set)(random.usize(..KEYS)),
+                    false => (protocol.get)(&(0..keys_per_get).map(|_| random.usize(..KEYS)).collect::<Vec<_>>()),
                 };
                 let batches = std::cell::LazyCell::new(move || {
                     let batch = |_| (0..depth).flat_map(|_| request()).collect();

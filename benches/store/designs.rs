@@ -86,19 +86,19 @@ struct Owner<'t> {
 }
 
 impl Owner<'_> {
-    /// Waits for one parcel from each other thread, as a server would wait for their replies.
+    /// Waits for one message from each other thread, as a server would wait for their replies.
     fn forward(&mut self, batch: &[Request]) {
         let threads = self.outboxes.len();
         for (number, outbox) in self.outboxes.iter().enumerate() {
-            let parcel = batch.iter().copied().filter(|request| request.part(threads) == number);
+            let message = batch.iter().copied().filter(|request| request.part(threads) == number);
             if number == self.number {
-                parcel.for_each(|request| request.run(self.table));
+                message.for_each(|request| request.run(self.table));
             } else {
-                outbox.send(parcel.collect()).expect("a thread ends only when it has had all its parcels");
+                outbox.send(message.collect()).expect("a thread ends only when it has had all its messages");
             }
         }
-        let parcels = std::iter::repeat_with(|| self.inbox.try_recv().ok()).flatten().take(threads - 1);
-        parcels.flatten().for_each(|request| request.run(self.table));
+        let messages = std::iter::repeat_with(|| self.inbox.try_recv().ok()).flatten().take(threads - 1);
+        messages.flatten().for_each(|request| request.run(self.table));
     }
 }
 

@@ -1,7 +1,8 @@
 //! `ostia-loadtest`: a load generator for memcached's and Redis's protocols.
 //!
 //! Options become a plan (`workload`), which the `engine` sends over `net` and checks with
-//! `protocol`; `report` shows the outcome. `compare` runs named loads against several servers.
+//! `protocol`; `report` shows the outcome. `compare` runs named loads against several servers,
+//! of which `no_store` is one. `show` reports runs that were saved.
 
 mod compare;
 mod engine;

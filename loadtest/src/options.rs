@@ -11,8 +11,9 @@ use anyhow::{Context, Result, ensure};
 use clap::{Args, Parser, ValueEnum, value_parser};
 
 use crate::protocol::Protocol;
-use crate::workload::keys::KEY_LIMIT;
 
+/// Key numbers have eight digits.
+pub const KEY_LIMIT: u32 = 100_000_000;
 const LARGEST_VALUE: u32 = 512 << 20;
 /// memcached reads a larger number as a Unix time.
 const LONGEST_TTL: u32 = 30 * 24 * 3600;

@@ -92,7 +92,7 @@ pub fn run(options: &Options) -> Result<()> {
     report::print(&if output.json { json.clone() } else { summary.to_string() })?;
     report::save(&output.json_out_file, || Ok(json))?;
     report::save(&output.html, || html::one_run(&summary))?;
-    outcome.faultless()?;
+    outcome.without_errors()?;
     ensure!(!run.abandoned.load(Ordering::Relaxed), "interrupted; the figures are of the load so far");
     Ok(())
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-use super::results::Reading;
+use super::figures::Reading;
 use super::servers::Server;
 use crate::net::epoll::Epoll;
 use crate::net::{self, Transport};
@@ -16,8 +16,8 @@ use crate::sys::process::cpu_time;
 use crate::sys::ring::Ring;
 
 const MESSAGE_BYTES: usize = 32;
-/// Publishers stop while subscribers have this many of their batches still to read. A server that answers sooner than it
-/// delivers would otherwise seem fast until it closed them.
+/// Publishers stop while subscribers have this many of their batches still to read. A server that answers sooner
+/// than it delivers would otherwise seem fast until it closed them.
 const BATCHES_AHEAD: usize = 4;
 
 #[derive(Clone, Copy)]

@@ -7,10 +7,13 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use clap::ValueEnum;
 
-use super::results::{Figure, Reading, Row, Series, Target, median};
+use super::Options;
+use super::entrants::{Entrant, entrants};
+use super::figures::{Figure, Reading, Target};
+use super::results::{Row, Series, median};
+use super::rounds::interleave;
 use super::scenarios::{Against, Method, Scenario, TRACE};
 use super::servers::{Installed, Program, Server, Setup};
-use super::{Entrant, Options, entrants};
 use crate::engine::stats::Tally;
 use crate::engine::{self, Outcome, QUIET_TICK, Run};
 use crate::options::{Driving, Load};
@@ -34,11 +37,11 @@ pub struct Bench<'a> {
     pub installed: &'a [Installed],
     /// Where servers get their folders.
     pub scratch: &'a Path,
-    /// The processors for a server's loops, in order of preference. The generator's is the last.
+    /// A server's loops take processors from the start of this, and the generator from the end.
     pub cpus: Vec<usize>,
-    /// Running servers, all of which have the setup and data of `stock`.
+    /// Running servers, all of which have the setup and data of `contents`.
     pub servers: Vec<(Program, Server)>,
-    pub stock: Option<(Setup, &'static str)>,
+    pub contents: Option<(Setup, &'static str)>,
     /// The file of `--records` whose turn it is.
     pub records: Option<&'a PathBuf>,
     /// What went wrong, or should be known of a figure.
@@ -71,7 +74,7 @@ impl Bench<'_> {
         };
         let programs: Vec<_> = self.installed.iter().map(|installed| installed.program).collect();
         let entrants = entrants(scenario, &loads[0], &self.options.protocols, &programs)?;
-        if entrants.iter().all(|entrant| entrant.is_rival) {
+        if entrants.iter().all(|entrant| entrant.is_reference) {
             return Ok(Vec::new());
         }
         let results = match scenario.method {
@@ -80,7 +83,7 @@ impl Bench<'_> {
                 let once = |&entrant| Ok(vec![self.send_stages(scenario, entrant, &loads, &figures)?]);
                 entrants.iter().map(once).collect()
             }
-            _ => self.interleave(scenario, &entrants, loads[0].clone(), &figures),
+            _ => self.run_rounds(scenario, &entrants, loads[0].clone(), &figures),
         };
 
         let mut finishers = Vec::new();
@@ -92,10 +95,14 @@ impl Bench<'_> {
         }
         let mut rows = Vec::new();
         for (index, &(figure, target)) in figures.iter().enumerate() {
-            let side = |is_rival| {
-                let side = finishers.iter().filter(move |(entrant, _)| entrant.is_rival == is_rival);
+            let side = |is_reference| {
+                let side = finishers.iter().filter(move |(entrant, _)| entrant.is_reference == is_reference);
                 side.map(|(entrant, rounds): &(_, Rounds)| {
-                    Series::new(*entrant, &rounds.iter().map(|round| round[index]).collect::<Vec<_>>())
+                    Series::new(
+                        entrant.program,
+                        entrant.protocol,
+                        &rounds.iter().map(|round| round[index]).collect::<Vec<_>>(),
+                    )
                 })
             };
             let of = |program| side(false).filter(|series| series.program == program).collect::<Vec<_>>();
@@ -107,8 +114,8 @@ impl Bench<'_> {
             rows.extend(of(Program::Ostia).into_iter().map(row));
         }
         for row in &rows {
-            if let Some((rival, hits)) = row.rival_with_other_hits() {
-                self.note(scenario, &format!("{}'s work differed, with {hits:.0}% hits", rival.name()));
+            if let Some((reference, hits)) = row.reference_with_other_hits() {
+                self.note(scenario, &format!("{}'s work differed, with {hits:.0}% hits", reference.name()));
             }
         }
         Ok(rows)
@@ -143,8 +150,8 @@ impl Bench<'_> {
         self.note(scenario, &format!("{entrant}: {fault}"));
     }
 
-    /// Gives each entrant a turn in every round, in an order that rotates. One that fails is out.
-    fn interleave(
+    /// Gives each entrant a turn in every round.
+    fn run_rounds(
         &mut self,
         scenario: &Scenario,
         entrants: &[Entrant],
@@ -165,19 +172,11 @@ impl Bench<'_> {
         }
         let mut results: Vec<Result<Rounds>> = entrants.iter().map(|_| Ok(Vec::new())).collect();
         for round in 0..self.options.rounds as usize {
-            for turn in 0..entrants.len() {
-                let index = (round + turn) % entrants.len();
-                let Ok(rounds) = &mut results[index] else {
-                    continue;
-                };
-                match self.time_round(scenario, entrants[index], &load, round, figures) {
-                    Ok(readings) => rounds.push(readings),
-                    Err(error) => {
-                        self.servers.retain(|(program, _)| *program != entrants[index].program);
-                        results[index] = Err(error);
-                    }
-                }
-            }
+            interleave(round, &mut results, |index| {
+                // The state of a server that has failed is unknown.
+                self.timed_turn(scenario, entrants[index], &load, round, figures)
+                    .inspect_err(|_| self.servers.retain(|(program, _)| *program != entrants[index].program))
+            });
         }
         results
     }
@@ -186,7 +185,7 @@ impl Bench<'_> {
         let memcached = entrants.iter().find(|entrant| entrant.program == Program::Memcached);
         let memcached = *memcached.context("the rate is set by memcached, which is not there")?;
         let most = |round| {
-            Ok(self.time_round(scenario, memcached, load, round, &[(Figure::Throughput, Target::Open)])?[0].value)
+            Ok(self.timed_turn(scenario, memcached, load, round, &[(Figure::Throughput, Target::Unset)])?[0].value)
         };
         let most = median((0..3).map(most).collect::<Result<Vec<_>>>()?.into_iter()).unwrap_or_default();
         let rate = (most as u32 / 2).max(1);
@@ -194,7 +193,7 @@ impl Bench<'_> {
         Ok(rate)
     }
 
-    fn time_round(
+    fn timed_turn(
         &mut self,
         scenario: &Scenario,
         entrant: Entrant,
@@ -206,7 +205,7 @@ impl Bench<'_> {
         let driving = self.driving(scenario.setup);
         if let Method::FanOut(fan_out) = scenario.method {
             let duration = self.options.round_seconds;
-            return self.stocked(scenario, entrant)?.awake(|server| {
+            return self.filled_server(scenario, entrant)?.awake(|server| {
                 if round == 0 {
                     fan_out.measure(server, driving, WARM_UP)?;
                 }
@@ -218,14 +217,14 @@ impl Bench<'_> {
         if afresh {
             self.servers.clear();
         }
-        let timed = self.stocked(scenario, entrant)?.awake(|server| {
+        let timed = self.filled_server(scenario, entrant)?.awake(|server| {
             if round == 0 && !afresh {
                 let warm_up = Load { test_time: Some(WARM_UP), seed: 0, ..load };
-                engine::send(&Plan::new(&warm_up)?, &server.endpoint, driving)?.faultless()?;
+                engine::send(&Plan::new(&warm_up)?, &server.endpoint, driving)?.without_errors()?;
             }
             let mut run = Run::connect(&plan, &server.endpoint, driving)?;
             let before = cpu_time(server.pid())?;
-            let outcome = run.send(QUIET_TICK, |_| {})?.faultless()?;
+            let outcome = run.send(QUIET_TICK, |_| {})?.without_errors()?;
             Ok((outcome, cpu_time(server.pid())? - before))
         });
         if afresh {
@@ -233,21 +232,21 @@ impl Bench<'_> {
         }
         let (outcome, server_cpu) = timed?;
         // A generator that polls never gives up its processor by choice.
-        if driving.busy_poll && outcome.cpu < outcome.elapsed.mul_f64(0.9 * plan.threads as f64) {
+        if driving.busy_poll && outcome.timing.cpu < outcome.timing.elapsed.mul_f64(0.9 * plan.threads as f64) {
             self.note(scenario, "other work took over a tenth of the generator's processor in some rounds");
         }
-        if outcome.unsent > outcome.stats.total().requests / 100 {
+        if outcome.timing.unsent > outcome.stats.total().requests / 100 {
             self.note(scenario, &format!("{entrant} fell behind the rate"));
         }
         Ok(timed_readings(&plan, &outcome, server_cpu, figures))
     }
 
     /// The entrant's server, started and filled unless the last scenario left it so.
-    fn stocked(&mut self, scenario: &Scenario, entrant: Entrant) -> Result<&Server> {
-        let stock = Some((scenario.setup, scenario.data));
-        if self.stock != stock {
+    fn filled_server(&mut self, scenario: &Scenario, entrant: Entrant) -> Result<&Server> {
+        let contents = Some((scenario.setup, scenario.data));
+        if self.contents != contents {
             self.servers.clear();
-            self.stock = stock;
+            self.contents = contents;
         }
         if !self.servers.iter().any(|(program, _)| *program == entrant.program) {
             let data = Load { protocol: entrant.protocol, ..self.stage(scenario.data)? };
@@ -258,7 +257,7 @@ impl Bench<'_> {
                     eprint!(" (writing {} keys to {})", quantity(plan.keys.len() as f64), entrant.program.name());
                 }
                 let outcome = engine::send(&plan, &server.endpoint, self.untimed_driving());
-                outcome.and_then(Outcome::faultless).context("cannot prefill")?;
+                outcome.and_then(Outcome::without_errors).context("cannot prefill")?;
             }
             self.servers.push((entrant.program, server));
         }
@@ -273,7 +272,7 @@ impl Bench<'_> {
         stages: &[Load],
         figures: &[(Figure, Target)],
     ) -> Result<Vec<Reading>> {
-        let has_one_loop = entrant.is_rival && matches!(scenario.against, Against::OneLoop);
+        let has_one_loop = entrant.is_reference && matches!(scenario.against, Against::OneLoop);
         let loops = if has_one_loop { 1 } else { scenario.setup.loops };
         let server = self.start(entrant.program, Setup { loops, ..scenario.setup }, &stages[0])?;
         let memory = |field| memory_bytes(server.pid(), field);
@@ -284,7 +283,7 @@ impl Bench<'_> {
             let outcome = engine::send(&plan, &server.endpoint, self.untimed_driving())?;
             last = outcome.stats.total();
             errors += last.errors;
-            if let Err(fault) = outcome.faultless() {
+            if let Err(fault) = outcome.without_errors() {
                 self.note_fault(scenario, entrant, &fault.to_string());
             }
         }
@@ -353,14 +352,14 @@ fn timed_readings(plan: &Plan, outcome: &Outcome, server_cpu: Duration, figures:
     let total = outcome.stats.total();
     let read = |&(figure, _): &(Figure, Target)| Reading {
         value: match figure {
-            Figure::Throughput => keys / outcome.elapsed.as_secs_f64(),
+            Figure::Throughput => keys / outcome.timing.elapsed.as_secs_f64(),
             Figure::P50 => total.percentile_us(50.0),
             Figure::P99 => total.percentile_us(99.0),
             Figure::P999 => total.percentile_us(99.9),
             staged => unreachable!("{staged:?} is read after stages"),
         },
         server_ns: Some(server_cpu.as_nanos() as f64 / keys),
-        generator_ns: Some(outcome.busy.as_nanos() as f64 / keys),
+        generator_ns: Some(outcome.timing.busy.as_nanos() as f64 / keys),
         hit_percent: total.hit_percent(),
     };
     figures.iter().map(read).collect()
@@ -381,7 +380,7 @@ mod tests {
 
     #[test]
     fn the_generator_takes_the_processors_that_the_server_leaves() {
-        let cases: [(usize, usize, &[usize], (u32, u32)); 5] = [
+        let cases: [(_, _, &[usize], _); 5] = [
             (8, 1, &[7], (1, 50)),
             (8, 2, &[6, 7], (2, 25)),
             (8, 4, &[4, 5, 6, 7], (4, 13)),

@@ -1,33 +1,37 @@
 //! `compare`: starts ostia and its peers, pins them away from the generator, and gives them the
 //! same loads in interleaved rounds.
 
+mod entrants;
 mod fan_out;
+mod figures;
 mod measure;
 mod render;
 pub mod replication;
 pub mod results;
+mod rounds;
 mod scaling;
 pub mod scenarios;
 pub mod servers;
 
+use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
-use std::{fmt, fs};
 
 use anyhow::{Result, ensure};
 use clap::{Args, value_parser};
+use tempfile::TempDir;
 
-use crate::options::{Io, Load, seconds};
+use crate::options::{Io, seconds};
 use crate::protocol::Protocol;
 use crate::report::invocation::Invocation;
 use crate::report::{self, quantity};
 use crate::sys::process;
 use crate::workload::records::Records;
-use crate::workload::{named_commands, trace};
+use crate::workload::trace;
 use measure::{Bench, generator_cpus};
 use render::Comparison;
-use scenarios::{Against, SCENARIOS, Scenario};
-use servers::{Program, Programs};
+use scenarios::{SCENARIOS, Scenario};
+use servers::Programs;
 
 #[derive(Args)]
 pub struct Options {
@@ -77,20 +81,6 @@ pub struct Options {
     svg: Option<PathBuf>,
 }
 
-/// A server, and the protocol in which it is spoken to.
-#[derive(Clone, Copy)]
-pub struct Entrant {
-    program: Program,
-    protocol: Protocol,
-    is_rival: bool,
-}
-
-impl fmt::Display for Entrant {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(out, "{} ({})", self.program.name(), self.protocol.name())
-    }
-}
-
 pub fn run(options: &Options) -> Result<()> {
     let invocation = Invocation::current();
     let (mut chosen, streamed) = scenarios::select(&options.scenarios)?;
@@ -109,13 +99,7 @@ pub fn run(options: &Options) -> Result<()> {
     ensure!(server_threads <= cpus.len(), "--server-threads is more than the {} processors here", cpus.len());
     process::pin(generator_cpus(&cpus, server_threads))?;
 
-    let scratch = tempfile::TempDir::with_prefix("ostia-loadtest-")?;
-    let folder = scratch.path().to_owned();
-    process::on_interrupt(|status| {
-        // Nobody is left to tell of a failure. The servers die with this process.
-        let _ = fs::remove_dir_all(folder);
-        std::process::exit(status);
-    })?;
+    let scratch = scratch_folder()?;
 
     let first_like = |scenario: &&Scenario| {
         SCENARIOS.iter().position(|other| (other.setup, other.data) == (scenario.setup, scenario.data))
@@ -127,7 +111,7 @@ pub fn run(options: &Options) -> Result<()> {
         scratch: scratch.path(),
         cpus,
         servers: Vec::new(),
-        stock: None,
+        contents: None,
         records: None,
         notes,
         ostia_failed: false,
@@ -137,7 +121,7 @@ pub fn run(options: &Options) -> Result<()> {
     for (index, (scenario, records)) in trials.iter().enumerate() {
         eprint!("[{}/{}] {}", index + 1, trials.len(), scenario.name);
         if std::mem::replace(&mut bench.records, *records) != *records {
-            bench.stock = None;
+            bench.contents = None;
         }
         for row in bench.measure(&scenario.with_server_threads(server_threads))? {
             let ratio = render::ratio(&row).unwrap_or_default();
@@ -215,36 +199,21 @@ fn measure_scaling(
     Ok(rows)
 }
 
+/// A folder for the servers' files, which is removed at Ctrl-C too. Call it while there is no other thread.
+pub fn scratch_folder() -> Result<TempDir> {
+    let scratch = TempDir::with_prefix("ostia-loadtest-")?;
+    let folder = scratch.path().to_owned();
+    process::on_interrupt(|status| {
+        // Nobody is left to tell of a failure. The servers die with this process.
+        let _ = fs::remove_dir_all(folder);
+        std::process::exit(status);
+    })?;
+    Ok(scratch)
+}
+
 pub fn describe_machine(cpus: &[usize]) -> Result<String> {
     // Not every architecture names its model.
     let model = process::proc_field("/proc/cpuinfo", "model name").unwrap_or(std::env::consts::ARCH.into());
     let kernel = fs::read_to_string("/proc/sys/kernel/osrelease")?;
     Ok(format!("{model}, {} processors, Linux {}", cpus.len(), kernel.trim()))
-}
-
-/// Who takes part: ostia, the baseline and the no-store server on each wanted protocol, then the rivals, if they have the commands.
-fn entrants(scenario: &Scenario, load: &Load, protocols: &[Protocol], installed: &[Program]) -> Result<Vec<Entrant>> {
-    let mut entrants = Vec::new();
-    for &protocol in scenario.protocols.iter().filter(|protocol| protocols.contains(protocol)) {
-        let builds = installed.iter().filter(|program| program.is_ostia());
-        entrants.extend(builds.map(|&program| Entrant { program, protocol, is_rival: false }));
-        entrants.extend(scenario.has_no_store.then_some(Entrant {
-            program: Program::NoStore,
-            protocol,
-            is_rival: false,
-        }));
-    }
-    let rivals = match scenario.against {
-        Against::Peers(named) => named.iter().copied().filter(|peer| installed.contains(peer)).collect(),
-        Against::OwnText | Against::OneLoop => vec![Program::Ostia],
-    };
-    entrants.extend(rivals.into_iter().map(|program| Entrant {
-        program,
-        protocol: program.protocols()[0],
-        is_rival: true,
-    }));
-    let commands = named_commands(load)?;
-    entrants
-        .retain(|entrant| commands.iter().all(|(command, _)| entrant.program.has_command(command, entrant.protocol)));
-    Ok(entrants)
 }

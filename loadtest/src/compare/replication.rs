@@ -16,7 +16,7 @@ use super::servers::{Installed, Program, Server};
 use crate::engine::{self, QUIET_TICK, Run};
 use crate::net::ask_once;
 use crate::options::{Driving, Io, Load, seconds};
-use crate::protocol::Protocol;
+use crate::protocol::{Protocol, request};
 use crate::report::{self, table::Table};
 use crate::sys::process::{self, cpu_time};
 use crate::workload::Plan;
@@ -53,7 +53,8 @@ pub struct Options {
     valkey: Option<PathBuf>,
 }
 
-struct Bench<'a> {
+/// A program that is measured, and where it runs.
+struct Subject<'a> {
     installed: &'a Installed,
     cpus: &'a [usize],
     scratch: &'a Path,
@@ -62,23 +63,23 @@ struct Bench<'a> {
 pub fn run(options: &Options) -> Result<()> {
     let ostia = Installed::find(Program::Ostia, options.ostia.as_deref(), OSTIA_FLAGS)?;
     let valkey = Installed::find(Program::Valkey, options.valkey.as_deref(), VALKEY_FLAGS)?;
-    let (cpus, scratch) = (process::allowed_cpus()?, tempfile::TempDir::with_prefix("ostia-loadtest-")?);
+    let (cpus, scratch) = (process::allowed_cpus()?, super::scratch_folder()?);
     ensure!(cpus.len() > 1, "it needs two processors: one for the primary, and one for the replica and the load");
     report::print(&format!("{}\n\n", super::describe_machine(&cpus)?))?;
     process::pin(&cpus[cpus.len() - 1..])?;
-    let benches = [&ostia, &valkey].map(|installed| Bench { installed, cpus: &cpus, scratch: scratch.path() });
+    let subjects = [&ostia, &valkey].map(|installed| Subject { installed, cpus: &cpus, scratch: scratch.path() });
     if options.items > 0 {
         let mut table =
             Table::new(1, ["server", &format!("seconds until a replica of {} items is warm", options.items)]);
-        for bench in &benches {
-            table.push([bench.name(), format!("{:.2}", bench.warm_up_seconds(options)?)]);
+        for subject in &subjects {
+            table.push([subject.name(), format!("{:.2}", subject.warm_up_seconds(options)?)]);
         }
         report::print(&format!("{table}\n"))?;
     }
     if options.rounds > 0 {
         let mut table = Table::new(2, ["server", "load at depth 16", "ns a request alone", "with a replica", "cost"]);
-        for bench in &benches {
-            bench.costs(options)?.into_iter().for_each(|row| table.push(row));
+        for subject in &subjects {
+            subject.costs(options)?.into_iter().for_each(|row| table.push(row));
         }
         report::print(&table.to_string())?;
     }
@@ -86,9 +87,8 @@ pub fn run(options: &Options) -> Result<()> {
 }
 
 fn ask(server: &Server, words: &[&str]) -> Result<String> {
-    let bulks: String = words.iter().map(|word| format!("${}\r\n{word}\r\n", word.len())).collect();
-    let request = format!("*{}\r\n{bulks}", words.len());
-    Ok(String::from_utf8_lossy(&ask_once(&server.endpoint, Protocol::Resp, request.as_bytes(), LONGEST_COPY)?).into())
+    let request = request::resp(&words.iter().map(|word| word.as_bytes()).collect::<Vec<_>>());
+    Ok(String::from_utf8_lossy(&ask_once(&server.endpoint, Protocol::Resp, &request, LONGEST_COPY)?).into())
 }
 
 fn info(server: &Server, name: &str) -> Result<String> {
@@ -109,7 +109,7 @@ fn load(words: &str) -> Result<Load> {
     Ok(Load { protocol: Protocol::Resp, ..Load::from_words(words)? })
 }
 
-impl Bench<'_> {
+impl Subject<'_> {
     fn name(&self) -> String {
         format!("{} {}", self.installed.program.name(), self.installed.version)
     }
@@ -148,7 +148,7 @@ impl Bench<'_> {
             let (plan, mut rounds) = (Plan::new(&load)?, Vec::new());
             let turn = |primary: &Server| {
                 let (mut run, before) = (Run::connect(&plan, &primary.endpoint, DRIVING)?, cpu_time(primary.pid())?);
-                let requests = run.send(QUIET_TICK, |_| {})?.faultless()?.stats.total().requests;
+                let requests = run.send(QUIET_TICK, |_| {})?.without_errors()?.stats.total().requests;
                 wait_until(|| Ok(info(&replica, "slave_repl_offset")? == info(&primaries[1], "master_repl_offset")?))?;
                 anyhow::Ok((cpu_time(primary.pid())? - before).as_nanos() as f64 / requests as f64)
             };

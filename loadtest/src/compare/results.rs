@@ -1,81 +1,11 @@
-//! Readings and what they come to: medians, ratios to the best rival, and verdicts.
+//! Readings and what they come to: medians, ratios to the best reference, and verdicts.
 
 use serde::Serialize;
 
-use super::Entrant;
+use super::figures::{Figure, Reading, Target};
 use super::scenarios::Scenario;
 use super::servers::Program;
 use crate::protocol::Protocol;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Figure {
-    /// Requests a second; a multi-key request counts once for each key.
-    Throughput,
-    P50,
-    P99,
-    P999,
-    /// The growth of resident memory, over the keys written.
-    BytesPerKey,
-    Resident,
-    PeakOverLimit,
-    Refused,
-    /// The keys that the last stage found.
-    Held,
-    /// Those, over the resident memory.
-    HeldPerMib,
-    HitShare,
-    MissShare,
-    /// The bytes of the values that were missed and set again, over the keys read.
-    MissedBytes,
-    IdleCpu,
-}
-
-impl Figure {
-    pub fn label(self) -> &'static str {
-        match self {
-            Self::Throughput => "keys a second",
-            Self::P50 => "p50, µs",
-            Self::P99 => "p99, µs",
-            Self::P999 => "p99.9, µs",
-            Self::BytesPerKey => "resident bytes a key",
-            Self::Resident => "resident MiB",
-            Self::PeakOverLimit => "peak resident / limit",
-            Self::Refused => "requests refused",
-            Self::Held => "items held",
-            Self::HeldPerMib => "items held a resident MiB",
-            Self::HitShare => "hits, %",
-            Self::MissShare => "misses, %",
-            Self::MissedBytes => "bytes missed a get",
-            Self::IdleCpu => "idle CPU, %",
-        }
-    }
-
-    fn more_is_better(self) -> bool {
-        matches!(self, Self::Throughput | Self::Held | Self::HeldPerMib | Self::HitShare)
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Target {
-    RatioAtLeast(f64),
-    RatioAtMost(f64),
-    AtLeast(f64),
-    AtMost(f64),
-    /// The figure is shown for its context.
-    Open,
-}
-
-/// One entrant's result in one round.
-#[derive(Clone, Copy, Debug, Default, Serialize)]
-pub struct Reading {
-    pub value: f64,
-    /// Processor time for each key, in timed rounds.
-    pub server_ns: Option<f64>,
-    pub generator_ns: Option<f64>,
-    pub hit_percent: Option<f64>,
-}
 
 /// One entrant's readings of one figure.
 #[derive(Clone, Debug, Serialize)]
@@ -88,7 +18,7 @@ pub struct Series {
 
 impl Series {
     /// Takes at least one reading.
-    pub fn new(entrant: Entrant, readings: &[Reading]) -> Self {
+    pub fn new(program: Program, protocol: Protocol, readings: &[Reading]) -> Self {
         let of = |part: fn(&Reading) -> Option<f64>| median(readings.iter().filter_map(part));
         let median = Reading {
             value: of(|reading| Some(reading.value)).unwrap_or(f64::NAN),
@@ -97,11 +27,11 @@ impl Series {
             hit_percent: of(|reading| reading.hit_percent),
         };
         let rounds = readings.iter().map(|reading| reading.value).collect();
-        Self { program: entrant.program, protocol: entrant.protocol, median, rounds }
+        Self { program, protocol, median, rounds }
     }
 }
 
-/// One figure of ostia on one protocol, beside its rivals'.
+/// One figure of ostia on one protocol, beside its references'.
 #[derive(Debug, Serialize)]
 pub struct Row {
     pub suite: &'static str,
@@ -110,12 +40,14 @@ pub struct Row {
     pub figure: Figure,
     pub ostia: Series,
     /// The best comes first.
-    pub rivals: Vec<Series>,
+    #[serde(rename = "rivals")]
+    pub references: Vec<Series>,
     pub ratio: Option<Ratio>,
     pub target: Target,
     pub met: Option<bool>,
-    /// How ostia is run when it is its own rival.
-    pub own_rival: Option<&'static str>,
+    /// How ostia is run when it is its own reference.
+    #[serde(rename = "own_rival")]
+    pub own_reference: Option<&'static str>,
     /// The other build, on the same protocol. It has no part in the verdict.
     pub baseline: Option<Series>,
     pub to_baseline: Option<Ratio>,
@@ -153,32 +85,38 @@ impl Ratio {
 }
 
 impl Row {
-    pub fn new(scenario: &Scenario, figure: Figure, target: Target, ostia: Series, mut rivals: Vec<Series>) -> Self {
-        rivals.sort_by(|a, b| a.median.value.total_cmp(&b.median.value));
+    pub fn new(
+        scenario: &Scenario,
+        figure: Figure,
+        target: Target,
+        ostia: Series,
+        mut references: Vec<Series>,
+    ) -> Self {
+        references.sort_by(|a, b| a.median.value.total_cmp(&b.median.value));
         if figure.more_is_better() {
-            rivals.reverse();
+            references.reverse();
         }
-        let ratio = rivals.first().and_then(|best| Ratio::of(&ostia.rounds, &best.rounds));
+        let ratio = references.first().and_then(|best| Ratio::of(&ostia.rounds, &best.rounds));
         let met = match target {
             Target::RatioAtLeast(least) => ratio.map(|ratio| ratio.median >= least),
             Target::RatioAtMost(most) => ratio.map(|ratio| ratio.median <= most),
             Target::AtLeast(least) => Some(ostia.median.value >= least),
             Target::AtMost(most) => Some(ostia.median.value <= most),
-            Target::Open => None,
+            Target::Unset => None,
         };
         let (suite, load) = (scenario.suite, scenario.description());
-        let own_rival = scenario.against.own_label();
+        let own_reference = scenario.against.own_label();
         Self {
             suite,
             scenario: scenario.name,
             load,
             figure,
             ostia,
-            rivals,
+            references,
             ratio,
             target,
             met,
-            own_rival,
+            own_reference,
             baseline: None,
             to_baseline: None,
             no_store: None,
@@ -196,15 +134,15 @@ impl Row {
     pub fn with_no_store(self, no_stores: &[Series]) -> Self {
         let no_store = no_stores.iter().find(|series| series.protocol == self.ostia.protocol).and_then(|series| {
             let share = Ratio::of(&self.ostia.rounds, &series.rounds)?;
-            let ratio = self.rivals.first().and_then(|best| Ratio::of(&series.rounds, &best.rounds));
+            let ratio = self.references.first().and_then(|best| Ratio::of(&series.rounds, &best.rounds));
             Some(NoStore { series: series.clone(), share, ratio })
         });
         Self { no_store, ..self }
     }
 
-    /// The best rival and its share of hits, if that is far from ostia's. A miss is the cheaper job.
-    pub fn rival_with_other_hits(&self) -> Option<(Program, f64)> {
-        let best = self.rivals.first()?;
+    /// The best reference and its share of hits, if that is far from ostia's. A miss is the cheaper job.
+    pub fn reference_with_other_hits(&self) -> Option<(Program, f64)> {
+        let best = self.references.first()?;
         let hits = best.median.hit_percent?;
         ((hits - self.ostia.median.hit_percent?).abs() > 5.0).then_some((best.program, hits))
     }
@@ -223,23 +161,22 @@ mod tests {
     use crate::compare::scenarios::SCENARIOS;
 
     fn series(program: Program, rounds: [f64; 3]) -> Series {
-        let entrant = Entrant { program, protocol: Protocol::Text, is_rival: program != Program::Ostia };
-        Series::new(entrant, &rounds.map(|value| Reading { value, ..Reading::default() }))
+        Series::new(program, Protocol::Text, &rounds.map(|value| Reading { value, ..Reading::default() }))
     }
 
     #[test]
-    fn the_ratio_is_to_the_best_rival_round_by_round() {
+    fn the_ratio_is_to_the_best_reference_round_by_round() {
         let cases = [
             (Figure::Throughput, Target::RatioAtLeast(2.2), Program::Redis, 2.0, Some(false)),
             (Figure::Throughput, Target::RatioAtLeast(2.0), Program::Redis, 2.0, Some(true)),
             (Figure::P99, Target::RatioAtMost(1.0), Program::Valkey, 8.0, Some(false)),
             (Figure::BytesPerKey, Target::AtMost(8.0), Program::Valkey, 8.0, Some(true)),
-            (Figure::Resident, Target::Open, Program::Valkey, 8.0, None),
+            (Figure::Resident, Target::Unset, Program::Valkey, 8.0, None),
         ];
         for (figure, target, best, ratio, met) in cases {
-            let rivals = vec![series(Program::Valkey, [1.0, 1.0, 9.0]), series(Program::Redis, [4.0, 2.0, 3.0])];
-            let row = Row::new(&SCENARIOS[0], figure, target, series(Program::Ostia, [8.0, 9.0, 3.0]), rivals);
-            let actual = (row.rivals[0].program, row.ratio.unwrap().median, row.met);
+            let references = vec![series(Program::Valkey, [1.0, 1.0, 9.0]), series(Program::Redis, [4.0, 2.0, 3.0])];
+            let row = Row::new(&SCENARIOS[0], figure, target, series(Program::Ostia, [8.0, 9.0, 3.0]), references);
+            let actual = (row.references[0].program, row.ratio.unwrap().median, row.met);
             assert_eq!(actual, (best, ratio, met), "{figure:?} {target:?}");
         }
     }
@@ -247,8 +184,8 @@ mod tests {
     #[test]
     fn the_baseline_is_taken_on_the_same_protocol_and_leaves_the_verdict_alone() {
         let on_resp = Series { protocol: Protocol::Resp, ..series(Program::Baseline, [1.0; 3]) };
-        let (ostia, rivals) = (series(Program::Ostia, [4.0; 3]), vec![series(Program::Valkey, [2.0; 3])]);
-        let row = Row::new(&SCENARIOS[0], Figure::Throughput, Target::RatioAtLeast(2.0), ostia, rivals)
+        let (ostia, references) = (series(Program::Ostia, [4.0; 3]), vec![series(Program::Valkey, [2.0; 3])]);
+        let row = Row::new(&SCENARIOS[0], Figure::Throughput, Target::RatioAtLeast(2.0), ostia, references)
             .with_baseline(&[on_resp, series(Program::Baseline, [8.0, 5.0, 4.0])]);
         assert_eq!((row.to_baseline, row.met), (Some(Ratio { median: 0.8, lowest: 0.5, highest: 1.0 }), Some(true)));
     }
@@ -264,16 +201,16 @@ mod tests {
     }
 
     #[test]
-    fn a_rival_with_no_misses_is_not_passed_over() {
-        let (ostia, rivals) = (series(Program::Ostia, [1.0; 3]), vec![series(Program::Valkey, [0.0; 3])]);
+    fn a_reference_with_no_misses_is_not_passed_over() {
+        let (ostia, references) = (series(Program::Ostia, [1.0; 3]), vec![series(Program::Valkey, [0.0; 3])]);
         assert_eq!(
-            Row::new(&SCENARIOS[0], Figure::MissShare, Target::RatioAtMost(1.0), ostia, rivals).met,
+            Row::new(&SCENARIOS[0], Figure::MissShare, Target::RatioAtMost(1.0), ostia, references).met,
             Some(false)
         );
     }
 
     #[test]
-    fn without_a_rival_a_ratio_target_has_no_verdict() {
+    fn without_a_reference_a_ratio_target_has_no_verdict() {
         let ostia = series(Program::Ostia, [1.0; 3]);
         let row = Row::new(&SCENARIOS[0], Figure::Throughput, Target::RatioAtLeast(1.0), ostia, Vec::new());
         assert_eq!((row.ratio, row.met), (None, None));

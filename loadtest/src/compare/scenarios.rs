@@ -3,8 +3,8 @@
 use anyhow::{Result, ensure};
 
 use super::fan_out::FanOut;
-use super::results::Figure::{self, *};
-use super::results::Target::{self, *};
+use super::figures::Figure::{self, *};
+use super::figures::Target::{self, *};
 use super::scaling::scenarios as scaling;
 use super::servers::{Link, Program, Setup};
 use crate::options::Load;
@@ -245,12 +245,12 @@ const RECORDS: &str = "--records EACH --key-maximum 300000 --rate 40000";
 const NOISE: &str = "--key-maximum 300000 -d 1000";
 
 const fn held(name: &'static str, loads: &'static [&'static str]) -> Scenario {
-    stages("records", name, FULL, loads, &[(HeldPerMib, RatioAtLeast(2.5)), (Held, Open), (Resident, Open)])
+    stages("records", name, FULL, loads, &[(HeldPerMib, RatioAtLeast(2.5)), (Held, Unset), (Resident, Unset)])
 }
 
 /// Pogocache is left out, as it holds far more than its limit while it is written to.
 const fn misses(name: &'static str, loads: &'static [&'static str]) -> Scenario {
-    let figures = &[(MissShare, RatioAtMost(0.5)), (Resident, Open)];
+    let figures = &[(MissShare, RatioAtMost(0.5)), (Resident, Unset)];
     Scenario { against: MEMCACHED_AND_VALKEY, ..stages("records", name, FULL, loads, figures) }
 }
 
@@ -369,14 +369,14 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario { against: MEMCACHED_AND_VALKEY, ..stages("hits", "zipf", evicting(24, "allkeys-lfu"), &[
         "--set-on-miss -c 1 --pipeline 64 --key-pattern zipf --key-maximum 1000000 -n 3000000",
         "--set-on-miss -c 1 --pipeline 64 --key-pattern zipf --key-maximum 1000000 -n 1000000 --seed 2",
-    ], &[(MissShare, RatioAtMost(0.8)), (Resident, Open)]) },
+    ], &[(MissShare, RatioAtMost(0.8)), (Resident, Unset)]) },
     Scenario { against: MEMCACHED_AND_VALKEY, ..stages("hits", "trace", evicting(32, "allkeys-lfu"),
         &["--set-on-miss -c 1 --pipeline 64 -d 2048 --trace TRACE"],
-        &[(MissShare, RatioAtMost(1.0)), (Resident, Open)]) },
+        &[(MissShare, RatioAtMost(1.0)), (Resident, Unset)]) },
     stages("hits", "mixed-sizes", evicting(64, "allkeys-lfu"), &[
         "--set-on-miss -c 1 --pipeline 64 --key-pattern zipf --key-maximum 1000000 --data-size-range 8-5000 --data-size-log -n 5000000",
         "--set-on-miss -c 1 --pipeline 64 --key-pattern zipf --key-maximum 1000000 --data-size-range 8-5000 --data-size-log -n 1000000 --seed 2",
-    ], &[(MissShare, RatioAtMost(0.7)), (MissedBytes, Open), (Resident, Open)]),
+    ], &[(MissShare, RatioAtMost(0.7)), (MissedBytes, Unset), (Resident, Unset)]),
     floor("floor-zipf", 1, FLOOR_ZIPF),
     floor("floor-zipf-8", 8, FLOOR_ZIPF),
     floor("floor-unread", 1, FLOOR_UNREAD),
@@ -417,8 +417,8 @@ pub const SCENARIOS: &[Scenario] = &[
     record_speed("zipf-speed", "--pipeline 16 --key-pattern zipf --key-zipf-exp 0.8"),
     record_speed("refill-speed", "--pipeline 16 --key-pattern zipf --key-zipf-exp 0.8 --set-on-miss"),
     // These show what compression costs where it gains nothing, beside a baseline that has it off.
-    Scenario { setup: FULL, target: Open, ..speed("records", "noise-speed", NOISE, "--pipeline 16 --key-pattern zipf --key-zipf-exp 0.8", 1.0) },
-    Scenario { suite: "records", setup: FULL, data: NOISE, target: Open, ..latency("noise-latency", Method::LatencyAtHalfLoad, "") },
+    Scenario { setup: FULL, target: Unset, ..speed("records", "noise-speed", NOISE, "--pipeline 16 --key-pattern zipf --key-zipf-exp 0.8", 1.0) },
+    Scenario { suite: "records", setup: FULL, data: NOISE, target: Unset, ..latency("noise-latency", Method::LatencyAtHalfLoad, "") },
     stages("records", "full-idle", FULL, &[records!(fill "FIRST" "--key-maximum 300000")], &[(IdleCpu, AtMost(1.0))]),
 
     capacity("items-8-loops", 8, MIXED_FILL, &[(Held, RatioAtLeast(0.95))]),
@@ -488,7 +488,7 @@ impl Scenario {
         if loops == 1 || self.setup.loops > 1 || matches!(self.method, Method::Stages(..)) {
             return self;
         }
-        Self { setup: Setup { loops, ..self.setup }, target: Open, has_no_store: false, ..self }
+        Self { setup: Setup { loops, ..self.setup }, target: Unset, has_no_store: false, ..self }
     }
 
     /// The load that is timed. Unless it says otherwise, a tenth of its requests are sets.
@@ -552,7 +552,7 @@ pub fn listing() -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::compare::entrants;
+    use crate::compare::entrants::entrants;
 
     #[test]
     fn every_scenario_has_its_own_name() {
@@ -572,12 +572,12 @@ mod tests {
         ];
         for (name, threads, expected) in cases {
             let scenario = select(&[name.into()]).unwrap().0[0].with_server_threads(threads);
-            assert_eq!((scenario.setup.loops, scenario.target != Open, scenario.has_no_store), expected, "{name}");
+            assert_eq!((scenario.setup.loops, scenario.target != Unset, scenario.has_no_store), expected, "{name}");
         }
     }
 
     #[test]
-    fn every_scenario_has_valid_loads_and_a_rival() {
+    fn every_scenario_has_valid_loads_and_a_reference() {
         for scenario in SCENARIOS {
             let name = scenario.name;
             let loads = match scenario.method {
@@ -588,8 +588,8 @@ mod tests {
                 let load = load.unwrap_or_else(|error| panic!("{name}: {error}"));
                 let programs = [&[Program::Ostia][..], &Program::PEERS].concat();
                 let entrants = entrants(scenario, &load, ALL, &programs).unwrap();
-                assert!(entrants.iter().any(|entrant| entrant.is_rival), "{name}");
-                assert!(entrants.iter().any(|entrant| !entrant.is_rival), "{name}");
+                assert!(entrants.iter().any(|entrant| entrant.is_reference), "{name}");
+                assert!(entrants.iter().any(|entrant| !entrant.is_reference), "{name}");
             }
         }
     }

@@ -46,7 +46,7 @@ struct Progress {
 
 /// The rest of a large value whose start has been checked.
 #[derive(Clone, Copy)]
-struct Passing {
+struct LargeValue {
     /// Bytes before the value's last `DIGITS`.
     skip: usize,
     trailer_len: usize,
@@ -61,7 +61,7 @@ pub struct Batch {
     /// Under set-on-miss, the keys that the next batch must set, and get. They outlive `clear`.
     pub missed: Vec<Digits>,
     pub deferred: Vec<u32>,
-    /// How many of the requests are those, and were not drawn for this batch.
+    /// How many of the requests were carried over in that way, and not drawn for this batch.
     pub carried: usize,
     /// The operations and keys that a cluster has redirected, for the next batch to repeat, and the last node named.
     pub redirected: Vec<(usize, u32)>,
@@ -70,7 +70,7 @@ pub struct Batch {
     /// How many of those were errors or redirections.
     failed: usize,
     progress: Progress,
-    passing: Option<Passing>,
+    large_value: Option<LargeValue>,
     unfinished: Vec<u8>,
 }
 
@@ -87,11 +87,12 @@ impl Batch {
         self.answered == self.requests.len()
     }
 
-    pub fn has_sequel(&self) -> bool {
+    /// Whether the next batch must carry sets for misses, deferred gets or redirected requests.
+    pub fn has_follow_up(&self) -> bool {
         !self.missed.is_empty() || !self.deferred.is_empty() || !self.redirected.is_empty()
     }
 
-    pub fn take_sequel_of(&mut self, part: &mut Self) {
+    pub fn take_follow_up_of(&mut self, part: &mut Self) {
         self.missed.append(&mut part.missed);
         self.redirected.append(&mut part.redirected);
         self.redirect = part.redirect.take().or(self.redirect.take());
@@ -105,7 +106,7 @@ impl Batch {
             stats.first_error.get_or_insert_with(|| format!("no reply: {why}"));
             self.failed += 1;
         }
-        (self.answered, self.passing) = (self.requests.len(), None);
+        (self.answered, self.large_value) = (self.requests.len(), None);
         self.unfinished.clear();
     }
 
@@ -148,8 +149,8 @@ impl Batch {
             let Some(&request) = self.requests.get(self.answered) else {
                 bail!("the server sent {} unasked", quote(rest));
             };
-            if self.passing.is_some() {
-                if !self.pass(&mut rest, stats)? {
+            if self.large_value.is_some() {
+                if !self.skip_large_value(&mut rest, stats)? {
                     break;
                 }
             } else {
@@ -169,7 +170,7 @@ impl Batch {
                     let (start, after) = rest.split_at(element.header_len + DIGITS);
                     let end = self.check(request, &element, start, &start[element.header_len..], plan, stats);
                     let skip = element.value_len - 2 * DIGITS;
-                    self.passing = Some(Passing { skip, trailer_len: element.trailer_len, end });
+                    self.large_value = Some(LargeValue { skip, trailer_len: element.trailer_len, end });
                     rest = after;
                     continue;
                 } else {
@@ -185,21 +186,21 @@ impl Batch {
 
     /// Moves `rest` through a large value. Says whether the value has ended.
     #[cold]
-    fn pass(&mut self, rest: &mut &[u8], stats: &mut Stats) -> Result<bool> {
-        let Some(passing) = &mut self.passing else {
+    fn skip_large_value(&mut self, rest: &mut &[u8], stats: &mut Stats) -> Result<bool> {
+        let Some(large_value) = &mut self.large_value else {
             return Ok(true);
         };
-        let skipped = passing.skip.min(rest.len());
-        passing.skip -= skipped;
+        let skipped = large_value.skip.min(rest.len());
+        large_value.skip -= skipped;
         *rest = &rest[skipped..];
-        let Some(end) = rest.split_off(..DIGITS + passing.trailer_len) else {
+        let Some(end) = rest.split_off(..DIGITS + large_value.trailer_len) else {
             return Ok(false);
         };
-        check_trailer(end, passing.trailer_len)?;
-        if passing.end.is_some_and(|expected| !end.starts_with(&expected)) {
+        check_trailer(end, large_value.trailer_len)?;
+        if large_value.end.is_some_and(|expected| !end.starts_with(&expected)) {
             self.fault("a value with the wrong end", end, stats);
         }
-        self.passing = None;
+        self.large_value = None;
         Ok(true)
     }
 

@@ -3,7 +3,7 @@
 mod batch;
 mod cluster;
 mod generator;
-mod links;
+mod pool;
 pub mod stats;
 #[cfg(test)]
 mod tests;
@@ -12,8 +12,8 @@ mod worker;
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Barrier, OnceLock, mpsc};
+use std::thread;
 use std::time::Duration;
-use std::{panic, thread};
 
 use anyhow::{Result, bail};
 use rustls::ClientConnection;
@@ -23,12 +23,13 @@ use crate::net::epoll::Epoll;
 use crate::net::tls::Encrypted;
 use crate::net::{self, Connection, Transport};
 use crate::options::{Driving, Endpoint, Io, Load};
+use crate::sys::process::join;
 use crate::sys::ring::Ring;
 use crate::workload::{self, Plan};
 use cluster::SlotMap;
-use links::Links;
-use stats::{Stats, Tally};
-use worker::{Assignment, Finish, Report, Worker};
+use pool::Pool;
+use stats::{Stats, Tally, Timing};
+use worker::{Assignment, TickCounts, Worker};
 
 /// The tick of a load whose timeline nobody reads.
 pub const QUIET_TICK: Duration = Duration::from_secs(1);
@@ -45,22 +46,14 @@ pub struct Sample {
     pub p99_9_us: f64,
 }
 
-#[derive(Default)]
 pub struct Outcome {
     pub stats: Stats,
     pub timeline: Vec<Sample>,
-    pub io: &'static str,
-    pub elapsed: Duration,
-    /// The generator's own processor time, and the part of it that was not idle polling.
-    pub cpu: Duration,
-    pub busy: Duration,
-    pub unsent: u64,
-    /// The longest time for which a thread wanted replies and no request succeeded.
-    pub longest_gap: Duration,
+    pub timing: Timing,
 }
 
 impl Outcome {
-    pub fn faultless(self) -> Result<Self> {
+    pub fn without_errors(self) -> Result<Self> {
         match &self.stats.first_error {
             Some(first) => bail!("{} requests failed; the first got {first}", self.stats.total().errors),
             None => Ok(self),
@@ -74,7 +67,7 @@ pub struct Run<'a> {
     driving: Driving,
     endpoint: Endpoint,
     /// By thread.
-    links: Vec<Links>,
+    pools: Vec<Pool>,
     /// Whether a connection that breaks is opened again. If not, that ends the load.
     pub reconnects: bool,
     /// Setting this ends the load early, with the counts so far.
@@ -85,9 +78,9 @@ impl<'a> Run<'a> {
     pub fn connect(plan: &'a Plan, endpoint: &Endpoint, driving: Driving) -> Result<Self> {
         let count = plan.threads * plan.clients_per_thread;
         let mut all = net::connect(endpoint, plan.protocol, plan.setup.as_deref(), count, driving.timeout)?.into_iter();
-        let share = |_| Links { connections: all.by_ref().take(plan.clients_per_thread).collect(), map: None };
-        let (endpoint, links) = (endpoint.clone(), (0..plan.threads).map(share).collect());
-        Ok(Self { plan, driving, endpoint, links, reconnects: false, abandoned: Arc::default() })
+        let share = |_| Pool { connections: all.by_ref().take(plan.clients_per_thread).collect(), map: None };
+        let (endpoint, pools) = (endpoint.clone(), (0..plan.threads).map(share).collect());
+        Ok(Self { plan, driving, endpoint, pools, reconnects: false, abandoned: Arc::default() })
     }
 
     /// Sends the load, once, and calls `progress` after each whole tick.
@@ -96,28 +89,22 @@ impl<'a> Run<'a> {
         let (abandoned, start, ready) = (&*self.abandoned, &OnceLock::new(), &Barrier::new(plan.threads));
         let (ticks, reports) = mpsc::channel();
         thread::scope(|scope| {
-            let shares = self.links.iter_mut().enumerate();
-            let spawn = move |(thread, links)| {
+            let shares = self.pools.iter_mut().enumerate();
+            let spawn = move |(thread, pool)| {
                 let ticks = ticks.clone();
                 let assignment =
                     Assignment { plan, endpoint, driving, reconnects, thread, tick, ticks, start, abandoned };
                 scope.spawn(move || {
-                    serve(links, &assignment, ready).inspect_err(|_| abandoned.store(true, Ordering::Relaxed))
+                    serve(pool, &assignment, ready).inspect_err(|_| abandoned.store(true, Ordering::Relaxed))
                 })
             };
             let threads: Vec<_> = shares.map(spawn).collect();
             let (stats, timeline) = collect(reports, plan, tick, progress);
-            let mut outcome = Outcome { stats, timeline, ..Outcome::default() };
+            let mut timing = Timing::default();
             for thread in threads {
-                let finish = thread.join().unwrap_or_else(|cause| panic::resume_unwind(cause))?;
-                outcome.io = finish.io;
-                outcome.elapsed = outcome.elapsed.max(finish.elapsed);
-                outcome.cpu += finish.cpu;
-                outcome.busy += finish.busy;
-                outcome.unsent += finish.unsent;
-                outcome.longest_gap = outcome.longest_gap.max(finish.longest_gap);
+                timing.add(&join(thread)?);
             }
-            Ok(outcome)
+            Ok(Outcome { stats, timeline, timing })
         })
     }
 }
@@ -130,14 +117,14 @@ pub fn send(plan: &Plan, endpoint: &Endpoint, driving: Driving) -> Result<Outcom
 /// Writes every key that `load` may name.
 pub fn prefill(load: &Load, endpoint: &Endpoint, driving: Driving) -> Result<()> {
     for fill in workload::prefills(load)? {
-        send(&Plan::new(&fill)?, endpoint, driving)?.faultless()?;
+        send(&Plan::new(&fill)?, endpoint, driving)?.without_errors()?;
     }
     Ok(())
 }
 
 /// Adds up the threads' reports until they have all ended.
 fn collect(
-    reports: impl IntoIterator<Item = Report>,
+    reports: impl IntoIterator<Item = TickCounts>,
     plan: &Plan,
     tick: Duration,
     mut progress: impl FnMut(&Sample),
@@ -176,8 +163,8 @@ fn collect(
     (total, timeline)
 }
 
-/// Runs one thread's loop once all threads are ready, with a new transport after each mending of its connections.
-fn serve(links: &mut Links, assignment: &Assignment, ready: &Barrier) -> Result<Finish> {
+/// Runs one thread's loop once all threads are ready, with a new transport each time it has reconnected.
+fn serve(pool: &mut Pool, assignment: &Assignment, ready: &Barrier) -> Result<Timing> {
     let io = match assignment.driving {
         // Polling with larger batches is the one case in which plain calls drive a server faster, by up to 5%.
         Driving { io: Io::Auto, busy_poll: true, .. } if !assignment.plan.has_tiny_batches => Io::Epoll,
@@ -185,9 +172,9 @@ fn serve(links: &mut Links, assignment: &Assignment, ready: &Barrier) -> Result<
     };
     let mut resumed = None;
     loop {
-        let halves = links.connections.iter_mut().map(|Connection { socket, tls }| (&*socket, tls.as_deref_mut()));
+        let halves = pool.connections.iter_mut().map(|Connection { socket, tls }| (&*socket, tls.as_deref_mut()));
         let (sockets, sessions): (Vec<_>, Vec<_>) = halves.unzip();
-        let (sessions, map) = (sessions.into_iter().flatten().collect(), links.map.as_ref());
+        let (sessions, map) = (sessions.into_iter().flatten().collect(), pool.map.as_ref());
         let ring = io.choose(|| Ring::new(&sockets));
         let mut worker = resumed.take().map_or_else(
             || {
@@ -201,7 +188,7 @@ fn serve(links: &mut Links, assignment: &Assignment, ready: &Barrier) -> Result<
             Some(ring) => serve_over(&mut worker, ring, sessions, map),
             None => serve_over(&mut worker, Epoll::new(&sockets)?, sessions, map),
         }?;
-        if !worker.mend(links)? {
+        if !worker.reconnect(pool)? {
             return worker.finish();
         }
         resumed = Some(worker);

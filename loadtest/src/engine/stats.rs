@@ -1,11 +1,13 @@
 //! What a load counts. Threads count on their own, and their counts are added up.
 
+use std::time::Duration;
+
 use hdrhistogram::Histogram;
 
 /// Nanoseconds, to two significant digits.
-pub type Latencies = Histogram<u64>;
+type Latencies = Histogram<u64>;
 
-pub fn latencies() -> Latencies {
+fn latencies() -> Latencies {
     const AN_HOUR_NS: u64 = 3_600_000_000_000;
     Histogram::new_with_max(AN_HOUR_NS, 2).expect("the bounds are valid")
 }
@@ -84,5 +86,31 @@ impl Stats {
         let mut total = Tally::default();
         self.tallies.iter().for_each(|tally| total.add(tally));
         total
+    }
+}
+
+/// What is known only when a thread, or the whole load, has ended.
+#[derive(Default)]
+pub struct Timing {
+    /// The name of the transport.
+    pub io: &'static str,
+    pub elapsed: Duration,
+    /// The generator's own processor time, and the part of it that was not idle polling.
+    pub cpu: Duration,
+    pub busy: Duration,
+    /// Requests of an open loop that were due but found no connection before the end.
+    pub unsent: u64,
+    /// The longest time for which a thread wanted replies and no request succeeded.
+    pub longest_gap: Duration,
+}
+
+impl Timing {
+    pub fn add(&mut self, thread: &Self) {
+        self.io = thread.io;
+        self.elapsed = self.elapsed.max(thread.elapsed);
+        self.cpu += thread.cpu;
+        self.busy += thread.busy;
+        self.unsent += thread.unsent;
+        self.longest_gap = self.longest_gap.max(thread.longest_gap);
     }
 }

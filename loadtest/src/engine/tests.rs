@@ -1,4 +1,4 @@
-//! Whole loads over real sockets, against a small stand-in for a text-protocol cache.
+//! Whole loads over real sockets, against a small cache that speaks the text protocol.
 
 use std::collections::HashMap;
 use std::io::{self, BufRead, BufReader, Read, Write};
@@ -146,13 +146,13 @@ fn an_open_loop_charges_a_stall_to_the_requests_that_waited() {
 fn an_open_loop_that_falls_behind_says_by_how_much() {
     let endpoint = Cache { flaw: Flaw::Stalls(Duration::from_millis(300)), ..Cache::default() }.listen();
     let outcome = load("-w get -c 1 --test-time 0.1 --rate 1000", &endpoint, driving(Io::Auto)).unwrap();
-    assert_eq!((counts(&outcome)[0], outcome.unsent), (1, 98));
+    assert_eq!((counts(&outcome)[0], outcome.timing.unsent), (1, 98));
 }
 
 #[test]
 fn the_threads_of_an_open_loop_take_turns() {
     let outcome = load("-w get -t 4 -c 1 -n 1 --rate 20", &Cache::default().listen(), driving(Io::Auto)).unwrap();
-    assert!(outcome.elapsed >= Duration::from_millis(150), "the fourth request is not due before");
+    assert!(outcome.timing.elapsed >= Duration::from_millis(150), "the fourth request is not due before");
 }
 
 #[test]
@@ -161,7 +161,7 @@ fn the_timeline_goes_on_after_a_thread_has_ended() {
     let reports = [(0, false), (1, false), (0, true), (2, false), (3, true)].map(|(tick, is_last)| {
         let mut stats = Stats::new(1);
         stats.tallies[0].requests = 1;
-        Report { tick, is_last, stats }
+        TickCounts { tick, is_last, stats }
     });
     let (_, timeline) = collect(reports, &plan, Duration::from_secs(1), |_| {});
     let rates: Vec<_> = timeline.iter().map(|sample| sample.requests_per_second).collect();
@@ -177,7 +177,7 @@ fn an_abandoned_load_keeps_its_counts() {
         abandoned.fetch_or(sample.requests_per_second > 0.0, Ordering::Relaxed);
     };
     let outcome = run.send(Duration::from_millis(10), stop).unwrap();
-    assert!(counts(&outcome)[0] > 0 && outcome.elapsed < Duration::from_secs(60));
+    assert!(counts(&outcome)[0] > 0 && outcome.timing.elapsed < Duration::from_secs(60));
 }
 
 #[test]
@@ -210,7 +210,11 @@ fn a_broken_connection_costs_its_own_requests_and_is_opened_again() {
             assert_eq!(counts(&outcome), [120, 0, 120 - lost, lost], "{options} on {io:?}");
             assert_eq!(outcome.stats.broken_connections, 1);
             // Other connections may finish the load before the break is seen.
-            assert!(plan.clients_per_thread > 1 || outcome.longest_gap >= AWAY, "{:?}", outcome.longest_gap);
+            assert!(
+                plan.clients_per_thread > 1 || outcome.timing.longest_gap >= AWAY,
+                "{:?}",
+                outcome.timing.longest_gap
+            );
         }
     }
 }

@@ -2,10 +2,10 @@
 //!
 //! A client has one batch in flight. In a closed loop the next leaves when the last is
 //! answered. In an open loop request `n` is due at `n` intervals from the start, and is timed from
-//! then however long it waited for a client. The clock is read once for each read, not reply.
+//! then, however long it waited for a client. The clock is read once for each read from a socket, not for each reply.
 //!
 //! When a connection breaks or a request is redirected, the thread sends no more and waits for the replies that are
-//! still due. It then mends its connections and goes on with a new transport. So a load that meets neither pays nothing.
+//! still due. It then reconnects and goes on with a new transport. So a load that meets neither pays nothing.
 
 use std::collections::VecDeque;
 use std::sync::OnceLock;
@@ -19,8 +19,8 @@ use anyhow::{Result, ensure};
 use super::batch::Batch;
 use super::cluster::{self, Part, SlotMap};
 use super::generator::Generator;
-use super::links::{Damage, Links};
-use super::stats::Stats;
+use super::pool::{Disruption, Pool};
+use super::stats::{Stats, Timing};
 use crate::net::{Broken, Transport};
 use crate::options::{Driving, Endpoint};
 use crate::sys::process::thread_cpu_time;
@@ -44,7 +44,7 @@ pub struct Assignment<'a> {
     pub reconnects: bool,
     pub thread: usize,
     pub tick: Duration,
-    pub ticks: Sender<Report>,
+    pub ticks: Sender<TickCounts>,
     /// When the load began. All threads keep the same time, or their rates could not be added.
     pub start: &'a OnceLock<Instant>,
     /// Set when a thread has failed or the user has interrupted, so that all stop.
@@ -52,23 +52,11 @@ pub struct Assignment<'a> {
 }
 
 /// A thread's counts since its last report.
-pub struct Report {
+pub struct TickCounts {
     pub tick: usize,
     /// Whether the thread ended within the tick.
     pub is_last: bool,
     pub stats: Stats,
-}
-
-pub struct Finish {
-    pub io: &'static str,
-    pub elapsed: Duration,
-    pub cpu: Duration,
-    /// `cpu`, less the time spent polling in vain.
-    pub busy: Duration,
-    /// Requests of an open loop that were due but found no connection before the end.
-    pub unsent: u64,
-    /// The longest time for which the thread wanted replies and no request succeeded.
-    pub longest_gap: Duration,
 }
 
 #[derive(Default)]
@@ -90,13 +78,13 @@ pub struct Worker<'a> {
     parts: Vec<Part>,
     /// A batch's bytes before they are split among the nodes.
     wire: Vec<u8>,
-    damage: Damage,
+    disruption: Disruption,
     stats: Stats,
     issued: u64,
     /// The thread's share of the requests.
     quota: u64,
     deadline_ns: u64,
-    /// The deadline, or 0 while there is damage.
+    /// The deadline, or 0 while there is a disruption.
     sends_until_ns: u64,
     /// The time between this thread's requests in an open loop.
     interval_ns: Option<f64>,
@@ -104,11 +92,11 @@ pub struct Worker<'a> {
     phase: f64,
     start: Instant,
     cpu_at_start: Duration,
-    /// The time, and the thread's processor time, when it last stopped sending or mending.
+    /// The time, and the thread's processor time, when it last stopped sending or reconnecting.
     stopped: (u64, Duration),
     io: &'static str,
     tick: usize,
-    in_vain_ns: u64,
+    idle_poll_ns: u64,
     /// When a request last succeeded, or the thread last had nothing to wait for.
     served_ns: u64,
     /// Whether a request has failed since, or the thread has been kept from sending.
@@ -130,7 +118,7 @@ impl<'a> Worker<'a> {
             idle: (0..plan.clients_per_thread).collect(),
             parts: Vec::new(),
             wire: Vec::new(),
-            damage: Damage::default(),
+            disruption: Disruption::default(),
             stats: Stats::new(plan.operations.len()),
             issued: 0,
             quota: plan.requests.map_or(u64::MAX, share),
@@ -143,17 +131,17 @@ impl<'a> Worker<'a> {
             stopped: Default::default(),
             io: "",
             tick: 0,
-            in_vain_ns: 0,
+            idle_poll_ns: 0,
             served_ns: 0,
             is_failing: false,
             longest_gap_ns: 0,
         })
     }
 
-    /// Runs until the load is over, or there is damage and no reply is due. Call [`Self::mend`] next.
+    /// Runs until the load is over, or there is a disruption and no reply is due. Call [`Self::reconnect`] next.
     pub fn run<T: Transport>(&mut self, mut transport: T, map: Option<&SlotMap>) -> Result<()> {
         let Assignment { driving, abandoned, .. } = *self.assignment;
-        let (start, tick_ns, wiring) = (self.start, nanoseconds(self.assignment.tick), &mut (&mut transport, map));
+        let (start, tick_ns, route) = (self.start, nanoseconds(self.assignment.tick), &mut (&mut transport, map));
         let clock = || nanoseconds(start.elapsed());
         let (mut now, mut heard_last_turn) = (clock(), false);
         let mut last_heard = now;
@@ -161,8 +149,8 @@ impl<'a> Worker<'a> {
         self.parts.clear();
         self.parts.resize_with(map.map_or(0, |map| map.nodes.len()) * self.clients.len(), Part::default);
         for client in mem::take(&mut self.idle) {
-            if self.clients[client].batch.has_sequel() && self.damage.is_none() {
-                self.send(wiring, client, 0, now)?;
+            if self.clients[client].batch.has_follow_up() && self.disruption.is_none() {
+                self.send(route, client, 0, now)?;
             } else {
                 self.idle.push_back(client);
             }
@@ -173,21 +161,21 @@ impl<'a> Worker<'a> {
                 last_heard = now;
                 self.served_ns = if self.is_failing { self.served_ns } else { now };
             }
-            self.dispatch(wiring, now)?;
+            self.dispatch(route, now)?;
             if self.idle.len() == self.clients.len() && (self.issued >= self.quota || now >= self.sends_until_ns) {
                 break;
             }
             let next_tick = (self.tick as u64 + 1) * tick_ns;
-            let patience = if driving.busy_poll { 0 } else { self.patience(now, next_tick) };
-            wiring.0.wait(Duration::from_nanos(patience))?;
+            let sleep_ns = if driving.busy_poll { 0 } else { self.sleep_ns(now, next_tick) };
+            route.0.wait(Duration::from_nanos(sleep_ns))?;
 
             let mut heard = false;
             loop {
-                let (connection, bytes) = match wiring.0.receive() {
+                let (connection, bytes) = match route.0.receive() {
                     Ok(Some(received)) => received,
                     Ok(None) => break,
                     Err(error) => {
-                        self.write_off(error, clock())?;
+                        self.on_broken(error, clock())?;
                         continue;
                     }
                 };
@@ -200,18 +188,18 @@ impl<'a> Worker<'a> {
                 };
                 let before = (batch.answered(), batch.failed());
                 match batch.receive(bytes, self.plan, &mut self.stats) {
-                    Ok(()) => self.settle(wiring, connection, before, now)?,
+                    Ok(()) => self.on_replies(route, connection, before, now)?,
                     // Replies can still arrive after a send has failed.
-                    Err(_) if self.damage.broken.contains(&connection) => {}
+                    Err(_) if self.disruption.broken.contains(&connection) => {}
                     Err(error) => return Err(error),
                 }
             }
             now = clock();
             if heard {
                 last_heard = now;
-            } else if patience == 0 && self.issued == issued_before && !heard_last_turn {
+            } else if sleep_ns == 0 && self.issued == issued_before && !heard_last_turn {
                 // After a turn with replies, the next one sends their successors.
-                self.in_vain_ns += (now - turn_start).min(LONGEST_POLL_NS);
+                self.idle_poll_ns += (now - turn_start).min(LONGEST_POLL_NS);
             }
             heard_last_turn = heard;
             ensure!(now - last_heard < nanoseconds(driving.timeout), "the server was silent for {:?}", driving.timeout);
@@ -223,20 +211,20 @@ impl<'a> Worker<'a> {
     }
 
     /// Tries until the connections are whole again. Returns whether the load goes on.
-    pub fn mend(&mut self, links: &mut Links) -> Result<bool> {
+    pub fn reconnect(&mut self, pool: &mut Pool) -> Result<bool> {
         let Assignment { endpoint, driving: Driving { timeout, .. }, abandoned, tick, .. } = *self.assignment;
         let (began, served) = (Instant::now(), self.start + Duration::from_nanos(self.served_ns));
-        let is_circling = self.damage.redirect.is_some() && began - served >= timeout;
+        let is_circling = self.disruption.redirect.is_some() && began - served >= timeout;
         ensure!(!is_circling, "the nodes have done nothing but redirect requests for {timeout:?}");
-        while !self.damage.is_none() && !abandoned.load(Ordering::Relaxed) {
+        while !self.disruption.is_none() && !abandoned.load(Ordering::Relaxed) {
             let now = nanoseconds(self.start.elapsed());
             (self.stopped.0, self.is_failing) = (now, true);
             self.report_ticks(now, nanoseconds(tick))?;
-            let has_sequel = self.clients.iter().any(|client| client.batch.has_sequel());
-            if now >= self.deadline_ns || self.issued >= self.quota && !has_sequel {
+            let has_follow_up = self.clients.iter().any(|client| client.batch.has_follow_up());
+            if now >= self.deadline_ns || self.issued >= self.quota && !has_follow_up {
                 break;
             }
-            match links.mend(&mut self.damage, self.plan, endpoint, timeout) {
+            match pool.reconnect(&mut self.disruption, self.plan, endpoint, timeout) {
                 Ok(()) => return Ok(true),
                 Err(error) if !self.assignment.reconnects => return Err(error),
                 Err(error) if began.elapsed() >= timeout => {
@@ -248,16 +236,16 @@ impl<'a> Worker<'a> {
         Ok(false)
     }
 
-    pub fn finish(mut self) -> Result<Finish> {
+    pub fn finish(mut self) -> Result<Timing> {
         let (now, cpu) = (self.stopped.0, self.stopped.1 - self.cpu_at_start);
-        let busy = cpu.saturating_sub(Duration::from_nanos(self.in_vain_ns));
+        let busy = cpu.saturating_sub(Duration::from_nanos(self.idle_poll_ns));
         self.report(true)?;
-        // What fell due during the last turn was never refused a connection.
+        // Requests that fell due during the last turn had no chance to leave, so they are not counted.
         let overdue = self.due(now.min(self.deadline_ns).saturating_sub(POLL_AHEAD_NS));
         let unsent = self.interval_ns.map_or(0, |_| overdue.saturating_sub(self.issued));
         let last_gap_ns = if self.is_failing { now.saturating_sub(self.served_ns) } else { 0 };
         let longest_gap = Duration::from_nanos(self.longest_gap_ns.max(last_gap_ns));
-        Ok(Finish { io: self.io, elapsed: Duration::from_nanos(now), cpu, busy, unsent, longest_gap })
+        Ok(Timing { io: self.io, elapsed: Duration::from_nanos(now), cpu, busy, unsent, longest_gap })
     }
 
     /// How many requests should have left by `now`.
@@ -271,7 +259,7 @@ impl<'a> Worker<'a> {
     }
 
     /// How long the thread may sleep.
-    fn patience(&self, now: u64, next_tick: u64) -> u64 {
+    fn sleep_ns(&self, now: u64, next_tick: u64) -> u64 {
         let may_send = !self.idle.is_empty() && now < self.sends_until_ns && self.issued < self.quota;
         let wake = match self.next_due_ns() {
             Some(due) if may_send => due.min(self.deadline_ns).saturating_sub(POLL_AHEAD_NS).min(next_tick),
@@ -281,19 +269,19 @@ impl<'a> Worker<'a> {
     }
 
     /// Gives the requests that are due to idle clients.
-    fn dispatch(&mut self, wiring: &mut Wiring<impl Transport>, now: u64) -> Result<()> {
+    fn dispatch(&mut self, route: &mut Route<impl Transport>, now: u64) -> Result<()> {
         let due = self.due(now);
         while now < self.sends_until_ns
             && self.issued < due
             && let Some(client) = self.idle.pop_front()
         {
-            self.send(wiring, client, (due - self.issued).min(self.plan.depth as u64) as usize, now)?;
+            self.send(route, client, (due - self.issued).min(self.plan.depth as u64) as usize, now)?;
         }
         Ok(())
     }
 
-    fn send(&mut self, wiring: &mut Wiring<impl Transport>, number: usize, count: usize, now: u64) -> Result<()> {
-        let (started_ns, (transport, map)) = (self.next_due_ns().unwrap_or(now), wiring);
+    fn send(&mut self, route: &mut Route<impl Transport>, number: usize, count: usize, now: u64) -> Result<()> {
+        let (started_ns, (transport, map)) = (self.next_due_ns().unwrap_or(now), route);
         let client = &mut self.clients[number];
         client.started_ns = started_ns;
         self.issued += count as u64;
@@ -304,7 +292,7 @@ impl<'a> Worker<'a> {
         let queued = outbox.len();
         self.generator.fill(&mut client.batch, count, outbox);
         self.stats.bytes_sent += (outbox.len() - queued) as u64;
-        transport.send(number).or_else(|error| self.write_off(error, now))
+        transport.send(number).or_else(|error| self.on_broken(error, now))
     }
 
     #[inline(never)]
@@ -328,7 +316,7 @@ impl<'a> Worker<'a> {
         client.open_parts = parts.iter().filter(|part| !part.places.is_empty()).count();
         for connection in connections {
             if !self.parts[connection].places.is_empty() {
-                transport.send(connection).or_else(|error| self.write_off(error, now))?;
+                transport.send(connection).or_else(|error| self.on_broken(error, now))?;
             }
         }
         Ok(())
@@ -337,27 +325,27 @@ impl<'a> Worker<'a> {
     /// Times the replies that a read completed, and reuses the client if it has no more coming. `before` is how many
     /// had been answered, and how many of those had failed.
     #[inline(always)]
-    fn settle(
+    fn on_replies(
         &mut self,
-        wiring: &mut Wiring<impl Transport>,
+        route: &mut Route<impl Transport>,
         connection: usize,
         before: (usize, usize),
         now: u64,
     ) -> Result<()> {
         let Some(client) = self.time_replies(connection, before, now) else { return Ok(()) };
-        if self.clients[client].batch.has_sequel() {
+        if self.clients[client].batch.has_follow_up() {
             if let Some(node) = self.clients[client].batch.redirect.take() {
-                self.damage.redirect = cluster::address(&node, &self.assignment.endpoint.server);
-                ensure!(self.damage.redirect.is_some(), "the server redirected a request to {node:?}");
+                self.disruption.redirect = cluster::address(&node, &self.assignment.endpoint.server);
+                ensure!(self.disruption.redirect.is_some(), "the server redirected a request to {node:?}");
                 self.sends_until_ns = 0;
             }
-            if self.damage.is_none() && (self.issued >= self.quota || now >= self.deadline_ns) {
+            if self.disruption.is_none() && (self.issued >= self.quota || now >= self.deadline_ns) {
                 // No batch will follow to carry it.
-                return self.send(wiring, client, 0, now);
+                return self.send(route, client, 0, now);
             }
         }
         self.idle.push_back(client);
-        self.dispatch(wiring, now)
+        self.dispatch(route, now)
     }
 
     /// Returns the connection's client, if that has now had all its replies.
@@ -395,21 +383,21 @@ impl<'a> Worker<'a> {
         }
         let Some(part) = self.parts.get_mut(connection) else { return Some(number) };
         let client = &mut self.clients[number];
-        client.batch.take_sequel_of(&mut part.batch);
+        client.batch.take_follow_up_of(&mut part.batch);
         client.open_parts -= 1;
         (client.open_parts == 0).then_some(number)
     }
 
     /// Counts the requests that a broken connection has left unanswered as errors. They may or may not have run.
     #[cold]
-    fn write_off(&mut self, error: io::Error, now: u64) -> Result<()> {
+    fn on_broken(&mut self, error: io::Error, now: u64) -> Result<()> {
         let Some(connection) = Broken::connection_of(&error).filter(|_| self.assignment.reconnects) else {
             return Err(error.into());
         };
-        if self.damage.broken.contains(&connection) {
+        if self.disruption.broken.contains(&connection) {
             return Ok(());
         }
-        self.damage.broken.push(connection);
+        self.disruption.broken.push(connection);
         self.stats.broken_connections += 1;
         (self.sends_until_ns, self.is_failing) = (0, true);
         let batch = match self.parts.get_mut(connection) {
@@ -434,12 +422,12 @@ impl<'a> Worker<'a> {
 
     fn report(&mut self, is_last: bool) -> Result<()> {
         let stats = mem::replace(&mut self.stats, Stats::new(self.plan.operations.len()));
-        Ok(self.assignment.ticks.send(Report { tick: self.tick, is_last, stats })?)
+        Ok(self.assignment.ticks.send(TickCounts { tick: self.tick, is_last, stats })?)
     }
 }
 
 /// How batches reach the server, or a cluster's nodes.
-type Wiring<'w, T> = (&'w mut T, Option<&'w SlotMap>);
+type Route<'w, T> = (&'w mut T, Option<&'w SlotMap>);
 
 fn nanoseconds(duration: Duration) -> u64 {
     duration.as_nanos() as u64

@@ -25,14 +25,14 @@ pub enum Pause {
     Refused,
 }
 
-pub struct Answers {
+pub struct Responder {
     value_len: usize,
     /// What follows the key in a reply on the text protocol, and a whole bulk string.
     text_value: Vec<u8>,
     resp_value: Vec<u8>,
 }
 
-impl Answers {
+impl Responder {
     pub fn new(value_len: usize) -> Self {
         let block = |header: String| [header.into_bytes(), vec![b'v'; value_len], b"\r\n".into()].concat();
         Self {
@@ -183,13 +183,13 @@ mod tests {
             ("*0\r\n", format!("-ERR {refusal}")),
             ("*2\r\n$3\r\nGET\r\n:1\r\n", format!("-ERR {refusal}")),
         ];
-        let answers = Answers::new(17);
+        let responder = Responder::new(17);
         for (requests, expected) in cases {
             for piece in [1, 2, 5, 99] {
                 let (mut input, mut output, mut pause) = (Vec::new(), Vec::new(), Pause::NeedsInput);
                 for bytes in requests.as_bytes().chunks(piece) {
                     input.extend_from_slice(bytes);
-                    pause = answers.answer(&mut input, &mut output);
+                    pause = responder.answer(&mut input, &mut output);
                 }
                 let actual = (str::from_utf8(&output).unwrap(), pause == Pause::Refused);
                 assert_eq!(actual, (&*expected, expected.contains(refusal)), "{requests:?} in pieces of {piece}");

@@ -14,7 +14,7 @@ use rustix::net::{RecvFlags, SendFlags, Shutdown, recv, send, shutdown};
 use slab::Slab;
 use socket2::Socket;
 
-use super::answer::{Answers, Pause};
+use super::answer::{Pause, Responder};
 use super::wait::Poller;
 use crate::sys::server_ring::{Ring, SocketOp};
 
@@ -44,7 +44,7 @@ struct Connection {
 
 pub struct EventLoop {
     listener: Socket,
-    answers: Answers,
+    responder: Responder,
     poller: Poller,
     ring: Option<Ring>,
     /// A connection's number here is also its token.
@@ -59,12 +59,12 @@ pub struct EventLoop {
 }
 
 impl EventLoop {
-    pub fn new(listener: Socket, answers: Answers, ring: Option<Ring>) -> Result<Self> {
+    pub fn new(listener: Socket, responder: Responder, ring: Option<Ring>) -> Result<Self> {
         let poller = Poller::new(Poll::new()?);
         poller.registry().register(&mut SourceFd(&listener.as_raw_fd()), LISTENER, Interest::READABLE)?;
         Ok(Self {
             listener,
-            answers,
+            responder,
             poller,
             ring,
             connections: Slab::new(),
@@ -128,7 +128,7 @@ impl EventLoop {
             bytes += input.len();
             if output.is_empty() && !input.is_empty() && *pause != Pause::Refused {
                 *output = self.buffers.pop().unwrap_or_else(new_buffer);
-                *pause = self.answers.answer(input, output);
+                *pause = self.responder.answer(input, output);
             }
             bytes += output.len();
         }

@@ -17,7 +17,7 @@ use socket2::{Domain, Socket, Type};
 
 use crate::options::{Io, size};
 use crate::sys::server_ring::Ring;
-use answer::Answers;
+use answer::Responder;
 use event_loop::EventLoop;
 
 const BACKLOG: i32 = 1024;
@@ -39,7 +39,7 @@ pub fn run(options: &Options) -> Result<()> {
 
 /// Returns only if it fails.
 fn serve(listener: Socket, value_len: usize, io: Io) -> Result<()> {
-    EventLoop::new(listener, Answers::new(value_len), io.choose(Ring::new)?)?.run()
+    EventLoop::new(listener, Responder::new(value_len), io.choose(Ring::new)?)?.run()
 }
 
 /// Accepted sockets inherit the options, which are those of ostia on loopback.

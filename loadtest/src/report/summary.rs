@@ -1,4 +1,4 @@
-//! The report of one load. The JSON output is this structure, and fields that it gains must be optional in a saved file.
+//! The report of one load. The JSON output is this structure, so a field that it gains must be optional.
 
 use std::fmt;
 
@@ -96,7 +96,7 @@ impl Percentile {
 impl Summary {
     pub fn new(about: About, plan: &Plan, outcome: &Outcome, percentiles: &[f64]) -> Self {
         let Outcome { stats, .. } = outcome;
-        let seconds = outcome.elapsed.as_secs_f64();
+        let seconds = outcome.timing.elapsed.as_secs_f64();
         let figures = |name: &str, tally: &Tally| CommandFigures {
             name: name.into(),
             requests: tally.requests,
@@ -120,16 +120,16 @@ impl Summary {
             connections: plan.threads * plan.clients_per_thread,
             pipeline: plan.depth,
             rate: plan.rate,
-            io: outcome.io.into(),
+            io: outcome.timing.io.into(),
             seconds,
             commands: commands.map(|(operation, tally)| figures(&operation.name, tally)).collect(),
             bytes_sent: stats.bytes_sent,
             bytes_received: stats.bytes_received,
-            unsent: outcome.unsent,
+            unsent: outcome.timing.unsent,
             broken_connections: stats.broken_connections,
             redirections: stats.redirections,
-            longest_gap_ms: outcome.longest_gap.as_secs_f64() * 1e3,
-            generator_ns_per_request: outcome.busy.as_nanos() as f64 / total.requests.max(1) as f64,
+            longest_gap_ms: outcome.timing.longest_gap.as_secs_f64() * 1e3,
+            generator_ns_per_request: outcome.timing.busy.as_nanos() as f64 / total.requests.max(1) as f64,
             total,
             first_error: stats.first_error.clone(),
             timeline: outcome.timeline.clone(),

@@ -27,7 +27,7 @@ const BLOBS: Family = Family { prefix: "blob:", fill: "fill-blob" };
 const LISTS: Family = Family { prefix: "list:", fill: "fill-list" };
 const MAPS: Family = Family { prefix: "map:", fill: "fill-map" };
 const COUNTERS: Family = Family { prefix: "count:", fill: "countup" };
-const TALLIES: Family = Family { prefix: "tally:", fill: "hincrby" };
+const HASH_COUNTERS: Family = Family { prefix: "tally:", fill: "hincrby" };
 const SETS: Family = Family { prefix: "set:", fill: "fill-set" };
 const SORTED_SETS: Family = Family { prefix: "zset:", fill: "fill-zset" };
 /// In these two the keys are the members of one collection.
@@ -216,7 +216,7 @@ pub const COMMANDS: &[Command] = &[
         (Text, "map_get __key__ __field__", ""),
         (Resp, "HGET __key__ __field__", ""),
     ] },
-    Command { name: "hincrby", family: &TALLIES, answer: Always, forms: &[
+    Command { name: "hincrby", family: &HASH_COUNTERS, answer: Always, forms: &[
         (Resp, "HINCRBY __key__ views 1", ":"),
     ] },
     Command { name: "countup", family: &COUNTERS, answer: Always, forms: &[

@@ -6,9 +6,6 @@ use fastrand::Rng;
 
 use super::weighted::Weighted;
 
-/// Key numbers have eight digits.
-pub const KEY_LIMIT: u32 = 100_000_000;
-
 pub enum Keys {
     Uniform(Range<u32>),
     /// Runs of keys of nearly equal popularity.

@@ -12,16 +12,17 @@ use super::template::DIGITS;
 const SHORTEST: usize = 2 * DIGITS;
 const LINE_EXTENSIONS: [&str; 3] = ["txt", "jsonl", "ndjson"];
 
-pub struct Records(Vec<File>);
+pub struct Records(Vec<RecordFile>);
 
-struct File {
+struct RecordFile {
     bytes: Vec<u8>,
     records: Vec<Range<usize>>,
 }
 
 impl Records {
     pub fn read(paths: &[PathBuf]) -> Result<Self> {
-        let read = |path: &PathBuf| File::read(path).with_context(|| format!("cannot read records from {path:?}"));
+        let read =
+            |path: &PathBuf| RecordFile::read(path).with_context(|| format!("cannot read records from {path:?}"));
         Ok(Self(paths.iter().map(read).collect::<Result<_>>()?))
     }
 
@@ -37,7 +38,7 @@ impl Records {
     }
 }
 
-impl File {
+impl RecordFile {
     fn read(path: &Path) -> Result<Self> {
         let has_lines =
             path.extension().is_some_and(|extension| LINE_EXTENSIONS.iter().any(|lines| extension == *lines));
@@ -80,7 +81,7 @@ mod tests {
             (b"short\n".to_vec(), true, Err("no record")),
         ];
         for (bytes, has_lines, expected) in cases {
-            match (File::parse(bytes, has_lines), expected) {
+            match (RecordFile::parse(bytes, has_lines), expected) {
                 (Ok(file), Ok(())) => {
                     let records = Records(vec![file]);
                     let mut read = [2, 3].map(|key| records.of(key));

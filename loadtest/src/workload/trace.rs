@@ -9,7 +9,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::keys::KEY_LIMIT;
+use crate::options::KEY_LIMIT;
 
 /// Almost any bytes pass for numbers or lines, so files that start like these are refused by name.
 const OTHER_FORMATS: [(&[u8], &str); 7] = [

@@ -7,7 +7,8 @@ use std::fmt;
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
-use super::results::{Figure, Ratio, Row, Series, Target};
+use super::figures::{Figure, Target};
+use super::results::{Ratio, Row, Series};
 use super::servers::{Installed, Program};
 use crate::report::chart::{Bars, Group};
 use crate::report::invocation::Invocation;
@@ -32,21 +33,22 @@ pub struct Comparison<'a> {
 impl Comparison<'_> {
     /// One suite's rows. A peer that took no part in it gets no column.
     fn table(&self, rows: &[Row]) -> Table {
-        let took_part = |peer: &Program| rows.iter().flat_map(|row| &row.rivals).any(|rival| rival.program == *peer);
-        let own_rival = rows[0].own_rival.filter(|_| rows.iter().all(|row| row.own_rival.is_some()));
-        let rivals = own_rival.map(|_| Program::Ostia).into_iter().chain(Program::PEERS);
-        let peers: Vec<_> = rivals.filter(took_part).collect();
+        let took_part =
+            |peer: &Program| rows.iter().flat_map(|row| &row.references).any(|reference| reference.program == *peer);
+        let own_reference = rows[0].own_reference.filter(|_| rows.iter().all(|row| row.own_reference.is_some()));
+        let references = own_reference.map(|_| Program::Ostia).into_iter().chain(Program::PEERS);
+        let peers: Vec<_> = references.filter(took_part).collect();
         let has_baseline = rows.iter().any(|row| row.baseline.is_some());
         let has_no_store = rows.iter().any(|row| row.no_store.is_some());
         let is_speed = rows[0].figure == Figure::Throughput;
         let mut heading = vec!["scenario", if is_speed { "protocol" } else { "figure" }, "ostia"];
-        heading.extend(peers.iter().map(|peer| own_rival.filter(|_| peer.is_ostia()).unwrap_or(peer.name())));
+        heading.extend(peers.iter().map(|peer| own_reference.filter(|_| peer.is_ostia()).unwrap_or(peer.name())));
         heading.extend(["ratio", "target", "met"]);
         if has_no_store {
             heading.extend(["no-store", "no-store ratio", "share of no-store"]);
         }
         if is_speed {
-            heading.extend(["range", "ostia ns", "rival ns", "generator ns", "hits"]);
+            heading.extend(["range", "ostia ns", "peer ns", "generator ns", "hits"]);
         }
         if has_baseline {
             heading.extend(["baseline", "new/old"]);
@@ -57,7 +59,9 @@ impl Comparison<'_> {
             let value = |series: &Series| quantity(series.median.value);
             let kind = if is_speed { row.ostia.protocol.name() } else { row.figure.label() };
             let mut cells = vec![Some(row.scenario.to_owned()), Some(kind.to_owned()), Some(value(&row.ostia))];
-            cells.extend(peers.iter().map(|&peer| row.rivals.iter().find(|rival| rival.program == peer).map(value)));
+            cells.extend(
+                peers.iter().map(|&peer| row.references.iter().find(|reference| reference.program == peer).map(value)),
+            );
             cells.extend([ratio(row), target(row.target), row.met.map(verdict)]);
             if has_no_store {
                 let no_store = row.no_store.as_ref();
@@ -71,7 +75,7 @@ impl Comparison<'_> {
                 cells.extend([
                     row.ratio.map(range),
                     row.ostia.median.server_ns.map(quantity),
-                    row.rivals.first().and_then(|best| best.median.server_ns).map(quantity),
+                    row.references.first().and_then(|best| best.median.server_ns).map(quantity),
                     row.ostia.median.generator_ns.map(quantity),
                     row.ostia.median.hit_percent.map(|percent| format!("{percent:.0}%")),
                 ]);
@@ -110,24 +114,24 @@ impl Comparison<'_> {
             let ours = rows.iter().map(|row| {
                 bar(&row.ostia, format!("{} {}", row.ostia.protocol.name(), ratio(row).unwrap_or_default()))
             });
-            let rivals = rows[0].rivals.iter().map(|rival| match rival.program {
-                Program::Ostia => bar(rival, rival.protocol.name().into()),
-                peer => bar(rival, peer.name().into()),
+            let references = rows[0].references.iter().map(|reference| match reference.program {
+                Program::Ostia => bar(reference, reference.protocol.name().into()),
+                peer => bar(reference, peer.name().into()),
             });
             let baselines = rows.iter().flat_map(|row| &row.baseline);
             let baselines = baselines.map(|baseline| bar(baseline, format!("baseline {}", baseline.protocol.name())));
-            Group { name: rows[0].scenario.into(), bars: ours.chain(baselines).chain(rivals).collect() }
+            Group { name: rows[0].scenario.into(), bars: ours.chain(baselines).chain(references).collect() }
         };
         let scenarios = self.rows.chunk_by(|a, b| a.scenario == b.scenario);
         let groups: Vec<_> = scenarios.filter(|rows| rows[0].figure == Figure::Throughput).map(group).collect();
         ensure!(!groups.is_empty(), "no speed was measured outside `scaling`, so there is nothing to chart");
-        let title = "Keys a second, and the ratio to the fastest rival. Each load has its own scale.";
+        let title = "Keys a second, and the ratio to the fastest peer. Each load has its own scale.";
         Bars { title, legend, groups }.to_svg()
     }
 }
 
 pub fn ratio(row: &Row) -> Option<String> {
-    Some(match row.own_rival {
+    Some(match row.own_reference {
         Some(label) => format!("{}x {label}", fine_ratio(row.ratio?)),
         None => times(row.ratio?),
     })
@@ -160,7 +164,7 @@ fn target(target: Target) -> Option<String> {
         Target::RatioAtMost(ratio) => Some(format!("≤ {ratio}x")),
         Target::AtLeast(value) => Some(format!("≥ {value}")),
         Target::AtMost(value) => Some(format!("≤ {value}")),
-        Target::Open => None,
+        Target::Unset => None,
     }
 }
 

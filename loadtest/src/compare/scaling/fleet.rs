@@ -8,13 +8,13 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use socket2::Socket;
 
-use super::script::Script;
+use super::prebuilt::Prebuilt;
 use super::stream::{Senders, Streamed};
-use crate::compare::results::Reading;
+use crate::compare::figures::Reading;
 use crate::compare::servers::{Program, Server};
 use crate::net::{self, closed, quote};
 use crate::protocol::{Protocol, request};
-use crate::sys::process::cpu_time;
+use crate::sys::process::{cpu_time, join};
 
 const FILL_STEP: Duration = Duration::from_millis(100);
 /// No server holds an item of a 20 B key and a 32 B value in less.
@@ -57,18 +57,18 @@ impl Fleet {
     }
 
     /// Streams new keys until most of them only take the place of others, in every process.
-    pub fn fill(&self, senders: &Senders, script: &Script, memory_mib: u32) -> Result<()> {
+    pub fn fill(&self, senders: &Senders, prebuilt: &Prebuilt, memory_mib: u32) -> Result<()> {
         let connections = self.layout.loops;
         let mut filling = Vec::new();
         for server in &self.servers {
-            let sockets = connect(server, script.protocol, connections, senders.timeout)?;
+            let sockets = connect(server, prebuilt.protocol, connections, senders.timeout)?;
             filling.push((sockets, Control::open(server, self.layout.program, senders.timeout)?));
         }
         let most_keys = (u64::from(memory_mib) << 20) / LEAST_ITEM_BYTES + OVERSHOOT_KEYS;
         let fill = |(sockets, mut control): (Vec<_>, Control)| {
             let (mut written, mut held) = (0, 0);
             while written < most_keys {
-                written += senders.stream(script, &sockets, FILL_STEP)?.keys;
+                written += senders.stream(prebuilt, &sockets, FILL_STEP)?.keys;
                 let held_before = std::mem::replace(&mut held, control.items()?);
                 // The first evictions may come from one part of the memory while another has room.
                 if held < written - written / 20 && held < held_before + held_before / 200 {
@@ -79,16 +79,20 @@ impl Fleet {
         };
         thread::scope(|scope| {
             let threads: Vec<_> = filling.into_iter().map(|server| scope.spawn(|| fill(server))).collect();
-            threads
-                .into_iter()
-                .try_for_each(|thread| thread.join().unwrap_or_else(|cause| std::panic::resume_unwind(cause)))
+            threads.into_iter().try_for_each(join)
         })
     }
 
     /// One timed turn, with `connections` to each process.
-    pub fn turn(&self, senders: &Senders, script: &Script, connections: usize, duration: Duration) -> Result<Reading> {
+    pub fn turn(
+        &self,
+        senders: &Senders,
+        prebuilt: &Prebuilt,
+        connections: usize,
+        duration: Duration,
+    ) -> Result<Reading> {
         for _ in 0..PLACEMENT_ATTEMPTS {
-            if let Some(reading) = self.turn_if_spread(senders, script, connections, duration)? {
+            if let Some(reading) = self.turn_if_spread(senders, prebuilt, connections, duration)? {
                 return Ok(reading);
             }
             thread::sleep(CLOSING_TIME);
@@ -100,20 +104,20 @@ impl Fleet {
     fn turn_if_spread(
         &self,
         senders: &Senders,
-        script: &Script,
+        prebuilt: &Prebuilt,
         connections: usize,
         duration: Duration,
     ) -> Result<Option<Reading>> {
         let (mut sockets, mut controls) = (Vec::new(), Vec::new());
         for server in &self.servers {
-            sockets.extend(connect(server, script.protocol, connections, senders.timeout)?);
+            sockets.extend(connect(server, prebuilt.protocol, connections, senders.timeout)?);
             controls.push(Control::open(server, self.layout.program, senders.timeout)?);
         }
         let tells_loops = self.layout.program.is_ostia() && self.layout.loops > 1;
         let commands = |control: &mut Control| {
             if tells_loops { control.commands_by_loop(self.layout.loops) } else { Ok(Vec::new()) }
         };
-        let successes = |controls: &mut [Control]| match script.counted_by {
+        let successes = |controls: &mut [Control]| match prebuilt.counted_by {
             Some(name) => controls.iter_mut().map(|control| figure(&control.stats("stats")?, name)).sum(),
             None => Ok(0),
         };
@@ -121,10 +125,10 @@ impl Fleet {
 
         let (commands_before, successes_before, cpu_before) =
             (commands(&mut controls[0])?, successes(&mut controls)?, cpu()?);
-        let Streamed { keys, elapsed, sender_cpu } = senders.stream(script, &sockets, duration)?;
+        let Streamed { keys, elapsed, sender_cpu } = senders.stream(prebuilt, &sockets, duration)?;
         let server_cpu = cpu()? - cpu_before;
 
-        if let Some(name) = script.counted_by {
+        if let Some(name) = prebuilt.counted_by {
             let done = successes(&mut controls)?.saturating_sub(successes_before);
             ensure!(done == keys, "its {name} grew by {done} for {keys} requests");
         }

@@ -4,10 +4,10 @@
 //! processors, connections and requests, in interleaved rounds.
 
 mod fleet;
+mod prebuilt;
 pub mod results;
 mod round_trip;
 pub mod scenarios;
-mod script;
 mod stream;
 
 use std::path::Path;
@@ -16,18 +16,20 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::results::{Reading, Series};
+use super::Options;
+use super::figures::Reading;
+use super::results::Series;
+use super::rounds::interleave;
 use super::servers::{Installed, Link, Program, Server, Setup};
-use super::{Entrant, Options};
 use crate::engine;
 use crate::options::{Driving, Load};
 use crate::protocol::Protocol;
 use crate::sys::process;
 use crate::workload::named_commands;
 use fleet::{Fleet, Layout};
+use prebuilt::Prebuilt;
 use results::{Measured, Role, Row};
 use scenarios::{Contrast, Data, Scenario};
-use script::Script;
 use stream::Senders;
 
 const WARM_UP: Duration = Duration::from_millis(50);
@@ -39,7 +41,7 @@ const PROCESS_MIB: u64 = 160;
 
 /// An arrangement of servers, and how it is driven.
 #[derive(Clone, Copy)]
-struct Entry {
+struct Arrangement {
     role: Role,
     layout: Layout,
     protocol: Protocol,
@@ -57,9 +59,9 @@ pub struct Suite<'a> {
     /// The two processors between which the round trip is timed.
     far_ends: [usize; 2],
     senders: Senders<'a>,
-    /// Running servers, all of which have the data and memory limit of `stock`.
+    /// Running servers, all of which have the data and memory limit of `contents`.
     fleets: Vec<Fleet>,
-    stock: Option<(Data, u32)>,
+    contents: Option<(Data, u32)>,
     pub notes: Vec<String>,
     pub ostia_failed: bool,
 }
@@ -68,18 +70,18 @@ pub struct Suite<'a> {
 struct Trial<'a> {
     scenario: &'a Scenario,
     memory_mib: u32,
-    scripts: [Script; 2],
+    prebuilt: [Prebuilt; 2],
 }
 
 impl Trial<'_> {
-    fn script(&self, protocol: Protocol) -> &Script {
-        &self.scripts[usize::from(protocol == Protocol::Resp)]
+    fn prebuilt(&self, protocol: Protocol) -> &Prebuilt {
+        &self.prebuilt[usize::from(protocol == Protocol::Resp)]
     }
 
     /// A row's protocol if the program can be streamed to on it, and otherwise the program's own.
     fn driven_over(&self, program: Program, protocol: Protocol) -> Protocol {
         // Pogocache answers in spite of `noreply`.
-        let ignores_noreply = program == Program::Pogocache && self.script(protocol).counted_by.is_some();
+        let ignores_noreply = program == Program::Pogocache && self.prebuilt(protocol).counted_by.is_some();
         if program.protocols().contains(&protocol) && !ignores_noreply { protocol } else { program.protocols()[0] }
     }
 
@@ -104,7 +106,7 @@ impl<'a> Suite<'a> {
             far_ends: [cpus[0], server_cpus[server_cpus.len() - 1]],
             senders: Senders { threads: loops, cpus: sender_cpus, timeout: TIMEOUT, serial: AtomicU64::new(0) },
             fleets: Vec::new(),
-            stock: None,
+            contents: None,
             notes: Vec::new(),
             ostia_failed: false,
         }
@@ -117,27 +119,27 @@ impl<'a> Suite<'a> {
         if protocols.is_empty() {
             return Ok(Vec::new());
         }
-        let script = |protocol| Script::new(&scenario.load(protocol)?, scenario.data == Data::Full);
-        let trial = Trial { scenario, memory_mib, scripts: [script(Protocol::Text)?, script(Protocol::Resp)?] };
-        let entries = self.entries(&trial, &protocols)?;
+        let prebuilt = |protocol| Prebuilt::new(&scenario.load(protocol)?, scenario.data == Data::Full);
+        let trial = Trial { scenario, memory_mib, prebuilt: [prebuilt(Protocol::Text)?, prebuilt(Protocol::Resp)?] };
+        let arrangements = self.arrangements(&trial, &protocols)?;
 
         let (mut measured, mut round_trips) = (Vec::new(), None);
-        for group in self.groups_that_fit(&trial, &entries)? {
-            self.fleets.retain(|fleet| group.iter().any(|entry| entry.layout == fleet.layout));
-            let trips = self.interleave(&trial, &group, &mut measured)?;
+        for group in self.groups_that_fit(&trial, &arrangements)? {
+            self.fleets.retain(|fleet| group.iter().any(|arrangement| arrangement.layout == fleet.layout));
+            let trips = self.run_rounds(&trial, &group, &mut measured)?;
             round_trips.get_or_insert(trips);
         }
         let row = |protocol| {
             let belongs =
                 |other: &&Measured| other.series.protocol == trial.driven_over(other.series.program, protocol);
-            let arrangements = measured.iter().filter(belongs).cloned().collect();
-            Row::new(scenario, protocol, memory_mib, arrangements, round_trips.clone().unwrap_or_default())
+            let in_row = measured.iter().filter(belongs).cloned().collect();
+            Row::new(scenario, protocol, memory_mib, in_row, round_trips.clone().unwrap_or_default())
         };
         Ok(protocols.into_iter().map(row).collect())
     }
 
     /// ostia's arrangements, then the baseline's, then the peers that have the command.
-    fn entries(&self, trial: &Trial, protocols: &[Protocol]) -> Result<Vec<Entry>> {
+    fn arrangements(&self, trial: &Trial, protocols: &[Protocol]) -> Result<Vec<Arrangement>> {
         use Role::{OneLoop, Peer, Reference, Subject};
         let (n, many) = (self.loops, self.loops * MANY_LOOPS_PER_PROCESSOR);
         // The role, the processes, and the loops and connections of each.
@@ -146,7 +148,7 @@ impl<'a> Suite<'a> {
             Contrast::LoneConnection => &[(Subject, 1, LONE_CONNECTION_LOOPS, 1), (Reference, 1, 1, 1)],
             Contrast::ManyLoops => &[(Subject, 1, many, many), (Reference, 1, n, many)],
         };
-        let mut entries = Vec::new();
+        let mut arrangements = Vec::new();
         for &Installed { program, .. } in self.installed {
             let roles: &[_] = match program {
                 Program::Ostia => &[Subject, Reference, OneLoop],
@@ -159,7 +161,7 @@ impl<'a> Suite<'a> {
                 let (command, _) = named_commands(&trial.scenario.load(protocol)?)?[0];
                 let shapes =
                     shapes.iter().filter(|shape| roles.contains(&shape.0) && program.has_command(command, protocol));
-                entries.extend(shapes.map(|&(role, processes, loops, connections)| Entry {
+                arrangements.extend(shapes.map(|&(role, processes, loops, connections)| Arrangement {
                     role,
                     layout: Layout { program, processes, loops },
                     protocol,
@@ -167,13 +169,13 @@ impl<'a> Suite<'a> {
                 }));
             }
         }
-        Ok(entries)
+        Ok(arrangements)
     }
 
-    /// Splits the entries into groups whose servers fit in memory together. Usually there is one.
-    fn groups_that_fit(&mut self, trial: &Trial, entries: &[Entry]) -> Result<Vec<Vec<Entry>>> {
-        let stock = Some((trial.scenario.data, trial.memory_mib));
-        if std::mem::replace(&mut self.stock, stock) != stock {
+    /// Splits the arrangements into groups whose servers fit in memory together. Usually there is one.
+    fn groups_that_fit(&mut self, trial: &Trial, arrangements: &[Arrangement]) -> Result<Vec<Vec<Arrangement>>> {
+        let contents = Some((trial.scenario.data, trial.memory_mib));
+        if std::mem::replace(&mut self.contents, contents) != contents {
             self.fleets.clear();
         }
         let resident = self
@@ -184,20 +186,21 @@ impl<'a> Suite<'a> {
         let usable_bytes = process::available_memory_bytes()? + resident.flatten().sum::<f64>();
         let budget_mib = (usable_bytes * 0.75) as u64 >> 20;
 
-        let (mut groups, mut left_mib) = (Vec::<Vec<Entry>>::new(), 0);
-        for &entry in entries {
-            let needed_mib = trial.footprint_mib(entry.layout);
-            if let Some(group) = groups.iter_mut().find(|group| group.iter().any(|other| other.layout == entry.layout))
+        let (mut groups, mut left_mib) = (Vec::<Vec<Arrangement>>::new(), 0);
+        for &arrangement in arrangements {
+            let needed_mib = trial.footprint_mib(arrangement.layout);
+            if let Some(group) =
+                groups.iter_mut().find(|group| group.iter().any(|other| other.layout == arrangement.layout))
             {
-                group.push(entry);
+                group.push(arrangement);
             } else if let Some(group) = groups.last_mut().filter(|_| needed_mib <= left_mib) {
-                group.push(entry);
+                group.push(arrangement);
                 left_mib -= needed_mib;
             } else if needed_mib <= budget_mib {
-                groups.push(vec![entry]);
+                groups.push(vec![arrangement]);
                 left_mib = budget_mib - needed_mib;
             } else {
-                self.note_of(trial, entry, &format!("not run, as it needs {needed_mib} MiB"));
+                self.note_of(trial, arrangement, &format!("not run, as it needs {needed_mib} MiB"));
             }
         }
         for later in groups.iter().skip(1).flatten() {
@@ -206,35 +209,34 @@ impl<'a> Suite<'a> {
         Ok(groups)
     }
 
-    /// Gives each entry a turn in every round, in an order that rotates. One that fails is out.
+    /// Gives each arrangement a turn in every round.
     /// Returns each round's round trip.
-    fn interleave(&mut self, trial: &Trial, entries: &[Entry], measured: &mut Vec<Measured>) -> Result<Vec<f64>> {
-        let mut results: Vec<Result<Vec<Reading>>> =
-            entries.iter().map(|&entry| self.turn(trial, entry, WARM_UP).map(|_| Vec::new())).collect();
+    fn run_rounds(
+        &mut self,
+        trial: &Trial,
+        arrangements: &[Arrangement],
+        measured: &mut Vec<Measured>,
+    ) -> Result<Vec<f64>> {
+        let mut results: Vec<Result<Vec<Reading>>> = arrangements
+            .iter()
+            .map(|&arrangement| self.turn(trial, arrangement, WARM_UP).map(|_| Vec::new()))
+            .collect();
         let mut round_trips = Vec::new();
         for round in 0..self.options.rounds as usize {
             round_trips.push(round_trip::nanoseconds(self.far_ends)?);
-            for turn in 0..entries.len() {
-                let index = (round + turn) % entries.len();
-                if let Ok(readings) = &mut results[index] {
-                    match self.turn(trial, entries[index], self.options.round_seconds) {
-                        Ok(reading) => readings.push(reading),
-                        Err(error) => results[index] = Err(error),
-                    }
-                }
-            }
+            interleave(round, &mut results, |index| self.turn(trial, arrangements[index], self.options.round_seconds));
         }
-        for (&entry, result) in entries.iter().zip(results) {
-            let Entry { role, layout: Layout { program, processes, loops }, protocol, .. } = entry;
+        for (&arrangement, result) in arrangements.iter().zip(results) {
+            let Arrangement { role, layout: Layout { program, processes, loops }, protocol, .. } = arrangement;
             match result {
                 Ok(readings) => {
-                    let series = Series::new(Entrant { program, protocol, is_rival: role == Role::Peer }, &readings);
+                    let series = Series::new(program, protocol, &readings);
                     let server_ns_rounds = readings.iter().filter_map(|reading| reading.server_ns).collect();
                     measured.push(Measured { role, processes, loops, series, server_ns_rounds });
                 }
                 Err(error) => {
                     self.ostia_failed |= program == Program::Ostia;
-                    self.note_of(trial, entry, &format!("{error:#}"));
+                    self.note_of(trial, arrangement, &format!("{error:#}"));
                 }
             }
         }
@@ -242,13 +244,14 @@ impl<'a> Suite<'a> {
     }
 
     /// Servers that fail a turn are dropped, as their state is unknown.
-    fn turn(&mut self, trial: &Trial, entry: Entry, duration: Duration) -> Result<Reading> {
-        let fleet = match self.fleets.iter().position(|fleet| fleet.layout == entry.layout) {
+    fn turn(&mut self, trial: &Trial, arrangement: Arrangement, duration: Duration) -> Result<Reading> {
+        let fleet = match self.fleets.iter().position(|fleet| fleet.layout == arrangement.layout) {
             Some(index) => self.fleets.swap_remove(index),
-            None => self.start(trial, entry.layout)?,
+            None => self.start(trial, arrangement.layout)?,
         };
-        let reading = fleet
-            .awake(|fleet| fleet.turn(&self.senders, trial.script(entry.protocol), entry.connections, duration))?;
+        let reading = fleet.awake(|fleet| {
+            fleet.turn(&self.senders, trial.prebuilt(arrangement.protocol), arrangement.connections, duration)
+        })?;
         self.fleets.push(fleet);
         Ok(reading)
     }
@@ -263,7 +266,7 @@ impl<'a> Suite<'a> {
         let fleet = Fleet { layout, servers: (0..layout.processes).map(start).collect::<Result<_>>()? };
         let protocol = trial.driven_over(layout.program, Protocol::Text);
         match data {
-            Data::Full => fleet.fill(&self.senders, trial.script(protocol), memory_mib).context("cannot fill")?,
+            Data::Full => fleet.fill(&self.senders, trial.prebuilt(protocol), memory_mib).context("cannot fill")?,
             Data::Keys(options) => {
                 let load = Load { protocol, ..Load::from_words(options)? };
                 let driving = Driving { io: self.options.io, busy_poll: false, timeout: TIMEOUT };
@@ -274,8 +277,8 @@ impl<'a> Suite<'a> {
         Ok(fleet)
     }
 
-    fn note_of(&mut self, trial: &Trial, entry: Entry, text: &str) {
-        let Layout { program, processes, loops } = entry.layout;
+    fn note_of(&mut self, trial: &Trial, arrangement: Arrangement, text: &str) {
+        let Layout { program, processes, loops } = arrangement.layout;
         let copies = if processes > 1 { format!("{processes} of ") } else { String::new() };
         let (scenario, memory_mib) = (trial.scenario.name, trial.memory_mib);
         let note = format!("{scenario}: {copies}{} -t {loops} -m {memory_mib}: {text}", program.name());

@@ -101,7 +101,7 @@ fn find(arrangements: &[Measured], program: Program, role: Role) -> Option<&Meas
 mod tests {
     use super::super::scenarios::SCENARIOS;
     use super::*;
-    use crate::compare::results::Reading;
+    use crate::compare::figures::Reading;
 
     fn measured(program: Program, role: Role, speed: f64, server_ns: f64) -> Measured {
         let median = Reading { value: speed, server_ns: Some(server_ns), ..Reading::default() };

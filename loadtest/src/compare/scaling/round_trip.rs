@@ -5,13 +5,13 @@
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{panic, thread};
 
 use anyhow::Result;
 
 use crate::compare::results::median;
-use crate::sys::process::pin;
+use crate::sys::process::{join, pin};
 
 const TRIPS_PER_SAMPLE: u32 = 100;
 const SAMPLING_TIME: Duration = Duration::from_millis(10);
@@ -33,7 +33,7 @@ pub fn nanoseconds(cpus: [usize; 2]) -> Result<f64> {
             })
         };
         let threads = [on(cpus[0], sample), on(cpus[1], echo)];
-        let [sampled, echoed] = threads.map(|thread| thread.join().unwrap_or_else(|cause| panic::resume_unwind(cause)));
+        let [sampled, echoed] = threads.map(join);
         echoed?;
         Ok(sampled?.unwrap_or(f64::NAN))
     })

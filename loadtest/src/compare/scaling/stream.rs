@@ -1,20 +1,20 @@
-//! Streams a script's batches over connections, at the least cost to the sender.
+//! Streams a prebuilt batch again and again over connections, at the least cost to the sender.
 //!
 //! Replies are counted and not parsed. A sender naps between passes over its connections and never
 //! waits on one, so its reads are large and the server does not pay for waking it.
 
 use std::io::{ErrorKind, Read};
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{panic, thread};
 
 use anyhow::{Result, bail, ensure};
 use memchr::{memchr_iter, memchr2_iter, memrchr};
 use socket2::Socket;
 
-use super::script::{BATCH_KEYS, Script};
+use super::prebuilt::{BATCH_KEYS, Prebuilt};
 use crate::net::{closed, quote, uninterrupted};
-use crate::sys::process::{pin, thread_cpu_time};
+use crate::sys::process::{join, pin, thread_cpu_time};
 
 /// The batches that one sender keeps in flight: several naps' work for the fastest server.
 const WINDOW_BATCHES: usize = 16;
@@ -58,15 +58,15 @@ struct Replies {
 
 impl Senders<'_> {
     /// Sends batches for `duration`, at least one on each connection, and waits for every reply.
-    pub fn stream(&self, script: &Script, sockets: &[Socket], duration: Duration) -> Result<Streamed> {
+    pub fn stream(&self, prebuilt: &Prebuilt, sockets: &[Socket], duration: Duration) -> Result<Streamed> {
         let start = Instant::now();
         thread::scope(|scope| {
             let shares = sockets.chunks(sockets.len().div_ceil(self.threads));
             let threads: Vec<_> =
-                shares.map(|share| scope.spawn(move || self.send(script, share, start, duration))).collect();
+                shares.map(|share| scope.spawn(move || self.send(prebuilt, share, start, duration))).collect();
             let mut total = Streamed::default();
             for thread in threads {
-                let share = thread.join().unwrap_or_else(|cause| panic::resume_unwind(cause))?;
+                let share = join(thread)?;
                 total.keys += share.keys;
                 total.elapsed = total.elapsed.max(share.elapsed);
                 total.sender_cpu += share.sender_cpu;
@@ -75,12 +75,12 @@ impl Senders<'_> {
         })
     }
 
-    fn send(&self, script: &Script, sockets: &[Socket], start: Instant, duration: Duration) -> Result<Streamed> {
+    fn send(&self, prebuilt: &Prebuilt, sockets: &[Socket], start: Instant, duration: Duration) -> Result<Streamed> {
         pin(self.cpus)?;
         let open = |socket| Stream {
             socket,
-            batch: script.batch.clone(),
-            written: script.batch.len(),
+            batch: prebuilt.batch.clone(),
+            written: prebuilt.batch.len(),
             begun: 0,
             replies: Replies::default(),
         };
@@ -91,11 +91,11 @@ impl Senders<'_> {
         loop {
             let is_over = start.elapsed() >= duration;
             for stream in &mut streams {
-                if stream.read(script, &mut buffer)? {
+                if stream.read(prebuilt, &mut buffer)? {
                     last_heard = Instant::now();
                 }
                 let most_begun = if is_over { 1 } else { stream.replies.batches + window };
-                stream.write(script, most_begun, &self.serial)?;
+                stream.write(prebuilt, most_begun, &self.serial)?;
             }
             if is_over && streams.iter().all(|stream| stream.replies.have_ended(stream.begun)) {
                 break;
@@ -104,7 +104,7 @@ impl Senders<'_> {
             thread::sleep(NAP);
         }
         let elapsed = start.elapsed();
-        streams.iter().try_for_each(|stream| stream.replies.check(script, stream.begun))?;
+        streams.iter().try_for_each(|stream| stream.replies.check(prebuilt, stream.begun))?;
         let keys = streams.iter().map(|stream| stream.begun * BATCH_KEYS as u64).sum();
         Ok(Streamed { keys, elapsed, sender_cpu: thread_cpu_time()? })
     }
@@ -112,7 +112,7 @@ impl Senders<'_> {
 
 impl Stream<'_> {
     /// Takes what has arrived, and says whether anything had.
-    fn read(&mut self, script: &Script, buffer: &mut [u8]) -> Result<bool> {
+    fn read(&mut self, prebuilt: &Prebuilt, buffer: &mut [u8]) -> Result<bool> {
         let mut heard = false;
         loop {
             let len = match uninterrupted(|| self.socket.read(buffer)) {
@@ -120,7 +120,7 @@ impl Stream<'_> {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(heard),
                 read => read?,
             };
-            self.replies.count(script, &buffer[..len])?;
+            self.replies.count(prebuilt, &buffer[..len])?;
             heard = true;
             if len < buffer.len() {
                 return Ok(true);
@@ -129,13 +129,13 @@ impl Stream<'_> {
     }
 
     /// Sends until the socket is full, or `most_begun` batches have gone.
-    fn write(&mut self, script: &Script, most_begun: u64, serial: &AtomicU64) -> Result<()> {
+    fn write(&mut self, prebuilt: &Prebuilt, most_begun: u64, serial: &AtomicU64) -> Result<()> {
         loop {
             if self.written == self.batch.len() {
                 if self.begun >= most_begun {
                     return Ok(());
                 }
-                script.patch(&mut self.batch, serial.fetch_add(1, Ordering::Relaxed));
+                prebuilt.patch(&mut self.batch, serial.fetch_add(1, Ordering::Relaxed));
                 self.written = 0;
                 self.begun += 1;
             }
@@ -148,9 +148,9 @@ impl Stream<'_> {
 }
 
 impl Replies {
-    fn count(&mut self, script: &Script, bytes: &[u8]) -> Result<()> {
-        for at in memchr2_iter(script.end_mark(), script.refusal_mark(), bytes) {
-            if bytes[at] == script.refusal_mark() {
+    fn count(&mut self, prebuilt: &Prebuilt, bytes: &[u8]) -> Result<()> {
+        for at in memchr2_iter(prebuilt.end_mark(), prebuilt.refusal_mark(), bytes) {
+            if bytes[at] == prebuilt.refusal_mark() {
                 let line = memrchr(b'\n', &bytes[..at]).map_or(0, |end| end + 1);
                 bail!("the server answered {}", quote(&bytes[line..]));
             }
@@ -165,8 +165,8 @@ impl Replies {
         self.batches >= batches && self.ends_a_line
     }
 
-    fn check(&self, script: &Script, batches: u64) -> Result<()> {
-        let expected = batches * script.reply_lines;
+    fn check(&self, prebuilt: &Prebuilt, batches: u64) -> Result<()> {
+        let expected = batches * prebuilt.reply_lines;
         ensure!(
             self.lines == expected,
             "its replies had {} lines and not {expected}, so keys missed or requests failed",
@@ -206,7 +206,7 @@ mod tests {
             ("", Some("keys missed")),
             ("SERVER_ERROR no\r\n\r\n", Some("the server answered")),
         ];
-        let script = Script::new(&Load::from_words("-w mget --multi-key-get 50").unwrap(), false).unwrap();
+        let prebuilt = Prebuilt::new(&Load::from_words("-w mget --multi-key-get 50").unwrap(), false).unwrap();
         let cpus = allowed_cpus().unwrap();
         let senders = Senders { threads: 2, cpus: &cpus, timeout: Duration::from_secs(60), serial: AtomicU64::new(0) };
         for (value, failure) in cases {
@@ -216,7 +216,7 @@ mod tests {
                 (Socket::from(ours), thread::spawn(move || serve(theirs, value)))
             };
             let (sockets, servers): (Vec<_>, Vec<_>) = (0..3).map(connect).unzip();
-            let streamed = senders.stream(&script, &sockets, Duration::from_millis(20));
+            let streamed = senders.stream(&prebuilt, &sockets, Duration::from_millis(20));
             drop(sockets);
             let served: Vec<_> = servers.into_iter().map(|server| server.join().unwrap()).collect();
             match failure {

@@ -7,10 +7,10 @@ use anyhow::{Result, ensure};
 use fastrand::Rng;
 use memchr::memmem;
 
-use crate::options::Load;
+use crate::options::{KEY_LIMIT, Load};
 use crate::protocol::{Protocol, request};
 use crate::workload::catalog::Answer;
-use crate::workload::keys::{Cursor, KEY_LIMIT};
+use crate::workload::keys::Cursor;
 use crate::workload::template::{DIGITS, Digits, decimal, digits};
 use crate::workload::{Plan, named_commands};
 
@@ -21,7 +21,7 @@ const DRAWS: usize = 2_000_000;
 /// Text commands that are sent with `noreply`, each with the figure in `stats` that counts its successes.
 const QUIET_COMMANDS: &[(&str, &str)] = &[("set", "total_items"), ("incr", "incr_hits")];
 
-pub struct Script {
+pub struct Prebuilt {
     pub protocol: Protocol,
     pub batch: Vec<u8>,
     /// Where a key's digits are in the batch, and which of the batch's keys it is.
@@ -34,7 +34,7 @@ pub struct Script {
     pub counted_by: Option<&'static str>,
 }
 
-impl Script {
+impl Prebuilt {
     /// Takes a load of one command.
     pub fn new(load: &Load, has_new_keys: bool) -> Result<Self> {
         let (plan, protocol) = (Plan::new(load)?, load.protocol);
@@ -103,15 +103,15 @@ mod tests {
     use super::super::scenarios::SCENARIOS;
     use super::*;
 
-    fn script(name: &str, protocol: Protocol) -> Script {
+    fn prebuilt(name: &str, protocol: Protocol) -> Prebuilt {
         let scenario = SCENARIOS.iter().find(|scenario| scenario.name == name).unwrap();
-        Script::new(&scenario.load(protocol).unwrap(), name == "evicting-writes").unwrap()
+        Prebuilt::new(&scenario.load(protocol).unwrap(), name == "evicting-writes").unwrap()
     }
 
     /// The keys of a batch, in order.
-    fn keys(script: &Script, serial: u64) -> Vec<String> {
-        let mut batch = script.batch.clone();
-        script.patch(&mut batch, serial);
+    fn keys(prebuilt: &Prebuilt, serial: u64) -> Vec<String> {
+        let mut batch = prebuilt.batch.clone();
+        prebuilt.patch(&mut batch, serial);
         str::from_utf8(&batch).unwrap().split_whitespace().filter(|word| word.contains(':')).map(String::from).collect()
     }
 
@@ -128,10 +128,10 @@ mod tests {
             ("list-pushes", Protocol::Resp, "*3\r\n$5\r\nLPUSH\r\n", 4000),
         ];
         for (name, protocol, start, lines) in cases {
-            let script = script(name, protocol);
-            assert!(script.batch.starts_with(start.as_bytes()), "{name} on {protocol:?}");
+            let prebuilt = prebuilt(name, protocol);
+            assert!(prebuilt.batch.starts_with(start.as_bytes()), "{name} on {protocol:?}");
             assert_eq!(
-                (script.reply_lines, script.counted_by.is_some()),
+                (prebuilt.reply_lines, prebuilt.counted_by.is_some()),
                 (lines + 1, lines == 0),
                 "{name} on {protocol:?}"
             );
@@ -142,8 +142,8 @@ mod tests {
     fn new_keys_never_repeat_and_a_hot_key_always_does() {
         for (name, distinct) in [("evicting-writes", 3 * BATCH_KEYS), ("hot-key-reads", 1)] {
             for protocol in [Protocol::Text, Protocol::Resp] {
-                let script = script(name, protocol);
-                let all: HashSet<_> = (0..3).flat_map(|serial| keys(&script, serial)).collect();
+                let prebuilt = prebuilt(name, protocol);
+                let all: HashSet<_> = (0..3).flat_map(|serial| keys(&prebuilt, serial)).collect();
                 assert_eq!(all.len(), distinct, "{name} on {protocol:?}");
                 assert!(all.iter().all(|key| key.len() == 20 && key.starts_with("key:")));
             }
@@ -152,7 +152,7 @@ mod tests {
 
     #[test]
     fn a_push_and_its_trim_name_the_same_list() {
-        let keys = keys(&script("list-pushes", Protocol::Resp), 1);
+        let keys = keys(&prebuilt("list-pushes", Protocol::Resp), 1);
         assert_eq!(keys.len(), 2 * BATCH_KEYS);
         assert!(keys.chunks(2).all(|pair| pair[0] == pair[1]));
         assert!(keys.iter().collect::<HashSet<_>>().len() > BATCH_KEYS / 2);

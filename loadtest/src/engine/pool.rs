@@ -1,4 +1,4 @@
-//! One thread's connections, and how they are mended after one has broken or a cluster has redirected a request.
+//! One thread's connections, and how they are renewed after one has broken or a cluster has redirected a request.
 
 use std::time::Duration;
 
@@ -11,28 +11,34 @@ use crate::workload::Plan;
 
 /// What has gone wrong since the connections were last whole.
 #[derive(Default)]
-pub struct Damage {
+pub struct Disruption {
     /// In no order.
     pub broken: Vec<usize>,
     /// The node that a `MOVED` named.
     pub redirect: Option<Address>,
 }
 
-impl Damage {
+impl Disruption {
     pub fn is_none(&self) -> bool {
         self.broken.is_empty() && self.redirect.is_none()
     }
 }
 
-pub struct Links {
+pub struct Pool {
     /// One for each client. On a cluster each client has one for each node, next to each other.
     pub connections: Vec<Connection>,
     pub map: Option<SlotMap>,
 }
 
-impl Links {
-    /// Takes from `damage` what it has mended. After a failure it may be called again.
-    pub fn mend(&mut self, damage: &mut Damage, plan: &Plan, seed: &Endpoint, timeout: Duration) -> Result<()> {
+impl Pool {
+    /// Takes from `disruption` what it has put right. After a failure it may be called again.
+    pub fn reconnect(
+        &mut self,
+        disruption: &mut Disruption,
+        plan: &Plan,
+        seed: &Endpoint,
+        timeout: Duration,
+    ) -> Result<()> {
         let at = |(server, port): &Address| Endpoint {
             server: server.clone(),
             port: *port,
@@ -43,7 +49,7 @@ impl Links {
             |endpoint: &Endpoint, count| net::connect(endpoint, plan.protocol, plan.setup.as_deref(), count, timeout);
         // A node whose connection has broken may have left the cluster, so the map is fetched then too.
         let mut map = None;
-        for node in damage.redirect.iter().chain(self.map.iter().flat_map(|map| &map.nodes)) {
+        for node in disruption.redirect.iter().chain(self.map.iter().flat_map(|map| &map.nodes)) {
             if map.insert(SlotMap::fetch(&at(node), timeout)).is_ok() {
                 break;
             }
@@ -54,14 +60,14 @@ impl Links {
                 let mut by_node = by_node.collect::<Result<Vec<_>>>()?;
                 let count = by_node.len();
                 self.connections = (0..).map_while(|number| by_node[number % count].next()).collect();
-                damage.broken.clear();
+                disruption.broken.clear();
             }
-            (self.map, damage.redirect) = (Some(map), None);
+            (self.map, disruption.redirect) = (Some(map), None);
         }
-        while let Some(&number) = damage.broken.last() {
+        while let Some(&number) = disruption.broken.last() {
             let node = self.map.as_ref().map(|map| at(&map.nodes[number % map.nodes.len()]));
             self.connections[number] = connect(node.as_ref().unwrap_or(seed), 1)?.remove(0);
-            damage.broken.pop();
+            disruption.broken.pop();
         }
         Ok(())
     }
