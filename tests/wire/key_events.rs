@@ -116,3 +116,19 @@ fn where_keys_may_not_be_listed_no_client_can_have_their_names_sent() {
         assert_eq!(client.run(line), Resp::ok(), "{line}");
     }
 }
+
+#[test]
+fn a_prompt_reader_gets_all_of_a_burst_that_takes_nearly_half_of_the_budget() {
+    // An event takes about 280 bytes, so these are two fifths of the budget.
+    const COUNT: usize = 12_000;
+    let keys: Vec<_> = (0..COUNT).map(|at| at.to_string()).collect();
+    let pairs: Vec<_> = ["MSET"].into_iter().chain(keys.iter().flat_map(|key| [key, "v"])).collect();
+    for loops in [1, 2] {
+        let server = TestServer::with(|config| (config.loops, config.connection_memory) = (loops, Some(8 << 20)));
+        let (mut listener, mut writer) = (listener(&server, "$"), server.connect());
+        assert_eq!((writer.call(&pairs), writer.run("SET last v")), (Resp::ok(), Resp::ok()));
+        for key in keys.iter().map(String::as_str).chain(["last"]) {
+            assert_eq!(shown(listener.resp()), Some(format!("set {key}")), "with {loops} loops");
+        }
+    }
+}

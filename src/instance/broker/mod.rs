@@ -33,7 +33,7 @@ use crate::mailbox::{Mailbox, WakeHandle};
 
 /// Publishers wait while a loop has more than this to hand on, or less in a small budget.
 const WINDOW_BYTES: usize = 1 << 20;
-/// Publishers that wait in time leave a prompt reader no further behind than this many windows.
+/// Since publishers wait, a prompt reader is never more than this many windows behind on their messages.
 const WINDOWS_OF_GRACE: usize = 4;
 
 thread_local! {
@@ -72,6 +72,7 @@ impl Broker {
         self.pushes.bytes() + self.subscriptions.bytes() + self.tracked_keys.bytes()
     }
 
+    /// The most that one command or transaction can send to a reader that keeps up.
     pub fn push_limit(&self) -> usize {
         self.budget.load(Relaxed) / 2
     }
@@ -85,16 +86,26 @@ impl Broker {
         self.subscriptions.bytes() + bytes <= self.budget.load(Relaxed) / 8
     }
 
+    /// How much a loop may have in its inbox before publishers wait.
     pub fn window(&self) -> usize {
         WINDOW_BYTES.min(self.push_limit() / 16)
     }
 
-    /// How far behind a connection may be when another push comes for it. The more that pushes take in all, the
-    /// less that is, so any number of slow readers leave room for the prompt ones.
+    /// Past this, pushes for a congested loop are thrown away. The gap above [`Self::push_limit`] is what keeps slow
+    /// readers, who are closed first, from costing a prompt one its pushes.
+    fn push_ceiling(&self) -> usize {
+        self.push_limit() / 2 * 3
+    }
+
+    /// How far behind a connection may be when another push comes for it. The limit falls as all pushes together take
+    /// more, so any number of slow readers leave room for the prompt ones.
+    ///
+    /// It closes nobody while they take less than [`Self::push_limit`]. All that one command causes arrives before any
+    /// of it can be sent, so even a prompt reader may be that far behind.
     pub fn backlog_limit(&self) -> usize {
-        let (limit, used) = (self.push_limit(), self.pushes.bytes());
-        let grace = if used <= 2 * limit { WINDOWS_OF_GRACE * self.window() } else { 0 };
-        limit.saturating_sub(used).max(grace)
+        let used = self.pushes.bytes();
+        let grace = if used <= 2 * self.push_limit() { WINDOWS_OF_GRACE * self.window() } else { 0 };
+        (2 * self.push_ceiling().saturating_sub(used)).max(grace)
     }
 
     #[inline(always)]
@@ -109,7 +120,7 @@ impl Broker {
     }
 
     fn deliver(&self, loop_number: usize, recipients: Recipients, push: &Arc<Push>) {
-        let (inbox, is_full) = (self.inbox(loop_number), self.pushes.bytes() > self.push_limit());
+        let (inbox, is_full) = (self.inbox(loop_number), self.pushes.bytes() > self.push_ceiling());
         if inbox.add(recipients, push, self.window(), is_full) {
             match OWN_INBOX.get() {
                 0 => inbox.wake(),
