@@ -9,8 +9,10 @@ use crate::store::{Excerpt, Piece, SEGMENT_BYTES, Value};
 /// Replies are plain bytes up to this length, which the socket most likely takes at once.
 const COPIED_BYTES: usize = 96 << 10;
 
-/// A shorter piece is copied, rather than pin a whole segment.
-const LEAST_EXCERPT_BYTES: usize = SEGMENT_BYTES / 2;
+/// A short part of a segment is copied, since sharing it would pin the whole segment.
+fn is_worth_sharing(part: &Range<usize>) -> bool {
+    part.len() >= SEGMENT_BYTES / 2
+}
 
 /// An excerpt, and how many of the bytes come before it.
 pub type Insertion = (usize, Excerpt);
@@ -81,17 +83,18 @@ impl Replies {
         self.truncate(0);
     }
 
-    fn shares(&self, len: usize) -> bool {
-        self.may_share && self.total_len() + len > COPIED_BYTES
+    /// Whether so many bytes of this string are to be appended as excerpts, as far as they can be.
+    fn shares(&self, value: Value, len: usize) -> bool {
+        self.may_share && self.total_len() + len > COPIED_BYTES && value.is_chain()
     }
 
     /// What appending this part of a stored string would add to [`Self::held_bytes`].
     pub fn cost_of(&self, value: Value, range: Range<usize>) -> usize {
-        if !(self.shares(range.len()) && value.is_chain()) {
+        if !self.shares(value, range.len()) {
             return range.len();
         }
         let cost = |piece| match piece {
-            Piece::Segment(segment, range) if range.len() >= LEAST_EXCERPT_BYTES => {
+            Piece::Segment(segment, range) if is_worth_sharing(&range) => {
                 size_of::<Insertion>() + if segment.is_pinned() { 0 } else { SEGMENT_BYTES }
             }
             piece => piece.bytes().len(),
@@ -108,14 +111,14 @@ impl Replies {
     }
 
     pub fn append_range(&mut self, value: Value, range: Range<usize>) {
-        if !(self.shares(range.len()) && value.is_chain()) {
+        if !self.shares(value, range.len()) {
             return value.append_range_to(range, &mut self.bytes);
         }
         // Counting a reference waits for its cache line. This pass loads all those lines together.
         self.insertions.reserve(value.pieces(range.clone()).count());
         for piece in value.pieces(range) {
             match piece {
-                Piece::Segment(segment, range) if range.len() >= LEAST_EXCERPT_BYTES => {
+                Piece::Segment(segment, range) if is_worth_sharing(&range) => {
                     let excerpt = segment.share(range);
                     self.inserted_bytes += excerpt.len();
                     self.pinned_bytes += excerpt.added_bytes();
