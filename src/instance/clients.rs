@@ -1,7 +1,7 @@
 //! Who is connected, for the commands that list and steer connections.
 
 use std::net::{IpAddr, SocketAddr};
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use slab::Slab;
@@ -78,6 +78,8 @@ pub struct Client {
     pub connected_ms: u64,
     pub last_active_ms: AtomicU64,
     pub db: AtomicU8,
+    /// One more than the place of its latest command in RESP's table; 0 if that was unknown, or there has been none.
+    pub last_command: AtomicU16,
     pub labels: Mutex<Option<Box<Labels>>>,
     pub locked_out: AtomicBool,
     /// 0 unless it speaks RESP.

@@ -59,6 +59,29 @@ fn the_list_shows_what_each_connection_is_doing_and_holding() {
 }
 
 #[test]
+fn the_list_shows_each_connections_latest_command() {
+    let server = TestServer::start();
+    let (mut operator, mut client) = (server.connect(), server.connect());
+    let cases = [
+        ("SET k v", "set"),
+        ("GET k", "get"),
+        ("CLIENT ID", "client|id"),
+        ("NONSENSE", "NULL"),
+        ("LLEN", "llen"),
+        ("MULTI", "multi"),
+        ("GET k", "get"),
+        ("EXEC", "exec"),
+    ];
+    for (request, name) in cases {
+        client.run(request);
+        assert_eq!(listed(&mut operator, &client)["cmd"], name, "{request}");
+    }
+    client.send("BLPOP list 0\r\n");
+    await_blocked(&server, 1);
+    assert_eq!(listed(&mut operator, &client)["cmd"], "blpop");
+}
+
+#[test]
 fn kill_closes_just_the_chosen_connections_before_it_answers() {
     let server = TestServer::start();
     let [mut operator, mut by_id, mut by_address, mut memcached, mut bystander] = [(); 5].map(|()| server.connect());

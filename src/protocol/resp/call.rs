@@ -27,7 +27,7 @@ pub type ArgList<'a> = SmallVec<[&'a [u8]; 72]>;
 /// Reading the clock costs as much as a `GET`, so only one call in this many is timed.
 const CALLS_PER_TIMING: u64 = 256;
 
-/// If this call is to be timed, the number of calls that it stands for: those since the last one that was.
+/// `None` if this call is not timed. Otherwise it stands for all the calls since the last timed one, and this counts them.
 /// A command's first calls are all timed, so that a rare one is well known. `GET` and `SET` are spared the test.
 #[inline(always)]
 fn timing_weight(command: &Command, calls: u64) -> Option<u64> {
@@ -59,7 +59,9 @@ impl<'c, 's> Call<'c, 's> {
     /// Answers a client's request, or queues it in the open transaction. `key` is its main key, if that is at hand.
     #[inline]
     pub fn dispatch(&mut self, named: Option<&'static Command>, args: Args, key: Option<&Key>) {
-        match resolve(named, args).and_then(|command| self.route(command, args)) {
+        let resolved = resolve(named, args);
+        lookup::set_last_command(self.client, resolved.as_ref().ok().copied().or(named));
+        match resolved.and_then(|command| self.route(command, args)) {
             Ok(command) if self.state.is_confined() && !command.is_for_subscribers() => {
                 self.reject(Some(command), refusal_when_confined(command));
             }
@@ -139,7 +141,7 @@ impl<'c, 's> Call<'c, 's> {
         }
     }
 
-    /// Runs a command of a transaction or script. An error that is not the command's own must end that.
+    /// Runs a command of a transaction or script. If it returns an error, the whole transaction or script must end.
     #[inline]
     pub fn run_nested(&mut self, command: &'static Command, args: Args, key: Option<Key>) -> Outcome {
         let calls = self.cx.counters.of_command(command.id, CommandCounter::Calls) + self.cx.deferred_calls(command.id);

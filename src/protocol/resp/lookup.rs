@@ -2,13 +2,14 @@
 
 use std::num::NonZeroU8;
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::call::{Args, Call, is, keyword};
 use super::commands::scripts;
 use super::error::Outcome;
 use super::table::COMMANDS;
 use crate::command::{Context, number};
-use crate::instance::TRACKED_COMMANDS;
+use crate::instance::{Client, TRACKED_COMMANDS};
 
 pub(super) type Handler = fn(&mut Call, Args) -> Outcome;
 
@@ -145,7 +146,7 @@ impl Command {
         self.name.contains('|')
     }
 
-    pub(super) fn subcommand(&self, word: &[u8]) -> Option<&'static Command> {
+    pub(in crate::protocol) fn subcommand(&self, word: &[u8]) -> Option<&'static Command> {
         self.subcommands().find(|(name, _)| word.eq_ignore_ascii_case(name.as_bytes())).map(|(_, row)| row)
     }
 
@@ -170,6 +171,16 @@ pub(super) const fn numbered<const ROWS: usize>(mut rows: [Command; ROWS]) -> [C
         id += 1;
     }
     rows
+}
+
+/// Notes a client's latest command, for `CLIENT LIST`.
+#[inline(always)]
+pub(super) fn set_last_command(client: &Client, command: Option<&Command>) {
+    client.last_command.store(command.map_or(0, |command| command.id as u16 + 1), Relaxed);
+}
+
+pub(super) fn last_command(client: &Client) -> Option<&'static Command> {
+    COMMANDS.get(usize::from(client.last_command.load(Relaxed).checked_sub(1)?))
 }
 
 pub(super) const GET: &Command = &COMMANDS[0];

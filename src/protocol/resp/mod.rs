@@ -254,9 +254,11 @@ impl Protocol for Resp {
     ) -> Flow {
         match (*request, key) {
             (Request::Get { .. }, Some(key)) if !self.is_in_a_mode || self.is_only_routed(key, cx) => {
+                lookup::set_last_command(client, Some(lookup::GET));
                 Call::new(self, cx, client, out).answer(lookup::GET, |call| commands::strings::get_key(call, key))
             }
             (Request::Set { value, .. }, Some(key)) if !self.is_in_a_mode || self.is_only_routed(key, cx) => {
+                lookup::set_last_command(client, Some(lookup::SET));
                 Call::new(self, cx, client, out)
                     .answer(lookup::SET, |call| commands::strings::set_plain(call, key, value))
             }

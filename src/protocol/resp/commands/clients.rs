@@ -16,6 +16,7 @@ use crate::mailbox::{ConnectionId, LoopMessage};
 use crate::protocol::driver::Flow;
 use crate::protocol::resp::call::{Args, Call, integer, is, keyword};
 use crate::protocol::resp::error::{Outcome, SYNTAX, quoted};
+use crate::protocol::resp::lookup::last_command;
 
 /// A user's name must stay one word of the list.
 const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'%');
@@ -60,7 +61,7 @@ fn describe(client: &Client, instance: &Instance, now_ms: u64, text: &mut String
         text,
         "id={} addr={} laddr={} fd={} name={name} age={} idle={} flags={} db={} sub={channels} psub={patterns} \
          ssub={shard_channels} multi={} watch={watched} qbuf={input} qbuf-free={input_room} argv-mem=0 obl=0 \
-         oll=0 omem={output} tot-mem={} user={} redir={} resp={} lib-name={library} lib-ver={version}",
+         oll=0 omem={output} tot-mem={} cmd={} user={} redir={} resp={} lib-name={library} lib-ver={version}",
         client.id,
         address(client.peer),
         address(client.local_address()),
@@ -71,6 +72,7 @@ fn describe(client: &Client, instance: &Instance, now_ms: u64, text: &mut String
         client.db.load(Relaxed),
         queued.map_or(-1, i64::from),
         total + client.push_bytes(),
+        last_command(client).map_or("NULL", |command| command.name),
         percent_encode(&user(client, instance), ESCAPED),
         listening.shown_redirect(),
         client.resp_version.load(Relaxed),
