@@ -2,6 +2,7 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
+use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -43,6 +44,19 @@ pub enum Syscalls {
     Auto,
     Uring,
     Plain,
+}
+
+impl FromStr for Syscalls {
+    type Err = &'static str;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        match name.trim() {
+            "auto" => Ok(Self::Auto),
+            "uring" => Ok(Self::Uring),
+            "plain" => Ok(Self::Plain),
+            _ => Err("expected auto, uring or plain"),
+        }
+    }
 }
 
 #[derive(Clone, Debug)]

@@ -160,7 +160,7 @@ pub struct ServerFlags {
 
     /// How sockets are served: auto, uring or plain
     #[arg(long, help_heading = "Process", value_name = "KIND", default_value = "auto")]
-    #[arg(env = "OSTIA_IO", value_parser = syscalls)]
+    #[arg(env = "OSTIA_IO")]
     pub io: Syscalls,
 
     /// If started as root, run as this user
@@ -263,15 +263,6 @@ fn protocol(value: &str) -> Result<Speaks, &'static str> {
         "ascii" => Ok(Speaks::Text),
         "binary" => Ok(Speaks::Binary),
         _ => Err("expected auto, ascii or binary"),
-    }
-}
-
-fn syscalls(value: &str) -> Result<Syscalls, &'static str> {
-    match value.trim() {
-        "auto" => Ok(Syscalls::Auto),
-        "uring" => Ok(Syscalls::Uring),
-        "plain" => Ok(Syscalls::Plain),
-        _ => Err("expected auto, uring or plain"),
     }
 }
 

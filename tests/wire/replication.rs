@@ -5,7 +5,6 @@ use std::net::TcpListener;
 use std::os::unix::net::UnixStream;
 
 use ostia::clock::{Clock, Now};
-use ostia::config::{Config, Listen};
 use ostia::primary::Address;
 use ostia::replication::{self, StoreContents, Succession};
 use ostia::server::Server;
@@ -14,7 +13,7 @@ use ostia::store::WhenFull;
 use crate::support::client::{Resp, resp_command};
 use crate::support::frames::{self, frame};
 use crate::support::program::{Program, eventually, ostia};
-use crate::support::{Client, TestServer};
+use crate::support::{Client, TestServer, test_config};
 
 const READ_ONLY: &str = "READONLY You can't write against a read only replica.";
 const TEXT_READ_ONLY: &str = "SERVER_ERROR this server is a read-only replica";
@@ -244,7 +243,7 @@ fn a_reader_of_a_replica_never_sees_half_a_transaction() {
 #[test]
 fn a_replica_hides_an_expired_item_until_its_primary_decides() {
     let [primary, replica] = [(); 2].map(|()| {
-        let config = Config { listen: vec![Listen::loopback(0)], loops: 2, ..Config::default() };
+        let config = test_config();
         let running = Server::bind_with(config, Clock::manual(Now::at(1 << 40))).and_then(Server::start).unwrap();
         TestServer { address: { running.addresses().next().unwrap() }, running }
     });

@@ -10,7 +10,7 @@ use std::thread::JoinHandle;
 
 use fastrand::Rng;
 use ostia::clock::{Clock, Now};
-use ostia::config::{Config, Listen};
+use ostia::config::Config;
 use ostia::protocol::resp::COMMANDS;
 use ostia::replication::StoreContents;
 use ostia::server::Server;
@@ -18,7 +18,7 @@ use ostia::server::Server;
 use crate::support::client::{Resp, resp_command};
 use crate::support::frames::{NOOP, frame};
 use crate::support::program::eventually;
-use crate::support::{Client, TestServer};
+use crate::support::{Client, TestServer, test_config};
 
 const START_MS: u64 = 1_800_000_000_000;
 
@@ -233,8 +233,7 @@ struct Node {
 
 impl Node {
     fn start(loops: usize) -> Self {
-        let (listen, replication_buffer) = (vec![Listen::loopback(0)], Some(2 << 20));
-        let config = Config { listen, loops, memory_limit: 8 << 20, replication_buffer, ..Config::default() };
+        let config = Config { loops, memory_limit: 8 << 20, replication_buffer: Some(2 << 20), ..test_config() };
         let running = Server::bind_with(config, Clock::manual(Now::at(START_MS))).and_then(Server::start).unwrap();
         let address = running.addresses().next().unwrap();
         Self { server: TestServer { address, running }, wire: Wire::to(address) }

@@ -16,7 +16,7 @@ use ostia::store::WhenFull;
 
 use crate::support::client::{Resp, resp_command};
 use crate::support::program::eventually;
-use crate::support::{Client, TestServer};
+use crate::support::{Client, TestServer, test_config};
 
 fn set(client: &mut Client, key: &str, value: &[u8]) -> String {
     client.send(format!("set {key} 0 0 {}\r\n", value.len())).send(value).ask("")
@@ -274,7 +274,7 @@ fn connections_over_the_limit_are_refused_until_there_is_room() {
 fn a_client_past_the_limit_is_refused_in_its_own_protocol() {
     const REDIS: &str = "-ERR max number of clients reached\r\n";
     let resp_only = Listen { speaks: Speaks::Resp, ..Listen::loopback(0) };
-    let config = Config { listen: vec![Listen::loopback(0), resp_only], max_connections: 1, ..Config::default() };
+    let config = Config { listen: vec![Listen::loopback(0), resp_only], max_connections: 1, ..test_config() };
     // The clock stands still, so a client has all the time that it needs to speak.
     let running = Server::bind_with(config, Clock::manual(Now::at(1000))).and_then(Server::start).unwrap();
     let [shared, resp] = running.addresses().collect::<Vec<_>>()[..] else { panic!("it has two ports") };
@@ -295,7 +295,7 @@ fn a_client_past_the_limit_is_refused_in_its_own_protocol() {
 
 #[test]
 fn a_connection_that_waits_is_closed_when_its_client_resets_it() {
-    let config = Config { listen: vec![Listen::loopback(0)], connection_memory: Some(8 << 20), ..Config::default() };
+    let config = Config { connection_memory: Some(8 << 20), ..test_config() };
     let running = Server::bind_with(config, Clock::manual(Now::at(1000))).and_then(Server::start).unwrap();
     let mut clients = [(); 3].map(|()| Client::connect(running.addresses().next().unwrap()));
     let start = &resp_command(&["SET", "k", &"v".repeat(6_000_000)])[..100_000];

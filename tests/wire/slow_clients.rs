@@ -11,7 +11,7 @@ use std::thread;
 use std::time::Duration;
 
 use ostia::clock::{Clock, Now};
-use ostia::config::{Config, Listen};
+use ostia::config::Config;
 use ostia::instance::{Counter, default_budget};
 use ostia::mailbox::{Barrier, LoopMessage, Mailbox, WakeHandle};
 use ostia::server::Server;
@@ -21,7 +21,7 @@ use crate::misbehaving::room_for_sockets;
 use crate::support::client::{PATIENCE, Resp, resp_command};
 use crate::support::frames::{SET, frame};
 use crate::support::program::{Program, eventually, ostia};
-use crate::support::{Client, TestServer};
+use crate::support::{Client, TestServer, test_config};
 
 pub const MB: usize = 1_000_000;
 const NO_MEMORY: &str = "-ERR request exceeds the memory budget for connections\r\n";
@@ -43,8 +43,7 @@ impl Timed {
     }
 
     pub fn with_budget(mebibytes: usize) -> Self {
-        let (listen, connection_memory) = (vec![Listen::loopback(0)], Some(mebibytes << 20));
-        let config = Config { listen, loops: 2, connection_memory, ..Config::default() };
+        let config = Config { connection_memory: Some(mebibytes << 20), ..test_config() };
         let running = Server::bind_with(config, Clock::manual(Now::at(1_000_000))).and_then(Server::start).unwrap();
         let address = running.addresses().next().unwrap();
         Self(TestServer { address, running })

@@ -38,7 +38,9 @@ impl Service {
         symlink(PROGRAM, folder.path().join("ostia")).unwrap();
         let mut command = Command::new(folder.path().join("ostia"));
         command.env_clear().env("NOTIFY_SOCKET", folder.path().join("notify")).current_dir(&folder).process_group(0);
-        let program = Program::start(command.args(["-p", "0", "-t", "2"]).args(arguments));
+        let program = Program::start(
+            command.args(["-p", "0", "-t", "2", "--io", &crate::support::io_under_test()]).args(arguments),
+        );
         Self { pid: Some(Pid::from_child(&program.child)), program, folder }
     }
 

@@ -10,10 +10,17 @@ pub mod transcript;
 use std::net::SocketAddr;
 
 pub use client::Client;
-use ostia::config::{Config, Listen, Syscalls};
+use ostia::config::{Config, Listen};
 use ostia::server::{Running, Server};
 use ostia::store::Compress;
+pub use program::io_under_test;
 pub use transcript::{Transcript, play};
+
+/// Two loops on a free loopback port, with otherwise default settings.
+pub fn test_config() -> Config {
+    let syscalls = io_under_test().parse().expect("OSTIA_TEST_IO is valid");
+    Config { listen: vec![Listen::loopback(0)], loops: 2, syscalls, ..Config::default() }
+}
 
 /// Stops when dropped.
 pub struct TestServer {
@@ -22,17 +29,12 @@ pub struct TestServer {
 }
 
 impl TestServer {
-    /// Two loops on a free loopback port, with otherwise default settings.
     pub fn start() -> Self {
         Self::with(|_| {})
     }
 
     pub fn with(change: impl FnOnce(&mut Config)) -> Self {
-        let mut config = Config { listen: vec![Listen::loopback(0)], loops: 2, ..Config::default() };
-        // CI runs the suite a second time with this set.
-        if std::env::var_os("OSTIA_TEST_PLAIN_IO").is_some() {
-            config.syscalls = Syscalls::Plain;
-        }
+        let mut config = test_config();
         change(&mut config);
         let running = Server::bind(config).and_then(Server::start).expect("the server starts");
         let address = running.addresses().next().expect("the server has a TCP address");

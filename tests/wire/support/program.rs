@@ -11,10 +11,21 @@ use rustix::process::{Pid, Signal, kill_process};
 use super::Client;
 use super::client::PATIENCE;
 
+/// How the servers under test serve their sockets, as `--io` names it. CI runs the suite with `uring` and with `plain`.
+/// A server that is told to use io_uring and cannot does not start, so its test fails.
+pub fn io_under_test() -> String {
+    std::env::var("OSTIA_TEST_IO").unwrap_or("auto".into())
+}
+
 /// The binary on a free port, untouched by the developer's own `OSTIA_*` variables.
 pub fn ostia(arguments: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_ostia"));
-    command.env_clear().env("OSTIA_PORT", "0").env("OSTIA_THREADS", "2").args(arguments);
+    command
+        .env_clear()
+        .env("OSTIA_PORT", "0")
+        .env("OSTIA_THREADS", "2")
+        .env("OSTIA_IO", io_under_test())
+        .args(arguments);
     command
 }
 
