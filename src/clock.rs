@@ -1,6 +1,6 @@
-//! Time as the store sees it: milliseconds on a line that no wall-clock step moves.
+//! Time as the store sees it: milliseconds on a monotonic clock, which no step of the wall clock moves.
 //!
-//! The line starts at the Unix time of start-up, so it differs from Unix time only by the steps since. It goes on
+//! That clock starts at the Unix time of start-up, so it differs from Unix time only by the steps since. It goes on
 //! while the machine is suspended.
 
 use std::cell::Cell;
@@ -12,7 +12,7 @@ use rustix::time::{ClockId, clock_gettime};
 
 use crate::sys::cpu_time::ticks;
 
-/// When an item expires, on the store's line.
+/// When an item expires, on the monotonic clock.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Deadline(pub u64);
 
@@ -98,7 +98,7 @@ impl Clock {
     }
 
     pub fn now(&self) -> Now {
-        self.now_at(self.line_us() / 1000)
+        self.now_at(self.monotonic_us() / 1000)
     }
 
     /// `ms` has just been read.
@@ -107,7 +107,7 @@ impl Clock {
         if self.manual_ms.is_none() {
             let seen_skew_ms = (unix_us() / 1000) as i64 - ms as i64;
             // The second reading tells a step from our being descheduled between the two.
-            if seen_skew_ms.abs_diff(skew_ms) > Self::STEP_MS && self.line_us() / 1000 - ms <= 1 {
+            if seen_skew_ms.abs_diff(skew_ms) > Self::STEP_MS && self.monotonic_us() / 1000 - ms <= 1 {
                 skew_ms = seen_skew_ms;
                 self.skew_ms.store(skew_ms, Relaxed);
             }
@@ -123,7 +123,7 @@ impl Clock {
         (boot_us() - self.started_boot_us) / 1_000_000
     }
 
-    fn line_us(&self) -> u64 {
+    fn monotonic_us(&self) -> u64 {
         match &self.manual_ms {
             Some(ms) => ms.load(Relaxed) * 1000,
             None => self.started_unix_us + (boot_us() - self.started_boot_us),
@@ -171,7 +171,7 @@ impl Reader {
 
     #[inline(never)]
     fn read(&self, ticks: u64) {
-        let us = self.clock.line_us();
+        let us = self.clock.monotonic_us();
         let lifetime_us = if self.is_manual { 0 } else { (999 - us % 1000).min(Self::LONGEST_LIFETIME_US) };
         self.last_ticks.set(ticks);
         self.lifetime_ticks.set(lifetime_us * Self::TICKS_PER_US);
@@ -205,7 +205,7 @@ mod tests {
 
     /// The kernel's uptime includes suspended time too. It is cut to hundredths of a second.
     #[test]
-    fn the_line_follows_the_clock_that_counts_suspended_time() {
+    fn monotonic_time_follows_the_clock_that_counts_suspended_time() {
         let uptime_us = || {
             let text = std::fs::read_to_string("/proc/uptime").unwrap();
             (text.split(' ').next().unwrap().parse::<f64>().unwrap() * 1e6) as u64

@@ -57,8 +57,7 @@ impl FromStr for Node {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let fault = |what| format!("{text:?} {what}");
-        let (host, port) = text.trim().rsplit_once(':').ok_or_else(|| fault("is not host:port"))?;
-        let port = port.parse().ok().filter(|&port| port > 0).ok_or_else(|| fault("needs a port from 1 to 65535"))?;
+        let (host, port) = routing::host_and_port(text)?;
         let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b".-_".contains(&byte);
         let host =
             match host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(host).parse::<IpAddr>() {

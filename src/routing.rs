@@ -87,11 +87,16 @@ impl FromStr for RoutingTable {
     }
 }
 
+/// Splits one entry of a list of nodes.
+pub fn host_and_port(node: &str) -> Result<(&str, u16), String> {
+    let (host, port) = node.trim().rsplit_once(':').ok_or_else(|| format!("{node:?} is not host:port"))?;
+    let port = port.parse().ok().filter(|&port| port > 0);
+    Ok((host, port.ok_or_else(|| format!("{node:?} needs a port from 1 to 65535"))?))
+}
+
 fn node_id(node: &str) -> Result<String, String> {
     let fault = |what| format!("{node:?} {what}");
-    let (host, port) = node.trim().rsplit_once(':').ok_or_else(|| fault("is not host:port"))?;
-    let port = port.parse::<u16>().ok().filter(|&port| port > 0);
-    let port = port.ok_or_else(|| fault("needs a port from 1 to 65535"))?;
+    let (host, port) = host_and_port(node)?;
     let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b".-".contains(&byte);
     if host.is_empty() || !host.bytes().all(is_plain) {
         return Err(fault("needs an IPv4 address or a host name without '_': ROMA's clients take no other"));

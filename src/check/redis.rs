@@ -5,6 +5,7 @@ use std::io;
 
 use super::{Findings, LEAST_MEBIBYTES, MIB, word};
 use crate::instance::broker::EventClasses;
+use crate::instance::settings::Setting;
 use crate::protocol::resp::COMMANDS;
 use crate::remote::resp::Client;
 use crate::remote::{Stats, Target};
@@ -213,7 +214,7 @@ fn other_flags(findings: &mut Findings, info: &Stats, settings: &Stats) {
     let period = periods.filter_map(|secs| secs.parse::<u32>().ok()).min();
     if let Some(secs) = period.or(info.is("aof_enabled", "1").then_some(60)) {
         findings.flag(format_args!("-e SAVE_FILE --save-every {}", secs.max(1)));
-        findings.note("SAVE_FILE is a new file. ostia does not read Redis's, and starts empty.");
+        findings.note("SAVE_FILE is a new file. To start with Redis's keys, add --import-rdb and its dump.rdb.");
     }
     if let Some(events) = key_events(settings) {
         let ours: String = events
@@ -223,12 +224,13 @@ fn other_flags(findings: &mut Findings, info: &Stats, settings: &Stats) {
         findings.flag(format_args!("--notify-keyspace-events='{ours}'"));
     }
     let same_names = [
-        ("tracking-table-max-keys", 1_000_000, 0..=i64::MAX),
-        ("slowlog-log-slower-than", 10_000, -1..=i64::MAX),
-        ("slowlog-max-len", 128, 0..=crate::insight::SlowLog::LONGEST as i64),
-        ("latency-monitor-threshold", 0, 0..=i64::MAX),
+        ("tracking-table-max-keys", 1_000_000),
+        ("slowlog-log-slower-than", 10_000),
+        ("slowlog-max-len", 128),
+        ("latency-monitor-threshold", 0),
     ];
-    for (name, default_in_redis, range) in same_names {
+    for (name, default_in_redis) in same_names {
+        let range = Setting::named(name.as_bytes()).expect("ostia has the setting too").values.range();
         let value = settings.text(name).and_then(|value| value.parse::<i64>().ok());
         if let Some(value) = value.filter(|&value| value != default_in_redis) {
             findings.flag(format_args!("--{name}={}", value.clamp(*range.start(), *range.end())));

@@ -43,7 +43,7 @@ impl Record {
         }
     }
 
-    /// As a Unix time, since each process has a line of its own.
+    /// As a Unix time, since each process has a monotonic clock of its own.
     pub fn put_time(&mut self, name: &str, time: Deadline, now: Now) -> &mut Self {
         self.put_number(name, now.unix_ms_of(time).map_or(0, |unix_ms| unix_ms.max(1) as u64))
     }

@@ -33,8 +33,8 @@ impl BudgetLevel {
 
     /// The most that a request of `total_bytes` in all may take now.
     ///
-    /// Ahead of others that wait, that is too little to keep them waiting. A modest request may also pass the limit a
-    /// little, or a few slow but steady clients could keep out all the rest.
+    /// A request that goes ahead of others gets only an eighth of what is free, so it hardly delays them. A modest
+    /// request may also pass the limit a little; otherwise a few slow but steady clients could keep out all the rest.
     pub fn room_for(self, total_bytes: usize, is_in_turn: bool) -> usize {
         let usual = if is_in_turn { self.free() } else { self.free() / 8 };
         let beyond = self.limit.saturating_add(self.limit / 16).saturating_sub(self.used);
@@ -70,8 +70,12 @@ impl Instance {
 
     /// About the most that the process holds between requests. A running script or transaction has its own limits.
     pub fn most_memory(&self) -> usize {
-        let fixed = self.store.memory_limit() + PROGRAM_BYTES + self.loops.len() * LOOP_BYTES;
-        fixed.saturating_add(self.budget_level().ceiling())
+        (self.store.memory_limit() + self.overhead_bytes()).saturating_add(self.budget_level().ceiling())
+    }
+
+    /// What the process takes besides its items and its connections.
+    pub fn overhead_bytes(&self) -> usize {
+        PROGRAM_BYTES + self.loops.len() * LOOP_BYTES
     }
 }
 

@@ -169,10 +169,10 @@ impl State {
 
 /// Each turn of a connection reads it, so nothing that is often written shares its cache line.
 #[repr(align(128))]
-struct Shown(AtomicU8);
+struct SharedAccess(AtomicU8);
 
 pub struct Replication {
-    access: Shown,
+    access: SharedAccess,
     state: Mutex<State>,
     /// Sentinel promotes the replica with the lowest, but never one with 0.
     pub priority: AtomicU32,
@@ -185,7 +185,7 @@ pub struct Replication {
 
 impl Replication {
     pub fn new(config: &Config) -> Self {
-        let (access, priority) = (Shown(AtomicU8::new(Access::Open as u8)), config.replica_priority.into());
+        let (access, priority) = (SharedAccess(AtomicU8::new(Access::Open as u8)), config.replica_priority.into());
         let (state, spawn, link_turn, copy_turn) = Default::default();
         let replication = Self { access, state, priority, spawn, link_turn, copy_turn };
         replication.ask_for(config.replica_of.clone());

@@ -10,7 +10,7 @@ use super::{BudgetLevel, Instance, ORDINARY_BYTES};
 /// A growing reply looks at the budget again after this much.
 const STEP_BYTES: usize = 256 << 10;
 
-/// What the loop has settled for the connection that it is serving.
+/// The limits that the loop has set on the replies of the connection that it is serving.
 #[derive(Clone, Copy, Debug)]
 pub struct ReplyTerms {
     /// Output of this size needs no look at the budget.

@@ -46,11 +46,11 @@ pub struct Launch {
 /// Serves until a signal, a `shutdown` command or an upgrade. A predecessor is told why this process cannot take over.
 pub fn run(launch: Result<Launch, String>, mut predecessor: Option<Predecessor>) -> Result<(), String> {
     text_file::end_inheriting();
-    let outcome = launch.and_then(|launch| live(launch, predecessor.as_mut()));
+    let outcome = launch.and_then(|launch| start_and_serve(launch, predecessor.as_mut()));
     outcome.inspect_err(|reason| predecessor.iter().for_each(|predecessor| predecessor.report(reason)))
 }
 
-fn live(mut launch: Launch, mut predecessor: Option<&mut Predecessor>) -> Result<(), String> {
+fn start_and_serve(mut launch: Launch, mut predecessor: Option<&mut Predecessor>) -> Result<(), String> {
     let (config, program) = (&mut launch.config, upgrade::own_path());
     text_file::first_folder();
     crate::sys::heap::return_large_buffers();

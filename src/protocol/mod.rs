@@ -97,8 +97,8 @@ impl Session {
         cx.write_pushes(&self.client, reception, has_requests, out)
     }
 
-    /// Whether it has an unfinished request, which another loop may have run for it.
-    /// That reply goes before the pushes that the request caused.
+    /// Whether it has an unfinished request, such as a blocking pop, which another loop may have run for it.
+    /// If so, the reply has to go before the pushes that the request caused.
     pub fn may_have_answer(&self, cx: &Context) -> bool {
         self.continuation.is_some() && !cx.is_within_push(&self.client)
     }

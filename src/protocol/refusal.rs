@@ -54,7 +54,7 @@ impl Session {
 
     #[cold]
     pub fn write_final_error(&mut self, cx: &mut Context, out: &mut Vec<u8>) {
-        let words = cx.serving(self.client.connection(), &mut self.continuation, Context::resume::<Vec<u8>>);
-        out.extend(words.unwrap_or_default());
+        let error = cx.serving(self.client.connection(), &mut self.continuation, Context::resume::<Vec<u8>>);
+        out.extend(error.unwrap_or_default());
     }
 }

@@ -131,10 +131,8 @@ fn report(us: u64, lock_wait_us: u64, (cx, client): Parties, first: impl FnOnce(
         (request.command, request.key) = ("pipeline".into(), None);
     }
     request.key.take_if(|_| !cx.instance.config.allow_dumps);
-    let client_name = {
-        let labels = client.labels.lock().expect("no loop panics while it holds labels");
-        labels.iter().flat_map(|labels| labels.name.iter().copied().take(KEPT_KEY_BYTES)).collect()
-    };
+    let client_name =
+        client.labels().iter().flat_map(|labels| labels.name.iter().copied().take(KEPT_KEY_BYTES)).collect();
     insight.slow_log.add(SlowRequest {
         id: 0,
         unix_secs: cx.now().unix_secs(),

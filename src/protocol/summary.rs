@@ -5,7 +5,7 @@
 use super::binary::frame::Fault;
 use super::binary::opcode::Operation;
 use super::driver::Protocol;
-use super::resp::{Command, KeySpec};
+use super::resp::KeySpec;
 use super::stopwatch::Summarize;
 use super::{binary, resp, text};
 use crate::command::memcached::Mode;
@@ -86,11 +86,7 @@ fn is_quote(byte: &u8) -> bool {
 fn of_redis_command<'a>(words: impl Iterator<Item = &'a [u8]> + Clone) -> Summary {
     let word = |at: usize| words.clone().nth(at);
     let Some(parent) = word(0).and_then(resp::find) else { return summary(ProtocolName::Resp, UNKNOWN, None) };
-    let is_named = |row: &&Command| {
-        let child = row.name.strip_prefix(parent.name).and_then(|rest| rest.strip_prefix('|'));
-        child.zip(word(1)).is_some_and(|(child, word)| word.eq_ignore_ascii_case(child.as_bytes()))
-    };
-    let command = resp::COMMANDS.iter().find(is_named).unwrap_or(parent);
+    let command = word(1).and_then(|word| parent.subcommand(word)).unwrap_or(parent);
     let key = match command.keys {
         KeySpec::At { first, .. } => word(first.into()),
         KeySpec::Counted if word(2).is_some_and(|count| matches!(count, [b'1'..=b'9', ..])) => word(3),

@@ -84,7 +84,8 @@ impl HugeInputs {
 #[derive(Default)]
 pub struct Buffers {
     inputs: BufferPool,
-    /// For requests that outgrow an ordinary input buffer. Reading small ones into these would be unfair.
+    /// For requests that outgrow an ordinary input buffer. They are kept apart, since a connection that read small
+    /// requests into one would get more in a turn than the others.
     large_inputs: BufferPool,
     huge_inputs: HugeInputs,
     pub outputs: BufferPool,

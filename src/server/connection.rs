@@ -52,19 +52,20 @@ pub struct Connection {
     linger: Option<Linger>,
 }
 
-/// The end of a connection whose input was given up. What the client still sends is thrown away, as it may not read
+/// The stages of a lingering close, which ends a connection whose input was given up.
+/// What the client still sends is thrown away, as it may not read
 /// before it has written everything, and closing on it would destroy the error.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Linger {
     /// The error is to follow the unsent replies.
-    Owed,
+    ErrorPending,
     Sending,
     /// Our side is closed, and the client is left to close its own.
-    Said,
+    HalfClosed,
 }
 
 const LINGER_STATES: [(&str, Option<Linger>); 3] =
-    [("", None), ("sending", Some(Linger::Sending)), ("said", Some(Linger::Said))];
+    [("", None), ("sending", Some(Linger::Sending)), ("said", Some(Linger::HalfClosed))];
 
 /// What a connection needs after its turn.
 #[derive(PartialEq, Eq)]
@@ -98,7 +99,7 @@ impl Connection {
 
     /// Whether an upgrade can pass it on as it is now.
     pub fn can_be_carried(&self) -> bool {
-        self.tls.is_none() && self.linger != Some(Linger::Owed) && self.session.can_be_carried()
+        self.tls.is_none() && self.linger != Some(Linger::ErrorPending) && self.session.can_be_carried()
     }
 
     /// What the socket is ready for is left out, as watching it tells that again.
@@ -219,11 +220,11 @@ impl Connection {
         (self.status == Status::Busy || self.has_pushes()) && self.output.is_empty()
     }
 
-    /// Whether there are pushes to send it. Nothing follows its last words.
+    /// Whether there are pushes to send it. Nothing follows the final error of a lingering close.
     #[inline]
     pub fn has_pushes(&self) -> bool {
         self.session.client.has_pushes()
-            && matches!(self.linger, None | Some(Linger::Owed))
+            && matches!(self.linger, None | Some(Linger::ErrorPending))
             && matches!(self.status, Status::NeedsInput | Status::Busy | Status::Parked)
     }
 
@@ -299,7 +300,7 @@ impl Connection {
         }
         if !goes_on {
             self.session.give_up(&self.input[std::mem::take(&mut self.consumed)..], cx);
-            (self.linger, self.status) = (Some(Linger::Owed), Status::Busy);
+            (self.linger, self.status) = (Some(Linger::ErrorPending), Status::Busy);
             self.input.clear();
         }
         self.account.served();
@@ -381,7 +382,7 @@ impl Connection {
         if self.linger == Some(Linger::Sending) && self.output.is_empty() {
             // If the client has gone, reading will tell.
             let _ = shutdown(&self.socket, Shutdown::Write);
-            self.linger = Some(Linger::Said);
+            self.linger = Some(Linger::HalfClosed);
         }
         self.show_buffers();
         match self.status {

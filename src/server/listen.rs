@@ -14,7 +14,7 @@ use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
 
 use crate::config::{Config, Endpoint};
 
-/// As Redis has it: a peer that has died is given up ten minutes after its last word.
+/// As Redis has it: a peer that has died is given up ten minutes after it was last heard from.
 const KEEPALIVE: TcpKeepalive =
     TcpKeepalive::new().with_time(Duration::from_secs(300)).with_interval(Duration::from_secs(100)).with_retries(3);
 

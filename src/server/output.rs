@@ -24,7 +24,7 @@ pub struct Output {
 struct Streaming {
     backlog: Backlog,
     /// The buffer holds a copy of the backlog's first bytes, and is not kept if the socket leaves some.
-    is_previewed: bool,
+    is_copied: bool,
     /// Twice what the socket last took, so that little is copied in vain for a slow reader.
     step_bytes: usize,
 }
@@ -49,7 +49,7 @@ impl Output {
     #[inline]
     pub fn unsent_bytes(&self) -> usize {
         match &self.stream {
-            Some(stream) if stream.is_previewed => stream.backlog.len(),
+            Some(stream) if stream.is_copied => stream.backlog.len(),
             stream => self.unsent().len() + stream.as_ref().map_or(0, |stream| stream.backlog.len()),
         }
     }
@@ -82,7 +82,7 @@ impl Output {
         } else {
             cut_down(&mut bytes, &mut 0, pool);
             let backlog = Backlog::new(bytes, insertions);
-            self.stream = Some(Streaming { backlog, is_previewed: false, step_bytes: MOST_STAGED_BYTES }.into());
+            self.stream = Some(Streaming { backlog, is_copied: false, step_bytes: MOST_STAGED_BYTES }.into());
         }
         result
     }
@@ -92,13 +92,14 @@ impl Output {
         self.stream.is_some()
     }
 
-    /// Refills the buffer, which is sent, from the backlog. One that is to be encrypted `is_kept` until it is sent.
+    /// Refills the buffer, which is sent, from the backlog. If the bytes are to be encrypted, the buffer `is_kept` until
+    /// it is sent, and they leave the backlog now.
     pub fn stage(&mut self, pool: &mut BufferPool, is_kept: bool) {
         let Some(stream) = &mut self.stream else { return };
         let len = stream.backlog.len().min(if is_kept { KEPT_STAGED_BYTES } else { stream.step_bytes });
         pool.exchange(&mut self.bytes, len.max(BUFFER_BYTES));
         stream.backlog.copy_to(&mut self.bytes, len);
-        stream.is_previewed = !is_kept;
+        stream.is_copied = !is_kept;
         if is_kept {
             self.advance_stream(len);
         }
@@ -112,8 +113,8 @@ impl Output {
     }
 
     #[inline]
-    fn is_previewed(&self) -> bool {
-        self.stream.as_ref().is_some_and(|stream| stream.is_previewed)
+    fn is_copied(&self) -> bool {
+        self.stream.as_ref().is_some_and(|stream| stream.is_copied)
     }
 
     /// For encrypting, before any of it is sent.
@@ -129,7 +130,7 @@ impl Output {
     /// Appends all that is unsent, and keeps it.
     pub fn copy_unsent(&self, to: &mut Vec<u8>) {
         to.reserve(self.unsent_bytes());
-        if !self.is_previewed() {
+        if !self.is_copied() {
             to.extend_from_slice(self.unsent());
         }
         self.stream.iter().for_each(|stream| stream.backlog.copy_to(to, stream.backlog.len()));
@@ -149,7 +150,7 @@ impl Output {
     #[inline]
     pub fn mark_sent(&mut self, bytes: usize) {
         self.sent += bytes;
-        if self.is_previewed() {
+        if self.is_copied() {
             self.advance_stream(bytes);
         }
     }
@@ -162,7 +163,7 @@ impl Output {
     /// Gives back the buffer if all is sent. Otherwise, if memory `is_short`, cuts it down to what is left.
     #[inline]
     pub fn release(&mut self, pool: &mut BufferPool, is_short: bool) {
-        if self.is_buffer_sent() || self.is_previewed() {
+        if self.is_buffer_sent() || self.is_copied() {
             self.sent = 0;
             pool.put_back(std::mem::take(&mut self.bytes));
         } else if is_short || self.is_streaming() {

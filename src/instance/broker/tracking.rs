@@ -244,7 +244,7 @@ impl Tracking {
                 )));
             }
         }
-        // Of a key's repeats, one with no author comes first, and is the one that is kept.
+        // If a key changed several times, a change with no author sorts first and is kept, so nobody ignores the key.
         matches.sort_unstable();
         matches.dedup_by_key(|&mut (prefix, name, _)| (prefix, name));
         for group in matches.chunk_by(|one, other| one.0 == other.0) {
@@ -271,7 +271,7 @@ fn author_of(notice: &Notice) -> u64 {
 impl ChangeListener for Tracking {
     fn hear(&self, commit: &mut Commit) {
         if commit.notices().any(|notice| notice.cause == Cause::Flushed) {
-            // In this order, whoever loses an entry is sent the push, even if it registers meanwhile.
+            // Clearing comes first, so that every tracker that loses an entry gets the push, even one that has just begun.
             self.table().clear();
             return self.invalidate_all(true);
         }

@@ -32,9 +32,6 @@ const SETTLING: Duration = Duration::from_secs(10);
 /// At first, clients are held only if the new process is no further behind than this, and every loop stops within it.
 const FIRST_TOLERANCE: Duration = Duration::from_millis(10);
 const POLL: Duration = Duration::from_millis(1);
-/// A process's memory besides its items, and each loop's.
-const PROCESS_BYTES: usize = 16 << 20;
-const LOOP_BYTES: usize = 4 << 20;
 
 struct Attempt<'a> {
     upgrader: &'a Upgrader,
@@ -46,7 +43,7 @@ struct Attempt<'a> {
     is_handed_over: bool,
 }
 
-/// While it lasts, nothing changes the store.
+/// The loops are held and the link to a primary is stopped, so nothing changes the store.
 struct Quiesced<'a> {
     held: HeldLoops,
     survey: ConnectionCounts,
@@ -100,7 +97,7 @@ fn check(instance: &Instance) -> Result<(), String> {
     let used = instance.store.usage(instance.clock.now()).used_bytes;
     // Each process keeps the latest changes, and the new one gets a copy of the connections' buffers.
     let besides = 2 * instance.store.feed_limit().min(used) + instance.connection_bytes.load(Relaxed);
-    match (used + besides + PROCESS_BYTES + instance.loops.len() * LOOP_BYTES, spare_memory()) {
+    match (used + besides + instance.overhead_bytes(), spare_memory()) {
         (needed, spare) if needed > spare => Err(format!(
             "there is no memory for it: it needs {} MiB, and {} are free",
             needed.div_ceil(1 << 20),
@@ -193,7 +190,7 @@ impl<'a> Attempt<'a> {
         judge(&answer, wanted)
     }
 
-    /// Says why talking to the new process has failed. It knows best, if it has said anything or has ended.
+    /// Says why talking to the new process has failed. Its own message or exit status is the best explanation, if there is one.
     fn explain(&mut self, error: &io::Error) -> String {
         if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut) {
             return "the new program does not answer".into();
@@ -236,7 +233,7 @@ impl<'a> Attempt<'a> {
         Ok(())
     }
 
-    /// Waits for a moment at which the handover will be quick. It grows less particular as time passes.
+    /// Waits for a moment at which the handover will be quick. The tolerance grows as time passes, so that a busy server gets one too.
     fn quiesce(&mut self) -> Result<Quiesced<'a>, String> {
         let instance = self.instance;
         self.wait_until(|attempt| attempt.successor.offset().is_some())?;
@@ -306,7 +303,7 @@ impl<'a> Attempt<'a> {
     }
 
     fn commit(&mut self) -> Result<(), String> {
-        // A signal is then either ours and seen here, or passed on.
+        // With this lock held, a signal has either been noted already or will be passed on to the new process.
         let (mut state, pid) = (self.upgrader.state(), Pid::from_child(&self.child));
         if state.is_stopping || self.upgrader.control.is_stopping() {
             return Err("the server is stopping".into());

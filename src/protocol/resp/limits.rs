@@ -9,13 +9,13 @@ use crate::replies::Replies;
 
 const NO_MEMORY: Error = Error::limit("ERR request exceeds the memory budget for connections");
 
-/// What it writes has to fit in the cache beside what it replaces.
+/// The most bytes that a transaction may queue. What it writes has to fit in the cache beside what it replaces.
 #[inline]
 pub(super) fn transaction_limit(cx: &Context) -> usize {
     (cx.instance.store.value_limit() + MARGIN_BYTES).max(cx.instance.store.memory_limit() / 2)
 }
 
-/// A request may name far more keys than the cache holds.
+/// The most bytes that a request may have. It may name far more keys than the cache holds.
 #[inline]
 pub(super) fn request_limit(cx: &Context) -> usize {
     transaction_limit(cx).max(cx.instance.connection_budget() / 4)

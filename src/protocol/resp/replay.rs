@@ -39,7 +39,7 @@ impl Replay {
         outcome.map_err(|error| if error.kind == ErrorKind::Command { Refused::Other } else { Refused::Limit })
     }
 
-    /// Call it after each scope. Its commands have left what would undo them, as in a transaction.
+    /// Call it after each scope. As in a transaction, its commands have deferred their effects until now.
     pub fn end_scope(&self, cx: &mut Context) {
         cx.end_run(true, &self.client);
         cx.commit_deferred(&self.client);

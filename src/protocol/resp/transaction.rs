@@ -70,7 +70,8 @@ impl Transaction {
         })
     }
 
-    /// A watch knows its key only by a hash that is this process's own, so `EXEC` will take the key for changed.
+    /// Watches cannot be carried, since they name keys by this process's hashes. So `EXEC` will fail as if a watched key
+    /// had changed.
     pub fn describe(&self, record: &mut Record) {
         record.put("stage", name_of(self.stage, &STAGES));
         record.put_number("lost watches", self.has_lost_watches || !self.watches.is_empty());

@@ -13,7 +13,7 @@ pub(super) enum Admission {
     /// It was denied memory, and joins the queue when its turn ends.
     Denied(DemandKind),
     Waiting(DemandKind),
-    /// It has waited, so its request need not let others go first again.
+    /// Its wait is over, so its request does not have to give way to others again.
     Admitted,
     /// Its request is to be run once more, and answered with an error.
     Refused,
@@ -71,7 +71,7 @@ impl Account {
         matches!(self.admission, Admission::Denied(_))
     }
 
-    /// A request has been answered, so what was settled for it has lapsed.
+    /// A request has been answered, so its grant and its admission end.
     #[inline]
     pub fn served(&mut self) {
         (self.granted, self.admission) = (Size::default(), Admission::Ordinary);
@@ -92,7 +92,7 @@ impl Account {
         self.progress_ms
     }
 
-    /// Dates its progress. Time in which the client `is_awaited` by nobody is not held against it.
+    /// Records the time of its latest progress. It can stall only while we wait for the client, which `is_awaited` says.
     #[inline]
     pub fn note_progress(&mut self, is_awaited: bool, now_ms: u64) {
         if !is_awaited || self.moved >= PROGRESS_BYTES {

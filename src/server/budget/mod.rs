@@ -4,7 +4,7 @@
 //! there is room that takes no lock. Otherwise it waits in the [`queue`], which has the policy. Small requests never
 //! ask, and no key is evicted for a connection's sake.
 //!
-//! This file keeps one loop's books. It is told sizes and times, and knows neither sockets nor buffers.
+//! This file keeps one loop's accounts. It is told sizes and times, and knows neither sockets nor buffers.
 
 mod account;
 mod queue;
@@ -75,19 +75,18 @@ pub struct Budget<'s> {
 
 impl<'s> Budget<'s> {
     pub fn new(instance: &'s Instance, shared: &'s Shared, loop_number: usize) -> Self {
-        let (counted, published, limit, publish_step, has_waiting, terms, has_news, has_reported) = Default::default();
         let mut budget = Self {
             instance,
             shared,
             loop_number,
-            counted,
-            published,
-            limit,
-            publish_step,
-            has_waiting,
-            terms,
-            has_news,
-            has_reported,
+            counted: 0,
+            published: 0,
+            limit: 0,
+            publish_step: 0,
+            has_waiting: false,
+            terms: ReplyTerms::default(),
+            has_news: false,
+            has_reported: false,
         };
         budget.tick();
         budget
@@ -201,7 +200,7 @@ impl<'s> Budget<'s> {
         is_granted
     }
 
-    /// The terms for a connection's next replies. `held` gives what it holds besides.
+    /// How large a connection's next replies may be. `held` gives the memory that it holds already.
     #[inline]
     pub fn begin_replies(&self, account: &Account, held: impl FnOnce() -> usize) -> ReplyTerms {
         match account.admission {
@@ -297,7 +296,7 @@ impl<'s> Budget<'s> {
         let kind = account.waits_for().expect("a decision is on one that waits");
         match decision {
             Decision::Admitted { bytes, is_finisher } => {
-                // Whoever decided has published it.
+                // The loop that made the decision has already added these bytes to the shared total.
                 (self.counted, self.published) = (self.counted + bytes, self.published + bytes);
                 account.counted = Size::of(account.counted() + bytes);
                 (account.granted, account.is_finisher) = (account.counted, is_finisher);
@@ -346,7 +345,7 @@ impl<'s> Budget<'s> {
         queue.take_victims(self.loop_number, self.instance.budget_level(), now_ms).iter().map(|id| id.slot).collect()
     }
 
-    /// Counts a penalty, and tells the operator of it unless another was told of lately.
+    /// Counts a penalty, and logs it unless a like one was logged in the last few seconds.
     pub fn record(&self, penalty: Penalty, client: &Client, now_ms: u64) {
         let is_close = penalty == Penalty::Closed;
         self.state().counters.count(if is_close { Counter::BudgetCloses } else { Counter::BudgetRefusals });

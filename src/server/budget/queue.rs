@@ -185,7 +185,7 @@ impl Queue {
         }
     }
 
-    /// Whoever's turn it is keeps it until there is room, or a large request would never get any.
+    /// A request keeps its turn until there is room for it. Otherwise a large one would starve.
     fn next_in_turn(&mut self, level: BudgetLevel) -> Option<usize> {
         // Reading ahead only helps a client that is not taking its replies, so everybody else comes first.
         let reads_ahead = |waiter: &Request| waiter.kind == DemandKind::ReadAhead;
@@ -223,7 +223,8 @@ impl Queue {
         stuck().max_by_key(|(_, waiter)| waiter.holds + waiter.wants).map(|(at, _)| at)
     }
 
-    /// The connections of one loop that have to give up their memory. It counts on other loops to take back theirs.
+    /// The connections of one loop that have to give up their memory. Victims are chosen among all the loops, and each
+    /// loop takes back the memory of its own.
     pub fn take_victims(&mut self, loop_number: usize, level: BudgetLevel, now_ms: u64) -> Vec<RequestId> {
         let overdue: Vec<&Request> =
             self.admissible(level).map(|(_, waiter)| waiter).filter(|w| now_ms >= w.since_ms + GRACE_MS).collect();
