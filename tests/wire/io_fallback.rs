@@ -66,8 +66,9 @@ fn requests_that_arrive_together_go_through_the_ring_if_there_is_one() {
     clients.iter_mut().for_each(|client| _ = client.send("PING\r\n"));
     program.signal(Signal::CONT);
     clients.iter_mut().for_each(|client| _ = client.expect("+PONG\r\n"));
-    // A busy ring leaves its counts out of the file.
-    eventually(|| (submitted_operations(&program) > before) == has_ring);
+    // Older kernels show no counts, which matters only if io_uring was asked for. A busy ring shows none for a moment.
+    let should_grow = has_ring && (before > 0 || io_under_test() == "uring");
+    eventually(|| (submitted_operations(&program) > before) == should_grow);
 }
 
 #[test]
