@@ -44,7 +44,7 @@ fn the_docs_list_the_command_table() {
         not here, see [what is missing](redis.md#what-is-missing).\n",
     );
     for group in COMMANDS.chunk_by(|a, b| a.group == b.group) {
-        page += &format!("\n## {}\n\n| command | what it does |\n| --- | --- |\n", group[0].group);
+        page += &format!("\n## {}\n\n| Command | What it does |\n| --- | --- |\n", group[0].group);
         for command in group {
             page += &format!("| `{}` | {} |\n", command.name.to_uppercase().replace('|', " "), command.summary);
         }
