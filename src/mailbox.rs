@@ -38,7 +38,7 @@ pub enum LoopMessage {
     Close(ConnectionId),
     /// The loop gives the connection's socket to a thread that feeds the replica.
     Detach(Box<Detachment>),
-    /// The loop has only to drop it.
+    /// The loop drops it, which shows that it has ended the turn that was under way.
     Barrier(Arc<Barrier>),
     /// There is upkeep that should not wait for the next tick.
     Upkeep,

@@ -79,10 +79,6 @@ impl Replies {
         self.bytes.truncate(len);
     }
 
-    pub fn clear(&mut self) {
-        self.truncate(0);
-    }
-
     /// Whether so many bytes of this string are to be appended as excerpts, as far as they can be.
     fn shares(&self, value: Value, len: usize) -> bool {
         self.may_share && self.total_len() + len > COPIED_BYTES && value.is_chain()

@@ -60,10 +60,6 @@ impl Record {
         self.0.len()
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
     pub fn fields(&self) -> Fields<'_> {
         Fields(&self.0)
     }

@@ -30,11 +30,7 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    pub fn serve(address: SocketAddr, instance: Arc<Instance>) -> io::Result<Self> {
-        Self::serve_on(TcpListener::bind(address)?, instance, Health::Loading)
-    }
-
-    pub fn serve_on(listener: TcpListener, instance: Arc<Instance>, first: Health) -> io::Result<Self> {
+    pub fn serve(listener: TcpListener, instance: Arc<Instance>, first: Health) -> io::Result<Self> {
         let (address, health) = (listener.local_addr()?, Arc::new(Mutex::new(first)));
         let shared = Arc::clone(&health);
         let pages = Box::new(move |path: &str| {

@@ -198,7 +198,7 @@ fn serve_metrics(
     let listener = inherited.map_or_else(|| TcpListener::bind(address), |inherited| Ok(inherited.into()));
     let serve = |listener: TcpListener| {
         let descriptor = listener.try_clone()?.into();
-        Ok((Metrics::serve_on(listener, Arc::clone(instance), health)?, descriptor))
+        Ok((Metrics::serve(listener, Arc::clone(instance), health)?, descriptor))
     };
     listener
         .and_then(serve)

@@ -12,7 +12,8 @@ use crate::support::TestServer;
 use crate::support::program::eventually;
 
 fn serve(server: &TestServer) -> Metrics {
-    Metrics::serve(([127, 0, 0, 1], 0).into(), Arc::clone(server.running.instance())).unwrap()
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    Metrics::serve(listener, Arc::clone(server.running.instance()), Health::Loading).unwrap()
 }
 
 fn http(address: SocketAddr, request: &str) -> String {

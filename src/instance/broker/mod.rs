@@ -26,7 +26,7 @@ pub use meter::{Charge, Meter};
 pub use push::Push;
 use topics::Topics;
 pub use topics::{MAX_CHANNEL_BYTES, Subscription, TopicKind};
-pub use tracker::{Recipient, Tracker, TrackingMode, TrackingOptions};
+pub use tracker::{Recipient, TrackingMode, TrackingOptions};
 pub use tracking::{Registration, Tracking};
 
 use crate::mailbox::{Mailbox, WakeHandle};

@@ -1,7 +1,7 @@
 //! memcached's binary protocol.
 
 mod execute;
-pub mod frame;
+pub(super) mod frame;
 mod login;
 pub mod opcode;
 mod restriction;

@@ -13,7 +13,7 @@ mod listening;
 mod lookup;
 mod out_of_scope;
 mod parse;
-pub mod replay;
+pub(crate) mod replay;
 mod reply;
 mod script_result;
 mod shebang;
@@ -23,11 +23,11 @@ mod transaction;
 
 pub use crate::REDIS_VERSION;
 pub use commands::config::{parse as parse_setting, show as show_setting};
-pub use error::{Error, Outcome};
+use error::Error;
 pub use lookup::{Command, KeySpec, find};
 pub use out_of_scope::part_with;
 pub use parse::{Request, parse};
-pub use reply::Reply;
+use reply::Reply;
 pub use table::COMMANDS;
 
 use std::sync::atomic::Ordering::Relaxed;
