@@ -100,7 +100,8 @@ impl Reader {
         let mut flags = flags.to_vec();
         let port = take_port(&mut flags, DEFAULT_PORT);
         self.servers.remove(&port);
-        let flags = flags.iter().map(|flag| self.values.fill(flag));
+        // `-q` keeps the log out of the reader's terminal, but the log is where we learn the port.
+        let flags = flags.iter().filter(|flag| *flag != "-q").map(|flag| self.values.fill(flag));
         let server = Program::start(ostia(&[]).args(flags).current_dir(&self.folder));
         self.values.bind(&port, server.addresses()[0].port().to_string());
         self.servers.insert(port, server);
