@@ -97,6 +97,9 @@ pub fn run(options: &Options) -> Result<()> {
     ensure!(cpus.len() > 1, "a comparison needs two processors: one for the server and one for the load");
     let server_threads = usize::from(options.server_threads);
     ensure!(server_threads <= cpus.len(), "--server-threads is more than the {} processors here", cpus.len());
+    if server_threads == cpus.len() {
+        notes.push("The generator shared a processor with the servers, so Valkey and Redis kept to one thread.".into());
+    }
     process::pin(generator_cpus(&cpus, server_threads))?;
 
     let scratch = scratch_folder()?;
