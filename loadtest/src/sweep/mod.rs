@@ -16,8 +16,8 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use clap::{Args, value_parser};
 
-use crate::compare::describe_machine;
 use crate::compare::servers::Programs;
+use crate::compare::{describe_machine, scratch_folder};
 use crate::report;
 use crate::sys::process;
 use cases::Catalog;
@@ -60,13 +60,7 @@ pub fn run(options: &Options) -> Result<()> {
     process::pin(&[cpu])?;
     process::never_preempt_on_waking()?;
 
-    let scratch = tempfile::TempDir::with_prefix("ostia-loadtest-")?;
-    let folder = scratch.path().to_owned();
-    process::on_interrupt(|status| {
-        // Nobody is left to tell of a failure. The servers die with this process.
-        let _ = std::fs::remove_dir_all(folder);
-        std::process::exit(status);
-    })?;
+    let scratch = scratch_folder()?;
 
     let rounds = Rounds {
         count: options.rounds,
