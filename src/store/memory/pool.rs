@@ -3,8 +3,9 @@
 //! A write claims its pages here before it changes anything, in one atomic step, so no two writers count the same
 //! page. Taking a page then never fails, and no operation stops halfway.
 //!
-//! A cache that evicts keeps a few pages free, its *margin*. Small writes draw on the margin without a claim, and
-//! evict afterwards to restore it.
+//! A few pages under the limit are kept free, as a *margin* that no claim can take. In a cache that evicts, small writes
+//! draw on the margin without a claim, and evict afterwards to restore it. In a cache that may refuse writes, it covers
+//! the writes that take more pages than they claimed.
 
 use std::sync::atomic::{AtomicIsize, AtomicU8, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard};
@@ -19,6 +20,11 @@ const SHRINK_STEP_PAGES: usize = 8;
 const KEPT_FREE_PAGES: usize = (2 << 20) / PAGE_COST;
 /// The address space that orphans leave to the rest of the process.
 const ORPHANS_HEADROOM_BYTES: usize = 64 << 20;
+/// A write claims pages by its size in bytes, but each of its parts may be the one to start a new page of its class:
+/// the item's slot, its whole blocks, its last block and a table. So it can take this many pages beyond its claim.
+const PAGES_BEYOND_CLAIM: usize = 4;
+/// The margin is at most this part of the limit.
+const MARGINS_IN_LIMIT: usize = 128;
 const IDLE_MS: u64 = 1000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,7 +43,7 @@ impl WhenFull {
         self != Self::Refuse
     }
 
-    /// If so there is no margin, and every write claims what it needs.
+    /// If so, even a small write claims its pages.
     #[inline(always)]
     pub fn may_refuse(self) -> bool {
         self != Self::Evict
@@ -261,7 +267,11 @@ impl Pool {
     pub fn set_limit(&self, bytes: usize) {
         let mut state = self.state();
         self.limit_bytes.store(bytes, Relaxed);
-        let margin = (self.small_write_pages() * self.loops).min(self.limit_pages() / 128);
+        let most = self.limit_pages() / MARGINS_IN_LIMIT;
+        let margin = match self.when_full().may_refuse() {
+            false => (self.small_write_pages() * self.loops).min(most),
+            true => (PAGES_BEYOND_CLAIM * self.loops).min(most.max(PAGES_BEYOND_CLAIM)),
+        };
         self.margin.store(margin as isize, Relaxed);
         self.lower_grant(&mut state, 0);
     }
