@@ -126,7 +126,7 @@ impl Local {
         if self.is_heard(key.id, shard.watches().is_some()) {
             self.announce(*key, Cause::Created, shard.watches().is_some());
         }
-        shard.note_deadline(new.deadline);
+        shard.note_deadline(bucket, new.deadline);
         if chained_bytes > 0 {
             Entry::new(shard, bucket, key.id, self).write_chains(key, new, None, None);
         }

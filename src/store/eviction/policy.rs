@@ -12,7 +12,7 @@ use crate::sys::sync::Lock;
 /// A lap of the hand passes over the shards this often, and takes one in so many of each one's buckets every time.
 /// Emptying whole shards in turn would have the others' tables grow meanwhile.
 pub const PASSES: usize = 8;
-/// The most items in one worker's stretch of a pass.
+/// About the most evictable items in one worker's stretch of a pass.
 const STRETCH_ITEMS: usize = 1024;
 /// All workers together hold back the news of at most one such part of an epoch's writes.
 const REPORTS_PER_EPOCH: i64 = 16;
@@ -56,6 +56,8 @@ pub struct PolicyState {
     /// Whether some items are never evicted. The capacity is then what the hand finds of the others in a lap.
     is_partial: bool,
     lap_bytes: u64,
+    /// How many times longer a stretch may be, because so few of the items that it passes can be evicted.
+    sparseness: usize,
     is_running: bool,
     items: isize,
     hand: Point,
@@ -89,7 +91,7 @@ impl Policy {
 
     pub fn set_limit(&self, limit_bytes: usize, is_partial: bool) {
         self.visit(WorkerReport::default(), |state| {
-            (state.limit_bytes, state.is_partial) = (limit_bytes, is_partial);
+            (state.limit_bytes, state.is_partial, state.sparseness) = (limit_bytes, is_partial, 1);
             state.landlord.set_capacity(limit_bytes as u64);
         });
     }
@@ -136,7 +138,7 @@ impl PolicyState {
             self.hand = Point::new(self.hand.db() + later.trailing_zeros() as u8, 0);
         }
         // The rent is reviewed after each stretch, so all workers' stretches together are a small part of a lap.
-        let items = (self.items() / 64 / self.loops).clamp(1, STRETCH_ITEMS);
+        let items = (self.items() / 64 / self.loops).clamp(1, STRETCH_ITEMS * self.sparseness.max(1));
         let span = POSITIONS * (PASSES * items) as u64 / self.items() as u64;
         let end = Point::new(self.hand.db(), (self.hand.position() + span.max(1)).min(POSITIONS));
         let points = std::mem::replace(&mut self.hand, end)..end;
@@ -150,6 +152,7 @@ impl PolicyState {
             let lap_bytes = std::mem::take(&mut self.lap_bytes);
             if self.is_partial && lap_bytes > 0 {
                 self.landlord.set_capacity(lap_bytes.min(self.limit_bytes as u64));
+                self.sparseness = self.limit_bytes / lap_bytes as usize;
             }
         }
     }

@@ -3,6 +3,7 @@
 use arrayvec::ArrayVec;
 use smallvec::SmallVec;
 
+use super::untimed::{RUN_BUCKETS, UntimedRuns};
 use crate::store::item::{Extents, Header, Item};
 use crate::store::key::{Hasher, KeyId};
 use crate::store::memory::{Allocator, MemoryUse};
@@ -15,7 +16,8 @@ const ITEMS_AHEAD: usize = 16;
 
 /// How many runs of buckets are read together, and the most buckets in those.
 const PART_RUNS: usize = 4;
-const PART_BUCKETS: usize = PART_RUNS * u32::BITS as usize;
+const PART_BUCKETS: usize = PART_RUNS * RUN_BUCKETS;
+const _: () = assert!(RUN_BUCKETS <= u32::BITS as usize);
 
 /// What a shard held when it was flushed.
 pub struct ShardContents {
@@ -60,19 +62,22 @@ pub(super) fn visit_items(table: &mut Table, extents: &Extents, mut visit: impl 
     })
 }
 
-/// Shows the items in one of so many `parts` of the table, and gives each the header that `visit` returns.
+/// Shows the items in one of so many `parts` of the table, and gives each the header that `visit` returns. It passes
+/// over the `skipped` runs.
 #[inline(always)]
 pub(super) fn visit_part(
     table: &mut Table,
     extents: &Extents,
     (part, parts): (usize, usize),
+    skipped: UntimedRuns,
     mut visit: impl FnMut(Item, Bucket) -> Header,
 ) {
     // A part is a few runs of buckets. One run would be crowded before its turn, and single buckets would take
     // every line of the table.
-    let run = (table.buckets() / parts / PART_RUNS).clamp(1, PART_BUCKETS / PART_RUNS);
+    let run = (table.buckets() / parts / PART_RUNS).clamp(1, RUN_BUCKETS);
     for first in (part * run..table.buckets()).step_by(PART_RUNS * parts * run) {
-        let runs = (first..table.buckets()).step_by(parts * run).take(PART_RUNS).map(|start| start..start + run);
+        let starts = (first..table.buckets()).step_by(parts * run).take(PART_RUNS);
+        let runs = starts.filter(|&start| !skipped.contains(start)).map(|start| start..start + run);
         runs.clone().for_each(|run| table.prefetch_buckets(run));
         let mut buckets = ArrayVec::<Bucket, PART_BUCKETS>::new();
         for run in runs {

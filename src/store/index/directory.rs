@@ -36,6 +36,7 @@ pub struct Index {
     databases: [Database; DATABASES],
     /// A bit for each database that has shards.
     in_use: AtomicU16,
+    shard_count: AtomicUsize,
     /// The memory of new levels, until a worker has charged it to the pool.
     uncharged_bytes: AtomicUsize,
 }
@@ -47,8 +48,8 @@ impl Index {
             let base_span_bits = (POSITIONS / if db == 0 { shards } else { fewer.min(shards) } as u64).ilog2();
             Database { shape: (u64::from(base_span_bits) << 32).into(), base_span_bits, levels: Default::default() }
         };
-        let (in_use, uncharged_bytes) = Default::default();
-        Self { databases: std::array::from_fn(database), in_use, uncharged_bytes }
+        let (in_use, shard_count, uncharged_bytes) = Default::default();
+        Self { databases: std::array::from_fn(database), in_use, shard_count, uncharged_bytes }
     }
 
     /// A bit for each database that has ever been used.
@@ -63,9 +64,18 @@ impl Index {
         edge(number)..edge(number + 1)
     }
 
+    /// It includes the shards that the current round of splits has yet to bring into use.
     pub fn shard_count(&self) -> usize {
-        let levels = self.databases.iter().flat_map(|database| &database.levels).filter_map(OnceLock::get);
-        levels.map(|level| level.cells.len()).sum()
+        self.shard_count.load(Relaxed)
+    }
+
+    /// A database's shards in order, each with its first point. One that splits meanwhile may be missed in part.
+    pub fn shards_of(&self, db: u8) -> impl Iterator<Item = (Shard<'_>, Point)> {
+        let mut next = Point::new(db, 0);
+        std::iter::from_fn(move || {
+            let (shard, range) = (next.db() == db).then(|| self.shard_and_range(next))?;
+            Some((shard, std::mem::replace(&mut next, range.end)))
+        })
     }
 
     #[inline(always)]
@@ -104,6 +114,7 @@ impl Index {
             let cells: Box<[ShardCell]> =
                 starts.map(|start| ShardCell::new(Point::new(db, start), span_bits)).collect();
             self.uncharged_bytes.fetch_add(cells.len() * SHARD_BYTES, Relaxed);
+            self.shard_count.fetch_add(cells.len(), Relaxed);
             self.in_use.fetch_or(1 << db, Relaxed);
             ShardLevel { hints: cells.iter().map(|_| Hints::default()).collect(), cells }
         })

@@ -8,6 +8,7 @@ mod contents;
 mod directory;
 mod partition;
 mod shard;
+mod untimed;
 
 pub use contents::ShardContents;
 pub use directory::Index;

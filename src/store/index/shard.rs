@@ -3,13 +3,14 @@
 //! Invariants: each item is in the table of the shard that covers its key's position. The shard's version changes
 //! before anything that a client could see does, and while the lock is held.
 
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::contents::{
     ShardContents, buckets_for, drain_with_ids, free_table, is_sparse, new_table, visit_items, visit_part,
 };
+use super::untimed::UntimedRuns;
 use crate::clock::Deadline;
 use crate::store::cas::CasCounter;
 use crate::store::change::Watches;
@@ -59,9 +60,16 @@ struct ShardState {
     start: u32,
     span_bits: u8,
     db: u8,
-    is_watched: bool,
+    flags: ShardFlags,
     table: Table,
     cold: ColdState,
+}
+
+/// Which parts of the [`ColdState`] are in use, so that a request need not load its cache line to find out.
+#[derive(Default)]
+struct ShardFlags {
+    is_watched: bool,
+    may_have_untimed_runs: bool,
 }
 
 /// The parts that most requests do not need.
@@ -71,9 +79,10 @@ struct ColdState {
     watches: Option<Box<Watches>>,
     next_cas: u64,
     cas_left: u8,
+    untimed: UntimedRuns,
 }
 
-const _: () = assert!(size_of::<ShardCell>() == 128);
+const _: () = assert!(size_of::<ShardCell>() == 128 && std::mem::offset_of!(ShardState, table) == 8);
 
 impl ShardCell {
     pub fn new(start: Point, span_bits: u32) -> Self {
@@ -147,14 +156,6 @@ impl<'s> Shard<'s> {
         self.hints.table.prefetch(key.bits(), intent)
     }
 
-    /// Other cores read this line, and would have to fetch it again after any write.
-    #[inline(always)]
-    fn note_deadline(self, deadline: Deadline) {
-        if deadline != Deadline::NEVER && deadline < self.earliest() {
-            self.hints.earliest.store(deadline.0, Relaxed);
-        }
-    }
-
     /// Only the holder of the lock writes the version.
     #[inline(always)]
     fn advance_version(self, step: u64) {
@@ -221,14 +222,14 @@ impl<'s> Locked<'s> {
     /// The key's item, even if that has expired.
     #[inline(always)]
     pub fn find(&mut self, key: &Key, guess: Bucket) -> Option<FoundSlot<'_>> {
-        let ShardState { table, cold, is_watched, .. } = &mut *self.state;
+        let ShardState { table, cold, flags, .. } = &mut *self.state;
         let slot = table.guessed_or(
             guess,
             #[inline(always)]
             |slot| Item::new(slot, &cold.extents).has_key(key.bytes),
             |table| search(table, &cold.extents, key),
         )?;
-        Some(FoundSlot { slot, cold, shard: self.shard, is_watched })
+        Some(FoundSlot { slot, cold, shard: self.shard, flags })
     }
 
     /// As [`Self::find`], only to look.
@@ -286,22 +287,51 @@ impl<'s> Locked<'s> {
         visit_items(&mut state.table, &state.cold.extents, visit)
     }
 
-    /// See [`visit_part`].
+    /// The items that have a deadline.
+    pub fn expiring_items(&self) -> impl Iterator<Item = Item<'_>> {
+        let runs = self.state.cold.untimed.others(self.state.table.buckets());
+        runs.flat_map(|run| self.expiring_items_in(run))
+    }
+
+    fn expiring_items_in(&self, buckets: Range<usize>) -> impl Iterator<Item = Item<'_>> {
+        let items = buckets.filter_map(|index| self.guessed(self.state.table.bucket(index)?));
+        items.filter(|item| item.deadline() != Deadline::NEVER)
+    }
+
+    /// Finds the runs of buckets that hold no item with a deadline, so that searches for such items can skip them.
+    pub fn mark_untimed_runs(&mut self) {
+        let mut has_deadline = false;
+        for run in self.state.cold.untimed.others(self.state.table.buckets()) {
+            if self.expiring_items_in(run.clone()).next().is_some() {
+                has_deadline = true;
+            } else {
+                self.state.cold.untimed.mark(run.start);
+                self.state.flags.may_have_untimed_runs = true;
+            }
+        }
+        if !has_deadline {
+            self.set_earliest(Deadline::NEVER);
+        }
+    }
+
+    /// See [`visit_part`]. With `only_expiring`, it may pass over items that have no deadline.
     #[inline(always)]
-    pub fn visit_part(&mut self, part: usize, parts: usize, visit: impl FnMut(Item, Bucket) -> Header) {
+    pub fn visit_part(
+        &mut self,
+        part: usize,
+        parts: usize,
+        only_expiring: bool,
+        visit: impl FnMut(Item, Bucket) -> Header,
+    ) {
         let state = &mut *self.state;
-        visit_part(&mut state.table, &state.cold.extents, (part, parts), visit);
+        let skipped = if only_expiring { state.cold.untimed } else { UntimedRuns::default() };
+        visit_part(&mut state.table, &state.cold.extents, (part, parts), skipped, visit);
     }
 
     #[inline(always)]
     pub fn at(&mut self, bucket: Bucket) -> FoundSlot<'_> {
         let state = &mut *self.state;
-        FoundSlot {
-            slot: state.table.at(bucket),
-            cold: &mut state.cold,
-            shard: self.shard,
-            is_watched: &state.is_watched,
-        }
+        FoundSlot { slot: state.table.at(bucket), cold: &mut state.cold, shard: self.shard, flags: &state.flags }
     }
 
     /// The memory that adding a key would take for the table.
@@ -316,7 +346,8 @@ impl<'s> Locked<'s> {
     pub fn insert(&mut self, key: KeyId, slot: Slot, hasher: &Hasher, allocator: &mut Allocator) -> Bucket {
         self.shard.advance_version(INSERTION + 1);
         if self.state.table.is_exhausted() {
-            rebuild(&mut self.state.table, self.shard, hasher, allocator);
+            let ShardState { table, cold, .. } = &mut *self.state;
+            rebuild(table, cold, self.shard, hasher, allocator);
         }
         self.state.table.insert(key.bits(), slot)
     }
@@ -329,7 +360,8 @@ impl<'s> Locked<'s> {
     /// Moves the table to other memory, and no more of it.
     pub fn move_table(&mut self, hasher: &Hasher, allocator: &mut Allocator) {
         let buckets = buckets_for(self.len()).min(self.state.table.buckets());
-        rebuild_with(buckets, &mut self.state.table, self.shard, hasher, allocator);
+        let ShardState { table, cold, .. } = &mut *self.state;
+        rebuild_with(buckets, table, cold, self.shard, hasher, allocator);
     }
 
     pub fn extents(&self) -> &Extents {
@@ -344,10 +376,11 @@ impl<'s> Locked<'s> {
         self.shard.earliest()
     }
 
-    /// Tells the expiry sweep that an item has this deadline.
+    /// Tells expiry and eviction that the item in a bucket has this deadline.
     #[inline(always)]
-    pub fn note_deadline(&mut self, deadline: Deadline) {
-        self.shard.note_deadline(deadline);
+    pub fn note_deadline(&mut self, bucket: Bucket, deadline: Deadline) {
+        let ShardState { flags, cold, .. } = &mut *self.state;
+        note_deadline(self.shard, flags, cold, bucket.index(), deadline);
     }
 
     /// After a walk over all the items.
@@ -365,14 +398,14 @@ impl<'s> Locked<'s> {
 
     #[inline(always)]
     pub fn watches(&self) -> Option<&Watches> {
-        if self.state.is_watched { self.state.cold.watches.as_deref() } else { None }
+        if self.state.flags.is_watched { self.state.cold.watches.as_deref() } else { None }
     }
 
     pub fn edit_watches<R>(&mut self, edit: impl FnOnce(&mut Watches) -> R) -> R {
         let watches = &mut self.state.cold.watches;
         let result = edit(watches.get_or_insert_default());
         watches.take_if(|watches| watches.is_empty());
-        self.state.is_watched = self.state.cold.watches.is_some();
+        self.state.flags.is_watched = self.state.cold.watches.is_some();
         result
     }
 
@@ -383,6 +416,7 @@ impl<'s> Locked<'s> {
         let (table, extents) = contents.map(ShardContents::into_parts).unwrap_or_default();
         self.shard.hints.table.publish(&table);
         let state = &mut *self.state;
+        state.cold.untimed = UntimedRuns::default();
         ShardContents::new(
             std::mem::replace(&mut state.table, table),
             std::mem::replace(&mut state.cold.extents, extents),
@@ -395,7 +429,7 @@ impl<'s> Locked<'s> {
         self.state.span_bits -= 1;
         assert!(upper.start() == self.end() && upper.state.span_bits == self.state.span_bits);
         let middle = upper.start();
-        if self.state.is_watched {
+        if self.state.flags.is_watched {
             let moved = self.edit_watches(|watches| watches.split_off(|key| key.point() >= middle));
             upper.edit_watches(|watches| *watches = moved);
         }
@@ -412,6 +446,7 @@ impl<'s> Locked<'s> {
         }
         upper.set_earliest(self.earliest());
         for (shard, slots) in [self, upper].into_iter().zip(halves) {
+            shard.state.cold.untimed = UntimedRuns::default();
             shard.state.table = new_table(buckets_for(slots.len()), allocator);
             slots.into_iter().for_each(|(key, slot)| _ = shard.state.table.insert(key.bits(), slot));
             shard.shard.hints.table.publish(&shard.state.table);
@@ -430,6 +465,20 @@ fn search(table: &Table, extents: &Extents, key: &Key) -> Option<usize> {
     found.map(Bucket::index)
 }
 
+#[inline(always)]
+fn note_deadline(shard: Shard, flags: &ShardFlags, cold: &mut ColdState, bucket: usize, deadline: Deadline) {
+    if deadline == Deadline::NEVER {
+        return;
+    }
+    // Other cores read this line, and would have to fetch it again after any write.
+    if deadline < shard.earliest() {
+        shard.hints.earliest.store(deadline.0, Relaxed);
+    }
+    if flags.may_have_untimed_runs {
+        cold.untimed.unmark(bucket);
+    }
+}
+
 fn move_extents(slot: &mut [u8], from: &mut Extents, to: &mut Extents, allocator: &mut Allocator) {
     let item = Item::new(slot, Extents::NONE);
     let (header, numbers) = (item.header(), [item.extent(), item.key_extent()]);
@@ -440,14 +489,22 @@ fn move_extents(slot: &mut [u8], from: &mut Extents, to: &mut Extents, allocator
 
 /// Moves the entries to a table of the right size, which also clears the tombstones.
 #[cold]
-fn rebuild(table: &mut Table, shard: Shard, hasher: &Hasher, allocator: &mut Allocator) {
-    rebuild_with(buckets_for(table.len()), table, shard, hasher, allocator);
+fn rebuild(table: &mut Table, cold: &mut ColdState, shard: Shard, hasher: &Hasher, allocator: &mut Allocator) {
+    rebuild_with(buckets_for(table.len()), table, cold, shard, hasher, allocator);
 }
 
-fn rebuild_with(buckets: usize, table: &mut Table, shard: Shard, hasher: &Hasher, allocator: &mut Allocator) {
+fn rebuild_with(
+    buckets: usize,
+    table: &mut Table,
+    cold: &mut ColdState,
+    shard: Shard,
+    hasher: &Hasher,
+    allocator: &mut Allocator,
+) {
     let mut old = std::mem::replace(table, new_table(buckets, allocator));
     drain_with_ids(&mut old, hasher, |key, slot| _ = table.insert(key.bits(), slot));
     shard.hints.table.publish(table);
+    cold.untimed = UntimedRuns::default();
     free_table(old, allocator);
 }
 
@@ -467,7 +524,7 @@ pub struct FoundSlot<'a> {
     slot: Occupied<'a>,
     cold: &'a mut ColdState,
     shard: Shard<'a>,
-    is_watched: &'a bool,
+    flags: &'a ShardFlags,
 }
 
 impl<'a> FoundSlot<'a> {
@@ -504,7 +561,7 @@ impl<'a> FoundSlot<'a> {
 
     #[inline(always)]
     pub fn is_watched(&self) -> bool {
-        *self.is_watched
+        self.flags.is_watched
     }
 
     /// Call it before any change that a client could see.
@@ -513,10 +570,10 @@ impl<'a> FoundSlot<'a> {
         self.shard.advance_version(1);
     }
 
-    /// Tells the expiry sweep that the item has this deadline.
+    /// Tells expiry and eviction that the item has this deadline.
     #[inline(always)]
     pub fn note_deadline(&mut self, deadline: Deadline) {
-        self.shard.note_deadline(deadline);
+        note_deadline(self.shard, self.flags, self.cold, self.slot.index(), deadline);
     }
 
     /// Whether no other item has its id, which is all but certain.
@@ -549,7 +606,7 @@ impl<'a> FoundSlot<'a> {
     pub fn remove(self, hasher: &Hasher, allocator: &mut Allocator) -> Slot {
         let (slot, table) = self.slot.remove();
         if is_sparse(table) {
-            rebuild(table, self.shard, hasher, allocator);
+            rebuild(table, self.cold, self.shard, hasher, allocator);
         }
         slot
     }

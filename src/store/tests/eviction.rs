@@ -211,10 +211,35 @@ fn only_keys_with_a_deadline_are_evicted_if_that_is_the_policy() {
         lasting += 1;
     }
     assert_eq!((count_present(clients.any(), 0..lasting), store.counts(0).expiring()), (lasting, 0));
-    // A long value's slot and its last block can each take a page beyond the write's claim, as they can under `-M`.
-    let used_bytes = usage(clients.any()).used_bytes;
-    assert!(lasting > LIMIT / 1300 && used_bytes <= LIMIT + 2 * SEGMENT_BYTES, "{lasting}, {used_bytes}");
+    let peak_bytes = usage(clients.any()).peak_bytes;
+    assert!(lasting > LIMIT / 1300 && peak_bytes <= LIMIT, "{lasting}, {peak_bytes}");
     clients.any().check();
+}
+
+#[test]
+fn a_write_whose_parts_each_start_a_page_stays_within_the_limit() {
+    const LIMIT: usize = 2 << 20;
+    for when_full in [WhenFull::EvictExpiring, WhenFull::Refuse] {
+        for (loops, seed) in [1, 2].into_iter().flat_map(|loops| (0..10).map(move |seed| (loops, seed))) {
+            let store = store(LIMIT >> 20, loops, when_full);
+            let mut clients = Workers { random: fastrand::Rng::with_seed(seed), ..Workers::new(&store) };
+            let mut number = 0;
+            while store.surplus_bytes() > 8 * SEGMENT_BYTES as isize {
+                clients.write(number, 1000);
+                number += 1;
+            }
+            // These keys and values are in size classes that have no page yet.
+            for number in number..number + 50 {
+                let (repeats, len) = (clients.random.usize(1..40), clients.random.usize(4000..20_000));
+                _ = set(clients.any(), 0, &name(number).repeat(repeats), &vec![b'v'; len], Deadline::NEVER);
+            }
+            let Usage { peak_bytes, tally, .. } = usage(clients.any());
+            assert!(
+                tally.refused > 0 && peak_bytes <= LIMIT,
+                "{when_full:?}, {loops} loops, seed {seed}: {peak_bytes}"
+            );
+        }
+    }
 }
 
 #[test]
@@ -222,7 +247,7 @@ fn a_write_that_the_keys_with_a_deadline_cannot_make_room_for_evicts_none() {
     let store = store(MEBIBYTES, 1, WhenFull::EvictExpiring);
     let (mut worker, value) = (Worker::new(&store, &clock()), vec![b'v'; 500_000]);
     let mut count = 0;
-    while usage(&worker).used_bytes < LIMIT - 100_000 {
+    while store.surplus_bytes() > 100_000 {
         let deadline = if count < 200 { Deadline(START_MS + 1000) } else { Deadline::NEVER };
         set(&mut worker, 0, &name(count), &value[..1000], deadline).unwrap();
         count += 1;
@@ -251,5 +276,35 @@ fn a_few_keys_with_a_deadline_are_found_without_reading_the_shards_that_have_non
     }
     assert!(read <= 12 && store.index.shard_count() > 30, "{read} of {} shards", store.index.shard_count());
     assert_eq!(count_present(&mut worker, 0..lasting), lasting);
+    worker.check();
+}
+
+#[test]
+fn a_few_keys_with_a_deadline_are_found_without_reading_most_of_their_neighbours() {
+    let options = Options { memory_limit: LIMIT, when_full: WhenFull::EvictExpiring, seed: 7, ..Options::default() };
+    let store = Store::new(&Options { first_shards: Some(16), ..options });
+    let (mut worker, mut lasting, later) = (Worker::new(&store, &clock()), 0, Deadline(START_MS + 1000));
+    while store.surplus_bytes() > 500_000 {
+        fill(&mut worker, lasting..lasting + 100, 200);
+        lasting += 100;
+    }
+    for number in lasting..lasting + 1000 {
+        set(&mut worker, 0, &name(number), &[b'v'; 3900], later).unwrap();
+    }
+    let mut read = 0;
+    for (shard, _) in store.index.shards_of(0) {
+        shard.lock().visit_part(0, 1, true, |item, _| (read += 1, item.header()).1);
+    }
+    assert!(store.counts(0).expiring() > store.index.shard_count() && read < lasting / 4, "{read} of {lasting}");
+
+    // A key that is given a deadline later must be found too, wherever it is.
+    for name in (0..lasting).step_by(50).map(name) {
+        edit(&mut worker, &store.key(0, &name), |mut entry| entry.set_deadline(later));
+    }
+    worker.check();
+    while set(&mut worker, 0, &name(1 << 40 | lasting), &[b'v'; 200], Deadline::NEVER).is_ok() {
+        lasting += 1;
+    }
+    assert_eq!(store.counts(0).expiring(), 0);
     worker.check();
 }

@@ -25,6 +25,12 @@ impl Worker<'_> {
                 let shard = self.held.shard(&store.index, next);
                 assert!(shard.start() == next && store.index.shard_and_range(next).1.end == shard.end());
                 assert!(shard.len() == 0 || !store.index.shard(next).is_surely_empty());
+                let timed = shard.items_from(0).filter(|item| item.deadline() != Deadline::NEVER);
+                assert_eq!(
+                    shard.expiring_items().count(),
+                    timed.count(),
+                    "no item with a deadline is in an untimed run"
+                );
                 let mut extents = 0;
                 for item in shard.items_from(0) {
                     let (header, key) = (item.header(), item.key());

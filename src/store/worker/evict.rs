@@ -19,8 +19,12 @@ const LOOKS_PER_SURCHARGE: usize = 1024;
 const MOST_YOUNG_LOOKS: usize = 64 << 10;
 /// A search gives up after this many laps, which are enough for every item to come of age.
 const MOST_LAPS: usize = 10;
-/// The most shards with no victim that the hand passes in one step.
+/// The most shards with no victim that the hand visits in one step.
 const STEP_SHARDS: usize = 16;
+/// A visit takes as long as skipping this many shards by their hints.
+const SKIPS_PER_VISIT: usize = 16;
+/// A shard's items with a deadline are sparse if one pass over it meets fewer than this many.
+const SPARSE_ITEMS: usize = 4;
 /// A table up to this size is visited whole in one pass, since its lock would cost more than an eighth of its items.
 const SMALL_TABLE_BUCKETS: usize = 64;
 /// How many items with a deadline stand for all of them, and how many items are read to find those.
@@ -178,28 +182,26 @@ impl Worker<'_> {
         let (stretch, when_full) =
             (self.local.evictor.stretch(index.databases_in_use()), self.local.allocator.when_full());
         search.follow(&stretch);
-        let mut next = stretch.points.start;
-        for _ in 0..STEP_SHARDS {
-            if next >= stretch.points.end || !victims.buckets.is_empty() {
-                break;
-            }
+        let (mut next, mut work, only_expiring) = (stretch.points.start, 0, when_full != WhenFull::Evict);
+        while work < STEP_SHARDS * SKIPS_PER_VISIT && next < stretch.points.end && victims.buckets.is_empty() {
             let (shard, range) = index.shard_and_range(next);
-            let has_none =
-                shard.is_surely_empty() || when_full != WhenFull::Evict && shard.earliest() == Deadline::NEVER;
+            let has_none = shard.is_surely_empty() || only_expiring && shard.earliest() == Deadline::NEVER;
             let (part, parts) = match shard.buckets() {
                 ..=SMALL_TABLE_BUCKETS => (stretch.pass ^ ((phase_of(next.0) >> 29) as usize % PASSES), 1),
                 _ => (stretch.pass, PASSES),
             };
             let (mut looks, mut has_paid) = (1, false);
-            // A shard that began before the stretch was its last owner's.
-            if range.start == next && !has_none && part < parts {
+            // A shard that starts before this stretch belongs to the stretch before it.
+            let is_due = range.start == next && !has_none && part < parts;
+            work += if is_due { SKIPS_PER_VISIT } else { 1 };
+            if is_due {
                 let visited = index.try_lock(next).map(|mut shard| {
                     let (epoch, mut hand_counts) =
                         (self.local.shared.policy.epoch(), *self.local.evictor.hand_counts());
                     let known = search.oldest.filter(|&(seen, _)| seen == epoch && search.young_looks > 0);
                     let mut fewest_epochs = known.map_or(u8::MAX, |(_, epochs)| epochs);
                     shard.outdate_copies();
-                    shard.visit_part(part, parts, |item, bucket| {
+                    shard.visit_part(part, parts, only_expiring, |item, bucket| {
                         let header = item.header();
                         if !is_evictable(item, when_full) {
                             return header;
@@ -222,10 +224,8 @@ impl Worker<'_> {
                             }
                         }
                     });
-                    // The hint outlives the items that set it. Left so, it would have each lap read all the others.
-                    let may_have_none = when_full != WhenFull::Evict && looks == 1 && part == 0;
-                    if may_have_none && shard.items_from(0).all(|item| item.deadline() == Deadline::NEVER) {
-                        shard.set_earliest(Deadline::NEVER);
+                    if only_expiring && part == 0 && looks <= SPARSE_ITEMS {
+                        shard.mark_untimed_runs();
                     }
                     (*self.local.evictor.hand_counts(), victims.shard) = (hand_counts, next);
                     search.oldest = (fewest_epochs != u8::MAX).then_some((epoch, fewest_epochs));
@@ -241,23 +241,25 @@ impl Worker<'_> {
         self.local.evictor.move_hand(next);
     }
 
-    /// About how much memory the items with a deadline take. It is exact while there are few.
-    pub(super) fn expiring_bytes(&self) -> usize {
+    /// Whether the items with a deadline take at least this much memory. If they are many, it judges by a sample.
+    pub(super) fn expiring_items_reach(&self, wanted_bytes: usize) -> bool {
         let (index, mut found, mut bytes, mut looks) = (&self.store.index, 0, 0, 0);
-        for db in self.store.databases_in_use().filter(|&db| self.store.counts(db).expiring() > 0) {
-            let mut next = Point::new(db, 0);
-            while next.db() == db && found < SAMPLED_ITEMS.0 && (looks < SAMPLED_ITEMS.1 || found == 0) {
-                let (shard, range) = index.shard_and_range(next);
-                if let Some(shard) = (shard.earliest() != Deadline::NEVER).then(|| index.try_lock(next)).flatten() {
-                    looks += shard.len();
-                    for item in shard.items_from(0).filter(|item| item.deadline() != Deadline::NEVER) {
-                        (found, bytes) = (found + 1, bytes + item.memory_bytes());
-                    }
+        let databases = self.store.databases_in_use().filter(|&db| self.store.counts(db).expiring() > 0);
+        let shards = databases.flat_map(|db| index.shards_of(db));
+        let timed = shards.filter(|(shard, _)| shard.earliest() != Deadline::NEVER);
+        for shard in timed.filter_map(|(_, start)| index.try_lock(start)) {
+            for item in shard.expiring_items() {
+                (found, bytes) = (found + 1, bytes + item.memory_bytes());
+                if bytes >= wanted_bytes {
+                    return true;
                 }
-                next = range.end;
+            }
+            looks += shard.len();
+            if found >= SAMPLED_ITEMS.0 || found > 0 && looks >= SAMPLED_ITEMS.1 {
+                break;
             }
         }
         // If all of them are locked, their size is unknown, and a write must not be refused for that.
-        bytes.checked_div(found).map_or(usize::MAX, |mean| mean + 1).saturating_mul(self.expiring_items())
+        bytes.checked_div(found).is_none_or(|mean| (mean + 1).saturating_mul(self.expiring_items()) >= wanted_bytes)
     }
 }

@@ -252,7 +252,7 @@ impl Worker<'_> {
         // One page is asked for by a write of any small size, which a single victim's slot may do for.
         let missing_bytes = if pages > 1 { (pages as isize - free_pages).max(0) as usize * PAGE_COST } else { 0 };
         self.store.when_full().may_refuse()
-            && (!self.has_evictable_items() || missing_bytes > 0 && self.expiring_bytes() < missing_bytes)
+            && (!self.has_evictable_items() || missing_bytes > 0 && !self.expiring_items_reach(missing_bytes))
     }
 
     /// Without evicting. Whatever is freed may be just the slot that the command needs.

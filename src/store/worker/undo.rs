@@ -112,8 +112,8 @@ impl Worker<'_> {
 
     fn restore(&mut self, key: KeyId, old: Slot) {
         let (shard, deadline) = (self.held.shard(&self.store.index, key.point()), Header::read(&old).deadline(&old));
-        self.local.link(shard, key, old);
-        shard.note_deadline(deadline);
+        let bucket = self.local.link(shard, key, old);
+        shard.note_deadline(bucket, deadline);
     }
 
     /// A later step may already have freed it.
