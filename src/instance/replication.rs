@@ -76,6 +76,9 @@ pub struct Replica {
     pub address: Address,
     /// [`Self::COPYING`] until it has a whole copy.
     acknowledged: AtomicU64,
+    /// Set from when another replica connects until this one next answers. The newcomer may be this one again, if its
+    /// link broke without our noticing.
+    may_be_gone: AtomicBool,
     pub heard_ms: AtomicU64,
     pub wants_acknowledgement: AtomicBool,
     pub is_finishing: AtomicBool,
@@ -88,13 +91,29 @@ impl Replica {
     pub const COPYING: u64 = u64::MAX;
 
     fn new(address: Address, now_ms: u64) -> Arc<Self> {
-        let (wants_acknowledgement, is_finishing, is_dismissed, waker) = Default::default();
+        let (may_be_gone, wants_acknowledgement, is_finishing, is_dismissed, waker) = Default::default();
         let (acknowledged, heard_ms) = (Self::COPYING.into(), now_ms.into());
-        Arc::new(Self { address, acknowledged, heard_ms, wants_acknowledgement, is_finishing, is_dismissed, waker })
+        Arc::new(Self {
+            address,
+            acknowledged,
+            may_be_gone,
+            heard_ms,
+            wants_acknowledgement,
+            is_finishing,
+            is_dismissed,
+            waker,
+        })
     }
 
     pub fn offset(&self) -> Option<u64> {
         Some(self.acknowledged.load(Acquire)).filter(|&offset| offset != Self::COPYING)
+    }
+
+    /// Whether `WAIT` may count on it for this offset.
+    fn has_confirmed(&self, offset: u64) -> bool {
+        self.offset().is_some_and(|reached| reached >= offset)
+            && !self.may_be_gone.load(Acquire)
+            && !self.is_dismissed.load(Acquire)
     }
 
     fn raise(&self, flag: &AtomicBool) {
@@ -359,6 +378,11 @@ impl Replication {
         (state.replicas.len() < MAX_REPLICAS && !state.is_stopping).then(|| {
             // It may be gone again before the next tick.
             state.needed_ms = now_ms;
+            // An address does not tell replicas apart: one may change it, and several may share one behind NAT.
+            for earlier in &state.replicas {
+                earlier.may_be_gone.store(true, Release);
+                earlier.ask();
+            }
             let replica = Replica::new(address, now_ms);
             state.replicas.push(Arc::clone(&replica));
             replica
@@ -394,7 +418,9 @@ impl Replication {
 
     pub fn acknowledge(&self, replica: &Replica, offset: u64, now_ms: u64) {
         replica.heard_ms.store(now_ms, Relaxed);
-        if replica.acknowledged.swap(offset, Release) != offset && offset != Replica::COPYING {
+        let has_advanced = replica.acknowledged.swap(offset, Release) != offset;
+        let is_back = replica.may_be_gone.swap(false, Release);
+        if (has_advanced || is_back) && offset != Replica::COPYING {
             self.state().waiting.extract_if(.., |(wanted, _)| *wanted <= offset).for_each(|(_, handle)| handle.wake());
         }
     }
@@ -403,7 +429,7 @@ impl Replication {
     /// is woken when one of them has.
     pub fn count_at(&self, offset: u64, wanted: usize, handle: impl FnOnce() -> WakeHandle) -> usize {
         let mut state = self.state();
-        let is_behind = |replica: &&Arc<Replica>| replica.offset().is_none_or(|reached| reached < offset);
+        let is_behind = |replica: &&Arc<Replica>| !replica.has_confirmed(offset);
         let count = state.replicas.len() - state.replicas.iter().filter(is_behind).count();
         if count < wanted {
             state.replicas.iter().filter(is_behind).for_each(|replica| replica.ask());

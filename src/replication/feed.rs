@@ -59,25 +59,27 @@ impl ReplicaSocket<'_> {
     }
 
     fn read_answers(&mut self) -> io::Result<()> {
-        let mut bytes = [0; 512];
-        loop {
+        let (mut bytes, mut last) = ([0; 512], None);
+        let outcome = loop {
             match self.stream.read(&mut bytes) {
-                Ok(0) => return Err(io::Error::new(ErrorKind::UnexpectedEof, "it has closed the connection")),
+                Ok(0) => break Err(io::Error::new(ErrorKind::UnexpectedEof, "it has closed the connection")),
                 Ok(len) => self.answer.extend_from_slice(&bytes[..len]),
-                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(()),
-                Err(error) => return Err(error),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => break Ok(()),
+                Err(error) => break Err(error),
             }
             let whole = self.answer.as_chunks::<8>().0;
-            if let Some(&last) = whole.last() {
-                self.instance.replication.acknowledge(
-                    self.replica,
-                    u64::from_le_bytes(last),
-                    self.instance.clock.now().ms,
-                );
-                self.alive_at = Instant::now();
-            }
+            last = whole.last().copied().map(u64::from_le_bytes).or(last);
             self.answer.drain(..whole.len() * 8);
+        };
+        // An answer that arrives late with the end of its connection must not count: the replica may have another.
+        if outcome.is_err() {
+            self.replica.dismiss();
         }
+        if let Some(offset) = last {
+            self.instance.replication.acknowledge(self.replica, offset, self.instance.clock.now().ms);
+            self.alive_at = Instant::now();
+        }
+        outcome
     }
 
     fn retry_while_blocked<R>(

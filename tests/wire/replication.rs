@@ -347,6 +347,31 @@ fn a_replica_that_reads_nothing_holds_up_no_write_and_no_more_than_the_buffer() 
 }
 
 #[test]
+fn a_replica_that_connects_again_is_counted_once_by_wait() {
+    let (primary, other) = pair();
+    let mut writer = primary.connect();
+    writer.run("SET k v");
+    let offset = (writer.info("master_repl_offset") as u64).to_le_bytes();
+    let join = || {
+        let mut link = primary.connect();
+        link.send(resp_command(&["OSTIASYNC", "1", "0", "0", "1"])).expect("+OK\r\n").send(offset);
+        link
+    };
+    // The first link stays open and falls silent, as one does that the network has cut.
+    let mut first = join();
+    assert_eq!(writer.run("WAIT 2 0"), Resp::Int(2));
+    let _second = join();
+    assert_eq!(writer.run("WAIT 2 0"), Resp::Int(2));
+    assert_eq!(writer.run("WAIT 3 200"), Resp::Int(2));
+
+    // If it answers after all, it is another replica with the same address.
+    writer.send(resp_command(&["WAIT", "3", "0"]));
+    first.send(offset);
+    assert_eq!(writer.resp(), Resp::Int(3));
+    drop(other);
+}
+
+#[test]
 fn a_value_longer_than_the_buffer_arrives_without_a_new_copy() {
     let (primary, replica) =
         (TestServer::with(|config| config.replication_buffer = Some(1 << 20)), TestServer::start());
