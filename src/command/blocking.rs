@@ -17,7 +17,7 @@ use crate::mailbox::{LoopMessage, Mailbox};
 use crate::replies::Replies;
 use crate::store::collection::List;
 use crate::store::{Item, Key, KeyId, Kind, Scope, Watch};
-use crate::sys::sync::Lock;
+use crate::sys::lock::Lock;
 
 /// A waiter's records, without those of its keys.
 const WAITER_BYTES: usize = 320;

@@ -15,7 +15,7 @@ use foldhash::quality::FixedState;
 use super::Client;
 use crate::mailbox::{LoopMessage, Mailbox};
 use crate::store::{Key, KeyId, Kind, Watch};
-use crate::sys::sync::Lock;
+use crate::sys::lock::Lock;
 
 /// A key's id, and a second hash that tells its types, and any other key with that id, apart.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

@@ -4,7 +4,7 @@ use std::io::BufRead;
 
 use super::encoding::REDIS_KEY_METADATA;
 use super::input::Input;
-use super::{RdbValue, ReadError, Unfit, Vendor, foreign, shown};
+use super::{RdbValue, ReadError, Unfit, Vendor, shown, skip};
 use crate::store::MAX_KEY_BYTES;
 
 const VALKEY_SLOT_IMPORT: u8 = 243;
@@ -76,9 +76,9 @@ impl<R: BufRead> FileReader<R> {
                 (DATABASE_SIZES, _) => input.skip_lengths(2)?,
                 (SLOT_SIZES, _) => input.skip_lengths(3)?,
                 (PROPERTY, _) => self.property()?,
-                (MODULE_STATE, _) => input.skip_lengths(1).and_then(|()| foreign::module_data(input))?,
+                (MODULE_STATE, _) => input.skip_lengths(1).and_then(|()| skip::module_data(input))?,
                 (FUNCTIONS, _) => input.skip_string().map(|()| self.function_libraries += 1)?,
-                (REDIS_KEY_METADATA, Vendor::Redis) => foreign::key_metadata(input)?,
+                (REDIS_KEY_METADATA, Vendor::Redis) => skip::key_metadata(input)?,
                 (VALKEY_SLOT_IMPORT, Vendor::Valkey) => {
                     return Err(ReadError::Unknown("it holds slots that were only partly migrated".into()));
                 }

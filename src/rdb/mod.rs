@@ -4,10 +4,10 @@
 //! passes the caller's limit, and every loop consumes input.
 
 mod file;
-mod foreign;
 mod input;
 mod packed;
 pub mod payload;
+mod skip;
 #[cfg(test)]
 mod tests;
 mod value;

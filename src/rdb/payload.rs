@@ -1,7 +1,7 @@
 //! One value, as `DUMP` gives it and `RESTORE` takes it: its encoding, itself, the format's version and a checksum.
 
 use super::input::{CRC, Input};
-use super::{RdbValue, ReadError, Unfit, Vendor, encoding, foreign};
+use super::{RdbValue, ReadError, Unfit, Vendor, encoding, skip};
 use crate::store::collection::{Scored, Stored};
 
 /// We write only the plainest encodings, which Redis has read since 5.0 and Valkey always has.
@@ -27,7 +27,7 @@ pub fn decode(payload: &[u8], value_limit: usize) -> Result<RdbValue, Rejection>
     let mut read = || {
         let mut encoding = input.byte()?;
         if (encoding, vendor) == (encoding::REDIS_KEY_METADATA, Vendor::Redis) {
-            encoding = foreign::key_metadata(&mut input).and_then(|()| input.byte())?;
+            encoding = skip::key_metadata(&mut input).and_then(|()| input.byte())?;
         }
         match value.read(&mut input, encoding, vendor)? {
             Ok(()) if value.is_empty_collection() => Err(ReadError::Damaged("a collection is empty")),

@@ -7,7 +7,7 @@ use hashbrown::HashSet;
 use super::encoding::*;
 use super::input::Input;
 use super::packed::{self, Layout};
-use super::{ReadError, Unfit, Vendor, foreign};
+use super::{ReadError, Unfit, Vendor, skip};
 use crate::score;
 use crate::store::Kind;
 use crate::store::collection::{List, Map, Set, SortedSet};
@@ -119,15 +119,15 @@ impl RdbValue {
                 })
             }),
             (REDIS_TIMED_HASH_LISTPACK, Vendor::Redis) => input.skip(8).and_then(|()| self.timed_listpack(input)),
-            (STREAM_1, _) => return foreign::stream(input, 1).map(passed("a stream")),
-            (STREAM_2, _) => return foreign::stream(input, 2).map(passed("a stream")),
-            (STREAM_3, _) => return foreign::stream(input, 3).map(passed("a stream")),
-            (REDIS_STREAM_4, Vendor::Redis) => return foreign::stream(input, 4).map(passed("a stream")),
-            (REDIS_STREAM_5, Vendor::Redis) => return foreign::stream(input, 5).map(passed("a stream")),
-            (REDIS_ARRAY, Vendor::Redis) => return foreign::array(input).map(passed("an array")),
+            (STREAM_1, _) => return skip::stream(input, 1).map(passed("a stream")),
+            (STREAM_2, _) => return skip::stream(input, 2).map(passed("a stream")),
+            (STREAM_3, _) => return skip::stream(input, 3).map(passed("a stream")),
+            (REDIS_STREAM_4, Vendor::Redis) => return skip::stream(input, 4).map(passed("a stream")),
+            (REDIS_STREAM_5, Vendor::Redis) => return skip::stream(input, 5).map(passed("a stream")),
+            (REDIS_ARRAY, Vendor::Redis) => return skip::array(input).map(passed("an array")),
             (MODULE, _) => {
                 input.skip_lengths(1)?;
-                return foreign::module_data(input).map(passed("a module's type"));
+                return skip::module_data(input).map(passed("a module's type"));
             }
             _ => Err(ReadError::Unknown(format!("its encoding, number {encoding}, is one that ostia does not know"))),
         }?;

@@ -25,7 +25,7 @@ const MARK_BYTES: usize = 40;
 const VALKEY_VERSION: &[u8] = b"9.1.0";
 
 /// Where to resume after a break.
-struct ResumePoint {
+pub struct ResumePoint {
     /// The id of the primary's history, and how many of its bytes have been applied.
     history: String,
     offset: u64,
@@ -75,7 +75,7 @@ impl Read for PrimarySocket<'_, '_> {
             if self.link.is_cancelled() {
                 return Err(ErrorKind::ConnectionAborted.into());
             }
-            // Reads give up after about as long, so a little less keeps one from being missed.
+            // A read times out after about this long too. Acknowledging a little early keeps one from being skipped.
             if self.spoke_at.elapsed() >= ACKNOWLEDGE_EVERY * 9 / 10 {
                 self.acknowledge()?;
             }
@@ -90,34 +90,33 @@ impl Read for PrimarySocket<'_, '_> {
 type PrimaryReader<'l, 'a> = BufReader<PrimarySocket<'l, 'a>>;
 
 /// An error of the kind [`ErrorKind::Unsupported`] ends the link for good. After any other it connects again.
-pub fn follow(link: &mut Link) -> io::Result<()> {
+pub fn follow(link: &mut Link, kept: &mut Option<ResumePoint>) -> io::Result<()> {
     introduce(link)?;
     let instance = link.instance;
-    let mut resume_point =
-        link.resume_point.take().and_then(|resume_point| resume_point.downcast::<ResumePoint>().ok());
+    let mut resume_point = kept.take();
     let mut input = BufReader::with_capacity(
         READ_BYTES,
         PrimarySocket { link, stage: ImportStage::Asking, spoke_at: Instant::now() },
     );
     let outcome = join(&mut input, &mut resume_point).and_then(|()| keep_up(&mut input, &mut resume_point));
     if let Some(resume_point) = &mut resume_point {
-        // Only what is allowed can be left to report.
+        // A loss that fails the import has been reported already, so this only logs.
         let _ = resume_point.follower.losses.report();
     }
-    let PrimarySocket { link, stage, .. } = input.into_inner();
+    let stage = input.into_inner().stage;
     // Part of a copy is unchecked, and an import that has stopped would only grow more out of date. So neither is kept,
     // for clients to read or for a promotion to make official.
     if matches!(stage, ImportStage::Copying)
         || outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unsupported)
     {
         role::begin_copy(instance, &mut Worker::new(&instance.store, &instance.clock));
-    } else if let Some(resume_point) = resume_point {
-        *link.resume_point = Some(resume_point);
+    } else {
+        *kept = resume_point;
     }
     outcome
 }
 
-/// A primary refuses what it does not know of this, and goes on.
+/// Tells the primary our address and what we can read. It may refuse any of this, and the link still works.
 fn introduce(link: &mut Link) -> io::Result<()> {
     link.call(&[b"REPLCONF", b"listening-port", link.listening_port().to_string().as_bytes()])?;
     if let Some(address) = &link.instance.config.replica_announce {
@@ -149,7 +148,7 @@ fn stopped(reason: impl std::fmt::Display) -> io::Error {
 }
 
 /// Resumes from the resume point, or else takes a copy. Either way there is a resume point afterwards.
-fn join(input: &mut PrimaryReader, resume_point: &mut Option<Box<ResumePoint>>) -> io::Result<()> {
+fn join(input: &mut PrimaryReader, resume_point: &mut Option<ResumePoint>) -> io::Result<()> {
     let (history, next) = resume_point
         .as_ref()
         .map_or(("?", "-1".into()), |resume_point| (&resume_point.history, (resume_point.offset + 1).to_string()));
@@ -165,7 +164,7 @@ fn join(input: &mut PrimaryReader, resume_point: &mut Option<Box<ResumePoint>>) 
             let offset = offset.parse::<i64>().ok().and_then(|offset| offset.try_into().ok());
             let offset = offset.ok_or_else(|| unexpected(&line))?;
             *resume_point = None;
-            *resume_point = Some(ResumePoint { history: history.into(), offset, follower: take_copy(input)? }.into());
+            *resume_point = Some(ResumePoint { history: history.into(), offset, follower: take_copy(input)? });
             offset
         }
         // Hosted services take the command away.
@@ -226,7 +225,7 @@ fn explain(stop: StopReason) -> io::Error {
 }
 
 /// Applies commands until that fails. The resume point stays only if it is still good.
-fn keep_up(input: &mut PrimaryReader, kept: &mut Option<Box<ResumePoint>>) -> io::Result<()> {
+fn keep_up(input: &mut PrimaryReader, kept: &mut Option<ResumePoint>) -> io::Result<()> {
     let (instance, state) = (input.get_ref().link.instance, LoopState::default());
     let (cx, mut unit) = (&mut Context::for_import(instance, &state), AtomicUnit::default());
     let (mut tidied_ms, mut reported_at) = (0, None::<Instant>);

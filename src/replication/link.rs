@@ -1,32 +1,24 @@
-//! A replica's thread: it connects to the primary, logs in, follows, and tries again when that ends.
+//! One connection from a replica to its primary: connecting, TLS, logging in and asking for the stream.
 
-use std::any::Any;
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 use std::net::{TcpStream, ToSocketAddrs};
-use std::sync::{Arc, MutexGuard};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustls::pki_types::ServerName;
 use rustls::{ClientConnection, StreamOwned};
 
-use super::applier::Applier;
-use super::foreign;
-use super::role::{self, Succession};
-use crate::certificates;
+use super::role;
 use crate::config::Endpoint;
 use crate::instance::Instance;
 use crate::instance::replication::{Access, LinkPhase, LinkReport, VERSION};
 use crate::primary::{Address, Secrets};
-use crate::store::{FeedPosition, Role, Worker};
+use crate::store::{FeedPosition, Worker};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const READ_TIMEOUT: Duration = Duration::from_secs(1);
 /// A primary sends something ten times a second.
-const LONGEST_SILENCE: Duration = Duration::from_secs(10);
-/// The wait between attempts doubles from the first of these to the second.
-const FIRST_RETRY: Duration = Duration::from_millis(20);
-const LAST_RETRY: Duration = Duration::from_secs(1);
-const READ_BYTES: usize = 256 << 10;
+pub(super) const LONGEST_SILENCE: Duration = Duration::from_secs(10);
 const MAX_LINE_BYTES: u64 = 1024;
 
 pub trait Transport: Read + Write + Send {}
@@ -37,72 +29,11 @@ pub struct Link<'a> {
     pub instance: &'a Arc<Instance>,
     /// It blocks. A read gives up after a second, and the stream ends when the role changes.
     pub stream: BufReader<Box<dyn Transport>>,
-    /// What the follower of a foreign primary keeps from one connection to the next.
-    pub resume_point: &'a mut Option<Box<dyn Any + Send>>,
-    /// That of the role which it serves.
+    /// The number of the role that it serves.
     number: u64,
 }
 
-fn take_turn(instance: &Instance) -> MutexGuard<'_, ()> {
-    instance.replication.link_turn.lock().expect("a panic ends the process")
-}
-
-pub(super) fn take_up_role(instance: &Arc<Instance>, number: u64) {
-    let (replication, turn) = (&instance.replication, take_turn(instance));
-    let Some(primary) = replication.wanted(number) else { return };
-    match &primary {
-        None => role::promote(instance, Succession::Forced),
-        Some(_) => role::demote(instance),
-    }
-    replication.settle(number, instance.clock.now().ms);
-    drop(turn);
-    match primary {
-        None => log::info!("this server is now a primary"),
-        Some(primary) => keep_following(instance, number, &primary),
-    }
-}
-
-fn keep_following(instance: &Arc<Instance>, number: u64, primary: &Address) {
-    log::info!("this server is now a replica of {primary}");
-    let (replication, mut resume_point, mut retry) = (&instance.replication, None, FIRST_RETRY);
-    while replication.wanted(number).is_some() {
-        let began = Instant::now();
-        let error = attempt(instance, number, primary, &mut resume_point).err();
-        let error = error.unwrap_or_else(|| io::Error::other("the primary has stopped"));
-        let (fault, is_final) = (explained(&error), error.kind() == ErrorKind::Unsupported);
-        if !replication.attach(number, None) {
-            return;
-        }
-        replication.report(number, |link| {
-            if link.fault.as_ref() != Some(&fault) {
-                log::warn!("no link to the primary {primary}: {fault}");
-            }
-            if link.phase == LinkPhase::Up {
-                link.down_since_ms = Some(instance.clock.now().ms);
-            }
-            (link.phase, link.fault) = (LinkPhase::Connecting, Some(fault));
-        });
-        if is_final {
-            return;
-        }
-        retry = if began.elapsed() > LAST_RETRY { FIRST_RETRY } else { (2 * retry).min(LAST_RETRY) };
-        // Each attempt would cost the primary another copy.
-        let is_hopeless = error.kind() == ErrorKind::OutOfMemory;
-        std::thread::sleep(if is_hopeless { LONGEST_SILENCE } else { retry });
-    }
-}
-
-/// Part of it may be the primary's words.
-fn explained(error: &io::Error) -> String {
-    let text = match error.kind() {
-        ErrorKind::WouldBlock => "it does not answer".into(),
-        ErrorKind::UnexpectedEof => "it has closed the connection".into(),
-        _ => certificates::explain(error),
-    };
-    text.chars().map(|letter| if letter == ' ' || letter.is_ascii_graphic() { letter } else { '?' }).collect()
-}
-
-fn connect(primary: &Address) -> io::Result<TcpStream> {
+pub(super) fn connect(primary: &Address) -> io::Result<TcpStream> {
     let mut attempt = Err(ErrorKind::AddrNotAvailable.into());
     for address in (primary.host.as_str(), primary.port).to_socket_addrs()? {
         attempt = attempt.or_else(|_| TcpStream::connect_timeout(&address, CONNECT_TIMEOUT));
@@ -114,114 +45,18 @@ fn connect(primary: &Address) -> io::Result<TcpStream> {
     Ok(socket)
 }
 
-/// Returns `Ok` if the primary has ended the stream.
-fn attempt(
-    instance: &Arc<Instance>,
-    number: u64,
-    primary: &Address,
-    resume_point: &mut Option<Box<dyn Any + Send>>,
-) -> io::Result<()> {
-    // A change of role can interrupt a socket, but not the making of one. So the turn is taken only afterwards.
-    let socket = connect(primary)?;
-    let _turn = take_turn(instance);
-    if !instance.replication.attach(number, Some(socket.try_clone()?.into())) {
-        return Ok(());
-    }
-    let credentials = &instance.config.primary_credentials;
-    let Secrets { login, tls } = credentials.secrets();
-    let stream: Box<dyn Transport> = match tls {
-        None => Box::new(socket),
-        Some(config) => {
-            let name = credentials.tls_name.clone().map_or_else(|| ServerName::try_from(primary.host.clone()), Ok);
-            let session = ClientConnection::new(config, name.map_err(io::Error::other)?).map_err(io::Error::other)?;
-            Box::new(StreamOwned::new(session, socket))
-        }
-    };
-    let mut link = Link { instance, stream: BufReader::new(stream), resume_point, number };
-    link.log_in(login)?;
-    match link.ask_for_stream()? {
-        reply if reply == "+OK" => {
-            role::set(instance, Role::Replica);
-            *link.resume_point = None;
-            apply(instance, &mut link.stream, |applier| report_progress(instance, number, applier))
-        }
-        reply if reply.starts_with("-ERR unknown command") => {
-            role::set(instance, Role::Importer);
-            foreign::follow(&mut link)
-        }
-        reply => Err(io::Error::other(format!("it answers {}", reply.trim_start_matches('-')))),
-    }
-}
-
-fn report_progress(instance: &Instance, number: u64, applier: &Applier) {
-    instance.replication.report(number, |link| {
-        link.heard_ms = instance.clock.now().ms;
-        if let Some(offset) = applier.offset() {
-            note_up(link);
-            link.offset = offset;
-        } else if applier.is_copying() {
-            note_copying(link);
-        }
-    });
-}
-
-fn note_copying(link: &mut LinkReport) {
+pub(super) fn note_copying(link: &mut LinkReport) {
     if link.phase != LinkPhase::Copying {
         log::info!("taking a copy of the primary");
     }
     (link.phase, link.offset) = (LinkPhase::Copying, 0);
 }
 
-fn note_up(link: &mut LinkReport) {
+pub(super) fn note_up(link: &mut LinkReport) {
     if link.phase != LinkPhase::Up {
         log::info!("following the primary");
     }
     (link.phase, link.fault) = (LinkPhase::Up, None);
-}
-
-/// Makes the store a copy of the one that [feeds](super::feed) the stream, until that ends the stream. Reads of the
-/// stream block. Afterwards the store is a replica with no link: [promote](super::promote) it, and open its access.
-pub fn follow(instance: &Instance, stream: impl Read + Write) -> io::Result<()> {
-    let _turn = take_turn(instance);
-    role::demote(instance);
-    apply(instance, &mut BufReader::new(stream), |_| ())
-}
-
-fn apply<S: Read + Write>(
-    instance: &Instance,
-    stream: &mut BufReader<S>,
-    progress: impl Fn(&Applier),
-) -> io::Result<()> {
-    let (mut applier, mut buffer, mut len, mut heard_at) =
-        (Applier::new(instance), vec![0; READ_BYTES], 0, Instant::now());
-    while !applier.has_ended() {
-        // A long message gets its room only as it comes.
-        if buffer.len() - len < READ_BYTES / 4 {
-            buffer.resize(len + len / 2, 0);
-        }
-        match stream.read(&mut buffer[len..]) {
-            Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
-            Ok(read) => len += read,
-            Err(error) if is_pause(&error) && heard_at.elapsed() < LONGEST_SILENCE => continue,
-            Err(error) => return Err(error),
-        }
-        let applied = applier.apply(&buffer[..len])?;
-        heard_at = Instant::now();
-        if applied > 0 {
-            buffer.copy_within(applied..len, 0);
-            len -= applied;
-            if buffer.len() > 4 * READ_BYTES && len < READ_BYTES / 2 {
-                buffer.truncate(READ_BYTES);
-                buffer.shrink_to_fit();
-            }
-        }
-        // Sentinel must be shown an offset before `WAIT` can count on it.
-        progress(&applier);
-        if let Some(answer) = applier.answer() {
-            stream.get_mut().write_all(&answer).and_then(|()| stream.get_mut().flush())?;
-        }
-    }
-    Ok(())
 }
 
 pub(super) fn request(words: &[&[u8]]) -> Vec<u8> {
@@ -234,7 +69,25 @@ pub(super) fn is_pause(error: &io::Error) -> bool {
     matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted)
 }
 
-impl Link<'_> {
+impl<'a> Link<'a> {
+    /// Starts TLS on the socket if that is configured, and logs in. `number` is that of the role which the link serves.
+    pub fn open(instance: &'a Arc<Instance>, number: u64, primary: &Address, socket: TcpStream) -> io::Result<Self> {
+        let credentials = &instance.config.primary_credentials;
+        let Secrets { login, tls } = credentials.secrets();
+        let stream: Box<dyn Transport> = match tls {
+            None => Box::new(socket),
+            Some(config) => {
+                let name = credentials.tls_name.clone().map_or_else(|| ServerName::try_from(primary.host.clone()), Ok);
+                let session =
+                    ClientConnection::new(config, name.map_err(io::Error::other)?).map_err(io::Error::other)?;
+                Box::new(StreamOwned::new(session, socket))
+            }
+        };
+        let mut link = Self { instance, stream: BufReader::new(stream), number };
+        link.log_in(login)?;
+        Ok(link)
+    }
+
     /// Sends a command, and returns the first line of the reply with its marker.
     pub fn call(&mut self, words: &[&[u8]]) -> io::Result<String> {
         let (began, mut line) = (Instant::now(), Vec::new());
@@ -264,7 +117,7 @@ impl Link<'_> {
         }
     }
 
-    fn ask_for_stream(&mut self) -> io::Result<String> {
+    pub fn ask_for_stream(&mut self) -> io::Result<String> {
         let FeedPosition { history, offset } = self.instance.store.feed().end();
         let numbers = [VERSION, history, offset, self.listening_port().into()].map(|number| number.to_string());
         let host = self.instance.config.replica_announce.as_ref().map(|address| &address.host);

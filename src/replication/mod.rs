@@ -4,15 +4,19 @@
 //! | --- | --- |
 //! | `message` | the stream's format |
 //! | `sender`, `applier` | its two ends, which know nothing of sockets |
+//! | `effects` | applying one command's effects to the store |
 //! | `role` | making the store a replica or a primary |
-//! | `feed` | a primary's thread for one replica |
-//! | `link` | a replica's thread: connecting, logging in and trying again |
+//! | `feeder` | a primary's thread for one replica |
+//! | `following` | a replica's thread, which tries again when a link breaks |
+//! | `link` | one connection to a primary |
 //! | `foreign` | following a primary that is not an ostia |
 //! | `contents` | comparing two stores, for tests |
 
 mod applier;
 mod contents;
-mod feed;
+mod effects;
+mod feeder;
+mod following;
 mod foreign;
 mod link;
 mod message;
@@ -27,8 +31,8 @@ use std::time::{Duration, Instant};
 
 pub use applier::Applier;
 pub use contents::StoreContents;
-pub use feed::feed;
-pub use link::follow;
+pub use feeder::feed;
+pub use following::follow;
 pub use message::measure;
 pub use role::{Succession, demote, promote};
 pub use sender::Sender;
@@ -49,8 +53,8 @@ fn spawn((instance, task): (Arc<Instance>, Task)) {
     let (owner, replica) =
         (Arc::clone(&instance), if let Task::Feed { replica, .. } = &task { Some(Arc::clone(replica)) } else { None });
     let work = move || match task {
-        Task::ChangeRole(number) => link::take_up_role(&instance, number),
-        Task::Feed { socket, tls, replica, reached } => feed::answer(&instance, socket, tls, &replica, reached),
+        Task::ChangeRole(number) => following::take_up_role(&instance, number),
+        Task::Feed { socket, tls, replica, reached } => feeder::answer(&instance, socket, tls, &replica, reached),
     };
     let name = if replica.is_some() { "ostia-feed" } else { "ostia-link" };
     let spawned = std::thread::Builder::new().name(name.into()).spawn(move || {

@@ -6,12 +6,10 @@ use std::os::unix::fs::FileExt;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use arrayvec::ArrayVec;
-
 use super::format::{CHUNK_HEADER_BYTES, FileHeader, HEADER_BYTES, Unreadable};
 use super::record::{ItemRecord, RecordReader, USE_GRADES};
 use crate::clock::{Clock, Now};
-use crate::store::{DATABASES, Key, PREFETCH_KEYS, Scope, Store, Upkeep, Worker};
+use crate::store::{DATABASES, Scope, Store, Upkeep, Worker};
 
 const PROGRESS_EVERY: Duration = Duration::from_secs(1);
 
@@ -89,7 +87,7 @@ struct LoadPass<'a> {
     store: &'a Store,
     clock: &'a Arc<Clock>,
     now: Now,
-    /// If set, only items of this heat are loaded, and those that do not fit are left out.
+    /// If set, only items with this grade of use are loaded, and those that do not fit are left out.
     use_grade: Option<u8>,
     /// How far past the limit the store may go.
     spare_bytes: usize,
@@ -137,16 +135,11 @@ impl LoadPass<'_> {
         let down_secs = (self.now.unix_ms().saturating_sub(self.header.saved_unix_ms) / 1000).try_into().unwrap_or(0);
         let (mut reader, mut left_out) = (RecordReader(bytes), 0);
         while !reader.0.is_empty() {
-            let (mut keys, mut records) = (ArrayVec::<Key, PREFETCH_KEYS>::new(), ArrayVec::<_, PREFETCH_KEYS>::new());
-            while !reader.0.is_empty() && !keys.is_full() {
-                let record = ItemRecord::decode(&mut reader).ok_or(DAMAGED)?;
-                if self.use_grade.is_none_or(|use_grade| use_grade == record.use_grade())
+            let is_wanted = |record: &ItemRecord| {
+                self.use_grade.is_none_or(|grade| grade == record.use_grade())
                     && !self.now.has_reached(record.deadline(self.now))
-                {
-                    keys.push(self.store.key(record.db, record.key));
-                    records.push(record);
-                }
-            }
+            };
+            let (keys, records) = reader.batch(self.store, is_wanted).ok_or(DAMAGED)?;
             worker.prefetch(&keys);
             for (key, record) in keys.iter().zip(&records) {
                 let is_allowed = self.spare_bytes > 0 || record.weight <= self.store.value_limit();

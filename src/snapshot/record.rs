@@ -1,10 +1,12 @@
 //! One item in a saved file. `docs/warm-restart.md` gives the layout, which must stay readable for ever.
 
+use arrayvec::ArrayVec;
+
 use crate::clock::{Deadline, Now};
 use crate::store::collection::{
     self, List, ListMut, Map, MapMut, Member, Set, SetMut, SortedSet, SortedSetMut, Stored, counters,
 };
-use crate::store::{Item, Key, Kind, MAX_KEY_BYTES, NewItem, Popularity, Worker};
+use crate::store::{Item, Key, Kind, MAX_KEY_BYTES, NewItem, PREFETCH_KEYS, Popularity, Store, Worker};
 
 /// The low two bits of a kind's number are in a record's first byte, and the others at the top of its second.
 const KINDS: [Kind; 6] = [Kind::String, Kind::List, Kind::Map, Kind::Counters, Kind::Set, Kind::SortedSet];
@@ -88,6 +90,24 @@ impl<'a> RecordReader<'a> {
     pub fn counted(&mut self) -> Option<&'a [u8]> {
         let len = u32::from_le_bytes(self.array()?);
         self.0.split_off(..len as usize)
+    }
+
+    /// The next few records that `is_wanted` picks, and their keys for one prefetch. `None` if a record is damaged.
+    #[inline]
+    pub fn batch(
+        &mut self,
+        store: &Store,
+        is_wanted: impl Fn(&ItemRecord) -> bool,
+    ) -> Option<(ArrayVec<Key<'a>, PREFETCH_KEYS>, ArrayVec<ItemRecord<'a>, PREFETCH_KEYS>)> {
+        let (mut keys, mut records) = (ArrayVec::new(), ArrayVec::new());
+        while !self.0.is_empty() && !keys.is_full() {
+            let record = ItemRecord::decode(self)?;
+            if is_wanted(&record) {
+                keys.push(store.key(record.db, record.key));
+                records.push(record);
+            }
+        }
+        Some((keys, records))
     }
 
     /// Zeros, if the field is absent.

@@ -1,7 +1,10 @@
 //! Saving and loading in process, on a fake clock.
 
 use std::collections::BTreeMap;
+use std::fs;
 
+use super::folder::beside;
+use super::format::HEADER_BYTES;
 use super::*;
 use crate::clock::Deadline;
 use crate::store::collection::{self, ListMut, MapMut, Member, SetMut, SortedSetMut};

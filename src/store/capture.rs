@@ -14,7 +14,8 @@ use super::index::ShardContents;
 use super::item::header::PARITY;
 use super::item::{Header, Item};
 use crate::clock::{Deadline, Now};
-use crate::sys::sync::{Lock, wait};
+use crate::sys::lock::Lock;
+use crate::sys::sync::wait;
 
 pub const CHUNK_BYTES: usize = 128 << 10;
 /// With this much waiting, the walk rests.

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use crate::sys::append::Append;
-use crate::sys::sync::Lock;
+use crate::sys::lock::Lock;
 
 pub const MESSAGE_HEADER_BYTES: usize = 5;
 /// The kind of the message that holds one command's effects.

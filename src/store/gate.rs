@@ -6,7 +6,8 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::count::Padded;
-use crate::sys::sync::{AtomicBool, Guard, Lock, STARVING, wait};
+use crate::sys::lock::{Guard, Lock};
+use crate::sys::sync::{AtomicBool, STARVING, wait};
 
 /// A closer waits out this many long commands before it holds everybody up, or it could wait for ever.
 const SHORT_TRIES: usize = 3;

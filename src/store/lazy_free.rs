@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use super::index::ShardContents;
 use super::item::Extent;
 use super::memory::Allocator;
-use crate::sys::sync::Lock;
+use crate::sys::lock::Lock;
 
 /// A step frees about this many bytes of extents.
 const STEP_BYTES: usize = 2 << 20;

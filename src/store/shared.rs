@@ -21,7 +21,7 @@ use super::listener::ChangeListener;
 use super::memory::{Heap, PAGE_COST, Pool, SEGMENT_BYTES, WhenFull};
 use super::usage::{DatabaseCounts, Ledger, Tally, Usage};
 use crate::clock::{Deadline, Now};
-use crate::sys::sync::Lock;
+use crate::sys::lock::Lock;
 
 const MAX_MEMORY_BYTES: usize = 4 << 40;
 /// With this many locks for each loop, a loop seldom finds that another has taken one from under its prefetch.

@@ -7,7 +7,7 @@ pub mod cpu_time;
 pub mod dictionary;
 pub mod fork;
 pub mod heap;
-mod lock;
+pub mod lock;
 pub mod lua;
 pub mod prefetch;
 pub mod ring;

@@ -1,4 +1,4 @@
-//! Everything by which the store's threads meet: its lock, and the places where one thread lets others go first.
+//! The places where one of the store's threads waits for others or lets them go first.
 //!
 //! Tests take over here. The simulator schedules its threads at these calls, and the lock checks compile the lock and
 //! the gate against a module of their own with these names.
@@ -8,7 +8,6 @@ use std::io;
 pub use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
-pub use super::lock::{Guard, Lock};
 #[cfg(test)]
 use crate::simulator::scheduler;
 

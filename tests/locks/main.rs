@@ -16,7 +16,7 @@ use store::gate::Gate;
 use store::held::HeldLocks;
 use store::index::{Index, SPAN};
 use store::key::Point;
-use sys::sync::Lock;
+use sys::lock::Lock;
 
 /// A waiter polls, so without a bound there would be no end to the schedules.
 const PREEMPTIONS: usize = 6;

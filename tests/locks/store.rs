@@ -15,7 +15,7 @@ pub mod index {
     use loom::cell::Cell;
 
     use super::key::Point;
-    use crate::sys::sync::{Guard, Lock};
+    use crate::sys::lock::{Guard, Lock};
 
     /// Each shard covers two points, so that two keys of a command can share one.
     pub const SPAN: Point = 2;

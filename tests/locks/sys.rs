@@ -2,13 +2,11 @@
 
 #[allow(unsafe_code)]
 #[path = "../../src/sys/lock.rs"]
-mod lock;
+pub mod lock;
 
 /// Takes the place of the server's module of this name.
 pub mod sync {
     use std::sync::atomic::Ordering;
-
-    pub use super::lock::{Guard, Lock};
 
     /// So few rounds that waiters give up, and starve, within a short schedule.
     pub const SPINS: u32 = 1;

@@ -22,7 +22,7 @@ pub use training::SizeTotals;
 use super::item::EXPANDER_BYTES;
 use super::key::Point;
 use super::memory::{PAGE_COST, Pool};
-use crate::sys::sync::Lock;
+use crate::sys::lock::Lock;
 
 /// A dictionary is this part of the memory limit, within these bounds.
 const LIMIT_PER_DICTIONARY_BYTE: usize = 256;

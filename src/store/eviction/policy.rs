@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::rules::{Epoch, HandCounts, Landlord, Terms};
 use crate::store::count::Padded;
 use crate::store::key::{DATABASES, POSITIONS, Point};
-use crate::sys::sync::Lock;
+use crate::sys::lock::Lock;
 
 /// A lap of the hand passes over the shards this often, and takes one in so many of each one's buckets every time.
 /// Emptying whole shards in turn would have the others' tables grow meanwhile.

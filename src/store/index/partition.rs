@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 use super::directory::Index;
 use super::shard::Shard;
 use crate::store::key::{DATABASES, Point};
-use crate::sys::sync::Lock;
+use crate::sys::lock::Lock;
 
 /// A lap in search of expired items.
 #[derive(Default)]

@@ -18,9 +18,9 @@ use crate::store::item::header::{FETCHED, ItemField, write_u32};
 use crate::store::item::{Extents, Header, Item};
 use crate::store::key::{Hasher, Key, KeyId, Point};
 use crate::store::memory::Allocator;
+use crate::sys::lock::{Guard, Lock};
 use crate::sys::prefetch::{Intent, prefetch_for_write};
 use crate::sys::slot::{Slot, SlotNumber};
-use crate::sys::sync::{Guard, Lock};
 use crate::sys::table::{Bucket, Occupied, Probe, Table, TableHint};
 
 /// A shard with more keys than this wants its database to have more shards. It is just short of filling a table.

@@ -11,8 +11,8 @@ use slab::Slab;
 use super::classes::{ALL_CLASSES, CLASS_BYTES, CLASSES};
 use super::pool::Pool;
 use crate::store::count::Padded;
+use crate::sys::lock::Lock;
 use crate::sys::slot::{Occupant, Slot, SlotPage, slots_per_page};
-use crate::sys::sync::Lock;
 
 const FULL: u32 = u32::MAX;
 const WITHDRAWN: u32 = u32::MAX - 1;

@@ -13,6 +13,9 @@ use crate::store::key::{KeyId, Point};
 use crate::store::memory::CLASSES;
 use crate::sys::slot::{Occupant, Slot, SlotNumber};
 
+/// Upkeep compacts a class once it has this many pages' worth of free slots, even if memory is not short.
+pub(super) const SPARE_PAGES: usize = 4;
+/// How many slots are prefetched and moved together.
 const GROUP: usize = 32;
 
 impl Worker<'_> {

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use super::upkeep::SPARE_PAGES;
+use super::compact::SPARE_PAGES;
 use super::{Upkeep, Worker};
 use crate::store::compression::{
     CompressionState, Compressor, Effort, Heat, MIN_VALUE_BYTES, Need, SizeTotals, may_shrink, pays,

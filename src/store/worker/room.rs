@@ -3,9 +3,9 @@
 //! Memory that loses nothing comes first: what is flushed or expired, and free slots that add up to a page.
 
 use super::Worker;
+use super::compact::SPARE_PAGES;
 use super::evict::{Stuck, VictimSearch, Victims};
 use super::expire::Swept;
-use super::upkeep::SPARE_PAGES;
 use crate::store::edit::Role;
 use crate::store::key::KeyId;
 use crate::store::memory::{PAGE_COST, Spending, WhenFull};

@@ -1,12 +1,11 @@
 //! What a loop does for the store between requests. No step takes long or waits for another loop.
 
 use super::Worker;
+use super::compact::SPARE_PAGES;
 use super::expire::Swept;
 use super::room::RoomProgress;
 use crate::store::gate::Exclusive;
 
-/// A class is compacted unasked once it has this many pages' worth of free slots.
-pub(super) const SPARE_PAGES: usize = 4;
 /// The rounds of waiting that upkeep first allows others to leave the gate: about a millisecond.
 const FIRST_CLOSING_ROUNDS: u32 = 160;
 /// After this many ticks of failure, longer than one script takes, the wait grows until closing works.
