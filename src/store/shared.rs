@@ -14,8 +14,8 @@ use super::effect::EffectEncoder;
 use super::eviction::Policy;
 use super::feed::Feed;
 use super::gate::Gate;
-use super::index::{Index, Partition};
-use super::key::{DATABASES, Hasher, Key, POSITIONS, Point};
+use super::index::{Index, Partition, Shard};
+use super::key::{DATABASES, Hasher, Key, Point};
 use super::lazy_free::Garbage;
 use super::listener::ChangeListener;
 use super::memory::{Heap, PAGE_COST, Pool, SEGMENT_BYTES, WhenFull};
@@ -85,6 +85,12 @@ pub(super) struct Settings {
     pub effects: Option<EffectEncoder>,
     /// These may change at any time.
     pub listeners: Vec<Arc<dyn ChangeListener>>,
+}
+
+impl Settings {
+    pub fn is_capturing(&self) -> bool {
+        self.capture.as_ref().is_some_and(|capture| !capture.is_finished())
+    }
 }
 
 pub struct Store {
@@ -344,6 +350,11 @@ impl Store {
         (0..DATABASES as u8).filter(move |db| in_use >> db & 1 != 0)
     }
 
+    /// See [`Index::shards_of`].
+    pub(super) fn all_shards(&self) -> impl Iterator<Item = (Shard<'_>, Point)> {
+        self.databases_in_use().flat_map(|db| self.index.shards_of(db))
+    }
+
     pub fn reset_tally(&self) {
         Tally::reset(&self.ledgers, &self.baseline);
     }
@@ -357,13 +368,8 @@ impl Drop for Store {
         }
         let (Local { mut allocator, .. }, lazy_free) =
             (Local::new(self.shared.clone(), Arc::default()), &self.shared.lazy_free);
-        for db in self.databases_in_use() {
-            let mut next = Point::new(db, 0);
-            while next < Point::new(db, POSITIONS) {
-                let mut shard = self.index.lock(next);
-                lazy_free.defer(Garbage::Shard(shard.replace_contents(None)));
-                next = shard.end();
-            }
+        for (shard, _) in self.all_shards() {
+            lazy_free.defer(Garbage::Shard(shard.lock().replace_contents(None)));
         }
         if let Some(capture) = self.settings.get_mut().capture.take() {
             capture.abandon();

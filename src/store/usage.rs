@@ -92,6 +92,15 @@ impl Default for Ledger {
 }
 
 impl Ledger {
+    /// One of the counts of memory, summed over the workers.
+    pub fn sum_memory(ledgers: &[Arc<Self>], count: impl Fn(&MemoryCounts) -> &WorkerCount) -> usize {
+        WorkerCount::sum(ledgers.iter().map(|ledger| count(&ledger.memory)))
+    }
+
+    fn resettable(&self) -> impl Iterator<Item = &WorkerCount> {
+        self.events.iter().chain(&self.evicted_by_class)
+    }
+
     pub fn memory(&self) -> &Arc<MemoryCounts> {
         &self.memory
     }
@@ -179,8 +188,8 @@ impl Tally {
     /// `baseline` holds the counts at the last reset. Another thread may reset, and must not write a worker's counts.
     fn of(ledgers: &[Arc<Ledger>], baseline: &Ledger) -> Self {
         let since_reset = |count: &dyn Fn(&Ledger) -> &WorkerCount| {
-            WorkerCount::sum(ledgers.iter().map(|ledger| count(ledger)))
-                .saturating_sub(WorkerCount::get(count(baseline)) as usize) as u64
+            WorkerCount::sum(ledgers.iter().map(|ledger| count(ledger))).saturating_sub(count(baseline).get() as usize)
+                as u64
         };
         let event = |event: StoreEvent| since_reset(&|ledger| &ledger.events[event as usize]);
         let evicted_by_class = std::array::from_fn(|class| since_reset(&|ledger| &ledger.evicted_by_class[class]));
@@ -202,17 +211,10 @@ impl Tally {
     }
 
     pub(super) fn reset(ledgers: &[Arc<Ledger>], baseline: &Ledger) {
-        let counts = |ledger| -> Vec<&WorkerCount> { Ledger::resettable(ledger).collect() };
-        let shares: Vec<_> = ledgers.iter().map(|ledger| counts(ledger)).collect();
+        let shares: Vec<Vec<_>> = ledgers.iter().map(|ledger| ledger.resettable().collect()).collect();
         for (at, count) in baseline.resettable().enumerate() {
             count.set(shares.iter().map(|share| share[at].get()).sum());
         }
-    }
-}
-
-impl Ledger {
-    fn resettable(&self) -> impl Iterator<Item = &WorkerCount> {
-        self.events.iter().chain(&self.evicted_by_class)
     }
 }
 
@@ -305,13 +307,8 @@ pub struct Usage {
 impl Usage {
     /// The sums are not of one instant.
     pub(super) fn of(ledgers: &[Arc<Ledger>], baseline: &Ledger, heap: &Heap, now: Now) -> Self {
-        let sum = |count: &dyn Fn(&MemoryCounts) -> &WorkerCount| {
-            WorkerCount::sum(ledgers.iter().map(|ledger| count(&ledger.memory)))
-        };
-        let bytes_for = |memory_use: MemoryUse| {
-            sum(&|counts| &counts.table_bytes[memory_use as usize])
-                + sum(&|counts| &counts.heap_bytes[memory_use as usize])
-        };
+        let sum = |count: &dyn Fn(&MemoryCounts) -> &WorkerCount| Ledger::sum_memory(ledgers, count);
+        let bytes_for = |memory_use: MemoryUse| sum(&|counts| &counts.heap_bytes[memory_use as usize]);
         let classes = std::array::from_fn(|class| {
             let ((pages, slots_per_page), blocks) = (heap.pages(class), sum(&|counts| &counts.blocks[class]));
             let used_slots = (sum(&|counts| &counts.items[class]) + blocks).min(pages * slots_per_page);
@@ -327,7 +324,7 @@ impl Usage {
             limit_bytes: heap.pool().limit_bytes(),
             segment_bytes,
             item_bytes: slot_bytes + segment_bytes + bytes_for(MemoryUse::Extents),
-            index_bytes: bytes_for(MemoryUse::Index),
+            index_bytes: sum(&|counts| &counts.table_bytes) + bytes_for(MemoryUse::Index),
             compression: CompressionUsage::of(ledgers, bytes_for(MemoryUse::Compression)),
             classes,
             used_bytes,

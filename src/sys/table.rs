@@ -75,7 +75,7 @@ impl Table {
         buckets * (ENTRY_BYTES + 1) + GROUP_BYTES
     }
 
-    pub const fn capacity_of(buckets: usize) -> usize {
+    const fn capacity_of(buckets: usize) -> usize {
         buckets / 8 * 7
     }
 

@@ -128,6 +128,11 @@ impl Local {
         self.capture.as_ref()
     }
 
+    /// The capture, unless it has copied everything.
+    pub fn running_capture(&self) -> Option<&Arc<Capture>> {
+        self.capture().filter(|capture| !capture.is_finished())
+    }
+
     pub fn set_capture(&mut self, capture: Option<Arc<Capture>>, parity: u64) {
         (self.capture, self.parity) = (capture, parity);
         self.keeps_old_items = self.capture.is_some() || self.undo_log.is_some();

@@ -112,7 +112,7 @@ pub(super) fn is_sparse(table: &Table) -> bool {
 
 /// A table beyond the size of a page, which only a shard that cannot split needs, is on the process's heap.
 pub(super) fn new_table(buckets: usize, allocator: &mut Allocator) -> Table {
-    let memory = allocator.allocate_table(Table::bytes_for(buckets), MemoryUse::Index);
+    let memory = allocator.allocate_table(Table::bytes_for(buckets));
     if memory.is_none() {
         allocator.charge(Table::bytes_for(buckets) as isize, MemoryUse::Index);
     }
@@ -123,7 +123,7 @@ pub(super) fn new_table(buckets: usize, allocator: &mut Allocator) -> Table {
 pub(super) fn free_table(table: Table, allocator: &mut Allocator) {
     assert_eq!(table.len(), 0, "a table's slots are freed before it is");
     match (table.buckets(), table.into_memory()) {
-        (_, Some(memory)) => allocator.free_table(memory, MemoryUse::Index),
+        (_, Some(memory)) => allocator.free_table(memory),
         (0, None) => {}
         (buckets, None) => allocator.charge(-(Table::bytes_for(buckets) as isize), MemoryUse::Index),
     }

@@ -255,7 +255,7 @@ impl<'s> Locked<'s> {
 
     #[inline]
     pub fn find_by_id(&self, key: KeyId, hasher: &Hasher) -> Option<Bucket> {
-        self.find_where(key, |item| item.header().id(item.slot(), hasher) == key)
+        self.find_where(key, |item| item.id(hasher) == key)
     }
 
     pub fn find_slot(&self, key: KeyId, number: SlotNumber) -> Option<Bucket> {

@@ -18,7 +18,7 @@ use crate::store::memory::MAX_SLOT_BYTES;
 pub const HEADER_BYTES: usize = 8;
 /// The key length that marks a key kept in an extent. In its place stand its id and the extent.
 pub const LONG_KEY: usize = 255;
-pub const LONG_KEY_STUB_BYTES: usize = 12;
+const LONG_KEY_STUB_BYTES: usize = 12;
 /// The furthest that a key can end from the start of its slot.
 pub const MAX_PAYLOAD_OFFSET: usize = HEADER_BYTES + fields_bytes(15) + LONG_KEY;
 /// The longest payload, whatever the key and the fields.
@@ -62,7 +62,7 @@ pub const FETCHED: Bits = Bits { shift: 34, width: 1 };
 pub const STALE: Bits = Bits { shift: 35, width: 1 };
 pub const REFRESH_WON: Bits = Bits { shift: 36, width: 1 };
 /// With [`HITS`], the item's [`EvictionState`] in eviction.
-pub const TENURE: Bits = Bits { shift: 37, width: 4 };
+const TENURE: Bits = Bits { shift: 37, width: 4 };
 /// Set while the running transaction can already undo whatever it does to the item.
 pub const UNDO_LOGGED: Bits = Bits { shift: 41, width: 1 };
 pub const ACCESSED: Bits = Bits { shift: 42, width: 22 };
@@ -82,7 +82,7 @@ impl ItemField {
 
 /// The room that a set of fields takes.
 #[inline(always)]
-pub const fn fields_bytes(fields: u64) -> usize {
+const fn fields_bytes(fields: u64) -> usize {
     const BYTES: [u8; 16] = [0, 8, 8, 16, 4, 12, 12, 20, 4, 12, 12, 20, 8, 16, 16, 24];
     BYTES[fields as usize % 16] as usize
 }

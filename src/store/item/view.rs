@@ -8,6 +8,7 @@ use super::dictionary;
 use super::extent::{BLOCK_BYTES, Extent, Extents};
 use super::header::{self, Header, ItemField, Kind, LONG_KEY, MAX_PAYLOAD_BYTES, read_u32};
 use crate::clock::{Deadline, Now};
+use crate::store::key::{Hasher, KeyId};
 use crate::store::memory::{SEGMENT_BYTES, Segment, class_of};
 use crate::sys::append::{Append, append_cold};
 
@@ -36,6 +37,11 @@ impl<'a> Item<'a> {
     #[inline(always)]
     pub(in crate::store) fn header(&self) -> Header {
         self.header
+    }
+
+    #[inline(always)]
+    pub(in crate::store) fn id(&self, hasher: &Hasher) -> KeyId {
+        self.header.id(self.bytes, hasher)
     }
 
     /// All of the item's own slot.

@@ -39,8 +39,9 @@ pub struct MemoryCounts {
     pub items: [WorkerCount; CLASSES],
     pub blocks: [WorkerCount; CLASSES],
     pub segments: WorkerCount,
-    /// Bytes in slots and on the process's heap, by [`MemoryUse`].
-    pub table_bytes: [WorkerCount; MEMORY_USES],
+    /// The bytes of the slots that hold the index's tables.
+    pub table_bytes: WorkerCount,
+    /// Bytes on the process's heap, by [`MemoryUse`].
     pub heap_bytes: [WorkerCount; MEMORY_USES],
 }
 
@@ -493,16 +494,16 @@ impl Allocator {
     // The index.
 
     /// `None` for more than a page holds.
-    pub fn allocate_table(&mut self, bytes: usize, memory_use: MemoryUse) -> Option<Slot> {
+    pub fn allocate_table(&mut self, bytes: usize) -> Option<Slot> {
         let (class, mut taken) = (table_class_of(bytes)?, None);
         self.heap.take(class, 1, || self.reservation.take_page(self.heap.pool()), |slot| taken = Some(slot));
-        self.counts.table_bytes[memory_use as usize].add(CLASS_BYTES[class].into());
+        self.counts.table_bytes.add(CLASS_BYTES[class].into());
         self.is_unsettled = true;
         taken
     }
 
-    pub fn free_table(&mut self, slot: Slot, memory_use: MemoryUse) {
-        self.counts.table_bytes[memory_use as usize].add(-(slot.len() as i64));
+    pub fn free_table(&mut self, slot: Slot) {
+        self.counts.table_bytes.add(-(slot.len() as i64));
         self.heap.put(table_class_of(slot.len()).expect("it came from a class of tables"), [slot]);
     }
 

@@ -7,6 +7,7 @@ use crate::store::item::DICTIONARIES;
 use crate::store::item::header::UNDO_LOGGED;
 use crate::store::key::{POSITIONS, Point};
 use crate::store::memory::{CLASS_BYTES, CLASSES, MemoryCounts, class_of};
+use crate::store::usage::Ledger;
 
 impl Worker<'_> {
     /// Walks everything and panics at the first broken invariant.
@@ -35,7 +36,7 @@ impl Worker<'_> {
                 for item in shard.items_from(0) {
                     let (header, key) = (item.header(), item.key());
                     let key = store.key(db, &key);
-                    assert!(key.id == header.id(item.slot(), hasher) && shard.covers(key.id.point()));
+                    assert!(key.id == item.id(hasher) && shard.covers(key.id.point()));
                     let found = shard.get(&key).map(|item| item.slot());
                     assert!(found.is_some_and(|found| std::ptr::eq(found, item.slot())), "a key has one item");
                     assert!(header.size() <= item.slot().len() && header.get(UNDO_LOGGED) == 0);
@@ -63,10 +64,8 @@ impl Worker<'_> {
             assert_eq!(counted, [counts.keys(), counts.expiring()], "database {db}");
         }
         // A capture may be keeping flushed items.
-        if self.local.capture().is_none_or(|capture| capture.is_finished()) {
-            let sum = |count: &dyn Fn(&MemoryCounts) -> &WorkerCount| {
-                WorkerCount::sum(store.ledgers.iter().map(|ledger| count(ledger.memory())))
-            };
+        if self.local.running_capture().is_none() {
+            let sum = |count: &dyn Fn(&MemoryCounts) -> &WorkerCount| Ledger::sum_memory(&store.ledgers, count);
             assert_eq!(items, std::array::from_fn(|class| sum(&|counts| &counts.items[class])), "no item is lost");
             assert_eq!(blocks, std::array::from_fn(|class| sum(&|counts| &counts.blocks[class])), "no block is lost");
             assert_eq!(segments, sum(&|counts| &counts.segments), "no segment is lost");

@@ -9,7 +9,7 @@ use super::Worker;
 use super::prefetch::{Leads, prefetch_heads};
 use crate::store::item::header::{HEADER_BYTES, MAX_PAYLOAD_OFFSET};
 use crate::store::item::{BLOCK_HEADER_BYTES, Header, owner_of_block};
-use crate::store::key::{KeyId, Point};
+use crate::store::key::KeyId;
 use crate::store::memory::CLASSES;
 use crate::sys::slot::{Occupant, Slot, SlotNumber};
 
@@ -44,22 +44,14 @@ impl Worker<'_> {
     /// Empties a sparse page of the index, and returns whether it did. As a limit comes down most tables shrink, and
     /// the few that do not would each keep a page. Their owners are found by a look at every shard.
     pub(super) fn compact_tables_step(&mut self, spare_pages: usize) -> bool {
-        let (heap, index, mut tables) = (&*self.store.shared.heap, &self.store.index, Vec::new());
+        let (heap, mut tables) = (&*self.store.shared.heap, Vec::new());
         let Some(page) = heap.withdraw_sparse_tables(spare_pages) else { return false };
         heap.occupants(&page, &mut tables);
         let ends = tables.iter().map(|table| table.span()).flat_map(|span| [span.address, span.address + span.len]);
         let memory = ends.clone().min().unwrap_or(0)..ends.max().unwrap_or(0);
-        for db in self.store.databases_in_use() {
-            let mut next = Point::new(db, 0);
-            while next.db() == db {
-                let (shard, range) = index.shard_and_range(next);
-                if let Some(mut shard) = memory.contains(&shard.table_address()).then(|| shard.try_lock()).flatten()
-                    && shard.len() > 0
-                {
-                    shard.move_table(&self.store.shared.hasher, &mut self.local.allocator);
-                }
-                next = range.end;
-            }
+        let owners = self.store.all_shards().filter(|(shard, _)| memory.contains(&shard.table_address()));
+        for mut shard in owners.filter_map(|(shard, _)| shard.try_lock()).filter(|shard| shard.len() > 0) {
+            shard.move_table(&self.store.shared.hasher, &mut self.local.allocator);
         }
         heap.restore(page)
     }

@@ -215,7 +215,7 @@ impl Worker<'_> {
         };
         let (mut all_bytes, mut plain_bytes) = (0, 0);
         let visit = |item: Item| {
-            let id = || item.header().id(item.slot(), &self.store.shared.hasher);
+            let id = || item.id(&self.store.shared.hasher);
             let is_hot =
                 || item.idle_secs(now) < HOT_IDLE_SECS && compression.heat.get().is_some_and(|heat| heat.is_hot(id()));
             let is_candidate = match item.is_compressed() {
@@ -366,7 +366,7 @@ impl Worker<'_> {
             items.iter_mut().zip(counts.compressed()).for_each(|(sum, count)| *sum += count);
         }
         // A capture may still have to read items that were flushed.
-        let is_capturing = self.local.capture().is_some_and(|capture| !capture.is_finished());
+        let is_capturing = self.local.running_capture().is_some();
         state.dictionaries.find_unused(items, self.compression_need() > Need::None).filter(|_| !is_capturing)
     }
 

@@ -161,7 +161,7 @@ impl Worker<'_> {
             let is_victim =
                 |item: &Item| item.header().eviction_state().has_no_credit() && is_evictable(*item, when_full);
             let Some(item) = shard.guessed(bucket).filter(is_victim) else { continue };
-            let key = item.header().id(item.slot(), &self.local.shared.hasher);
+            let key = item.id(&self.local.shared.hasher);
             let (bytes, idle_secs) = (item.memory_bytes(), item.idle_secs(now));
             if now.has_reached(item.deadline()) {
                 Entry::new(&mut shard, bucket, key, &mut self.local).expire();

@@ -74,7 +74,7 @@ impl Worker<'_> {
         let hasher = &self.store.shared.hasher;
         let is_finished = shard.visit_items(|item| {
             if now.has_reached(item.deadline()) {
-                due.push(item.header().id(item.slot(), hasher));
+                due.push(item.id(hasher));
                 bytes += item.memory_bytes();
             } else {
                 earliest = earliest.min(item.deadline());
@@ -82,7 +82,7 @@ impl Worker<'_> {
             (bytes < STEP_BYTES).then(|| item.header())
         });
         for key in due {
-            let is_it = |item: Item| now.has_reached(item.deadline()) && item.header().id(item.slot(), hasher) == key;
+            let is_it = |item: Item| now.has_reached(item.deadline()) && item.id(hasher) == key;
             let bucket = shard.find_where(key, is_it).expect("the item was just seen");
             Entry::new(shard, bucket, key, &mut self.local).expire();
         }

@@ -9,11 +9,11 @@ use crate::store::effect::EffectEncoder;
 use crate::store::feed::{EFFECTS, FeedPosition};
 use crate::store::index::Locked;
 use crate::store::item::Item;
-use crate::store::key::{Hasher, KeyId, POSITIONS, Point};
+use crate::store::key::{Hasher, KeyId};
 
 fn show_all_with_id(shard: &Locked, key: KeyId, hasher: &Hasher, show: &mut dyn FnMut(Item)) {
     shard.find_where(key, |item| {
-        if item.header().id(item.slot(), hasher) == key {
+        if item.id(hasher) == key {
             show(item);
         }
         false
@@ -69,7 +69,7 @@ impl Worker<'_> {
         is_whole: impl Fn() -> bool,
     ) -> Option<(Arc<Capture>, FeedPosition)> {
         let store = self.store;
-        if store.settings.lock().capture.as_ref().is_some_and(|capture| !capture.is_finished()) {
+        if store.settings.lock().is_capturing() {
             return None;
         }
         let _alone = is_whole().then(|| store.gate.close()).filter(|_| is_whole())?;
@@ -107,13 +107,8 @@ impl Worker<'_> {
 
     /// Values that were leased earlier may since have been issued by a primary.
     fn end_cas_leases(&mut self) {
-        for db in self.store.databases_in_use() {
-            let mut next = Point::new(db, 0);
-            while next < Point::new(db, POSITIONS) {
-                let shard = self.held.shard(&self.store.index, next);
-                shard.end_cas_lease();
-                next = shard.end();
-            }
+        for (_, start) in self.store.all_shards() {
+            self.held.shard(&self.store.index, start).end_cas_lease();
         }
     }
 

@@ -54,7 +54,7 @@ impl Worker<'_> {
     }
 
     pub(super) fn dispose_of(&mut self, flush: Flushed) {
-        let capture = self.local.capture().filter(|capture| !capture.is_finished());
+        let capture = self.local.running_capture();
         for (_, contents) in flush.shards {
             match capture {
                 Some(capture) => capture.adopt(contents),

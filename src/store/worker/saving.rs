@@ -12,7 +12,7 @@ impl Worker<'_> {
     /// command does.
     pub fn begin_capture(&mut self, encode: ItemEncoder) -> Option<Arc<Capture>> {
         self.follow_settings();
-        if self.local.capture().is_some_and(|capture| !capture.is_finished()) {
+        if self.local.running_capture().is_some() {
             return None;
         }
         let _alone = self.try_close_gate()?;
@@ -27,7 +27,7 @@ impl Worker<'_> {
     ) -> Option<Arc<Capture>> {
         let store = self.store;
         let capture = store.change_settings(|settings| {
-            if settings.capture.as_ref().is_some_and(|capture| !capture.is_finished()) {
+            if settings.is_capturing() {
                 return None;
             }
             let (now, memory_limit) = (self.clock.now(), store.pool().granted_bytes() - store.allowance_bytes());

@@ -39,7 +39,7 @@ impl Worker<'_> {
     pub fn survey_step(&mut self, db: u8, survey: &mut SurveyCursor, mut visit: impl FnMut(KeyStart, usize, usize)) {
         let hasher = &self.store.shared.hasher;
         self.survey_items(db, survey, |item| {
-            let key = Key { bytes: &item.key(), id: item.header().id(item.slot(), hasher) };
+            let key = Key { bytes: &item.key(), id: item.id(hasher) };
             visit(KeyStart::of(key), item.slot().len(), item.memory_bytes() - item.slot().len());
         });
     }

@@ -92,8 +92,7 @@ impl Worker<'_> {
     /// The bucket of a logged item with this id.
     fn find_logged(&mut self, key: KeyId) -> Option<Bucket> {
         let (shard, hasher) = (self.held.shard(&self.store.index, key.point()), &self.local.shared.hasher);
-        shard
-            .find_where(key, |item| item.header().get(UNDO_LOGGED) != 0 && item.header().id(item.slot(), hasher) == key)
+        shard.find_where(key, |item| item.header().get(UNDO_LOGGED) != 0 && item.id(hasher) == key)
     }
 
     fn unmark(&mut self, key: KeyId) {
