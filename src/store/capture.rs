@@ -18,9 +18,9 @@ use crate::sys::lock::Lock;
 use crate::sys::sync::wait;
 
 pub const CHUNK_BYTES: usize = 128 << 10;
-/// With this much waiting, the walk rests.
+/// The walk pauses while this much waits to be written out.
 const RESTING_BYTES: usize = 4 << 20;
-/// Old values that writes push out come on top. With this much waiting, those writes wait too.
+/// Writes go on adding the old values of items, until this much waits. Then the writes wait too.
 const MAX_WAITING_BYTES: usize = 8 << 20;
 /// A capture is abandoned when it has held a write up for this long.
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
@@ -60,7 +60,7 @@ pub struct Capture {
     unfinished: AtomicUsize,
     is_abandoned: AtomicBool,
     replica_limit: Option<usize>,
-    /// The most that was added in one piece.
+    /// The longest piece that was ever added, which bounds the longest item.
     longest_bytes: AtomicUsize,
 }
 

@@ -4,7 +4,8 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-/// Given a value, returns a limit of at least that, below which no later run will issue any.
+/// Records that the values below some limit are used up, so that no later run issues them. Returns that limit, which
+/// is at least the value that it is given.
 type Reserve = Box<dyn Fn(u64) -> u64 + Send + Sync>;
 
 pub struct CasCounter {

@@ -9,7 +9,8 @@ use super::count::Padded;
 use crate::sys::lock::{Guard, Lock};
 use crate::sys::sync::{AtomicBool, STARVING, wait};
 
-/// A closer waits out this many long commands before it holds everybody up, or it could wait for ever.
+/// A closer that meets a long command lets the others go on until that ends. After this many tries it holds them up
+/// instead, or it could wait for ever.
 const SHORT_TRIES: usize = 3;
 
 #[derive(Default)]

@@ -1,4 +1,4 @@
-//! Those who hear of every change, with its key's bytes: key events, tracking clients and replicas.
+//! Those who hear of every change, with its key's bytes: key events and tracking clients.
 //!
 //! While there is a listener, a worker notes what its command changes. When the command commits, the listeners hear
 //! those notes, before the keys are unlocked. So they hear of one key's changes in the order in which they were made,

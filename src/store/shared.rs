@@ -26,9 +26,9 @@ use crate::sys::lock::Lock;
 const MAX_MEMORY_BYTES: usize = 4 << 40;
 /// With this many locks for each loop, a loop seldom finds that another has taken one from under its prefetch.
 const SHARDS_PER_LOOP: usize = 1024;
-/// The other databases are seldom busy, and a mere read makes their shards.
+/// The other databases get fewer, since they are seldom busy and even a read of one allocates its shards.
 const OTHER_SHARDS_PER_LOOP: usize = 32;
-/// A small cache has fewer, as each takes about 150 bytes.
+/// A small cache has at most one shard for this much memory, as each takes about 150 bytes.
 const MIN_SHARD_BYTES: usize = 32 << 10;
 /// Workers beyond one for each loop, for replication, tests and tools.
 const SPARE_WORKERS: usize = 4;
@@ -39,7 +39,7 @@ const FEED_BYTES: RangeInclusive<usize> = 16 << 20..=256 << 20;
 pub struct Options {
     pub memory_limit: usize,
     pub item_limit: usize,
-    /// The value limit of however large a cache.
+    /// The value limit grows with the memory limit, up to this.
     pub max_value_bytes: usize,
     pub when_full: WhenFull,
     pub compress: Compress,
@@ -81,7 +81,7 @@ pub(super) struct Settings {
     /// When database 0 is to be flushed.
     pub flush_at: Deadline,
     pub role: Role,
-    /// There while effects are recorded. It may be taken away at any time.
+    /// `Some` while effects are recorded. Unlike the fields above, it may be taken away at any time.
     pub effects: Option<EffectEncoder>,
     /// These may change at any time.
     pub listeners: Vec<Arc<dyn ChangeListener>>,

@@ -19,6 +19,8 @@ const MAX_REGIONS: usize = 1 << 18;
 
 const _: () = assert!(PAGE_BYTES.is_multiple_of(64) && size_of::<RegionHeader>().is_multiple_of(4096));
 const _: () = assert!(PAGES_PER_REGION <= 1 << PAGE_BITS);
+// A word that starts within the last page can be read whole.
+const _: () = assert!(size_of::<RegionHeader>() + PAGES_PER_REGION * PAGE_BYTES + size_of::<u64>() <= REGION_BYTES);
 
 /// Starts each region, and holds what the owners of its pages have noted about them.
 #[repr(C)]

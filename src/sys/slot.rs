@@ -210,7 +210,8 @@ impl Occupant {
     #[inline]
     pub fn peek(self, offset: usize, bytes: &mut [u8]) {
         for (at, piece) in (offset..self.span.len).step_by(8).zip(bytes.chunks_mut(8)) {
-            // SAFETY: the word starts within a page. Regions stay mapped, and end well after their last page.
+            // SAFETY: the word starts within a page. Regions stay mapped, and `arena` asserts that they end
+            // at least a word after their last page.
             let word = unsafe { peek(self.span.address + at) };
             piece.copy_from_slice(&word.to_ne_bytes()[..piece.len()]);
         }

@@ -29,9 +29,9 @@ const SPENT: Backing = std::ptr::without_provenance_mut(1);
 // SAFETY: the address is that of a `Slot`, which is `Send` and moves with this allocator.
 unsafe impl Send for SlotAllocator {}
 
-// SAFETY: a block from the heap goes back to the heap. The block in a slot is handed out once. It fits, as
-// `Table::new` checks the slot against the size and alignment that are checked here, and it stays valid while the
-// allocator lives, because `Table` keeps the slot until the table and its allocator are dropped.
+// SAFETY: a block from the heap goes back to the heap. The block in a slot is handed out once, and only for a layout
+// within the slot's length and within the alignment that `Table::new` has checked. It stays valid while the allocator
+// lives: `Table` keeps the slot, and makes no reference to its bytes, until the table and its allocator are dropped.
 unsafe impl Allocator for SlotAllocator {
     fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
         match self.0.get() {
@@ -384,7 +384,8 @@ impl Probe {
     #[inline(always)]
     fn first(self, pick: impl Fn(u64) -> u64) -> Option<usize> {
         let group = self.control + usize::from(self.bucket);
-        // SAFETY: the group lies within what was once a table in a slot, and regions stay mapped.
+        // SAFETY: a hint is published only for a table in a slot, whose control bytes run on for a whole group past its
+        // last bucket. The table may be gone, but regions stay mapped.
         let picked = |offset: usize| u128::from(pick(u64::from_le(unsafe { peek(group + offset) })));
         let picked = picked(0) | picked(8) << 64;
         (picked != 0)

@@ -9,7 +9,7 @@ pub const LEVEL: i32 = 6;
 const SEARCH_BITS: u32 = 3;
 const SHORTEST_MATCH: u32 = 4;
 
-/// A shorter value cannot lose enough.
+/// A shorter value cannot shrink by enough to pay.
 pub const MIN_VALUE_BYTES: usize = 64;
 const PROBE_BYTES: usize = 128;
 
@@ -94,7 +94,7 @@ impl Compressor {
         (len + FRAME_INFO_BYTES < value.len()).then(|| FrameInfo::new(self.dictionary, value.len(), len))
     }
 
-    /// What a frame would have come to with all the effort, so that a change of effort is not taken for drift.
+    /// Estimates a frame's length at the thorough effort, so that a change of effort is not taken for a change of values.
     pub fn if_thorough(&self, bytes: usize, effort: Effort) -> usize {
         if effort == Effort::Quick { (bytes as f64 * self.thorough_share) as usize } else { bytes }
     }

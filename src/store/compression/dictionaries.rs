@@ -16,7 +16,7 @@ const LEAST_IMPROVEMENT: f64 = 1.05;
 const DRIFT: f64 = 1.12;
 /// Samples are gathered for at most this long.
 const GATHERING_MS: u64 = 10_000;
-/// The least time between two trainings. It doubles with each that was in vain, up to so many times.
+/// The least time between two trainings. It doubles after each that gives no better dictionary, up to a point.
 const REST_MS: u64 = 500;
 const MOST_DOUBLINGS: u32 = 6;
 
@@ -65,7 +65,7 @@ struct Current {
 }
 
 impl Current {
-    /// After the memory limit was lowered. Its successor need be no better.
+    /// True after the memory limit has been lowered. It is then replaced even by a dictionary that is no better.
     fn is_too_large(&self, plan: DictionaryPlan) -> bool {
         self.dictionary_bytes > 2 * plan.dictionary_bytes || self.count > 2 * plan.compressors
     }
@@ -77,7 +77,7 @@ pub struct Dictionaries {
     all: Vec<Dictionary>,
     current: Option<Current>,
     training: Training,
-    /// That of the last training.
+    /// The plan of the last training.
     last_plan: Option<DictionaryPlan>,
     rests_until_ms: u64,
     failures: u32,
@@ -98,12 +98,12 @@ impl Dictionaries {
         self.all.iter().any(|dictionary| dictionary.id() == id)
     }
 
-    /// With the ratio that it is expected to reach.
+    /// The current dictionary, and the ratio that it is expected to reach.
     pub fn current(&self) -> Option<(DictionaryId, f64)> {
         self.current.as_ref().map(|current| (current.id, current.expected_ratio))
     }
 
-    /// The one whose items must move to another, so that there is a place for the next.
+    /// The dictionary whose items must be compressed again with another, so that its place comes free.
     pub fn draining(&self) -> Option<DictionaryId> {
         (self.all.len() == DICTIONARIES).then(|| self.all[0].id())
     }
@@ -158,7 +158,7 @@ impl Dictionaries {
         }
     }
 
-    /// For a cache with room to spare. The samples are users' bytes, which a flush must not leave behind.
+    /// Call it once the cache has room to spare. It drops the samples, since a flush must not leave users' bytes behind.
     pub fn stop_training(&mut self) {
         match &mut self.training {
             Training::Running { outcome, is_wanted, .. } if outcome.try_recv().is_err_and(is_pending) => {
@@ -252,7 +252,8 @@ impl Dictionaries {
         true
     }
 
-    /// One that has no item. `items` are by place. A new one may wait for its first while the cache `is_nearly_full`.
+    /// A dictionary that no item uses. `items` has the count for each place. While the cache `is_nearly_full`, a new
+    /// dictionary that has yet to get its first item is kept.
     pub fn find_unused(&self, items: [usize; DICTIONARIES], is_nearly_full: bool) -> Option<DictionaryId> {
         let new = self.current.as_ref().filter(|current| is_nearly_full && !current.has_had_items);
         let is_unused = |id: &DictionaryId| items[id.place()] == 0 && new.is_none_or(|new| new.id != *id);

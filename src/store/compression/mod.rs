@@ -61,7 +61,7 @@ pub struct CompressionState {
     pub credited_writes: i64,
     /// For how many more looks the sweep takes items that an earlier dictionary compressed badly.
     pub renewal_looks: usize,
-    /// Whether the need has been more than none since the last lap was granted.
+    /// Whether compression was needed at the last look. When that begins, the sweep is given credit for a whole lap.
     pub is_needed: bool,
     /// What the memory limit has been charged with.
     pub charged_bytes: usize,

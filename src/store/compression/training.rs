@@ -54,7 +54,7 @@ impl SampleValues {
 
 pub struct Samples {
     dictionary_bytes: usize,
-    /// Unless a key may be sampled again.
+    /// The keys that have been sampled. `None` if a key may be sampled again.
     keys: Option<HashSet<KeyId, FixedState>>,
     shown: SampleValues,
     held_back: SampleValues,
@@ -64,7 +64,7 @@ pub struct Samples {
 
 pub struct Trained {
     pub dictionary: Dictionary,
-    /// Its length.
+    /// The dictionary's length.
     pub bytes: usize,
     pub compressors: Vec<Compressor>,
     /// What the present dictionary and this one make of the same values.

@@ -171,7 +171,7 @@ impl<'a> Entry<'a> {
         self.discard(cause);
     }
 
-    /// On a replica, the primary keeps the item.
+    /// Expires or evicts the item. On a replica that is a loss, since its primary still has the item.
     #[inline]
     fn give_up(self, cause: Cause) {
         if self.local.role != Role::Primary {
@@ -224,7 +224,7 @@ impl<'a> Entry<'a> {
         }
     }
 
-    // Age. Each write that makes an item young counts, or the young could come to fill the cache.
+    // Age. Every write that makes an item young is counted as written, or young items could fill the whole cache.
 
     #[inline(always)]
     pub(super) fn is_due_for_renewal(&self) -> bool {
@@ -251,7 +251,7 @@ impl<'a> Entry<'a> {
         }
     }
 
-    /// Shrinking counts against it, since a collection that moves its elements about has written nothing.
+    /// Counts a change of size as written bytes. Shrinking is subtracted, so moving elements about counts as nothing.
     #[inline(always)]
     pub(super) fn count_growth(&mut self, old_len: usize, len: usize) {
         self.local.evictor.count_written(len as isize - old_len as isize);

@@ -80,10 +80,10 @@ pub struct Local {
     pub changes: Vec<Change>,
     /// The worker's owner hears of every key whose id has none of these bits.
     pub follow_mask: u64,
-    /// The same, or 0 while the store has listeners.
+    /// As `follow_mask`, but 0 while the store has listeners, which hear of every key.
     emit_mask: u64,
     pub notes: Notes,
-    /// There while the running command's effects are wanted.
+    /// `Some` while the effects of commands are recorded for replicas.
     pub recorder: Option<Box<Recorder>>,
     pub role: Role,
     pub serves_primary: bool,
@@ -168,7 +168,7 @@ impl Local {
         std::mem::replace(&mut self.undo_log, log)
     }
 
-    /// With the notes for listeners, which also last as long as the transaction.
+    /// It includes the notes for listeners, which also last as long as the transaction.
     pub fn undo_log_bytes(&self) -> usize {
         self.undo_log_bytes + self.notes.heap_bytes()
     }

@@ -14,7 +14,7 @@ use crate::sys::lock::Lock;
 pub const PASSES: usize = 8;
 /// About the most evictable items in one worker's stretch of a pass.
 const STRETCH_ITEMS: usize = 1024;
-/// All workers together hold back the news of at most one such part of an epoch's writes.
+/// Workers report their writes often enough that the unreported bytes stay below an epoch's divided by this.
 const REPORTS_PER_EPOCH: i64 = 16;
 /// Set beside the epoch while the cache is too empty for ages to matter.
 const IS_STOPPED: u8 = 0x80;

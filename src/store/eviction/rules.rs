@@ -4,7 +4,7 @@
 const YOUNG_EPOCHS: u8 = 6;
 /// Epochs are numbered round and round. An item that the hand does not reach in time looks young again.
 const EPOCHS: u8 = 12;
-/// So the young epochs are a little over a third of the capacity, which allows for writes that are reported late.
+/// This makes the young epochs a little over a third of the capacity, which allows for writes that are reported late.
 const EPOCHS_IN_CAPACITY: f64 = 17.5;
 /// A write counts as its key and value. For a small item the overhead is too large a part to leave out.
 const SMALL_WRITE_BYTES: usize = 100;
@@ -25,10 +25,11 @@ const MOST_RENT_PER_BYTE: f32 = 0.1;
 /// Less than the hits that one lap can count, so that an item of any size can pay if it is used often enough.
 const MOST_DUE: u64 = 2;
 
-/// Otherwise an item that was used in one short burst would stay too long.
+/// The hits that an item loses as its youth ends. Otherwise one that was used in a short burst would stay too long.
 const HITS_TO_COME_OF_AGE: u8 = 2;
 const MAX_HITS: u8 = 3;
-/// What is then left of all the hits that an item can have. If it owed more, no use could save a large one.
+/// The credit that an item with the most hits has left as it comes of age. If it could owe more than that, a large
+/// item would be evicted however often it was used.
 const MOST_DUE_ON_COMING_OF_AGE: u64 = (MAX_HITS - HITS_TO_COME_OF_AGE) as u64;
 const MAX_CREDIT: u8 = 7;
 /// The values of [`EvictionState::tenure`]. A used item has one of three, for 0, 2 or 4 credit beyond its hits.
@@ -211,7 +212,7 @@ impl Landlord {
         (f64::from(self.capacity_bytes) / EPOCHS_IN_CAPACITY) as i64 + 1
     }
 
-    /// Memory that comes free without a loss, as compression frees it, counts as less than nothing.
+    /// `bytes` is negative for memory that comes free with no item lost, as when a string is compressed.
     pub fn count_written(&mut self, bytes: i64) {
         let epoch_bytes = self.epoch_bytes();
         self.written_bytes = (self.written_bytes + bytes).max(-epoch_bytes);
@@ -221,7 +222,7 @@ impl Landlord {
         }
     }
 
-    /// Also for a cache in which every item is young: the oldest then come of age early.
+    /// A cache in which every item is young calls this too, so that the oldest come of age early.
     pub fn end_epochs(&mut self, count: u8) {
         self.epoch = Epoch((self.epoch.0 + count) % EPOCHS);
     }

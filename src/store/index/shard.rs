@@ -454,7 +454,8 @@ impl<'s> Locked<'s> {
     }
 }
 
-/// A whole bucket would come back through memory, and be copied in a way that stalls the usual case too.
+/// Returns only the bucket's index. A whole `Bucket` would be returned through memory, and copying it would stall the
+/// caller even when it had guessed right.
 #[inline(never)]
 fn search(table: &Table, extents: &Extents, key: &Key) -> Option<usize> {
     let found = table.find(

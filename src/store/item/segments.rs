@@ -79,7 +79,7 @@ impl Segments {
     }
 
     /// A segment's bytes, of which the caller is about to overwrite `written`. They move if a reply or the undo log
-    /// needs the old ones. A reply's cost no room, as the old segment then stops counting against the limit.
+    /// needs the old ones. Moving for a reply needs no room, as the old segment then stops counting against the limit.
     pub fn edit(
         &mut self,
         at: usize,

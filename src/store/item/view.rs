@@ -140,7 +140,7 @@ impl<'a> Item<'a> {
         Popularity { hits, fetched: self.was_fetched(), idle_secs: self.idle_secs(now) as u32 }
     }
 
-    /// Only its memory shows this.
+    /// Clients can tell only from reports of the item's memory.
     #[inline(always)]
     pub fn is_compressed(&self) -> bool {
         self.header.is_compressed()

@@ -12,7 +12,7 @@ use crate::store::count::WorkerCount;
 use crate::sys::slot::Slot;
 
 const MAX_CACHED_SLOTS: usize = 128;
-/// The least that the favoured class's cache may hold.
+/// The cache of the favoured class may hold at least this much.
 const FAVOURED_BYTES: usize = 16 << 10;
 /// How many of a value's bytes a page is sure to hold, with the records that are kept about them.
 const USEFUL_PAGE_BYTES: usize = 6 * 4096 * 127 / 128;
@@ -462,7 +462,8 @@ impl Allocator {
         self.exhausted != 0
     }
 
-    /// Where a loop has little memory, its victims' slots would otherwise go to the heap and come back a few at a time.
+    /// Gives a larger cache to the class that has run out. In a small store, the slots of evicted items would otherwise
+    /// go to the heap and come back a few at a time.
     fn favour(&mut self, class: usize) {
         let (last, bytes) = (std::mem::replace(&mut self.favoured, class), self.pool().cache_bytes());
         self.cache_limits[last] = cache_limit(last, bytes);

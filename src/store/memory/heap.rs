@@ -98,7 +98,7 @@ impl ClassPages {
         }
     }
 
-    /// The records are not counted once their pages have gone, so they must go too.
+    /// Frees the records of pages that have gone, since their memory no longer counts against the limit.
     #[cold]
     fn shrink(&mut self) {
         self.pages.compact(|record, _, tag| {

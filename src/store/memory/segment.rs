@@ -65,7 +65,7 @@ impl Segment {
         Arc::get_mut(&mut self.0)?.page.as_mut().map(Page::bytes_mut)
     }
 
-    /// Only the holder of its shard's lock can make it so.
+    /// Only the holder of its shard's lock can pin it.
     #[inline]
     pub fn is_pinned(&self) -> bool {
         Arc::strong_count(&self.0) > 1

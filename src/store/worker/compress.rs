@@ -151,7 +151,7 @@ impl Worker<'_> {
             state.credit = self.looks_in_a_lap() as isize;
         }
         if state.dictionaries.current().is_none() && !state.dictionaries.is_gathering() {
-            // What samples have earned must not pay for gathering them again, or an idle server would never stop.
+            // Samples earn credit. If that paid for gathering the next samples, an idle server would never stop.
             state.credit = state.credit.min(0);
             self.compressing.candidates.clear();
         }
@@ -349,7 +349,7 @@ impl Worker<'_> {
             spent_bytes += len.max(STEP_BYTES);
             expanded += 1;
         }
-        // Those that have cooled must be compressed to make up for them.
+        // The sweep gets credit to compress strings that have cooled, which makes up for the memory just spent.
         if let Some(mut state) = self.store.shared.compression.state.try_lock() {
             state.credit += expanded * PROBE_LOOKS;
         }

@@ -27,7 +27,8 @@ const SKIPS_PER_VISIT: usize = 16;
 const SPARSE_ITEMS: usize = 4;
 /// A table up to this size is visited whole in one pass, since its lock would cost more than an eighth of its items.
 const SMALL_TABLE_BUCKETS: usize = 64;
-/// How many items with a deadline stand for all of them, and how many items are read to find those.
+/// A sample of the items with a deadline ends at the first number of them, or after shards that hold the second number
+/// of items in all.
 const SAMPLED_ITEMS: (usize, usize) = (4096, 64 << 10);
 
 /// The search for the next victim.
@@ -46,7 +47,7 @@ pub struct VictimSearch {
     young_passes: usize,
     /// The oldest young item among them: the epoch in which it was seen, and how many it had left.
     oldest: Option<(Epoch, u8)>,
-    /// Those of the last stretch.
+    /// The database and the pass of the last stretch.
     db: u8,
     pass: usize,
 }
@@ -60,8 +61,9 @@ pub struct Victims {
 
 /// Why a search found nothing.
 pub enum Stuck {
+    /// Some shards were in use.
     OnLocks,
-    /// From now on they are not spared.
+    /// Only the keys of the waiting commands are left. From now on those may be evicted too.
     OnOperands,
     Empty,
 }

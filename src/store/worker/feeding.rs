@@ -105,7 +105,7 @@ impl Worker<'_> {
         Self::atomically(self, Scope::everything(), change).expect("it needs no room");
     }
 
-    /// Values that were leased earlier may since have been issued by a primary.
+    /// Drops the CAS values that shards have leased, since a primary may have issued the same ones meanwhile.
     fn end_cas_leases(&mut self) {
         for (_, start) in self.store.all_shards() {
             self.held.shard(&self.store.index, start).end_cas_lease();

@@ -23,7 +23,7 @@ const LONGEST_WAIT_TICKS: u32 = 100;
 const STEPS_WITHOUT_COMPACTION: u32 = 64;
 /// A replica tries this many pages first. Its primary's evictions leave it holes, and its own would make it differ.
 const REPLICA_COMPACTION_TRIES: usize = 32;
-/// A command's new keys in crowded shards earn one split, and another for every so many.
+/// A command that adds keys to crowded shards splits one shard for every so many of those keys, and at least one.
 const KEYS_PER_SPLIT: u32 = 256;
 
 pub enum RoomProgress {
@@ -156,7 +156,7 @@ impl Worker<'_> {
         self.store.index.charge_new_levels(&mut self.local.allocator);
         self.if_gate_is_open(|worker| {
             worker.split_crowded();
-            // What is written before this point has over half of the limit written behind it by the time of any eviction.
+            // Epochs start here. An earlier item is no longer young by the first eviction, as over half the limit follows it.
             if pool.surplus() < pool.limit_pages() as isize * 9 / 16 {
                 worker.local.shared.policy.set_running(true);
             }
