@@ -13,11 +13,8 @@ const FOLDERS_WITH_CIRCLES: &[&str] = &[
     "crate::command",
     "crate::protocol::resp",
     "crate::protocol::resp::commands",
-    "crate::replication",
     "crate::script",
     "crate::store::collection",
-    "crate::store::worker",
-    "crate::sys",
 ];
 
 /// Each module's source without comments and tests, by its path, such as `crate::store::gate`.
