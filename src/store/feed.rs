@@ -19,6 +19,9 @@ pub const MESSAGE_HEADER_BYTES: usize = 5;
 /// The kind of the message that holds one command's effects.
 pub const EFFECTS: u8 = 0;
 const CHUNK_BYTES: usize = 64 << 10;
+/// A message up to this long is split among chunks, which are reused. Allocating one for each would leave holes in every
+/// loop's arena. A longer message gets a chunk of its own, so that it can be copied before the lock is taken.
+const MAX_SPLIT_BYTES: usize = 4 * CHUNK_BYTES;
 
 /// Two stores at one position hold the same items.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -47,7 +50,7 @@ struct FeedState {
     tail: Vec<u8>,
     /// The readers that have read everything and sleep.
     wakers: Vec<FeedWaker>,
-    /// Whole messages, each chunk with its offset.
+    /// The earlier chunks, each with its offset. The first may start in the middle of a message.
     chunks: VecDeque<(u64, Arc<Vec<u8>>)>,
     /// The memory of `chunks`, and of the largest that holds a single long message.
     held_bytes: usize,
@@ -108,6 +111,20 @@ impl FeedState {
         }
         self.tail.reserve_exact(CHUNK_BYTES);
     }
+
+    #[cold]
+    fn append_across_chunks(&mut self, parts: [&[u8]; 2]) {
+        for mut part in parts {
+            while !part.is_empty() {
+                if self.tail.len() == self.tail.capacity() {
+                    self.seal();
+                }
+                let (fitting, rest) = part.split_at(part.len().min(self.tail.capacity() - self.tail.len()));
+                self.tail.extend_from_slice(fitting);
+                (self.end.offset, part) = (self.end.offset + fitting.len() as u64, rest);
+            }
+        }
+    }
 }
 
 impl Feed {
@@ -128,18 +145,22 @@ impl Feed {
     #[inline]
     pub fn append(&self, kind: u8, body: &[u8]) {
         let (header, len) = (message_header(kind, body.len()), MESSAGE_HEADER_BYTES + body.len());
-        let long = (len > CHUNK_BYTES).then(|| [&header, body].concat());
+        let long = (len > MAX_SPLIT_BYTES).then(|| [&header, body].concat());
         self.change(|state| {
             if !state.is_open {
                 return;
             }
-            if state.tail.capacity() - state.tail.len() < len {
-                state.seal();
-            }
-            state.end.offset += len as u64;
             match long {
-                Some(message) => drop(state.push(message)),
-                None => state.tail.append_all([&header, body]),
+                Some(message) => {
+                    state.seal();
+                    state.end.offset += len as u64;
+                    state.push(message);
+                }
+                None if state.tail.capacity() - state.tail.len() < len => state.append_across_chunks([&header, body]),
+                None => {
+                    state.end.offset += len as u64;
+                    state.tail.append_all([&header, body]);
+                }
             }
         });
     }
@@ -305,6 +326,17 @@ mod tests {
                 Ok(bytes) => assert!(bytes == all[at.offset as usize..], "round {round}"),
                 Err(Lost) => assert!(all.len() - at.offset as usize > LIMIT / 4 && feed.resume(at).is_none()),
             }
+        }
+    }
+
+    #[test]
+    fn messages_of_middling_length_fill_their_chunks_and_need_no_others() {
+        const LIMIT: usize = 1 << 20;
+        for len in [33_000, 70_000, 200_000] {
+            let feed = open(LIMIT);
+            (0..100).for_each(|_| feed.append(7, &vec![0; len]));
+            assert!(feed.usage().0 >= LIMIT as u64, "{len} bytes: {:?}", feed.usage());
+            assert!(feed.state.lock().chunks.iter().all(|(_, chunk)| chunk.len() == CHUNK_BYTES), "{len} bytes");
         }
     }
 
