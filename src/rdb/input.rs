@@ -2,11 +2,9 @@
 
 use std::io::{BufRead, ErrorKind};
 
-use crc::{CRC_64_REDIS, Crc, Digest, Table};
-
 use super::ReadError;
 
-pub static CRC: Crc<u64, Table<16>> = Crc::<u64, Table<16>>::new(&CRC_64_REDIS);
+use crate::sys::crc64;
 
 /// LZF's longest copy, of 264 bytes, is written in three.
 const MOST_LZF_RATIO: u64 = 88;
@@ -20,17 +18,17 @@ enum LengthPrefix {
 /// It takes no byte from the source beyond those that are asked for.
 pub struct Input<R> {
     source: R,
-    checksum: Digest<'static, u64, Table<16>>,
+    checksum: u64,
     compressed: Vec<u8>,
 }
 
 impl<R: BufRead> Input<R> {
     pub fn new(source: R) -> Self {
-        Self { source, checksum: CRC.digest(), compressed: Vec::new() }
+        Self { source, checksum: 0, compressed: Vec::new() }
     }
 
     pub fn checksum(&self) -> u64 {
-        self.checksum.clone().finalize()
+        self.checksum
     }
 
     pub fn is_at_end(&mut self) -> Result<bool, ReadError> {
@@ -46,7 +44,7 @@ impl<R: BufRead> Input<R> {
                 at_hand => at_hand?,
             };
             let count = len.min(at_hand.len() as u64) as usize;
-            self.checksum.update(&at_hand[..count]);
+            self.checksum = crc64::extend(self.checksum, &at_hand[..count]);
             take(&at_hand[..count]);
             self.source.consume(count);
             len -= count as u64;

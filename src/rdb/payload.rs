@@ -1,8 +1,9 @@
 //! One value, as `DUMP` gives it and `RESTORE` takes it: its encoding, itself, the format's version and a checksum.
 
-use super::input::{CRC, Input};
+use super::input::Input;
 use super::{RdbValue, ReadError, Unfit, Vendor, encoding, skip};
 use crate::store::collection::{Scored, Stored};
+use crate::sys::crc64;
 
 /// We write only the plainest encodings, which Redis has read since 5.0 and Valkey always has.
 const VERSION: u16 = 9;
@@ -19,7 +20,7 @@ pub enum Rejection {
 pub fn decode(payload: &[u8], value_limit: usize) -> Result<RdbValue, Rejection> {
     let (covered, checksum) = payload.split_last_chunk().ok_or(Rejection::Checksum)?;
     let (body, version) = covered.split_last_chunk().ok_or(Rejection::Checksum)?;
-    if CRC.checksum(covered) != u64::from_le_bytes(*checksum) {
+    if crc64::extend(0, covered) != u64::from_le_bytes(*checksum) {
         return Err(Rejection::Checksum);
     }
     let vendor = if u16::from_le_bytes(*version) < FIRST_VALKEY_VERSION { Vendor::Redis } else { Vendor::Valkey };
@@ -42,7 +43,7 @@ pub fn decode(payload: &[u8], value_limit: usize) -> Result<RdbValue, Rejection>
 /// Ends a payload that holds an encoding and a value.
 pub fn seal(mut body: Vec<u8>) -> Vec<u8> {
     body.extend(VERSION.to_le_bytes());
-    body.extend(CRC.checksum(&body).to_le_bytes());
+    body.extend(crc64::extend(0, &body).to_le_bytes());
     body
 }
 

@@ -4,6 +4,7 @@
 pub mod append;
 pub mod arena;
 pub mod cpu_time;
+pub mod crc64;
 pub mod dictionary;
 pub mod fork;
 pub mod heap;
