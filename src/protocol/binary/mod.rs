@@ -46,7 +46,10 @@ impl Protocol for Binary {
 
     #[inline(always)]
     fn is_quick(request: &Request) -> bool {
-        matches!(request.operation, Operation::Get { .. } | Operation::Store(Mode::Set) | Operation::Noop)
+        !matches!(
+            request.operation,
+            Operation::Store(Mode::Prepend) | Operation::Flush | Operation::Stat | Operation::LogIn
+        )
     }
 
     #[inline(always)]

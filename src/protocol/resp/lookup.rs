@@ -28,6 +28,8 @@ pub struct Command {
     pub(super) is_scoped: bool,
     /// The word that most likely names a member or field of its key, for prefetching.
     pub(super) member_at: Option<NonZeroU8>,
+    /// Whether its time is bounded by its own size and its reply's. The clock is then not read after each call.
+    pub(super) is_quick: bool,
     /// Its place in the table.
     pub(super) id: usize,
     pub(super) has_subcommands: bool,
@@ -159,17 +161,21 @@ impl Command {
     }
 }
 
-/// Fills in what follows from the order of the rows.
-pub(super) const fn numbered<const ROWS: usize>(mut rows: [Command; ROWS]) -> [Command; ROWS] {
+/// Fills in what follows from the order of the rows, and marks those that are named as `quick`.
+pub(super) const fn numbered<const ROWS: usize>(quick: &[&str], mut rows: [Command; ROWS]) -> [Command; ROWS] {
     assert!(ROWS <= TRACKED_COMMANDS);
-    let mut id = 0;
+    let (mut id, mut marked) = (0, 0);
     while id < ROWS {
+        if marked < quick.len() && rows[id].name.eq_ignore_ascii_case(quick[marked]) {
+            (rows[id].is_quick, marked) = (true, marked + 1);
+        }
         let len = rows[id].name.len();
         rows[id].id = id;
         rows[id].has_subcommands =
             id + 1 < ROWS && rows[id + 1].name.len() > len && rows[id + 1].name.as_bytes()[len] == b'|';
         id += 1;
     }
+    assert!(marked == quick.len(), "the quick commands are rows, and in their order");
     rows
 }
 

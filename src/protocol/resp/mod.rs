@@ -240,7 +240,12 @@ impl Protocol for Resp {
 
     #[inline(always)]
     fn is_quick(request: &Request) -> bool {
-        matches!(request, Request::Get { .. } | Request::Set { .. })
+        matches!(
+            request,
+            Request::Get { .. }
+                | Request::Set { .. }
+                | Request::Array { command: Some(Command { is_quick: true, .. }), .. }
+        )
     }
 
     #[inline(always)]

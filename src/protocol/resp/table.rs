@@ -37,7 +37,20 @@ const fn row(
 ) -> Command {
     let is_scoped =
         matches!(keys, KeySpec::At { .. } | KeySpec::CountedPairs | KeySpec::Listed { .. } | KeySpec::Sorted);
-    Command { name, arity, kind, keys, group, summary, run, is_scoped, member_at: None, id: 0, has_subcommands: false }
+    Command {
+        name,
+        arity,
+        kind,
+        keys,
+        group,
+        summary,
+        run,
+        is_scoped,
+        member_at: None,
+        is_quick: false,
+        id: 0,
+        has_subcommands: false,
+    }
 }
 
 const fn unscoped(command: Command) -> Command {
@@ -48,9 +61,23 @@ const fn seeking(word: u8, command: Command) -> Command {
     Command { member_at: NonZeroU8::new(word), ..command }
 }
 
+/// See [`Command::is_quick`]. They are in the order of their rows.
+#[rustfmt::skip]
+const QUICK: &[&str] = &[
+    "get", "set", "setnx", "setex", "psetex", "getset", "getdel", "getex", "mget", "mset", "msetnx", "msetex",
+    "append", "strlen", "getrange", "substr", "incr", "decr", "incrby", "decrby", "getbit", "bitfield_ro", "lpush",
+    "rpush", "lpushx", "rpushx", "lpop", "rpop", "lmpop", "llen", "lindex", "lrange", "lset", "lmove", "rpoplpush",
+    "hset", "hsetnx", "hmset", "hget", "hmget", "hgetall", "hdel", "hgetdel", "hlen", "hstrlen", "hexists", "hkeys",
+    "hvals", "hincrby", "sadd", "srem", "smove", "spop", "scard", "sismember", "smismember", "smembers",
+    "srandmember", "zadd", "zincrby", "zrem", "zcard", "zscore", "zmscore", "zrank", "zrevrank", "zrange",
+    "zrevrange", "zcount", "zpopmin", "zpopmax", "zmpop", "del", "unlink", "exists", "touch", "type", "expire",
+    "pexpire", "expireat", "pexpireat", "persist", "ttl", "pttl", "expiretime", "pexpiretime", "multi", "ping",
+    "echo", "select",
+];
+
 /// `GET` and `SET` come first, and subcommands follow their parent.
 #[rustfmt::skip]
-pub static COMMANDS: &[Command] = &numbered([
+pub static COMMANDS: &[Command] = &numbered(QUICK, [
     row("string", "get", 2, Read, ONE, strings::get, "Reads a string."),
     row("string", "set", -3, Write, ONE, strings::set, "Stores a string. Takes NX, XX, IFEQ, IFNE, IFDEQ, IFDNE, GET, EX, PX, EXAT, PXAT and KEEPTTL."),
     row("string", "setnx", 3, Write, ONE, strings::setnx, "Stores a string if the key is missing."),

@@ -127,7 +127,13 @@ impl Protocol for Text {
     fn is_quick(request: &Request) -> bool {
         matches!(
             request,
-            Request::Get { .. } | Request::Store { mode: Mode::Set, .. } | Request::Meta(_) | Request::Adjust { .. }
+            Request::Get { .. }
+                | Request::Store { mode: Mode::Set | Mode::Add | Mode::Replace | Mode::Append, .. }
+                | Request::Meta(_)
+                | Request::Adjust { .. }
+                | Request::Touch { .. }
+                | Request::Delete { .. }
+                | Request::MetaNoop
         )
     }
 
