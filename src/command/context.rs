@@ -197,7 +197,8 @@ impl<'s> Context<'s> {
         mut work: impl FnMut(&mut Self, &mut Replies) -> R,
     ) -> Result<R, Halt> {
         // A transaction can ask for statistics, which must include the commands before it.
-        if !self.worker.is_in_scope() {
+        let is_outermost = !self.worker.is_in_scope();
+        if is_outermost {
             self.counters.publish(&mut self.counts);
         }
         let before = self.counts;
@@ -206,7 +207,23 @@ impl<'s> Context<'s> {
             mark.begin_run(cx, out);
             work(cx, out)
         });
-        mark.end(result, self, out)
+        let result = mark.end(result, self, out);
+        if is_outermost {
+            self.counts.attribute_all_to_command();
+        }
+        result
+    }
+
+    /// Call it before a request that opens no scope and may come to [`Self::forget_counts`].
+    #[inline(always)]
+    pub fn begin_counts(&mut self) {
+        self.counts.begin_command();
+    }
+
+    /// Takes back the hits and misses of a request that has ended its scope and is to be run again.
+    #[cold]
+    pub fn forget_counts(&mut self) {
+        self.counts.forget_command();
     }
 
     #[inline(always)]
@@ -296,11 +313,16 @@ impl<'s> Context<'s> {
         ReplyBudget { instance: self.instance, state: &self.state.reply, terms: self.reply_terms }
     }
 
-    /// Also brings this loop's counters up to date, for statistics.
-    pub fn usage(&mut self) -> Usage {
+    /// Brings this loop's counters up to date, for statistics. What a running scope has counted is not yet certain.
+    pub fn publish_counts(&mut self) {
         if !self.worker.is_in_scope() {
             self.counters.publish(&mut self.counts);
         }
+    }
+
+    /// Also calls [`Self::publish_counts`].
+    pub fn usage(&mut self) -> Usage {
+        self.publish_counts();
         self.instance.store.usage(self.now())
     }
 

@@ -58,6 +58,9 @@ pub struct KeyCounts {
     recent: u32,
 }
 
+/// In `recent`: all the counts are the running command's.
+const ALL_RECENT: u32 = 1 << 31;
+
 impl KeyCounts {
     #[inline(always)]
     pub fn count(&mut self, counter: Counter) {
@@ -71,7 +74,16 @@ impl KeyCounts {
         self.recent = 0;
     }
 
+    /// For a command that began with no counts, and may have counted something more than once.
+    #[inline]
+    pub fn attribute_all_to_command(&mut self) {
+        self.recent = ALL_RECENT;
+    }
+
     pub fn forget_command(&mut self) {
+        if self.recent & ALL_RECENT != 0 {
+            *self = Self::default();
+        }
         let recent = std::mem::take(&mut self.recent);
         (0..).zip(&mut self.counts).for_each(|(bit, count)| *count -= recent >> bit & 1);
     }

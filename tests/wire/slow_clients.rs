@@ -311,6 +311,10 @@ fn every_protocol_s_large_reply_waits_for_room() {
         ("mg k v\r\n", format!("VA 900000\r\n{value}\r\n")),
         ("alist_pop list\r\n", format!("VALUE list 0 900000\r\n{value}\r\nEND\r\n")),
         ("LPOP list\r\n", format!("$900000\r\n{value}\r\n")),
+        ("*2\r\n$3\r\nGET\r\n$1\r\nk\r\n", format!("$900000\r\n{value}\r\n")),
+        ("MGET k none\r\n", format!("*2\r\n$900000\r\n{value}\r\n$-1\r\n")),
+        ("LINDEX list 0\r\n", format!("$900000\r\n{value}\r\n")),
+        ("alist_first list\r\n", format!("VALUE list 0 900000\r\n{value}\r\nEND\r\n")),
     ];
     for (request, reply) in cases {
         let server = Timed::with_budget(8);
@@ -328,6 +332,10 @@ fn every_protocol_s_large_reply_waits_for_room() {
         assert!(server.running.instance().connection_memory() <= 8 << 20, "{request}");
         hog.send(&upload[MB..]).expect("+OK\r\n");
         client.expect(reply);
+        let reads = [Counter::GetHits, Counter::GetMisses].map(|counter| server.count(counter));
+        let expected =
+            if request.to_lowercase().contains("pop") { [0, 0] } else { [1, request.contains("none").into()] };
+        assert_eq!(reads, expected, "{request}");
     }
 }
 

@@ -117,6 +117,7 @@ impl<'c, 's> Call<'c, 's> {
     /// Runs a client's own command, and answers whatever comes of it.
     #[inline(always)]
     pub fn answer(&mut self, command: &'static Command, handler: impl FnOnce(&mut Self) -> Outcome) -> Flow {
+        self.cx.begin_counts();
         match self.attempt(command, self.cx.counters.of_command(command.id, CommandCounter::Calls), handler) {
             Ok(()) if self.flow.repeats() => {}
             Ok(()) => self.count_call(),
@@ -132,7 +133,10 @@ impl<'c, 's> Call<'c, 's> {
                 self.cx.await_room();
                 self.flow = Flow::Park;
             }
-            ErrorKind::Budget if self.out.budget.waits() => self.flow = Flow::WaitForMemory,
+            ErrorKind::Budget if self.out.budget.waits() => {
+                self.cx.forget_counts();
+                self.flow = Flow::WaitForMemory;
+            }
             _ => {
                 self.count_call();
                 self.cx.counters.add_to_command(self.command.id, CommandCounter::Failed, 1);

@@ -160,10 +160,14 @@ impl<'a> Request<'a> {
         let mut flow = Flow::Next;
         match key {
             Some(key) => flow = with_key(cx, key, out, answer),
-            None => answer(cx, out),
+            None => {
+                cx.begin_counts();
+                answer(cx, out)
+            }
         }
         if waits && flow == Flow::Next {
             out.truncate(start);
+            cx.forget_counts();
             return Flow::WaitForMemory;
         }
         count_if_error(&out[start..], cx);
