@@ -14,7 +14,10 @@ pub struct HeldLocks<'s> {
     others: Vec<Locked<'s>>,
     /// The worker has the whole store.
     is_exclusive: bool,
-    points: Vec<Point>,
+    /// Where each of `others` starts. A search of the shards themselves would load a cache line at each step.
+    starts: Vec<Point>,
+    /// The place in `others` that was last used. A command mostly looks a key up more than once.
+    latest: usize,
 }
 
 /// A larger list of locks is not kept for the next scope.
@@ -26,15 +29,20 @@ impl<'s> HeldLocks<'s> {
         self.first = Some(shard);
     }
 
+    /// It holds no others.
     pub fn lock_all(&mut self, index: &'s Index, points: impl Iterator<Item = Point>) {
-        self.points.extend(points);
-        self.points.iter().take(KEPT_LOCKS).for_each(|&point| index.shard(point).prefetch_lock());
-        self.points.sort_unstable();
-        for point in self.points.drain(..) {
-            if self.others.last().is_none_or(|last| !last.covers(point)) {
-                self.others.push(index.lock(point));
+        self.starts.extend(points);
+        self.starts.iter().take(KEPT_LOCKS).for_each(|&point| index.shard(point).prefetch_lock());
+        self.starts.sort_unstable();
+        self.starts.retain_mut(|point| {
+            let is_new = self.others.last().is_none_or(|last| !last.covers(*point));
+            if is_new {
+                let shard = index.lock(*point);
+                *point = shard.start();
+                self.others.push(shard);
             }
-        }
+            is_new
+        });
     }
 
     pub fn set_exclusive(&mut self) {
@@ -47,7 +55,7 @@ impl<'s> HeldLocks<'s> {
 
     #[inline]
     fn search(&self, point: Point) -> Result<usize, usize> {
-        let after = self.others.partition_point(|shard| shard.start() <= point);
+        let after = self.starts.partition_point(|&start| start <= point);
         after.checked_sub(1).filter(|&at| self.others[at].covers(point)).ok_or(after)
     }
 
@@ -59,7 +67,10 @@ impl<'s> HeldLocks<'s> {
     /// Adds a shard that is not held, if it is free.
     pub fn try_add(&mut self, index: &'s Index, point: Point) -> bool {
         let at = self.search(point).expect_err("the shard is not held");
-        index.try_lock(point).map(|shard| self.others.insert(at, shard)).is_some()
+        let Some(shard) = index.try_lock(point) else { return false };
+        self.starts.insert(at, shard.start());
+        self.others.insert(at, shard);
+        true
     }
 
     /// Panics unless the scope [covers](Self::covers) the point.
@@ -78,8 +89,7 @@ impl<'s> HeldLocks<'s> {
         points: impl Iterator<Item = Point> + Clone,
     ) -> impl Iterator<Item = &Locked<'s>> {
         if self.is_exclusive {
-            self.first = None;
-            self.others.clear();
+            self.unlock_all();
             self.lock_all(index, points.clone());
         }
         let held = &*self;
@@ -91,12 +101,19 @@ impl<'s> HeldLocks<'s> {
 
     fn other_shard(&mut self, index: &'s Index, point: Point) -> &mut Locked<'s> {
         if self.is_exclusive {
-            self.first = None;
-            self.others.clear();
+            self.unlock_all();
             return self.first.insert(index.lock(point));
         }
-        let at = self.search(point).expect("a command uses only the keys of its scope");
-        &mut self.others[at]
+        if !self.others.get(self.latest).is_some_and(|shard| shard.covers(point)) {
+            self.latest = self.search(point).expect("a command uses only the keys of its scope");
+        }
+        &mut self.others[self.latest]
+    }
+
+    fn unlock_all(&mut self) {
+        self.first = None;
+        self.others.clear();
+        self.starts.clear();
     }
 
     #[inline(always)]
@@ -108,9 +125,9 @@ impl<'s> HeldLocks<'s> {
     }
 
     pub fn release_all(&mut self) {
-        (self.first, self.is_exclusive) = (None, false);
-        self.others.clear();
+        self.unlock_all();
+        self.is_exclusive = false;
         self.others.shrink_to(KEPT_LOCKS);
-        self.points.shrink_to(KEPT_LOCKS);
+        self.starts.shrink_to(KEPT_LOCKS);
     }
 }
