@@ -13,7 +13,10 @@ use crate::clock::Deadline;
 use crate::instance::Counter;
 use crate::instance::broker::Event;
 use crate::store::{Key, Value, Worker};
-use crate::sys::prefetch::prefetch;
+use crate::sys::prefetch::{Intent, Span};
+
+/// How much of a piece is asked for ahead. The processor's own prefetcher takes over from there.
+const PREFETCHED_BYTES: usize = 1024;
 
 fn bit(value: Value, at: usize) -> bool {
     value.chunks(at / 8..at / 8 + 1).any(|byte| byte[0] << (at % 8) >= 0x80)
@@ -37,7 +40,9 @@ fn count_in_bytes(value: Value, bytes: Range<usize>) -> usize {
     let (mut ones, mut chunks) = (0, value.chunks(bytes).peekable());
     while let Some(chunk) = chunks.next() {
         // Finding the next piece takes loads of its own, which overlap with counting this one.
-        chunks.peek().into_iter().for_each(|next| prefetch(next.as_ptr()));
+        if let Some(next) = chunks.peek() {
+            Span { address: next.as_ptr().addr(), len: next.len().min(PREFETCHED_BYTES) }.prefetch(Intent::Read);
+        }
         ones += count_ones(&chunk);
     }
     ones
@@ -110,15 +115,75 @@ pub fn combine(cx: &mut Context, operator: Operator, keys: &[Key]) -> Result<usi
         return Ok(0);
     }
     cx.counts.count(Counter::Stores);
-    let (first, mut repeated) = (sources.remove(0), Vec::new());
+    let is_compressed = |&&(source, _): &&Source| cx.worker.item(source).is_some_and(|item| item.is_compressed());
+    let head_len = sources.iter().filter(is_compressed).map(|&(_, len)| len).max().unwrap_or(0);
+    let (first, is_pair) = (sources.remove(0), keys.len() == 3 || operator == Operator::Not);
+    let mut combiner = Combiner { operator, first, others: sources, is_pair, shortest, repeated: Vec::new() };
+    // A compressed source is expanded whenever it is read, so all that those cover is worked out in one go.
+    let mut head = vec![0; head_len];
+    if head_len > 0 {
+        combiner.fill(cx, 0, &mut head);
+    }
     // A piece at a time, so that the result stays in the processor's cache while the sources go by.
     Worker::put_filled(&mut Owner(cx), destination, longest, |Owner(cx), at, result| {
+        let known = &head[at.min(head_len)..(at + result.len()).min(head_len)];
+        let (start, rest) = result.split_at_mut(known.len());
+        start.copy_from_slice(known);
+        if !rest.is_empty() {
+            combiner.fill(cx, at + known.len(), rest);
+        }
+    })?;
+    Ok(longest)
+}
+
+/// A key, and the length of its string.
+type Source<'a> = (&'a Key<'a>, usize);
+
+struct Combiner<'a> {
+    operator: Operator,
+    first: Source<'a>,
+    /// Those that reach as far as the result has come.
+    others: Vec<Source<'a>>,
+    /// There are two sources, or the one of [`Operator::Not`].
+    is_pair: bool,
+    shortest: usize,
+    /// For [`Operator::One`]: the bits of this piece that more than one source has.
+    repeated: Vec<u8>,
+}
+
+impl Combiner<'_> {
+    /// Works out the part of the result that starts at `at`. The parts come in order.
+    fn fill(&mut self, cx: &mut Context, at: usize, result: &mut [u8]) {
         // Many short sources must cost no more than their lengths.
-        sources.retain(|&(_, len)| len > at);
+        self.others.retain(|&(_, len)| len > at);
+        if self.is_pair && at + result.len() <= self.shortest {
+            self.fill_from_pair(cx, at, result);
+        } else {
+            self.fill_source_by_source(cx, at, result);
+        }
+    }
+
+    /// The usual case takes one pass. Both sources cover the part.
+    fn fill_from_pair(&self, cx: &mut Context, at: usize, result: &mut [u8]) {
+        let keys = [*self.first.0, *self.others.first().unwrap_or(&self.first).0];
+        let mut values = cx.worker.items(&keys).map(|item| item.expect("a source that has a length exists").value());
+        let [first, second] = [(); 2].map(|()| values.next().expect("there are two keys"));
+        let mut done = 0;
+        for left in first.chunks(at..at + result.len()) {
+            let start = done;
+            for right in second.chunks(at + start..at + start + left.len()) {
+                merge_pair(self.operator, &mut result[done..], &left[done - start..], &right);
+                done += right.len();
+            }
+        }
+    }
+
+    fn fill_source_by_source(&mut self, cx: &mut Context, at: usize, result: &mut [u8]) {
+        let Self { operator, first, ref others, shortest, ref mut repeated, .. } = *self;
         result.fill(if operator == Operator::And { u8::MAX } else { 0 });
         repeated.clear();
         repeated.resize(if operator == Operator::One { result.len() } else { 0 }, 0);
-        let mut merge_source = |step, (source, len): (&Key, usize)| {
+        let mut merge_source = |step, (source, len): Source| {
             let (Some(item), mut done) = (cx.worker.item(source), 0) else { return };
             for chunk in item.value().chunks(at..len.min(at + result.len())) {
                 merge(step, &mut result[done..], repeated.get_mut(done..).unwrap_or_default(), &chunk);
@@ -126,18 +191,35 @@ pub fn combine(cx: &mut Context, operator: Operator, keys: &[Key]) -> Result<usi
             }
         };
         let treats_first_apart = matches!(operator, Operator::Diff | Operator::Diff1 | Operator::AndOr);
-        sources
-            .iter()
-            .for_each(|&source| merge_source(if treats_first_apart { Operator::Or } else { operator }, source));
+        for &source in others {
+            merge_source(if treats_first_apart { Operator::Or } else { operator }, source);
+        }
         merge_source(operator, first);
         let zeros_from = match operator {
             Operator::And => shortest,
             Operator::AndOr | Operator::Diff => first.1,
-            _ => longest,
+            _ => return,
         };
         result.get_mut(zeros_from.saturating_sub(at)..).unwrap_or_default().fill(0);
-    })?;
-    Ok(longest)
+    }
+}
+
+#[multiversion(targets("x86_64+avx512f+avx512bw", "x86_64+avx2"))]
+fn merge_pair(operator: Operator, result: &mut [u8], first: &[u8], second: &[u8]) {
+    #[inline(always)]
+    fn each(result: &mut [u8], first: &[u8], second: &[u8], combine: impl Fn(u8, u8) -> u8) {
+        for ((result, &first), &second) in result.iter_mut().zip(first).zip(second) {
+            *result = combine(first, second);
+        }
+    }
+    match operator {
+        Operator::And | Operator::AndOr => each(result, first, second, |first, second| first & second),
+        Operator::Or => each(result, first, second, |first, second| first | second),
+        Operator::Xor | Operator::One => each(result, first, second, |first, second| first ^ second),
+        Operator::Not => each(result, first, second, |first, _| !first),
+        Operator::Diff => each(result, first, second, |first, second| first & !second),
+        Operator::Diff1 => each(result, first, second, |first, second| !first & second),
+    }
 }
 
 #[multiversion(targets("x86_64+avx2"))]

@@ -293,11 +293,7 @@ pub(super) fn extend_entry<'c>(cx: &'c mut Context, key: &Key, extend: Extend) -
     check_len(cx.counters, entry.item().value().len() + bytes.len(), limit)?;
     match end {
         End::Back => entry.append(bytes)?,
-        End::Front => {
-            let mut joined = bytes.to_vec();
-            entry.item().value().append_to(&mut joined);
-            entry.set_value(&joined)?;
-        }
+        End::Front => entry.prepend(bytes)?,
     }
     Ok(entry)
 }

@@ -181,3 +181,50 @@ fn bit_operations_agree_with_doing_them_byte_by_byte() {
         );
     }
 }
+
+#[test]
+fn prepending_moves_every_byte_along() {
+    let server = Timed::start();
+    let mut client = server.connect();
+    // The lengths lie just short of the end of a slot, a block and a segment.
+    for len in [0, 3, 3900, 8190, 24_700, 49_408, 100_000] {
+        let mut expected = noise(len, 1);
+        assert_eq!(client.call(&[b"SET", b"k".as_slice(), &expected]), Resp::ok());
+        let mut text_client = server.connect();
+        for added in [0, 1, 7, 256, 257, 200] {
+            let bytes = noise(added, 2);
+            let request = [format!("prepend k 0 0 {added}\r\n").as_bytes(), &bytes, b"\r\n"].concat();
+            text_client.send(request).expect("STORED\r\n");
+            expected.splice(..0, bytes);
+            assert!(client.run("GET k") == Resp::bulk(&expected), "{added} bytes before {len}");
+        }
+    }
+}
+
+#[test]
+fn long_strings_combine_as_their_bytes_do() {
+    type Combine = fn(u8, u8) -> u8;
+    let operators: [(&str, Combine); 7] = [
+        ("AND", |a, b| a & b),
+        ("OR", |a, b| a | b),
+        ("XOR", |a, b| a ^ b),
+        ("DIFF", |a, b| a & !b),
+        ("DIFF1", |a, b| !a & b),
+        ("ANDOR", |a, b| a & b),
+        ("ONE", |a, b| a ^ b),
+    ];
+    let server = Timed::start();
+    let mut client = server.connect();
+    for lens in [[100, 100], [60_000, 60_000], [80_000, 40_000], [30_000, 74_112], [5000, 0]] {
+        let [a, b] = [noise(lens[0], 1), noise(lens[1], 2)];
+        assert_eq!(client.call(&[b"MSET", b"a".as_slice(), &a, b"b", &b]), Resp::ok());
+        let byte = |bytes: &[u8], at: usize| bytes.get(at).copied().unwrap_or(0);
+        for (name, combine) in operators {
+            let expected: Vec<_> = (0..a.len().max(b.len())).map(|at| combine(byte(&a, at), byte(&b, at))).collect();
+            client.run(&format!("BITOP {name} out a b"));
+            assert!(client.run("GET out") == Resp::bulk(&expected), "{name} of {lens:?}");
+        }
+        client.run("BITOP NOT a a");
+        assert!(client.run("GET a") == Resp::bulk(a.iter().map(|byte| !byte).collect::<Vec<_>>()), "NOT of {lens:?}");
+    }
+}

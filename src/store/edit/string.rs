@@ -8,6 +8,9 @@ use crate::store::item::MAX_PAYLOAD_BYTES;
 use crate::store::item::header::PAYLOAD_LEN;
 use crate::store::memory::{NoRoom, SEGMENT_BYTES};
 
+/// Up to this many bytes are prepended by moving the string along where it is.
+const MAX_CARRIED_BYTES: usize = 256;
+
 impl Entry<'_> {
     /// Replaces a string's value and keeps its flags and deadline.
     #[inline]
@@ -43,6 +46,30 @@ impl Entry<'_> {
         self.resize_string(old_len + bytes.len());
         self.write_at(old_len, bytes);
         self.end_edit(description);
+        Ok(())
+    }
+
+    pub fn prepend(&mut self, bytes: &[u8]) -> Result<(), NoRoom> {
+        if bytes.len() > MAX_CARRIED_BYTES {
+            let mut joined = bytes.to_vec();
+            self.item().value().append_to(&mut joined);
+            return self.set_value(&joined);
+        }
+        let len = self.item().value().len() + bytes.len();
+        self.reserve_string(len, len)?;
+        self.resize_string(len);
+        // Each piece takes the carried bytes in at its front, and gives as many up at its back.
+        let carried = &mut [0; MAX_CARRIED_BYTES][..bytes.len()];
+        carried.copy_from_slice(bytes);
+        // A segment that is edited whole may have lost its bytes, so no range is that long.
+        for start in (0..len).step_by(SEGMENT_BYTES / 2) {
+            self.edit(start..len.min(start + SEGMENT_BYTES / 2), |piece| {
+                let count = carried.len().min(piece.len());
+                piece.rotate_right(count);
+                piece[..count].swap_with_slice(&mut carried[..count]);
+                carried.rotate_left(count);
+            });
+        }
         Ok(())
     }
 
