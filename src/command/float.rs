@@ -5,8 +5,11 @@
 
 use std::fmt::Write as _;
 
+use memchr::memchr;
 use rustc_apfloat::ieee::X87DoubleExtended;
 use rustc_apfloat::{Float as _, Round};
+
+use super::number;
 
 /// Room for the largest number written out in full.
 const MAX_TEXT_BYTES: usize = 5 * 1024 - 1;
@@ -22,6 +25,32 @@ impl Float {
 
     /// Takes what C's `strtold` takes whole, but not NaN, nor a number too large or too small to hold.
     pub fn parse(text: &[u8]) -> Option<Self> {
+        Self::parse_short(text).or_else(|| Self::parse_any(text))
+    }
+
+    /// The usual form, such as `-12.75`. Its digits fit 64 bits, so one division of integers rounds it.
+    fn parse_short(text: &[u8]) -> Option<Self> {
+        let unsigned = text.strip_prefix(b"-").unwrap_or(text);
+        let (whole, decimals) = match memchr(b'.', unsigned) {
+            Some(point) => (&unsigned[..point], &unsigned[point + 1..]),
+            None => (unsigned, &b"0"[..]),
+        };
+        let scale = 10_u64.checked_pow(decimals.len().try_into().ok()?)?;
+        let digits = number::unsigned(whole)?.checked_mul(scale)?.checked_add(number::unsigned(decimals)?)?;
+        if digits == 0 {
+            return Some(Self::ZERO);
+        }
+        // The shift leaves a quotient of exactly 64 bits.
+        let is_smaller = digits << digits.leading_zeros() < scale << scale.leading_zeros();
+        let shift = 63 + digits.leading_zeros() - scale.leading_zeros() + u32::from(is_smaller);
+        let (dividend, scale) = (u128::from(digits) << shift, u128::from(scale));
+        let (quotient, remainder) = (dividend / scale, dividend % scale);
+        let significand = u64::try_from(quotient + u128::from(2 * remainder + (quotient & 1) > scale)).ok()?;
+        let (sign, exponent) = (u128::from(unsigned.len() < text.len()), EXPONENT_BIAS as u128 - u128::from(shift));
+        Some(Self(X87DoubleExtended::from_bits(sign << 79 | exponent << 64 | u128::from(significand))))
+    }
+
+    fn parse_any(text: &[u8]) -> Option<Self> {
         let mut text = str::from_utf8(text).ok().filter(|text| text.len() <= MAX_TEXT_BYTES)?.to_ascii_lowercase();
         let unsigned = text.strip_prefix(['+', '-']).unwrap_or(&text);
         if matches!(unsigned, "inf" | "infinity") {
@@ -102,8 +131,11 @@ fn fraction(significand: u64, halvings: u32) -> String {
     let (scaled, halvings) = (u128::from(significand) * SCALE, halvings.min(127));
     let ties_to_even = (1 << (halvings - 1)) - 1 + (scaled >> halvings & 1);
     let rounded = (scaled + ties_to_even) >> halvings;
-    let text = format!("{}.{:02$}", rounded / SCALE, rounded % SCALE, DECIMALS as usize);
-    text.trim_end_matches('0').trim_end_matches('.').into()
+    // The whole part has at most 63 bits. A leading 1 keeps the zeros at the start of the decimals.
+    let (whole, decimals) = ((rounded / SCALE) as u64, (SCALE + rounded % SCALE) as u64);
+    let (mut whole_digits, mut decimal_digits) = (itoa::Buffer::new(), itoa::Buffer::new());
+    let decimals = decimal_digits.format(decimals)[1..].trim_end_matches('0');
+    [whole_digits.format(whole), if decimals.is_empty() { "" } else { "." }, decimals].concat()
 }
 
 #[cfg(test)]
@@ -128,6 +160,23 @@ mod tests {
             let [x, y] = [a, b].map(|text| Float::parse(text.as_bytes()).expect(text));
             assert_eq!(x.checked_add(y).map(Float::to_text).as_deref(), expected, "{a} + {b}");
         }
+    }
+
+    #[test]
+    fn the_shortcut_reads_what_the_full_parser_reads() {
+        let (mut random, mut taken) = (fastrand::Rng::with_seed(1), 0);
+        for _ in 0..20_000 {
+            let (digits, places) = (random.u64(..) >> random.u32(..64), random.usize(..21));
+            let mut text = format!("{}{digits:01$}", if random.bool() { "-" } else { "" }, places + 1);
+            if places > 0 {
+                text.insert(text.len() - places, '.');
+            }
+            if let Some(short) = Float::parse_short(text.as_bytes()) {
+                assert_eq!(short.0.to_bits(), Float::parse_any(text.as_bytes()).unwrap().0.to_bits(), "{text}");
+                taken += 1;
+            }
+        }
+        assert!(taken > 18_000, "the shortcut took {taken}");
     }
 
     #[test]
