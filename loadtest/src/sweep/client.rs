@@ -143,6 +143,8 @@ impl Connection {
     fn open(endpoint: &Endpoint, protocol: Protocol, count: usize) -> Result<Vec<Self>> {
         let blocking = |net::Connection { socket, .. }| {
             socket.set_nonblocking(false)?;
+            // On loopback a server's write also runs this end's congestion control, so that had better be the simplest.
+            socket.set_tcp_congestion(b"reno")?;
             Ok(Self { socket, protocol, buffer: vec![0; READ_BYTES], unread: 0..0, value: 0..0, received_bytes: 0 })
         };
         net::connect(endpoint, protocol, None, count, TIMEOUT)?.into_iter().map(blocking).collect()
