@@ -40,7 +40,7 @@ pub struct Node {
 
 impl Node {
     /// Forty hexadecimal digits, the same at every start.
-    pub fn id(&self) -> String {
+    fn id(&self) -> String {
         Sha::of(self.to_string().as_bytes()).to_string()
     }
 }
@@ -74,6 +74,9 @@ impl FromStr for Node {
 pub struct Cluster {
     /// In order.
     nodes: Vec<Node>,
+    /// Those of `nodes`.
+    ids: Vec<String>,
+    ranges: Vec<(RangeInclusive<u16>, usize)>,
     /// For each run of slots, a place in `nodes`.
     owners: Vec<usize>,
     own: usize,
@@ -88,11 +91,27 @@ impl Cluster {
         nodes.dedup();
         let own = nodes.iter().position(|node| node == own)?;
         let owners = routing::owners(&nodes.iter().map(Node::to_string).collect::<Vec<_>>());
-        Some(Self { nodes, owners, own, epoch })
+        let mut next = 0;
+        let range = |runs: &[usize]| {
+            let first = next;
+            next += runs.len() as u16 * RUN;
+            (first..=next - 1, runs[0])
+        };
+        let (ids, ranges) = (nodes.iter().map(Node::id).collect(), owners.chunk_by(usize::eq).map(range).collect());
+        Some(Self { nodes, ids, ranges, owners, own, epoch })
     }
 
     pub fn nodes(&self) -> &[Node] {
         &self.nodes
+    }
+
+    /// In the order of the nodes.
+    pub fn ids(&self) -> &[String] {
+        &self.ids
+    }
+
+    pub fn own_id(&self) -> &str {
+        &self.ids[self.own]
     }
 
     pub fn own(&self) -> &Node {
@@ -113,17 +132,12 @@ impl Cluster {
 
     /// The longest ranges of slots that have one owner, in order, with its place among the nodes.
     pub fn ranges(&self) -> impl Iterator<Item = (RangeInclusive<u16>, usize)> {
-        let mut next = 0;
-        self.owners.chunk_by(usize::eq).map(move |runs| {
-            let first = next;
-            next += runs.len() as u16 * RUN;
-            (first..=next - 1, runs[0])
-        })
+        self.ranges.iter().cloned()
     }
 
     /// Equal on nodes that were given the same list, and different otherwise.
     pub fn fingerprint(&self) -> String {
-        Sha::of(self.nodes.iter().map(Node::id).collect::<String>().as_bytes()).to_string()
+        Sha::of(self.ids.concat().as_bytes()).to_string()
     }
 }
 

@@ -79,10 +79,14 @@ impl Glob {
     }
 
     /// Takes the bytes that it reads from `allowance`, and gives `None` if that runs out before the answer is known.
+    #[inline]
     pub fn matches_within(&self, text: &[u8], allowance: &mut usize) -> Option<bool> {
         // Each test takes a byte. With this, short keys cost little however long the pattern is.
         if text.len() < self.last_state {
             return Some(false);
+        }
+        if self.words() == 1 {
+            return Some(self.matches_in_one_word(text));
         }
         let mut states: SmallVec<[u64; CHEAP_WORDS]> = smallvec![0; self.words()];
         states[0] = 1;
@@ -99,6 +103,20 @@ impl Glob {
             }
         }
         Some(states[self.last_state / 64] >> (self.last_state % 64) & 1 == 1)
+    }
+
+    /// The same automaton for the usual, short pattern, whose allowance has no end.
+    #[inline]
+    fn matches_in_one_word(&self, text: &[u8]) -> bool {
+        let (passes, stars, last, mut states) = (&self.passes[0], self.stars[0], 1 << self.last_state, 1_u64);
+        for &byte in text {
+            // A star at the end takes whatever is left.
+            if states == 0 || states & stars & last != 0 {
+                break;
+            }
+            states = (states & passes[usize::from(byte)]) << 1 | states & stars;
+        }
+        states & last != 0
     }
 }
 
@@ -131,6 +149,10 @@ mod tests {
             ("h?llo", "hllo", false),
             ("h*l*o", "heo-lo", true),
             ("h*o", "hot", false),
+            ("h*o*", "hot", true),
+            ("ho", "hot", false),
+            (&"?".repeat(63), &many_letters[..63], true),
+            (&"?".repeat(63), &many_letters[..64], false),
             ("[^e]", "e", false),
             ("[^e]", "f", true),
             ("[c-a]x", "bx", true),

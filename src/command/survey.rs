@@ -32,12 +32,13 @@ struct Sample {
     is_complete: bool,
 }
 
-pub fn classes(cx: &mut Context, usage: &Usage) -> [Class; SIZE_CLASSES] {
-    let sample = walk(cx, usage);
-    let mut classes = sample.longest_idle_secs.map(|longest_idle_secs| Class { longest_idle_secs, ..Class::default() });
-    let sampled_block_bytes: f64 = sample.large.iter().map(|(_, bytes)| bytes).sum();
+/// Unless it `wants_ages`, the idle times may all be 0.
+pub fn classes(cx: &mut Context, usage: &Usage, wants_ages: bool) -> [Class; SIZE_CLASSES] {
     let block_bytes = usage.classes.iter().map(|slots| slots.blocks * slots.slot_bytes).sum::<usize>();
     let block_bytes = (block_bytes + usage.segment_bytes) as f64;
+    let sample = if wants_ages || block_bytes > 0.0 { walk(cx, usage) } else { Sample::EMPTY };
+    let mut classes = sample.longest_idle_secs.map(|longest_idle_secs| Class { longest_idle_secs, ..Class::default() });
+    let sampled_block_bytes: f64 = sample.large.iter().map(|(_, bytes)| bytes).sum();
     for (slot_class, slots @ &ClassUsage { slot_bytes, pages, slots_per_page, .. }) in usage.classes.iter().enumerate()
     {
         let class = &mut classes[SizeClass::of_slots(slot_class).0];
@@ -86,8 +87,7 @@ pub fn may_hold(cx: &mut Context, class: SizeClass) -> bool {
 
 /// It always starts at the same place, so that figures asked for one after the other agree. It waits for no lock.
 fn walk(cx: &mut Context, usage: &Usage) -> Sample {
-    let (large, heads, longest_idle_secs) = ([(0.0, 0.0); SIZE_CLASSES], [0.0; SIZE_CLASSES], [0; SIZE_CLASSES]);
-    let (mut sample, now) = (Sample { large, heads, longest_idle_secs, is_complete: true }, cx.now());
+    let (mut sample, now) = (Sample::EMPTY, cx.now());
     for (db, database) in (0..).zip(&usage.databases).filter(|(_, database)| database.keys > 0) {
         // One more than a share, so that a small cache is walked to its end.
         let (mut survey, mut left) = (SurveyCursor::default(), SAMPLE_ITEMS * database.keys / usage.items() + 1);
@@ -107,6 +107,13 @@ fn walk(cx: &mut Context, usage: &Usage) -> Sample {
 }
 
 impl Sample {
+    const EMPTY: Self = Self {
+        large: [(0.0, 0.0); SIZE_CLASSES],
+        heads: [0.0; SIZE_CLASSES],
+        longest_idle_secs: [0; SIZE_CLASSES],
+        is_complete: true,
+    };
+
     fn add(&mut self, item: Item, now: Now) {
         let class = item.size_class();
         self.longest_idle_secs[class.0] = item.idle_secs(now).max(self.longest_idle_secs[class.0]);

@@ -212,7 +212,7 @@ fn process(page: &mut Page, instance: &Instance) {
     page.single("ostia_uptime_seconds", "Time since the start.", instance.clock.uptime_secs());
     let cpu = resources.user_time + resources.system_time;
     page.single("process_cpu_seconds_total", "User and system CPU time.", cpu.as_secs_f64());
-    if let Some(bytes) = resources.resident_bytes {
+    if let Some(bytes) = Resources::resident_bytes() {
         page.single("process_resident_memory_bytes", "Resident memory.", bytes);
     }
 }

@@ -45,11 +45,13 @@ pub struct DatabaseCounts([i64; DATABASE_FIELDS]);
 
 impl DatabaseCounts {
     pub fn of(ledgers: &[Arc<Ledger>], db: u8) -> Self {
-        let field = |field: usize| {
-            let shares = ledgers.iter().map(|ledger| ledger.databases[usize::from(db)][field].get());
-            shares.fold(0, i64::wrapping_add)
-        };
-        Self(std::array::from_fn(field))
+        let mut sums = [0_i64; DATABASE_FIELDS];
+        for ledger in ledgers {
+            for (sum, share) in sums.iter_mut().zip(&ledger.databases[usize::from(db)]) {
+                *sum = sum.wrapping_add(share.get());
+            }
+        }
+        Self(sums)
     }
 
     pub fn keys(self) -> usize {

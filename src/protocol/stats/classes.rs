@@ -27,8 +27,8 @@ pub const fn class_id(class: SizeClass) -> usize {
     class.0 + 1
 }
 
-fn classes(cx: &mut Context, usage: &Usage) -> impl Iterator<Item = (SizeClass, Class)> + use<> {
-    (0..).map(SizeClass).zip(survey::classes(cx, usage))
+fn classes(cx: &mut Context, usage: &Usage, wants_ages: bool) -> impl Iterator<Item = (SizeClass, Class)> + use<> {
+    (0..).map(SizeClass).zip(survey::classes(cx, usage, wants_ages))
 }
 
 /// The last class has no upper bound, so it shows the mean of its items.
@@ -39,7 +39,7 @@ fn chunk_bytes(class: SizeClass, held: &Class) -> usize {
 
 pub(super) fn items(cx: &mut Context, report: &mut StatWriter) {
     let usage = cx.usage();
-    for (class, held) in classes(cx, &usage) {
+    for (class, held) in classes(cx, &usage, true) {
         let evicted = usage.tally.evicted_by_class[class.0];
         if held.items > 0 || evicted > 0 {
             let mut add = |name, value: u64| report.add(format_args!("items:{}:{name}", class_id(class)), value);
@@ -54,7 +54,7 @@ pub(super) fn items(cx: &mut Context, report: &mut StatWriter) {
 
 pub(super) fn slabs(cx: &mut Context, report: &mut StatWriter) {
     let (usage, loops, mut listed) = (cx.usage(), &cx.instance.loops, 0);
-    for (class, held) in classes(cx, &usage) {
+    for (class, held) in classes(cx, &usage, false) {
         let counts =
             COUNTERS.map(|(_, counter)| loops.iter().map(|it| it.class_counts.get(counter, class)).sum::<u64>());
         let (pages, chunk_bytes) = ((held.bytes + held.free_bytes).div_ceil(PAGE_BYTES), chunk_bytes(class, &held));
@@ -79,7 +79,7 @@ pub(super) fn slabs(cx: &mut Context, report: &mut StatWriter) {
 
 pub(super) fn sizes(cx: &mut Context, report: &mut StatWriter) {
     let usage = cx.usage();
-    for (class, held) in classes(cx, &usage).filter(|(_, held)| held.items > 0) {
+    for (class, held) in classes(cx, &usage, false).filter(|(_, held)| held.items > 0) {
         report.add(chunk_bytes(class, &held), held.items);
     }
 }

@@ -4,7 +4,7 @@
 mod classes;
 mod insight;
 
-use std::fmt::Display;
+use std::fmt::{Display, Write as _};
 use std::net::SocketAddr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -61,17 +61,25 @@ pub fn log_level(verbosity: u64) -> LevelFilter {
 }
 
 /// Takes each figure's name and value.
-pub struct StatWriter<'e>(&'e mut dyn FnMut(&str, &str));
+pub struct StatWriter<'e> {
+    emit: &'e mut dyn FnMut(&str, &str),
+    /// Room to write them in.
+    text: String,
+}
 
 impl StatWriter<'_> {
     pub fn add(&mut self, name: impl Display, value: impl Display) {
-        (self.0)(&name.to_string(), &value.to_string());
+        self.text.clear();
+        let _ = write!(self.text, "{name}");
+        let name_len = self.text.len();
+        let _ = write!(self.text, "{value}");
+        (self.emit)(&self.text[..name_len], &self.text[name_len..]);
     }
 }
 
 /// Calls `emit` with each figure of a group. The general one has no name, and `reset` has no figures.
 pub fn report(group: &[u8], cx: &mut Context, emit: &mut dyn FnMut(&str, &str)) -> Result<(), Refusal> {
-    let report = &mut StatWriter(emit);
+    let report = &mut StatWriter { emit, text: String::new() };
     match group {
         b"" => general(cx, report),
         b"settings" => settings(cx.instance, report),

@@ -147,6 +147,23 @@ impl Index {
         end
     }
 
+    /// As [`Self::skip_to`], for the first shard that may have items.
+    pub fn skip_empty(&self, Range { start, end }: Range<Point>) -> Point {
+        let database = &self.databases[usize::from(start.db()) % DATABASES];
+        let has_split = || database.shape.load(Acquire) != u64::from(database.base_span_bits) << 32;
+        // Until a shard splits they lie side by side. That is when the database is small, and most are empty.
+        if let Some(level) = database.levels[0].get().filter(|_| start < end && !has_split()) {
+            let first = (start.position() >> database.base_span_bits) as usize;
+            let mut shards = level.cells[first..].iter().zip(&level.hints[first..]);
+            let skipped = shards.position(|(cell, hints)| !Shard::new(cell, hints).is_surely_empty());
+            let found = |skipped| Point::new(start.db(), ((first + skipped) as u64) << database.base_span_bits);
+            if !has_split() {
+                return skipped.map_or(end, found).clamp(start, end);
+            }
+        }
+        self.skip_to(start..end, |shard| !shard.is_surely_empty())
+    }
+
     #[inline(always)]
     pub fn lock(&self, point: Point) -> Locked<'_> {
         loop {

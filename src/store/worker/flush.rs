@@ -21,7 +21,7 @@ impl Worker<'_> {
             self.local.notes.add(Key { bytes: &[], id: KeyId::at(next) }, Cause::Flushed);
         }
         loop {
-            next = index.skip_to(next..end, |shard| !shard.is_surely_empty());
+            next = index.skip_empty(next..end);
             if next == end {
                 break;
             }

@@ -4,6 +4,7 @@
 //! once, whatever splits or moves meanwhile.
 
 use super::{Halt, Scope, Worker};
+use crate::clock::{Deadline, Now};
 use crate::store::index::{Locked, Stamp};
 use crate::store::item::Item;
 use crate::store::key::{Hasher, Key, KeyId, POSITIONS, Point};
@@ -14,6 +15,12 @@ use crate::store::key::{Hasher, Key, KeyId, POSITIONS, Point};
 pub struct Cache<'s> {
     ids: Vec<KeyId>,
     stamp: Option<Stamp<'s>>,
+}
+
+/// Reading the clock costs more than walking a shard with few keys, so it waits for an item that has a deadline.
+#[inline(always)]
+fn is_live(item: &Item, now: impl FnOnce() -> Now) -> bool {
+    item.deadline() == Deadline::NEVER || !now().has_reached(item.deadline())
 }
 
 impl<'s> Worker<'s> {
@@ -27,7 +34,7 @@ impl<'s> Worker<'s> {
 
     /// It looks from inside the gate, or it could see a flush that is yet to be committed or undone.
     fn next_occupied(&mut self, from: Point, end: Point) -> Option<Point> {
-        let skip = |worker: &mut Self| worker.store.index.skip_to(from..end, |shard| !shard.is_surely_empty());
+        let skip = |worker: &mut Self| worker.store.index.skip_empty(from..end);
         let enter_and_skip = |worker: &mut Self| {
             worker.enter_gate();
             skip(worker)
@@ -43,10 +50,10 @@ impl<'s> Worker<'s> {
         let end = Point::new(db, POSITIONS);
         let Some(from) = self.next_occupied(Point::new(db, cursor.min(POSITIONS)), end) else { return Ok(0) };
         let next = self.with_shard(from, |worker, from| {
-            let now = worker.now();
+            let is_live = |item: &Item| is_live(item, || worker.scope.now(&worker.clock));
             let shard = worker.held.shard(&worker.store.index, from);
             let mut visit = |item: Item| {
-                if !now.has_reached(item.deadline()) {
+                if is_live(&item) {
                     visit(item);
                 }
                 Some(item.header())
@@ -83,9 +90,9 @@ impl<'s> Worker<'s> {
             while let Some(point) = self.next_occupied(from, end) {
                 let key;
                 (key, from) = self.with_shard(point, |worker, point| {
-                    let now = worker.now();
+                    let is_live = |item: &Item| is_live(item, || worker.scope.now(&worker.clock));
                     let shard = worker.held.shard(&worker.store.index, point);
-                    let item = shard.items_from((random >> 40) as usize).find(|item| !now.has_reached(item.deadline()));
+                    let item = shard.items_from((random >> 40) as usize).find(is_live);
                     (item.map(|item| item.key().into_owned()), shard.end())
                 })?;
                 if key.is_some() {

@@ -87,9 +87,16 @@ fn all(instance: &Instance) -> Vec<(usize, Arc<Client>)> {
     clients
 }
 
+/// As [`all`], for the one that has this id.
+fn with_id(instance: &Instance, id: u64) -> Vec<(usize, Arc<Client>)> {
+    instance.find_client(id).map(|found| (found.loop_number, found.client)).into_iter().collect()
+}
+
 fn send(instance: &Instance, message: fn(ConnectionId) -> LoopMessage, clients: &[(usize, Arc<Client>)]) {
     clients.iter().for_each(|(number, client)| instance.loops[*number].mailbox.leave(message(client.connection())));
-    instance.loops.iter().for_each(|state| state.mailbox.wake());
+    if !clients.is_empty() {
+        instance.loops.iter().for_each(|state| state.mailbox.wake());
+    }
 }
 
 /// Nothing is popped for them from here on, though their loops have yet to hear of it.
@@ -219,7 +226,9 @@ pub fn kill(call: &mut Call, args: Args) -> Outcome {
         return super::replication::kill_links(call, kind == ClientType::Primary);
     }
     let chosen = |cx: &Context| {
-        all(cx.instance).into_iter().filter(|(_, client)| filter.takes(client, caller, cx)).collect::<Vec<_>>()
+        let mut clients = filter.id.map_or_else(|| all(cx.instance), |id| with_id(cx.instance, id));
+        clients.retain(|(_, client)| filter.takes(client, caller, cx));
+        clients
     };
     let count = if call.cx.is_in_scope() {
         let mut doomed = chosen(call.cx);
@@ -230,6 +239,8 @@ pub fn kill(call: &mut Call, args: Args) -> Outcome {
         doomed.shrink_to_fit();
         call.cx.on_commit(caller, move |instance, _| close(instance, &doomed));
         count
+    } else if !call.cx.is_resuming() && chosen(call.cx).is_empty() {
+        0
     } else {
         let closed = call.cx.after_all_loops(|cx| {
             let (own, others): (Vec<_>, _) = chosen(cx).into_iter().partition(|(_, client)| client.id == caller.id);
@@ -258,8 +269,8 @@ pub fn unblock(call: &mut Call, args: Args) -> Outcome {
         [reason] => keyword(reason, &reasons).ok_or("ERR CLIENT UNBLOCK reason should be TIMEOUT or ERROR")?,
         _ => return Err(Call::subcommand_error(args)),
     };
-    let (id, mut clients) = (integer(args[2])?, all(call.cx.instance));
-    clients.retain(|(_, client)| client.id as i64 == id && client.interrupt(reason));
+    let mut clients = with_id(call.cx.instance, integer(args[2])? as u64);
+    clients.retain(|(_, client)| client.interrupt(reason));
     send(call.cx.instance, LoopMessage::Wake, &clients);
     call.out.count(clients.len());
     Ok(())

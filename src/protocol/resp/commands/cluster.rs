@@ -3,7 +3,7 @@
 use std::fmt::Write as _;
 use std::ops::RangeInclusive;
 
-use super::scan::permit_listing;
+use super::keys::permit_listing;
 use crate::cluster::{Cluster, Node, SLOTS, slot_of};
 use crate::command::keyspace;
 use crate::instance::Instance;
@@ -53,7 +53,7 @@ pub fn info(call: &mut Call, _: Args) -> Outcome {
 
 /// A node is a shard of its own, so the two have one id.
 pub fn myid(call: &mut Call, _: Args) -> Outcome {
-    let id = cluster(call)?.own().id();
+    let id = cluster(call)?.own_id();
     call.out.bulk(id);
     Ok(())
 }
@@ -66,7 +66,7 @@ pub fn keyslot(call: &mut Call, args: Args) -> Outcome {
 
 pub fn slots(call: &mut Call, _: Args) -> Outcome {
     let cluster = cluster(call)?;
-    let (ids, out) = (cluster.nodes().iter().map(Node::id).collect::<Vec<_>>(), &mut call.out);
+    let (ids, out) = (cluster.ids(), &mut call.out);
     out.array(cluster.ranges().count());
     for (slots, owner) in cluster.ranges() {
         out.array(3);
@@ -88,7 +88,7 @@ pub fn shards(call: &mut Call, _: Args) -> Outcome {
         || config.listen.iter().all(|listen| listen.tls);
     let out = &mut call.out;
     out.array(cluster.nodes().len());
-    for (node, ranges) in shares(cluster) {
+    for ((node, ranges), id) in shares(cluster).zip(cluster.ids()) {
         out.map(2);
         out.bulk("slots");
         out.array(2 * ranges.len());
@@ -96,7 +96,7 @@ pub fn shards(call: &mut Call, _: Args) -> Outcome {
         out.bulk("nodes");
         out.array(1);
         out.map(7);
-        ["id", &node.id(), if is_tls { "tls-port" } else { "port" }].iter().for_each(|word| out.bulk(word));
+        ["id", id, if is_tls { "tls-port" } else { "port" }].iter().for_each(|word| out.bulk(word));
         out.int(node.port);
         let words = ["ip", &node.host, "endpoint", &node.host, "role", "master", "replication-offset"];
         words.iter().for_each(|word| out.bulk(word));
@@ -108,10 +108,10 @@ pub fn shards(call: &mut Call, _: Args) -> Outcome {
 
 pub fn nodes(call: &mut Call, _: Args) -> Outcome {
     let (cluster, mut text) = (cluster(call)?, String::new());
-    for (node, ranges) in shares(cluster) {
+    for ((node, ranges), id) in shares(cluster).zip(cluster.ids()) {
         let own = if node == cluster.own() { "myself," } else { "" };
         // There is no bus between the nodes, so its port and the times of its pings are zero.
-        let _ = write!(text, "{} {node}@0 {own}master - 0 0 {} connected", node.id(), cluster.epoch);
+        let _ = write!(text, "{id} {node}@0 {own}master - 0 0 {} connected", cluster.epoch);
         ranges.iter().for_each(|slots| _ = write!(text, " {}-{}", slots.start(), slots.end()));
         text.push('\n');
     }
@@ -121,7 +121,7 @@ pub fn nodes(call: &mut Call, _: Args) -> Outcome {
 }
 
 fn check_node(call: &Call, id: &[u8]) -> Outcome {
-    let is_known = cluster(call)?.nodes().iter().any(|node| node.id().as_bytes() == id);
+    let is_known = cluster(call)?.ids().iter().any(|known| known.as_bytes() == id);
     if is_known { Ok(()) } else { Err(format!("ERR Unknown node {}", quoted(id)).into()) }
 }
 

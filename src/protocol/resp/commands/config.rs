@@ -21,28 +21,38 @@ const SIZE_UNITS: [(&str, i64); 8] = [
     ("gb", 1 << 30),
 ];
 
+type Fixed = (&'static str, fn(&Instance) -> String);
+
 /// Under Redis's names, or else those of the flags.
-fn fixed(instance: &Instance) -> Vec<(&'static str, String)> {
-    let config = &instance.config;
-    let save_every = config.snapshot.as_ref().and_then(|snapshot| snapshot.save_every);
-    let yes_no = |yes| String::from(if yes { "yes" } else { "no" });
+const FIXED: [Fixed; 12] = [
+    ("databases", |_| DATABASES.to_string()),
+    ("bind", hosts),
+    ("port", |instance| tcp_port(instance).to_string()),
+    ("tcp-backlog", |instance| instance.config.backlog.to_string()),
+    ("io-threads", |instance| instance.config.loops.to_string()),
+    ("proto-max-bulk-len", |instance| instance.store.value_limit().to_string()),
+    ("appendonly", |_| yes_no(false)),
+    ("save", save_rule),
+    ("disable-flush-all", |instance| yes_no(!instance.config.allow_flush)),
+    ("disable-dumping", |instance| yes_no(!instance.config.allow_dumps)),
+    ("enable-shutdown", |instance| yes_no(instance.config.allow_shutdown)),
+    ("no-scripts", |instance| yes_no(!instance.config.allow_scripts)),
+];
+
+fn yes_no(is_yes: bool) -> String {
+    if is_yes { "yes" } else { "no" }.into()
+}
+
+fn hosts(instance: &Instance) -> String {
     let mut hosts: Vec<_> = tcp_addresses(instance).map(|address| address.ip().to_string()).collect();
     hosts.sort();
     hosts.dedup();
-    vec![
-        ("databases", DATABASES.to_string()),
-        ("bind", hosts.join(" ")),
-        ("port", tcp_port(instance).to_string()),
-        ("tcp-backlog", config.backlog.to_string()),
-        ("io-threads", config.loops.to_string()),
-        ("proto-max-bulk-len", instance.store.value_limit().to_string()),
-        ("appendonly", "no".into()),
-        ("save", save_every.map_or(String::new(), |every| format!("{} 0", every.as_secs()))),
-        ("disable-flush-all", yes_no(!config.allow_flush)),
-        ("disable-dumping", yes_no(!config.allow_dumps)),
-        ("enable-shutdown", yes_no(config.allow_shutdown)),
-        ("no-scripts", yes_no(!config.allow_scripts)),
-    ]
+    hosts.join(" ")
+}
+
+fn save_rule(instance: &Instance) -> String {
+    let save_every = instance.config.snapshot.as_ref().and_then(|snapshot| snapshot.save_every);
+    save_every.map_or(String::new(), |every| format!("{} 0", every.as_secs()))
 }
 
 pub fn show(setting: &Setting, value: i64) -> String {
@@ -76,13 +86,21 @@ pub fn parse(setting: &Setting, word: &[u8]) -> Result<i64, String> {
 
 pub fn get(call: &mut Call, args: Args) -> Outcome {
     let instance = call.cx.instance;
-    let changeable = SETTINGS.iter().map(|setting| (setting.name, show(setting, (setting.read)(instance))));
-    let (mut left, mut chosen): (Vec<_>, _) = (changeable.chain(fixed(instance)).collect(), Vec::new());
+    let names = SETTINGS.iter().map(|setting| setting.name).chain(FIXED.iter().map(|&(name, _)| name));
+    let value = |at: usize| match SETTINGS.get(at) {
+        Some(setting) => show(setting, (setting.read)(instance)),
+        None => FIXED[at - SETTINGS.len()].1(instance),
+    };
+    let (mut left, mut chosen): (Vec<_>, _) = (names.enumerate().collect(), Vec::new());
     for &word in &args[2..] {
-        let pattern = pattern(&word.to_ascii_lowercase())?;
-        let matching = left.extract_if(.., |(name, _)| pattern.matches(name.as_bytes()));
         // A client looks for the name as it wrote it.
-        chosen.extend(matching.map(|(name, value)| (if is(word, name) { word } else { name.as_bytes() }, value)));
+        if let Some(place) = left.iter().position(|(_, name)| is(word, name)) {
+            chosen.push((word, value(left.remove(place).0)));
+        } else {
+            let pattern = pattern(&word.to_ascii_lowercase())?;
+            let matching = left.extract_if(.., |(_, name)| pattern.matches(name.as_bytes()));
+            chosen.extend(matching.map(|(at, name)| (name.as_bytes(), value(at))));
+        }
     }
     call.out.map(chosen.len());
     for (name, value) in chosen {
@@ -99,7 +117,7 @@ fn failed(name: &str, reason: &str) -> Error {
 /// The changes that the words ask for, in the order of the table. A fixed setting may be given the value that it has.
 fn changes(instance: &Instance, words: Args) -> Outcome<Vec<(&'static Setting, i64)>> {
     let (pairs, []) = words.as_chunks() else { return Err(SYNTAX) };
-    let (fixed, mut changes) = (fixed(instance), Vec::<(&Setting, i64)>::new());
+    let mut changes = Vec::<(&Setting, i64)>::new();
     for &[name, word] in pairs {
         if let Some(setting) = Setting::named(name) {
             if changes.iter().any(|(earlier, _)| earlier.name == setting.name) {
@@ -108,8 +126,8 @@ fn changes(instance: &Instance, words: Args) -> Outcome<Vec<(&'static Setting, i
             changes.push((setting, parse(setting, word).map_err(|reason| failed(setting.name, &reason))?));
             continue;
         }
-        match fixed.iter().find(|(known, _)| is(name, known)) {
-            Some((_, value)) if is(word, value) => {}
+        match FIXED.iter().find(|(known, _)| is(name, known)) {
+            Some((_, value)) if is(word, &value(instance)) => {}
             Some((name, _)) => return Err(failed(name, "can't set immutable config")),
             None => {
                 let name = quoted(name);

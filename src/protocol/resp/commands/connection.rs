@@ -11,6 +11,7 @@ use crate::protocol::driver::Flow;
 use crate::protocol::resp::call::{Args, Call, is, keyword};
 use crate::protocol::resp::error::{Outcome, SYNTAX, quoted};
 use crate::protocol::resp::{REDIS_VERSION, ReplyMode, slots};
+use crate::sys::append::Append;
 
 const MAX_LABEL_BYTES: usize = 1024;
 pub const DEFAULT_USER: &[u8] = b"default";
@@ -21,7 +22,7 @@ pub fn ping(call: &mut Call, args: Args) -> Outcome {
             call.out.array(2);
             [b"pong", args.get(1).copied().unwrap_or_default()].into_iter().for_each(|word| call.out.bulk(word));
         }
-        [_] => call.out.status("PONG"),
+        [_] => call.out.bytes.append_all([b"+PONG\r\n"]),
         [_, message] => call.out.bulk(message),
         _ => return Err(call.arity_error()),
     }

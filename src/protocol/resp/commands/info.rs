@@ -1,5 +1,6 @@
 //! `INFO` and `TIME`: the server's statistics under Redis's names.
 
+use std::cell::LazyCell;
 use std::fmt::{Display, Write as _};
 use std::hash::{BuildHasher, RandomState};
 use std::net::SocketAddr;
@@ -24,9 +25,9 @@ static RUN_ID: LazyLock<String> =
 /// The figures, and the text made of them so far.
 struct Report<'a> {
     instance: &'a Instance,
-    totals: Totals,
-    usage: Usage,
-    resources: Resources,
+    /// These take microseconds to add up, so that waits for a section which shows them.
+    totals: &'a LazyCell<Totals, &'a dyn Fn() -> Totals>,
+    usage: &'a LazyCell<Usage, &'a dyn Fn() -> Usage>,
     text: String,
 }
 
@@ -66,9 +67,11 @@ impl Report<'_> {
 }
 
 pub fn info(call: &mut Call, args: Args) -> Outcome {
-    let (instance, usage) = (call.cx.instance, call.cx.usage());
-    let (totals, resources) = (instance.totals(), Resources::read());
-    let mut report = Report { instance, totals, usage, resources, text: String::new() };
+    call.cx.publish_counts();
+    let (instance, now) = (call.cx.instance, call.cx.now());
+    let (totals, usage) = (|| instance.totals(), || instance.store.usage(now));
+    let (totals, usage) = (&LazyCell::new(&totals as _), &LazyCell::new(&usage as _));
+    let mut report = Report { instance, totals, usage, text: String::new() };
     let asked = |name| args[1..].iter().any(|arg| is(arg, name));
     for (name, write) in SECTIONS {
         let by_default = !matches!(name, "Commandstats" | "Prefixes") && (args.len() == 1 || asked("default"));
@@ -146,7 +149,7 @@ fn memory(report: &mut Report) {
     let (scripts, script_bytes) = report.instance.scripts.usage();
     report.field("number_of_cached_scripts", scripts);
     report.field("used_memory_scripts", script_bytes);
-    if let Some(resident) = report.resources.resident_bytes {
+    if let Some(resident) = Resources::resident_bytes() {
         report.size("used_memory_rss", resident);
         let ratio = if used == 0 { 0.0 } else { resident as f64 / used as f64 };
         report.field("mem_fragmentation_ratio", format_args!("{ratio:.2}"));
@@ -199,12 +202,13 @@ fn stats(report: &mut Report) {
 }
 
 fn replication(report: &mut Report) {
-    super::replication::fields(report.instance).into_iter().for_each(|(name, value)| report.field(name, value));
+    super::replication::show_fields(report.instance, |name, value| report.field(name, value));
 }
 
 fn cpu(report: &mut Report) {
-    report.field("used_cpu_sys", format!("{:.6}", report.resources.system_time.as_secs_f64()));
-    report.field("used_cpu_user", format!("{:.6}", report.resources.user_time.as_secs_f64()));
+    let Resources { user_time, system_time } = Resources::read();
+    report.field("used_cpu_sys", format_args!("{}.{:06}", system_time.as_secs(), system_time.subsec_micros()));
+    report.field("used_cpu_user", format_args!("{}.{:06}", user_time.as_secs(), user_time.subsec_micros()));
 }
 
 fn commandstats(report: &mut Report) {

@@ -1,11 +1,14 @@
 //! `COMMAND` and the `HELP` subcommands: renderings of the command table.
 
+use std::sync::{LazyLock, OnceLock};
+
 use super::scan::pattern;
 use crate::protocol::resp::COMMANDS;
 use crate::protocol::resp::call::{Args, Call, is, resolve};
 use crate::protocol::resp::error::{Outcome, SYNTAX};
 use crate::protocol::resp::lookup::{Command, CommandKind, KeySpec, find, find_row};
 use crate::protocol::resp::reply::Reply;
+use crate::replies::Replies;
 
 fn top_level() -> impl Iterator<Item = &'static Command> {
     COMMANDS.iter().filter(|command| !command.is_subcommand())
@@ -23,7 +26,8 @@ pub fn help(call: &mut Call, args: Args) -> Outcome {
 }
 
 pub fn count(call: &mut Call, _: Args) -> Outcome {
-    call.out.count(top_level().count());
+    static COUNT: LazyLock<usize> = LazyLock::new(|| top_level().count());
+    call.out.count(*COUNT);
     Ok(())
 }
 
@@ -33,6 +37,9 @@ fn chosen(args: Args) -> Vec<Option<&'static Command>> {
 }
 
 pub fn info(call: &mut Call, args: Args) -> Outcome {
+    if args.len() <= 2 {
+        return describe_all(&mut call.out);
+    }
     let commands = chosen(args);
     call.out.array(commands.len());
     for command in commands {
@@ -42,6 +49,21 @@ pub fn info(call: &mut Call, args: Args) -> Outcome {
             None => call.out.null(),
         }
     }
+    Ok(())
+}
+
+/// Many clients ask for this each time that they connect, so it is written once for each version of RESP.
+fn describe_all(out: &mut Reply) -> Outcome {
+    static REPLIES: [OnceLock<Vec<u8>>; 2] = [const { OnceLock::new() }; 2];
+    let reply = REPLIES[usize::from(out.resp3)].get_or_init(|| {
+        let mut replies = Replies::default();
+        let out = &mut Reply { bytes: &mut replies, resp3: out.resp3, budget: out.budget };
+        out.array(top_level().count());
+        top_level().for_each(|command| describe(command, out));
+        replies.into_parts().0
+    });
+    out.check_budget(reply.len())?;
+    out.bytes.extend_from_slice(reply);
     Ok(())
 }
 

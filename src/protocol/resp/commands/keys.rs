@@ -17,6 +17,11 @@ pub fn database(word: &[u8]) -> Outcome<u8> {
     }
 }
 
+/// `-X` would be no protection if it held for memcached's protocols alone.
+pub fn permit_listing(call: &Call) -> Outcome {
+    if call.cx.instance.config.allow_dumps { Ok(()) } else { Err(Refusal::Disabled.into()) }
+}
+
 pub fn type_name(kind: Kind) -> &'static str {
     match kind {
         Kind::String => "string",
@@ -131,7 +136,7 @@ fn transfer(call: &mut Call, to: Key, how: Transfer) -> Outcome {
 }
 
 pub fn randomkey(call: &mut Call, _: Args) -> Outcome {
-    super::scan::permit_listing(call)?;
+    permit_listing(call)?;
     match keyspace::random_key(call.cx)? {
         Some(key) => call.out.bulk(key),
         None => call.out.null(),

@@ -1,6 +1,6 @@
 //! ostia's own commands: `DELPREFIX` and `HOTKEYS`.
 
-use super::scan::permit_listing;
+use super::keys::permit_listing;
 use crate::command::prefix;
 use crate::insight::RankBy;
 use crate::protocol::driver::Flow;

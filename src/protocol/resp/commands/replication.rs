@@ -1,9 +1,10 @@
 //! Replicas and their primary: choosing the role, asking for it, and what a replica refuses.
 
+use std::fmt::Display;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::expiry::timeout_ms;
-use super::scan::permit_listing;
+use super::keys::permit_listing;
 use crate::clock::Deadline;
 use crate::command::number;
 use crate::instance::replication::{Access, LinkPhase, MAX_REPLICAS, VERSION};
@@ -131,10 +132,8 @@ pub fn role(call: &mut Call, _: Args) -> Outcome {
 }
 
 /// The fields of `INFO replication`.
-pub fn fields(instance: &Instance) -> Vec<(String, String)> {
+pub fn show_fields(instance: &Instance, mut field: impl FnMut(&str, &dyn Display)) {
     let (Instance { replication, store, .. }, now_ms) = (instance, instance.clock.now().ms);
-    let mut fields = Vec::new();
-    let mut field = |name: &str, value: &dyn ToString| fields.push((name.to_owned(), value.to_string()));
     let secs_since = |ms: u64| (now_ms.saturating_sub(ms) / 1000) as i64;
     let (link, end) = (replication.link(), store.feed().end());
     field("role", &if link.is_some() { "slave" } else { "master" });
@@ -164,12 +163,11 @@ pub fn fields(instance: &Instance) -> Vec<(String, String)> {
         field(&format!("slave{number}"), &format!("ip={host},port={port},state={state},offset={offset},lag={lag}"));
     }
     let (kept_bytes, _) = store.feed().usage();
-    field("master_replid", &format!("{:040x}", end.history));
+    field("master_replid", &format_args!("{:040x}", end.history));
     field("master_repl_offset", &link.map_or(end.offset, |(_, link)| link.offset));
     field("repl_backlog_active", &u8::from(end.history != 0));
     field("repl_backlog_size", &store.feed_limit());
     field("repl_backlog_histlen", &kept_bytes);
-    fields
 }
 
 /// `CLIENT KILL TYPE master`, or else `TYPE replica`.

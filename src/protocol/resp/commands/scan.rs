@@ -1,7 +1,7 @@
 //! Listing keys: `SCAN` and `KEYS`.
 
-use super::keys::type_name;
-use crate::command::{Refusal, cursor, keyspace, number};
+use super::keys::{permit_listing, type_name};
+use crate::command::{cursor, keyspace, number};
 use crate::glob::{Glob, MAX_PATTERN_BYTES};
 use crate::protocol::driver::Flow;
 use crate::protocol::resp::call::{Args, Call, integer, is};
@@ -10,6 +10,8 @@ use crate::protocol::resp::reply::{Reply, append_bulk};
 
 /// The most keys that are looked at before other connections have a turn.
 const KEYS_PER_TURN: usize = 8192;
+/// Room for the keys of a usual step, so that the list does not grow several times.
+const FIRST_FOUND_BYTES: usize = 1000;
 
 pub fn pattern(word: &[u8]) -> Outcome<Glob> {
     Glob::new(word)
@@ -43,11 +45,6 @@ impl Filter {
             .ok_or(Error::limit("ERR pattern is too long for names of this length"))?;
         Ok(())
     }
-}
-
-/// `-X` would be no protection if it held for memcached's protocols alone.
-pub fn permit_listing(call: &Call) -> Outcome {
-    if call.cx.instance.config.allow_dumps { Ok(()) } else { Err(Refusal::Disabled.into()) }
 }
 
 /// What `SCAN` and `HSCAN` have in common.
@@ -92,6 +89,9 @@ pub struct Found {
 
 impl Found {
     pub fn push(&mut self, bytes: &[u8]) {
+        if self.count == 0 {
+            self.bulks.reserve(FIRST_FOUND_BYTES);
+        }
         self.count += 1;
         append_bulk(&mut self.bulks, bytes);
     }

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
+use super::keys::permit_listing;
 use super::pubsub::NO_ROOM_TO_SUBSCRIBE;
-use super::scan::permit_listing;
 use crate::command::tracking;
 use crate::instance::broker::TrackingMode::{Broadcast, Default, OptIn, OptOut};
 use crate::instance::broker::{Recipient, TrackingOptions};
