@@ -5,7 +5,7 @@ use ostia::clock::Deadline;
 use ostia::command::Context;
 use ostia::command::restore::{self, Details};
 use ostia::config::Skip;
-use ostia::import::{Loader, Losses, ImportSource};
+use ostia::import::{ImportSource, Loader, Losses};
 use ostia::rdb::{RdbValue, payload};
 use ostia::replies::Replies;
 use ostia::store::{Kind, WhenFull, Worker};

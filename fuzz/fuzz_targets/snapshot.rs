@@ -4,7 +4,7 @@
 use std::io::Write;
 
 use ostia::command::Context;
-use ostia::snapshot::format::{CHUNK_HEADER_BYTES, HEADER_BYTES, FileHeader};
+use ostia::snapshot::format::{CHUNK_HEADER_BYTES, FileHeader, HEADER_BYTES};
 use ostia::snapshot::load;
 use ostia::store::WhenFull;
 

@@ -26,7 +26,7 @@ impl OrderPrefix {
     }
 }
 
-struct Node {
+struct SearchNode {
     /// Until it has been tried.
     prefix: Option<OrderPrefix>,
     parent: usize,
@@ -44,7 +44,7 @@ pub struct Parent {
 
 #[derive(Default)]
 pub struct Frontier {
-    nodes: Vec<Node>,
+    nodes: Vec<SearchNode>,
     states: HashSet<u64>,
     /// The places that the longest orders have gone through.
     route: HashSet<u64>,
@@ -101,7 +101,7 @@ impl Frontier {
         if self.states.insert(digest(&(&prefix.taken, &prefix.model))) {
             self.stack.extend(is_depth_first.then_some(self.nodes.len()));
             self.by_detours.push((Reverse(detours), self.nodes.len()));
-            self.nodes.push(Node { place: place(&prefix), prefix: Some(prefix), parent, detours });
+            self.nodes.push(SearchNode { place: place(&prefix), prefix: Some(prefix), parent, detours });
         }
     }
 }

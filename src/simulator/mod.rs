@@ -27,7 +27,7 @@ use std::time::{Duration, Instant};
 use checker::Verdict;
 use history::Operation;
 use reply::Reply;
-use run::Run;
+use run::RunResult;
 
 /// How many seeds run by default.
 const SEEDS: u64 = 72;
@@ -50,7 +50,7 @@ struct Coverage {
 }
 
 impl Coverage {
-    fn add(&mut self, seed: u64, run: &Run) {
+    fn add(&mut self, seed: u64, run: &RunResult) {
         let count =
             |counts: fn(&Operation) -> bool| run.history.connections.iter().flatten().filter(|op| counts(op)).count();
         self.seeds += 1;
@@ -72,7 +72,7 @@ fn setting(name: &str) -> Option<u64> {
     std::env::var(name).ok().map(|value| value.parse().unwrap_or_else(|_| panic!("{name} must be a number")))
 }
 
-fn run_or_panic(seed: u64) -> Run {
+fn run_or_panic(seed: u64) -> RunResult {
     run::run(seed).unwrap_or_else(|fault| panic!("{fault}\nReplay it with OSTIA_SIMULATOR_SEED={seed}"))
 }
 

@@ -22,7 +22,7 @@ const CONNECTIONS: [(Protocol, u8); 4] =
 const TURNS: [usize; 9] = [0, 0, 0, 1, 2, 2, 3, 3, 3];
 
 /// A run in which no fault was proven.
-pub struct Run {
+pub struct RunResult {
     pub history: History,
     pub switches: u64,
     pub verdict: Verdict,
@@ -47,13 +47,13 @@ struct World {
     dictionaries: AtomicUsize,
 }
 
-pub fn run(seed: u64) -> Result<Run, String> {
+pub fn run(seed: u64) -> Result<RunResult, String> {
     let mut rng = Rng::with_seed(seed);
     let scenario = Scenario::new(seed, &mut rng);
     simulate(scenario, rng).map_err(|fault| format!("{scenario:?}: {fault}"))
 }
 
-fn simulate(scenario: Scenario, mut rng: Rng) -> Result<Run, String> {
+fn simulate(scenario: Scenario, mut rng: Rng) -> Result<RunResult, String> {
     let server = Arc::new(Server::new(scenario));
     let connections = vec![Vec::new(); scenario.loops * CONNECTIONS.len()];
     let world = Arc::new(World {
@@ -69,7 +69,7 @@ fn simulate(scenario: Scenario, mut rng: Rng) -> Result<Run, String> {
     });
     for number in 0..scenario.loops {
         let (shared, rng) = (Arc::clone(&world), rng.fork());
-        world.scheduler.spawn(move || Driver::new(&shared, number, rng).run());
+        world.scheduler.spawn(move || LoopRunner::new(&shared, number, rng).run());
     }
     if scenario.has_replica {
         let (world, rng) = (Arc::clone(&world), rng.fork());
@@ -84,11 +84,11 @@ fn simulate(scenario: Scenario, mut rng: Rng) -> Result<Run, String> {
     let verdict = checker::check(&history, scenario.rules())?;
     let (compressed_seen, dictionaries) = (world.compressed_seen.load(Relaxed), world.dictionaries.load(Relaxed));
     let (switches, comparisons) = (world.scheduler.switches(), world.comparisons.load(Relaxed));
-    Ok(Run { history, switches, verdict, comparisons, compressed_seen, dictionaries })
+    Ok(RunResult { history, switches, verdict, comparisons, compressed_seen, dictionaries })
 }
 
 /// Stands in for an event loop.
-struct Driver<'w> {
+struct LoopRunner<'w> {
     world: &'w World,
     number: usize,
     rng: Rng,
@@ -96,7 +96,7 @@ struct Driver<'w> {
     clients: Vec<Client>,
 }
 
-impl<'w> Driver<'w> {
+impl<'w> LoopRunner<'w> {
     fn new(world: &'w World, number: usize, rng: Rng) -> Self {
         let mut event_loop = world.server.event_loop(number);
         let connections = CONNECTIONS.into_iter().zip(number * CONNECTIONS.len()..);

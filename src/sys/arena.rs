@@ -36,12 +36,12 @@ static ARENA: Mutex<Arena> =
 
 /// Where a page is, and its entries in its region's header. Its bytes are mapped, but not this type's to use.
 #[derive(Clone, Copy)]
-pub(super) struct Location {
+pub(super) struct PageLocation {
     region: *mut RegionHeader,
     index: usize,
 }
 
-impl Location {
+impl PageLocation {
     /// Any number is safe. One that no page has gives `None`, or a location whose slot size is zero.
     #[inline(always)]
     pub fn find(number: u32) -> Option<Self> {
@@ -123,8 +123,8 @@ impl Page {
     }
 
     #[inline]
-    pub(super) fn location(&self) -> Location {
-        Location::find(self.0).expect("a page's region is mapped")
+    pub(super) fn location(&self) -> PageLocation {
+        PageLocation::find(self.0).expect("a page's region is mapped")
     }
 }
 

@@ -8,7 +8,7 @@ use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::arena::{Location, PAGE_BYTES, Page};
+use super::arena::{PAGE_BYTES, Page, PageLocation};
 use super::prefetch::{Span, peek};
 
 const INDEX_BITS: u32 = 10;
@@ -41,12 +41,12 @@ impl SlotNumber {
     }
 
     #[inline(always)]
-    fn start_in(self, page: Location, slot_bytes: usize) -> *mut u8 {
+    fn start_in(self, page: PageLocation, slot_bytes: usize) -> *mut u8 {
         page.start().wrapping_add(self.0 as usize % MAX_SLOTS * slot_bytes)
     }
 
     #[inline(always)]
-    fn span_in(self, page: Location) -> Span {
+    fn span_in(self, page: PageLocation) -> Span {
         let len = page.slot_bytes().load(Relaxed).into();
         Span { address: self.start_in(page, len).addr(), len }
     }
@@ -54,7 +54,7 @@ impl SlotNumber {
     /// Where the slot is, if it still exists, for prefetching alone.
     #[inline(always)]
     pub fn span(self) -> Option<Span> {
-        Some(self.span_in(Location::find(self.page())?))
+        Some(self.span_in(PageLocation::find(self.page())?))
     }
 }
 
@@ -65,10 +65,10 @@ impl Slot {
     }
 
     #[inline(always)]
-    fn page(&self) -> (Location, usize) {
+    fn page(&self) -> (PageLocation, usize) {
         // SAFETY: only `SlotPage::take` makes a slot, from its page's number, and the page keeps its slot size
         // until this slot is back.
-        unsafe { Location::of(self.number().page()) }
+        unsafe { PageLocation::of(self.number().page()) }
     }
 
     /// What its page was given in [`SlotPage::new`].
