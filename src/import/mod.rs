@@ -15,7 +15,7 @@ use std::path::Path;
 use std::time::Instant;
 
 pub use follower::{Follower, StopReason};
-pub use load::{ImportSource, ImportTotals, Loader};
+pub use load::{ImportSource, Loader};
 pub use losses::{KeyLoss, Losses};
 pub use stream::{AtomicUnit, UnitLimits};
 

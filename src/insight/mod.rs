@@ -35,7 +35,7 @@ use std::sync::{Mutex, MutexGuard};
 
 pub use estimate::{Estimate, Observation};
 pub use hot_keys::{HotKey, KEPT_KEY_BYTES, RankBy, SampledName};
-pub use latency::{CommandTimes, Delay, Latency, Spike, SpikeHistory};
+pub use latency::{CommandTimes, Delay, Latency};
 pub use miniature::Shape;
 pub use prefixes::Prefix;
 pub use sampler::Sampler;

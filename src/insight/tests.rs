@@ -1,4 +1,5 @@
 use super::estimate::Estimator;
+use super::latency::Spike;
 use super::*;
 
 const SHAPE: Shape = Shape { bytes: 100, deadline_ms: u64::MAX };

@@ -29,13 +29,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-pub use applier::Applier;
 pub use contents::StoreContents;
 pub use feeder::feed;
 pub use following::follow;
-pub use message::measure;
-pub use role::{Succession, demote, promote};
-pub use sender::Sender;
+pub use role::{Succession, promote};
+#[cfg(test)]
+pub use {applier::Applier, message::measure, role::demote, sender::Sender};
 
 use crate::instance::Instance;
 use crate::instance::replication::Task;

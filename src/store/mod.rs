@@ -47,18 +47,20 @@ mod worker;
 #[cfg(test)]
 pub(crate) mod tests;
 
-pub use capture::{Capture, CaptureMoment, Captured};
-pub use change::{Cause, Change, Footprint, Watch};
+pub use capture::{Capture, Captured};
+pub use change::{Cause, Footprint, Watch};
 pub use compression::Compress;
 pub use edit::{Entry, NewItem, Role};
 pub use effect::{Attributes, Edit, Effect};
 pub use eviction::rules as eviction_rules;
-pub use feed::{EFFECTS, Feed, FeedPosition, FeedWaker, Lost, MESSAGE_HEADER_BYTES, message_header};
-pub use item::{BLOCK_BYTES, Item, Kind, MAX_PAYLOAD_BYTES, Piece, Popularity, SIZE_CLASSES, SizeClass, Value};
+pub use feed::{EFFECTS, FeedPosition, FeedWaker, MESSAGE_HEADER_BYTES, message_header};
+pub use item::{Item, Kind, Piece, Popularity, SIZE_CLASSES, SizeClass, Value};
 pub use key::{DATABASES, Key, KeyId, MAX_KEY_BYTES};
-pub use listener::{ChangeListener, Commit, Notice, Origin};
-pub use memory::{CLASSES, Excerpt, NoRoom, SEGMENT_BYTES, WhenFull};
+pub use listener::{ChangeListener, Commit, Notice};
+pub use memory::{Excerpt, NoRoom, SEGMENT_BYTES, WhenFull};
 pub use sample::KeyStart;
 pub use shared::{Options, Store};
-pub use usage::{ClassUsage, CompressionUsage, DatabaseUsage, Tally, Usage};
+pub use usage::{ClassUsage, CompressionUsage, Usage};
 pub use worker::{Halt, PREFETCH_KEYS, Scope, SurveyCursor, Upkeep, Worker};
+#[cfg(test)]
+use {item::BLOCK_BYTES, usage::Tally};

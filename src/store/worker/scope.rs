@@ -245,10 +245,6 @@ impl<'s> Worker<'s> {
         self.scope.is_aborted = true;
     }
 
-    pub fn is_aborted(&self) -> bool {
-        self.scope.is_aborted
-    }
-
     pub fn is_undoable(&self) -> bool {
         self.local.is_undoable()
     }
