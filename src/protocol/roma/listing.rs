@@ -111,7 +111,8 @@ impl Listing {
                 })?;
             }
             Self::Json => {
-                if elements.clone().any(|element| str::from_utf8(&element.value.contiguous()).is_err()) {
+                let is_text = |bytes: &[u8]| bytes.is_ascii() || str::from_utf8(bytes).is_ok();
+                if !elements.clone().all(|element| is_text(&element.value.contiguous())) {
                     return Err(Fault::Line(b"SERVER_ERROR element is not valid UTF-8\r\n"));
                 }
                 reply.joined_value(elements, ["[", "]"], b",", |reply, element| {

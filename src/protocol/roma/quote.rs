@@ -1,5 +1,7 @@
 //! Writes a client's bytes as a Ruby or JSON string literal.
 
+use crate::sys::append::Append;
+
 const UPPER_HEX: &[u8; 16] = b"0123456789ABCDEF";
 const LOWER_HEX: &[u8; 16] = b"0123456789abcdef";
 
@@ -18,11 +20,16 @@ pub enum Syntax {
 impl Syntax {
     /// Appends the literal for `bytes`, and stops short if `check` refuses the length of `out`.
     pub fn write<E>(self, out: &mut Vec<u8>, bytes: &[u8], check: impl Fn(usize) -> Result<(), E>) -> Result<(), E> {
+        if bytes.len() <= RUN_BYTES && is_plain(bytes) {
+            out.append_all([b"\"", bytes, b"\""]);
+            return check(out.len());
+        }
         let numeric: &[u8] = if matches!(self, Self::Json) || bytes.is_ascii() { b"\\u00" } else { b"\\x" };
         out.push(b'"');
         for start in (0..bytes.len()).step_by(RUN_BYTES) {
             let run = start..bytes.len().min(start + RUN_BYTES);
             match self {
+                _ if is_plain(&bytes[run.clone()]) => out.extend_from_slice(&bytes[run]),
                 Self::Ruby => run.for_each(|at| ruby_byte(out, bytes[at], bytes.get(at + 1), numeric)),
                 Self::Json => run.for_each(|at| json_byte(out, bytes[at], numeric)),
             }
@@ -31,6 +38,14 @@ impl Syntax {
         out.push(b'"');
         Ok(())
     }
+}
+
+/// Whether neither syntax escapes any of these bytes, whatever follows them. It has no early exit, so that it is vectorised.
+#[inline]
+fn is_plain(bytes: &[u8]) -> bool {
+    bytes
+        .iter()
+        .fold(true, |is_plain, byte| is_plain & matches!(byte, b' '..=b'~') & !matches!(byte, b'"' | b'#' | b'\\'))
 }
 
 #[inline]
@@ -112,6 +127,17 @@ mod tests {
         for (text, expected) in cases {
             assert_eq!(literal(Syntax::Json, text.as_bytes()), expected);
         }
+    }
+
+    #[test]
+    fn a_byte_that_is_copied_as_plain_needs_no_escape() {
+        for byte in (0..=u8::MAX).filter(|&byte| is_plain(&[byte])) {
+            let mut out = Vec::new();
+            ruby_byte(&mut out, byte, Some(&b'{'), b"");
+            json_byte(&mut out, byte, b"");
+            assert_eq!(out, [byte; 2]);
+        }
+        assert_eq!(literal(Syntax::Json, b"a plain word"), r#""a plain word""#);
     }
 
     #[test]

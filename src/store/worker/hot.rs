@@ -19,7 +19,7 @@ const LIFETIME_MS: u64 = 64;
 const VACANT: u64 = u64::MAX;
 
 #[derive(Clone, Copy)]
-struct Copied<'s> {
+struct HotCopy<'s> {
     stamp: Stamp<'s>,
     start: u32,
     len: u32,
@@ -28,7 +28,7 @@ struct Copied<'s> {
 pub struct HotCopies<'s> {
     /// By place: the id of the key that is copied, the copy, and part of the id that was last sampled.
     ids: Box<[u64; PLACES]>,
-    copies: Box<[Option<Copied<'s>>; PLACES]>,
+    copies: Box<[Option<HotCopy<'s>>; PLACES]>,
     sampled: Box<[u32; PLACES]>,
     bytes: Vec<u8>,
     reads_until_sample: u8,
@@ -56,7 +56,7 @@ impl<'s> HotCopies<'s> {
     /// The copy, if it is up to date. It may have expired.
     #[inline(always)]
     pub fn get(&self, key: &Key) -> Option<(Item<'_>, Stamp<'s>)> {
-        let Copied { stamp, start, len } = self.copies[place(key.id)].filter(|copied| copied.stamp.is_current())?;
+        let HotCopy { stamp, start, len } = self.copies[place(key.id)].filter(|copied| copied.stamp.is_current())?;
         let item = Item::new(&self.bytes[start as usize..][..len as usize], Extents::NONE);
         item.has_key(key.bytes).then_some((item, stamp))
     }
@@ -86,7 +86,7 @@ impl<'s> HotCopies<'s> {
         // A compressed string's dictionary could go before the copy does.
         let is_whole = item.extent().is_none() && item.key_extent().is_none() && !item.is_compressed();
         if is_whole && self.bytes.len() + bytes.len() <= MAX_BYTES {
-            self.copies[place] = Some(Copied { stamp, start: self.bytes.len() as u32, len: bytes.len() as u32 });
+            self.copies[place] = Some(HotCopy { stamp, start: self.bytes.len() as u32, len: bytes.len() as u32 });
             self.ids[place] = key.bits();
             self.bytes.extend_from_slice(bytes);
         }

@@ -87,7 +87,7 @@ impl<'s> Prefetched<'s> {
 
 /// What will probably be done to the keys' index entries.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Plan {
+enum TableAccess {
     LookUp,
     Insert,
     Remove,
@@ -101,11 +101,11 @@ enum Plan {
 fn find_leads<'s>(
     index: &'s Index,
     keys: impl Iterator<Item = KeyId>,
-    (is_hot, plan, may_insert): (impl Fn(KeyId) -> bool, Plan, bool),
+    (is_hot, access, may_insert): (impl Fn(KeyId) -> bool, TableAccess, bool),
     leads: &mut Leads<'s>,
 ) {
     let mut probes = ArrayVec::<Option<Probe>, PREFETCH_KEYS>::new();
-    let intent = if plan == Plan::LookUp { Intent::Read } else { Intent::Write };
+    let intent = if access == TableAccess::LookUp { Intent::Read } else { Intent::Write };
     leads.clear();
     for key in keys.take(PREFETCH_KEYS) {
         let shard = index.shard(key.point());
@@ -118,9 +118,9 @@ fn find_leads<'s>(
         let Some(probe) = probe else { continue };
         let guess = probe.guess();
         lead.guess = guess.unwrap_or_default();
-        if plan == Plan::Remove {
+        if access == TableAccess::Remove {
             probe.prefetch_to_remove(lead.guess);
-        } else if plan == Plan::Insert || guess.is_none() && may_insert {
+        } else if access == TableAccess::Insert || guess.is_none() && may_insert {
             probe.prefetch_to_insert();
         }
     }
@@ -129,7 +129,7 @@ fn find_leads<'s>(
 /// For items that are to be moved or removed, whose values are not wanted.
 #[inline(always)]
 pub fn prefetch_heads<'s>(index: &'s Index, keys: impl Iterator<Item = KeyId>, leads: &mut Leads<'s>) {
-    find_leads(index, keys, (|_| false, Plan::Remove, false), leads);
+    find_leads(index, keys, (|_| false, TableAccess::Remove, false), leads);
     leads.iter().map(|lead| lead.guess.span()).filter(|item| item.len > 0).for_each(Span::prefetch_to_reuse);
 }
 
@@ -161,10 +161,10 @@ impl<'s> Worker<'s> {
         batch.large_values.clear();
         // A batch is taken to be like the last one.
         let (Writes { changed, added }, half) = (std::mem::take(&mut self.local.writes), batch.used / 2);
-        let plan = if added > half { Plan::Insert } else { Plan::LookUp };
+        let access = if added > half { TableAccess::Insert } else { TableAccess::LookUp };
         batch.intent = if changed > half { Intent::Write } else { Intent::Read };
         (batch.used, batch.started) = (0, 0);
-        find_leads(&self.store.index, keys.iter().map(|key| key.id), (is_hot, plan, added > 0), &mut batch.leads);
+        find_leads(&self.store.index, keys.iter().map(|key| key.id), (is_hot, access, added > 0), &mut batch.leads);
         for at in 0..batch.leads.len() {
             match batch.leads[at].guess.span() {
                 Span { len: 0, .. } => {}

@@ -17,7 +17,7 @@ pub struct State<'s> {
 }
 
 /// What a read depends on.
-struct Basis<'s> {
+struct ReadCheck<'s> {
     stamp: Stamp<'s>,
     deadline: Deadline,
 }
@@ -40,7 +40,7 @@ impl<'s> Worker<'s> {
         key: &Key,
         needs_cas: bool,
         show: &mut impl FnMut(Option<Item>) -> R,
-    ) -> Option<(R, Basis<'s>)> {
+    ) -> Option<(R, ReadCheck<'s>)> {
         if self.is_in_scope() | (self.flush_at != Deadline::NEVER) {
             return None;
         }
@@ -55,14 +55,14 @@ impl<'s> Worker<'s> {
         if self.hot.has(key.id) {
             pause();
             match self.hot.get(key).filter(|(item, _)| is_fit(item)) {
-                Some((item, stamp)) => return Some((show(Some(item)), Basis { stamp, deadline: item.deadline() })),
+                Some((item, stamp)) => return Some((show(Some(item)), ReadCheck { stamp, deadline: item.deadline() })),
                 None => self.hot.forget(key.id),
             }
         }
         let mut shard = self.lock(key.id);
         let stamp = shard.stamp();
         let Some(mut found) = shard.find(key, self.prefetched.guess()) else {
-            return Some((show(None), Basis { stamp, deadline: Deadline::NEVER }));
+            return Some((show(None), ReadCheck { stamp, deadline: Deadline::NEVER }));
         };
         if !is_fit(&found.item()) {
             return None;
@@ -74,7 +74,7 @@ impl<'s> Worker<'s> {
         }
         let item = found.into_item();
         self.prefetched.note(item);
-        Some((show(Some(item)), Basis { stamp, deadline: item.deadline() }))
+        Some((show(Some(item)), ReadCheck { stamp, deadline: item.deadline() }))
     }
 
     #[inline(never)]
@@ -110,11 +110,11 @@ impl<'s> Worker<'s> {
             self.prefetch(chunk);
             for key in chunk {
                 self.next_prefetched();
-                let Some((true, basis)) = self.read_quickly(key, false, &mut |item| show(key, item)) else {
+                let Some((true, check)) = self.read_quickly(key, false, &mut |item| show(key, item)) else {
                     return false;
                 };
-                self.reads.stamps.push(basis.stamp);
-                earliest = earliest.min(basis.deadline);
+                self.reads.stamps.push(check.stamp);
+                earliest = earliest.min(check.deadline);
             }
         }
         // The instant is this one. Whatever was read was already there, and by its stamp still is.
