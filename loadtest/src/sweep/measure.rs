@@ -76,7 +76,7 @@ pub struct Bench<'a> {
     cpu: usize,
     scratch: &'a Path,
     rounds: Rounds,
-    /// Each is started when a case first needs it.
+    /// Each is started when a case needs it.
     servers: Vec<Option<Server>>,
     is_cluster: bool,
 }
@@ -87,7 +87,9 @@ impl<'a> Bench<'a> {
     }
 
     pub fn measure<'c>(&mut self, case: &'c Case) -> Result<Row<'c>> {
-        if std::mem::replace(&mut self.is_cluster, case.needs_cluster()) != self.is_cluster {
+        // A server that has been through other cases may be slower, so a filtered sweep would not repeat a whole one's
+        // figures. Only a cluster is kept, as the peers take seconds to form one.
+        if !(std::mem::replace(&mut self.is_cluster, case.needs_cluster()) && self.is_cluster) {
             self.servers.fill_with(|| None);
         }
         let mut entrants = Vec::new();
