@@ -24,7 +24,7 @@ pub fn flush(cx: &mut Context, databases: Range<u8>) -> Result<(), Halt> {
     if let Some(take_back) = noted {
         cx.on_rollback(|_, _| take_back());
     }
-    databases.for_each(|db| cx.instance.insight.flushed(db));
+    cx.instance.insight.flushed(databases);
     Ok(())
 }
 
@@ -39,7 +39,7 @@ pub fn flush_after(cx: &mut Context, exptime: i64) -> Result<(), Refusal> {
         }
     };
     Worker::atomically(&mut Owner(cx), Scope::everything(), flush).expect("it is in no transaction, and needs no room");
-    cx.instance.insight.flushed(0);
+    cx.instance.insight.flushed(0..1);
     Ok(())
 }
 

@@ -31,6 +31,7 @@ mod tally;
 #[cfg(test)]
 mod tests;
 
+use std::ops::Range;
 use std::sync::{Mutex, MutexGuard};
 
 pub use estimate::{Estimate, Observation};
@@ -183,9 +184,9 @@ impl Insight {
         lock(&self.estimator).set_compression_gain(gain);
     }
 
-    /// A database was emptied.
-    pub fn flushed(&self, db: u8) {
-        lock(&self.estimator).forget(|id| KeyId::from_bits(id).db() == db);
+    /// These databases were emptied.
+    pub fn flushed(&self, databases: Range<u8>) {
+        lock(&self.estimator).forget(|id| databases.contains(&KeyId::from_bits(id).db()));
     }
 
     /// Forgets what was counted. The models keep their contents, as the cache does. The slow log and the latency

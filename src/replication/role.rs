@@ -73,10 +73,8 @@ pub fn begin_copy(instance: &Instance, worker: &mut Worker) {
 
 /// The scope is exclusive.
 pub fn flush(instance: &Instance, worker: &mut Worker, databases: Range<u8>) {
-    for db in databases.clone() {
-        worker.flush(db);
-        instance.insight.flushed(db);
-    }
+    databases.clone().for_each(|db| worker.flush(db));
+    instance.insight.flushed(databases.clone());
     instance.snapshots.iter().for_each(|snapshots| drop(snapshots.note_flush(databases.clone(), &instance.store)));
 }
 

@@ -273,6 +273,12 @@ impl<'s> Locked<'s> {
         self.state.table.bucket(index).expect("the bucket is in use")
     }
 
+    /// For a shard with so few items that [`Self::visit_items`] would gain nothing by prefetching.
+    #[inline]
+    pub fn items(&self) -> impl Iterator<Item = Item<'_>> {
+        self.state.table.iter().map(|slot| Item::new(slot, &self.state.cold.extents))
+    }
+
     /// The items, from bucket `first` round to the one before it.
     pub fn items_from(&self, first: usize) -> impl Iterator<Item = Item<'_>> {
         let (table, extents) = (&self.state.table, &self.state.cold.extents);

@@ -14,8 +14,7 @@ impl Worker<'_> {
     pub fn flush(&mut self, db: u8) {
         assert!(self.held.is_exclusive());
         let (index, end) = (&self.store.index, Point::new(db, POSITIONS));
-        let mut flush = Flushed { db, counts: self.store.counts(db), shards: Vec::new() };
-        let mut next = Point::new(db, 0);
+        let (mut shards, mut next) = (Vec::new(), Point::new(db, 0));
         self.local.recorder.iter_mut().for_each(|recorder| recorder.add(&Effect::Flush(db)));
         if self.has_listeners() {
             self.local.notes.add(Key { bytes: &[], id: KeyId::at(next) }, Cause::Flushed);
@@ -32,12 +31,13 @@ impl Worker<'_> {
                     self.local.push_change(key, Cause::Flushed, true);
                 }
             }
-            flush.shards.push((next, shard.replace_contents(None)));
+            shards.push((next, shard.replace_contents(None)));
             next = shard.end();
         }
-        if flush.shards.is_empty() {
+        if shards.is_empty() {
             return;
         }
+        let flush = Flushed { db, counts: self.store.counts(db), shards };
         self.count_flush(&flush, -1);
         if self.local.is_undoable() {
             self.local.allocator.retain(self.store.memory_limit());

@@ -3,11 +3,17 @@
 //! A cursor is a position. Keys never change position, so a walk meets every key that was present throughout exactly
 //! once, whatever splits or moves meanwhile.
 
+use std::ops::Range;
+
 use super::{Halt, Scope, Worker};
 use crate::clock::{Deadline, Now};
-use crate::store::index::{Locked, Stamp};
+use crate::store::index::{Index, Locked, Stamp};
 use crate::store::item::Item;
 use crate::store::key::{Hasher, Key, KeyId, POSITIONS, Point};
+
+/// The most keys in a small shard, and in all those that one step takes.
+const SMALL_SHARD_KEYS: usize = 8;
+const SMALL_SHARDS_KEYS: usize = 256;
 
 /// The ids of the last shard that was walked in part, in the order of their positions. Sorting them again for every
 /// few keys would take far longer than the walk.
@@ -21,6 +27,24 @@ pub struct Cache<'s> {
 #[inline(always)]
 fn is_live(item: &Item, now: impl FnOnce() -> Now) -> bool {
     item.deadline() == Deadline::NEVER || !now().has_reached(item.deadline())
+}
+
+/// Goes on through shards that have few keys, for which a scope each would cost more than the keys do. It stops at one
+/// that is larger or in use, or after `budget` keys, and returns where that is.
+fn visit_small_shards(
+    index: &Index,
+    Range { mut start, end }: Range<Point>,
+    mut budget: usize,
+    mut visit: impl FnMut(Item),
+) -> Point {
+    while budget > 0 {
+        start = index.skip_empty(start..end);
+        let is_small = |shard: &Locked| shard.start() == start && shard.len() <= budget.min(SMALL_SHARD_KEYS);
+        let Some(shard) = (start < end).then(|| index.try_lock(start)).flatten().filter(is_small) else { break };
+        shard.items().for_each(&mut visit);
+        (start, budget) = (shard.end(), budget - shard.len().max(1));
+    }
+    start
 }
 
 impl<'s> Worker<'s> {
@@ -43,7 +67,7 @@ impl<'s> Worker<'s> {
             .filter(|&point| point < end)
     }
 
-    /// Visits unexpired items from `cursor` on: about `most` of them, and at most one shard's. Returns the next cursor.
+    /// Visits unexpired items from `cursor` on: about `most` of them, and at most one large shard's or a few small ones'. Returns the next cursor.
     /// A walk starts at 0 and is over when 0 comes back. Any number is a safe cursor.
     pub fn scan(&mut self, db: u8, cursor: u64, most: usize, mut visit: impl FnMut(Item)) -> Result<u64, Halt> {
         self.need_everything_if_in_scope()?;
@@ -59,8 +83,9 @@ impl<'s> Worker<'s> {
                 Some(item.header())
             };
             if from == shard.start() && shard.len() <= most {
-                shard.visit_items(visit);
-                return shard.end();
+                let (index, budget) = (&worker.store.index, most.min(SMALL_SHARDS_KEYS).saturating_sub(shard.len()));
+                shard.visit_items(&mut visit);
+                return visit_small_shards(index, shard.end()..end, budget, |item| _ = visit(item));
             }
             let hasher = &worker.store.shared.hasher;
             let ids = worker.scanned.ids_of(shard, hasher);
