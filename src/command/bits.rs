@@ -13,10 +13,7 @@ use crate::clock::Deadline;
 use crate::instance::Counter;
 use crate::instance::broker::Event;
 use crate::store::{Key, Value, Worker};
-use crate::sys::prefetch::{Intent, Span};
-
-/// How much of a piece is asked for ahead. The processor's own prefetcher takes over from there.
-const PREFETCHED_BYTES: usize = 1024;
+use crate::sys::prefetch::prefetch;
 
 fn bit(value: Value, at: usize) -> bool {
     value.chunks(at / 8..at / 8 + 1).any(|byte| byte[0] << (at % 8) >= 0x80)
@@ -40,9 +37,7 @@ fn count_in_bytes(value: Value, bytes: Range<usize>) -> usize {
     let (mut ones, mut chunks) = (0, value.chunks(bytes).peekable());
     while let Some(chunk) = chunks.next() {
         // Finding the next piece takes loads of its own, which overlap with counting this one.
-        if let Some(next) = chunks.peek() {
-            Span { address: next.as_ptr().addr(), len: next.len().min(PREFETCHED_BYTES) }.prefetch(Intent::Read);
-        }
+        chunks.peek().into_iter().for_each(|next| prefetch(next.as_ptr()));
         ones += count_ones(&chunk);
     }
     ones

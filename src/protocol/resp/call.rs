@@ -211,16 +211,28 @@ impl<'c, 's> Call<'c, 's> {
         if !command.is_scoped {
             return (command.run)(self, args);
         }
-        let mut run = |cx: &mut Context, out: &mut Replies, keys: &[Key]| {
-            (command.run)(&mut Call { command, keys, ..Call::new(state, cx, client, out) }, args)
+        // An error is kept aside. As the scope's result it would be copied several times, also when there is none.
+        let mut failure = None;
+        let mut run = |cx: &mut Context, out: &mut Replies, keys: &[Key]| match (command.run)(
+            &mut Call { command, keys, ..Call::new(state, cx, client, out) },
+            args,
+        ) {
+            Ok(()) => true,
+            Err(error) => {
+                failure = Some(error);
+                false
+            }
         };
         let has_one_key =
             matches!(command.keys, KeySpec::At { first, last, .. } if last == first as i8 || args.len() == 2);
-        if let Some(key) = key.filter(|_| has_one_key) {
-            return self.cx.with_key(key, self.out.bytes, |cx, out| run(cx, out, std::slice::from_ref(key)))?;
-        }
-        let keys: Keys = command.keys.among(args).map(|key| self.cx.key(key)).collect();
-        self.cx.atomically(Scope::keys(&keys), self.out.bytes, |cx, out| run(cx, out, &keys))?
+        let has_succeeded = if let Some(key) = key.filter(|_| has_one_key) {
+            self.cx.with_key(key, self.out.bytes, |cx, out| run(cx, out, std::slice::from_ref(key)))?
+        } else {
+            let mut keys = Keys::new();
+            command.keys.among(args).for_each(|key| keys.push(self.cx.key(key)));
+            self.cx.atomically(Scope::keys(&keys), self.out.bytes, |cx, out| run(cx, out, &keys))?
+        };
+        if has_succeeded { Ok(()) } else { Err(failure.expect("the last run has left its error")) }
     }
 
     /// Refuses a request without running it, which dooms an open transaction.

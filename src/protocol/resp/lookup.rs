@@ -33,6 +33,7 @@ pub struct Command {
     /// Its place in the table.
     pub(super) id: usize,
     pub(super) has_subcommands: bool,
+    pub(super) is_subcommand: bool,
 }
 
 /// What a command does, which decides where it may run.
@@ -145,7 +146,7 @@ impl Command {
     }
 
     pub fn is_subcommand(&self) -> bool {
-        self.name.contains('|')
+        self.is_subcommand
     }
 
     pub(in crate::protocol) fn subcommand(&self, word: &[u8]) -> Option<&'static Command> {
@@ -171,6 +172,11 @@ pub(super) const fn numbered<const ROWS: usize>(quick: &[&str], mut rows: [Comma
         }
         let len = rows[id].name.len();
         rows[id].id = id;
+        let mut at = 0;
+        while at < len {
+            rows[id].is_subcommand |= rows[id].name.as_bytes()[at] == b'|';
+            at += 1;
+        }
         rows[id].has_subcommands =
             id + 1 < ROWS && rows[id + 1].name.len() > len && rows[id + 1].name.as_bytes()[len] == b'|';
         id += 1;
@@ -236,7 +242,7 @@ pub(super) fn find_row(name: &[u8]) -> Option<&'static Command> {
 /// The command that a request's first word names.
 #[inline]
 pub fn find(name: &[u8]) -> Option<&'static Command> {
-    find_row(name).filter(|_| !name.contains(&b'|'))
+    find_row(name).filter(|command| !command.is_subcommand)
 }
 
 #[cfg(test)]

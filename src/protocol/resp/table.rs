@@ -50,6 +50,7 @@ const fn row(
         is_quick: false,
         id: 0,
         has_subcommands: false,
+        is_subcommand: false,
     }
 }
 

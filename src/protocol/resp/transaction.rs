@@ -20,6 +20,8 @@ const MAX_WATCHES: usize = 1 << 16;
 /// A watch here and its record in the shard.
 const WATCH_BYTES: usize = 80;
 const BULK_FRAMING_BYTES: usize = "$536870912\r\n\r\n".len();
+/// Room for a few commands, so that the queue does not grow again for each word.
+const FIRST_WORDS_BYTES: usize = 512;
 /// Past this size the queue grows in small steps.
 const DOUBLING_BYTES: usize = 256 << 10;
 const DROPPED: &str = "EXECABORT Transaction discarded because of: it exceeds the memory budget for connections";
@@ -100,7 +102,7 @@ impl Transaction {
         let (mut args, mut start) = (ArgList::new(), 0);
         self.queue.iter().try_for_each(|&(command, end)| {
             args.clear();
-            args.extend(Bulks(&self.words[std::mem::replace(&mut start, end)..end]));
+            Bulks(&self.words[std::mem::replace(&mut start, end)..end]).for_each(|word| args.push(word));
             visit(command, &args)
         })
     }
@@ -114,7 +116,7 @@ impl Transaction {
                 db = database(args[1]).unwrap_or(db);
             }
             reaches_everything |= command.keys == KeySpec::Store;
-            keys.extend(command.keys.among(args).map(|key| cx.instance.store.key(db, key)));
+            command.keys.among(args).for_each(|key| keys.push(cx.instance.store.key(db, key)));
             Ok(())
         });
         listed.expect("listing keys cannot fail");
@@ -181,7 +183,9 @@ pub fn multi(call: &mut Call, _: Args) -> Outcome {
     if call.state.is_queueing() {
         return Err("ERR MULTI calls can not be nested".into());
     }
-    call.state.transaction.get_or_insert_default().stage = Stage::Queueing;
+    let transaction = call.state.transaction.get_or_insert_default();
+    transaction.stage = Stage::Queueing;
+    transaction.words.reserve(FIRST_WORDS_BYTES);
     call.out.ok();
     Ok(())
 }

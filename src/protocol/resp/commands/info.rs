@@ -22,6 +22,9 @@ use crate::store::Usage;
 static RUN_ID: LazyLock<String> =
     LazyLock::new(|| (0..5).map(|part| format!("{:08x}", RandomState::new().hash_one(part) as u32)).collect());
 
+/// The default sections fit in this.
+const USUAL_BYTES: usize = 4096;
+
 /// The figures, and the text made of them so far.
 struct Report<'a> {
     instance: &'a Instance,
@@ -71,7 +74,7 @@ pub fn info(call: &mut Call, args: Args) -> Outcome {
     let (instance, now) = (call.cx.instance, call.cx.now());
     let (totals, usage) = (|| instance.totals(), || instance.store.usage(now));
     let (totals, usage) = (&LazyCell::new(&totals as _), &LazyCell::new(&usage as _));
-    let mut report = Report { instance, totals, usage, text: String::new() };
+    let mut report = Report { instance, totals, usage, text: String::with_capacity(USUAL_BYTES) };
     let asked = |name| args[1..].iter().any(|arg| is(arg, name));
     for (name, write) in SECTIONS {
         let by_default = !matches!(name, "Commandstats" | "Prefixes") && (args.len() == 1 || asked("default"));
