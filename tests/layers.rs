@@ -9,8 +9,7 @@ use regex::Regex;
 
 /// The folders whose files may use each other. The files of `command` add methods to one `Context`, which holds their
 /// state. RESP's table names the handlers, and they look commands up in it.
-const FOLDERS_WITH_CIRCLES: &[&str] =
-    &["crate::command", "crate::protocol::resp", "crate::script", "crate::store::collection"];
+const FOLDERS_WITH_CIRCLES: &[&str] = &["crate::command", "crate::protocol::resp", "crate::store::collection"];
 
 /// Each module's source without comments and tests, by its path, such as `crate::store::gate`.
 static MODULES: LazyLock<BTreeMap<String, String>> = LazyLock::new(|| {

@@ -4,7 +4,6 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use hashbrown::HashMap;
-use mlua::RegistryKey;
 
 use super::library::{Handle, Library, Sha};
 use super::sandbox::Sandbox;
@@ -17,6 +16,8 @@ const MAX_KEPT_BYTES: usize = 8 << 20;
 const MAX_COMPILED: usize = 1024;
 /// An interpreter outlasts this many calls of [`release_if_idle`] without a script.
 pub(super) const MAX_IDLE_TICKS: u32 = 15;
+/// The sandbox's number for a script that is compiled for one run.
+const TEMPORARY: u32 = 0;
 const NO_SCRIPT: &str = "NOSCRIPT No matching script. Please use EVAL.";
 
 thread_local! {
@@ -33,12 +34,15 @@ pub struct Script {
 
 struct Compiled {
     script: Script,
-    function: RegistryKey,
+    /// What the sandbox keeps it under.
+    number: u32,
     handle: Handle,
 }
 
 struct Interpreter {
     compiled: HashMap<Sha, Compiled>,
+    /// Spares `EVAL` the SHA-1 of a script that it has seen.
+    by_source: HashMap<Rc<[u8]>, Sha>,
     source_bytes: usize,
     idle_ticks: u32,
     sandbox: Sandbox,
@@ -67,7 +71,13 @@ fn with_interpreter<T>(work: impl FnOnce(&mut Interpreter) -> T) -> T {
 
 impl Interpreter {
     fn new() -> Self {
-        Self { compiled: HashMap::new(), source_bytes: 0, idle_ticks: 0, sandbox: Sandbox::new() }
+        Self {
+            compiled: HashMap::new(),
+            by_source: HashMap::new(),
+            source_bytes: 0,
+            idle_ticks: 0,
+            sandbox: Sandbox::new(),
+        }
     }
 
     fn is_too_large(&self) -> bool {
@@ -80,9 +90,15 @@ impl Interpreter {
     }
 
     fn compile(&mut self, sha: Sha, source: &[u8], library: &Library) -> Result<Script, String> {
-        let function = self.sandbox.compile(source)?;
+        if let Some(compiled) = self.compiled.get_mut(&sha) {
+            compiled.handle = library.add(sha, source);
+            return Ok(compiled.script.clone());
+        }
+        let number = self.compiled.len() as u32 + 1;
+        self.sandbox.compile(source, number)?;
         let script = Script { sha, source: source.into() };
-        self.compiled.insert(sha, Compiled { script: script.clone(), function, handle: library.add(sha, source) });
+        self.compiled.insert(sha, Compiled { script: script.clone(), number, handle: library.add(sha, source) });
+        self.by_source.insert(Rc::clone(&script.source), sha);
         self.source_bytes += source.len();
         Ok(script)
     }
@@ -94,8 +110,8 @@ impl Script {
         if source.len() > MAX_SOURCE_BYTES {
             return Err(format!("ERR script is longer than {MAX_SOURCE_BYTES} bytes"));
         }
-        let sha = Sha::of(source);
         with_interpreter(|interpreter| {
+            let sha = interpreter.by_source.get(source).copied().unwrap_or_else(|| Sha::of(source));
             interpreter.find(sha).map_or_else(|| interpreter.compile(sha, source, library), Ok)
         })
     }
@@ -116,12 +132,12 @@ impl Script {
     /// Runs the script and writes its result. The host may not load or run scripts meanwhile.
     pub fn run(&self, invocation: Invocation, host: &mut dyn Host, sink: &mut dyn Sink) -> Result<(), Failure> {
         with_interpreter(|Interpreter { compiled, sandbox, .. }| {
-            let function = match compiled.get(&self.sha) {
-                Some(compiled) => &compiled.function,
+            let number = match compiled.get(&self.sha) {
+                Some(compiled) => compiled.number,
                 // It has compiled before, so only a lack of memory can fail it now.
-                None => &sandbox.compile(&self.source).map_err(Failure::Limit)?,
+                None => sandbox.compile(&self.source, TEMPORARY).map(|()| TEMPORARY).map_err(Failure::Limit)?,
             };
-            sandbox.run(function, self.sha, invocation, host, sink)
+            sandbox.run(number, self.sha, invocation, host, sink)
         })
     }
 }

@@ -3,18 +3,14 @@
 //! Each loop makes its own interpreter on first use, and the [`Library`] tells them all of the loaded scripts.
 //! The runtime knows nothing of the server: a [`Host`] runs a script's commands, and a [`Sink`] takes its result.
 
-mod arguments;
-mod bit;
-mod call;
-mod convert;
 mod interpreter;
-mod json;
 mod library;
 mod limits;
-mod msgpack;
-mod pattern;
+mod natives;
+mod registry;
+mod result;
+mod run;
 mod sandbox;
-mod structs;
 #[cfg(test)]
 mod tests;
 

@@ -1,5 +1,6 @@
-"""Lua's struct and cmsgpack, and the flags of a shebang, beside Redis's."""
+"""The Lua libraries that ostia writes itself, and the flags of a shebang, beside Redis's."""
 
+import json
 import os
 import random
 import re
@@ -30,7 +31,7 @@ OUTCOME = """
     end
     local function report(succeeded, ...)
         if not succeeded then
-            return ((...):gsub('^user_script:%d+: ', ''):gsub(" to '.-'", ''))
+            return (tostring((...)):gsub('^user_script:%d+: ', ''):gsub(" to '.-'", ''))
         end
         local shown = {...}
         for at = 1, select('#', ...) do shown[at] = show(shown[at]) end
@@ -157,6 +158,153 @@ EDGE_CASES = r"""
 def test_edge_cases_of_both_libraries_are_the_same(pair):
     for script in re.split(r"\n    (?! )", EDGE_CASES)[1:]:
         pair.agree("EVAL", OUTCOME + script, 0)
+
+
+def real_number(rng):
+    """Many are near a tie, or near a power of ten."""
+    digits = rng.choice([rng.randrange(10 ** rng.randint(1, 17)), 10 ** rng.randint(1, 17) - 1])
+    return f"{rng.choice(['', '-'])}{digits}{rng.choice(['', '5'])}e{rng.randint(-22, 4)}"
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_numbers_are_read_and_written_the_same(pair, seed):
+    rng = random.Random(seed)
+    script = f"""{OUTCOME}
+        local json, shown = cjson.new(), {{}}
+        json.encode_number_precision(ARGV[1])
+        for at = 2, #ARGV do
+            local n = tonumber(ARGV[at])
+            shown[at - 1] = {{
+                show(n), tostring(n), table.concat({{n}}), string.len(n), bit.tohex(n),
+                ('%f %.0f %.2f %g %.' .. ARGV[1] .. 'g'):format(n, n, n, n, n),
+                json.encode(n), show(cjson.decode(ARGV[at])), show(tonumber(tostring(n))),
+            }}
+        end
+        return shown"""
+    for _ in range(ROUNDS // 5):
+        numbers = [real_number(rng) for _ in range(50)]
+        pair.agree("EVAL", script, 0, rng.randint(1, 14), *numbers, whole_number(rng), "-0", "0.125")
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_string_format_gives_the_same(pair, seed):
+    rng = random.Random(seed)
+    parts = [["", "", "-", "0", "+", "00", "-0"], ["", "", "1", "7", "20", "100"]]
+    parts += [["", "", "", ".", ".0", ".3", ".15", ".20"], "ddissffgxXceq%z"]
+    for _ in range(ROUNDS * 2):
+        formats = ["%" + "".join(map(rng.choice, parts)) for _ in range(rng.randrange(3))]
+        choices = [whole_number(rng), real_number(rng), lua_string(rng), "'12'", "1/0", "nil"]
+        values = ", ".join(["ARGV[1]", *rng.choices(choices, [5, 5, 2, 1, 1, 1], k=2)])
+        pair.agree("EVAL", f"{OUTCOME} return outcome(string.format, {values})", 0, "|".join(formats))
+
+
+CALLS = """
+    string.sub(S,I,I) string.sub(S,I) string.byte(S,I,I) string.byte(S,I) string.byte(S)
+    string.rep(S,I) string.upper(S) string.lower(S) string.reverse(S) string.len(S) string.char(I,I)
+    string.find(S,S,I) string.find(S,S,I,true) string.match(S,'.',I) string.gsub(S,S,S,I)
+    table.concat(T) table.concat(T,S) table.concat(T,S,I,I) table.getn(T) table.maxn(T)
+    table.insert(T,S) table.insert(T,I,S) table.insert(T) table.remove(T) table.remove(T,I)
+    table.sort(T) unpack(T) unpack(T,I) unpack(T,I,I) next(T) next(T,I) rawset(T,I,S) rawset(T,S)
+    tonumber(S) tonumber(S,16) tonumber() tostring(S) tostring(I) type(S) type(I) type(T) type()
+    math.floor(I) math.ceil(I) math.abs(I) math.sqrt(I) math.max(I,I,I) math.min(I,I) math.max()
+    bit.band(I,I) bit.bor(I,I,I) bit.bxor(I) bit.bnot(I) bit.bswap(I) bit.tobit(I) bit.tohex(I,3)
+    bit.lshift(I,I) bit.rshift(I,I) bit.arshift(I,I) bit.rol(I,I) bit.ror(I,I) bit.tohex(I,-9)
+    redis.sha1hex(S) redis.sha1hex() redis.setresp(I) redis.set_repl(I) redis.log(I,S)
+"""
+ARGUMENTS = {
+    "S": ["''", "'a'", "'aBc'", "'bab aab'", "'12'", "' 1.5 '", "'0x1f'", "'1.'", "'1e'", "7.5", "nil"],
+    "I": [*map(str, range(-5, 9)), "65", "256", "2.5", "-1.5", "'2'", "'x'", "nil"],
+    "T": ["{}", "{3,1,2}", "{'b','','ab','a'}", "{1,2,3,4,5,[6]=6,[9.5]=1}", "{2,1.5,-1,2}", "nil"],
+}
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_library_functions_give_the_same_for_any_arguments(pair, seed):
+    rng = random.Random(seed)
+    for _ in range(ROUNDS * 3):
+        name, kinds = rng.choice(CALLS.split()).removesuffix(")").split("(")
+        values = [rng.choice(ARGUMENTS.get(kind, [kind])) for kind in kinds.split(",") if kind]
+        script = f"""{OUTCOME} local first = {(values or ["nil"])[0]}
+            return {{outcome({", ".join([name, "first", *values[1:]][: len(values) + 1])}), show(first)}}"""
+        pair.agree("EVAL", script, 0)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_patterns_match_the_same_in_long_texts(pair, seed):
+    rng = random.Random(seed)
+    items = [*"ab .", "%a", "%S", "%d", "%.", "[^ ]", "[a]", "[%w.]", "[^a-b%s]", "ab", "aab"]
+    script = f"""{OUTCOME} local text, pattern, found = ARGV[1], ARGV[2], {{}}
+        for first, second in text:gmatch(pattern) do found[#found + 1] = {{first, second}} end
+        return {{
+            found, outcome(string.find, text, pattern), outcome(string.gsub, text, pattern, '<%1>'),
+            outcome(string.gsub, text, pattern, function(x) return (tostring(x):gsub('a', {{a = 1}})) end),
+            outcome(string.gsub, text, pattern, setmetatable({{}}, {{__index = {{a = 'A'}}}})),
+        }}"""
+    for _ in range(ROUNDS):
+        text = "".join(rng.choice("aab 1.") * rng.choice([1, 1, 1, 2, 20]) for _ in range(12))
+        pieces = [rng.choice(items) + rng.choice(["", "", *"*+-?"]) for _ in range(rng.randint(1, 3))]
+        pattern = "".join(rng.choice(["{}", "{}", "({})", "(){}"]).format(piece) for piece in pieces)
+        pair.agree("EVAL", script, 0, text, rng.choice(["{}", "{}", "^{}", "{}$"]).format(pattern))
+
+
+def json_value(rng, depth=0):
+    match rng.randrange(6 if depth < 3 else 4):
+        case 0:
+            return float(real_number(rng))
+        case 1:
+            return rng.choice([True, False, None, 0, -7, 10**13])
+        case 2 | 3:
+            return "".join(rng.choices("a" * 30 + ' "\\/\n\1\x7f\xe9\U0001f600', k=rng.randrange(50)))
+        case 4:
+            return [json_value(rng, depth + 1) for _ in range(rng.randrange(6))]
+    keys = ["".join(rng.choices("abcxyz_", k=rng.randint(1, 9))) for _ in range(rng.randrange(20))]
+    return {key: json_value(rng, depth + 2) for key in keys}
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_document_comes_back_the_same_with_its_keys_in_the_same_order(pair, seed):
+    rng = random.Random(seed)
+    script = f"""{OUTCOME} local value = cjson.decode(ARGV[1])
+        local packed = cmsgpack.pack(value)
+        return {{show(value), cjson.encode(value), packed, cmsgpack.pack(cmsgpack.unpack(packed))}}"""
+    for _ in range(ROUNDS):
+        pair.agree("EVAL", script, 0, json.dumps(json_value(rng), indent=rng.choice([None, 1])))
+
+
+WHOLE_SCRIPTS = r"""
+    math.randomseed(42) return {math.random(1e6), math.random(-5, 5), show(math.random())}
+    return {outcome(math.random, 0), outcome(math.random, 2, 1), outcome(math.random, 1, 2, 3)}
+    local t, seen = {1, 2, 3, a = 1, b = 2, c = 3, [7.5] = 4}, {}
+        for k in pairs(t) do t[k] = nil collectgarbage() seen[#seen + 1] = tostring(k) end
+        return {seen, next(t)}
+    local n = 0 for _, v in ipairs({1, 2, nil, 4}) do n = n + v end return n
+    return {outcome(pairs), outcome(ipairs, 1), outcome(xpcall, type)}
+    return {outcome(pcall, select, 2, 'a', nil, 'c'), outcome(pcall, error, {err = 'x'})}
+    return {outcome(xpcall, function() return 1, 2 end, type), outcome(xpcall, error, type)}
+    local t = {} for i = 1, 99 do t[i] = {i % 5, i} end
+        table.sort(t, function(a, b) return a[1] < b[1] end) return t
+    local t = {'b\0b', 'b', 'b\0a', 'B'} table.sort(t) return t
+    return (pcall(table.sort, {1, 'a', 2}))
+    return ('x'):rep()
+    return string.sub({})
+    local t = {} t[1] = t return cjson.encode({type})
+    return cjson.encode({[true] = 1})
+    return ('abc'):gsub('b', function()
+        error('inside') end)
+    return struct.pack('b')
+"""
+
+
+def test_whole_scripts_give_the_same_results_and_errors(pair):
+    for script in re.split(r"\n    (?! )", WHOLE_SCRIPTS)[1:]:
+        pair.agree("EVAL", OUTCOME + script, 0)
+
+
+def test_an_endless_loop_ends_in_the_optimised_build(start):
+    """A compiler that took the test of Lua's hook out of its loop would break this."""
+    peer = Peer(start(programs.ostia("--script-time-limit", 50)), 2)
+    for script in ["while true do end", "for i = 1, 1/0 do end", "local x repeat until x"]:
+        assert peer.ask("EVAL", script, 0)[1].startswith(b"ERR Script exceeded the time limit")
 
 
 FLAGS = ["no-writes", "allow-oom", "allow-stale", "no-cluster", "allow-cross-slot-keys"]

@@ -113,6 +113,15 @@ fn scripts_reach_nothing_outside_and_leave_nothing_behind() {
         "collectgarbage('stop')",
         "return string.dump(function() end)",
         "\x1bLuaQ",
+        "KEYS = 1",
+        "local function later() type = 1 end later()",
+        "local library = math library.pi = 3",
+        "(nil or math).pi = 3",
+        "({bit})[1].band = 1",
+        "_G.redis.call = 1",
+        "server.call = 1",
+        "table.remove(cjson)",
+        "table.sort(string)",
     ];
     for script in changes {
         assert_refused(client.call(&["EVAL", script, "0"]), "ERR");
@@ -126,7 +135,7 @@ fn cjsons_options_last_for_one_run() {
     assert_eq!(client.eval("cjson.encode_number_precision(2) return cjson.encode(math.pi)", &[]), Resp::bulk("3.1"));
     assert_eq!(client.eval("return cjson.encode(0.125)", &[]), Resp::bulk("0.125"));
     let endless = "cjson.encode_max_depth(1e9) local t = {} t[1] = t return cjson.encode(t)";
-    assert_refused(client.eval(endless, &[]), "ERR Cannot serialise, excessive nesting (201)");
+    assert_refused(client.eval(endless, &[]), "ERR user_script:1: Cannot serialise, excessive nesting (201)");
 }
 
 #[test]
@@ -175,16 +184,83 @@ fn garbage_of_large_strings_is_collected_before_it_reaches_the_memory_limit() {
 }
 
 #[test]
-fn strings_that_lua_hashes_alike_do_not_outlast_the_time_limit() {
-    let server = TestServer::with(|config| config.script_time_limit = SHORT_LIMIT);
+fn long_strings_that_differ_in_a_few_bytes_are_as_quick_as_any() {
+    let server = TestServer::with(|config| config.script_time_limit = Duration::from_secs(2));
     let mut client = server.connect();
-    // In a string of 128 bytes, Lua's hash skips the fourth to the seventh.
+    // In a string of 128 bytes, Lua's own hash skips the fourth to the seventh.
     let alike: Vec<_> = (0..60_000).map(|number| format!("xxx{number:04x}{}", "x".repeat(121))).collect();
     let with_alike =
         |words: &[&'static str]| words.iter().copied().chain(alike.iter().map(String::as_str)).collect::<Vec<_>>();
-    assert_eq!(client.call(&with_alike(&["RPUSH", "list"])), Resp::Int(60_000));
-    for request in [with_alike(&["EVAL", "return 1", "0"]), vec!["EVAL", "redis.call('lrange', 'list', 0, -1)", "0"]] {
-        assert_refused(client.call(&request), TIME);
+    let requests = [
+        with_alike(&["RPUSH", "list"]),
+        with_alike(&["EVAL", "return #ARGV", "0"]),
+        vec!["EVAL", "return #redis.call('lrange', 'list', 0, -1)", "0"],
+        vec![
+            "EVAL",
+            "local t, x = {}, ('x'):rep(121) for i = 1, 6e4 do t[i] = 'xx' .. 1e4 + i .. x end return #t",
+            "0",
+        ],
+    ];
+    for request in requests {
+        assert_eq!(client.call(&request), Resp::Int(60_000), "{:?}", &request[..2]);
+    }
+}
+
+/// Each row names the fault, as the table in docs/scripts.md does.
+#[test]
+fn faults_that_redis_fixed_in_its_lua_give_a_result_or_an_error() {
+    let server = TestServer::start();
+    let mut client = server.connect();
+    let parameters = (1..=150).map(|number| format!("p{number},")).collect::<String>();
+    let many_parameters = format!(
+        "local function f({parameters} ...) return p1 end \
+         local function deep(n) if n > 0 then return (deep(n - 1)) end return f('first') end \
+         for n = 1, 300 do deep(n) end return deep(0)"
+    );
+    let long_bracket = format!("return [{0}[text]{0}]", "=".repeat(30_000));
+    let cases = [
+        ("CVE-2014-5461", &*many_parameters, Ok("first")),
+        ("bytecode", "\x1bLuaQ", Err("attempt to load a binary chunk")),
+        ("CVE-2015-8080", "return struct.pack('>I2147483648', 1)", Err("integral size overflow")),
+        ("CVE-2020-14147", "return struct.size('c4294967297')", Err("integral size overflow")),
+        ("struct's offset", "return struct.unpack('b', 'x', 0)", Err("offset must be 1 or greater")),
+        ("struct's offset", "return struct.unpack('bc0', '\\255x')", Err("data string too short")),
+        ("cmsgpack's stack", "return '' .. #cmsgpack.pack(('x'):rep(7000):byte(1, -1))", Ok("7000")),
+        ("cmsgpack's stack", "return cmsgpack.unpack(('\\1'):rep(9000))", Err("too many results")),
+        ("CVE-2021-32626", "local t = {} for i = 1, 5000 do t = {t} end return t", Err("reached lua stack limit")),
+        ("CVE-2022-24834", "return cmsgpack.unpack('\\219\\255\\255\\255\\255x')", Err("Missing bytes in input")),
+        ("CVE-2022-24834", "return cjson.encode(('\\0'):rep(12e6))", Err("exceeded the memory limit")),
+        ("CVE-2024-31449", "return bit.tohex(65535, -2^31)", Ok("0000FFFF")),
+        ("CVE-2024-46981", "setmetatable({}, {__gc = error}) collectgarbage() return 'kept'", Ok("kept")),
+        ("CVE-2024-46981", "return newproxy(true)", Err("nonexistent global variable 'newproxy'")),
+        ("CVE-2025-46817", "return unpack({1}, 0, 2^31 - 1)", Err("too many results to unpack")),
+        ("CVE-2025-46817", "return unpack({1}, -2^63, 2^63)", Err("too many results to unpack")),
+        ("CVE-2025-46817", "local t = {1, [-2^31] = 'low'} return t[-2^31] .. unpack(t, -2^31, -2^31)", Ok("lowlow")),
+        ("CVE-2025-46818", "return tostring(getmetatable(''))", Ok("false")),
+        ("CVE-2025-46818", "setmetatable(1, {})", Err("table expected")),
+        ("CVE-2025-46819", &*long_bracket, Ok("text")),
+        ("CVE-2025-46819", "return [==", Err("invalid long string delimiter")),
+    ];
+    for (fault, script, expected) in cases {
+        match (client.eval(script, &[]), expected) {
+            (Resp::Error(line), Err(part)) if line.contains(part) => {}
+            (reply, Ok(text)) if reply == Resp::bulk(text) => {}
+            (reply, _) => panic!("{fault}: {reply:?}"),
+        }
+    }
+}
+
+/// CVE-2025-49844. Each script has enough constants for the collector to run while it is compiled.
+#[test]
+fn a_scripts_name_outlasts_collections_during_compiling() {
+    let server = TestServer::start();
+    let mut client = server.connect();
+    for round in 0..20 {
+        let constants: String = (0..4000).map(|number| format!("'{round}.{number}',")).collect();
+        assert_refused(
+            client.eval(&format!("local t = {{{constants}}}\n)"), &[]),
+            "ERR Error compiling script (new function): user_script:2:",
+        );
     }
 }
 
@@ -229,12 +305,13 @@ fn a_script_that_breaks_a_limit_ends_and_frees_its_locks() {
     const EITHER: &str = "ERR Script exceeded the";
     let sparse: String = (0..31).map(|power| format!("[{}] = 1,", 1 << power)).collect();
     let shifts_holes = format!("local t = {{{sparse}}} while true do table.remove(t, 1) table.insert(t, 1, 1) end");
+    let sorts_holes = format!("local t = {{{sparse}}} while true do pcall(table.sort, t, rawequal) end");
     let cases = [
         (&*shifts_holes, TIME),
         ("local t = {} for i = 1, 65535 do t['k' .. i] = 1 end table.insert(t, -4e6, 1)", TIME),
         ("table.insert({}, -2^31, 1)", TIME),
         ("local t = {} for i = 1, 1e6 do t[i] = 1 end t[1] = t return t", TIME),
-        ("return ('x'):rep(1e7):find(('()'):rep(32) .. '$')", TIME),
+        ("return ('x'):rep(1e7):find(('()'):rep(32) .. '.-y')", TIME),
         ("return ('x'):rep(1e6):gsub('.+', ('%0'):rep(100))", EITHER),
         ("while true do end", TIME),
         ("while true do pcall(function() while true do end end) end", TIME),
@@ -248,8 +325,10 @@ fn a_script_that_breaks_a_limit_ends_and_frees_its_locks() {
         ("local t = {} for i = 1, 60 do t = {t, t} end return t", EITHER),
         ("local t = {} for i = 1, 9 do t[i] = t end return pcall(cmsgpack.pack, t)", EITHER),
         ("local s, t = ('x'):rep(1e6), {} for i = 1, 99 do t[i] = s end return pcall(cmsgpack.pack, t)", EITHER),
-        ("return pcall(cmsgpack.unpack, ('\\144'):rep(5e6))", EITHER),
+        ("return pcall(cmsgpack.unpack, '\\221\\1\\0\\0\\0' .. ('\\144'):rep(5e6))", EITHER),
         ("local s, t = ('x'):rep(1e6), {} for i = 1, 99 do t[i] = s end struct.pack(('s'):rep(99), unpack(t))", EITHER),
+        ("local s = ('x'):rep(1e7) local function f(c) return c == 'a' and s or ('ab'):gsub('.', f) end f()", EITHER),
+        (&*sorts_holes, TIME),
         ("local format = ('x'):rep(2e6) while true do struct.size(format) end", TIME),
     ];
     std::thread::scope(|scope| {

@@ -150,10 +150,9 @@ impl Host for ScriptHost<'_, '_> {
     fn call(&mut self, words: Args, resp3: bool, reply: &mut Vec<u8>) -> ControlFlow<()> {
         self.state.resp3 = resp3;
         let first_key = self.first_key.filter(|key| key.db() == self.state.db && words.get(1) == Some(&key.bytes));
-        let outcome = Replies::copied_to(reply, |reply| {
+        Replies::copied_to(reply, |reply| {
             let mut inner = Call::new(&mut self.state, self.cx, self.client, reply);
-            let admit = |command| slots::admit_from_script(inner.cx, command, words, &mut self.reach).map(|()| command);
-            match permit(words, self.read_only).and_then(admit) {
+            let outcome = match permit(inner.cx, words, self.read_only, &mut self.reach) {
                 // The script as a whole is sampled under its first key.
                 Ok(command) if first_key.is_some() && matches!(command.keys, KeySpec::At { first: 1, .. }) => {
                     inner.run_nested(command, words, first_key)
@@ -161,16 +160,18 @@ impl Host for ScriptHost<'_, '_> {
                 Ok(command) => inner.run_nested_sampled(command, words),
                 Err(error) if error.kind == ErrorKind::Command => {
                     inner.count_if_unsupported(find(words[0]), words);
-                    inner.fail(error);
+                    inner.fail(*error);
                     Ok(())
                 }
-                Err(error) => Err(error),
+                Err(error) => Err(*error),
+            };
+            if let Err(error) = outcome {
+                self.stop = Some(error);
             }
         });
         if let Some(line) = reply.strip_prefix(b"-") {
             self.last_error = Some(line.trim_ascii_end().to_vec());
         }
-        self.stop = outcome.err();
         if self.stop.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     }
 
@@ -184,21 +185,24 @@ impl Host for ScriptHost<'_, '_> {
     }
 }
 
-/// The command that a script's words name, if it may call that.
-fn permit(words: Args, read_only: bool) -> Outcome<&'static Command> {
-    let unknown = || {
-        format!("ERR Unknown Redis command called from script{}", out_of_scope::reason(words[0]).unwrap_or_default())
+/// The command that a script's words name, if it may call that. The error is boxed to keep the usual result in registers.
+fn permit(cx: &Context, words: Args, read_only: bool, reach: &mut Reach) -> Result<&'static Command, Box<Error>> {
+    let refuse = |line: &'static str| Err(Box::new(line.into()));
+    let Some(named) = find(words[0]) else {
+        let reason = out_of_scope::reason(words[0]).unwrap_or_default();
+        return Err(Box::new(format!("ERR Unknown Redis command called from script{reason}").into()));
     };
-    let named = find(words[0]).ok_or_else(unknown)?;
     if !named.accepts(words.len()) {
-        return Err("ERR Wrong number of args calling Redis command from script".into());
+        return refuse("ERR Wrong number of args calling Redis command from script");
     }
     let command = resolve(Some(named), words)?;
     match command.kind {
-        CommandKind::Write if read_only => Err("ERR Write commands are not allowed from read-only scripts.".into()),
-        CommandKind::Read | CommandKind::Write | CommandKind::Plain => Ok(command),
-        _ => Err("ERR This Redis command is not allowed from script".into()),
+        CommandKind::Write if read_only => return refuse("ERR Write commands are not allowed from read-only scripts."),
+        CommandKind::Read | CommandKind::Write | CommandKind::Plain => {}
+        _ => return refuse("ERR This Redis command is not allowed from script"),
     }
+    slots::admit_from_script(cx, command, words, reach)?;
+    Ok(command)
 }
 
 pub fn load(call: &mut Call, args: Args) -> Outcome {
