@@ -4,10 +4,10 @@ use crate::sys::lua::{Frame, Result, Table, Value};
 
 #[derive(Clone, Copy)]
 pub enum Kept {
-    // The results of `sandbox.lua`, which describes them, in its order.
+    // The results of `sandbox.lua`, in its order.
     GuardedGlobals = 1,
     Globals,
-    DirectGlobals,
+    Libraries,
     ReadOnlyTables,
     Index,
     ComparerInLua,

@@ -58,18 +58,14 @@ local function guard(contents)
 end
 
 globals._G = guard(globals)
+for name, library in pairs(libraries) do globals[name] = guard(library) end
+globals.server, libraries.server = globals.redis, libraries.redis
 
--- The same globals without guards, for a script whose code shows that it cannot change or keep any of them.
-local direct_globals = {}
-for name, value in pairs(globals) do direct_globals[name] = value end
-for name, library in pairs(libraries) do globals[name], direct_globals[name] = guard(library), library end
-globals.server, direct_globals.server = globals.redis, direct_globals.redis
-
-local strict = {
+setmetatable(globals, {
     __index = function(_, name)
         error("Script attempted to access nonexistent global variable '" .. tostring(name) .. "'", 2)
     end,
-}
+})
 
 -- Two helpers for the functions that are written in Rust
 
@@ -82,5 +78,4 @@ local function comparer_in_lua(before)
 end
 
 -- In the order of `registry::Kept`.
-return globals._G, setmetatable(globals, strict), setmetatable(direct_globals, strict),
-    read_only_tables, index, comparer_in_lua
+return globals._G, globals, libraries, read_only_tables, index, comparer_in_lua

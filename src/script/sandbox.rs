@@ -8,7 +8,7 @@ use super::result::ResultWriter;
 use super::run::{HOST, RUN, Run, Stop, has_time_left};
 use super::{Failure, Host, Invocation, Sha, Sink, natives};
 use crate::REDIS_VERSION;
-use crate::sys::lua::{Frame, Function, GlobalUse, Lua, Result, Value};
+use crate::sys::lua::{Frame, Lua, Result, Value};
 
 const CHUNK_NAME: &CStr = c"@user_script";
 /// The same, as Lua shows it.
@@ -39,7 +39,9 @@ impl Sandbox {
         let compile = |frame: &mut Frame| {
             frame.compile(&source[shebang.unwrap_or(0)..], CHUNK_NAME)?;
             let Value::Function(script) = frame.last() else { unreachable!("compiling gives a function") };
-            let globals = if needs_guards(frame, script) { Kept::GuardedGlobals } else { Kept::DirectGlobals };
+            // A guard doubles the cost of a lookup, so it is left out wherever the code shows that nothing can be written.
+            let assigns_globals = frame.inline_libraries(script, frame.kept_table(Kept::Libraries));
+            let globals = if assigns_globals { Kept::GuardedGlobals } else { Kept::Globals };
             script.set_environment(frame.kept_table(globals));
             frame.set_at(frame.kept_table(Kept::Scripts), number.into(), Value::Function(script))
         };
@@ -85,17 +87,6 @@ fn set_up(frame: &mut Frame) -> Result<()> {
     registry::fill(frame, Value::Function(frame.function(locate, [])?))
 }
 
-/// Whether a script could change a global or a library, if it were given them with no read-only table in between.
-/// Most scripts only ever take a field of a library, and are spared the cost of those tables.
-fn needs_guards(frame: &Frame, script: Function) -> bool {
-    let (direct, guarded) = (frame.kept_table(Kept::DirectGlobals), frame.kept_table(Kept::Globals));
-    script.global_uses().into_iter().any(|(kind, name)| match kind {
-        GlobalUse::Assigned => true,
-        GlobalUse::Indexed => false,
-        GlobalUse::Read => direct.get(name) != guarded.get(name),
-    })
-}
-
 /// Sets `KEYS` or `ARGV`.
 #[inline]
 fn set_list(frame: &Frame, name: Kept, words: &[&[u8]]) -> Result<()> {
@@ -104,8 +95,7 @@ fn set_list(frame: &Frame, name: Kept, words: &[&[u8]]) -> Result<()> {
         frame.set_at(list, index, Value::String(frame.string(word)?))?;
         frame.poll()?;
     }
-    frame.set(frame.kept_table(Kept::Globals), frame.kept(name), Value::Table(list))?;
-    frame.set(frame.kept_table(Kept::DirectGlobals), frame.kept(name), Value::Table(list))
+    frame.set(frame.kept_table(Kept::Globals), frame.kept(name), Value::Table(list))
 }
 
 /// The handler of an error that ends the script. It notes the script's line, if that is near the top of the stack.

@@ -9,7 +9,7 @@ use mlua_sys as ffi;
 use super::interning::intern;
 use super::layout::{self, Closure, Node, Payload, RawTable, Slot, State, StringHeader, api};
 use super::value::{Function, Str, Table, Value};
-use super::{Runtime, runtime, tick};
+use super::{Runtime, bytecode, runtime, tick};
 
 /// A library function. It returns how many values at the top of its frame are its results.
 pub type Native = fn(&mut Frame) -> Result<usize>;
@@ -95,9 +95,19 @@ impl Frame {
         if unsafe { (*(*self.state).call).top.offset_from((*self.state).top) }.max(0) as usize >= count {
             return true;
         }
-        let Ok(count) = c_int::try_from(count) else { return false };
-        // SAFETY: with the limit lifted, growing the stack raises no error. It does not collect.
-        self.runtime().heap.without_limit(|| unsafe { ffi::lua_checkstack(api(self.state), count) }) != 0
+        let (heap, Ok(slots)) = (&self.runtime().heap, c_int::try_from(count)) else { return false };
+        // SAFETY: all three point into the stack. With the limit lifted, growing it raises no error. It does not collect.
+        unsafe {
+            let State { stack, top, stack_last, .. } = *self.state;
+            // Lua doubles a stack that is too small.
+            if stack_last.offset_from(top) <= count as isize
+                && !heap.has_room(stack_last.byte_offset_from_unsigned(stack))
+            {
+                heap.has_refused.set(true);
+                return false;
+            }
+            heap.without_limit(|| ffi::lua_checkstack(api(self.state), slots)) != 0
+        }
     }
 
     #[cfg_attr(not(debug_assertions), inline(always))]
@@ -270,6 +280,17 @@ impl Frame {
         self.replace(position, self.last());
         self.truncate(position);
         if status == 0 { Ok(()) } else { Err(Exit::Error) }
+    }
+
+    /// Where the function takes a field of a global that `libraries` has, as in `math.pi`, it is changed to use that table
+    /// without looking it up. The next instruction overwrites the table, so the function can neither keep nor change it.
+    /// Returns whether the function, or one within it, assigns to any global.
+    pub fn inline_libraries(&self, function: Function, libraries: Table) -> bool {
+        // SAFETY: the state is alive, and its first call is the only one without a function.
+        unsafe {
+            assert!((*(*(*self.state).call).function).tag != ffi::LUA_TFUNCTION, "no function is running");
+            bytecode::inline_libraries(self.state, function, libraries)
+        }
     }
 
     /// Calls the function at `position` with the values above it, and leaves its results, or its error, in their place.

@@ -72,7 +72,7 @@ pub struct Closure {
 #[repr(C)]
 pub union Code {
     pub c: lua_CFunction,
-    pub lua: *const Prototype,
+    pub lua: *mut Prototype,
 }
 
 /// `Proto`: a compiled function.
@@ -80,9 +80,9 @@ pub union Code {
 pub struct Prototype {
     _next: *mut c_void,
     _tag_and_colour: [u8; 2],
-    pub constants: *const Slot,
-    pub instructions: *const u32,
-    pub children: *const *const Prototype,
+    pub constants: *mut Slot,
+    pub instructions: *mut u32,
+    pub children: *const *mut Prototype,
     _debug_information: [*const c_void; 4],
     _upvalue_count: c_int,
     pub constant_count: c_int,
@@ -130,7 +130,7 @@ pub struct State {
     pub global: *mut Global,
     pub call: *mut CallInfo,
     _saved_pc: *const u32,
-    _stack_last: *mut Slot,
+    pub stack_last: *mut Slot,
     pub stack: *mut Slot,
     _calls: [*mut CallInfo; 2],
     _sizes: [c_int; 2],

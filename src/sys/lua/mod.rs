@@ -24,12 +24,11 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use mlua_sys as ffi;
 
-pub use bytecode::GlobalUse;
 pub use frame::{Exit, Frame, Native, Result};
 use heap::Heap;
 use layout::{State, api};
 use ticker::Ticker;
-pub use value::{Function, Str, Table, Value};
+pub use value::{Str, Table, Value};
 
 /// Lua collects when its memory has doubled. It is told that it holds this much more than it does, or else it would mark
 /// all the libraries again after every few short scripts.

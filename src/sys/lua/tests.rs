@@ -39,30 +39,26 @@ fn values_that_lua_made_are_read_as_they_are() {
 }
 
 #[test]
-fn each_use_of_a_global_is_found() {
-    use GlobalUse::*;
-    let cases: [(&str, &[(GlobalUse, &str)]); 5] = [
-        ("return a.b", &[(Indexed, "a")]),
-        ("local x = a return x.b", &[(Read, "a")]),
-        ("a.b = 1", &[(Read, "a")]),
-        ("a:b()", &[(Read, "a")]),
-        ("return function() return function() a = b end end", &[(Read, "b"), (Assigned, "a")]),
+fn a_library_is_inlined_only_where_a_field_is_taken_from_it() {
+    let long_list = format!("local t = {{{}}} return #t .. math.pi", "1,".repeat(30_000));
+    let cases = [
+        ("return math.pi .. math[('p'):rep(1) .. 'i'] .. type(math.pi)", false, "33.1415926535898number"),
+        ("local function inner() return math.pi end collectgarbage() return inner()", false, "3"),
+        ("local kept = math return kept.pi > 3", false, "true"),
+        ("return ({pi = 4} or math).pi .. (nil or math).pi", false, "43"),
+        ("local function inner() assigned = 1 end return math.pi", true, "3"),
+        (&long_list, false, "300003"),
     ];
     let mut lua = Lua::new(LIMIT_BYTES);
-    for (source, expected) in cases {
-        lua.enter(
-            || true,
-            |frame| {
-                frame.compile(source.as_bytes(), c"=test").unwrap();
-                let Value::Function(function) = frame.last() else { panic!("no function") };
-                let uses: Vec<_> = function.global_uses().into_iter().map(|(kind, name)| (kind, show(name))).collect();
-                assert_eq!(
-                    uses,
-                    expected.iter().map(|&(kind, name)| (kind, name.into())).collect::<Vec<_>>(),
-                    "{source}"
-                );
-            },
-        );
+    for (source, assigns_globals, expected) in cases {
+        let inline_and_run = |frame: &mut Frame| {
+            run(frame, "return {math = {pi = 3}}", |_| Ok(0))?;
+            frame.compile(source.as_bytes(), c"=test")?;
+            let (Value::Table(libraries), Value::Function(function)) = (frame.get(1), frame.get(2)) else { panic!() };
+            let assigns = frame.inline_libraries(function, libraries);
+            frame.call(2).map(|()| (assigns, show(frame.last())))
+        };
+        assert_eq!(lua.enter(|| true, inline_and_run), Ok((assigns_globals, expected.into())), "{source:.60}");
     }
 }
 

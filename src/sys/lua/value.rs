@@ -50,7 +50,7 @@ impl Value<'_> {
     #[inline]
     pub(super) fn to_slot(self) -> Slot {
         // SAFETY: the layouts are the same, and a union may hold any bytes.
-        let Tagged(tag, payload) = unsafe { transmute(self) };
+        let Tagged(tag, payload) = unsafe { transmute::<Self, Tagged>(self) };
         let payload = match self {
             Self::Boolean(truth) => Payload { bits: truth.into() },
             Self::Null => Payload { bits: 0 },
