@@ -69,6 +69,14 @@ pub fn as_whole(score: f64) -> Option<i64> {
     Some(score as i64).filter(|&whole| (whole as f64).to_bits() == score.to_bits() && whole.unsigned_abs() <= 1 << 62)
 }
 
+/// A number that orders scores as they compare, and is quicker to sort by. The score is not NaN.
+#[inline]
+pub fn order_key(score: f64) -> u64 {
+    // Adding zero turns -0 into 0.
+    let bits = (score + 0.0).to_bits();
+    bits ^ ((bits as i64 >> 63) as u64 | 1 << 63)
+}
+
 pub fn format(score: f64) -> Text {
     let mut text = Text::new();
     let mut put = |bytes: &[u8]| text.try_extend_from_slice(bytes).expect("the longest text fits");
@@ -214,6 +222,14 @@ mod tests {
         let refused = [" ", "1 ", "+-1", ".", "1e", "0x", "0x1p", "nan", "infinit", "1_0"].map(|text| (text, None));
         for (text, bound) in cases.into_iter().chain(refused) {
             assert_eq!((parse(text.as_bytes()), parse_bound(text.as_bytes())), (None, bound), "{text:?}");
+        }
+    }
+
+    #[test]
+    fn order_keys_compare_as_their_scores_do() {
+        let scores = [f64::NEG_INFINITY, -2.5, -1.0, -5e-324, -0.0, 0.0, 5e-324, 1.0, 2.5, f64::MAX, f64::INFINITY];
+        for (one, other) in scores.into_iter().flat_map(|one| scores.map(|other| (one, other))) {
+            assert_eq!(Some(order_key(one).cmp(&order_key(other))), one.partial_cmp(&other), "{one} and {other}");
         }
     }
 

@@ -8,11 +8,11 @@ use arrayvec::ArrayVec;
 use hashbrown::{HashMap, HashSet};
 use smallvec::SmallVec;
 
-use super::collection::{Limit, look_up};
-use super::members::Copied;
+use super::collection::{ValueLimit, look_up};
+use super::members::CopiedMembers;
 use super::{Context, Refusal};
 use crate::instance::broker::Event;
-use crate::store::collection::{Member, Set, SortedSet, Stored};
+use crate::store::collection::{Member, Set, SortedSet, Stored, is_worth_prefetching, outgrows_cache};
 use crate::store::{Item, Key, Kind};
 
 /// For a member's places in a table that has just doubled, and in the result.
@@ -99,13 +99,16 @@ impl<'a> Operand<'a> {
         Self { item, len: item.map_or(0, len), weight, number }
     }
 
-    /// Gives members' scores.
+    /// Gives members' scores, for about so many `searches`.
     #[inline]
-    fn prober(self) -> impl FnMut(Member) -> Option<f64> + use<'a> {
+    fn prober(self, searches: usize) -> impl FnMut(Member) -> Option<f64> + use<'a> {
         let mut in_set = self.item.filter(|item| item.kind() == Kind::Set).map(|item| Set::new(item).prober());
-        move |member: Member| match &mut in_set {
-            Some(contains) => contains(member).then_some(1.0),
-            None => SortedSet::new(self.item?).find(member).map(|found| found.score),
+        let sorted =
+            self.item.filter(|item| item.kind() == Kind::SortedSet).map(|item| SortedSet::new(item).prober(searches));
+        #[inline(always)]
+        move |member: Member| match (&mut in_set, &sorted) {
+            (Some(contains), _) => contains(member).then_some(1.0),
+            (None, score_of) => score_of.as_ref()?(member),
         }
     }
 
@@ -113,20 +116,24 @@ impl<'a> Operand<'a> {
     /// those searches land anywhere, so several are prefetched together.
     #[inline]
     fn visit_for(self, other: Option<&Operand>, mut show: impl FnMut(Cow<'a, [u8]>, f64) -> ControlFlow<()>) {
-        const BATCH: usize = 8;
+        const BATCH: usize = 16;
         let is_set = |item: Item| item.kind() == Kind::Set;
-        let Some(other) = other.and_then(|it| it.item).filter(|&it| !(is_set(it) && self.item.is_some_and(is_set)))
-        else {
-            let _ = self.visit(|member, score| show(member.contiguous(), score));
+        let is_scattered = |item: Item| {
+            is_worth_prefetching(item) && outgrows_cache(item) && !(is_set(item) && self.item.is_some_and(is_set))
+        };
+        let Some(other) = other.and_then(|it| it.item).filter(|&item| is_scattered(item)) else {
+            let _ = self.visit(
+                #[inline(always)]
+                |member, score| show(member.contiguous(), score),
+            );
             return;
         };
         let mut flush = |batch: &mut ArrayVec<(Cow<'a, [u8]>, f64), BATCH>| {
-            {
-                let members: ArrayVec<_, BATCH> = batch.iter().map(|(name, _)| Member::new(name)).collect();
-                match is_set(other) {
-                    true => members.iter().for_each(|&member| Set::new(other).prefetch(member)),
-                    false => SortedSet::new(other).prefetch_all(&members),
-                }
+            let names = batch.iter().map(|(name, _)| &name[..]);
+            if is_set(other) {
+                Set::new(other).prefetch(names)
+            } else {
+                SortedSet::new(other).prefetch(names)
             }
             batch.drain(..).try_for_each(|(name, score)| show(name, score))
         };
@@ -145,7 +152,10 @@ impl<'a> Operand<'a> {
         match self.item {
             None => ControlFlow::Continue(()),
             Some(item) if item.kind() == Kind::Set => Set::new(item).iter().try_for_each(|member| show(member, 1.0)),
-            Some(item) => SortedSet::new(item).iter().try_for_each(|it| show(it.member, it.score)),
+            Some(item) => SortedSet::new(item).visit(
+                #[inline(always)]
+                |it| show(it.member, it.score),
+            ),
         }
     }
 
@@ -195,13 +205,13 @@ impl Formula<'_> {
         {
             members.reserve(len.min(SMALL_MEMBERS));
             let keep = |member: Stored<'c>| members.push((member.contiguous(), 1.0));
-            if Set::new(first).sift_if_small(Set::new(second), self.operation == Operation::Intersection, keep) {
+            if Set::new(first).filter_if_small(Set::new(second), self.operation == Operation::Intersection, keep) {
                 return Ok(members);
             }
         }
         match self.operation {
             Operation::Union => members = self.unite(&operands),
-            Operation::Intersection => self.intersect(&operands, |member, score| {
+            Operation::Intersection => self.intersect(&operands, usize::MAX, |member, score| {
                 members.push((member, score));
                 ControlFlow::Continue(())
             }),
@@ -217,7 +227,7 @@ impl Formula<'_> {
     /// The size of the intersection, or `most` if it is larger.
     pub fn count_common(&self, cx: &mut Context, most: usize) -> usize {
         let mut count = 0;
-        self.intersect(&self.operands(cx, false), |_, _| {
+        self.intersect(&self.operands(cx, false), most, |_, _| {
             count += 1;
             if count < most { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         });
@@ -237,7 +247,8 @@ impl Formula<'_> {
             Operation::Difference => [Event::SDiffStore, Event::ZDiffStore],
         };
         cx.name_event(if self.kind == Kind::Set { of_sets } else { of_sorted_sets });
-        Ok(Copied::within(Limit::of(cx), self.kind, self.evaluate(cx, check_budget)?)?.store(cx, target, self.kind)?)
+        Ok(CopiedMembers::within(ValueLimit::of(cx), self.kind, self.evaluate(cx, check_budget)?)?
+            .store(cx, target, self.kind)?)
     }
 
     /// Smallest first, except in a difference. Redis adds scores in that order, which decides how they are rounded.
@@ -300,17 +311,32 @@ impl Formula<'_> {
         members
     }
 
-    fn intersect<'a>(&self, operands: &[Operand<'a>], mut show: impl FnMut(Cow<'a, [u8]>, f64) -> ControlFlow<()>) {
+    /// `show` will break off after `most` members, if not before.
+    fn intersect<'a>(
+        &self,
+        operands: &[Operand<'a>],
+        most: usize,
+        mut show: impl FnMut(Cow<'a, [u8]>, f64) -> ControlFlow<()>,
+    ) {
         let mut others = by_key(operands);
         let Some(smallest) = others.next() else { return };
-        let mut probers: SmallVec<[_; 2]> = others.map(|same| (same[0].prober(), same)).collect();
-        smallest[0].visit_for(operands.get(smallest.len()), |name, score| {
-            let member = Member::new(&name);
-            let score = probers.iter_mut().try_fold(self.fold(None, smallest, score), |so_far, (score_of, same)| {
-                Some(self.fold(Some(so_far), same, score_of(member)?))
-            });
-            score.map_or(ControlFlow::Continue(()), |score| show(name, score))
-        });
+        // Only the first of the others is sure to be searched for every member.
+        let searches = std::iter::once(smallest[0].len.min(most)).chain(repeat(0));
+        let mut probers: SmallVec<[_; 2]> =
+            others.zip(searches).map(|(same, searches)| (same[0].prober(searches), same)).collect();
+        smallest[0].visit_for(
+            operands.get(smallest.len()),
+            #[inline(always)]
+            |name, score| {
+                let member = Member::new(&name);
+                let mut so_far = None;
+                for (score_of, same) in &mut probers {
+                    let Some(next) = score_of(member) else { return ControlFlow::Continue(()) };
+                    so_far = Some(self.fold(so_far.or_else(|| Some(self.fold(None, smallest, score))), same, next));
+                }
+                show(name, so_far.unwrap_or_else(|| self.fold(None, smallest, score)))
+            },
+        );
     }
 }
 
@@ -322,7 +348,11 @@ fn subtract<'a>(operands: &[Operand<'a>]) -> Members<'a> {
     let (small, large): (Operands, Operands) = others.iter().copied().filter(|it| it.len > 0).partition(is_small);
     let mut gathered = HashSet::new();
     small.iter().for_each(|other| other.visit_all(|member, _| _ = gathered.insert(member)));
-    let mut probers: SmallVec<[_; 2]> = large.iter().map(|other| other.prober()).collect();
+    let mut probers: SmallVec<[_; 2]> = large
+        .iter()
+        .zip(std::iter::once(first.len).chain(repeat(0)))
+        .map(|(other, searches)| other.prober(searches))
+        .collect();
     first.visit_for(large.first(), |name, score| {
         let member = Member::new(&name);
         if !gathered.contains(&name) && probers.iter_mut().all(|score_of| score_of(member).is_none()) {

@@ -6,8 +6,8 @@ use super::string::check_len;
 use super::{Context, Refusal};
 use crate::clock::Deadline;
 use crate::instance::{Counter, Counters};
-use crate::store::collection::{EMPTY, is_worth_prefetching};
-use crate::store::{Entry, Item, Key, Kind, NewItem, Worker};
+use crate::store::collection::{EMPTY, is_worth_prefetching, outgrows_cache};
+use crate::store::{Entry, Item, Key, KeyId, Kind, NewItem, Worker};
 
 /// What else happens to a key whose collection changes. The protocols disagree on this.
 #[derive(Clone, Copy, Debug)]
@@ -40,12 +40,12 @@ impl AfterWrite {
 /// Finds a collection to change, and counts the use.
 #[inline]
 pub(super) fn find<'c>(cx: &'c mut Context, key: &Key, kinds: &[Kind]) -> Result<Entry<'c>, Refusal> {
-    find_with((&mut cx.worker, &mut cx.member_batches), key, kinds)
+    find_with((&mut cx.worker, &mut cx.member_prefetch), key, kinds)
 }
 
 #[inline]
 fn find_with<'c>(
-    (worker, member_batches): (&'c mut Worker, &mut u8),
+    (worker, prefetch): (&'c mut Worker, &mut MemberPrefetch),
     key: &Key,
     kinds: &[Kind],
 ) -> Result<Entry<'c>, Refusal> {
@@ -54,28 +54,40 @@ fn find_with<'c>(
         return Err(Refusal::WrongType);
     }
     entry.hit();
-    note_size(entry.item(), member_batches);
+    prefetch.note(key, entry.item());
     Ok(entry)
 }
 
-#[inline(always)]
-fn note_size(item: Item, member_batches: &mut u8) {
-    const BATCHES: u8 = 16;
-    if is_worth_prefetching(item) {
-        *member_batches = BATCHES;
+/// Decides whether a loop prefetches the members that its requests name.
+#[derive(Default)]
+pub(super) struct MemberPrefetch {
+    /// For how many more batches it does.
+    pub batches: u8,
+    /// The last collection in its large form that a command met.
+    last: KeyId,
+}
+
+impl MemberPrefetch {
+    /// One collection of middling size that is used again and again stays in the processor's cache.
+    #[inline(always)]
+    fn note(&mut self, key: &Key, item: Item) {
+        const BATCHES: u8 = 16;
+        if is_worth_prefetching(item) && (std::mem::replace(&mut self.last, key.id) != key.id || outgrows_cache(item)) {
+            self.batches = BATCHES;
+        }
     }
 }
 
 /// Finds a collection to read, and counts the hit or miss too.
 #[inline]
 pub(super) fn look_up<'c>(cx: &'c mut Context, key: &Key, kinds: &[Kind]) -> Result<Item<'c>, Refusal> {
-    let found = find_with((&mut cx.worker, &mut cx.member_batches), key, kinds).map(Entry::into_item);
+    let found = find_with((&mut cx.worker, &mut cx.member_prefetch), key, kinds).map(Entry::into_item);
     count_read(&mut cx.counts, &mut cx.sampler, key, found.ok());
     found
 }
 
 /// What a look at the collection decided.
-pub(super) enum Plan<P, R> {
+pub(super) enum WritePlan<P, R> {
     /// Make the change, which takes at most `room` more bytes.
     Change { room: usize, details: P },
     /// As `Change`, where nothing is added, and `room` is only for how the contents may fall.
@@ -84,7 +96,7 @@ pub(super) enum Plan<P, R> {
     Leave(R),
 }
 
-impl<P, R> Plan<P, R> {
+impl<P, R> WritePlan<P, R> {
     #[inline(always)]
     pub fn of(adds: bool, room: usize, details: P) -> Self {
         if adds { Self::Change { room, details } } else { Self::Rearrange { room, details } }
@@ -98,7 +110,7 @@ pub(super) fn grow<P, R, E: From<Refusal>>(
     cx: &mut Context,
     key: &Key,
     kinds: &[Kind],
-    plan: impl FnOnce(Option<Item>) -> Result<Plan<P, R>, E>,
+    plan: impl FnOnce(Option<Item>) -> Result<WritePlan<P, R>, E>,
     change: impl FnOnce(Entry, P) -> R,
 ) -> Result<R, E> {
     cx.counts.count(Counter::Stores);
@@ -106,11 +118,11 @@ pub(super) fn grow<P, R, E: From<Refusal>>(
     if found.as_ref().is_some_and(|entry| !kinds.contains(&entry.kind())) {
         return Err(Refusal::WrongType.into());
     }
-    found.iter().for_each(|entry| note_size(entry.item(), &mut cx.member_batches));
+    found.iter().for_each(|entry| cx.member_prefetch.note(key, entry.item()));
     let (room, details, adds) = match plan(found.as_ref().map(Entry::item))? {
-        Plan::Change { room, details } => (room, details, true),
-        Plan::Rearrange { room, details } => (room, details, false),
-        Plan::Leave(answer) => return Ok(answer),
+        WritePlan::Change { room, details } => (room, details, true),
+        WritePlan::Rearrange { room, details } => (room, details, false),
+        WritePlan::Leave(answer) => return Ok(answer),
     };
     let entry = match found {
         Some(entry) if room == 0 => Ok(entry),
@@ -123,7 +135,7 @@ pub(super) fn grow<P, R, E: From<Refusal>>(
 
 /// Stores an empty collection in place of whatever the key holds, with `room` to grow. `is_no_smaller` judges an old one
 /// of the same kind: a cache that is full takes a result that is no larger.
-pub(super) fn start_anew<'c>(
+pub(super) fn replace_with_empty<'c>(
     cx: &'c mut Context,
     key: &Key,
     kind: Kind,
@@ -138,15 +150,28 @@ pub(super) fn start_anew<'c>(
 
 /// The most that a collection may weigh.
 #[derive(Clone, Copy)]
-pub(super) struct Limit<'s> {
+pub(super) struct ValueLimit<'s> {
     pub weight: usize,
+    /// Reserving less memory than this costs nothing.
+    small_write_bytes: usize,
     counters: &'s Counters,
 }
 
-impl<'s> Limit<'s> {
+impl<'s> ValueLimit<'s> {
     #[inline]
     pub fn of(cx: &Context<'s>) -> Self {
-        Self { weight: cx.instance.store.value_limit(), counters: cx.counters }
+        Self {
+            weight: cx.instance.store.value_limit(),
+            small_write_bytes: cx.worker.small_write_bytes(),
+            counters: cx.counters,
+        }
+    }
+
+    /// Whether a write can go ahead on upper bounds for the collection's `weight` after it and for the `room` that it
+    /// takes. That spares it a first search for each of its members, to find which of them are new.
+    #[inline]
+    pub fn allows_unseen(self, weight: usize, room: usize) -> bool {
+        weight <= self.weight && room < self.small_write_bytes
     }
 
     /// Refuses growth past the limit, and counts the refusal. A collection above a lowered limit may shrink.

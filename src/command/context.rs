@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 
 use super::Refusal;
 use super::blocking::Serving;
+use super::collection::MemberPrefetch;
 use super::deferred::Deferred;
 use super::parking::Parking;
 use super::pushes::Receivers;
@@ -34,8 +35,7 @@ pub struct Context<'s> {
     pub(super) sampler: Sampler<'s>,
     pub(super) parking: Parking,
     pub(super) serving: Serving,
-    /// For how many more batches their members are prefetched, since a command last met a large collection.
-    pub(super) member_batches: u8,
+    pub(super) member_prefetch: MemberPrefetch,
     pub(super) receivers: Receivers,
     pub(super) inbox: &'s Inbox,
     /// What takes back the running transaction's effects outside the store.
@@ -85,7 +85,7 @@ impl<'s> Context<'s> {
             sampler,
             parking: Parking::new(Arc::clone(&state.mailbox)),
             serving: Serving::default(),
-            member_batches: 0,
+            member_prefetch: MemberPrefetch::default(),
             receivers: Receivers::default(),
             inbox: instance.broker.inbox(loop_number),
             compensations: Vec::new(),
@@ -140,13 +140,13 @@ impl<'s> Context<'s> {
     /// Whether [`Self::prefetch_members`] is likely to pay.
     #[inline(always)]
     pub fn has_met_large_collections(&self) -> bool {
-        self.member_batches > 0
+        self.member_prefetch.batches > 0
     }
 
     /// Starts loading where these members of these keys are.
     #[inline]
     pub fn prefetch_members<'a>(&mut self, sought: impl Iterator<Item = (&'a Key<'a>, &'a [u8])>) {
-        self.member_batches -= 1;
+        self.member_prefetch.batches -= 1;
         self.worker.prefetch_members(sought);
     }
 

@@ -1,12 +1,10 @@
 //! What the commands on counters mean.
 
-use std::collections::HashSet;
-
-use arrayvec::ArrayVec;
 use smallvec::SmallVec;
 
-use super::collection::{AfterWrite, Limit, Plan, find, grow, look_up};
+use super::collection::{AfterWrite, ValueLimit, WritePlan, find, grow, look_up};
 use super::map::Growth;
+use super::members::Seen;
 use super::{Context, Refusal, number};
 use crate::clock::{Deadline, Now};
 use crate::instance::broker::Event;
@@ -17,7 +15,7 @@ use crate::store::{Item, Key, Kind};
 const COUNTERS: &[Kind] = &[Kind::Counters];
 
 #[derive(Clone, Copy, Debug)]
-pub enum Member<'a> {
+pub enum CounterField<'a> {
     Count {
         name: Stored<'a>,
         count: i64,
@@ -32,10 +30,10 @@ pub struct Counters<'a>(Map<'a>);
 impl<'a> Counters<'a> {
     /// The counts and the date, in the order of their first use.
     #[inline]
-    pub fn members(self) -> impl Iterator<Item = Member<'a>> {
+    pub fn members(self) -> impl Iterator<Item = CounterField<'a>> {
         self.0.iter().map(|pair| match pair.field.equals(DATE_FIELD) {
-            true => Member::Date(date_in(pair.value)),
-            false => Member::Count { name: pair.field, count: count_in(pair.value) },
+            true => CounterField::Date(date_in(pair.value)),
+            false => CounterField::Count { name: pair.field, count: count_in(pair.value) },
         })
     }
 
@@ -45,18 +43,16 @@ impl<'a> Counters<'a> {
     }
 
     /// The date, and then each of `names` that has a count, in that order and once.
-    pub fn select<'n>(self, names: impl Iterator<Item = &'n [u8]>) -> SmallVec<[Member<'a>; 8]>
+    pub fn select<'n>(self, names: impl Iterator<Item = &'n [u8]>) -> SmallVec<[CounterField<'a>; 8]>
     where
         'n: 'a,
     {
-        // A selection is mostly a few names, which need no allocation.
-        let (mut first, mut later) = (ArrayVec::<_, 8>::new(), HashSet::new());
-        let mut is_new = |name| !first.contains(&name) && (first.try_push(name).is_ok() || later.insert(name));
+        let mut seen = Seen::default();
         let counts = names.filter(|&name| name != DATE_FIELD).filter_map(|name| {
             let count = self.0.get(name)?;
-            is_new(name).then(|| Member::Count { name: name.into(), count: count_in(count) })
+            seen.insert(name).then(|| CounterField::Count { name: name.into(), count: count_in(count) })
         });
-        let date = self.0.get(DATE_FIELD).map(|date| Member::Date(date_in(date)));
+        let date = self.0.get(DATE_FIELD).map(|date| CounterField::Date(date_in(date)));
         date.into_iter().chain(counts).collect()
     }
 }
@@ -91,7 +87,7 @@ pub fn count<R>(
     show: impl FnOnce(Counters) -> R,
 ) -> Result<R, Refusal> {
     cx.name_event(Event::HIncrBy);
-    let (now, limit) = (cx.now(), Limit::of(cx));
+    let (now, limit) = (cx.now(), ValueLimit::of(cx));
     let plan = |item: Option<Item>| {
         let (map, mut growth) = (item.map(Map::new), Growth::default());
         if map.is_none() {
@@ -111,7 +107,7 @@ pub fn count<R>(
             totals.push((repeats[0], total));
         }
         totals.sort_unstable();
-        Ok(Plan::Change { room: growth.room(map, limit)?, details: totals })
+        Ok(WritePlan::Change { room: growth.room(map, limit)?, details: totals })
     };
     grow(cx, key, COUNTERS, plan, |mut entry, totals| {
         let mut map = MapMut::new(&mut entry);

@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use super::collection::{AfterWrite, Limit, Plan, find, grow, look_up, start_anew};
+use smallvec::SmallVec;
+
+use super::collection::{AfterWrite, ValueLimit, WritePlan, find, grow, look_up, replace_with_empty};
 use super::{Context, Refusal};
 use crate::instance::broker::Event;
 use crate::store::collection::{Element, List, ListMut, Stored};
@@ -47,7 +49,7 @@ pub enum Position<'a> {
 
 /// The steps of adding one element, in the order in which they run.
 #[derive(Clone, Copy, Debug)]
-pub struct Steps<'a> {
+pub struct AddSteps<'a> {
     /// Remove the elements that are at least this many seconds old.
     pub purge_age: Option<u64>,
     /// Remove the first element equal to the new one.
@@ -58,7 +60,7 @@ pub struct Steps<'a> {
     pub cut_to: Option<usize>,
 }
 
-impl<'a> Steps<'a> {
+impl<'a> AddSteps<'a> {
     pub const fn at(place: Position<'a>) -> Self {
         Self { purge_age: None, swap: false, full: Full::Never, place, cut_to: None }
     }
@@ -108,6 +110,15 @@ pub fn position(list: List, value: &[u8]) -> Option<usize> {
     list.iter().position(|element| element.value.equals(value))
 }
 
+/// The indices of `value` among the `most_compared` elements nearest to one end, from that end on.
+pub fn positions(list: List, value: &[u8], (from, most_compared): (End, usize)) -> impl Iterator<Item = usize> {
+    let span = from.span(most_compared, list.len());
+    let (mut forwards, mut backwards) = (list.range(span.clone()).enumerate(), list.range_backwards(span));
+    let is_copy = |(_, element): &(usize, Element)| element.value.equals(value);
+    let next = move || if from == End::Head { forwards.find(is_copy) } else { backwards.find(is_copy) };
+    std::iter::from_fn(next).map(|(index, _)| index)
+}
+
 fn time_of(cx: &Context) -> u32 {
     cx.now().unix_secs().clamp(0, u32::MAX.into()) as u32
 }
@@ -126,7 +137,7 @@ struct Survivors {
 
 impl Survivors {
     #[inline]
-    fn of(list: List, value: &[u8], steps: &Steps, is_old: impl Fn(Element) -> bool) -> Self {
+    fn of(list: List, value: &[u8], steps: &AddSteps, is_old: impl Fn(Element) -> bool) -> Self {
         let kept = steps.cut_to.map_or(usize::MAX, |size| size - 1);
         if steps.purge_age.is_none() && !steps.swap {
             let cut: usize = list.range(kept..usize::MAX).map(Element::weight).sum();
@@ -149,9 +160,9 @@ impl Survivors {
 
 /// Adds one element by way of `steps`. A missing key is an empty list.
 #[inline]
-pub fn add(cx: &mut Context, key: &Key, value: &[u8], steps: &Steps, after: AfterWrite) -> Result<Added, Refusal> {
+pub fn add(cx: &mut Context, key: &Key, value: &[u8], steps: &AddSteps, after: AfterWrite) -> Result<Added, Refusal> {
     cx.name_event(if let Position::End(end) = steps.place { end.push_event() } else { Event::LInsert });
-    let (now, limit, weight) = (time_of(cx), Limit::of(cx), List::weight_of(value.len()));
+    let (now, limit, weight) = (time_of(cx), ValueLimit::of(cx), List::weight_of(value.len()));
     // Age 0 takes all, even an element that the wall clock has since stepped back behind.
     let is_old =
         |element: Element| steps.purge_age.is_some_and(|age| u64::from(now.saturating_sub(element.time)) >= age);
@@ -165,16 +176,16 @@ pub fn add(cx: &mut Context, key: &Key, value: &[u8], steps: &Steps, after: Afte
             Full::AtUnlessSwapped(size) => len >= size && survivors.swapped.is_none(),
         };
         let index = match steps.place {
-            _ if is_full => return Ok(Plan::Leave(Added::Full)),
+            _ if is_full => return Ok(WritePlan::Leave(Added::Full)),
             Position::End(end) => end.span(0, len).start,
             Position::Index(index) => resolve(index.min(len as i64), len + 1).ok_or(Refusal::NoSuchIndex)?,
             Position::Beside(side, neighbour) => match list.and_then(|list| position(list, neighbour)) {
                 Some(index) => index + usize::from(side == End::Tail),
-                None => return Ok(Plan::Leave(Added::NoNeighbour(len))),
+                None => return Ok(WritePlan::Leave(Added::NoNeighbour(len))),
             },
         };
         let room = room_for(list, 1, weight, survivors.weight, limit)?;
-        Ok(Plan::Change { room, details: (survivors, index) })
+        Ok(WritePlan::Change { room, details: (survivors, index) })
     };
     grow(cx, key, LIST, plan, |mut entry, (survivors, index)| {
         let mut list = ListMut::new(&mut entry);
@@ -197,7 +208,7 @@ pub fn add(cx: &mut Context, key: &Key, value: &[u8], steps: &Steps, after: Afte
 
 /// The memory to reserve for `count` elements of `weight` in all, which join others that weigh `kept`.
 #[inline]
-fn room_for(list: Option<List>, count: usize, weight: usize, kept: usize, limit: Limit) -> Result<usize, Refusal> {
+fn room_for(list: Option<List>, count: usize, weight: usize, kept: usize, limit: ValueLimit) -> Result<usize, Refusal> {
     let before = list.map_or(0, List::weight);
     limit.check(before, kept + weight)?;
     // A short list of steady size goes on taking writes in a full cache, as a string does.
@@ -215,24 +226,18 @@ pub enum IfMissing {
 #[inline]
 pub fn push(cx: &mut Context, key: &Key, end: End, values: &[&[u8]], missing: IfMissing) -> Result<usize, Refusal> {
     cx.name_event(end.push_event());
-    let (now, limit) = (time_of(cx), Limit::of(cx));
+    let (now, limit) = (time_of(cx), ValueLimit::of(cx));
     let weight = values.iter().map(|value| List::weight_of(value.len())).sum();
     let plan = |item: Option<Item>| {
         let list = item.map(List::new);
         if list.is_none() && missing == IfMissing::Skip {
-            return Ok(Plan::Leave(0));
+            return Ok(WritePlan::Leave(0));
         }
         let room = room_for(list, values.len(), weight, list.map_or(0, List::weight), limit)?;
-        Ok(Plan::Change { room, details: list.map_or(0, List::len) })
+        Ok(WritePlan::Change { room, details: list.map_or(0, List::len) })
     };
     grow(cx, key, LIST, plan, |mut entry, len| {
-        let mut list = ListMut::new(&mut entry);
-        if values.len() > 2 {
-            list.expect(weight);
-        }
-        for (value, len) in values.iter().zip(len..) {
-            list.insert(end.span(0, len).start, value, now);
-        }
+        ListMut::new(&mut entry).push_all(end == End::Head, values, now);
         len + values.len()
     })
 }
@@ -245,29 +250,24 @@ pub fn store(cx: &mut Context, key: &Key, values: &[&[u8]]) -> Result<(), Refusa
         return Ok(());
     }
     let (now, weight) = (time_of(cx), values.iter().map(|value| List::weight_of(value.len())).sum());
-    let room = room_for(None, values.len(), weight, 0, Limit::of(cx))?;
-    let mut entry = start_anew(cx, key, Kind::List, room, |old| weight <= List::new(old).weight())?;
-    let mut list = ListMut::new(&mut entry);
-    list.expect(weight);
-    values.iter().enumerate().for_each(|(index, value)| list.insert(index, value, now));
+    let room = room_for(None, values.len(), weight, 0, ValueLimit::of(cx))?;
+    let mut entry = replace_with_empty(cx, key, Kind::List, room, |old| weight <= List::new(old).weight())?;
+    ListMut::new(&mut entry).push_all(false, values, now);
     Ok(())
 }
 
 /// Gives the element at `index` another value, and the present time.
 pub fn replace(cx: &mut Context, key: &Key, index: i64, value: &[u8], after: AfterWrite) -> Result<(), Refusal> {
     cx.name_event(Event::LSet);
-    let (now, limit, weight) = (time_of(cx), Limit::of(cx), List::weight_of(value.len()));
+    let (now, limit, weight) = (time_of(cx), ValueLimit::of(cx), List::weight_of(value.len()));
     let plan = |item: Option<Item>| {
         let list = List::new(item.ok_or(Refusal::Missing)?);
         let index = resolve(index, list.len()).ok_or(Refusal::NoSuchIndex)?;
         let kept = list.weight() - list.get(index).map_or(0, Element::weight);
-        Ok(Plan::Change { room: room_for(Some(list), 1, weight, kept, limit)?, details: index })
+        Ok(WritePlan::Change { room: room_for(Some(list), 1, weight, kept, limit)?, details: index })
     };
     grow(cx, key, LIST, plan, |mut entry, index| {
-        let mut list = ListMut::new(&mut entry);
-        list.remove(index..index + 1);
-        list.insert(index, value, now);
-        drop(list);
+        ListMut::new(&mut entry).replace(index, value, now);
         after.apply(entry, false);
     })
 }
@@ -326,10 +326,7 @@ pub fn remove_value(
     shrink(cx, key, after, |list, len| {
         let start = match from {
             End::Head => Some(0),
-            End::Tail => {
-                let copies = list.view().range_backwards(0..len).filter(|&(_, element)| is_copy(element));
-                copies.take(most).last().map(|(index, _)| index)
-            }
+            End::Tail => positions(list.view(), value, (from, len)).take(most).last(),
         };
         if let Some(start) = start {
             list.remove_where(start, most, is_copy);
@@ -373,7 +370,7 @@ pub fn transfer<E: From<Refusal>>(
     };
     let Some(element) = list.range(ends[0].span(1, list.len())).next() else { return Ok(false) };
     show(element.value)?;
-    let value = element.value.contiguous().into_owned();
+    let value = SmallVec::<[u8; 128]>::from_slice(&element.value.contiguous());
     move_value(cx, keys, ends, &value)?;
     Ok(true)
 }

@@ -4,8 +4,9 @@ use std::collections::HashSet;
 
 use fastrand::Rng;
 
-use super::collection::{AfterWrite, Limit, Plan, find, grow, look_up};
+use super::collection::{AfterWrite, ValueLimit, WritePlan, find, grow, look_up};
 use super::counters;
+use super::members::{FILL_MIN, if_distinct, prefetching};
 use super::random::Population;
 use super::{Context, Refusal};
 use crate::instance::broker::Event;
@@ -59,6 +60,12 @@ impl<'a> Fields<'a> {
     #[inline]
     pub fn get(self, field: &[u8]) -> Option<Stored<'a>> {
         self.map.get(field).filter(|_| !(self.has_date && field == DATE_FIELD))
+    }
+
+    /// The value of each field in turn.
+    #[inline]
+    pub fn get_all(self, fields: &'a [&'a [u8]]) -> impl Iterator<Item = Option<Stored<'a>>> {
+        prefetching(fields, move |batch| self.map.prefetch(batch.iter().copied())).map(move |field| self.get(field))
     }
 
     /// Oldest first.
@@ -135,7 +142,7 @@ impl Growth {
 
     /// The memory to reserve. A write that lengthens nothing needs none, so a full cache takes it.
     #[inline]
-    pub(super) fn room(self, map: Option<Map>, limit: Limit) -> Result<usize, Refusal> {
+    pub(super) fn room(self, map: Option<Map>, limit: ValueLimit) -> Result<usize, Refusal> {
         let before = map.map_or(0, Map::weight);
         limit.check(before, before.saturating_add_signed(self.net))?;
         Ok(if self.count == 0 { 0 } else { Map::room_for(map, self.count, self.weight) })
@@ -146,37 +153,55 @@ impl Growth {
 #[inline]
 pub fn set(cx: &mut Context, key: &Key, pairs: &[[&[u8]; 2]], after: AfterWrite) -> Result<usize, Refusal> {
     cx.name_event(Event::HSet);
-    let limit = Limit::of(cx);
+    let limit = ValueLimit::of(cx);
     let weight: usize = pairs.iter().map(|[field, value]| Map::weight_of(field.len(), value.len())).sum();
     let plan = |item: Option<Item>| {
         let (map, mut growth) = (item.map(Map::new), Growth::default());
+        let (most, room) = (map.map_or(0, Map::weight) + weight, Map::room_for(map, pairs.len(), weight));
+        if limit.allows_unseen(most, room) {
+            return Ok(WritePlan::Change { room, details: () });
+        }
         // Of a field that is named twice the last value counts, which matters only near the limit.
-        let mut later = (map.map_or(0, Map::weight) + weight > limit.weight).then(HashSet::new);
-        let (mut new, mut new_bytes) = (0, 0);
-        for some in pairs.rchunks(PREFETCH_MEMBERS) {
-            map.iter().filter(|_| some.len() > 2).for_each(|map| map.prefetch(some.iter().map(|[field, _]| *field)));
-            for [field, value] in some.iter().rev() {
+        let mut later = (most > limit.weight).then(HashSet::new);
+        for batch in pairs.rchunks(PREFETCH_MEMBERS) {
+            map.iter().for_each(|map| map.prefetch(batch.iter().map(|[field, _]| *field)));
+            for [field, value] in batch.iter().rev() {
                 if later.as_mut().is_none_or(|later| later.insert(field)) {
-                    let old = map.and_then(|map| map.get(field));
-                    growth.include(field, old, value.len());
-                    if old.is_none() {
-                        (new, new_bytes) = (new + 1, new_bytes + field.len() + value.len());
-                    }
+                    growth.include(field, map.and_then(|map| map.get(field)), value.len());
                 }
             }
         }
-        Ok(Plan::Change { room: growth.room(map, limit)?, details: (new, new_bytes) })
+        Ok(WritePlan::Change { room: growth.room(map, limit)?, details: () })
     };
-    grow(cx, key, MAP, plan, |mut entry, (new, new_bytes)| {
-        let mut map = MapMut::new(&mut entry);
-        if new > 2 {
-            map.expect(new, new_bytes);
-        }
-        let created = pairs.iter().filter(|[field, value]| map.set(field, value)).count();
-        drop(map);
+    grow(cx, key, MAP, plan, |mut entry, ()| {
+        let created = set_each(&mut MapMut::new(&mut entry), pairs);
         after.apply(entry, false);
         created
     })
+}
+
+/// Gives the number of new fields.
+#[inline]
+fn set_each(map: &mut MapMut, pairs: &[[&[u8]; 2]]) -> usize {
+    let (is_new, mut created) = (pairs.len() >= FILL_MIN && map.view().is_empty(), 0);
+    if let Some(fields) = is_new.then(|| if_distinct(pairs.iter().map(|[field, _]| *field))).flatten() {
+        map.fill(fields.iter().copied().zip(pairs.iter().map(|[_, value]| *value)));
+        return pairs.len();
+    }
+    for (at, [field, value]) in pairs.iter().enumerate() {
+        let view = map.view();
+        if at % PREFETCH_MEMBERS == 0 {
+            view.prefetch(pairs[at..].iter().map(|[field, _]| *field));
+        }
+        let found = view.find(field).map(|(found, _)| found);
+        // After one new field, the rest are probably new too.
+        if found.is_none() && created == 0 && pairs.len() - at > 2 {
+            map.expect(&pairs[at..]);
+        }
+        map.set_found(field, found, value);
+        created += usize::from(found.is_none());
+    }
+    created
 }
 
 /// Sets a field to what `compute` makes of its value, unless that is `None`, and gives the result.
@@ -189,19 +214,19 @@ pub fn update<V: AsRef<[u8]>, E: From<Refusal>>(
     field: &[u8],
     compute: impl FnOnce(Option<Stored>) -> Result<Option<V>, E>,
 ) -> Result<Option<V>, E> {
-    let (now, limit) = (cx.now(), Limit::of(cx));
+    let (now, limit) = (cx.now(), ValueLimit::of(cx));
     let plan = |item: Option<Item>| {
         check_names(item, &[field])?;
         let (map, mut growth) = (item.map(Map::new), Growth::default());
-        let old = map.and_then(|map| map.get(field));
-        let Some(value) = compute(old)? else { return Ok(Plan::Leave(None)) };
+        let (found, old) = map.and_then(|map| map.find(field)).unzip();
+        let Some(value) = compute(old)? else { return Ok(WritePlan::Leave(None)) };
         growth.include(field, old, value.as_ref().len());
-        Ok(Plan::Change { room: growth.room(map, limit)?, details: value })
+        Ok(WritePlan::Change { room: growth.room(map, limit)?, details: (found, value) })
     };
-    grow(cx, key, types.kinds(), plan, |mut entry, value| {
+    grow(cx, key, types.kinds(), plan, |mut entry, (found, value)| {
         let is_counters = entry.kind() == Kind::Counters;
         let mut map = MapMut::new(&mut entry);
-        map.set(field, value.as_ref());
+        map.set_found(field, found, value.as_ref());
         if is_counters {
             counters::renew_date(&mut map, now);
         }
@@ -221,7 +246,12 @@ pub fn remove(
     let now = cx.now();
     let mut entry = find(cx, key, types.kinds())?;
     check_names(Some(entry.item()), fields)?;
-    let removed = fields.iter().filter(|field| MapMut::new(&mut entry).remove(field)).count();
+    let (mut map, mut removed) = (MapMut::new(&mut entry), 0);
+    for batch in fields.chunks(PREFETCH_MEMBERS) {
+        map.view().prefetch(batch.iter().copied());
+        removed += batch.iter().filter(|field| map.remove(field)).count();
+    }
+    drop(map);
     if removed > 0 {
         if entry.kind() == Kind::Counters {
             counters::renew_date(&mut MapMut::new(&mut entry), now);

@@ -6,6 +6,7 @@ pub mod algebra;
 pub mod bitfield;
 pub mod bits;
 pub mod blocking;
+pub(crate) mod byte_strings;
 pub mod collection;
 mod context;
 pub mod counters;

@@ -1,8 +1,8 @@
-//! Drawing members or fields of a collection at random.
+//! DrawRequest members or fields of a collection at random.
 
 use fastrand::Rng;
-use hashbrown::HashSet;
 
+use super::members::Seen;
 use crate::store::collection::{Scored, Set, SortedSet, Stored};
 
 /// A collection to draw from.
@@ -64,7 +64,7 @@ impl Draw {
                 if is_drawn { show(member) } else { Ok(()) }
             });
         }
-        let mut seen = HashSet::with_capacity(wanted);
+        let mut seen = Seen::default();
         let drawn = std::iter::repeat_with(|| from.any(&mut random));
         drawn.filter(|&member| seen.insert(P::name(member).identity())).take(wanted).try_for_each(show)
     }

@@ -1,7 +1,10 @@
 //! Puts a value that was read from Redis's format under a key, and writes a key's value in that format.
 
+use smallvec::SmallVec;
+
 use super::map::Fields;
 use super::sampling::count_read;
+use super::sorted_set::fill_unordered;
 use super::{Context, Refusal};
 use crate::clock::Deadline;
 use crate::instance::Counter;
@@ -52,24 +55,18 @@ pub fn put(worker: &mut Worker, key: &Key, value: &RdbValue, details: Details) -
 
 /// A list's elements get `time` as theirs.
 fn fill(entry: &mut Entry, value: &RdbValue, time: u32) {
-    let mut elements = value.elements();
+    let elements = value.elements();
     match value.kind() {
         Kind::String => {}
-        Kind::List => {
-            let mut list = ListMut::new(entry);
-            elements.enumerate().for_each(|(index, element)| list.insert(index, element, time));
-        }
+        Kind::List => ListMut::new(entry).push_all(false, &elements.collect::<SmallVec<[_; 32]>>(), time),
         Kind::Map | Kind::Counters => {
-            let mut map = MapMut::new(entry);
-            while let Some((field, value)) = elements.next().zip(elements.next()) {
-                map.set(field, value);
-            }
+            let elements: SmallVec<[_; 32]> = elements.collect();
+            MapMut::new(entry).fill(elements.as_chunks().0.iter().map(|&[field, value]| (Member::new(field), value)));
         }
         Kind::Set => SetMut::new(entry).fill(elements.map(Member::new)),
         Kind::SortedSet => {
-            let mut members: Vec<_> = value.scores().iter().copied().zip(elements).collect();
-            members.sort_by(|one, other| one.partial_cmp(other).expect("no score is NaN"));
-            SortedSetMut::new(entry).fill(members.into_iter().map(|(score, name)| (Member::new(name), score)));
+            let members = elements.map(Member::new).zip(value.scores().iter().copied());
+            fill_unordered(&mut SortedSetMut::new(entry), members);
         }
     }
 }

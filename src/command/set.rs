@@ -2,12 +2,13 @@
 
 use fastrand::Rng;
 
-use super::collection::{AfterWrite, Limit, Plan, find, grow, look_up};
-use super::members::{Copied, ahead, check_growth};
+use super::byte_strings::ByteStrings;
+use super::collection::{AfterWrite, ValueLimit, WritePlan, find, grow, look_up};
+use super::members::{FILL_MIN, check_growth, if_distinct, prefetching};
 use super::random::Draw;
 use super::{Context, Refusal};
 use crate::instance::broker::Event;
-use crate::store::collection::{Member, Set, SetMut, Stored};
+use crate::store::collection::{Member, PREFETCH_MEMBERS, Set, SetMut, Stored};
 use crate::store::{Entry, Item, Key, Kind};
 
 const SET: &[Kind] = &[Kind::Set];
@@ -21,32 +22,52 @@ pub fn read<'a>(cx: &'a mut Context, key: &Key) -> Result<Set<'a>, Refusal> {
 #[inline]
 pub fn add(cx: &mut Context, key: &Key, names: &[&[u8]]) -> Result<usize, Refusal> {
     cx.name_event(Event::SAdd);
-    let limit = Limit::of(cx);
+    let limit = ValueLimit::of(cx);
     let plan = |item: Option<Item>| {
         let set = item.map(Set::new);
-        let members = || ahead(names.iter().copied(), |member| set.iter().for_each(|set| set.prefetch(member)));
-        let new = || members().filter(|&member| !set.is_some_and(|set| set.contains(member))).map(Member::bytes);
+        let held = set.map_or(0, Set::weight);
+        let most = names.iter().map(|name| Set::weight_of(name.len())).sum();
+        let room = Set::room_for(set, names.len(), most);
+        if limit.allows_unseen(held + most, room) {
+            return Ok(WritePlan::Change { room, details: () });
+        }
+        let all = || prefetching(names, |batch| set.iter().for_each(|set| set.prefetch(batch.iter().copied())));
+        let new = || all().copied().filter(|name| !set.is_some_and(|set| set.contains(Member::new(name))));
         let (count, weight) =
             new().fold((0, 0), |(count, weight), name| (count + 1, weight + Set::weight_of(name.len())));
-        if count == 0 {
-            return Ok(Plan::Change { room: 0, details: 0 });
-        }
-        let new = std::iter::once_with(new).flatten();
-        check_growth(limit, (set.map_or(0, Set::weight), weight), new, Set::weight_of)?;
-        Ok(Plan::Change { room: Set::room_for(set, count, weight), details: count })
+        check_growth(limit, (held, weight), std::iter::once_with(new).flatten(), Set::weight_of)?;
+        Ok(WritePlan::Change { room: if count == 0 { 0 } else { Set::room_for(set, count, weight) }, details: () })
     };
-    grow(cx, key, SET, plan, |mut entry, count| match (count, names) {
+    grow(cx, key, SET, plan, |mut entry, ()| {
+        let mut set = SetMut::new(&mut entry);
+        let is_new = names.len() >= FILL_MIN && set.view().is_empty();
+        if let Some(members) = is_new.then(|| if_distinct(names.iter().copied())).flatten() {
+            set.fill(members.into_iter());
+            return names.len();
+        }
+        let packed = if names.len() > 1 { set.add_some(names) } else { 0 };
+        let added = packed + change_each(&mut set, &names[packed..], SetMut::insert);
         // A set whose members are added again and again is in use, although it does not change.
-        (0, _) => {
+        if added == 0 {
             entry.hit();
-            0
         }
-        (_, [only]) => {
-            SetMut::new(&mut entry).add(Member::new(only));
-            1
-        }
-        _ => SetMut::new(&mut entry).insert_all(names.iter().map(|name| Member::new(name))),
+        added
     })
+}
+
+/// Counts the members for which `change` says that it has done something.
+#[inline]
+fn change_each<'e, 's>(
+    set: &mut SetMut<'e, 's>,
+    names: &[&[u8]],
+    change: impl Fn(&mut SetMut<'e, 's>, Member) -> bool,
+) -> usize {
+    let mut count = 0;
+    for batch in names.chunks(PREFETCH_MEMBERS) {
+        set.prefetch(batch.iter().copied());
+        count += batch.iter().filter(|name| change(set, Member::new(name))).count();
+    }
+    count
 }
 
 #[inline]
@@ -60,7 +81,7 @@ fn drop_if_empty(entry: Entry) {
 pub fn remove(cx: &mut Context, key: &Key, names: &[&[u8]]) -> Result<usize, Refusal> {
     cx.name_event(Event::SRem);
     let mut entry = find(cx, key, SET)?;
-    let removed = names.iter().filter(|name| SetMut::new(&mut entry).remove(Member::new(name))).count();
+    let removed = change_each(&mut SetMut::new(&mut entry), names, SetMut::remove);
     drop_if_empty(entry);
     Ok(removed)
 }
@@ -82,18 +103,19 @@ pub fn pop<E>(
     cx.name_event(Event::SPop);
     let mut entry = find(cx, key, SET)?;
     let set = Set::new(entry.item());
-    let (len, mut drawn) = (set.len(), Copied::default());
+    let (len, mut drawn) =
+        (set.len(), ByteStrings::with_capacity(if (2..set.len()).contains(&count) { count } else { 0 }));
     let shown = show(Popped::Count(count.min(len))).and_then(|()| match count {
         1 => SetMut::new(&mut entry).pop(&mut Rng::new(), |member| show(Popped::Member(member))),
         _ => Draw::Distinct(count).run(Set::new(entry.item()), |member| {
             if count < len {
-                drawn.push(&member.contiguous(), 0.0);
+                drawn.push_with(|bytes| member.append_to(bytes));
             }
             show(Popped::Member(member))
         }),
     });
     if shown.is_ok() {
-        drawn.iter().for_each(|(member, _)| _ = SetMut::new(&mut entry).remove(member));
+        drawn.iter().for_each(|name| _ = SetMut::new(&mut entry).remove(Member::new(name)));
         AfterWrite::DROP_EMPTY.apply(entry, count >= len);
     }
     Ok(shown)

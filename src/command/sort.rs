@@ -1,14 +1,14 @@
 //! `SORT`: a collection's elements, ordered by their own values or by those of keys that they name.
 
-use std::ops::Range;
-
 use memchr::{memchr, memmem};
+use smallvec::SmallVec;
 
+use super::byte_strings::ByteStrings;
 use super::collection::look_up;
 use super::context::Owner;
 use super::{Context, Refusal};
 use crate::score;
-use crate::store::collection::{List, Map, Set, SortedSet};
+use crate::store::collection::{List, Map, Set, SortedSet, Stored};
 use crate::store::{Halt, Key, Kind, MAX_KEY_BYTES, Scope, Worker};
 
 const SORTABLE: &[Kind] = &[Kind::List, Kind::Set, Kind::SortedSet];
@@ -46,7 +46,8 @@ impl<'a> Pattern<'a> {
         if before.len() + element.len() + after.len() > MAX_KEY_BYTES {
             return Ok(false);
         }
-        let name = [before, element, after].concat();
+        let mut name = SmallVec::<[u8; 128]>::new();
+        [before, element, after].into_iter().for_each(|part| name.extend_from_slice(part));
         let key = cx.key(&name);
         Worker::atomically(&mut Owner(cx), Scope::keys(&[key]), |Owner(cx)| match field {
             None => look_up(cx, &key, &[Kind::String]).map(|item| item.value().append_to(into)).is_ok(),
@@ -70,23 +71,18 @@ pub struct Order<'a> {
     pub take: usize,
 }
 
-/// What an element is compared by.
-#[derive(PartialEq, PartialOrd)]
-enum Weight {
-    Missing,
-    Number(f64),
-    Text(Vec<u8>),
-}
-
+/// An element, by its number among those that were copied.
+#[derive(Clone, Copy)]
 struct Row {
-    element: Range<usize>,
-    weight: Weight,
+    /// Where the keys of two rows differ, they settle the order.
+    key: u64,
+    number: usize,
 }
 
-/// Elements that are copied out of the store, since reading other keys needs that.
+/// The elements that were asked for, in order.
 #[derive(Default)]
 pub struct Rows {
-    bytes: Vec<u8>,
+    elements: ByteStrings,
     rows: Vec<Row>,
 }
 
@@ -95,13 +91,7 @@ pub struct NotANumber;
 
 impl Rows {
     pub fn iter(&self) -> impl ExactSizeIterator<Item = &[u8]> {
-        self.rows.iter().map(|row| &self.bytes[row.element.clone()])
-    }
-
-    fn push(&mut self, element: &[u8]) {
-        let start = self.bytes.len();
-        self.bytes.extend_from_slice(element);
-        self.rows.push(Row { element: start..self.bytes.len(), weight: Weight::Missing });
+        self.rows.iter().map(|row| self.elements.get(row.number))
     }
 }
 
@@ -133,51 +123,77 @@ pub fn sorted<E: From<Refusal> + From<Halt> + From<NotANumber>>(
         false if is_reversed => len - wanted.end..len - wanted.start,
         false => wanted.clone(),
     };
-    // The sort takes up to as many rows again.
-    let mut held = copied.len() * 2 * size_of::<Row>();
+    // Each has a row, and an end among the elements and among their weights.
+    let held = copied.len() * (size_of::<Row>() + 2 * size_of::<usize>());
     check_budget(held)?;
-    let mut rows = Rows { bytes: Vec::new(), rows: Vec::with_capacity(copied.len()) };
-    let mut copy = |element: &[u8]| {
-        held += element.len();
-        check_budget(held).map(|()| rows.push(element))
+    let mut elements = ByteStrings::with_capacity(copied.len());
+    let mut copy = |element: Stored| {
+        check_budget(held + elements.bytes() + element.len())
+            .map(|()| elements.push_with(|bytes| element.append_to(bytes)))
     };
     match item.kind() {
-        Kind::List => List::new(item).range(copied).try_for_each(|it| copy(&it.value.contiguous()))?,
-        Kind::Set => {
-            Set::new(item).iter().take(copied.end).skip(copied.start).try_for_each(|it| copy(&it.contiguous()))?
-        }
-        _ => SortedSet::new(item).range(copied).try_for_each(|it| copy(&it.member.contiguous()))?,
+        Kind::List => List::new(item).range(copied).try_for_each(|it| copy(it.value))?,
+        Kind::Set => Set::new(item).iter().take(copied.end).skip(copied.start).try_for_each(copy)?,
+        _ => SortedSet::new(item).range(copied).try_for_each(|it| copy(it.member))?,
     }
+    let mut rows: Vec<_> = (0..elements.count()).map(|number| Row { key: 0, number }).collect();
     if is_reversed {
-        rows.rows.reverse();
+        rows.reverse();
     }
     if !is_sorted {
-        return Ok(rows);
+        return Ok(Rows { elements, rows });
     }
 
-    let (Rows { bytes, rows: all }, mut value) = (&mut rows, Vec::new());
-    let is_by_name = order.is_alphabetic && matches!(order.by, Pattern::Element);
-    for row in all.iter_mut().filter(|_| !is_by_name) {
-        value.clear();
-        row.weight = match (order.by.read(cx, &bytes[row.element.clone()], &mut value)?, order.is_alphabetic) {
-            (false, true) => Weight::Missing,
-            (false, false) => Weight::Number(0.0),
-            (true, false) => Weight::Number(score::parse(&value).ok_or(NotANumber)?),
-            (true, true) => {
-                held += value.len();
-                check_budget(held)?;
-                Weight::Text(value.clone())
-            }
-        };
+    let (is_by_element, mut weights) = (matches!(order.by, Pattern::Element), ByteStrings::default());
+    if order.is_alphabetic {
+        for element in elements.iter().filter(|_| !is_by_element) {
+            weights.push_with(|bytes| append_text_weight(order.by, cx, element, bytes))?;
+            check_budget(held + elements.bytes() + weights.bytes())?;
+        }
+    } else {
+        let mut value = Vec::new();
+        for (row, element) in rows.iter_mut().zip(elements.iter()) {
+            value.clear();
+            let text = if is_by_element {
+                Some(element)
+            } else {
+                order.by.read(cx, element, &mut value)?.then_some(&value[..])
+            };
+            row.key = score::order_key(text.map_or(Some(0.0), score::parse).ok_or(NotANumber)?);
+        }
     }
-    all.sort_by(|a, b| {
-        let by_weight = a.weight.partial_cmp(&b.weight).expect("no weight is NaN");
+    let texts = if order.is_alphabetic && !is_by_element { &weights } else { &elements };
+    if order.is_alphabetic {
+        set_text_keys(&mut rows, texts);
+    }
+    let compare = |a: &Row, b: &Row| {
+        let ordering = a.key.cmp(&b.key).then_with(|| texts.get(a.number).cmp(texts.get(b.number)));
         // As in Redis, equal texts of other keys leave their elements as they were.
-        let by_name = || bytes[a.element.clone()].cmp(&bytes[b.element.clone()]);
-        let ordering = if order.is_alphabetic && !is_by_name { by_weight } else { by_weight.then_with(by_name) };
-        if order.is_descending { ordering.reverse() } else { ordering }
-    });
-    all.truncate(wanted.end);
-    all.drain(..wanted.start);
-    Ok(rows)
+        if order.is_descending { ordering.reverse() } else { ordering }.then(a.number.cmp(&b.number))
+    };
+    if wanted.end < len {
+        rows.select_nth_unstable_by(wanted.end, compare);
+        rows.truncate(wanted.end);
+    }
+    rows.sort_unstable_by(compare);
+    rows.drain(..wanted.start);
+    Ok(Rows { elements, rows })
+}
+
+/// A weight that exists follows one byte, so that a missing one comes before an empty one.
+fn append_text_weight(by: Pattern, cx: &mut Context, element: &[u8], bytes: &mut Vec<u8>) -> Result<(), Halt> {
+    bytes.push(1);
+    if !by.read(cx, element, bytes)? {
+        bytes.pop();
+    }
+    Ok(())
+}
+
+/// Gives each row the eight bytes of its text that follow what all the texts start with.
+fn set_text_keys(rows: &mut [Row], texts: &ByteStrings) {
+    let shared_start = |shared: &[u8], text: &[u8]| shared.iter().zip(text).take_while(|(a, b)| a == b).count();
+    let skipped = texts.iter().reduce(|shared, text| &shared[..shared_start(shared, text)]).map_or(0, <[u8]>::len);
+    for (row, text) in rows.iter_mut().zip(texts.iter()) {
+        row.key = text[skipped..].iter().zip((0..8).rev()).map(|(&byte, place)| u64::from(byte) << (8 * place)).sum();
+    }
 }

@@ -2,12 +2,15 @@
 
 use std::ops::Range;
 
-use super::collection::{AfterWrite, Limit, Plan, find, grow, look_up};
+use smallvec::SmallVec;
+
+use super::collection::{AfterWrite, ValueLimit, WritePlan, find, grow, look_up};
 use super::list::resolve_range;
-use super::members::{Copied, ahead, check_growth};
+use super::members::{CopiedMembers, FILL_MIN, check_growth, if_distinct, prefetching};
 use super::{Context, Refusal};
 use crate::instance::broker::Event;
-use crate::store::collection::{Cut, Member, Scored, SortedSet, SortedSetMut};
+use crate::score;
+use crate::store::collection::{Boundary, Member, PREFETCH_MEMBERS, Scored, SortedSet, SortedSetMut};
 use crate::store::{Item, Key, Kind};
 
 const SORTED_SET: &[Kind] = &[Kind::SortedSet];
@@ -19,7 +22,7 @@ pub fn read<'a>(cx: &'a mut Context, key: &Key) -> Result<SortedSet<'a>, Refusal
 
 /// What a member that is given a score may become.
 #[derive(Clone, Copy, Debug)]
-pub struct Rule {
+pub struct ScoreRule {
     pub may_add: bool,
     pub may_update: bool,
     pub must_rise: bool,
@@ -28,7 +31,7 @@ pub struct Rule {
     pub increments: bool,
 }
 
-impl Rule {
+impl ScoreRule {
     pub const ANY: Self =
         Self { may_add: true, may_update: true, must_rise: false, must_fall: false, increments: false };
 
@@ -61,17 +64,22 @@ impl Scoring {
 
 /// Gives one member a score, with one search.
 #[inline]
-pub fn score_one(cx: &mut Context, key: &Key, (given, name): (f64, &[u8]), rule: Rule) -> Result<Scoring, Refusal> {
+pub fn score_one(
+    cx: &mut Context,
+    key: &Key,
+    (given, name): (f64, &[u8]),
+    rule: ScoreRule,
+) -> Result<Scoring, Refusal> {
     cx.name_event(if rule.increments { Event::ZIncr } else { Event::ZAdd });
-    let (limit, member, weight) = (Limit::of(cx), Member::new(name), SortedSet::weight_of(name.len()));
+    let (limit, member, weight) = (ValueLimit::of(cx), Member::new(name), SortedSet::weight_of(name.len()));
     let plan = |item: Option<Item>| {
         let (set, mut scoring) = (item.map(SortedSet::new), Scoring::default());
         let (found, held) = (set.and_then(|set| set.find(member)), set.map_or(0, SortedSet::weight));
         let old = found.map(|found| found.score);
         match rule.apply(old, given) {
-            Some(new) if new.is_nan() => return Ok(Plan::Leave(Scoring { score: Some(new), ..scoring })),
+            Some(new) if new.is_nan() => return Ok(WritePlan::Leave(Scoring { score: Some(new), ..scoring })),
             Some(new) => scoring.count(old, new),
-            None if set.is_none() => return Ok(Plan::Leave(scoring)),
+            None if set.is_none() => return Ok(WritePlan::Leave(scoring)),
             None => {}
         }
         limit.check(held, held + scoring.added * weight)?;
@@ -79,7 +87,7 @@ pub fn score_one(cx: &mut Context, key: &Key, (given, name): (f64, &[u8]), rule:
             Scoring { added: 0, updated: 0, .. } => 0,
             _ => SortedSet::room_for(set, 1, if found.is_some() { SortedSet::weight_of(0) } else { weight }),
         };
-        Ok(Plan::of(scoring.added > 0, room, (found, scoring)))
+        Ok(WritePlan::of(scoring.added > 0, room, (found, scoring)))
     };
     grow(cx, key, SORTED_SET, plan, |mut entry, (found, scoring)| {
         match scoring.score.filter(|_| scoring.added + scoring.updated > 0) {
@@ -91,15 +99,21 @@ pub fn score_one(cx: &mut Context, key: &Key, (given, name): (f64, &[u8]), rule:
 }
 
 /// Gives each member in turn its score, all or none. The rule does not increment.
-pub fn score_all(cx: &mut Context, key: &Key, pairs: &[(f64, &[u8])], rule: Rule) -> Result<Scoring, Refusal> {
+pub fn score_all(cx: &mut Context, key: &Key, pairs: &[(f64, &[u8])], rule: ScoreRule) -> Result<Scoring, Refusal> {
     cx.name_event(Event::ZAdd);
-    let limit = Limit::of(cx);
+    let limit = ValueLimit::of(cx);
     let plan = |item: Option<Item>| {
         let set = item.map(SortedSet::new);
+        let held = set.map_or(0, SortedSet::weight);
+        let most = pairs.iter().map(|(_, name)| SortedSet::weight_of(name.len())).sum();
+        let room = SortedSet::room_for(set, pairs.len(), most);
+        if (set.is_some() || rule.may_add) && limit.allows_unseen(held + most, room) {
+            return Ok(WritePlan::Change { room, details: () });
+        }
         let (mut new, mut changed, mut weight) = (Vec::new(), 0, 0);
-        let members = ahead(pairs.iter().map(|pair| pair.1), |member| set.iter().for_each(|set| set.prefetch(member)));
-        for (member, &(given, name)) in members.zip(pairs) {
-            let old = set.and_then(|set| set.find(member)).map(|found| found.score);
+        let prefetch = |batch: &[(f64, &[u8])]| set.iter().for_each(|set| set.prefetch(batch.iter().map(|it| it.1)));
+        for &(given, name) in prefetching(pairs, prefetch) {
+            let old = set.and_then(|set| set.score_of(Member::new(name)));
             changed += usize::from(rule.apply(old, given).is_some_and(|score| Some(score) != old));
             if old.is_none() && rule.may_add {
                 new.push(name);
@@ -107,24 +121,32 @@ pub fn score_all(cx: &mut Context, key: &Key, pairs: &[(f64, &[u8])], rule: Rule
             }
         }
         if changed == 0 {
-            return Ok(set.map_or(Plan::Leave(Scoring::default()), |_| Plan::Change { room: 0, details: () }));
+            return Ok(set.map_or(WritePlan::Leave(Scoring::default()), |_| WritePlan::Change { room: 0, details: () }));
         }
         let room = SortedSet::room_for(set, changed, weight + (changed - new.len()) * SortedSet::weight_of(0));
-        check_growth(limit, (set.map_or(0, SortedSet::weight), weight), new.into_iter(), SortedSet::weight_of)?;
-        Ok(Plan::of(weight > 0, room, ()))
+        check_growth(limit, (held, weight), new.into_iter(), SortedSet::weight_of)?;
+        Ok(WritePlan::of(weight > 0, room, ()))
     };
     grow(cx, key, SORTED_SET, plan, |mut entry, ()| {
         let (mut set, mut scoring) = (SortedSetMut::new(&mut entry), Scoring::default());
-        let mut members = pairs.iter().map(|&(given, name)| (Member::new(name), given)).peekable();
-        if rule.may_add {
-            scoring.added = set.add_some(&mut members);
+        let is_new = set.view().is_empty() && pairs.len() >= FILL_MIN;
+        if let Some(members) = is_new.then(|| if_distinct(pairs.iter().map(|pair| pair.1))).flatten() {
+            fill_unordered(&mut set, members.into_iter().zip(pairs.iter().map(|pair| pair.0)));
+            return Scoring { added: pairs.len(), ..scoring };
         }
-        for (member, given) in members {
-            let found = set.view().find(member);
-            let old = found.map(|found| found.score);
-            if let Some(score) = rule.apply(old, given) {
-                scoring.count(old, score);
-                set.set(member, found, score);
+        if rule.may_add {
+            scoring.added = set.add_some(&mut pairs.iter().map(|&(given, name)| (Member::new(name), given)).peekable());
+        }
+        for batch in pairs[scoring.added..].chunks(PREFETCH_MEMBERS) {
+            set.prefetch(batch.iter().map(|&(_, name)| name));
+            for &(given, name) in batch {
+                let member = Member::new(name);
+                let found = set.view().find(member);
+                let old = found.map(|found| found.score);
+                if let Some(score) = rule.apply(old, given).filter(|&score| Some(score) != old) {
+                    scoring.count(old, score);
+                    set.set(member, found, score);
+                }
             }
         }
         if scoring.added + scoring.updated == 0 {
@@ -134,12 +156,24 @@ pub fn score_all(cx: &mut Context, key: &Key, pairs: &[(f64, &[u8])], rule: Rule
     })
 }
 
+/// Gives an empty sorted set members that all differ.
+pub(super) fn fill_unordered<'m>(set: &mut SortedSetMut, members: impl Iterator<Item = (Member<'m>, f64)>) {
+    let mut members: SmallVec<[_; 16]> =
+        members.map(|(member, score)| (score::order_key(score), member, score)).collect();
+    members.sort_unstable_by(|one, other| one.0.cmp(&other.0).then_with(|| one.1.bytes().cmp(other.1.bytes())));
+    set.fill(members.into_iter().map(|(_, member, score)| (member, score)));
+}
+
 /// Gives the number of members that were there.
 #[inline]
 pub fn remove(cx: &mut Context, key: &Key, names: &[&[u8]]) -> Result<usize, Refusal> {
     cx.name_event(Event::ZRem);
     let mut entry = find(cx, key, SORTED_SET)?;
-    let removed = names.iter().filter(|name| SortedSetMut::new(&mut entry).remove(Member::new(name))).count();
+    let (mut set, mut removed) = (SortedSetMut::new(&mut entry), 0);
+    for batch in names.chunks(PREFETCH_MEMBERS) {
+        set.prefetch(batch.iter().copied());
+        removed += batch.iter().filter(|name| set.remove(Member::new(name))).count();
+    }
     let is_empty = SortedSet::new(entry.item()).is_empty();
     AfterWrite::DROP_EMPTY.apply(entry, is_empty);
     Ok(removed)
@@ -149,8 +183,8 @@ pub fn remove(cx: &mut Context, key: &Key, names: &[&[u8]]) -> Result<usize, Ref
 pub enum Bounds<'a> {
     /// The first and the last, as [`resolve_range`] reads them.
     Ranks(i64, i64),
-    /// The lower cut and the higher.
-    Between(Cut<'a>, Cut<'a>),
+    /// The lower boundary and the higher.
+    Between(Boundary<'a>, Boundary<'a>),
 }
 
 /// A run of members. Ranks, `skip` and `take` count from the highest score if it `is_reversed`.
@@ -174,10 +208,7 @@ impl<'a> Selection<'a> {
         let turned = |ranks: Range<usize>| if self.is_reversed { len - ranks.end..len - ranks.start } else { ranks };
         let ranks = match self.bounds {
             Bounds::Ranks(first, last) => resolve_range(first, last, len),
-            Bounds::Between(low, high) => {
-                let start = set.rank_at(low);
-                turned(start..set.rank_at(high).max(start))
-            }
+            Bounds::Between(low, high) => turned(set.ranks_between(low, high)),
         };
         let start = ranks.start.saturating_add(self.skip).min(ranks.end);
         turned(start..start.saturating_add(self.take).min(ranks.end))
@@ -224,12 +255,12 @@ pub fn remove_range<E>(
 /// Replaces whatever `target` holds with a run of the source's members, and gives their number.
 pub fn store_range(cx: &mut Context, [target, source]: [Key; 2], selection: &Selection) -> Result<usize, Refusal> {
     cx.name_event(Event::ZRangeStore);
-    let limit = Limit::of(cx);
+    let limit = ValueLimit::of(cx);
     let copied = match read(cx, &source) {
-        Err(Refusal::Missing) => Copied::default(),
+        Err(Refusal::Missing) => CopiedMembers::default(),
         found => {
             let members = found?.range(selection.ranks(found?)).map(|it| (it.member.contiguous(), it.score));
-            Copied::within(limit, Kind::SortedSet, members)?
+            CopiedMembers::within(limit, Kind::SortedSet, members)?
         }
     };
     copied.store(cx, &target, Kind::SortedSet)

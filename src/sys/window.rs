@@ -114,9 +114,9 @@ mod tests {
             for range in (0..=len).flat_map(|start| (start..=len.min(start + WINDOW_BYTES)).map(move |end| start..end))
             {
                 let (part, byte) = (&bytes[range.clone()], [0, 0x7f, 0x80, 0xff][random.usize(..4)]);
-                let places = (0..part.len()).filter(|&at| part[at] == byte).map(|at| 1 << at).sum();
+                let places = (0..part.len()).filter(|&at| part[at] == byte).map(|at| 1 << at).sum::<u64>();
                 assert_eq!(places_of(byte, &bytes, range.clone()), places, "{range:?} of {len}");
-                let total = part.iter().copied().map(usize::from).sum();
+                let total = part.iter().copied().map(usize::from).sum::<usize>();
                 assert_eq!(sum(&bytes, range.clone()), total, "{range:?} of {len}");
                 if let Some((vectors, skipped)) = window::<WINDOW_BYTES>(&bytes, &range) {
                     assert_eq!(portable::masked_sum(vectors, skipped as u8, range.len() as u8), total);

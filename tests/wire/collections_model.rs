@@ -6,9 +6,9 @@
 use fastrand::Rng;
 use ostia::clock::{Clock, Deadline, Now};
 use ostia::command::collection::AfterWrite;
-use ostia::command::counters::{self, Member};
+use ostia::command::counters::{self, CounterField};
 use ostia::command::keys;
-use ostia::command::list::{self, Added, End, Full, IfMissing, Position, Steps};
+use ostia::command::list::{self, AddSteps, Added, End, Full, IfMissing, Position};
 use ostia::command::map::{self, Types};
 use ostia::command::string::{self, Write};
 use ostia::command::{Context, Refusal};
@@ -52,8 +52,8 @@ impl Model {
             }
             _ => {
                 let members = counters::read(cx, key).ok()?.members().map(|member| match member {
-                    Member::Count { name, count } => (owned(name), count),
-                    Member::Date(date) => (Vec::new(), date),
+                    CounterField::Count { name, count } => (owned(name), count),
+                    CounterField::Date(date) => (Vec::new(), date),
                 });
                 Model::Counters(members.collect())
             }
@@ -105,12 +105,12 @@ fn add_step(rng: &mut Rng, cx: &mut Context, key: &Key, model: &mut Vec<(Bytes, 
     let (value, now, size) = (value(rng), cx.now().unix_secs() as u32, rng.usize(1..3000));
     let index = rng.i64(-(model.len() as i64) - 3..model.len() as i64 + 3);
     let (purge_age, swap) = ((rng.u8(..30) == 0).then(|| rng.u64(..4000)), rng.u8(..4) == 0);
-    let at = |end| Steps { purge_age, swap, ..Steps::at(Position::End(end)) };
+    let at = |end| AddSteps { purge_age, swap, ..AddSteps::at(Position::End(end)) };
     let steps = match rng.u8(..6) {
-        0 => Steps::at(Position::Index(index)),
-        1 => Steps { cut_to: Some(size), ..at(End::Head) },
-        2 => Steps { full: Full::At(size), ..at(End::Tail) },
-        3 => Steps { full: Full::AtUnlessSwapped(size), ..at(End::Tail) },
+        0 => AddSteps::at(Position::Index(index)),
+        1 => AddSteps { cut_to: Some(size), ..at(End::Head) },
+        2 => AddSteps { full: Full::At(size), ..at(End::Tail) },
+        3 => AddSteps { full: Full::AtUnlessSwapped(size), ..at(End::Tail) },
         4 => at(End::Head),
         _ => at(End::Tail),
     };

@@ -442,3 +442,35 @@ fn a_union_asks_the_budget_for_its_working_memory() {
     assert_eq!(client.run("SUNIONSTORE c a a a a"), Resp::Int(80_000));
     assert_eq!(client.run("SDIFFSTORE c a b a"), Resp::Int(0));
 }
+
+#[test]
+fn many_members_in_one_request_give_what_they_give_one_by_one() {
+    let server = TestServer::start();
+    let (mut client, mut random) = (server.connect(), Rng::with_seed(1));
+    // (command, whether a name has a score, whether it has a value, how to read the result)
+    let kinds = [
+        ("SADD", false, false, "SORT # ALPHA"),
+        ("ZADD", true, false, "ZRANGE # 0 -1 WITHSCORES"),
+        ("HSET", false, true, "HGETALL #"),
+        ("LPUSH", false, false, "LRANGE # 0 -1"),
+        ("RPUSH", false, false, "SORT # DESC ALPHA LIMIT 5 20"),
+    ];
+    for (command, has_score, has_value, read) in kinds {
+        for (len, has_repeats) in [(40, false), (40, true), (300, false), (300, true)] {
+            let mut words = |number: usize| {
+                let name = if has_repeats { random.usize(..len) } else { number };
+                let [score, value] = [has_score, has_value].map(|has| has.then(|| random.i8(..).to_string()));
+                let name = format!("{name}{}", "x".repeat(if name % 37 == 36 { 500 } else { 0 }));
+                [score, Some(name), value].into_iter().flatten().collect::<Vec<_>>().join(" ")
+            };
+            let all: Vec<_> = (0..len).map(&mut words).collect();
+            client.run("DEL bulk single");
+            let reply = client.run(&format!("{command} bulk {}", all.join(" ")));
+            let replies: Vec<_> = all.iter().map(|one| client.run(&format!("{command} single {one}"))).collect();
+            let added =
+                if command.ends_with("PUSH") { len } else { replies.iter().filter(|it| **it == count(1)).count() };
+            let [bulk, single] = ["bulk", "single"].map(|key| client.run(&read.replace('#', key)));
+            assert_eq!((reply, bulk), (count(added), single), "{command} of {len}, with repeats: {has_repeats}");
+        }
+    }
+}

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 use super::reply::{Fault, Reply, end_if_missing};
 use super::{Arguments, date, is_digits};
 use crate::clock::Deadline;
-use crate::command::counters::{self, Counters, Member};
+use crate::command::counters::{self, CounterField, Counters};
 use crate::command::{Context, Refusal, number};
 use crate::marshal::Marshal;
 use crate::protocol::lines::Words;
@@ -149,7 +149,7 @@ impl Format {
     #[inline]
     fn write<'a>(
         self,
-        members: impl Iterator<Item = Member<'a>>,
+        members: impl Iterator<Item = CounterField<'a>>,
         count: usize,
         reply: &mut Reply,
     ) -> Result<(), Fault> {
@@ -166,18 +166,18 @@ impl Format {
 
 /// Names hold nothing that JSON escapes, and there is always a member: the date.
 #[inline]
-fn json<'a>(members: impl Iterator<Item = Member<'a>>, out: &mut Vec<u8>) {
+fn json<'a>(members: impl Iterator<Item = CounterField<'a>>, out: &mut Vec<u8>) {
     let mut lead = b"{\"";
     for member in members {
         out.extend_from_slice(lead);
         lead = b",\"";
         match member {
-            Member::Count { name, count } => {
+            CounterField::Count { name, count } => {
                 name.append_to(out);
                 out.extend_from_slice(b"\":");
                 number::append(out, count);
             }
-            Member::Date(seconds) => {
+            CounterField::Date(seconds) => {
                 out.extend_from_slice(DATE_NAME);
                 out.extend_from_slice(b"\":\"");
                 out.extend_from_slice(&date::of_counters(seconds));
@@ -188,13 +188,13 @@ fn json<'a>(members: impl Iterator<Item = Member<'a>>, out: &mut Vec<u8>) {
     out.push(b'}');
 }
 
-fn marshal<'a>(members: impl Iterator<Item = Member<'a>>, count: usize, out: &mut Vec<u8>) {
+fn marshal<'a>(members: impl Iterator<Item = CounterField<'a>>, count: usize, out: &mut Vec<u8>) {
     let mut document = Marshal::new(out);
     document.hash(count);
     for member in members {
         match member {
-            Member::Count { name, count } => document.string(&name.contiguous()).integer(count),
-            Member::Date(seconds) => document.string(DATE_NAME).string(&date::of_counters(seconds)),
+            CounterField::Count { name, count } => document.string(&name.contiguous()).integer(count),
+            CounterField::Date(seconds) => document.string(DATE_NAME).string(&date::of_counters(seconds)),
         };
     }
 }

@@ -5,7 +5,7 @@ use super::reply::{CLEARED, Fault, NOT_DELETED, Reply, end_if_missing};
 use super::{Arguments, magnitude};
 use crate::clock::Deadline;
 use crate::command::collection::AfterWrite;
-use crate::command::list::{self, Added, End, Full, Position, Steps};
+use crate::command::list::{self, AddSteps, Added, End, Full, Position};
 use crate::command::{Context, Refusal};
 use crate::protocol::lines::reply::{DELETED, NOT_FOUND, STORED};
 use crate::store::Key;
@@ -46,16 +46,16 @@ const PUSH: Adding = Adding { end: End::Tail, ..INSERT };
 
 impl Adding {
     #[inline]
-    fn steps(self, mut words: Arguments) -> Result<Steps<'static>, Fault> {
+    fn steps(self, mut words: Arguments) -> Result<AddSteps<'static>, Fault> {
         let age = self.purges.then(|| words.word()).transpose()?;
         let size = self.sized.then(|| words.size()).transpose()?;
         let purge_age = age.map(seconds).transpose()?;
-        let steps = Steps { purge_age, swap: self.swaps, ..Steps::at(Position::End(self.end)) };
+        let steps = AddSteps { purge_age, swap: self.swaps, ..AddSteps::at(Position::End(self.end)) };
         Ok(match (self.end, size) {
             (_, None) | (End::Head, Some(0)) => steps,
-            (End::Head, cut_to) => Steps { cut_to, ..steps },
-            (End::Tail, Some(size)) if self.purges => Steps { full: Full::At(size), ..steps },
-            (End::Tail, Some(size)) => Steps { full: Full::AtUnlessSwapped(size), ..steps },
+            (End::Head, cut_to) => AddSteps { cut_to, ..steps },
+            (End::Tail, Some(size)) if self.purges => AddSteps { full: Full::At(size), ..steps },
+            (End::Tail, Some(size)) => AddSteps { full: Full::AtUnlessSwapped(size), ..steps },
         })
     }
 }
@@ -124,7 +124,7 @@ impl Command {
     ) -> Result<(), Fault> {
         let deleted = |count| if count > 0 { DELETED } else { NOT_DELETED };
         match self {
-            Self::Insert => add(key, data, &Steps::at(Position::Index(words.integer()?)), cx, reply),
+            Self::Insert => add(key, data, &AddSteps::at(Position::Index(words.integer()?)), cx, reply),
             Self::Add(adding) => add(key, data, &adding.steps(words)?, cx, reply),
             Self::List(listing) => {
                 let selector = words.0.nth(usize::from(self.block_word().is_some()));
@@ -163,7 +163,7 @@ impl Command {
     }
 }
 
-fn add(key: &Key, value: &[u8], steps: &Steps, cx: &mut Context, reply: &mut Reply) -> Result<(), Fault> {
+fn add(key: &Key, value: &[u8], steps: &AddSteps, cx: &mut Context, reply: &mut Reply) -> Result<(), Fault> {
     let is_full = list::add(cx, key, value, steps, AFTER)? == Added::Full;
     reply.line(if is_full { b"NOT_PUSHED\r\n" } else { STORED })
 }

@@ -1,5 +1,5 @@
 //! A [`linear`](super::linear) hash table whose buckets are blocks of [`tagged`] records. It is the large form of a
-//! set, and the index of a large sorted set.
+//! set, and holds the [index](super::block_index) of a large map or sorted set.
 //!
 //! ```text
 //! after the header: | buckets' root: u32 | bucket count: u32 | load: u32 |
@@ -8,14 +8,17 @@
 //! A bucket has some two dozen records, so it costs each about a byte, and is loaded in one go. An empty bucket has no
 //! block. One that outgrows its block, which takes very bad luck, links to another.
 
+use std::hint::select_unpredictable;
 use std::iter;
 
 use arrayvec::ArrayVec;
 use fastrand::Rng;
 
 use super::array::{self, Array};
-use super::tagged::{self, Draft, Home, RECORD_OVERHEAD, RECORDS_MAX, Record, Tagged};
-use super::{BLOCK_BYTES, Entry, HEADER_BYTES, Item, NO_BLOCK, WORD, set_word, word};
+use super::member::Fingerprint;
+use super::tagged::{self, Container, InBlock, RECORD_OVERHEAD, RECORDS_MAX, Record, StackRecords, Tagged};
+use super::{BLOCK_BYTES, Blocks, BlocksMut, HEADER_BYTES, NO_BLOCK, WORD, set_word, word};
+use crate::sys::prefetch::prefetch;
 
 pub const STATE_BYTES: usize = 3 * WORD;
 
@@ -26,10 +29,14 @@ pub const SPLIT_MAX: usize = array::PUSH_MAX + BLOCK_BYTES / 8;
 const SPLIT_LOAD: usize = 512;
 const MERGE_LOAD: usize = 384;
 
-/// A record's bytes, but no fewer than keep a bucket's tags few.
+/// A table with fewer buckets than this fits in the processor's cache, and prefetching only repeats its searches.
+const UNCACHED_BUCKETS_MIN: usize = 1024;
+
+/// What a record of this length adds to the load. A short one counts for more than it takes, so that a bucket has few
+/// tags to search.
 #[inline]
-fn load_of(record: Record) -> usize {
-    (record.bytes.len() + RECORD_OVERHEAD).max(16)
+fn load_of(length: usize) -> usize {
+    (length + RECORD_OVERHEAD).max(16)
 }
 
 /// Gives a record's hash, or at least its low 24 bits.
@@ -37,252 +44,334 @@ pub type HashOf = fn(Record) -> u32;
 
 /// Where a record lies. It is good until the table changes.
 #[derive(Clone, Copy)]
-pub struct Spot {
-    bucket: usize,
+pub struct BucketPosition {
+    bucket: u32,
     block: u32,
-    index: usize,
+    index: u32,
 }
 
-impl Spot {
-    #[inline]
-    pub fn get(self, item: Item<'_>) -> Record<'_> {
-        Home::Block(self.block).read(item).get(self.index)
+impl BucketPosition {
+    #[inline(always)]
+    fn new(bucket: usize, block: u32, index: usize) -> Self {
+        Self { bucket: bucket as u32, block, index: index as u32 }
     }
 
     #[inline]
-    pub fn get_mut<'a>(self, entry: &'a mut Entry) -> &'a mut [u8] {
-        Home::Block(self.block).get_mut(entry, self.index)
+    pub fn get(self, blocks: Blocks<'_>) -> Record<'_> {
+        Tagged::in_block(blocks, self.block).get(self.index as usize)
+    }
+
+    /// Writes over part of the record.
+    #[inline]
+    pub fn overwrite(self, blocks: &mut BlocksMut, offset: usize, bytes: &[u8]) {
+        InBlock(blocks, self.block).overwrite(self.index as usize, offset, bytes);
     }
 }
 
 /// The bucket that was last probed.
-#[derive(Clone, Default)]
-pub struct Recent<'a> {
+#[derive(Default)]
+pub struct LastBucket<'a> {
     bucket: Option<usize>,
     head: Tagged<'a>,
     has_more: bool,
 }
 
-/// A copy of the state in the payload. A method that changes it writes it back.
+/// A copy of the state in the payload. Whoever changes it writes it back.
 #[derive(Clone, Copy)]
 pub struct Buckets {
-    pub heads: Array,
+    heads: Array,
     load: usize,
 }
 
 impl Buckets {
-    /// Makes an empty table. The payload has room for its state.
-    pub fn create(entry: &mut Entry) -> Self {
-        let buckets = Self { heads: Array::new(entry, NO_BLOCK), load: 0 };
-        buckets.write(entry);
-        buckets
+    pub fn create(blocks: &mut BlocksMut) -> Self {
+        Self { heads: Array::new(blocks, NO_BLOCK), load: 0 }
     }
 
     #[inline(always)]
-    pub fn read(item: Item) -> Self {
-        let state = &item.payload()[HEADER_BYTES..][..STATE_BYTES];
+    pub fn read(payload: &[u8]) -> Self {
+        let state = &payload[HEADER_BYTES..][..STATE_BYTES];
         Self { heads: Array { root: word(state, 0), len: word(state, 1) as usize }, load: word(state, 2) as usize }
     }
 
-    #[inline]
-    fn write(self, entry: &mut Entry) {
-        let state = &mut entry.payload_mut()[HEADER_BYTES..][..STATE_BYTES];
+    #[inline(always)]
+    pub fn write(self, payload: &mut [u8]) {
+        let state = &mut payload[HEADER_BYTES..][..STATE_BYTES];
         for (index, value) in [self.heads.root, self.heads.len as u32, self.load as u32].into_iter().enumerate() {
             set_word(state, index, value);
         }
     }
 
     #[inline]
-    pub fn prefetch(self, item: Item, hash: u32) {
-        self.chain(item, self.heads.bucket_of(hash)).next();
+    pub fn outgrows_cache(self) -> bool {
+        self.heads.len >= UNCACHED_BUCKETS_MIN
     }
 
-    /// The first record with this hash and tag that `accept` makes something of.
+    /// Where the number of the first block of a hash's bucket is. Finding that does not read it.
+    #[inline]
+    pub fn head_of(self, blocks: Blocks<'_>, hash: u32) -> &[u8; WORD] {
+        self.heads.place_of(blocks, self.heads.bucket_of(hash))
+    }
+
+    /// Starts loading the buckets of the first few hashes, if the table is large. It goes in steps, so that the misses
+    /// overlap.
+    #[inline]
+    pub fn prefetch(self, blocks: Blocks, hashes: impl Iterator<Item = u32>) {
+        const MOST: usize = 48;
+        if self.outgrows_cache() {
+            let mut heads = ArrayVec::<_, MOST>::new();
+            for head in hashes.take(MOST).map(|hash| self.head_of(blocks, hash)) {
+                prefetch(head.as_ptr());
+                heads.push(head);
+            }
+            let firsts = || heads.iter().map(|head| u32::from_le_bytes(**head)).filter(|&block| block != NO_BLOCK);
+            firsts().for_each(|block| blocks.prefetch_handle(block));
+            firsts().for_each(|block| blocks.prefetch(block));
+        }
+    }
+
+    /// The first record with this fingerprint that `accept` makes something of.
     #[inline(always)]
     pub fn search<'a, T>(
         self,
-        item: Item<'a>,
-        (hash, tag): (u32, u8),
+        blocks: Blocks<'a>,
+        sought: Fingerprint,
         mut accept: impl FnMut(Record<'a>) -> Option<T>,
-    ) -> Option<(Spot, T)> {
-        let bucket = self.heads.bucket_of(hash);
-        self.chain_with(item, bucket, |block| item.prefetch_block_ends(block)).find_map(|block| {
-            let (index, found) = Home::Block(block).read(item).search(tag, &mut accept)?;
-            Some((Spot { bucket, block, index }, found))
-        })
+    ) -> Option<(BucketPosition, T)> {
+        let bucket = self.heads.bucket_of(sought.hash);
+        let mut block = self.heads.get(blocks, bucket);
+        while block != NO_BLOCK {
+            if self.outgrows_cache() {
+                blocks.prefetch_ends(block);
+            }
+            let (records, next) = tagged::read_block(blocks, block);
+            if let Some((index, found)) = records.search(sought.tag, &mut accept) {
+                return Some((BucketPosition::new(bucket, block, index), found));
+            }
+            block = next;
+        }
+        None
     }
 
     /// Whether [`Self::search`] finds anything. It is quicker if `recent` is of the same bucket.
     #[inline(always)]
     pub fn probe<'a>(
         self,
-        item: Item<'a>,
-        recent: &mut Recent<'a>,
-        (hash, tag): (u32, u8),
+        blocks: Blocks<'a>,
+        recent: &mut LastBucket<'a>,
+        sought: Fingerprint,
         accept: impl Fn(Record<'a>) -> Option<()> + Copy,
     ) -> bool {
-        let bucket = self.heads.bucket_of(hash);
+        let bucket = self.heads.bucket_of(sought.hash);
         if recent.bucket != Some(bucket) {
-            let mut chain = self.chain(item, bucket).map(|block| Home::Block(block).read(item));
-            *recent = Recent {
+            self.prefetch_bucket(blocks, bucket);
+            let mut chain = self.chain(blocks, bucket).map(|(_, records)| records);
+            *recent = LastBucket {
                 bucket: Some(bucket),
                 head: chain.next().unwrap_or_default(),
                 has_more: chain.next().is_some(),
             };
         }
-        recent.head.search(tag, accept).is_some() || recent.has_more && self.search(item, (hash, tag), accept).is_some()
+        recent.head.search(sought.tag, accept).is_some()
+            || recent.has_more && self.search(blocks, sought, accept).is_some()
     }
 
     #[inline]
-    pub fn add(&mut self, entry: &mut Entry, hash: u32, record: Record, hash_of: HashOf) {
-        self.append(entry, self.heads.bucket_of(hash), &[record]);
-        self.load += load_of(record);
+    pub fn add(&mut self, blocks: &mut BlocksMut, hash: u32, record: Record, hash_of: HashOf) {
+        self.append(blocks, self.heads.bucket_of(hash), iter::once(record));
+        self.load += load_of(record.bytes.len());
         if self.load > SPLIT_LOAD * self.heads.len {
-            self.split(entry, hash_of);
+            self.split(blocks, hash_of);
         }
-        self.write(entry);
     }
 
     /// Gives an empty table many records, with as many buckets as they need from the start and one write to each.
-    pub fn fill<T>(&mut self, entry: &mut Entry, all: &mut [T], parts: impl Fn(&T) -> (u32, Record)) {
-        self.load = all.iter().map(|one| load_of(parts(one).1)).sum();
+    pub fn fill<T>(&mut self, blocks: &mut BlocksMut, all: &[T], parts: impl Fn(&T) -> (u32, Record)) {
+        self.load = all.iter().map(|one| load_of(parts(one).1.bytes.len())).sum();
         while self.load > SPLIT_LOAD * self.heads.len {
-            self.heads.push(entry, NO_BLOCK);
+            self.heads.push(blocks, NO_BLOCK);
         }
-        let bucket_of = |one: &T| self.heads.bucket_of(parts(one).0);
-        all.sort_unstable_by_key(bucket_of);
-        for run in all.chunk_by(|one, next| bucket_of(one) == bucket_of(next)) {
-            let longest = run.iter().map(|one| load_of(parts(one).1)).max().unwrap_or(1);
-            for piece in run.chunks(((BLOCK_BYTES - 2 * WORD) / longest).min(RECORDS_MAX)) {
-                let records: ArrayVec<_, RECORDS_MAX> = piece.iter().map(|one| parts(one).1).collect();
-                self.append(entry, bucket_of(&run[0]), &records);
+        // Each bucket's records are chained through their places in `all`, which takes no sorting.
+        let (mut latest, mut earlier) = (vec![None; self.heads.len], Vec::with_capacity(all.len()));
+        for (one, place) in all.iter().zip(0_u32..) {
+            earlier.push(latest[self.heads.bucket_of(parts(one).0)].replace(place));
+        }
+        let mut records = Vec::new();
+        for (bucket, &last) in latest.iter().enumerate() {
+            records.clear();
+            let places = iter::successors(last, |&place| earlier[place as usize]);
+            records.extend(places.map(|place| parts(&all[place as usize]).1));
+            let longest = records.iter().map(|record| load_of(record.bytes.len())).max().unwrap_or(1);
+            for piece in records.chunks(((BLOCK_BYTES - 2 * WORD) / longest).min(RECORDS_MAX)) {
+                self.append(blocks, bucket, piece.iter().copied());
             }
         }
-        self.write(entry);
     }
 
     #[inline]
-    pub fn remove(&mut self, entry: &mut Entry, spot: Spot, hash_of: HashOf) {
-        let (item, home) = (entry.item(), Home::Block(spot.block));
-        item.prefetch_block(spot.block);
-        self.load -= load_of(spot.get(item));
-        if home.read(item).len() > 1 {
-            home.remove(entry, spot.index..spot.index + 1);
+    pub fn remove(&mut self, blocks: &mut BlocksMut, position: BucketPosition) {
+        let (bucket, index) = (position.bucket as usize, position.index as usize);
+        let (records, next) = tagged::read_block(blocks.view(), position.block);
+        self.load -= load_of(records.length_of(index));
+        if records.len() > 1 {
+            InBlock(blocks, position.block).remove(index..index + 1);
         } else {
-            let next = tagged::link(item, spot.block);
-            match self.chain(item, spot.bucket).take_while(|&block| block != spot.block).last() {
-                Some(before) => tagged::set_link(entry, before, next),
-                None => self.heads.set(entry, spot.bucket, next),
+            match self
+                .chain(blocks.view(), bucket)
+                .map(|(block, _)| block)
+                .take_while(|&it| it != position.block)
+                .last()
+            {
+                Some(before) => tagged::set_link(blocks, before, next),
+                None => self.heads.set(blocks, bucket, next),
             }
-            entry.free_block(spot.block);
+            blocks.free(position.block);
         }
-        if self.load < MERGE_LOAD * (self.heads.len - 1) {
-            let chain = self.heads.pop(entry);
-            self.deal(entry, chain, hash_of);
+        if self.is_sparse() {
+            self.merge(blocks);
         }
-        self.write(entry);
+    }
+
+    /// Removes the records that `keep` refuses, in one pass over the table.
+    pub fn retain(&mut self, blocks: &mut BlocksMut, keep: impl Fn(Record) -> bool) {
+        for bucket in 0..self.heads.len {
+            self.prefetch_bucket(blocks.view(), (bucket + 1).min(self.heads.len - 1));
+            let (chain, mut lost) = (self.detach(blocks, bucket), 0);
+            self.redistribute(blocks, chain, |record| {
+                let is_kept = keep(record);
+                lost += if is_kept { 0 } else { load_of(record.bytes.len()) };
+                is_kept.then_some(bucket)
+            });
+            self.load -= lost;
+        }
+        while self.is_sparse() {
+            self.merge(blocks);
+        }
     }
 
     /// Every block's records, in no useful order.
-    pub fn blocks(self, item: Item<'_>) -> impl Iterator<Item = Tagged<'_>> {
-        const AHEAD: u32 = 4;
-        let chains = (0..self.heads.len).flat_map(move |bucket| {
-            self.prefetch(item, bucket as u32 + AHEAD);
-            self.chain(item, bucket)
-        });
-        chains.map(move |block| Home::Block(block).read(item))
+    pub fn all(self, blocks: Blocks<'_>) -> impl Iterator<Item = Tagged<'_>> {
+        const AHEAD: usize = 4;
+        (0..self.heads.len).flat_map(move |bucket| {
+            self.prefetch_bucket(blocks, (bucket + AHEAD).min(self.heads.len - 1));
+            self.chain(blocks, bucket).map(|(_, records)| records)
+        })
     }
 
     /// Visits the bucket that `cursor` names, and gives the next cursor, or 0 after the last.
-    pub fn scan<'a>(self, item: Item<'a>, cursor: u32, mut visit: impl FnMut(Tagged<'a>)) -> u32 {
-        self.chain(item, self.heads.bucket_of(cursor)).for_each(|block| visit(Home::Block(block).read(item)));
-        self.heads.cursor_after(cursor)
+    pub fn scan<'a>(self, blocks: Blocks<'a>, cursor: u32, mut visit: impl FnMut(Tagged<'a>)) -> u32 {
+        let (bucket, next) = (self.heads.bucket_of(cursor), self.heads.cursor_after(cursor));
+        self.prefetch_bucket(blocks, bucket);
+        self.prefetch_bucket(blocks, self.heads.bucket_of(next));
+        self.chain(blocks, bucket).for_each(|(_, records)| visit(records));
+        next
     }
 
     /// Picks one of the `len` records, which are at least one.
     ///
     /// It draws a bucket and a place in it until that holds a record, which takes two or three draws. So all records
     /// are equally likely, except those of a bucket that is four standard deviations fuller than is to be expected.
-    pub fn pick(self, item: Item, len: usize, random: &mut Rng) -> Spot {
+    pub fn pick(self, blocks: Blocks, len: usize, random: &mut Rng) -> BucketPosition {
         const DRAWS: usize = 4;
         let expected = len.div_ceil(self.heads.round_len());
         let places = expected + 4 * expected.isqrt() + 4;
         loop {
             // The draws are made together, so that their cache misses overlap.
             let buckets: [usize; DRAWS] = std::array::from_fn(|_| random.usize(..self.heads.len));
-            let heads = buckets.map(|bucket| self.heads.get(item, bucket));
-            let blocks = heads.into_iter().filter(|&block| block != NO_BLOCK);
-            blocks.clone().for_each(|block| item.prefetch_handle(block));
-            blocks.for_each(|block| item.prefetch_block_ends(block));
+            if self.outgrows_cache() {
+                let heads = buckets.map(|bucket| self.heads.get(blocks, bucket));
+                let firsts = heads.into_iter().filter(|&block| block != NO_BLOCK);
+                firsts.clone().for_each(|block| blocks.prefetch_handle(block));
+                firsts.for_each(|block| blocks.prefetch_ends(block));
+            }
             for bucket in buckets {
-                let sizes = || self.chain_with(item, bucket, |_| {}).map(|id| (id, Home::Block(id).read(item).len()));
-                let mut index = random.usize(..places.max(sizes().map(|(_, size)| size).sum()));
-                for (block, size) in sizes() {
-                    if index < size {
-                        return Spot { bucket, block, index };
+                let chain = self.chain(blocks, bucket);
+                let mut index = random.usize(..places.max(chain.clone().map(|(_, records)| records.len()).sum()));
+                for (block, records) in chain {
+                    if index < records.len() {
+                        return BucketPosition::new(bucket, block, index);
                     }
-                    index -= size;
+                    index -= records.len();
                 }
             }
         }
     }
 
-    /// A bucket's blocks, each on its way into the processor's cache.
-    #[inline(always)]
-    fn chain(self, item: Item<'_>, bucket: usize) -> impl Iterator<Item = u32> {
-        self.chain_with(item, bucket, move |block| item.prefetch_block(block))
+    #[inline]
+    fn prefetch_bucket(self, blocks: Blocks, bucket: usize) {
+        let head = self.heads.get(blocks, bucket);
+        if head != NO_BLOCK {
+            blocks.prefetch(head);
+        }
     }
 
-    /// A block's link is not read before the next block is wanted.
+    /// A bucket's blocks, and their records.
     #[inline(always)]
-    fn chain_with(self, item: Item<'_>, bucket: usize, on_block: impl Fn(u32)) -> impl Iterator<Item = u32> {
-        let mut last = None;
+    fn chain(self, blocks: Blocks<'_>, bucket: usize) -> impl Iterator<Item = (u32, Tagged<'_>)> + Clone {
+        let mut next = self.heads.get(blocks, bucket);
         iter::from_fn(move || {
-            let next = last.map_or_else(|| self.heads.get(item, bucket), |last| tagged::link(item, last));
-            (next != NO_BLOCK).then(|| {
-                on_block(next);
-                *last.insert(next)
-            })
+            let block = Some(next).filter(|&block| block != NO_BLOCK)?;
+            let records;
+            (records, next) = tagged::read_block(blocks, block);
+            Some((block, records))
         })
     }
 
     /// The records fit in one block.
     #[inline]
-    fn append(self, entry: &mut Entry, bucket: usize, records: &[Record]) {
-        let bytes = records.iter().map(|record| record.bytes.len() + RECORD_OVERHEAD).sum();
-        let mut head = self.heads.get(entry.item(), bucket);
-        if head == NO_BLOCK || !Home::Block(head).has_room(entry.item(), records.len(), bytes) {
-            head = tagged::new_block(entry, head);
-            self.heads.set(entry, bucket, head);
+    fn append<'r>(self, blocks: &mut BlocksMut, bucket: usize, records: impl Iterator<Item = Record<'r>> + Clone) {
+        let head = self.heads.get(blocks.view(), bucket);
+        if head == NO_BLOCK || !InBlock(blocks, head).try_append(records.clone()) {
+            let head = tagged::new_block(blocks, head, records);
+            self.heads.set(blocks, bucket, head);
         }
-        let end = Home::Block(head).read(entry.item()).len();
-        Home::Block(head).insert(entry, end, records.iter().copied());
     }
 
-    #[cold]
-    fn split(&mut self, entry: &mut Entry, hash_of: HashOf) {
-        let splitting = self.heads.next_to_split();
-        let chain = self.heads.get(entry.item(), splitting);
-        self.heads.set(entry, splitting, NO_BLOCK);
-        self.heads.push(entry, NO_BLOCK);
-        self.deal(entry, chain, hash_of);
+    /// Empties a bucket, and gives its chain of blocks.
+    fn detach(self, blocks: &mut BlocksMut, bucket: usize) -> u32 {
+        let chain = self.heads.get(blocks.view(), bucket);
+        self.heads.set(blocks, bucket, NO_BLOCK);
+        chain
     }
 
-    /// Puts the records of a detached chain where they now belong, which is in the last bucket or in one other.
-    fn deal(self, entry: &mut Entry, mut next: u32, hash_of: HashOf) {
+    #[inline(never)]
+    fn split(&mut self, blocks: &mut BlocksMut, hash_of: HashOf) {
+        let chain = self.detach(blocks, self.heads.next_to_split());
+        self.heads.push(blocks, NO_BLOCK);
+        self.redistribute(blocks, chain, |record| Some(self.heads.bucket_of(hash_of(record))));
+        // The next split is a few dozen records away.
+        self.prefetch_bucket(blocks.view(), self.heads.next_to_split());
+    }
+
+    #[inline]
+    fn is_sparse(self) -> bool {
+        self.load < MERGE_LOAD * (self.heads.len - 1)
+    }
+
+    #[inline(never)]
+    fn merge(&mut self, blocks: &mut BlocksMut) {
+        let chain = self.heads.pop(blocks);
+        self.redistribute(blocks, chain, |_| Some(self.heads.next_to_split()));
+    }
+
+    /// Puts each record of a detached chain in the bucket that `bucket_of` gives, which is the last or one other.
+    fn redistribute(self, blocks: &mut BlocksMut, mut next: u32, mut bucket_of: impl FnMut(Record) -> Option<usize>) {
         while next != NO_BLOCK {
-            let (block, carried) = (next, Draft::copy_of(entry.item(), Home::Block(next)));
-            next = tagged::link(entry.item(), block);
-            entry.free_block(block);
-            let mut hands = [(); 2].map(|()| (0, ArrayVec::<Record, RECORDS_MAX>::new()));
-            for record in carried.records() {
-                let bucket = self.heads.bucket_of(hash_of(record));
-                let hand = &mut hands[usize::from(bucket == self.heads.len - 1)];
-                hand.0 = bucket;
-                hand.1.push(record);
+            let (records, link) = tagged::read_block(blocks.view(), next);
+            let carried = StackRecords::copy_of(records);
+            blocks.free(std::mem::replace(&mut next, link));
+            let (last, mut other) = (self.heads.len - 1, 0);
+            let (mut for_last, mut for_other) = (ArrayVec::<_, RECORDS_MAX>::new(), ArrayVec::<_, RECORDS_MAX>::new());
+            for record in carried.records().iter() {
+                if let Some(bucket) = bucket_of(record) {
+                    other = select_unpredictable(bucket == last, other, bucket);
+                    select_unpredictable(bucket == last, &mut for_last, &mut for_other).push(record);
+                }
             }
-            for (bucket, records) in hands.iter().filter(|(_, records)| !records.is_empty()) {
-                self.append(entry, *bucket, records);
+            for (bucket, records) in [(other, &for_other), (last, &for_last)] {
+                if !records.is_empty() {
+                    self.append(blocks, bucket, records.iter().copied());
+                }
             }
         }
     }
@@ -299,28 +388,30 @@ mod tests {
         // Every third record has a hash of its own, so that the long chain is split and merged along with the rest.
         let hash_of: HashOf = |record| Some(word(record.bytes, 0)).filter(|number| number % 3 == 0).unwrap_or(5);
         let store = Store::new(&Options::default());
-        Fixture::new(&store).edit(BLOCK_BYTES, |entry| {
-            entry.resize_payload(HEADER_BYTES + STATE_BYTES);
-            let (mut buckets, mut random) = (Buckets::create(entry), Rng::with_seed(1));
+        Fixture::new(&store).edit_blocks(BLOCK_BYTES, |blocks| {
+            let (mut buckets, mut random) = (Buckets::create(blocks), Rng::with_seed(1));
             let mut all: Vec<_> = (0..3000_u32).map(|n| n.to_le_bytes().repeat(1 + n as usize % 20)).collect();
-            buckets.fill(entry, &mut all[..1500], |bytes| {
+            buckets.fill(blocks, &all[..1500], |bytes| {
                 let record = Record { tag: bytes[0], bytes };
                 (hash_of(record), record)
             });
             for record in all[1500..].iter().map(|bytes| Record { tag: bytes[0], bytes }) {
-                buckets.add(entry, hash_of(record), record, hash_of);
+                buckets.add(blocks, hash_of(record), record, hash_of);
             }
-            assert!(buckets.chain(entry.item(), 5).count() > 10);
+            assert!(buckets.chain(blocks.view(), 5).count() > 10);
+            all.retain(|bytes| bytes[0] % 4 > 0);
+            buckets.retain(blocks, |record| record.tag % 4 > 0);
             while !all.is_empty() {
-                assert_eq!(buckets.blocks(entry.item()).map(|block| block.len()).sum::<usize>(), all.len());
-                let picked = buckets.pick(entry.item(), all.len(), &mut random).get(entry.item());
+                assert_eq!(buckets.all(blocks.view()).map(|block| block.len()).sum::<usize>(), all.len());
+                let picked = buckets.pick(blocks.view(), all.len(), &mut random).get(blocks.view());
                 assert!(all.iter().any(|bytes| bytes == picked.bytes));
                 let bytes = &all.swap_remove(random.usize(..all.len()));
-                let sought = (hash_of(Record { tag: 0, bytes }), bytes[0]);
-                let (spot, ()) = buckets.search(entry.item(), sought, |it| (it.bytes == bytes).then_some(())).unwrap();
+                let sought = Fingerprint { hash: hash_of(Record { tag: 0, bytes }), tag: bytes[0] };
+                let (position, ()) =
+                    buckets.search(blocks.view(), sought, |it| (it.bytes == bytes).then_some(())).unwrap();
                 let is_it = |it: Record| (it.bytes == bytes).then_some(());
-                assert!(buckets.probe(entry.item(), &mut Recent::default(), sought, is_it));
-                buckets.remove(entry, spot, hash_of);
+                assert!(buckets.probe(blocks.view(), &mut LastBucket::default(), sought, is_it));
+                buckets.remove(blocks, position);
             }
             assert_eq!((buckets.heads.len, buckets.load), (1, 0));
         });

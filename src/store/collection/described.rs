@@ -1,13 +1,13 @@
-//! The collections to change, as the rest of the server sees them: each edit is first described for replicas.
+//! Wraps each mutable collection so that an edit is described to replicas before it is made.
 //!
-//! A method that is not repeated here is reached through `Deref`. That is always right, but sends the whole collection.
+//! A method that is not repeated here is reached through `Deref`. Replicas are then sent the whole collection.
 
 use std::iter::Peekable;
 use std::ops::{Deref, DerefMut, Range};
 
 use fastrand::Rng;
 
-use super::{Element, Entry, Found, Member, Stored, list, map, set, sorted};
+use super::{Element, Entry, FoundField, FoundMember, Member, Stored, list, map, set, sorted};
 use crate::store::effect::Edit;
 
 macro_rules! described {
@@ -62,19 +62,39 @@ impl ListMut<'_, '_> {
         self.edit(|| Edit::Insert { index, time, value }, |list| list.insert(index, value, time));
     }
 
+    /// Adds each value in turn at the head or at the tail.
+    #[inline]
+    pub fn push_all(&mut self, at_head: bool, values: &[&[u8]], time: u32) {
+        if values.len() > 1 && !self.0.0.is_recorded() {
+            return self.0.push_all(at_head, values, time);
+        }
+        for value in values {
+            self.insert(if at_head { 0 } else { self.view().len() }, value, time);
+        }
+    }
+
+    /// Gives the element at `index` another value and time.
+    #[inline]
+    pub fn replace(&mut self, index: usize, value: &[u8], time: u32) {
+        if self.0.0.is_recorded() || !self.0.try_overwrite(index, value, time) {
+            self.remove(index..index + 1);
+            self.insert(index, value, time);
+        }
+    }
+
     #[inline]
     pub fn remove(&mut self, range: Range<usize>) {
         self.edit(|| Edit::cut(range.clone()), |list| list.remove(range.clone()));
     }
 
-    /// Removes the elements from `start` on that `doomed` picks, up to `most` of them, and says
+    /// Removes the elements from `start` on that `is_unwanted` picks, up to `most` of them, and says
     /// how many they were.
-    pub fn remove_where(&mut self, mut start: usize, most: usize, doomed: impl Fn(Element) -> bool) -> usize {
+    pub fn remove_where(&mut self, mut start: usize, most: usize, is_unwanted: impl Fn(Element) -> bool) -> usize {
         let mut removed = 0;
         while removed < most {
             let mut elements = self.view().range(start..usize::MAX);
-            let Some(spared) = elements.position(&doomed) else { break };
-            let run = 1 + elements.take(most - removed - 1).take_while(|e| doomed(*e)).count();
+            let Some(spared) = elements.position(&is_unwanted) else { break };
+            let run = 1 + elements.take(most - removed - 1).take_while(|e| is_unwanted(*e)).count();
             start += spared;
             self.remove(start..start + run);
             removed += run;
@@ -84,9 +104,17 @@ impl ListMut<'_, '_> {
 }
 
 impl MapMut<'_, '_> {
+    /// Sets a field, and says whether it is new.
     #[inline]
     pub fn set(&mut self, field: &[u8], value: &[u8]) -> bool {
-        self.edit(|| Edit::SetField { field, value }, |map| map.set(field, value))
+        let found = self.view().find(field).map(|(found, _)| found);
+        self.set_found(field, found, value);
+        found.is_none()
+    }
+
+    #[inline]
+    pub fn set_found(&mut self, field: &[u8], found: Option<FoundField>, value: &[u8]) {
+        self.edit(|| Edit::SetField { field, value }, |map| map.set_found(field, found, value));
     }
 
     #[inline]
@@ -96,18 +124,19 @@ impl MapMut<'_, '_> {
 }
 
 impl SetMut<'_, '_> {
+    /// Says whether the member is new.
     #[inline]
     pub fn insert(&mut self, member: Member) -> bool {
-        self.edit(|| Edit::AddMember(member.bytes), |set| set.insert(member))
+        let is_new = !self.view().contains(member);
+        if is_new {
+            self.add(member);
+        }
+        is_new
     }
 
     #[inline]
-    pub fn insert_all<'m>(&mut self, members: impl Iterator<Item = Member<'m>>) -> usize {
-        if self.0.0.is_recorded() {
-            members.filter(|&member| self.insert(member)).count()
-        } else {
-            self.0.insert_all(members)
-        }
+    pub fn add_some(&mut self, names: &[&[u8]]) -> usize {
+        if self.0.0.is_recorded() { 0 } else { self.0.add_some(names) }
     }
 
     #[inline]
@@ -133,7 +162,7 @@ impl SetMut<'_, '_> {
 
 impl SortedSetMut<'_, '_> {
     #[inline]
-    pub fn set(&mut self, member: Member, found: Option<Found>, score: f64) {
+    pub fn set(&mut self, member: Member, found: Option<FoundMember>, score: f64) {
         self.edit(|| Edit::SetScore { member: member.bytes, score }, |set| set.set(member, found, score));
     }
 

@@ -30,8 +30,8 @@ impl Array {
 
     #[inline]
     pub fn bucket_of(self, hash: u32) -> usize {
-        let bucket = hash as usize % (2 * self.round_len());
-        if bucket < self.len { bucket } else { bucket - self.round_len() }
+        let bucket = hash as usize & (2 * self.round_len() - 1);
+        std::hint::select_unpredictable(bucket < self.len, bucket, bucket & (self.round_len() - 1))
     }
 
     /// The bucket that will share its contents with the next one to be added.

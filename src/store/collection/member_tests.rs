@@ -24,6 +24,20 @@ fn score(item: &mut Fixture, name: &[u8], score: f64) {
     item.edit(room, |entry| SortedSetMut::new(entry).set(member, found, score));
 }
 
+/// How many members come before a boundary, asked with it as the start of a range and as the end.
+fn rank_at(set: SortedSet, boundary: Boundary) -> usize {
+    let rank = set.ranks_between(boundary, Boundary::END).start;
+    assert_eq!(
+        (set.ranks_between(Boundary::START, boundary), set.ranks_between(boundary, boundary)),
+        (0..rank, rank..rank)
+    );
+    assert_eq!(
+        (set.ranks_between(boundary, Boundary::START), set.ranks_between(boundary, Boundary::END).end),
+        (rank..rank, set.len())
+    );
+    rank
+}
+
 #[test]
 fn a_set_matches_a_model_as_it_grows_and_drains() {
     // (seed, usual length of a member, peak size, rounds)
@@ -128,7 +142,7 @@ fn a_sorted_set_matches_a_model_as_it_grows_and_drains() {
                     let removed = item.edit(0, |entry| SortedSetMut::new(entry).remove(Member::new(&name)));
                     assert_eq!(removed, model.remove(&name), "seed {seed}");
                 }
-                highest = highest.max(Header::read(item.view()).form);
+                highest = highest.max(RootHeader::read(item.view().payload()).form);
                 let (set, len) = (SortedSet::new(item.view()), model.0.len());
                 let expected = model.1.get(&name).map(|&score| (score, model.rank_at(score, &name)));
                 let found = set.find(Member::new(&name)).map(|found| (found.score, set.rank_of(found)));
@@ -136,10 +150,18 @@ fn a_sorted_set_matches_a_model_as_it_grows_and_drains() {
 
                 let (bound, is_after) = (model.0.get(rank).map_or(0.5, |it| it.0), rng.bool());
                 let before = model.0.partition_point(|it| it.0 < bound || is_after && it.0 == bound);
-                assert_eq!(set.rank_at(Cut { score: Some(bound), member: None, is_after }), before, "seed {seed}");
+                assert_eq!(
+                    rank_at(set, Boundary { score: Some(bound), member: None, is_after }),
+                    before,
+                    "seed {seed}"
+                );
                 if model.0.first().map(|it| it.0) == model.0.last().map(|it| it.0) {
                     let before = model.0.partition_point(|it| it.1[..] < name[..] || is_after && it.1[..] == name[..]);
-                    assert_eq!(set.rank_at(Cut { score: None, member: Some(&name), is_after }), before, "seed {seed}");
+                    assert_eq!(
+                        rank_at(set, Boundary { score: None, member: Some(&name), is_after }),
+                        before,
+                        "seed {seed}"
+                    );
                 }
 
                 let is_whole = rng.usize(..peak / 4) == 0;
@@ -236,13 +258,66 @@ fn a_collection_that_is_filled_at_once_can_be_searched_and_drained() {
             set.fill(scored());
             assert_eq!((set.view().len(), set.view().weight()), (count, weight));
             for (rank, (member, score)) in scored().enumerate() {
-                let (view, cut) =
-                    (set.view(), Cut { score: Some(score), member: Some(member.bytes()), is_after: false });
-                assert_eq!((view.find(member).map(|found| view.rank_of(found)), view.rank_at(cut)), (Some(rank), rank));
+                let (view, boundary) =
+                    (set.view(), Boundary { score: Some(score), member: Some(member.bytes()), is_after: false });
+                assert_eq!(
+                    (view.find(member).map(|found| view.rank_of(found)), rank_at(view, boundary)),
+                    (Some(rank), rank)
+                );
             }
             assert!(scored().all(|(member, _)| set.remove(member)));
         });
         assert_eq!(item.view().payload(), EMPTY);
+    }
+}
+
+#[test]
+fn a_sorted_set_that_loses_much_of_itself_at_once_keeps_the_rest() {
+    for (seed, usual, count) in [(1, 20, 129), (2, 20, 400), (3, 12, 9000), (4, 250, 3000)] {
+        let (mut rng, store) = (Rng::with_seed(seed), Store::new(&Options::default()));
+        let (mut item, mut model) = (Fixture::new(&store), Ranking::default());
+        for _ in 0..4 {
+            while model.0.len() < count {
+                let (name, new) = (random_bytes(&mut rng, usual), f64::from(rng.u8(..)));
+                score(&mut item, &name, new);
+                model.set(&name, new);
+            }
+            let lost = rng.usize(count / 6..count);
+            let start = [0, count - lost, rng.usize(..=count - lost)][rng.usize(..3)];
+            item.edit(0, |entry| SortedSetMut::new(entry).remove_range(start..start + lost));
+            let gone: Vec<_> = model.0.drain(start..start + lost).map(|(_, name)| name).collect();
+            let set = SortedSet::new(item.view());
+            assert!(
+                gone.iter().all(|name| model.1.remove(&name[..]).is_some() && set.find(Member::new(name)).is_none())
+            );
+            for (rank, (score, name)) in model.0.iter().enumerate() {
+                let found = set.find(Member::new(name)).map(|found| (found.score, set.rank_of(found)));
+                assert_eq!(found, Some((*score, rank)), "seed {seed}");
+            }
+            for searches in [1, count] {
+                let score_of = set.prober(searches);
+                assert!(gone.iter().all(|name| score_of(Member::new(name)).is_none()), "seed {seed}");
+                assert!(model.0.iter().all(|(score, name)| score_of(Member::new(name)) == Some(*score)), "seed {seed}");
+            }
+            let (mut cursor, mut scanned) = (None, 0);
+            while cursor != Some(0) {
+                cursor = Some(set.scan(cursor.unwrap_or(0), |_| scanned += 1));
+            }
+            let weight: usize = model.1.keys().map(|name| SortedSet::weight_of(name.len())).sum();
+            assert_eq!((set.len(), scanned, set.weight()), (count - lost, count - lost, weight), "seed {seed}");
+        }
+    }
+}
+
+#[test]
+fn one_repeat_among_many_members_is_noticed() {
+    for count in [1, 10, 16, 1000] {
+        let mut names: Vec<_> = (0..count).map(name_of).collect();
+        for expected in [true, false] {
+            let members: Vec<_> = names.iter().map(|name| Member::new(name)).collect();
+            assert_eq!(are_distinct(&members), expected, "{count}");
+            names.push(name_of(count / 2));
+        }
     }
 }
 
@@ -299,7 +374,7 @@ fn every_member_and_field_is_about_as_likely_to_be_picked() {
             let picked = if is_map { Map::new(view).pick(&mut rng).field } else { Set::new(view).pick(&mut rng) };
             *picks.entry(picked.identity()).or_default() += 1;
         }
-        let usual = if is_map { 140..520 } else { 310..490 };
+        let usual = 310..490;
         assert!(picks.len() == len && picks.values().all(|count| usual.contains(count)), "{len}, a map: {is_map}");
     }
 }

@@ -1,11 +1,14 @@
 //! The encodings of lists, maps, sets and sorted sets, in an item's payload and blocks.
 //!
 //! A small collection lies in the payload, as one [`pack`] or as [`tagged`] records. A large list is a B-tree of packs,
-//! a large map a linked hash table, a large set a hash table of tagged records, and a large sorted set a B-tree of them
-//! with an index. All are made of the item's blocks, so the store counts, moves and frees them without knowing what
+//! and a large set a hash table of tagged records. A large map is a linked list of its fields and a large sorted set a
+//! B-tree of tagged records, each with a [`block_index`].
+//!
+//! All are made of the item's blocks, so the store counts, moves and frees them without knowing what
 //! they hold. Counters are a map. Nothing here can fail: the caller reserves memory first.
 
 mod array;
+mod block_index;
 mod buckets;
 pub mod counters;
 mod described;
@@ -27,16 +30,16 @@ mod tests;
 
 pub use self::described::{ListMut, MapMut, SetMut, SortedSetMut};
 pub use self::list::{Element, Elements, List};
-pub use self::map::{Map, Pair, Pairs};
-pub use self::member::Member;
+pub use self::map::{FoundField, Map, Pair, Pairs};
+pub use self::member::{Member, are_distinct};
 pub(super) use self::prefetch::prefetch_members;
-pub use self::prefetch::{PREFETCH_MEMBERS, is_worth_prefetching};
-use self::root::{HEADER_BYTES, Header, ROOT_MAX};
+pub use self::prefetch::{PREFETCH_MEMBERS, is_worth_prefetching, outgrows_cache};
+use self::root::{HEADER_BYTES, ROOT_MAX, RootHeader, View};
 pub use self::set::Set;
-pub use self::sorted::{Cut, Found, Scored, SortedSet};
+pub use self::sorted::{Boundary, FoundMember, Scored, SortedSet};
 pub use self::spill::Stored;
 use super::edit::Entry;
-use super::item::{BLOCK_BYTES, Item};
+use super::item::{BLOCK_BYTES, Blocks, BlocksMut, Item};
 
 /// The payload of an empty collection of any type.
 pub const EMPTY: [u8; root::EMPTY_BYTES] = [0; _];

@@ -20,7 +20,7 @@ pub const EMPTY_BYTES: usize = COUNT_BYTES;
 pub const END_BYTES: usize = 2;
 
 #[derive(Clone, Copy)]
-pub struct Record<'a> {
+pub struct PackRecord<'a> {
     pub bytes: &'a [u8],
     pub spilled: bool,
 }
@@ -61,14 +61,14 @@ impl<'a> Pack<'a> {
     }
 
     #[inline]
-    pub fn get(self, index: usize) -> Record<'a> {
+    pub fn get(self, index: usize) -> PackRecord<'a> {
         let end = self.end(index);
-        Record { bytes: &self.data[self.start(index)..usize::from(end & !SPILLED)], spilled: end & SPILLED != 0 }
+        PackRecord { bytes: &self.data[self.start(index)..usize::from(end & !SPILLED)], spilled: end & SPILLED != 0 }
     }
 
     #[inline]
-    pub fn records(self, range: Range<usize>) -> Records<'a> {
-        Records {
+    pub fn records(self, range: Range<usize>) -> PackRecords<'a> {
+        PackRecords {
             data: self.data,
             ends: &self.ends[self.len() - range.end..self.len() - range.start],
             start: self.start(range.start),
@@ -76,7 +76,7 @@ impl<'a> Pack<'a> {
     }
 
     #[inline]
-    pub fn iter(self) -> Records<'a> {
+    pub fn iter(self) -> PackRecords<'a> {
         self.records(0..self.len())
     }
 
@@ -84,6 +84,12 @@ impl<'a> Pack<'a> {
     #[inline]
     pub fn concatenated(self) -> &'a [u8] {
         &self.data[..self.start(self.len())]
+    }
+
+    /// What the records of `range` take, with their ends.
+    #[inline]
+    pub fn bytes_of(self, range: Range<usize>) -> usize {
+        self.start(range.end) - self.start(range.start) + range.len() * END_BYTES
     }
 
     /// The index that splits the records into two runs of about equal size, neither empty.
@@ -106,20 +112,28 @@ impl<'a> Pack<'a> {
 }
 
 #[derive(Clone)]
-pub struct Records<'a> {
+pub struct PackRecords<'a> {
     data: &'a [u8],
     ends: &'a [[u8; END_BYTES]],
     start: usize,
 }
 
-impl<'a> Iterator for Records<'a> {
-    type Item = Record<'a>;
+impl PackRecords<'_> {
+    /// Whether any of them refers to a spill.
+    #[inline]
+    pub fn has_spills(&self) -> bool {
+        self.ends.iter().fold(0, |all, end| all | u16::from_le_bytes(*end)) & SPILLED != 0
+    }
+}
+
+impl<'a> Iterator for PackRecords<'a> {
+    type Item = PackRecord<'a>;
 
     #[inline]
-    fn next(&mut self) -> Option<Record<'a>> {
+    fn next(&mut self) -> Option<PackRecord<'a>> {
         let end = u16::from_le_bytes(*self.ends.split_off_last()?);
         let start = std::mem::replace(&mut self.start, usize::from(end & !SPILLED));
-        Some(Record { bytes: &self.data[start..self.start], spilled: end & SPILLED != 0 })
+        Some(PackRecord { bytes: &self.data[start..self.start], spilled: end & SPILLED != 0 })
     }
 
     #[inline]
@@ -128,7 +142,7 @@ impl<'a> Iterator for Records<'a> {
     }
 }
 
-impl ExactSizeIterator for Records<'_> {}
+impl ExactSizeIterator for PackRecords<'_> {}
 
 /// Edits a pack within its buffer. The caller sees to it that the gap is wide enough.
 pub struct PackMut<'a>(pub &'a mut [u8]);
@@ -149,11 +163,38 @@ impl<'a> PackMut<'a> {
         &mut self.0[COUNT_BYTES + start..][..length]
     }
 
-    pub fn extend<'r>(self, records: impl Iterator<Item = Record<'r>>) {
-        for Record { bytes, spilled } in records {
-            let count = Pack::new(self.0).len();
-            PackMut(self.0).insert(count, bytes.len(), spilled).copy_from_slice(bytes);
+    /// Adds records before the one at `index`, with one move of those after it. Each is made of two parts, and does not
+    /// refer to a spill.
+    pub fn insert_all<'r>(mut self, index: usize, records: impl ExactSizeIterator<Item = [&'r [u8]; 2]> + Clone) {
+        let pack = Pack::new(self.0);
+        let (count, mut start, total) = (pack.len(), pack.start(index), pack.start(pack.len()));
+        let (added, length) =
+            (records.len(), records.clone().map(|[one, other]| one.len() + other.len()).sum::<usize>());
+        assert!(pack.gap() >= length + added * END_BYTES, "no room in the pack");
+        self.move_records(start..total, start + length);
+        self.move_ends(index..count, index + added, length as u16);
+        for ([one, other], index) in records.zip(index..) {
+            self.0[COUNT_BYTES + start..][..one.len()].copy_from_slice(one);
+            self.0[COUNT_BYTES + start + one.len()..][..other.len()].copy_from_slice(other);
+            start += one.len() + other.len();
+            let place = self.ends(index..index + 1);
+            self.0[place].copy_from_slice(&(start as u16).to_le_bytes());
         }
+        self.set_count(count + added);
+    }
+
+    /// Adds records of another pack after the last.
+    pub fn append(mut self, PackRecords { data, ends, start }: PackRecords) {
+        let pack = Pack::new(self.0);
+        let (count, total) = (pack.len(), pack.start(pack.len()));
+        let bytes = &data[start..ends.first().map_or(start, |end| usize::from(u16::from_le_bytes(*end) & !SPILLED))];
+        assert!(pack.gap() >= bytes.len() + ends.len() * END_BYTES, "no room in the pack");
+        self.0[COUNT_BYTES + total..][..bytes.len()].copy_from_slice(bytes);
+        let (places, shift) = (self.ends(count..count + ends.len()), (total as u16).wrapping_sub(start as u16));
+        for (place, end) in self.0[places].as_chunks_mut().0.iter_mut().zip(ends) {
+            *place = u16::from_le_bytes(*end).wrapping_add(shift).to_le_bytes();
+        }
+        self.set_count(count + ends.len());
     }
 
     /// Gives what [`Pack::used`] is afterwards.

@@ -7,7 +7,7 @@
 //! Sets and sorted sets have [`tagged`](super::tagged) records in the place of the pack.
 
 use super::pack::{self, Pack, PackMut};
-use super::{Entry, Item, WORD, set_word, word};
+use super::{Blocks, Entry, Item, WORD, set_word, word};
 
 pub const HEADER_BYTES: usize = 2 * WORD + 1;
 
@@ -17,8 +17,27 @@ pub const EMPTY_BYTES: usize = HEADER_BYTES + pack::EMPTY_BYTES;
 pub const ROOT_MAX: usize = 3000;
 const _: () = assert!(HEADER_BYTES + ROOT_MAX <= crate::store::item::MAX_PAYLOAD_BYTES);
 
+/// All of a collection, to read.
 #[derive(Clone, Copy)]
-pub struct Header {
+pub struct View<'a> {
+    pub payload: &'a [u8],
+    pub blocks: Blocks<'a>,
+}
+
+impl<'a> View<'a> {
+    #[inline(always)]
+    pub fn of(item: Item<'a>) -> Self {
+        Self { payload: item.payload(), blocks: item.blocks() }
+    }
+
+    #[inline(always)]
+    pub fn header(self) -> RootHeader {
+        RootHeader::read(self.payload)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct RootHeader {
     /// The number of elements, fields or members.
     pub len: usize,
     /// The size that is held against the value limit. It does not depend on the form.
@@ -27,37 +46,41 @@ pub struct Header {
     pub form: u8,
 }
 
-impl Header {
-    #[inline]
-    pub fn read(item: Item) -> Header {
-        Header::decode(item.payload())
+impl RootHeader {
+    #[inline(always)]
+    pub fn read(payload: &[u8]) -> RootHeader {
+        let bytes = &payload[..HEADER_BYTES];
+        RootHeader { len: word(bytes, 0) as usize, weight: word(bytes, 1) as usize, form: bytes[2 * WORD] }
     }
 
-    #[inline]
-    pub fn update(entry: &mut Entry, change: impl FnOnce(&mut Header)) {
-        let bytes = &mut entry.payload_mut()[..HEADER_BYTES];
-        let mut header = Header::decode(bytes);
+    #[inline(always)]
+    pub fn update(payload: &mut [u8], change: impl FnOnce(&mut RootHeader)) {
+        let bytes = &mut payload[..HEADER_BYTES];
+        let mut header = RootHeader::read(bytes);
         change(&mut header);
         set_word(bytes, 0, header.len as u32);
         set_word(bytes, 1, header.weight as u32);
         bytes[2 * WORD] = header.form;
     }
 
-    #[inline]
-    pub fn grow(entry: &mut Entry, count: usize, weight: usize) {
-        Header::update(entry, |header| (header.len, header.weight) = (header.len + count, header.weight + weight));
+    #[inline(always)]
+    pub fn grow(payload: &mut [u8], count: usize, weight: usize) {
+        RootHeader::update(payload, |header| {
+            (header.len, header.weight) = (header.len + count, header.weight + weight)
+        });
     }
 
-    #[inline]
-    fn decode(payload: &[u8]) -> Header {
-        let bytes = &payload[..HEADER_BYTES];
-        Header { len: word(bytes, 0) as usize, weight: word(bytes, 1) as usize, form: bytes[2 * WORD] }
+    #[inline(always)]
+    pub fn shrink(payload: &mut [u8], count: usize, weight: usize) {
+        RootHeader::update(payload, |header| {
+            (header.len, header.weight) = (header.len - count, header.weight - weight)
+        });
     }
 }
 
-#[inline]
-pub fn pack(item: Item<'_>) -> Pack<'_> {
-    Pack::new(&item.payload()[HEADER_BYTES..])
+#[inline(always)]
+pub fn pack(payload: &[u8]) -> Pack<'_> {
+    Pack::new(&payload[HEADER_BYTES..])
 }
 
 #[inline]
@@ -68,7 +91,7 @@ pub fn pack_mut<'a>(entry: &'a mut Entry) -> PackMut<'a> {
 /// Widens the pack's gap to at least `gap` bytes, unless that would pass [`ROOT_MAX`].
 #[inline]
 pub fn widen(entry: &mut Entry, gap: usize) -> bool {
-    let pack = pack(entry.item());
+    let pack = pack(entry.item().payload());
     let (size, needed) = (pack.used() + pack.gap(), pack.used() + gap);
     if size < needed && needed <= ROOT_MAX {
         PackMut(&mut entry.resize_payload(HEADER_BYTES + needed)[HEADER_BYTES..]).refit(size, needed);
@@ -78,14 +101,14 @@ pub fn widen(entry: &mut Entry, gap: usize) -> bool {
 
 /// As [`widen`], but by as much as it can.
 pub fn widen_up_to(entry: &mut Entry, gap: usize) {
-    widen(entry, gap.min(ROOT_MAX.saturating_sub(pack(entry.item()).used())));
+    widen(entry, gap.min(ROOT_MAX.saturating_sub(pack(entry.item().payload()).used())));
 }
 
 /// Gives the pack's gap back to the store. Removals leave this to the end of the command, so one
 /// that removes and adds the same amount does not move the item.
 #[inline]
 pub fn tighten(entry: &mut Entry) {
-    let pack = pack(entry.item());
+    let pack = pack(entry.item().payload());
     let (used, gap) = (pack.used(), pack.gap());
     if gap > 0 {
         entry.relayout(|entry| {

@@ -8,11 +8,14 @@ use std::iter;
 use arrayvec::ArrayVec;
 use fastrand::Rng;
 
-use super::buckets::{self, Buckets, Recent, Spot};
+use super::buckets::{self, BucketPosition, Buckets, LastBucket};
 use super::member::{self, Member, hash_of_cell};
+use super::prefetch::prefetch_names;
 use super::spill::{self, Stored};
-use super::tagged::{Draft, Home, RECORD_OVERHEAD, RECORDS_MAX, Record, RecordBytes};
-use super::{Entry, HEADER_BYTES, Header, Item, root};
+use super::tagged::{Container, InPayload, RECORD_OVERHEAD, RECORDS_MAX, Record, RecordBytes, StackRecords, Tagged};
+use super::{Entry, HEADER_BYTES, Item, RootHeader, View, root};
+use crate::store::item::Kind;
+use crate::sys::prefetch::Intent;
 
 const HASHED: u8 = 1;
 
@@ -20,16 +23,17 @@ const HASHED: u8 = 1;
 #[derive(Clone, Copy)]
 enum Location {
     Packed(usize),
-    Hashed(Spot),
+    Hashed(BucketPosition),
 }
 
 /// A set to read.
 #[derive(Clone, Copy)]
-pub struct Set<'a>(Item<'a>);
+pub struct Set<'a>(View<'a>);
 
 impl<'a> Set<'a> {
+    #[inline(always)]
     pub fn new(item: Item<'a>) -> Self {
-        Self(item)
+        Self(View::of(item))
     }
 
     /// What a member of `length` bytes counts against the value limit.
@@ -39,7 +43,7 @@ impl<'a> Set<'a> {
 
     #[inline]
     pub fn len(self) -> usize {
-        Header::read(self.0).len
+        self.0.header().len
     }
 
     pub fn is_empty(self) -> bool {
@@ -49,7 +53,7 @@ impl<'a> Set<'a> {
     /// The sum of the members' weights.
     #[inline]
     pub fn weight(self) -> usize {
-        Header::read(self.0).weight
+        self.0.header().weight
     }
 
     #[inline]
@@ -61,12 +65,12 @@ impl<'a> Set<'a> {
     /// look in one bucket after another here too.
     #[inline]
     pub fn prober(self) -> impl FnMut(Member) -> bool + use<'a> {
-        let (buckets, mut recent) = (self.buckets(), Recent::default());
+        let (buckets, mut recent) = (self.buckets(), LastBucket::default());
         move |sought: Member| {
-            let is_it = |cell| member::stored(self.0, cell).equals(sought.bytes).then_some(());
+            let is_it = |cell| member::stored(self.0.blocks, cell).equals(sought.bytes).then_some(());
             match buckets {
                 None => self.contains(sought),
-                Some(buckets) => buckets.probe(self.0, &mut recent, (sought.hash, sought.tag()), is_it),
+                Some(buckets) => buckets.probe(self.0.blocks, &mut recent, sought.fingerprint(), is_it),
             }
         }
     }
@@ -74,14 +78,14 @@ impl<'a> Set<'a> {
     /// Shows the members that are in `other`, or else those that are not, if both sets are small. Says whether they are.
     /// Their tags are compared, so no member is hashed.
     #[inline]
-    pub fn sift_if_small(self, other: Set, is_common: bool, mut show: impl FnMut(Stored<'a>)) -> bool {
+    pub fn filter_if_small(self, other: Set, is_common: bool, mut show: impl FnMut(Stored<'a>)) -> bool {
         if self.buckets().is_some() || other.buckets().is_some() {
             return false;
         }
-        let others = Home::Payload.read(other.0);
-        for cell in Home::Payload.read(self.0) {
-            let member = member::stored(self.0, cell);
-            let is_it = |cell| member::stored(other.0, cell).equals(&member.contiguous()).then_some(());
+        let others = Tagged::in_payload(other.0.payload);
+        for cell in Tagged::in_payload(self.0.payload).iter() {
+            let member = member::stored(self.0.blocks, cell);
+            let is_it = |cell| member::stored(other.0.blocks, cell).equals(&member.contiguous()).then_some(());
             if others.search(cell.tag, is_it).is_some() == is_common {
                 show(member);
             }
@@ -89,17 +93,17 @@ impl<'a> Set<'a> {
         true
     }
 
-    /// Starts loading what a search for `member` will read.
+    /// Starts loading what searches for the first few of these members will read.
     #[inline]
-    pub fn prefetch(self, member: Member) {
-        self.buckets().into_iter().for_each(|buckets| buckets.prefetch(self.0, member.hash));
+    pub fn prefetch(self, names: impl ExactSizeIterator<Item = &'a [u8]>) {
+        prefetch_names(Kind::Set, self.0, names, Intent::Read);
     }
 
     #[inline]
     pub fn iter(self) -> impl Iterator<Item = Stored<'a>> {
-        let packed = self.buckets().is_none().then(|| Home::Payload.read(self.0));
-        let hashed = self.buckets().into_iter().flat_map(move |buckets| buckets.blocks(self.0));
-        packed.into_iter().chain(hashed).flatten().map(move |cell| member::stored(self.0, cell))
+        let packed = self.buckets().is_none().then(|| Tagged::in_payload(self.0.payload));
+        let hashed = self.buckets().into_iter().flat_map(move |buckets| buckets.all(self.0.blocks));
+        packed.into_iter().chain(hashed).flat_map(Tagged::iter).map(move |cell| member::stored(self.0.blocks, cell))
     }
 
     /// As [`Map::scan`](super::Map::scan).
@@ -108,7 +112,9 @@ impl<'a> Set<'a> {
             self.iter().for_each(visit);
             return 0;
         };
-        buckets.scan(self.0, cursor, |cells| cells.for_each(|cell| visit(member::stored(self.0, cell))))
+        buckets.scan(self.0.blocks, cursor, |cells| {
+            cells.iter().for_each(|cell| visit(member::stored(self.0.blocks, cell)))
+        })
     }
 
     /// Any member of a set that is not empty, each as likely as the next.
@@ -120,9 +126,9 @@ impl<'a> Set<'a> {
     /// An upper bound on the memory needed to add `count` members of this total weight.
     #[inline]
     pub fn room_for(set: Option<Set>, count: usize, weight: usize) -> usize {
-        let payload = set.map_or(root::EMPTY_BYTES, |set| set.0.payload().len());
+        let payload = set.map_or(root::EMPTY_BYTES, |set| set.0.payload.len());
         let stays_packed = match set {
-            Some(set) => set.buckets().is_none() && Home::Payload.has_room(set.0, count, weight),
+            Some(set) => set.buckets().is_none() && Tagged::in_payload(set.0.payload).payload_has_room(count, weight),
             None => count <= RECORDS_MAX && weight <= root::ROOT_MAX,
         };
         member::room_for(payload + weight) + if stays_packed { 0 } else { buckets::SPLIT_MAX }
@@ -130,15 +136,15 @@ impl<'a> Set<'a> {
 
     #[inline(always)]
     fn buckets(self) -> Option<Buckets> {
-        (Header::read(self.0).form == HASHED).then(|| Buckets::read(self.0))
+        (self.0.header().form == HASHED).then(|| Buckets::read(self.0.payload))
     }
 
-    #[inline]
+    #[inline(always)]
     fn find(self, sought: Member) -> Option<Location> {
-        let is_it = |cell| member::stored(self.0, cell).equals(sought.bytes).then_some(());
+        let is_it = |cell| member::stored(self.0.blocks, cell).equals(sought.bytes).then_some(());
         Some(match self.buckets() {
-            None => Location::Packed(Home::Payload.read(self.0).search(sought.tag(), is_it)?.0),
-            Some(buckets) => Location::Hashed(buckets.search(self.0, (sought.hash, sought.tag()), is_it)?.0),
+            None => Location::Packed(Tagged::in_payload(self.0.payload).search(sought.tag(), is_it)?.0),
+            Some(buckets) => Location::Hashed(buckets.search(self.0.blocks, sought.fingerprint(), is_it)?.0),
         })
     }
 
@@ -146,17 +152,17 @@ impl<'a> Set<'a> {
     fn pick_location(self, random: &mut Rng) -> Location {
         match self.buckets() {
             None => Location::Packed(random.usize(..self.len())),
-            Some(buckets) => Location::Hashed(buckets.pick(self.0, self.len(), random)),
+            Some(buckets) => Location::Hashed(buckets.pick(self.0.blocks, self.len(), random)),
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn at(self, location: Location) -> Stored<'a> {
         let cell = match location {
-            Location::Packed(index) => Home::Payload.read(self.0).get(index),
-            Location::Hashed(spot) => spot.get(self.0),
+            Location::Packed(index) => Tagged::in_payload(self.0.payload).get(index),
+            Location::Hashed(position) => position.get(self.0.blocks),
         };
-        member::stored(self.0, cell)
+        member::stored(self.0.blocks, cell)
     }
 }
 
@@ -168,29 +174,24 @@ impl<'e, 's> SetMut<'e, 's> {
         Self(entry)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn view(&self) -> Set<'_> {
-        Set(self.0.item())
+        Set::new(self.0.item())
     }
 
-    /// Says whether the member is new.
+    /// As [`Set::prefetch`], for members that are to be added or removed.
     #[inline]
-    pub fn insert(&mut self, member: Member) -> bool {
-        let is_new = !self.view().contains(member);
-        if is_new {
-            self.add(member);
-        }
-        is_new
+    pub fn prefetch<'n>(&'n self, names: impl ExactSizeIterator<Item = &'n [u8]>) {
+        prefetch_names(Kind::Set, self.view().0, names, Intent::Write);
     }
 
-    /// Gives the number that were new.
-    pub fn insert_all<'m>(&mut self, members: impl Iterator<Item = Member<'m>>) -> usize {
-        let mut members = members.map(|member| (member, ())).peekable();
-        let packed = member::add_packed(self.0, &mut members, Set::weight_of, |item, cells, sought, ()| {
-            let is_it = |cell| member::stored(item, cell).equals(sought.bytes).then_some(());
+    /// Adds the first few members in one write, if they are new and the set is small. Gives their number.
+    pub fn add_some(&mut self, names: &[&[u8]]) -> usize {
+        let mut members = names.iter().map(|name| (Member::new(name), ())).peekable();
+        member::add_packed(self.0, &mut members, Set::weight_of, |blocks, cells, sought, ()| {
+            let is_it = |cell| member::stored(blocks, cell).equals(sought.bytes).then_some(());
             cells.search(sought.tag(), is_it).is_none().then(|| (cells.len(), RecordBytes::new()))
-        });
-        packed + members.filter(|&(member, ())| self.insert(member)).count()
+        })
     }
 
     /// Gives an empty set members that all differ.
@@ -204,69 +205,89 @@ impl<'e, 's> SetMut<'e, 's> {
                 cells.push(Record { tag: member.tag(), bytes: member.bytes });
                 weight += Set::weight_of(member.bytes.len());
             }
-            Home::Payload.insert(self.0, 0, cells.iter().copied());
-            Header::grow(self.0, cells.len(), weight);
+            InPayload(self.0).insert(0, cells.iter().copied());
+            RootHeader::grow(self.0.payload_mut(), cells.len(), weight);
             return members.for_each(|member| self.add(member));
         }
-        let (mut short, long): (Vec<_>, Vec<_>) = members.partition(|member| member.bytes.len() <= member::INLINE_MAX);
-        self.unpack()
-            .fill(self.0, &mut short, |member| (member.hash, Record { tag: member.tag(), bytes: member.bytes }));
-        Header::grow(self.0, short.len(), short.iter().map(|member| Set::weight_of(member.bytes.len())).sum());
+        let (mut short, mut long) = (Vec::with_capacity(members.len()), Vec::new());
+        members.for_each(|member| {
+            if member.bytes.len() <= member::INLINE_MAX { &mut short } else { &mut long }.push(member)
+        });
+        let mut buckets = self.unpack();
+        self.0.edit_blocks(|blocks| {
+            buckets.fill(blocks, &short, |member| (member.hash, Record { tag: member.tag(), bytes: member.bytes }));
+        });
+        let payload = self.0.payload_mut();
+        buckets.write(payload);
+        RootHeader::grow(payload, short.len(), short.iter().map(|member| Set::weight_of(member.bytes.len())).sum());
         long.into_iter().for_each(|member| self.add(member));
     }
 
     /// Adds a member that is not there yet.
     pub fn add(&mut self, member: Member) {
-        let mut bytes = RecordBytes::new();
-        member.write(self.0, &mut bytes);
-        let (cell, len) = (Record { tag: member.tag(), bytes: &bytes }, self.view().len());
-        let is_full = || !Home::Payload.has_room(self.0.item(), 1, bytes.len() + RECORD_OVERHEAD);
-        let buckets = self.view().buckets();
-        match if buckets.is_none() && is_full() { Some(self.unpack()) } else { buckets } {
-            Some(mut buckets) => buckets.add(self.0, member.hash, cell, hash_of_cell),
-            None => Home::Payload.insert(self.0, len, iter::once(cell)),
+        let (mut spilled, mut cell) = (RecordBytes::new(), Record { tag: member.tag(), bytes: member.bytes });
+        if member.bytes.len() > member::INLINE_MAX {
+            member.write_in(self.0, &mut spilled);
+            cell.bytes = &spilled;
         }
-        Header::grow(self.0, 1, Set::weight_of(member.bytes.len()));
+        let (buckets, weight) = (self.view().buckets(), Set::weight_of(member.bytes.len()));
+        if buckets.is_none() && InPayload(self.0).try_append(iter::once(cell)) {
+            return RootHeader::grow(self.0.payload_mut(), 1, weight);
+        }
+        let mut buckets = buckets.unwrap_or_else(|| self.unpack());
+        self.0.edit_blocks(|blocks| buckets.add(blocks, member.hash, cell, hash_of_cell));
+        let payload = self.0.payload_mut();
+        buckets.write(payload);
+        RootHeader::grow(payload, 1, weight);
     }
 
     /// Says whether the member was there.
     #[inline]
     pub fn remove(&mut self, member: Member) -> bool {
-        self.view().find(member).map(|location| self.remove_at(location)).is_some()
+        let set = self.view();
+        let Some(location) = set.find(member) else { return false };
+        let spill = if member.bytes.len() > member::INLINE_MAX { set.at(location).spill() } else { None };
+        self.remove_at(location, member.bytes.len(), spill);
+        true
     }
 
     /// Removes what [`Set::pick`] gives, unless `show` refuses it.
     #[inline]
     pub fn pop<E>(&mut self, random: &mut Rng, show: impl FnOnce(Stored) -> Result<(), E>) -> Result<(), E> {
-        let location = self.view().pick_location(random);
-        show(self.view().at(location)).map(|()| self.remove_at(location))
+        let set = self.view();
+        let location = set.pick_location(random);
+        let member = set.at(location);
+        let (length, spill) = (member.len(), member.spill());
+        show(member).map(|()| self.remove_at(location, length, spill))
     }
 
-    fn remove_at(&mut self, location: Location) {
-        if self.view().len() == 1 {
-            return root::clear(self.0);
-        }
-        let member = self.view().at(location);
-        let (weight, spilled) = (Set::weight_of(member.len()), member.spill());
+    fn remove_at(&mut self, location: Location, length: usize, spill: Option<u32>) {
+        let payload = self.0.item().payload();
         match location {
-            Location::Packed(index) => Home::Payload.remove(self.0, index..index + 1),
-            Location::Hashed(spot) => Buckets::read(self.0.item()).remove(self.0, spot, hash_of_cell),
+            _ if RootHeader::read(payload).len == 1 => return root::clear(self.0),
+            Location::Packed(index) => InPayload(self.0).remove(index..index + 1),
+            Location::Hashed(position) => {
+                let mut buckets = Buckets::read(payload);
+                self.0.edit_blocks(|blocks| buckets.remove(blocks, position));
+                buckets.write(self.0.payload_mut());
+            }
         }
-        spilled.into_iter().for_each(|first| spill::free(self.0, first));
-        Header::update(self.0, |header| {
-            header.len -= 1;
-            header.weight -= weight;
-        });
+        if let Some(first) = spill {
+            self.0.edit_blocks(|blocks| spill::free(blocks, first));
+        }
+        RootHeader::shrink(self.0.payload_mut(), 1, Set::weight_of(length));
     }
 
-    /// Changes from the small form to the large one.
+    /// Changes from the small form to the large one. The caller writes the buckets' state.
     #[cold]
     fn unpack(&mut self) -> Buckets {
-        let carried = Draft::copy_of(self.0.item(), Home::Payload);
-        self.0.resize_payload(HEADER_BYTES + buckets::STATE_BYTES);
-        Header::update(self.0, |header| header.form = HASHED);
-        let mut buckets = Buckets::create(self.0);
-        carried.records().for_each(|cell| buckets.add(self.0, hash_of_cell(cell), cell, hash_of_cell));
-        buckets
+        let carried = StackRecords::copy_of(Tagged::in_payload(self.0.item().payload()));
+        RootHeader::update(self.0.resize_payload(HEADER_BYTES + buckets::STATE_BYTES), |header| header.form = HASHED);
+        let cells: ArrayVec<_, RECORDS_MAX> = carried.records().iter().map(|cell| (hash_of_cell(cell), cell)).collect();
+        self.0.edit_blocks(|blocks| {
+            let mut buckets = Buckets::create(blocks);
+            buckets.fill(blocks, &cells, |&cell| cell);
+            buckets
+        })
     }
 }

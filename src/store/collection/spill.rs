@@ -11,7 +11,8 @@ use std::borrow::Cow;
 use std::cmp::Ordering;
 use std::{fmt, iter};
 
-use super::{BLOCK_BYTES, BLOCK_OVERHEAD, Entry, Item, NO_BLOCK, WORD, set_word, word};
+use super::{BLOCK_BYTES, BLOCK_OVERHEAD, Blocks, BlocksMut, Entry, NO_BLOCK, WORD, set_word, word};
+use crate::sys::append::Append;
 
 const REFERENCE_BYTES: usize = 2 * WORD;
 const PIECE_BYTES: usize = BLOCK_BYTES - WORD;
@@ -20,22 +21,25 @@ const PIECE_BYTES: usize = BLOCK_BYTES - WORD;
 #[derive(Clone, Copy)]
 pub struct Stored<'a> {
     cell: &'a [u8],
-    /// Present if `cell` is a reference.
-    spilled_in: Option<Item<'a>>,
+    /// The collection's blocks if `cell` is a reference, and otherwise none.
+    spilled_in: Blocks<'a>,
 }
 
 impl<'a> Stored<'a> {
-    #[inline]
-    pub(super) fn new(item: Item<'a>, cell: &'a [u8], spilled: bool) -> Stored<'a> {
-        Stored { cell, spilled_in: spilled.then_some(item) }
+    #[inline(always)]
+    pub(super) fn new(blocks: Blocks<'a>, cell: &'a [u8], spilled: bool) -> Stored<'a> {
+        Stored { cell, spilled_in: if spilled { blocks } else { Blocks::NONE } }
     }
 
-    #[inline]
+    /// The bytes, unless they have spilled.
+    #[inline(always)]
+    pub fn as_slice(self) -> Option<&'a [u8]> {
+        self.spilled_in.is_none().then_some(self.cell)
+    }
+
+    #[inline(always)]
     pub fn len(self) -> usize {
-        match self.spilled_in {
-            None => self.cell.len(),
-            Some(_) => word(self.cell, 1) as usize,
-        }
+        self.as_slice().map_or_else(|| word(self.cell, 1) as usize, <[u8]>::len)
     }
 
     pub fn is_empty(self) -> bool {
@@ -44,52 +48,49 @@ impl<'a> Stored<'a> {
 
     /// The bytes, in order, in as many pieces as they are kept in.
     pub fn pieces(self) -> impl Iterator<Item = &'a [u8]> {
-        let (whole, mut next) = match self.spilled_in {
-            None => (Some(self.cell), NO_BLOCK),
-            Some(_) => (None, word(self.cell, 0)),
-        };
-        whole.into_iter().chain(iter::from_fn(move || {
-            let block = self.spilled_in.filter(|_| next != NO_BLOCK)?.block(next);
+        let mut next = self.spill().unwrap_or(NO_BLOCK);
+        self.as_slice().into_iter().chain(iter::from_fn(move || {
+            let block = (next != NO_BLOCK).then(|| self.spilled_in.get(next))?;
             next = word(block, 0);
             Some(&block[WORD..])
         }))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn append_to(self, output: &mut Vec<u8>) {
-        match self.spilled_in {
-            None => output.extend_from_slice(self.cell),
-            Some(_) => self.pieces().for_each(|piece| output.extend_from_slice(piece)),
+        match self.as_slice() {
+            Some(bytes) => output.append_all([bytes]),
+            None => out_of_line(move || self.pieces().for_each(|piece| output.extend_from_slice(piece))),
         }
     }
 
     /// The bytes in one piece, which is a copy only if they are long.
-    #[inline]
+    #[inline(always)]
     pub fn contiguous(self) -> Cow<'a, [u8]> {
-        match self.spilled_in {
-            None => Cow::Borrowed(self.cell),
-            Some(_) => {
+        match self.as_slice() {
+            Some(bytes) => Cow::Borrowed(bytes),
+            None => Cow::Owned(out_of_line(move || {
                 let mut bytes = Vec::with_capacity(self.len());
                 self.append_to(&mut bytes);
-                Cow::Owned(bytes)
-            }
+                bytes
+            })),
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn equals(self, other: &[u8]) -> bool {
-        match self.spilled_in {
-            None => same_bytes(self.cell, other),
-            Some(_) => self.len() == other.len() && self.pieces().eq(other.chunks(PIECE_BYTES)),
+        match self.as_slice() {
+            Some(bytes) => same_bytes(bytes, other),
+            None => self.len() == other.len() && self.compare(other).is_eq(),
         }
     }
 
     /// Compares byte by byte.
-    #[inline]
+    #[inline(always)]
     pub fn compare(self, other: &[u8]) -> Ordering {
-        match self.spilled_in {
-            None => self.cell.cmp(other),
-            Some(_) => self.pieces().cmp(other.chunks(PIECE_BYTES)),
+        match self.as_slice() {
+            Some(bytes) => bytes.cmp(other),
+            None => out_of_line(move || self.pieces().cmp(other.chunks(PIECE_BYTES))),
         }
     }
 
@@ -102,14 +103,14 @@ impl<'a> Stored<'a> {
     /// The first block of the spill, if there is one.
     #[inline]
     pub(super) fn spill(self) -> Option<u32> {
-        self.spilled_in.map(|_| word(self.cell, 0))
+        (!self.spilled_in.is_none()).then(|| word(self.cell, 0))
     }
 }
 
 impl<'a> From<&'a [u8]> for Stored<'a> {
     #[inline]
     fn from(bytes: &'a [u8]) -> Self {
-        Stored { cell: bytes, spilled_in: None }
+        Stored { cell: bytes, spilled_in: Blocks::NONE }
     }
 }
 
@@ -117,6 +118,13 @@ impl fmt::Debug for Stored<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "\"{}\"", self.contiguous().escape_ascii())
     }
+}
+
+/// Keeps the code for spills out of the loops over short strings.
+#[cold]
+#[inline(never)]
+fn out_of_line<R>(work: impl FnOnce() -> R) -> R {
+    work()
 }
 
 /// Equality for searches. Names in one collection tend to share a length and a prefix, so the
@@ -134,16 +142,23 @@ pub(super) enum Cell<'a> {
 
 impl<'a> Cell<'a> {
     /// Spills `bytes` if there are more than `inline_max` of them.
-    #[inline]
-    pub fn new(entry: &mut Entry, bytes: &'a [u8], inline_max: usize) -> Cell<'a> {
-        if bytes.len() <= inline_max { Cell::Inline(bytes) } else { Cell::spill(entry, bytes) }
+    #[inline(always)]
+    pub fn new(blocks: &mut BlocksMut, bytes: &'a [u8], inline_max: usize) -> Cell<'a> {
+        if bytes.len() <= inline_max { Cell::Inline(bytes) } else { Cell::spill(blocks, bytes) }
     }
 
-    fn spill(entry: &mut Entry, bytes: &[u8]) -> Cell<'a> {
+    /// As [`Self::new`], for a collection that may have no blocks.
+    #[inline(always)]
+    pub fn new_in(entry: &mut Entry, bytes: &'a [u8], inline_max: usize) -> Cell<'a> {
+        if bytes.len() <= inline_max { Cell::Inline(bytes) } else { entry.edit_blocks(|it| Cell::spill(it, bytes)) }
+    }
+
+    #[inline(never)]
+    fn spill(blocks: &mut BlocksMut, bytes: &[u8]) -> Cell<'a> {
         let mut next = NO_BLOCK;
         for piece in bytes.chunks(PIECE_BYTES).rev() {
-            let id = entry.add_block(WORD + piece.len());
-            let block = entry.block_mut(id);
+            let id = blocks.add(WORD + piece.len());
+            let block = blocks.get_mut(id);
             set_word(block, 0, next);
             block[WORD..].copy_from_slice(piece);
             next = id;
@@ -174,10 +189,10 @@ pub(super) fn room_for(count: usize, length: usize) -> usize {
 }
 
 /// Frees the spill that starts at block `next`.
-pub(super) fn free(entry: &mut Entry, mut next: u32) {
+pub(super) fn free(blocks: &mut BlocksMut, mut next: u32) {
     while next != NO_BLOCK {
         let id = next;
-        next = word(entry.item().block(id), 0);
-        entry.free_block(id);
+        next = word(blocks.get(id), 0);
+        blocks.free(id);
     }
 }

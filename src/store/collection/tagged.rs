@@ -7,12 +7,14 @@
 //! Like a [`pack`](super::pack) it takes two bytes for each record. It has no gap: it fills the rest of the payload or
 //! of a block, which grows and shrinks with it. All zeros is an empty one.
 
+use std::hint::select_unpredictable;
 use std::ops::Range;
 
 use arrayvec::ArrayVec;
 
-use super::{BLOCK_BYTES, Entry, HEADER_BYTES, Item, WORD, set_word, word};
+use super::{BLOCK_BYTES, Blocks, BlocksMut, Entry, HEADER_BYTES, WORD, set_word, word};
 use crate::store::item::MAX_PAYLOAD_BYTES;
+use crate::sys::window::{self, WINDOW_BYTES};
 
 const COUNT_BYTES: usize = 2;
 
@@ -20,7 +22,7 @@ const COUNT_BYTES: usize = 2;
 pub const RECORD_OVERHEAD: usize = 2;
 pub const RECORD_MAX: usize = u8::MAX as usize;
 /// The tags of this many are compared in a few instructions.
-pub const RECORDS_MAX: usize = 128;
+pub const RECORDS_MAX: usize = 2 * WINDOW_BYTES;
 
 pub type RecordBytes = ArrayVec<u8, RECORD_MAX>;
 
@@ -30,100 +32,152 @@ pub struct Record<'a> {
     pub bytes: &'a [u8],
 }
 
-/// Adds up to [`RECORDS_MAX`] lengths, eight at a time.
-#[inline(always)]
-fn sum(lengths: &[u8]) -> usize {
-    const EVEN: u64 = 0x00ff_00ff_00ff_00ff;
-    let (words, rest) = lengths.as_chunks();
-    let lanes: u64 = words.iter().map(|word| u64::from_le_bytes(*word)).map(|w| (w & EVEN) + (w >> 8 & EVEN)).sum();
-    (lanes.wrapping_mul(0x0001_0001_0001_0001) >> 48) as usize + rest.iter().copied().map(usize::from).sum::<usize>()
-}
-
-/// The records, or a run of them. As an iterator it gives them up from either end.
-#[derive(Clone, Default)]
+/// The records of one payload or block.
+#[derive(Clone, Copy, Default)]
 pub struct Tagged<'a> {
-    data: &'a [u8],
-    lengths: &'a [u8],
-    tags: &'a [u8],
+    /// Without the count.
+    buffer: &'a [u8],
+    len: usize,
 }
 
 impl<'a> Tagged<'a> {
     #[inline(always)]
-    pub fn new(buffer: &'a [u8]) -> Self {
-        let (rest, count) = buffer.split_last_chunk().expect("there is a count");
-        let count = usize::from(u16::from_le_bytes(*count));
-        let (data, columns) = rest.split_at(rest.len() - RECORD_OVERHEAD * count);
-        let (lengths, tags) = columns.split_at(count);
-        Self { data, lengths, tags }
+    fn new(buffer: &'a [u8]) -> Self {
+        let (buffer, count) = buffer.split_last_chunk().expect("there is a count");
+        Self { buffer, len: u16::from_le_bytes(*count).into() }
+    }
+
+    #[inline(always)]
+    pub fn in_payload(payload: &'a [u8]) -> Self {
+        Self::new(&payload[HEADER_BYTES..])
+    }
+
+    #[inline(always)]
+    pub fn in_block(blocks: Blocks<'a>, block: u32) -> Self {
+        read_block(blocks, block).0
+    }
+
+    #[inline(always)]
+    pub fn len(self) -> usize {
+        self.len
     }
 
     /// What the records take, with their lengths and tags.
     #[inline]
-    pub fn bytes(&self) -> usize {
-        self.data.len() + RECORD_OVERHEAD * self.len()
+    pub fn bytes(self) -> usize {
+        self.buffer.len()
+    }
+
+    /// Whether a payload with these records can take `count` more, which take `bytes` with their overhead.
+    #[inline]
+    pub fn payload_has_room(self, count: usize, bytes: usize) -> bool {
+        self.has_room(count, bytes, InPayload::MOST_BYTES)
     }
 
     #[inline(always)]
-    pub fn get(&self, index: usize) -> Record<'a> {
+    fn has_room(self, count: usize, bytes: usize, most_bytes: usize) -> bool {
+        self.len + count <= RECORDS_MAX && self.bytes() + bytes + COUNT_BYTES <= most_bytes
+    }
+
+    #[inline(always)]
+    pub fn get(self, index: usize) -> Record<'a> {
         self.at(index, self.start(index))
     }
 
+    #[inline(always)]
+    pub fn length_of(self, index: usize) -> usize {
+        self.buffer[self.lengths_at() + index].into()
+    }
+
+    #[inline(always)]
+    pub fn iter(self) -> Run<'a> {
+        let (data, columns) = self.buffer.split_at(self.lengths_at());
+        let (lengths, tags) = columns.split_at(self.len);
+        Run { data, lengths, tags }
+    }
+
     #[inline]
-    pub fn run(&self, range: Range<usize>) -> Self {
-        let data = &self.data[self.start(range.start)..self.start(range.end)];
-        Self { data, lengths: &self.lengths[range.clone()], tags: &self.tags[range] }
+    pub fn run(self, range: Range<usize>) -> Run<'a> {
+        let Run { data, lengths, tags } = self.iter();
+        let data = &data[self.span(range.clone())];
+        Run { data, lengths: &lengths[range.clone()], tags: &tags[range] }
     }
 
     /// The first record with this tag that `accept` makes something of, and its index.
     #[inline(always)]
-    pub fn search<T>(&self, tag: u8, mut accept: impl FnMut(Record<'a>) -> Option<T>) -> Option<(usize, T)> {
-        const LOW: u64 = u64::from_le_bytes([0x7f; 8]);
-        // Eight tags at a time. Calling memchr would take longer than a short search does.
-        let (words, rest) = self.tags.as_chunks();
-        let last = match self.tags.last_chunk() {
-            Some(last) => u64::from_le_bytes(*last).unbounded_shr(64 - 8 * rest.len() as u32),
-            None => rest.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)),
-        };
-        for at in 0..self.len().div_ceil(8) {
-            let differences =
-                words.get(at).map_or(last, |word| u64::from_le_bytes(*word)) ^ u64::from_le_bytes([tag; 8]);
-            let mut matches = !(((differences & LOW) + LOW) | differences | LOW);
+    pub fn search<T>(self, tag: u8, mut accept: impl FnMut(Record<'a>) -> Option<T>) -> Option<(usize, T)> {
+        let (tags_at, mut first) = (self.buffer.len() - self.len, 0);
+        while first < self.len {
+            let end = self.len.min(first + WINDOW_BYTES);
+            let mut matches = window::places_of(tag, self.buffer, tags_at + first..tags_at + end);
             while matches != 0 {
-                let index = 8 * at + matches.trailing_zeros() as usize / 8;
-                if let Some(found) = (index < self.len()).then(|| accept(self.get(index))).flatten() {
+                let index = first + matches.trailing_zeros() as usize;
+                if let Some(found) = accept(self.get(index)) {
                     return Some((index, found));
                 }
                 matches &= matches - 1;
             }
+            first = end;
         }
         None
     }
 
     /// How many records are `before` some point, given that those come first.
-    #[inline]
-    pub fn partition_point(&self, mut before: impl FnMut(Record<'a>) -> bool) -> usize {
-        let (mut low, mut high, mut low_start) = (0, self.len(), 0);
-        while low < high {
-            let middle = (low + high) / 2;
-            let start = low_start + sum(&self.lengths[low..middle]);
-            let record = self.at(middle, start);
-            if before(record) { (low, low_start) = (middle + 1, start + record.bytes.len()) } else { high = middle }
+    #[inline(always)]
+    pub fn partition_point(self, mut before: impl FnMut(Record<'a>) -> bool) -> usize {
+        let (mut starts, mut start) = ([0_u16; RECORDS_MAX], 0);
+        for (place, &length) in starts.iter_mut().zip(self.iter().lengths) {
+            *place = start;
+            start += u16::from(length);
+        }
+        let (mut low, mut size) = (0, self.len + 1);
+        while size > 1 {
+            let middle = low + size / 2;
+            low = select_unpredictable(before(self.at(middle - 1, starts[middle - 1].into())), middle, low);
+            size -= size / 2;
         }
         low
     }
 
     #[inline(always)]
-    fn at(&self, index: usize, start: usize) -> Record<'a> {
-        Record { tag: self.tags[index], bytes: &self.data[start..][..self.lengths[index].into()] }
+    fn lengths_at(self) -> usize {
+        self.buffer.len() - RECORD_OVERHEAD * self.len
     }
 
     #[inline(always)]
-    fn start(&self, index: usize) -> usize {
-        if index == self.len() { self.data.len() } else { sum(&self.lengths[..index]) }
+    fn at(self, index: usize, start: usize) -> Record<'a> {
+        let length_at = self.lengths_at() + index;
+        Record { tag: self.buffer[length_at + self.len], bytes: &self.buffer[start..][..self.buffer[length_at].into()] }
+    }
+
+    /// Where these records' bytes are.
+    #[inline(always)]
+    fn span(self, range: Range<usize>) -> Range<usize> {
+        let start = self.start(range.start);
+        start..if range.len() == 1 { start + self.length_of(range.start) } else { self.start(range.end) }
+    }
+
+    /// The offset of a record's bytes, or of their end if `index` is the count.
+    #[inline(always)]
+    fn start(self, index: usize) -> usize {
+        let at = self.lengths_at();
+        match index {
+            0 => 0,
+            1..=WINDOW_BYTES => window::sum(self.buffer, at..at + index),
+            _ => at - window::sum(self.buffer, at + index..at + self.len),
+        }
     }
 }
 
-impl<'a> Iterator for Tagged<'a> {
+/// Some neighbouring records, which it gives up from either end.
+#[derive(Clone, Default)]
+pub struct Run<'a> {
+    data: &'a [u8],
+    lengths: &'a [u8],
+    tags: &'a [u8],
+}
+
+impl<'a> Iterator for Run<'a> {
     type Item = Record<'a>;
 
     #[inline(always)]
@@ -138,7 +192,7 @@ impl<'a> Iterator for Tagged<'a> {
     }
 }
 
-impl DoubleEndedIterator for Tagged<'_> {
+impl DoubleEndedIterator for Run<'_> {
     #[inline(always)]
     fn next_back(&mut self) -> Option<Self::Item> {
         let start = self.data.len() - usize::from(*self.lengths.split_off_last()?);
@@ -146,7 +200,7 @@ impl DoubleEndedIterator for Tagged<'_> {
     }
 }
 
-impl ExactSizeIterator for Tagged<'_> {
+impl ExactSizeIterator for Run<'_> {
     #[inline(always)]
     fn len(&self) -> usize {
         self.tags.len()
@@ -154,17 +208,21 @@ impl ExactSizeIterator for Tagged<'_> {
 }
 
 /// Records on the stack. They travel this way because only one block can be borrowed for writing. Many are also
-/// gathered here and then written at once, which spares their home a move through every size on the way.
-pub struct Draft(ArrayVec<u8, BLOCK_BYTES>);
+/// gathered here and then written at once, which spares their container a move through every size on the way.
+pub struct StackRecords(ArrayVec<u8, BLOCK_BYTES>);
 
-impl Draft {
+impl StackRecords {
+    #[inline(always)]
     pub fn empty() -> Self {
         Self([0; COUNT_BYTES].into_iter().collect())
     }
 
-    pub fn copy_of(item: Item, from: Home) -> Self {
+    #[inline(always)]
+    pub fn copy_of(records: Tagged) -> Self {
         let mut bytes = ArrayVec::new();
-        bytes.try_extend_from_slice(from.buffer(item)).expect("a payload is smaller than a block");
+        for part in [records.buffer, &(records.len as u16).to_le_bytes()] {
+            bytes.try_extend_from_slice(part).expect("a payload is smaller than a block");
+        }
         Self(bytes)
     }
 
@@ -175,15 +233,15 @@ impl Draft {
 
     #[inline]
     pub fn insert(&mut self, index: usize, record: Record) {
-        let gap = Gap::new(&self.records(), index, 1, record.bytes.len());
+        let gap = Gap::new(self.records(), index, 1, record.bytes.len());
         let more = &[0; RECORD_MAX + RECORD_OVERHEAD][..gap.buffer_len() - self.0.len()];
         self.0.try_extend_from_slice(more).expect("there is room");
         gap.fill(&mut self.0, std::iter::once(record));
     }
 
     /// Replaces the records that are there.
-    pub fn write(&self, entry: &mut Entry, to: Home) {
-        to.resize(entry, self.0.len()).copy_from_slice(&self.0);
+    pub fn write(&self, mut to: impl Container) {
+        to.resize(self.0.len()).copy_from_slice(&self.0);
     }
 }
 
@@ -200,8 +258,9 @@ struct Gap {
 
 impl Gap {
     #[inline(always)]
-    fn new(old: &Tagged, index: usize, added: usize, bytes: usize) -> Self {
-        Self { index, added, bytes, count: old.len(), data: old.data.len(), start: old.start(index) }
+    fn new(old: Tagged, index: usize, added: usize, bytes: usize) -> Self {
+        let start = if index == old.len() { old.lengths_at() } else { old.start(index) };
+        Self { index, added, bytes, count: old.len(), data: old.lengths_at(), start }
     }
 
     #[inline(always)]
@@ -214,7 +273,9 @@ impl Gap {
     fn fill<'r>(self, buffer: &mut [u8], records: impl Iterator<Item = Record<'r>>) {
         let Self { index, added, bytes, count, data, mut start } = self;
         let (length_at, tag_at, end) = (data + index, data + count + index, data + 2 * count);
-        buffer.copy_within(tag_at..end, tag_at + bytes + 2 * added);
+        if index < count {
+            buffer.copy_within(tag_at..end, tag_at + bytes + 2 * added);
+        }
         buffer.copy_within(length_at..tag_at, length_at + bytes + added);
         buffer.copy_within(start..length_at, start + bytes);
         for (number, record) in records.enumerate() {
@@ -227,102 +288,133 @@ impl Gap {
     }
 }
 
-/// Where records are kept: after the payload's header, or after a block's first word, its *link* to another.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Home {
-    Payload,
-    Block(u32),
-}
+/// Where records are kept, to change them.
+pub trait Container: Sized {
+    const MOST_BYTES: usize;
 
-pub fn new_block(entry: &mut Entry, link: u32) -> u32 {
-    let id = entry.add_block(WORD + COUNT_BYTES);
-    let block = entry.block_mut(id);
-    block.fill(0);
-    set_word(block, 0, link);
-    id
-}
-
-#[inline(always)]
-pub fn link(item: Item, block: u32) -> u32 {
-    word(item.block(block), 0)
-}
-
-pub fn set_link(entry: &mut Entry, block: u32, link: u32) {
-    set_word(entry.block_mut(block), 0, link);
-}
-
-impl Home {
-    #[inline(always)]
-    pub fn read(self, item: Item<'_>) -> Tagged<'_> {
-        Tagged::new(self.buffer(item))
-    }
-
-    /// Whether it can take `count` more records, which take `bytes` with their overhead.
-    #[inline]
-    pub fn has_room(self, item: Item, count: usize, bytes: usize) -> bool {
-        self.would_fit(&self.read(item), count, bytes)
-    }
-
-    /// As [`Self::has_room`], if it had these records.
-    #[inline]
-    pub fn would_fit(self, held: &Tagged, count: usize, bytes: usize) -> bool {
-        let most = if self == Self::Payload { MAX_PAYLOAD_BYTES - HEADER_BYTES } else { BLOCK_BYTES - WORD };
-        held.len() + count <= RECORDS_MAX && held.bytes() + bytes + COUNT_BYTES <= most
-    }
+    fn records(&self) -> Tagged<'_>;
+    fn buffer_mut(&mut self) -> &mut [u8];
+    fn resize(&mut self, len: usize) -> &mut [u8];
 
     /// Adds records before the one at `index`. The caller sees to it that there is room.
     #[inline]
-    pub fn insert<'r>(self, entry: &mut Entry, index: usize, records: impl Iterator<Item = Record<'r>> + Clone) {
-        let (added, bytes) = records.clone().fold((0, 0), |(count, bytes), new| (count + 1, bytes + new.bytes.len()));
-        let gap = Gap::new(&self.read(entry.item()), index, added, bytes);
-        let buffer = self.resize(entry, gap.buffer_len());
+    fn insert<'r>(mut self, index: usize, records: impl Iterator<Item = Record<'r>> + Clone) {
+        let (added, bytes) = measure(records.clone());
+        let gap = Gap::new(self.records(), index, added, bytes);
+        let buffer = self.resize(gap.buffer_len());
         gap.fill(buffer, records);
     }
 
+    /// Adds records after the last if there is room for them all, and says whether there was.
     #[inline]
-    pub fn remove(self, entry: &mut Entry, range: Range<usize>) {
-        let old = self.read(entry.item());
-        let (count, data, start) = (old.len(), old.data.len(), old.start(range.start));
-        let (gone, bytes) = (range.len(), sum(&old.lengths[range.clone()]));
+    fn try_append<'r>(mut self, records: impl Iterator<Item = Record<'r>> + Clone) -> bool {
+        let (held, (added, bytes)) = (self.records(), measure(records.clone()));
+        let fits = held.has_room(added, bytes + added * RECORD_OVERHEAD, Self::MOST_BYTES);
+        if fits {
+            let gap = Gap::new(held, held.len(), added, bytes);
+            let buffer = self.resize(gap.buffer_len());
+            gap.fill(buffer, records);
+        }
+        fits
+    }
+
+    #[inline]
+    fn remove(mut self, range: Range<usize>) {
+        let buffer = self.buffer_mut();
+        let old = Tagged::new(buffer);
+        let (count, data, Range { start, end }) = (old.len(), old.lengths_at(), old.span(range.clone()));
+        let (gone, bytes) = (range.len(), end - start);
         let (length_at, tag_at, end) = (data + range.start, data + count + range.start, data + 2 * count);
-        let buffer = self.buffer_mut(entry);
         buffer.copy_within(start + bytes..length_at, start);
         buffer.copy_within(length_at + gone..tag_at, length_at - bytes);
         buffer.copy_within(tag_at + gone..end, tag_at - bytes - gone);
-        set_count(self.resize(entry, end - bytes - 2 * gone + COUNT_BYTES), count - gone);
+        set_count(self.resize(end - bytes - 2 * gone + COUNT_BYTES), count - gone);
     }
 
+    /// Writes over part of a record.
     #[inline]
-    pub fn get_mut<'a>(self, entry: &'a mut Entry, index: usize) -> &'a mut [u8] {
-        let buffer = self.buffer_mut(entry);
-        let records = Tagged::new(buffer);
-        let (start, length) = (records.start(index), usize::from(records.lengths[index]));
-        &mut buffer[start..][..length]
+    fn overwrite(mut self, index: usize, offset: usize, bytes: &[u8]) {
+        let buffer = self.buffer_mut();
+        let span = Tagged::new(buffer).span(index..index + 1);
+        buffer[span][offset..][..bytes.len()].copy_from_slice(bytes);
+    }
+}
+
+/// After the payload's header.
+pub struct InPayload<'e, 's>(pub &'e mut Entry<'s>);
+
+impl Container for InPayload<'_, '_> {
+    const MOST_BYTES: usize = MAX_PAYLOAD_BYTES - HEADER_BYTES;
+
+    #[inline(always)]
+    fn records(&self) -> Tagged<'_> {
+        Tagged::in_payload(self.0.item().payload())
     }
 
     #[inline(always)]
-    fn buffer(self, item: Item<'_>) -> &[u8] {
-        match self {
-            Self::Payload => &item.payload()[HEADER_BYTES..],
-            Self::Block(id) => &item.block(id)[WORD..],
-        }
+    fn buffer_mut(&mut self) -> &mut [u8] {
+        &mut self.0.payload_mut()[HEADER_BYTES..]
     }
 
     #[inline(always)]
-    fn buffer_mut<'a>(self, entry: &'a mut Entry) -> &'a mut [u8] {
-        match self {
-            Self::Payload => &mut entry.payload_mut()[HEADER_BYTES..],
-            Self::Block(id) => &mut entry.block_mut(id)[WORD..],
-        }
+    fn resize(&mut self, len: usize) -> &mut [u8] {
+        &mut self.0.resize_payload(HEADER_BYTES + len)[HEADER_BYTES..]
+    }
+}
+
+/// After a block's first word, which is its *link* to another.
+pub struct InBlock<'b, 'e>(pub &'b mut BlocksMut<'e>, pub u32);
+
+impl Container for InBlock<'_, '_> {
+    const MOST_BYTES: usize = BLOCK_BYTES - WORD;
+
+    #[inline(always)]
+    fn records(&self) -> Tagged<'_> {
+        Tagged::in_block(self.0.view(), self.1)
     }
 
     #[inline(always)]
-    fn resize<'a>(self, entry: &'a mut Entry, len: usize) -> &'a mut [u8] {
-        match self {
-            Self::Payload => &mut entry.resize_payload(HEADER_BYTES + len)[HEADER_BYTES..],
-            Self::Block(id) => &mut entry.resize_block(id, WORD + len)[WORD..],
-        }
+    fn buffer_mut(&mut self) -> &mut [u8] {
+        &mut self.0.get_mut(self.1)[WORD..]
     }
+
+    #[inline(always)]
+    fn resize(&mut self, len: usize) -> &mut [u8] {
+        &mut self.0.resize(self.1, WORD + len)[WORD..]
+    }
+}
+
+/// Makes a block of records that fit in one.
+pub fn new_block<'r>(blocks: &mut BlocksMut, link: u32, records: impl Iterator<Item = Record<'r>> + Clone) -> u32 {
+    let (added, bytes) = measure(records.clone());
+    let gap = Gap::new(Tagged::default(), 0, added, bytes);
+    let id = blocks.add(WORD + gap.buffer_len());
+    let block = blocks.get_mut(id);
+    set_word(block, 0, link);
+    gap.fill(&mut block[WORD..], records);
+    id
+}
+
+/// A block's records, and its link.
+#[inline(always)]
+pub fn read_block(blocks: Blocks<'_>, block: u32) -> (Tagged<'_>, u32) {
+    let bytes = blocks.get(block);
+    (Tagged::new(&bytes[WORD..]), word(bytes, 0))
+}
+
+#[inline(always)]
+pub fn link(blocks: Blocks, block: u32) -> u32 {
+    word(blocks.get(block), 0)
+}
+
+pub fn set_link(blocks: &mut BlocksMut, block: u32, link: u32) {
+    set_word(blocks.get_mut(block), 0, link);
+}
+
+/// The number of records, and their bytes in all.
+#[inline(always)]
+fn measure<'r>(records: impl Iterator<Item = Record<'r>>) -> (usize, usize) {
+    records.fold((0, 0), |(count, bytes), record| (count + 1, bytes + record.bytes.len()))
 }
 
 #[inline(always)]

@@ -41,6 +41,10 @@ impl<'s> Fixture<'s> {
         result
     }
 
+    pub fn edit_blocks<R>(&mut self, room: usize, change: impl FnOnce(&mut BlocksMut) -> R) -> R {
+        self.edit(room, |entry| entry.edit_blocks(change))
+    }
+
     pub fn block_bytes(&mut self) -> usize {
         self.view().stored_bytes() - self.view().payload().len()
     }
@@ -75,7 +79,23 @@ fn a_list_matches_a_deque_as_it_grows_and_drains() {
             while model.len() != if growing { peak } else { 0 } {
                 let len = model.len();
                 let index = [0, len, rng.usize(..=len)][rng.usize(..3)];
-                if rng.u8(..10) < if growing { 9 } else { 4 } {
+                if rng.u8(..20) == 0 && index < len {
+                    let (mut value, time) = (random_bytes(&mut rng, usual), rng.u32(..));
+                    value.resize(if rng.bool() { model[index].0.len() } else { value.len() }, 7);
+                    let room = List::room_for(Some(List::new(item.view())), 1, List::weight_of(value.len()));
+                    item.edit(room, |entry| ListMut::new(entry).replace(index, &value, time));
+                    model[index] = (value, time);
+                } else if growing && rng.u8(..50) == 0 {
+                    let (count, at_head, time) = (rng.usize(1..=(peak - len).min(peak / 20)), rng.bool(), rng.u32(..));
+                    let values: Vec<_> = (0..count).map(|_| random_bytes(&mut rng, usual)).collect();
+                    let values: Vec<_> = values.iter().map(Vec::as_slice).collect();
+                    let weight = values.iter().map(|value| List::weight_of(value.len())).sum();
+                    let room = List::room_for(Some(List::new(item.view())), count, weight);
+                    item.edit(room, |entry| ListMut::new(entry).push_all(at_head, &values, time));
+                    for value in values {
+                        model.insert(if at_head { 0 } else { model.len() }, (value.to_vec(), time));
+                    }
+                } else if rng.u8(..10) < if growing { 9 } else { 4 } {
                     let (value, time) = (random_bytes(&mut rng, usual), rng.u32(..));
                     let room = List::room_for(Some(List::new(item.view())), 1, List::weight_of(value.len()));
                     item.edit(room, |entry| ListMut::new(entry).insert(index, &value, time));
@@ -87,9 +107,9 @@ fn a_list_matches_a_deque_as_it_grows_and_drains() {
                     let (mut place, mut left) = (0, most);
                     model.retain(|(_, time)| {
                         place += 1;
-                        let doomed = place > index && left > 0 && time % 3 > 0;
-                        left -= usize::from(doomed);
-                        !doomed
+                        let is_unwanted = place > index && left > 0 && time % 3 > 0;
+                        left -= usize::from(is_unwanted);
+                        !is_unwanted
                     });
                     assert_eq!(removed, before - model.len(), "seed {seed}");
                 } else {
@@ -99,7 +119,7 @@ fn a_list_matches_a_deque_as_it_grows_and_drains() {
                     item.edit(0, |entry| ListMut::new(entry).remove(start..end));
                     model.drain(start..end.min(len));
                 }
-                highest = highest.max(Header::read(item.view()).form);
+                highest = highest.max(RootHeader::read(item.view().payload()).form);
                 let list = List::new(item.view());
                 assert_eq!(list.len(), model.len(), "seed {seed}");
                 assert_eq!(list.get(index).map(owned).as_ref(), model.get(index), "seed {seed}");
@@ -214,6 +234,25 @@ fn a_map_matches_an_ordered_model_as_it_grows_and_drains() {
 }
 
 #[test]
+fn a_map_that_is_filled_at_once_keeps_its_order_and_can_be_drained() {
+    for (usual, count) in [(4, 1), (8, 64), (8, 65), (60, 60), (20, 5000), (2000, 200)] {
+        let (mut rng, store) = (Rng::with_seed(count as u64), Store::new(&Options::default()));
+        let mut field = |number: usize| [&number.to_le_bytes()[..2], &random_bytes(&mut rng, usual)].concat();
+        let model: Vec<_> = (0..count).map(|number| (field(number), field(number))).collect();
+        let weight: usize = model.iter().map(|(field, value)| Map::weight_of(field.len(), value.len())).sum();
+        let mut item = Fixture::new(&store);
+        item.edit(Map::room_for(None, count, weight), |entry| {
+            MapMut::new(entry).fill(model.iter().map(|(field, value)| (Member::new(field), &value[..])));
+        });
+        let (map, bytes) = (Map::new(item.view()), |stored: Stored| stored.contiguous().into_owned());
+        assert_eq!((map.len(), map.weight()), (count, weight));
+        assert!(map.iter().map(|pair| (bytes(pair.field), bytes(pair.value))).eq(model.iter().cloned()), "{count}");
+        assert!(model.iter().all(|(field, _)| item.edit(0, |entry| MapMut::new(entry).remove(field))), "{count}");
+        assert_eq!((item.view().extent(), item.view().payload()), (None, &EMPTY[..]));
+    }
+}
+
+#[test]
 fn a_map_gives_memory_back_before_it_is_empty() {
     let store = Store::new(&Options::default());
     let mut item = Fixture::new(&store);
@@ -230,11 +269,23 @@ fn a_map_gives_memory_back_before_it_is_empty() {
 
 #[test]
 fn a_scan_sees_every_field_that_stays_while_the_map_grows_or_shrinks() {
-    for (start, change) in [(3000, 0i32), (300, 2), (9000, -20)] {
+    // Long values make a step end within a bucket.
+    let cases = [
+        (3000, 0i32, 0),
+        (300, 2, 0),
+        (9000, -20, 0),
+        (300, 40, 0),
+        (9000, -90, 0),
+        (300, 0, 9000),
+        (300, 4, 9000),
+        (900, -8, 9000),
+    ];
+    for (start, change, length) in cases {
+        let value = &vec![7; length];
         let store = Store::new(&Options::default());
         let mut item = Fixture::new(&store);
         for number in 0..start {
-            set(&mut item, &i32::to_le_bytes(number), b"");
+            set(&mut item, &i32::to_le_bytes(number), value);
         }
         let (mut cursor, mut len, mut visits, mut seen) = (0, start, 0, HashSet::new());
         loop {
@@ -247,7 +298,7 @@ fn a_scan_sees_every_field_that_stays_while_the_map_grows_or_shrinks() {
             }
             let next = (len + change).clamp(200, 9000);
             for number in len..next {
-                set(&mut item, &number.to_le_bytes(), b"");
+                set(&mut item, &number.to_le_bytes(), value);
             }
             for number in next..len {
                 item.edit(0, |entry| MapMut::new(entry).remove(&number.to_le_bytes()));

@@ -8,7 +8,7 @@ use crate::store::effect::Due;
 use crate::store::eviction::rules::{EvictionState, written_bytes};
 use crate::store::index::{FoundSlot, Locked};
 use crate::store::item::header::{self, Bits, ItemField};
-use crate::store::item::{Extent, Header, Item, Kind, MAX_PAYLOAD_BYTES, Popularity};
+use crate::store::item::{BlocksMut, Extent, Header, Item, Kind, MAX_PAYLOAD_BYTES, Popularity};
 use crate::store::key::{Key, KeyId};
 use crate::store::memory::{Allocator, NoRoom, WhenFull};
 use crate::store::sample::KeyStart;
@@ -501,18 +501,19 @@ impl<'a> Entry<'a> {
         extent.block_mut(block, allocator)
     }
 
-    /// Keeps the block's first bytes. Any new ones are rubbish.
-    pub(in crate::store) fn resize_block(&mut self, block: u32, len: usize) -> &mut [u8] {
-        self.count_growth(self.item().block(block).len(), len);
+    /// For several changes to the blocks, which then cost less than each does alone.
+    #[inline(always)]
+    pub(in crate::store) fn edit_blocks<R>(&mut self, change: impl FnOnce(&mut BlocksMut) -> R) -> R {
         let (extent, allocator) = self.blocks();
-        extent.resize_block(block, len, allocator);
-        extent.block_mut(block, allocator)
+        let before = extent.bytes();
+        let result = change(&mut BlocksMut::new(extent, allocator));
+        let after = extent.bytes();
+        self.count_growth(before, after);
+        result
     }
 
     pub(in crate::store) fn free_block(&mut self, block: u32) {
-        self.count_growth(self.item().block(block).len(), 0);
-        let (extent, allocator) = self.blocks();
-        extent.free_block(block, allocator);
+        self.edit_blocks(|blocks| blocks.free(block));
     }
 
     pub(in crate::store) fn free_all_blocks(&mut self) {

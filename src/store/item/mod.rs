@@ -1,5 +1,6 @@
 //! What an item looks like in memory, and reading one. Changing one is `edit`'s job.
 
+mod blocks;
 mod compressed;
 mod dictionary;
 mod extent;
@@ -8,6 +9,7 @@ mod segments;
 mod size_class;
 mod view;
 
+pub use blocks::{Blocks, BlocksMut};
 pub use compressed::{FRAME_INFO_BYTES, FrameInfo, MAX_COMPRESSED_VALUE_BYTES};
 pub use dictionary::{DICTIONARIES, Dictionary, DictionaryId, EXPANDER_BYTES, release_dropped_dictionaries};
 pub use extent::{BLOCK_BYTES, BLOCK_HEADER_BYTES, Extent, Extents, owner_of_block};

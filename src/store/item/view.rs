@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
+use super::blocks::Blocks;
 use super::compressed::{FRAME_INFO_BYTES, FrameInfo};
 use super::dictionary;
 use super::extent::{BLOCK_BYTES, Extent, Extents};
@@ -174,27 +175,9 @@ impl<'a> Item<'a> {
         &self.bytes[self.header.payload_offset()..self.header.size()]
     }
 
-    #[inline]
-    pub fn block(&self, block: u32) -> &'a [u8] {
-        self.extents[self.extent().expect("the item has blocks")].block(block)
-    }
-
-    /// Starts loading all of a block.
-    #[inline]
-    pub fn prefetch_block(&self, block: u32) {
-        self.extents[self.extent().expect("the item has blocks")].prefetch_block(block);
-    }
-
-    /// Starts loading a block's start and its last hundred bytes or so.
-    #[inline]
-    pub fn prefetch_block_ends(&self, block: u32) {
-        self.extents[self.extent().expect("the item has blocks")].prefetch_block_ends(block);
-    }
-
-    /// Starts loading the record of where a block is.
-    #[inline]
-    pub fn prefetch_handle(&self, block: u32) {
-        self.extents[self.extent().expect("the item has blocks")].prefetch_handle(block);
+    #[inline(always)]
+    pub(in crate::store) fn blocks(&self) -> Blocks<'a> {
+        Blocks(self.extent().map(|extent| &self.extents[extent]))
     }
 
     /// A string's length, or that of a collection's payload and blocks together.

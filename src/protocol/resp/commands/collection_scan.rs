@@ -11,7 +11,7 @@ const NAMES_PER_CALL: usize = 8192;
 const BYTES_PER_CALL: usize = 1 << 20;
 
 /// What one call has found so far.
-pub struct Page {
+pub struct ScanPage {
     options: ScanOptions,
     found: Found,
     seen_names: usize,
@@ -19,7 +19,7 @@ pub struct Page {
     pub with_values: bool,
 }
 
-impl Page {
+impl ScanPage {
     pub fn new(cursor: &[u8]) -> Outcome<Self> {
         Ok(Self {
             options: ScanOptions::new(cursor)?,

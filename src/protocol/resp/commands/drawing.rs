@@ -8,13 +8,13 @@ use crate::protocol::resp::reply::Reply;
 
 const EMPTY_BULK_BYTES: usize = "$0\r\n\r\n".len();
 
-pub struct Drawing {
+pub struct DrawRequest {
     /// Without a count, the reply is one name and not an array.
     draw: Option<Draw>,
     with_pairs: bool,
 }
 
-impl Drawing {
+impl DrawRequest {
     /// Reads `[count [OPTION]]`, where the option asks for each name's score or value too.
     #[inline]
     pub fn new(words: Args, option: &str) -> Outcome<Self> {

@@ -1,13 +1,12 @@
 //! Redis's hash commands, on ROMA's maps. Counters read as a hash too, and take `HINCRBY` and `HDEL`.
 
-use std::collections::HashSet;
-
-use super::collection_scan::Page;
-use super::drawing::Drawing;
+use super::collection_scan::ScanPage;
+use super::drawing::DrawRequest;
 use super::strings::float_sum;
 use crate::command::collection::AfterWrite;
 use crate::command::float::Float;
 use crate::command::map::{self, Fields, Types};
+use crate::command::members::Seen;
 use crate::command::{Context, Refusal, number};
 use crate::instance::broker::Event;
 use crate::protocol::resp::call::{Args, Call, integer, is, optional};
@@ -98,10 +97,10 @@ pub fn hgetdel(call: &mut Call, args: Args) -> Outcome {
     }
     call.out.array(names.len());
     // A field that is named again has gone by then.
-    let mut taken = HashSet::new();
+    let mut taken = Seen::default();
     for name in names {
         let value = fields.and_then(|fields| fields.get(name));
-        call.out.stored_or_null(value.filter(|_| names.len() == 1 || taken.insert(name)))?;
+        call.out.stored_or_null(value.filter(|_| taken.insert(*name)))?;
     }
     optional(map::remove(call.cx, &call.key(), Types::MapsAndCounters, names, AFTER)).map(drop)
 }
@@ -113,7 +112,10 @@ pub fn hget(call: &mut Call, args: Args) -> Outcome {
 pub fn hmget(call: &mut Call, args: Args) -> Outcome {
     let fields = read(call.cx, call.keys)?;
     call.out.array(args.len() - 2);
-    args[2..].iter().try_for_each(|field| call.out.stored_or_null(fields.and_then(|fields| fields.get(field))))
+    match fields {
+        Some(fields) => fields.get_all(&args[2..]).try_for_each(|value| call.out.stored_or_null(value)),
+        None => args[2..].iter().try_for_each(|_| call.out.stored_or_null(None)),
+    }
 }
 
 pub fn hexists(call: &mut Call, args: Args) -> Outcome {
@@ -154,12 +156,12 @@ fn list_halves(call: &mut Call, half: impl Fn(Pair) -> Stored) -> Outcome {
 }
 
 pub fn hrandfield(call: &mut Call, args: Args) -> Outcome {
-    let drawing = Drawing::new(&args[2..], "withvalues")?;
+    let drawing = DrawRequest::new(&args[2..], "withvalues")?;
     drawing.answer(read(call.cx, call.keys)?, &mut call.out, |pair, out| out.stored(pair.value))
 }
 
 pub fn hscan(call: &mut Call, args: Args) -> Outcome {
-    Page::new(args[2])?.answer(
+    ScanPage::new(args[2])?.answer(
         read(call.cx, call.keys)?,
         (&args[3..], Some("novalues")),
         &mut call.out,

@@ -2,15 +2,17 @@
 
 use std::ops::Range;
 
+use smallvec::SmallVec;
+
 use super::arguments::{multiple_pop, not_negative, pop_count, signed_count, zero_is_all};
 use crate::command::Context;
 use crate::command::collection::AfterWrite;
-use crate::command::list::{self, Added, End, IfMissing, Position, Steps};
+use crate::command::list::{self, AddSteps, Added, End, IfMissing, Position};
 use crate::protocol::resp::call::{Args, Call, integer, is, keyword, optional};
 use crate::protocol::resp::error::{Outcome, SYNTAX};
 use crate::protocol::resp::reply::Reply;
 use crate::store::Key;
-use crate::store::collection::{Element, List};
+use crate::store::collection::List;
 
 const AFTER: AfterWrite = AfterWrite::DROP_EMPTY;
 pub const ENDS: &[(&str, End)] = &[("left", End::Head), ("right", End::Tail)];
@@ -141,7 +143,7 @@ pub fn lset(call: &mut Call, args: Args) -> Outcome {
 
 pub fn linsert(call: &mut Call, args: Args) -> Outcome {
     let side = keyword(args[2], &[("before", End::Head), ("after", End::Tail)]).ok_or(SYNTAX)?;
-    match list::add(call.cx, &call.key(), args[4], &Steps::at(Position::Beside(side, args[3])), AFTER)? {
+    match list::add(call.cx, &call.key(), args[4], &AddSteps::at(Position::Beside(side, args[3])), AFTER)? {
         Added::Stored(len) => call.out.count(len),
         Added::NoNeighbour(0) => call.out.int(0),
         Added::NoNeighbour(_) | Added::Full => call.out.int(-1),
@@ -178,15 +180,10 @@ pub fn lpos(call: &mut Call, args: Args) -> Outcome {
             _ => return Err(SYNTAX),
         }
     }
-    let matches = |elements: &mut dyn Iterator<Item = (usize, Element)>| -> Vec<usize> {
-        let copies = elements.take(most_compared).filter(|(_, element)| element.value.equals(args[2]));
-        copies.skip(rank - 1).take(count.map_or(1, zero_is_all)).map(|(index, _)| index).collect()
-    };
-    let indices = match (optional(list::read(call.cx, &call.key()))?, end) {
-        (None, _) => Vec::new(),
-        (Some(list), End::Head) => matches(&mut list.iter().enumerate()),
-        (Some(list), End::Tail) => matches(&mut list.range_backwards(0..list.len())),
-    };
+    let copies =
+        optional(list::read(call.cx, &call.key()))?.map(|it| list::positions(it, args[2], (end, most_compared)));
+    let indices: SmallVec<[usize; 8]> =
+        copies.map(|copies| copies.skip(rank - 1).take(count.map_or(1, zero_is_all)).collect()).unwrap_or_default();
     if count.is_some() {
         call.out.array(indices.len());
     } else if indices.is_empty() {

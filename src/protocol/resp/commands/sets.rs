@@ -1,10 +1,10 @@
 //! Redis's set commands.
 
 use super::arguments::{count_limit, key_count, pop_count};
-use super::collection_scan::Page;
-use super::drawing::Drawing;
+use super::collection_scan::ScanPage;
+use super::drawing::DrawRequest;
 use crate::command::algebra::{Aggregate, Formula, Operation};
-use crate::command::members::ahead;
+use crate::command::members::prefetching;
 use crate::command::set::{self, Popped};
 use crate::protocol::resp::call::{Args, Call, is, optional};
 use crate::protocol::resp::error::{Outcome, SYNTAX};
@@ -44,8 +44,8 @@ pub fn sismember(call: &mut Call, args: Args) -> Outcome {
 pub fn smismember(call: &mut Call, args: Args) -> Outcome {
     let set = optional(set::read(call.cx, &call.key()))?;
     call.out.array(args.len() - 2);
-    for member in ahead(args[2..].iter().copied(), |member| set.iter().for_each(|set| set.prefetch(member))) {
-        call.out.int(set.is_some_and(|set| set.contains(member)));
+    for name in prefetching(&args[2..], |batch| set.iter().for_each(|set| set.prefetch(batch.iter().copied()))) {
+        call.out.int(set.is_some_and(|set| set.contains(Member::new(name))));
     }
     Ok(())
 }
@@ -79,11 +79,11 @@ pub fn srandmember(call: &mut Call, args: Args) -> Outcome {
     if args.len() > 3 {
         return Err(SYNTAX);
     }
-    Drawing::new(&args[2..], "")?.answer(optional(set::read(call.cx, &call.key()))?, &mut call.out, |_, _| Ok(()))
+    DrawRequest::new(&args[2..], "")?.answer(optional(set::read(call.cx, &call.key()))?, &mut call.out, |_, _| Ok(()))
 }
 
 pub fn sscan(call: &mut Call, args: Args) -> Outcome {
-    let (page, set) = (Page::new(args[2])?, optional(set::read(call.cx, &call.key()))?);
+    let (page, set) = (ScanPage::new(args[2])?, optional(set::read(call.cx, &call.key()))?);
     page.answer(set, (&args[3..], None), &mut call.out, |set, cursor, page| set.scan(cursor, |it| _ = page.offer(it)))
 }
 

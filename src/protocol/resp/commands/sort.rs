@@ -1,9 +1,13 @@
 //! `SORT` and `SORT_RO`.
 
+use smallvec::SmallVec;
+
+use crate::command::byte_strings::ByteStrings;
 use crate::command::list;
 use crate::command::sort::{self, NotANumber, Order, Pattern};
 use crate::protocol::resp::call::{Args, Call, integer, is};
 use crate::protocol::resp::error::{Error, Outcome, SYNTAX};
+use crate::store::collection::Stored;
 
 impl From<NotANumber> for Error {
     fn from(_: NotANumber) -> Self {
@@ -21,7 +25,7 @@ pub fn sort_ro(call: &mut Call, args: Args) -> Outcome {
 
 fn run(call: &mut Call, args: Args, may_store: bool) -> Outcome {
     let (mut by, mut is_alphabetic, mut is_descending) = (Pattern::Element, false, false);
-    let (mut options, mut gets, mut skip, mut take, mut stores) = (&args[2..], Vec::new(), 0, -1, false);
+    let (mut options, mut gets, mut skip, mut take, mut stores) = (&args[2..], SmallVec::<[_; 4]>::new(), 0, -1, false);
     while let Some(name) = options.split_off_first() {
         match options {
             _ if is(name, "asc") => is_descending = false,
@@ -51,25 +55,26 @@ fn run(call: &mut Call, args: Args, may_store: bool) -> Outcome {
     let order = Order { by, is_alphabetic, is_descending, must_be_repeatable, skip, take };
     let rows = sort::sorted(call.cx, &call.key(), order, |bytes| call.out.check_budget(bytes))?;
 
-    let count = rows.iter().len() * gets.len();
-    let (mut values, mut ends) = (Vec::new(), Vec::new());
+    let (count, out) = (rows.iter().len() * gets.len(), &mut call.out);
+    let mut wanted = rows.iter().flat_map(|element| gets.iter().map(move |pattern| (element, pattern)));
     if !stores {
-        call.out.array(count);
+        let mut value = Vec::new();
+        out.array(count);
+        return wanted.try_for_each(|(element, pattern)| {
+            value.clear();
+            let value = match pattern {
+                Pattern::Element => Some(element),
+                _ => pattern.read(call.cx, element, &mut value)?.then_some(&value[..]),
+            };
+            out.stored_or_null(value.map(Stored::from))
+        });
     }
-    for (element, pattern) in rows.iter().flat_map(|element| gets.iter().map(move |pattern| (element, pattern))) {
-        let has_value = pattern.read(call.cx, element, &mut values)?;
-        call.out.check_budget(values.len() + ends.len() * (size_of::<usize>() + size_of::<&[u8]>()))?;
-        match (stores, has_value) {
-            (true, _) => ends.push(values.len()),
-            (false, true) => call.out.bulk(values.drain(..)),
-            (false, false) => call.out.null(),
-        }
+    let mut values = ByteStrings::with_capacity(rows.iter().len());
+    for (element, pattern) in wanted {
+        values.push_with(|bytes| pattern.read(call.cx, element, bytes))?;
+        out.check_budget(values.bytes() + values.count() * (size_of::<usize>() + size_of::<&[u8]>()))?;
     }
-    if stores {
-        let mut start = 0;
-        let values: Vec<_> = ends.into_iter().map(|end| &values[std::mem::replace(&mut start, end)..end]).collect();
-        list::store(call.cx, &call.keys[1], &values)?;
-        call.out.count(count);
-    }
+    list::store(call.cx, &call.keys[1], &values.iter().collect::<SmallVec<[_; 16]>>())?;
+    out.count(count);
     Ok(())
 }

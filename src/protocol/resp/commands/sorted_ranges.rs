@@ -10,7 +10,7 @@ use crate::protocol::resp::error::{Error, Outcome, SYNTAX};
 use crate::protocol::resp::reply::Reply;
 use crate::score;
 use crate::store::Key;
-use crate::store::collection::Cut;
+use crate::store::collection::Boundary;
 
 /// Whether each is the end with the highest scores.
 pub const ENDS: &[(&str, bool)] = &[("min", false), ("max", true)];
@@ -25,28 +25,31 @@ enum By {
 impl By {
     #[inline]
     fn bounds<'a>(self, low: &'a [u8], high: &'a [u8]) -> Outcome<Bounds<'a>> {
-        let (cuts, complaint) = match self {
+        let (boundaries, complaint) = match self {
             Self::Rank => return Ok(Bounds::Ranks(integer(low)?, integer(high)?)),
-            Self::Score => (cut_at_score(low, false).zip(cut_at_score(high, true)), "ERR min or max is not a float"),
-            Self::Name => {
-                (cut_at_name(low, false).zip(cut_at_name(high, true)), "ERR min or max not valid string range item")
+            Self::Score => {
+                (boundary_at_score(low, false).zip(boundary_at_score(high, true)), "ERR min or max is not a float")
             }
+            Self::Name => (
+                boundary_at_name(low, false).zip(boundary_at_name(high, true)),
+                "ERR min or max not valid string range item",
+            ),
         };
-        Ok(cuts.map(|(low, high)| Bounds::Between(low, high)).ok_or(complaint)?)
+        Ok(boundaries.map(|(low, high)| Bounds::Between(low, high)).ok_or(complaint)?)
     }
 }
 
-fn cut_at_score(word: &[u8], is_high: bool) -> Option<Cut<'_>> {
+fn boundary_at_score(word: &[u8], is_high: bool) -> Option<Boundary<'_>> {
     let (text, is_open) = word.strip_prefix(b"(").map_or((word, false), |text| (text, true));
-    Some(Cut { score: Some(score::parse_bound(text)?), member: None, is_after: is_high != is_open })
+    Some(Boundary { score: Some(score::parse_bound(text)?), member: None, is_after: is_high != is_open })
 }
 
-fn cut_at_name(word: &[u8], is_high: bool) -> Option<Cut<'_>> {
+fn boundary_at_name(word: &[u8], is_high: bool) -> Option<Boundary<'_>> {
     match word {
-        [b'-'] | [b'-', 0, ..] => Some(Cut::START),
-        [b'+'] | [b'+', 0, ..] => Some(Cut::END),
+        [b'-'] | [b'-', 0, ..] => Some(Boundary::START),
+        [b'+'] | [b'+', 0, ..] => Some(Boundary::END),
         [mark @ (b'(' | b'['), name @ ..] => {
-            Some(Cut { score: None, member: Some(name), is_after: is_high != (*mark == b'(') })
+            Some(Boundary { score: None, member: Some(name), is_after: is_high != (*mark == b'(') })
         }
         _ => None,
     }

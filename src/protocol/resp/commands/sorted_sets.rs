@@ -3,11 +3,11 @@
 use smallvec::SmallVec;
 
 use super::arguments::count_limit;
-use super::collection_scan::Page;
-use super::drawing::Drawing;
+use super::collection_scan::ScanPage;
+use super::drawing::DrawRequest;
 use crate::command::algebra::{Aggregate, Formula, Operation};
-use crate::command::members::ahead;
-use crate::command::sorted_set::{self, Rule};
+use crate::command::members::prefetching;
+use crate::command::sorted_set::{self, ScoreRule};
 use crate::protocol::resp::call::{Args, Call, integer, is, keyword, optional};
 use crate::protocol::resp::error::{NOT_A_FLOAT, Outcome, SYNTAX};
 use crate::protocol::resp::reply::Reply;
@@ -63,15 +63,15 @@ fn score_or_null(score: Option<f64>, out: &mut Reply) {
 }
 
 pub fn zadd(call: &mut Call, args: Args) -> Outcome {
-    add(call, args, Rule::ANY)
+    add(call, args, ScoreRule::ANY)
 }
 
 pub fn zincrby(call: &mut Call, args: Args) -> Outcome {
-    add(call, args, Rule { increments: true, ..Rule::ANY })
+    add(call, args, ScoreRule { increments: true, ..ScoreRule::ANY })
 }
 
 #[inline]
-fn add(call: &mut Call, args: Args, mut rule: Rule) -> Outcome {
+fn add(call: &mut Call, args: Args, mut rule: ScoreRule) -> Outcome {
     let (mut words, mut counts_updates) = (&args[2..], false);
     while let [option @ [b'A'..=b'z', ..], rest @ ..] = words {
         match option {
@@ -123,15 +123,16 @@ pub fn zcard(call: &mut Call, _: Args) -> Outcome {
 
 pub fn zscore(call: &mut Call, args: Args) -> Outcome {
     let set = optional(sorted_set::read(call.cx, &call.key()))?;
-    score_or_null(set.and_then(|set| Some(set.find(Member::new(args[2]))?.score)), &mut call.out);
+    score_or_null(set.and_then(|set| set.score_of(Member::new(args[2]))), &mut call.out);
     Ok(())
 }
 
 pub fn zmscore(call: &mut Call, args: Args) -> Outcome {
     let set = optional(sorted_set::read(call.cx, &call.key()))?;
     call.out.array(args.len() - 2);
-    ahead(args[2..].iter().copied(), |member| set.iter().for_each(|set| set.prefetch(member))).try_for_each(|member| {
-        score_or_null(set.and_then(|set| Some(set.find(member)?.score)), &mut call.out);
+    let mut names = prefetching(&args[2..], |batch| set.iter().for_each(|set| set.prefetch(batch.iter().copied())));
+    names.try_for_each(|name| {
+        score_or_null(set.and_then(|set| set.score_of(Member::new(name))), &mut call.out);
         call.out.check_budget(0)
     })
 }
@@ -169,7 +170,7 @@ fn rank(call: &mut Call, args: Args, turn: impl Fn(usize, usize) -> usize) -> Ou
 }
 
 pub fn zrandmember(call: &mut Call, args: Args) -> Outcome {
-    let drawing = Drawing::new(&args[2..], "withscores")?;
+    let drawing = DrawRequest::new(&args[2..], "withscores")?;
     drawing.answer(optional(sorted_set::read(call.cx, &call.key()))?, &mut call.out, |scored, out| {
         out.score(scored.score);
         Ok(())
@@ -177,7 +178,7 @@ pub fn zrandmember(call: &mut Call, args: Args) -> Outcome {
 }
 
 pub fn zscan(call: &mut Call, args: Args) -> Outcome {
-    let (page, set) = (Page::new(args[2])?, optional(sorted_set::read(call.cx, &call.key()))?);
+    let (page, set) = (ScanPage::new(args[2])?, optional(sorted_set::read(call.cx, &call.key()))?);
     page.answer(set, (&args[3..], Some("noscores")), &mut call.out, |set, cursor, page| {
         set.scan(cursor, |scored| {
             if page.offer(scored.member) && page.with_values {
@@ -189,44 +190,44 @@ pub fn zscan(call: &mut Call, args: Args) -> Outcome {
 
 /// What a command does with the sorted set that it has combined.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Use {
+enum ResultUse {
     List,
     Store,
     Count,
 }
 
 pub fn zunion(call: &mut Call, args: Args) -> Outcome {
-    combine(call, args, Operation::Union, Use::List)
+    combine(call, args, Operation::Union, ResultUse::List)
 }
 
 pub fn zinter(call: &mut Call, args: Args) -> Outcome {
-    combine(call, args, Operation::Intersection, Use::List)
+    combine(call, args, Operation::Intersection, ResultUse::List)
 }
 
 pub fn zdiff(call: &mut Call, args: Args) -> Outcome {
-    combine(call, args, Operation::Difference, Use::List)
+    combine(call, args, Operation::Difference, ResultUse::List)
 }
 
 pub fn zunionstore(call: &mut Call, args: Args) -> Outcome {
-    combine(call, args, Operation::Union, Use::Store)
+    combine(call, args, Operation::Union, ResultUse::Store)
 }
 
 pub fn zinterstore(call: &mut Call, args: Args) -> Outcome {
-    combine(call, args, Operation::Intersection, Use::Store)
+    combine(call, args, Operation::Intersection, ResultUse::Store)
 }
 
 pub fn zdiffstore(call: &mut Call, args: Args) -> Outcome {
-    combine(call, args, Operation::Difference, Use::Store)
+    combine(call, args, Operation::Difference, ResultUse::Store)
 }
 
 pub fn zintercard(call: &mut Call, args: Args) -> Outcome {
-    combine(call, args, Operation::Intersection, Use::Count)
+    combine(call, args, Operation::Intersection, ResultUse::Count)
 }
 
-fn combine(call: &mut Call, args: Args, operation: Operation, purpose: Use) -> Outcome {
+fn combine(call: &mut Call, args: Args, operation: Operation, purpose: ResultUse) -> Outcome {
     const AGGREGATES: &[(&str, Aggregate)] =
         &[("sum", Aggregate::Sum), ("min", Aggregate::Min), ("max", Aggregate::Max), ("count", Aggregate::Count)];
-    let targets = usize::from(purpose == Use::Store);
+    let targets = usize::from(purpose == ResultUse::Store);
     let Ok(count @ 1..) = usize::try_from(integer(args[1 + targets])?) else {
         return Err(format!("ERR at least 1 input key is needed for '{}' command", call.command.name).into());
     };
@@ -235,7 +236,7 @@ fn combine(call: &mut Call, args: Args, operation: Operation, purpose: Use) -> O
     let mut formula = Formula { operation, kind: Kind::SortedSet, keys, weights: &[], aggregate: Aggregate::Sum };
     // Redis looks at the types before the options.
     formula.look_up(call.cx)?;
-    let has_scores = operation != Operation::Difference && purpose != Use::Count;
+    let has_scores = operation != Operation::Difference && purpose != ResultUse::Count;
     let (mut weights, mut with_scores, mut most) = (Vec::new(), false, usize::MAX);
     while let Some(name) = options.split_off_first() {
         if has_scores && is(name, "weights") {
@@ -244,9 +245,9 @@ fn combine(call: &mut Call, args: Args, operation: Operation, purpose: Use) -> O
                 words.map(|word| score::parse(word)).collect::<Option<_>>().ok_or("ERR weight value is not a float")?;
         } else if has_scores && is(name, "aggregate") {
             formula.aggregate = options.split_off_first().and_then(|word| keyword(word, AGGREGATES)).ok_or(SYNTAX)?;
-        } else if purpose == Use::List && is(name, "withscores") {
+        } else if purpose == ResultUse::List && is(name, "withscores") {
             with_scores = true;
-        } else if purpose == Use::Count && is(name, "limit") {
+        } else if purpose == ResultUse::Count && is(name, "limit") {
             most = count_limit(options.split_off_first().ok_or(SYNTAX)?)?;
         } else {
             return Err(SYNTAX);
@@ -255,12 +256,12 @@ fn combine(call: &mut Call, args: Args, operation: Operation, purpose: Use) -> O
     formula.weights = &weights;
     let out = &mut call.out;
     match purpose {
-        Use::Store => {
+        ResultUse::Store => {
             let len = formula.store(call.cx, &call.keys[0], |bytes| out.check_budget(bytes))?;
             out.count(len);
         }
-        Use::Count => out.count(formula.count_common(call.cx, most)),
-        Use::List => {
+        ResultUse::Count => out.count(formula.count_common(call.cx, most)),
+        ResultUse::List => {
             let (members, scores) =
                 (formula.evaluate(call.cx, |bytes| out.check_budget(bytes))?, Scores::shown_if(with_scores, out));
             scores.begin(members.len(), out);

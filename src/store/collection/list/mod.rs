@@ -6,9 +6,9 @@ mod tree;
 
 use std::ops::Range;
 
-use super::pack::{self, END_BYTES, Pack, Record, Records};
+use super::pack::{self, END_BYTES, Pack, PackRecord, PackRecords};
 use super::spill::{self, Cell, Stored};
-use super::{BLOCK_OVERHEAD, Entry, HEADER_BYTES, Header, Item, ROOT_MAX, WORD, root, set_word, word};
+use super::{BLOCK_OVERHEAD, Blocks, Entry, HEADER_BYTES, Item, ROOT_MAX, View, WORD, root, set_word, word};
 
 const INLINE_MAX: usize = tree::RECORD_MAX - WORD;
 
@@ -20,10 +20,10 @@ pub struct Element<'a> {
 }
 
 impl<'a> Element<'a> {
-    #[inline]
-    fn new(item: Item<'a>, record: Record<'a>) -> Element<'a> {
+    #[inline(always)]
+    fn new(blocks: Blocks<'a>, record: PackRecord<'a>) -> Element<'a> {
         let (time, cell) = record.bytes.split_at(WORD);
-        Element { value: Stored::new(item, cell, record.spilled), time: word(time, 0) }
+        Element { value: Stored::new(blocks, cell, record.spilled), time: word(time, 0) }
     }
 
     #[inline]
@@ -34,11 +34,12 @@ impl<'a> Element<'a> {
 
 /// A list to read.
 #[derive(Clone, Copy)]
-pub struct List<'a>(Item<'a>);
+pub struct List<'a>(View<'a>);
 
 impl<'a> List<'a> {
-    pub fn new(item: Item<'a>) -> List<'a> {
-        List(item)
+    #[inline(always)]
+    pub fn new(item: Item<'a>) -> Self {
+        Self(View::of(item))
     }
 
     /// What an element of `length` bytes counts against the value limit.
@@ -48,7 +49,7 @@ impl<'a> List<'a> {
 
     #[inline]
     pub fn len(self) -> usize {
-        Header::read(self.0).len
+        self.0.header().len
     }
 
     pub fn is_empty(self) -> bool {
@@ -57,20 +58,20 @@ impl<'a> List<'a> {
 
     /// Whether the list has no blocks.
     pub fn is_packed(self) -> bool {
-        self.0.stored_bytes() == self.0.payload().len()
+        self.0.blocks.bytes() == 0
     }
 
     /// The sum of the elements' weights.
     #[inline]
     pub fn weight(self) -> usize {
-        Header::read(self.0).weight
+        self.0.header().weight
     }
 
     #[inline]
     pub fn get(self, index: usize) -> Option<Element<'a>> {
         (index < self.len()).then(|| {
             let (leaf, place) = tree::leaf_at(self.0, index);
-            Element::new(self.0, leaf.get(place))
+            Element::new(self.0.blocks, leaf.get(place))
         })
     }
 
@@ -89,13 +90,13 @@ impl<'a> List<'a> {
         let (mut leaf, mut place) = (Pack::EMPTY, 0);
         (range.start..range.end.min(self.len())).rev().map(move |index| {
             (leaf, place) = if place == 0 { tree::leaf_at(self.0, index) } else { (leaf, place - 1) };
-            (index, Element::new(self.0, leaf.get(place)))
+            (index, Element::new(self.0.blocks, leaf.get(place)))
         })
     }
 
     /// An upper bound on the memory needed to add one element anywhere, or several at one end.
     pub fn room_for(list: Option<List>, count: usize, weight: usize) -> usize {
-        let (height, root) = list.map_or((0, 0), |list| (Header::read(list.0).form, root::pack(list.0).used()));
+        let (height, root) = list.map_or((0, 0), |list| (list.0.header().form, root::pack(list.0.payload).used()));
         let records = weight.min(count * (tree::RECORD_MAX + END_BYTES));
         let spills = if weight > INLINE_MAX { spill::room_for(count, weight) } else { 0 };
         if height == 0 && root + records <= ROOT_MAX - pack::EMPTY_BYTES {
@@ -113,7 +114,7 @@ impl<'a> List<'a> {
 pub struct Elements<'a> {
     list: List<'a>,
     /// What remains of the current leaf.
-    leaf: Records<'a>,
+    leaf: PackRecords<'a>,
     /// The indices that follow it.
     rest: Range<usize>,
 }
@@ -136,7 +137,7 @@ impl<'a> Iterator for Elements<'a> {
         if self.leaf.len() == 0 && !self.rest.is_empty() {
             self.next_leaf();
         }
-        self.leaf.next().map(|record| Element::new(self.list.0, record))
+        self.leaf.next().map(|record| Element::new(self.list.0.blocks, record))
     }
 
     #[inline]
@@ -156,22 +157,41 @@ impl<'e, 's> ListMut<'e, 's> {
         ListMut(entry)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn view(&self) -> List<'_> {
-        List(self.0.item())
+        List::new(self.0.item())
     }
 
-    /// Gets ready for elements of this total weight, so that a small list moves once and not through every size.
-    pub fn expect(&mut self, weight: usize) {
-        if self.view().is_packed() {
-            root::widen(self.0, weight);
+    /// Adds each value in turn at the head or at the tail, with one write to each leaf.
+    pub fn push_all(&mut self, at_head: bool, mut values: &[&[u8]], time: u32) {
+        // A small list then moves once, and not through every size on the way.
+        if self.view().0.header().form == 0 {
+            root::widen_up_to(self.0, values.iter().map(|value| List::weight_of(value.len())).sum());
         }
+        let stamp = time.to_le_bytes();
+        while !values.is_empty() {
+            let count = tree::push_while_room(self.0, at_head, values.iter().map(|&value| [&stamp[..], value]));
+            values = &values[count..];
+            // This one needs a split or a spill.
+            if let Some(value) = values.split_off_first() {
+                self.insert(if at_head { 0 } else { self.view().len() }, value, time);
+            }
+        }
+    }
+
+    /// Writes over the element at `index` if it is short and of the same length, and says whether it did.
+    #[inline]
+    pub fn try_overwrite(&mut self, index: usize, value: &[u8], time: u32) -> bool {
+        let Some(record) = tree::get_mut_if_alike(self.0, index, WORD + value.len()) else { return false };
+        set_word(record, 0, time);
+        record[WORD..].copy_from_slice(value);
+        true
     }
 
     /// Adds an element before the one at `index`, or at the tail if `index` is the length.
     #[inline]
     pub fn insert(&mut self, index: usize, value: &[u8], time: u32) {
-        let cell = Cell::new(self.0, value, INLINE_MAX);
+        let cell = Cell::new_in(self.0, value, INLINE_MAX);
         let shape = (WORD + cell.bytes().len(), cell.is_spilled());
         let record = tree::insert(self.0, index, shape, List::weight_of(value.len()));
         set_word(record, 0, time);
@@ -186,15 +206,15 @@ impl<'e, 's> ListMut<'e, 's> {
         let empties = range.len() == len;
         let mut spills = Vec::new();
         while !range.is_empty() {
-            range.end -= tree::remove_from_one_leaf(self.0, range.clone(), |item, record| {
-                let element = Element::new(item, record);
+            range.end -= tree::remove_from_one_leaf(self.0, range.clone(), |view, record| {
+                let element = Element::new(view.blocks, record);
                 if let Some(first) = element.value.spill() {
                     spills.push(first);
                 }
                 element.weight()
             });
             while let Some(first) = spills.pop() {
-                spill::free(self.0, first);
+                self.0.edit_blocks(|blocks| spill::free(blocks, first));
             }
         }
         if empties {

@@ -9,15 +9,19 @@ mod table;
 use fastrand::Rng;
 
 use self::table::Table;
-use super::array::Array;
-use super::pack::{END_BYTES, Pack, Record, Records};
-use super::prefetch::prefetch_members;
+use super::buckets::{self, BucketPosition};
+use super::pack::{END_BYTES, Pack, PackMut, PackRecord, PackRecords};
+use super::prefetch::prefetch_names;
 use super::spill::{self, Stored, same_bytes};
-use super::{BLOCK_OVERHEAD, Entry, HEADER_BYTES, Header, Item, Member, NO_BLOCK, ROOT_MAX, WORD, array, root};
+use super::{Blocks, Entry, HEADER_BYTES, Item, Member, NO_BLOCK, ROOT_MAX, RootHeader, View, root};
+use crate::store::item::Kind;
 use crate::sys::prefetch::Intent;
 
 /// A search of this many packed fields costs about as much as one lookup in a table.
 const PACKED_FIELDS_MAX: usize = 64;
+
+/// About what a table takes for a field beyond its bytes and its value's.
+const FIELD_OVERHEAD: usize = 38;
 
 const PACKED: u8 = 0;
 const HASHED: u8 = 1;
@@ -29,40 +33,56 @@ pub struct Pair<'a> {
 }
 
 #[inline]
-fn split_record(record: Record<'_>) -> (&[u8], &[u8]) {
+fn split_record(record: PackRecord<'_>) -> (&[u8], &[u8]) {
     record.bytes[1..].split_at(usize::from(record.bytes[0]))
 }
 
 #[inline]
-fn packed_pair(record: Record<'_>) -> Pair<'_> {
+fn insert_record(pack: PackMut, index: usize, field: &[u8], value: &[u8]) {
+    let record = pack.insert(index, 1 + field.len() + value.len(), false);
+    record[0] = field.len() as u8;
+    record[1..][..field.len()].copy_from_slice(field);
+    record[1 + field.len()..].copy_from_slice(value);
+}
+
+#[inline]
+fn packed_pair(record: PackRecord<'_>) -> Pair<'_> {
     let (field, value) = split_record(record);
     Pair { field: field.into(), value: value.into() }
 }
 
-/// Where a field lies. It is good until a field is added or removed, or the form changes.
 #[derive(Clone, Copy)]
 enum Location {
-    Record(usize),
-    Block(u32),
+    Packed(usize),
+    /// Its place in the index, and its pair.
+    Hashed(BucketPosition, u32),
+}
+
+/// Where a field lies. It is good until the map changes.
+#[derive(Clone, Copy)]
+pub struct FoundField {
+    location: Location,
+    value_length: usize,
 }
 
 /// A map to read.
 #[derive(Clone, Copy)]
-pub struct Map<'a>(Item<'a>);
+pub struct Map<'a>(View<'a>);
 
 impl<'a> Map<'a> {
-    pub fn new(item: Item<'a>) -> Map<'a> {
-        Map(item)
+    #[inline(always)]
+    pub fn new(item: Item<'a>) -> Self {
+        Self(View::of(item))
     }
 
     /// What a field and a value of these lengths count against the value limit.
     pub const fn weight_of(field_length: usize, value_length: usize) -> usize {
-        field_length + value_length + table::CELLS_AT + WORD + BLOCK_OVERHEAD
+        field_length + value_length + FIELD_OVERHEAD
     }
 
     #[inline]
     pub fn len(self) -> usize {
-        Header::read(self.0).len
+        self.0.header().len
     }
 
     pub fn is_empty(self) -> bool {
@@ -72,7 +92,7 @@ impl<'a> Map<'a> {
     /// The sum of the fields' weights.
     #[inline]
     pub fn weight(self) -> usize {
-        Header::read(self.0).weight
+        self.0.header().weight
     }
 
     #[inline]
@@ -82,39 +102,25 @@ impl<'a> Map<'a> {
 
     /// Starts loading what searches for the first few of these fields will read.
     #[inline]
-    pub fn prefetch(self, fields: impl Iterator<Item = &'a [u8]>) {
-        if self.table().is_some() {
-            prefetch_members(fields.map(|field| (self.0, Member::new(field))), Intent::Read);
-        }
-    }
-
-    /// Those of a large map.
-    #[inline]
-    pub(super) fn buckets(item: Item) -> Array {
-        Table::read(item).buckets
-    }
-
-    /// The pair that a search for `field` reads after this one, or [`NO_BLOCK`].
-    #[inline]
-    pub(super) fn pair_after(item: Item, pair: u32, field: Member) -> u32 {
-        table::next_candidate(item, pair, field.hash)
+    pub fn prefetch(self, fields: impl ExactSizeIterator<Item = &'a [u8]>) {
+        prefetch_names(Kind::Map, self.0, fields, Intent::Read);
     }
 
     /// The fields, oldest first.
     #[inline]
     pub fn iter(self) -> Pairs<'a> {
         let (pack, next) = match self.table() {
-            None => (root::pack(self.0), NO_BLOCK),
+            None => (root::pack(self.0.payload), NO_BLOCK),
             Some(table) => (Pack::EMPTY, table.oldest),
         };
-        Pairs { item: self.0, records: pack.iter(), next }
+        Pairs { blocks: self.0.blocks, records: pack.iter(), next }
     }
 
     /// Visits some fields and gives the cursor to go on with. A scan starts and ends at 0, and
     /// visits each field that is there throughout at least once.
     pub fn scan(self, cursor: u32, visit: impl FnMut(Pair<'a>)) -> u32 {
         match self.table() {
-            Some(table) => table.scan(self.0, cursor, visit),
+            Some(table) => table.scan(self.0.blocks, cursor, visit),
             None => {
                 self.iter().for_each(visit);
                 0
@@ -125,15 +131,15 @@ impl<'a> Map<'a> {
     /// Any field of a map that is not empty.
     pub fn pick(self, random: &mut Rng) -> Pair<'a> {
         match self.table() {
-            Some(table) => table.pick(self.0, random),
-            None => packed_pair(root::pack(self.0).get(random.usize(..self.len()))),
+            Some(table) => table.pick(self.0.blocks, self.len(), random),
+            None => packed_pair(root::pack(self.0.payload).get(random.usize(..self.len()))),
         }
     }
 
     /// An upper bound on the memory needed to set `count` fields of this total weight.
     pub fn room_for(map: Option<Map>, count: usize, weight: usize) -> usize {
         let (len, held) = map.map_or((0, 0), |map| (map.len(), map.weight()));
-        let payload = map.map_or(root::EMPTY_BYTES, |map| map.0.payload().len());
+        let payload = map.map_or(root::EMPTY_BYTES, |map| map.0.payload.len());
         let is_packed = map.is_none_or(|map| map.table().is_none());
         let surely_fits =
             len + count <= PACKED_FIELDS_MAX && weight <= usize::from(u8::MAX) && payload + weight <= ROOT_MAX;
@@ -141,30 +147,35 @@ impl<'a> Map<'a> {
             return payload + weight;
         }
         let unpacked = if is_packed { held + payload } else { 0 };
-        unpacked + spill::room_for(2 * count, weight) + count * WORD + array::PUSH_MAX
+        unpacked + spill::room_for(2 * count, weight) + buckets::SPLIT_MAX
     }
 
-    #[inline]
+    #[inline(always)]
     fn table(self) -> Option<Table> {
-        (Header::read(self.0).form == HASHED).then(|| Table::read(self.0))
+        (self.0.header().form == HASHED).then(|| Table::read(self.0.payload))
     }
 
+    /// A field's place and its value.
     #[inline]
-    fn find(self, field: &[u8]) -> Option<(Location, Stored<'a>)> {
-        if let Some(table) = self.table() {
-            let id = table.find(self.0, field)?;
-            return Some((Location::Block(id), table::pair(self.0, id).value));
-        }
-        let mut records = root::pack(self.0).iter().map(split_record).enumerate();
-        let (index, (_, value)) = records.find(|(_, (name, _))| same_bytes(name, field))?;
-        Some((Location::Record(index), value.into()))
+    pub fn find(self, field: &[u8]) -> Option<(FoundField, Stored<'a>)> {
+        let (location, value) = match self.table() {
+            Some(table) => table
+                .find(self.0.blocks, field)
+                .map(|(position, (id, value))| (Location::Hashed(position, id), value))?,
+            None => {
+                let mut records = root::pack(self.0.payload).iter().map(split_record).enumerate();
+                let (index, (_, value)) = records.find(|(_, (name, _))| same_bytes(name, field))?;
+                (Location::Packed(index), value.into())
+            }
+        };
+        Some((FoundField { location, value_length: value.len() }, value))
     }
 }
 
 #[derive(Clone)]
 pub struct Pairs<'a> {
-    item: Item<'a>,
-    records: Records<'a>,
+    blocks: Blocks<'a>,
+    records: PackRecords<'a>,
     /// The next pair of a table.
     next: u32,
 }
@@ -172,14 +183,14 @@ pub struct Pairs<'a> {
 impl<'a> Iterator for Pairs<'a> {
     type Item = Pair<'a>;
 
-    #[inline]
+    #[inline(always)]
     fn next(&mut self) -> Option<Pair<'a>> {
         if self.next == NO_BLOCK {
             return self.records.next().map(packed_pair);
         }
-        let id = self.next;
-        self.next = table::newer(self.item, id);
-        Some(table::pair(self.item, id))
+        let pair;
+        (pair, self.next) = table::pair_and_newer(self.blocks, self.next);
+        Some(pair)
     }
 }
 
@@ -191,62 +202,63 @@ impl<'e, 's> MapMut<'e, 's> {
         MapMut(entry)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn view(&self) -> Map<'_> {
-        Map(self.0.item())
+        Map::new(self.0.item())
     }
 
-    /// Gets ready for `count` new fields whose names and values have `bytes` in all, so that a small map moves once and
-    /// not through every size on the way.
-    pub fn expect(&mut self, count: usize, bytes: usize) {
-        match self.view().table() {
-            Some(table) => table.prefetch_splits(self.0.item(), count),
-            None => root::widen_up_to(self.0, bytes + count * (1 + END_BYTES)),
+    /// Gets ready for new fields and their values, so that a small map moves once and not through every size on the way.
+    pub fn expect(&mut self, pairs: &[[&[u8]; 2]]) {
+        if self.view().table().is_none() {
+            root::widen_up_to(
+                self.0,
+                pairs.iter().map(|[field, value]| 1 + field.len() + value.len() + END_BYTES).sum(),
+            );
         }
     }
 
-    /// Sets a field, and says whether it is new. One that exists keeps its place in the order.
+    /// Gives a field a value. `found` is what [`Map::find`] has just said of it. One that exists keeps its place in the
+    /// order.
     #[inline]
-    pub fn set(&mut self, field: &[u8], value: &[u8]) -> bool {
-        let Some((place, old)) = self.view().find(field) else {
-            self.add(field, value);
-            return true;
-        };
-        let old_length = old.len();
-        match place {
-            Location::Block(id) => table::replace_value(self.0, id, value),
-            Location::Record(index) if value.len() == old_length => {
+    pub fn set_found(&mut self, field: &[u8], found: Option<FoundField>, value: &[u8]) {
+        let Some(FoundField { location, value_length: old_length }) = found else { return self.add(field, value) };
+        match location {
+            Location::Hashed(_, id) => self.0.edit_blocks(|blocks| table::replace_value(blocks, id, value)),
+            Location::Packed(index) if value.len() == old_length => {
                 root::pack_mut(self.0).get_mut(index)[1 + field.len()..].copy_from_slice(value);
-                return false;
+                return;
             }
-            Location::Record(index) => {
+            Location::Packed(index) => {
                 if !root::widen(self.0, value.len().saturating_sub(old_length)) {
                     self.unpack();
-                    return self.set(field, value);
+                    return self.set_found(field, self.view().find(field).map(|(found, _)| found), value);
                 }
                 root::pack_mut(self.0).remove(index..index + 1);
-                self.insert_record(index, field, value);
+                insert_record(root::pack_mut(self.0), index, field, value);
             }
         }
-        Header::update(self.0, |header| header.weight = header.weight + value.len() - old_length);
-        false
+        RootHeader::update(self.0.payload_mut(), |header| header.weight = header.weight + value.len() - old_length);
     }
 
     /// Removes a field, and says whether it was there.
     pub fn remove(&mut self, field: &[u8]) -> bool {
-        let Some((place, value)) = self.view().find(field) else {
+        let Some((found, _)) = self.view().find(field) else {
             return false;
         };
-        let (len, weight) = (self.view().len() - 1, Map::weight_of(field.len(), value.len()));
-        Header::update(self.0, |header| {
-            header.len = len;
-            header.weight -= weight;
-        });
-        match place {
-            _ if len == 0 => self.clear(),
-            Location::Record(index) => _ = root::pack_mut(self.0).remove(index..index + 1),
-            Location::Block(id) => Table::read(self.0.item()).remove(self.0, id, len),
+        let payload = self.0.item().payload();
+        match found.location {
+            _ if RootHeader::read(payload).len == 1 => {
+                self.clear();
+                return true;
+            }
+            Location::Packed(index) => _ = root::pack_mut(self.0).remove(index..index + 1),
+            Location::Hashed(position, id) => {
+                let mut table = Table::read(payload);
+                self.0.edit_blocks(|blocks| table.remove(blocks, position, id));
+                table.write(self.0.payload_mut());
+            }
         }
+        RootHeader::shrink(self.0.payload_mut(), 1, Map::weight_of(field.len(), found.value_length));
         true
     }
 
@@ -254,29 +266,41 @@ impl<'e, 's> MapMut<'e, 's> {
         root::clear(self.0);
     }
 
+    /// Gives an empty map fields that all differ, with their values.
+    pub fn fill<'p>(&mut self, pairs: impl ExactSizeIterator<Item = (Member<'p>, &'p [u8])> + Clone) {
+        let (count, lengths) = (pairs.len(), pairs.clone().map(|(field, value)| (field.bytes.len(), value.len())));
+        let (bytes, longest) =
+            lengths.fold((0, 0), |(sum, longest), (field, value)| (sum + field + value, field.max(longest)));
+        if count <= PACKED_FIELDS_MAX
+            && longest <= u8::MAX.into()
+            && root::widen(self.0, bytes + count * (1 + END_BYTES))
+        {
+            let pack = root::pack_mut(self.0).0;
+            for ((field, value), index) in pairs.zip(0..) {
+                insert_record(PackMut(pack), index, field.bytes, value);
+            }
+        } else {
+            self.create_table(pairs);
+        }
+        RootHeader::grow(self.0.payload_mut(), count, bytes + count * FIELD_OVERHEAD);
+    }
+
     fn add(&mut self, field: &[u8], value: &[u8]) {
-        let len = self.view().len();
-        let table = self.view().table().or_else(|| {
+        let (len, table) = (self.view().len(), self.view().table());
+        let table = table.or_else(|| {
             let fits = len < PACKED_FIELDS_MAX
                 && field.len() <= usize::from(u8::MAX)
                 && root::widen(self.0, 1 + field.len() + value.len() + END_BYTES);
             (!fits).then(|| self.unpack())
         });
         match table {
-            Some(mut table) => table.add(self.0, field, value, len + 1),
-            None => self.insert_record(len, field, value),
+            Some(mut table) => {
+                self.0.edit_blocks(|blocks| table.add(blocks, field, value));
+                table.write(self.0.payload_mut());
+            }
+            None => insert_record(root::pack_mut(self.0), len, field, value),
         }
-        Header::update(self.0, |header| {
-            header.len += 1;
-            header.weight += Map::weight_of(field.len(), value.len());
-        });
-    }
-
-    fn insert_record(&mut self, index: usize, field: &[u8], value: &[u8]) {
-        let record = root::pack_mut(self.0).insert(index, 1 + field.len() + value.len(), false);
-        record[0] = field.len() as u8;
-        record[1..][..field.len()].copy_from_slice(field);
-        record[1 + field.len()..].copy_from_slice(value);
+        RootHeader::grow(self.0.payload_mut(), 1, Map::weight_of(field.len(), value.len()));
     }
 
     /// Changes from the small form to the large one.
@@ -286,11 +310,14 @@ impl<'e, 's> MapMut<'e, 's> {
         let packed = &self.0.item().payload()[HEADER_BYTES..];
         let carried = &mut buffer[..packed.len()];
         carried.copy_from_slice(packed);
-        let mut table = Table::create(self.0);
-        Header::update(self.0, |header| header.form = HASHED);
-        for ((field, value), len) in Pack::new(carried).iter().map(split_record).zip(1..) {
-            table.add(self.0, field, value, len);
-        }
+        self.create_table(Pack::new(carried).iter().map(split_record).map(|(field, value)| (Member::new(field), value)))
+    }
+
+    /// Puts a table in the place of the pack.
+    fn create_table<'p>(&mut self, pairs: impl Iterator<Item = (Member<'p>, &'p [u8])>) -> Table {
+        RootHeader::update(self.0.resize_payload(table::PAYLOAD_BYTES), |header| header.form = HASHED);
+        let table = self.0.edit_blocks(|blocks| Table::create(blocks, pairs));
+        table.write(self.0.payload_mut());
         table
     }
 }
@@ -298,7 +325,7 @@ impl<'e, 's> MapMut<'e, 's> {
 impl Drop for MapMut<'_, '_> {
     #[inline]
     fn drop(&mut self) {
-        if Header::read(self.0.item()).form == PACKED {
+        if RootHeader::read(self.0.item().payload()).form == PACKED {
             root::tighten(self.0);
         }
     }

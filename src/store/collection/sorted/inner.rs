@@ -10,9 +10,7 @@ use std::ops::Range;
 
 use arrayvec::ArrayVec;
 
-use crate::store::collection::{NO_BLOCK, WORD, set_word, word};
-use crate::store::edit::Entry;
-use crate::store::item::Item;
+use crate::store::collection::{Blocks, BlocksMut, NO_BLOCK, WORD, set_word, word};
 
 pub const FANOUT: usize = 64;
 const LEN: usize = 1;
@@ -33,8 +31,8 @@ pub struct Inner<'a>(&'a [u8; NODE_BYTES]);
 
 impl<'a> Inner<'a> {
     #[inline(always)]
-    pub fn read(item: Item<'a>, id: u32) -> Self {
-        Self(item.block(id).try_into().expect("it is an inner node"))
+    pub fn read(blocks: Blocks<'a>, id: u32) -> Self {
+        Self(blocks.get(id).try_into().expect("it is an inner node"))
     }
 
     #[inline(always)]
@@ -77,16 +75,16 @@ impl<'a> Inner<'a> {
     }
 }
 
-pub fn create(entry: &mut Entry, parent: u32) -> u32 {
-    let id = entry.add_block(NODE_BYTES);
-    set_word(entry.block_mut(id), 0, parent);
-    write(entry, id, &[]);
+pub fn create(blocks: &mut BlocksMut, parent: u32) -> u32 {
+    let id = blocks.add(NODE_BYTES);
+    set_word(blocks.get_mut(id), 0, parent);
+    write(blocks, id, &[]);
     id
 }
 
 /// Replaces all the children.
-pub fn write(entry: &mut Entry, id: u32, children: &[Child]) {
-    let node = entry.block_mut(id);
+pub fn write(blocks: &mut BlocksMut, id: u32, children: &[Child]) {
+    let node = blocks.get_mut(id);
     set_word(node, LEN, children.len() as u32);
     for place in 0..FANOUT {
         let child = children.get(place).unwrap_or(&Child { id: NO_BLOCK, count: 0, floor: 0.0 });
@@ -97,17 +95,25 @@ pub fn write(entry: &mut Entry, id: u32, children: &[Child]) {
 }
 
 /// Changes the list of children. The caller tells those that are new to it of their parent.
-pub fn edit(entry: &mut Entry, id: u32, change: impl FnOnce(&mut ArrayVec<Child, FANOUT>)) {
-    let node = Inner::read(entry.item(), id);
+pub fn edit(blocks: &mut BlocksMut, id: u32, change: impl FnOnce(&mut ArrayVec<Child, FANOUT>)) {
+    let node = Inner::read(blocks.view(), id);
     let mut children = node.children(0..node.len());
     change(&mut children);
-    write(entry, id, &children);
+    write(blocks, id, &children);
+}
+
+/// Counts one more member below the child at `place`, and gives that child.
+#[inline]
+pub fn count_one_more(blocks: &mut BlocksMut, id: u32, place: usize) -> u32 {
+    let node = blocks.get_mut(id);
+    set_word(node, COUNTS + place, word(node, COUNTS + place) + 1);
+    word(node, CHILDREN + place)
 }
 
 /// Changes the count of one child, and gives the node's parent.
 #[inline]
-pub fn recount(entry: &mut Entry, id: u32, child: u32, change: i32) -> u32 {
-    let node: &mut [u8; NODE_BYTES] = entry.block_mut(id).try_into().expect("it is an inner node");
+pub fn recount(blocks: &mut BlocksMut, id: u32, child: u32, change: i32) -> u32 {
+    let node: &mut [u8; NODE_BYTES] = blocks.get_mut(id).try_into().expect("it is an inner node");
     let at = COUNTS + Inner(node).place_of(child);
     let count = word(node, at).wrapping_add_signed(change);
     set_word(node, at, count);

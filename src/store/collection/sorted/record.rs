@@ -5,10 +5,10 @@
 
 use std::cmp::Ordering;
 
-use crate::store::collection::member;
+use crate::store::collection::member::{self, Fingerprint, Member};
 use crate::store::collection::spill::Stored;
-use crate::store::collection::tagged::{Record, RecordBytes};
-use crate::store::item::Item;
+use crate::store::collection::tagged::{Record, RecordBytes, Tagged};
+use crate::store::item::Blocks;
 
 pub const SCORE_MAX: usize = 9;
 const DOUBLE: u8 = 7;
@@ -21,17 +21,17 @@ pub struct Scored<'a> {
 }
 
 /// A record so far. -0 becomes 0.
-#[inline]
+#[inline(always)]
 pub fn begin(score: f64) -> RecordBytes {
     let (whole, mut bytes) = (score as i64, RecordBytes::new());
     let bits = 1 + SIZE_BITS + i64::BITS - (whole ^ whole >> 63).leading_zeros();
     let size = bits.div_ceil(8) as usize;
     if whole as f64 == score && size <= DOUBLE.into() {
-        bytes.extend((whole << SIZE_BITS | (size as i64 - 1)).to_le_bytes());
+        bytes.try_extend_from_slice(&(whole << SIZE_BITS | (size as i64 - 1)).to_le_bytes()).expect("it is empty");
         bytes.truncate(size);
     } else {
         bytes.push(DOUBLE);
-        bytes.extend(score.to_le_bytes());
+        bytes.try_extend_from_slice(&score.to_le_bytes()).expect("it has one byte");
     }
     bytes
 }
@@ -54,19 +54,34 @@ pub fn split(Record { tag, bytes }: Record<'_>) -> (f64, Record<'_>) {
 }
 
 #[inline(always)]
-pub fn scored<'a>(item: Item<'a>, record: Record<'a>) -> Scored<'a> {
+pub fn scored<'a>(blocks: Blocks<'a>, record: Record<'a>) -> Scored<'a> {
     let (score, cell) = split(record);
-    Scored { member: member::stored(item, cell), score }
+    Scored { member: member::stored(blocks, cell), score }
 }
 
 #[inline]
-pub fn hash_of(record: Record) -> u32 {
-    member::hash_of_cell(split(record).1)
+pub fn fingerprint(record: Record) -> Fingerprint {
+    Fingerprint { hash: member::hash_of_cell(split(record).1), tag: record.tag }
+}
+
+/// The index and the score of a member among some records.
+#[inline(always)]
+pub fn search(blocks: Blocks, records: Tagged, sought: Member) -> Option<(usize, f64)> {
+    records.search(sought.tag(), |record| {
+        let Scored { member, score } = scored(blocks, record);
+        member.equals(sought.bytes).then_some(score)
+    })
+}
+
+/// How many of some records come before a boundary.
+#[inline]
+pub fn count_before(blocks: Blocks, records: Tagged, boundary: Boundary) -> usize {
+    records.partition_point(|record| boundary.follows(scored(blocks, record)))
 }
 
 /// A place in the order, between two members or at an end.
 #[derive(Clone, Copy, Debug)]
-pub struct Cut<'a> {
+pub struct Boundary<'a> {
     /// `None` takes all scores to be equal.
     pub score: Option<f64>,
     /// `None` takes all members of that score to be equal.
@@ -75,7 +90,7 @@ pub struct Cut<'a> {
     pub is_after: bool,
 }
 
-impl<'a> Cut<'a> {
+impl<'a> Boundary<'a> {
     pub const START: Self = Self { score: None, member: None, is_after: false };
     pub const END: Self = Self { score: None, member: None, is_after: true };
 
@@ -84,7 +99,7 @@ impl<'a> Cut<'a> {
         Self { score: Some(score), member: Some(member), is_after: false }
     }
 
-    /// Whether a member with this score lies before the cut, if the score settles that.
+    /// Whether a member with this score lies before the boundary, if the score settles that.
     #[inline(always)]
     pub(super) fn follows_score(self, score: f64) -> Option<bool> {
         match self.score {
