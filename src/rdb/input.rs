@@ -18,17 +18,23 @@ enum LengthPrefix {
 /// It takes no byte from the source beyond those that are asked for.
 pub struct Input<R> {
     source: R,
-    checksum: u64,
+    /// `None` if nobody will ask for it.
+    checksum: Option<u64>,
     compressed: Vec<u8>,
 }
 
 impl<R: BufRead> Input<R> {
     pub fn new(source: R) -> Self {
-        Self { source, checksum: 0, compressed: Vec::new() }
+        Self { source, checksum: Some(0), compressed: Vec::new() }
+    }
+
+    /// For bytes whose checksum has been verified whole, which is far quicker than piece by piece.
+    pub fn verified(source: R) -> Self {
+        Self { checksum: None, ..Self::new(source) }
     }
 
     pub fn checksum(&self) -> u64 {
-        self.checksum
+        self.checksum.expect("the input keeps a checksum")
     }
 
     pub fn is_at_end(&mut self) -> Result<bool, ReadError> {
@@ -36,6 +42,7 @@ impl<R: BufRead> Input<R> {
     }
 
     /// Shows the next `len` bytes, piece by piece.
+    #[inline]
     fn pieces(&mut self, mut len: u64, mut take: impl FnMut(&[u8])) -> Result<(), ReadError> {
         while len > 0 {
             let at_hand = match self.source.fill_buf() {
@@ -44,7 +51,7 @@ impl<R: BufRead> Input<R> {
                 at_hand => at_hand?,
             };
             let count = len.min(at_hand.len() as u64) as usize;
-            self.checksum = crc64::extend(self.checksum, &at_hand[..count]);
+            self.checksum = self.checksum.map(|so_far| crc64::extend(so_far, &at_hand[..count]));
             take(&at_hand[..count]);
             self.source.consume(count);
             len -= count as u64;
@@ -52,6 +59,7 @@ impl<R: BufRead> Input<R> {
         Ok(())
     }
 
+    #[inline]
     pub fn skip(&mut self, len: u64) -> Result<(), ReadError> {
         self.pieces(len, |_| {})
     }
@@ -100,6 +108,16 @@ impl<R: BufRead> Input<R> {
     /// Reads a count, and then calls `read` that often. `read` must consume input.
     pub fn repeat(&mut self, mut read: impl FnMut(&mut Self) -> Result<(), ReadError>) -> Result<(), ReadError> {
         (0..self.length()?).try_for_each(|_| read(self))
+    }
+
+    /// The next string where it lies, if it is plain, at hand, and so short that its length is one byte. It is not consumed.
+    #[inline]
+    pub fn peek_short_string(&mut self) -> Result<Option<&[u8]>, ReadError> {
+        match self.source.fill_buf() {
+            Ok([len @ ..0x40, rest @ ..]) => Ok(rest.get(..usize::from(*len))),
+            Err(error) if error.kind() != ErrorKind::Interrupted => Err(error.into()),
+            _ => Ok(None),
+        }
     }
 
     /// Puts the next string in `out`. One of more than `most` bytes is passed over, and gives false.

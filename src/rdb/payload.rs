@@ -24,7 +24,7 @@ pub fn decode(payload: &[u8], value_limit: usize) -> Result<RdbValue, Rejection>
         return Err(Rejection::Checksum);
     }
     let vendor = if u16::from_le_bytes(*version) < FIRST_VALKEY_VERSION { Vendor::Redis } else { Vendor::Valkey };
-    let (mut input, mut value) = (Input::new(body), RdbValue::new(value_limit));
+    let (mut input, mut value) = (Input::verified(body), RdbValue::new(value_limit));
     let mut read = || {
         let mut encoding = input.byte()?;
         if (encoding, vendor) == (encoding::REDIS_KEY_METADATA, Vendor::Redis) {

@@ -2,7 +2,7 @@
 
 use std::io::BufRead;
 
-use hashbrown::HashSet;
+use smallvec::SmallVec;
 
 use super::encoding::*;
 use super::input::Input;
@@ -10,7 +10,8 @@ use super::packed::{self, Layout};
 use super::{ReadError, Unfit, Vendor, skip};
 use crate::score;
 use crate::store::Kind;
-use crate::store::collection::{List, Map, Set, SortedSet};
+use crate::store::collection::{List, Map, Member, Set, SortedSet, are_distinct};
+use crate::sys::append::Append;
 
 /// A packed collection's size is under twice its weight, and this much for its frame.
 const FRAME_BYTES: usize = 64;
@@ -34,7 +35,9 @@ pub struct RdbValue {
 impl RdbValue {
     /// `limit` is the most that a value may weigh.
     pub fn new(limit: usize) -> Self {
-        let (bytes, ends, scores, scratch) = Default::default();
+        // A short collection then grows no buffer.
+        let (bytes, ends) = (Vec::with_capacity(512), Vec::with_capacity(64));
+        let (scores, scratch) = (Vec::with_capacity(32), Vec::new());
         Self { kind: Kind::String, bytes, ends, scores, weight: 0, limit, unfit: None, scratch }
     }
 
@@ -170,7 +173,13 @@ impl RdbValue {
         Ok(())
     }
 
+    #[inline]
     fn element(&mut self, input: &mut Input<impl BufRead>) -> Result<(), ReadError> {
+        if let Some(bytes) = input.peek_short_string()? {
+            let consumed = 1 + bytes.len() as u64;
+            self.push(bytes);
+            return input.skip(consumed);
+        }
         self.with_string(input, self.limit - self.weight, |value, bytes| {
             value.push(bytes);
             Some(())
@@ -220,6 +229,7 @@ impl RdbValue {
         }
     }
 
+    #[inline(always)]
     fn push(&mut self, element: &[u8]) {
         let weight = match self.kind {
             Kind::List => List::weight_of(element.len()),
@@ -233,7 +243,7 @@ impl RdbValue {
             return;
         }
         self.weight += weight;
-        self.bytes.extend_from_slice(element);
+        self.bytes.append_all([element]);
         self.ends.push(self.bytes.len() as u32);
     }
 
@@ -254,9 +264,8 @@ impl RdbValue {
         if !is_whole {
             return Err(ReadError::Damaged("a field has no value, or a member no score"));
         }
-        let mut seen = HashSet::with_capacity(self.ends.len() / step);
-        let are_distinct = self.elements().step_by(step).all(|name| seen.insert(name));
-        if are_distinct { Ok(()) } else { Err(ReadError::Damaged("a member or field occurs twice")) }
+        let names: SmallVec<[_; 32]> = self.elements().step_by(step).map(Member::new).collect();
+        if are_distinct(&names) { Ok(()) } else { Err(ReadError::Damaged("a member or field occurs twice")) }
     }
 }
 
