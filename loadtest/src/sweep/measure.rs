@@ -7,7 +7,7 @@ use std::{fs, thread};
 
 use anyhow::{Result, ensure};
 
-use super::cases::{Case, Job, Undo};
+use super::cases::{Case, Catalog, Job, Undo};
 use super::client::{Client, Pass};
 use crate::compare::results::{Ratio, median};
 use crate::compare::servers::{Installed, Link, Program, Server, Setup};
@@ -87,10 +87,11 @@ impl<'a> Bench<'a> {
     }
 
     pub fn measure<'c>(&mut self, case: &'c Case) -> Result<Row<'c>> {
-        // A server that has been through other cases may be slower, so a filtered sweep would not repeat a whole one's
-        // figures. Only a cluster is kept, as the peers take seconds to form one.
-        if !(std::mem::replace(&mut self.is_cluster, case.needs_cluster()) && self.is_cluster) {
-            self.servers.fill_with(|| None);
+        // A peer that has been through other cases may be slower, so each case has new ones. Only a cluster's are kept,
+        // as they take seconds to form it.
+        let was_cluster = std::mem::replace(&mut self.is_cluster, case.needs_cluster());
+        for (installed, server) in self.installed.iter().zip(&mut self.servers) {
+            server.take_if(|_| was_cluster != self.is_cluster || !(self.is_cluster || installed.program.is_ostia()));
         }
         let mut entrants = Vec::new();
         for (installed, server) in self.installed.iter().zip(&mut self.servers) {
@@ -167,10 +168,23 @@ fn start(installed: &Installed, is_cluster: bool, cpu: usize, scratch: &Path) ->
     }
     installed.extra_arguments.extend(flags.split_whitespace().map(String::from));
     let server = Server::start(&installed, SETUP, &[cpu], false, scratch)?;
-    if is_cluster && !is_ostia {
+    if is_ostia {
+        warm_up(&server)?;
+    } else if is_cluster {
         take_all_slots(&server)?;
     }
     Ok(server)
+}
+
+/// ostia's estimate of the hit ratio starts by following every key, and under load comes down to one key in 64.
+/// That takes over a million requests, which is less than a second but far more than a case sends.
+fn warm_up(server: &Server) -> Result<()> {
+    const REQUESTS: usize = 1_500_000;
+    let catalog = Catalog::built_in()?;
+    let job = &catalog.select(&["get/32B".into()])?[0].job;
+    let mut client = Client::prepare(&server.endpoint, job, 256)?;
+    let pass = client.plan(job.data.max_steps)?;
+    client.run(&pass, REQUESTS / pass.steps)
 }
 
 fn take_all_slots(server: &Server) -> Result<()> {

@@ -5,6 +5,7 @@ use super::client::CONNECTIONS;
 use super::measure::{Rounds, Row, Timing};
 use crate::compare::results::median;
 use crate::compare::servers::{Installed, Program};
+use crate::report::invocation::Invocation;
 use crate::report::quantity;
 use crate::report::table::Table;
 
@@ -45,8 +46,9 @@ pub fn progress(row: &Row) -> String {
 
 pub fn results(rows: &[Row], installed: &[Installed], machine: &str, rounds: Rounds, notes: &[String]) -> String {
     let versions: Vec<_> = installed.iter().map(|one| format!("{} {}", one.program.name(), one.version)).collect();
+    let Invocation { date, command_line } = Invocation::current();
     let mut text = format!(
-        "{machine}. {}.\n\n\
+        "`{command_line}` at {date}. {machine}. {}.\n\n\
          Each figure is a server's processor time for one step, in nanoseconds, and is the median of {} rounds. \
          Each server has one thread for requests. {CONNECTIONS} connections send up to {} steps at once. \
          The speedup is the fastest peer's time divided by ostia's.\n\n{}\n{}",
