@@ -122,11 +122,15 @@ impl Tracking {
         self.max_keys.store(count, Relaxed);
     }
 
-    /// The numbers of trackers, of tracked keys, of pairs of those, and of prefixes.
-    pub fn counts(&self) -> [usize; 4] {
-        let (keys, items) = self.table.get().map_or((0, 0), |table| (table.keys(), table.items()));
-        let registry = self.read();
-        [registry.trackers.len(), keys, items, registry.prefixes.values().map(HashMap::len).sum()]
+    pub fn count_trackers(&self) -> usize {
+        self.read().trackers.len()
+    }
+
+    /// The numbers of tracked keys, of pairs of a key and a tracker, and of prefixes.
+    pub fn counts(&self) -> [usize; 3] {
+        let (keys, items) =
+            self.table.get().filter(|table| table.keys() > 0).map_or((0, 0), |table| (table.keys(), table.items()));
+        [keys, items, self.read().prefixes.values().map(HashMap::len).sum()]
     }
 
     /// The tracker may miss changes until [`Self::is_heard_by_all`].

@@ -128,7 +128,7 @@ fn clients(report: &mut Report) {
     report.field("blocked_clients", blocked);
     let subscribers: usize = report.instance.loops.iter().map(|state| state.clients.count_subscribers()).sum();
     report.field("pubsub_clients", subscribers);
-    report.field("tracking_clients", report.instance.tracking.counts()[0]);
+    report.field("tracking_clients", report.instance.tracking.count_trackers());
     let now_ms = report.instance.clock.now().ms;
     let (actions, until_ms) = match report.instance.pause.at(now_ms) {
         None => ("none", now_ms),
@@ -193,7 +193,7 @@ fn stats(report: &mut Report) {
     for (name, kind) in ["pubsub_channels", "pubsub_patterns", "pubsubshard_channels"].into_iter().zip(TopicKind::ALL) {
         report.field(name, report.instance.broker.count_topics(kind));
     }
-    let [_, keys, items, prefixes] = report.instance.tracking.counts();
+    let [keys, items, prefixes] = report.instance.tracking.counts();
     report.field("tracking_total_keys", keys);
     report.field("tracking_total_items", items);
     report.field("tracking_total_prefixes", prefixes);
