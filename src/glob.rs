@@ -11,7 +11,7 @@ pub const MAX_PATTERN_BYTES: usize = 64 << 10;
 /// A pattern whose states fit in this many words costs about as much as copying the text.
 const CHEAP_WORDS: usize = 4;
 /// What a longer one may spend on its further words under a lock: enough for the longest on the longest key.
-const MOST_WORD_OPERATIONS: usize = 1 << 26;
+const MAX_WORD_OPERATIONS: usize = 1 << 26;
 
 /// State `n` means that the pattern's first `n` one-byte tests are passed.
 pub struct Glob {
@@ -71,7 +71,7 @@ impl Glob {
 
     /// How many bytes of text may be read with this pattern while others wait.
     pub fn allowance(&self) -> usize {
-        MOST_WORD_OPERATIONS.checked_div(self.words().saturating_sub(CHEAP_WORDS)).unwrap_or(usize::MAX)
+        MAX_WORD_OPERATIONS.checked_div(self.words().saturating_sub(CHEAP_WORDS)).unwrap_or(usize::MAX)
     }
 
     pub fn matches(&self, text: &[u8]) -> bool {

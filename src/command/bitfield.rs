@@ -7,7 +7,7 @@ use crate::instance::broker::Event;
 use crate::store::{Entry, Key, Value};
 
 #[derive(Clone, Copy, Debug)]
-pub struct Field {
+pub struct IntegerField {
     pub offset: usize,
     /// Up to 64 if signed, else up to 63.
     pub width: u32,
@@ -35,7 +35,7 @@ pub enum Action {
 pub fn run(
     cx: &mut Context,
     key: &Key,
-    actions: &[(Field, Action)],
+    actions: &[(IntegerField, Action)],
     mut show: impl FnMut(Option<i64>),
 ) -> Result<(), Refusal> {
     cx.name_event(Event::SetBit);
@@ -57,7 +57,7 @@ pub fn run(
     Ok(())
 }
 
-impl Field {
+impl IntegerField {
     pub fn bit(offset: usize) -> Self {
         Self { offset, width: 1, signed: false }
     }
@@ -140,7 +140,7 @@ mod tests {
             (64, true, i128::from(i64::MIN) - 1, [Some(i64::MAX), Some(i64::MIN), None]),
         ];
         for (width, signed, number, expected) in cases {
-            let field = Field { offset: 0, width, signed };
+            let field = IntegerField { offset: 0, width, signed };
             let fitted = [Overflow::Wrap, Overflow::Saturate, Overflow::Fail].map(|rule| field.fit(number, rule));
             assert_eq!(fitted, expected, "{number} in {field:?}");
         }

@@ -53,7 +53,8 @@ pub struct Context<'s> {
     pub reply_terms: ReplyTerms,
 }
 
-/// Lends a context to the worker that is in it. The context does not do so itself, or anyone could reach the worker.
+/// Lets the store's scopes reach the worker inside a context. `Context` itself does not implement `AsMut`, because the
+/// protocols could then reach the worker too.
 pub(super) struct Owner<'c, 's>(pub &'c mut Context<'s>);
 
 impl<'s> AsMut<Worker<'s>> for Owner<'_, 's> {
@@ -175,17 +176,17 @@ impl<'s> Context<'s> {
         mut work: impl FnMut(&mut Self, &mut Replies) -> R,
     ) -> Result<R, Halt> {
         self.counts.begin_command();
-        let mut mark = Mark::new(out, KeyCounts::forget_command);
+        let mut checkpoint = Checkpoint::new(out, KeyCounts::forget_command);
         let result = Worker::with_key(
             &mut Owner(self),
             key,
             #[inline(always)]
             |Owner(cx)| {
-                mark.begin_run(cx, out);
+                checkpoint.begin_run(cx, out);
                 work(cx, out)
             },
         );
-        mark.end(result, self, out)
+        checkpoint.end(result, self, out)
     }
 
     /// As [`Self::with_key`], for any scope.
@@ -202,12 +203,12 @@ impl<'s> Context<'s> {
             self.counters.publish(&mut self.counts);
         }
         let before = self.counts;
-        let mut mark = Mark::new(out, |counts: &mut KeyCounts| *counts = before);
+        let mut checkpoint = Checkpoint::new(out, |counts: &mut KeyCounts| *counts = before);
         let result = Worker::atomically(&mut Owner(self), scope, |Owner(cx)| {
-            mark.begin_run(cx, out);
+            checkpoint.begin_run(cx, out);
             work(cx, out)
         });
-        let result = mark.end(result, self, out);
+        let result = checkpoint.end(result, self, out);
         if is_outermost {
             self.counts.attribute_all_to_command();
         }
@@ -333,13 +334,13 @@ impl<'s> Context<'s> {
 }
 
 /// How things stood before a command, which each run of it starts from.
-struct Mark<F> {
+struct Checkpoint<F> {
     rewind_counts: F,
     out_len: usize,
     has_run: bool,
 }
 
-impl<F: Fn(&mut KeyCounts)> Mark<F> {
+impl<F: Fn(&mut KeyCounts)> Checkpoint<F> {
     #[inline(always)]
     fn new(out: &Replies, rewind_counts: F) -> Self {
         Self { rewind_counts, out_len: out.len(), has_run: false }

@@ -7,12 +7,12 @@ use super::Context;
 use crate::insight::ProtocolName;
 use crate::instance::{Client, CommandCounter, Counter, Instance};
 
-/// A script can name any number of commands that we lack. Past this many kinds of fault, it is counted at once.
-const MOST_FAULTS: usize = 32;
+/// A script can name any number of commands that we lack. Past this many kinds of error, it is counted at once.
+const MAX_ERROR_EVENTS: usize = 32;
 /// More than the statistics keep of a name.
-const LONGEST_WORD: usize = 64;
+const MAX_WORD_BYTES: usize = 64;
 
-type Effect = Box<dyn FnOnce(&Instance, &Client) + Send>;
+type CommitAction = Box<dyn FnOnce(&Instance, &Client) + Send>;
 
 #[derive(Default)]
 struct Calls {
@@ -22,7 +22,7 @@ struct Calls {
 }
 
 #[derive(PartialEq, Eq)]
-enum Fault {
+enum ErrorEvent {
     /// With the first word of its line.
     Error(Vec<u8>),
     Unsupported(Vec<Vec<u8>>),
@@ -34,8 +34,8 @@ pub struct Deferred {
     calls: Vec<Calls>,
     /// A command, a time, and the calls that it stands for.
     times: Vec<(usize, Duration, u64)>,
-    faults: Vec<(Fault, u64)>,
-    effects: Vec<Effect>,
+    errors: Vec<(ErrorEvent, u64)>,
+    actions: Vec<CommitAction>,
     /// The ids of the clients that it has killed.
     killed: BTreeSet<u64>,
     /// The memory of the messages that it is to publish.
@@ -54,7 +54,7 @@ impl Deferred {
 }
 
 fn shortened(word: &[u8]) -> Vec<u8> {
-    word[..word.len().min(LONGEST_WORD)].to_vec()
+    word[..word.len().min(MAX_WORD_BYTES)].to_vec()
 }
 
 impl Context<'_> {
@@ -86,32 +86,32 @@ impl Context<'_> {
     #[cold]
     pub fn count_resp_error(&mut self, line: &[u8]) {
         let kind = line.split(u8::is_ascii_whitespace).next().unwrap_or_default();
-        self.defer_fault(Fault::Error(shortened(kind)));
+        self.defer_error(ErrorEvent::Error(shortened(kind)));
     }
 
     /// Likewise for a command that we lack. `words` are its name, and its subcommand's if that is what we lack.
     #[cold]
     pub fn count_resp_unsupported(&mut self, words: &[&[u8]]) {
-        self.defer_fault(Fault::Unsupported(words.iter().map(|word| shortened(word)).collect()));
+        self.defer_error(ErrorEvent::Unsupported(words.iter().map(|word| shortened(word)).collect()));
     }
 
-    fn defer_fault(&mut self, fault: Fault) {
-        if let Some((_, count)) = self.deferred.faults.iter_mut().find(|(known, _)| *known == fault) {
+    fn defer_error(&mut self, error: ErrorEvent) {
+        if let Some((_, count)) = self.deferred.errors.iter_mut().find(|(known, _)| *known == error) {
             *count += 1;
-        } else if self.is_in_scope() && self.deferred.faults.len() < MOST_FAULTS {
-            self.deferred.faults.push((fault, 1));
+        } else if self.is_in_scope() && self.deferred.errors.len() < MAX_ERROR_EVENTS {
+            self.deferred.errors.push((error, 1));
         } else {
-            self.count_fault(&fault);
+            self.count_error_event(&error);
         }
     }
 
-    fn count_fault(&self, fault: &Fault) {
-        match fault {
-            Fault::Error(kind) => {
+    fn count_error_event(&self, error: &ErrorEvent) {
+        match error {
+            ErrorEvent::Error(kind) => {
                 self.counters.count(Counter::RespErrors);
                 self.count_error(ProtocolName::Resp, kind);
             }
-            Fault::Unsupported(words) => {
+            ErrorEvent::Unsupported(words) => {
                 self.count_unsupported(ProtocolName::Resp, &words.iter().map(Vec::as_slice).collect::<Vec<_>>());
             }
         }
@@ -119,7 +119,7 @@ impl Context<'_> {
 
     /// For an effect that cannot be taken back. Outside a transaction it happens now.
     pub fn on_commit(&mut self, client: &Client, effect: impl FnOnce(&Instance, &Client) + Send + 'static) {
-        if self.is_in_scope() { self.deferred.effects.push(Box::new(effect)) } else { effect(self.instance, client) }
+        if self.is_in_scope() { self.deferred.actions.push(Box::new(effect)) } else { effect(self.instance, client) }
     }
 
     /// Adds to the memory that the running transaction holds for its messages, and returns the total.
@@ -142,7 +142,7 @@ impl Context<'_> {
     pub fn discard_deferred(&mut self) {
         self.deferred.calls.clear();
         self.deferred.bytes = 0;
-        (self.deferred.times, self.deferred.faults, self.deferred.effects, self.deferred.killed) = Default::default();
+        (self.deferred.times, self.deferred.errors, self.deferred.actions, self.deferred.killed) = Default::default();
     }
 
     /// Call it once the transaction's scope has ended, if its work is kept.
@@ -156,9 +156,9 @@ impl Context<'_> {
         for (command, time, calls) in std::mem::take(&mut self.deferred.times) {
             self.time_command(command, time, calls);
         }
-        for (fault, count) in std::mem::take(&mut self.deferred.faults) {
-            (0..count).for_each(|_| self.count_fault(&fault));
+        for (error, count) in std::mem::take(&mut self.deferred.errors) {
+            (0..count).for_each(|_| self.count_error_event(&error));
         }
-        std::mem::take(&mut self.deferred.effects).into_iter().for_each(|effect| effect(self.instance, client));
+        std::mem::take(&mut self.deferred.actions).into_iter().for_each(|effect| effect(self.instance, client));
     }
 }

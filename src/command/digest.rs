@@ -18,15 +18,15 @@ pub fn of(value: Value) -> Digest {
 
 /// A condition on a digest, which may be in either case. A missing key has none that is equal.
 #[derive(Clone, Copy)]
-pub struct Test<'a> {
+pub struct DigestCondition<'a> {
     pub digest: &'a [u8],
     pub wants_equal: bool,
 }
 
-impl Test<'_> {
+impl DigestCondition<'_> {
     /// A condition that holds in this scope just if the test does. `None` if there is a string to compare, and the
     /// digest has the wrong length.
-    pub fn settle(self, cx: &mut Context, key: &Key) -> Result<Option<Condition<'static>>, Refusal> {
+    pub fn to_condition(self, cx: &mut Context, key: &Key) -> Result<Option<Condition<'static>>, Refusal> {
         let (exists, is_equal) = match string::string_entry(cx.worker.entry(key)) {
             Err(Refusal::Missing) => (false, false),
             Ok(_) if self.digest.len() != size_of::<Digest>() => return Ok(None),

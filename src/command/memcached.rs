@@ -334,7 +334,7 @@ pub fn adjust_from_digits(cx: &mut Context, key: &Key, by: Delta) -> Result<u64,
     let digits = &start[..start.iter().take_while(|byte| byte.is_ascii_digit()).count()];
     let number = by.apply(digits).or_else(|_| by.apply(b"0"))? as u64;
     entry.set_value(itoa::Buffer::new().format(number).as_bytes())?;
-    cx.counts.count(if matches!(by, Delta::WrappingUp(_)) { Counter::IncrHits } else { Counter::DecrHits });
+    cx.counts.count(by.counters().0);
     count_in_class(cx, key, hits_of(by));
     Ok(number)
 }

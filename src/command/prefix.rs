@@ -11,7 +11,7 @@ const KEYS_PER_STEP: usize = 1024;
 const SHARD_COST_IN_KEYS: usize = 4;
 
 #[derive(Default)]
-struct Walk {
+struct PrefixWalk {
     cursor: u64,
     deleted: usize,
 }
@@ -21,17 +21,17 @@ struct Walk {
 pub fn delete_step(cx: &mut Context, prefix: &[u8]) -> Result<Option<usize>, Refusal> {
     let mut walk = match cx.resume() {
         Some(walk) => walk,
-        None => keyspace::permit_flush(cx).map(|()| Walk::default())?,
+        None => keyspace::permit_flush(cx).map(|()| PrefixWalk::default())?,
     };
-    let (mut passed, mut doomed) = (0, Vec::new());
+    let (mut passed, mut to_delete) = (0, Vec::new());
     while passed < KEYS_PER_STEP {
         passed += SHARD_COST_IN_KEYS;
         let scanned = keyspace::scan(cx, walk.cursor, usize::MAX, |item| {
             passed += 1;
-            doomed.extend(Some(item.key()).filter(|key| key.starts_with(prefix)).map(|key| key.into_owned()));
+            to_delete.extend(Some(item.key()).filter(|key| key.starts_with(prefix)).map(|key| key.into_owned()));
         });
         walk.cursor = scanned.expect("it is in no transaction");
-        for bytes in doomed.drain(..) {
+        for bytes in to_delete.drain(..) {
             let key = cx.key(&bytes);
             walk.deleted +=
                 usize::from(Worker::with_key(&mut cx.worker, &key, |worker| worker.remove(&key)) == Ok(true));

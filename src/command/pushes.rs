@@ -32,7 +32,7 @@ pub enum Reception {
     Resp2,
     Resp3,
     /// It would take one for a reply, so they are thrown away.
-    Deaf,
+    Discarded,
 }
 
 struct Queue {
@@ -60,7 +60,7 @@ impl Queue {
         for finished in 0..bundles {
             let Some(bundle) = self.bundles.front() else { return finished };
             for push in &bundle.pushes[self.written.0..] {
-                let pieces = if reception == Reception::Deaf {
+                let pieces = if reception == Reception::Discarded {
                     [&[][..]; 2]
                 } else {
                     push.pieces(reception == Reception::Resp3)
@@ -282,7 +282,8 @@ impl Context<'_> {
 
     /// Appends all that a connection has yet to be sent, and leaves it queued.
     pub fn copy_pushes(&self, client: &Client, reception: Reception, out: &mut Vec<u8>) {
-        let Some(Receiver { queue, .. }) = self.known_receiver(client).filter(|_| reception != Reception::Deaf) else {
+        let Some(Receiver { queue, .. }) = self.known_receiver(client).filter(|_| reception != Reception::Discarded)
+        else {
             return;
         };
         let (pushes, mut bytes) = queue.written;

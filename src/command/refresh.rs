@@ -12,7 +12,7 @@ use crate::instance::replication::Access;
 use crate::store::{Entry, Item, Key, Kind, NewItem};
 
 #[derive(Clone, Copy)]
-pub struct Fetch {
+pub struct MetaRead {
     pub needs_cas: bool,
     pub counts_use: bool,
     /// The new deadline of an item that is found.
@@ -54,7 +54,7 @@ pub fn try_fetch(cx: &mut Context, key: &Key, needs_cas: bool, mut show: impl Fn
 }
 
 /// Shows the string, or that there is none, and then records the read.
-pub fn fetch(cx: &mut Context, key: &Key, how: &Fetch, show: impl FnOnce(Option<Fetched>)) {
+pub fn fetch(cx: &mut Context, key: &Key, how: &MetaRead, show: impl FnOnce(Option<Fetched>)) {
     let touch = how.touch.map(|deadline| NewDeadline::new(cx, deadline));
     // A replica's reader would win beside its primary's.
     let may_win = cx.access == Access::Open;
@@ -73,7 +73,7 @@ fn serve(
     mut entry: Entry,
     is_new: bool,
     may_win: bool,
-    how: &Fetch,
+    how: &MetaRead,
     deadline: Option<NewDeadline>,
     show: impl FnOnce(Option<Fetched>),
 ) {

@@ -11,7 +11,7 @@ use crate::instance::broker::Event;
 use crate::instance::{Counter, Counters};
 use crate::store::{Entry, Item, Key, Kind, NewItem, SizeClass, Value, Worker};
 
-/// Finds a string and counts the hit or miss. The item has not been marked as used.
+/// Finds a string and counts the hit or miss. It does not mark the item as used.
 #[inline(always)]
 pub(super) fn look_up<'c>(cx: &'c mut Context, key: &Key) -> Result<Entry<'c>, Refusal> {
     let found = string_entry(cx.worker.entry(key));
@@ -60,7 +60,7 @@ pub(super) fn len_or_zero(cx: &mut Context, key: &Key) -> Result<usize, Refusal>
 
 /// What becomes of a string after it is read.
 #[derive(Clone, Copy)]
-pub enum Then {
+pub enum AfterRead {
     Keep,
     Delete,
     Expire(Deadline),
@@ -72,17 +72,17 @@ pub enum Then {
 pub fn get_and<E: From<Refusal>>(
     cx: &mut Context,
     key: &Key,
-    show: impl FnOnce(Value) -> Result<Then, E>,
+    show: impl FnOnce(Value) -> Result<AfterRead, E>,
 ) -> Result<bool, E> {
     let item = match get(cx, key) {
         Err(Refusal::Missing) => return Ok(false),
         found => found?,
     };
     let deadline = match (item.deadline(), show(item.value())?) {
-        (_, Then::Keep) | (Deadline::NEVER, Then::Persist) => return Ok(true),
-        (_, Then::Delete) => return Ok(keys::delete(cx, key)),
-        (_, Then::Expire(deadline)) => NewDeadline::new(cx, deadline),
-        (_, Then::Persist) => NewDeadline::new(cx, Deadline::NEVER),
+        (_, AfterRead::Keep) | (Deadline::NEVER, AfterRead::Persist) => return Ok(true),
+        (_, AfterRead::Delete) => return Ok(keys::delete(cx, key)),
+        (_, AfterRead::Expire(deadline)) => NewDeadline::new(cx, deadline),
+        (_, AfterRead::Persist) => NewDeadline::new(cx, Deadline::NEVER),
     };
     cx.worker.entry(key).into_iter().for_each(|entry| deadline.apply(entry));
     Ok(true)
@@ -102,6 +102,11 @@ pub fn clamp(start: i64, end: i64, len: usize) -> Range<usize> {
     let place = |index: i64| if index < 0 { len.saturating_add_signed(index as isize) } else { index as usize };
     let end = (place(end) + 1).min(len);
     place(start).min(end)..end
+}
+
+/// As [`clamp`], but two ends from the back that are the wrong way round select nothing, even beyond the string.
+pub fn clamp_unless_reversed(start: i64, end: i64, len: usize) -> Range<usize> {
+    if start < 0 && start > end { 0..0 } else { clamp(start, end, len) }
 }
 
 /// What the key must hold for a write to go ahead.
@@ -367,7 +372,8 @@ impl Delta {
         })
     }
 
-    fn counters(self) -> (Counter, Counter) {
+    /// The counters of its hits and of its misses.
+    pub(super) fn counters(self) -> (Counter, Counter) {
         match self {
             Self::WrappingUp(_) | Self::Checked(0..) => (Counter::IncrHits, Counter::IncrMisses),
             Self::SaturatingDown(_) | Self::Checked(_) => (Counter::DecrHits, Counter::DecrMisses),

@@ -10,10 +10,10 @@ use crate::store::{ClassUsage, Item, SIZE_CLASSES, SizeClass, SurveyCursor, Usag
 /// The walk looks at about this many items.
 const SAMPLE_ITEMS: usize = 8192;
 /// Bounds a walk over shards that are nearly all empty.
-const MOST_STEPS: usize = 256;
+const MAX_STEPS: usize = 256;
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Class {
+pub struct ClassStats {
     pub items: usize,
     /// The slots that the items take.
     pub bytes: usize,
@@ -33,11 +33,12 @@ struct Sample {
 }
 
 /// Unless it `wants_ages`, the idle times may all be 0.
-pub fn classes(cx: &mut Context, usage: &Usage, wants_ages: bool) -> [Class; SIZE_CLASSES] {
+pub fn classes(cx: &mut Context, usage: &Usage, wants_ages: bool) -> [ClassStats; SIZE_CLASSES] {
     let block_bytes = usage.classes.iter().map(|slots| slots.blocks * slots.slot_bytes).sum::<usize>();
     let block_bytes = (block_bytes + usage.segment_bytes) as f64;
     let sample = if wants_ages || block_bytes > 0.0 { walk(cx, usage) } else { Sample::EMPTY };
-    let mut classes = sample.longest_idle_secs.map(|longest_idle_secs| Class { longest_idle_secs, ..Class::default() });
+    let mut classes =
+        sample.longest_idle_secs.map(|longest_idle_secs| ClassStats { longest_idle_secs, ..ClassStats::default() });
     let sampled_block_bytes: f64 = sample.large.iter().map(|(_, bytes)| bytes).sum();
     for (slot_class, slots @ &ClassUsage { slot_bytes, pages, slots_per_page, .. }) in usage.classes.iter().enumerate()
     {
@@ -92,7 +93,7 @@ fn walk(cx: &mut Context, usage: &Usage) -> Sample {
         // One more than a share, so that a small cache is walked to its end.
         let (mut survey, mut left) = (SurveyCursor::default(), SAMPLE_ITEMS * database.keys / usage.items() + 1);
         survey.begin_lap();
-        for _ in 0..MOST_STEPS {
+        for _ in 0..MAX_STEPS {
             if left == 0 || survey.has_lapped() {
                 break;
             }

@@ -13,7 +13,7 @@ use crate::sys::sync::pause;
 struct Active {
     registration: Arc<Registration>,
     mode: TrackingMode,
-    /// `CLIENT CACHING` has turned the mode's default round for the next command.
+    /// `CLIENT CACHING` has asked for the opposite of the mode's default, for the next command.
     is_excepted: bool,
 }
 
@@ -111,7 +111,7 @@ pub fn stop(cx: &mut Context, client: &Client) {
     }
 }
 
-/// Turns round whether the next command's keys are tracked.
+/// Tracks the next command's keys if the mode would not, and does not if it would.
 pub fn except_next(cx: &mut Context, client: &Client) {
     edit(cx, client).active.iter_mut().for_each(|active| active.is_excepted = true);
 }

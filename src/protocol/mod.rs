@@ -93,7 +93,7 @@ impl Session {
     /// Starts the output with what the client is sent unasked. If it `has_requests`, returns whether they may be served
     /// now. Call it whenever the client has pushes, and so before [`Self::serve`].
     pub fn push(&mut self, has_requests: bool, cx: &mut Context, out: &mut Replies) -> bool {
-        let reception = if let Dialect::Resp(resp) = &self.dialect { resp.reception() } else { Reception::Deaf };
+        let reception = if let Dialect::Resp(resp) = &self.dialect { resp.reception() } else { Reception::Discarded };
         cx.write_pushes(&self.client, reception, has_requests, out)
     }
 

@@ -200,7 +200,7 @@ fn a_client_that_falls_too_far_behind_is_closed_rather_than_left_unaware() {
     let server = TestServer::with(|config| config.connection_memory = Some(8 * MIB));
     let (_stalled, mut writer, name) = (tracker(&server, "BCAST"), server.connect(), "k".repeat(30_000));
     let instance = server.running.instance();
-    for _ in (0..5000).take_while(|_| instance.tracking.counts()[0] == 1) {
+    for _ in (0..5000).take_while(|_| instance.tracking.count_trackers() == 1) {
         assert_eq!(writer.call(&["SET", &name, "v"]), Resp::ok());
         assert!(instance.connection_memory() <= 8 * MIB);
     }

@@ -9,7 +9,7 @@ use super::reply::{self, Facts, Reply};
 use super::{Command, Request};
 use crate::clock::{Deadline, Now};
 use crate::command::memcached::{self, Count, Invalidate, Mode, Put};
-use crate::command::refresh::{self, Fetch, Fetched};
+use crate::command::refresh::{self, Fetched, MetaRead};
 use crate::command::string::Delta;
 use crate::command::{Context, Refusal, number};
 use crate::instance::Counter;
@@ -90,7 +90,7 @@ impl Request<'_> {
 
 fn get(cx: &mut Context, key: &Key, reply: &Reply, out: &mut Replies) {
     let flags = reply.flags;
-    let how = Fetch {
+    let how = MetaRead {
         needs_cas: flags.has(b'c'),
         counts_use: !flags.has(b'u'),
         touch: flags.touch,

@@ -39,7 +39,7 @@ impl Resp {
         match (self.resp3, self.listening.is_subscribed) {
             (true, _) => Reception::Resp3,
             (false, true) => Reception::Resp2,
-            (false, false) => Reception::Deaf,
+            (false, false) => Reception::Discarded,
         }
     }
 

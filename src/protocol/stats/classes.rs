@@ -2,7 +2,7 @@
 
 use super::StatWriter;
 use crate::command::Context;
-use crate::command::survey::{self, Class};
+use crate::command::survey::{self, ClassStats};
 use crate::instance::ClassCounter;
 use crate::store::{SIZE_CLASSES, SizeClass, Usage};
 use crate::sys::arena::PAGE_BYTES;
@@ -27,12 +27,12 @@ pub const fn class_id(class: SizeClass) -> usize {
     class.0 + 1
 }
 
-fn classes(cx: &mut Context, usage: &Usage, wants_ages: bool) -> impl Iterator<Item = (SizeClass, Class)> + use<> {
+fn classes(cx: &mut Context, usage: &Usage, wants_ages: bool) -> impl Iterator<Item = (SizeClass, ClassStats)> + use<> {
     (0..).map(SizeClass).zip(survey::classes(cx, usage, wants_ages))
 }
 
 /// The last class has no upper bound, so it shows the mean of its items.
-fn chunk_bytes(class: SizeClass, held: &Class) -> usize {
+fn chunk_bytes(class: SizeClass, held: &ClassStats) -> usize {
     let mean = held.bytes.checked_div(held.items).filter(|_| class.0 == SIZE_CLASSES - 1);
     class.bytes().max(mean.unwrap_or(0))
 }

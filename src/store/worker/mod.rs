@@ -67,7 +67,7 @@ pub struct Worker<'s> {
     prefetched: prefetch::Prefetched<'s>,
     room: room::RoomState,
     compressing: compress::CompressionWork,
-    scanned: scan::Cache<'s>,
+    scanned: scan::SortedIds<'s>,
     /// Kept between transactions for its capacity.
     spare_undo_log: Vec<super::edit::UndoStep>,
     upkeep: upkeep::UpkeepState,
@@ -105,7 +105,7 @@ impl<'s> Worker<'s> {
             prefetched: prefetch::Prefetched::default(),
             room: room::RoomState::default(),
             compressing: compress::CompressionWork::default(),
-            scanned: scan::Cache::default(),
+            scanned: scan::SortedIds::default(),
             spare_undo_log: Vec::new(),
             upkeep: upkeep::UpkeepState::default(),
         };

@@ -18,7 +18,7 @@ const SMALL_SHARDS_KEYS: usize = 256;
 /// The ids of the last shard that was walked in part, in the order of their positions. Sorting them again for every
 /// few keys would take far longer than the walk.
 #[derive(Default)]
-pub struct Cache<'s> {
+pub struct SortedIds<'s> {
     ids: Vec<KeyId>,
     stamp: Option<Stamp<'s>>,
 }
@@ -56,7 +56,7 @@ impl<'s> Worker<'s> {
         Self::with_key(self, &Key { bytes: &[], id: KeyId::at(point) }, |worker| work(worker, point))
     }
 
-    /// It looks from inside the gate, or it could see a flush that is yet to be committed or undone.
+    /// It enters the gate first. Otherwise it could see the empty shards of a flush that is later undone.
     fn next_occupied(&mut self, from: Point, end: Point) -> Option<Point> {
         let skip = |worker: &mut Self| worker.store.index.skip_empty(from..end);
         let enter_and_skip = |worker: &mut Self| {
@@ -102,7 +102,7 @@ impl<'s> Worker<'s> {
         Ok(if next < end { next.position() } else { 0 })
     }
 
-    /// Shards are passed over without their locks, which inside a scope must not be done beside other writers.
+    /// A walk passes over empty shards without locking them. A scope must see one instant, so it then needs the whole store.
     fn need_everything_if_in_scope(&mut self) -> Result<(), Halt> {
         if self.is_in_scope() { Self::atomically(self, Scope::everything(), |_| ()) } else { Ok(()) }
     }
@@ -129,7 +129,7 @@ impl<'s> Worker<'s> {
     }
 }
 
-impl<'s> Cache<'s> {
+impl<'s> SortedIds<'s> {
     /// Some of them may have gone since.
     fn ids_of(&mut self, shard: &mut Locked<'s>, hasher: &Hasher) -> &[KeyId] {
         if !self.stamp.is_some_and(|earlier| shard.stamp().has_no_key_beyond(earlier)) {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use crate::command::bitfield::{self, Action, Field, Overflow};
+use crate::command::bitfield::{self, Action, IntegerField, Overflow};
 use crate::command::bits::{self, Operator};
 use crate::command::{number, string};
 use crate::protocol::resp::call::{Args, Call, integer, is, keyword, optional};
@@ -19,25 +19,25 @@ fn bit_offset(word: &[u8], stride: Option<u32>) -> Outcome<usize> {
 }
 
 pub fn getbit(call: &mut Call, args: Args) -> Outcome {
-    let field = Field::bit(bit_offset(args[2], None)?);
+    let field = IntegerField::bit(bit_offset(args[2], None)?);
     call.out.int(field.read(string::value_or_empty(call.cx, &call.key())?));
     Ok(())
 }
 
 pub fn setbit(call: &mut Call, args: Args) -> Outcome {
-    let field = Field::bit(bit_offset(args[2], None)?);
+    let field = IntegerField::bit(bit_offset(args[2], None)?);
     let bit = keyword(args[3], &[("0", 0), ("1", 1)]).ok_or("ERR bit is not an integer or out of range")?;
     run(call, &[(field, Action::Set(bit, Overflow::Wrap))])
 }
 
 /// The optional start, end and unit of `BITCOUNT` and `BITPOS`.
-struct Span {
+struct BitRange {
     start: i64,
     end: i64,
     unit_bits: usize,
 }
 
-impl Span {
+impl BitRange {
     fn unit_bits(words: Args) -> Outcome<usize> {
         words.get(2).map_or(Some(8), |unit| keyword(unit, &[("byte", 8), ("bit", 1)])).ok_or(SYNTAX)
     }
@@ -50,17 +50,17 @@ impl Span {
         Ok(Self { start: index(0, 0)?, end: index(1, -1)?, unit_bits: Self::unit_bits(words)? })
     }
 
-    fn bits(&self, len_bytes: usize) -> Range<usize> {
-        let units = string::clamp(self.start, self.end, len_bytes * 8 / self.unit_bits);
+    fn bits(&self, len_bytes: usize, clamp: fn(i64, i64, usize) -> Range<usize>) -> Range<usize> {
+        let units = clamp(self.start, self.end, len_bytes * 8 / self.unit_bits);
         units.start * self.unit_bits..units.end * self.unit_bits
     }
 }
 
 pub fn bitcount(call: &mut Call, args: Args) -> Outcome {
-    let span = Span::parse(&args[2..])?;
+    let bit_range = BitRange::parse(&args[2..])?;
     let value = string::value_or_empty(call.cx, &call.key())?;
-    let backwards = span.start < 0 && span.start > span.end;
-    call.out.count(if backwards { 0 } else { value.read_in_parts(|value| bits::count(value, span.bits(value.len()))) });
+    let range = bit_range.bits(value.len(), string::clamp_unless_reversed);
+    call.out.count(value.read_in_parts(|value| bits::count(value, range)));
     Ok(())
 }
 
@@ -71,14 +71,14 @@ pub fn bitpos(call: &mut Call, args: Args) -> Outcome {
     };
     // Of two faults, Redis names a bad unit before a bad end.
     if args.len() == 6 {
-        integer(args[3]).and(Span::unit_bits(&args[3..]))?;
+        integer(args[3]).and(BitRange::unit_bits(&args[3..]))?;
     }
-    let span = Span::parse(&args[3..])?;
+    let bit_range = BitRange::parse(&args[3..])?;
     let position = match optional(string::get(call.cx, &call.key()))? {
         None => (!wanted).then_some(0),
         Some(item) => {
             let value = item.value();
-            let range = span.bits(value.len());
+            let range = bit_range.bits(value.len(), string::clamp);
             // With no end given, zeros follow the string.
             let beyond = (!wanted && args.len() < 5 && !range.is_empty()).then_some(range.end);
             value.read_in_parts(|value| bits::position(value, range, wanted)).or(beyond)
@@ -112,7 +112,7 @@ pub fn bitop(call: &mut Call, args: Args) -> Outcome {
     Ok(())
 }
 
-fn field(kind: &[u8], offset: &[u8]) -> Outcome<Field> {
+fn field(kind: &[u8], offset: &[u8]) -> Outcome<IntegerField> {
     let (signed, width) = match kind.split_first().map(|(sign, width)| (sign, number::canonical(width))) {
         Some((b'i', Some(width @ 1..=64))) => (true, width as u32),
         Some((b'u', Some(width @ 1..=63))) => (false, width as u32),
@@ -123,10 +123,10 @@ fn field(kind: &[u8], offset: &[u8]) -> Outcome<Field> {
             );
         }
     };
-    Ok(Field { offset: bit_offset(offset, Some(width))?, width, signed })
+    Ok(IntegerField { offset: bit_offset(offset, Some(width))?, width, signed })
 }
 
-fn actions(mut words: Args) -> Outcome<SmallVec<[(Field, Action); 8]>> {
+fn actions(mut words: Args) -> Outcome<SmallVec<[(IntegerField, Action); 8]>> {
     let (mut actions, mut overflow) = (SmallVec::new(), Overflow::Wrap);
     loop {
         words = match *words {
@@ -160,7 +160,7 @@ pub fn bitfield(call: &mut Call, args: Args) -> Outcome {
 }
 
 #[inline]
-fn run(call: &mut Call, actions: &[(Field, Action)]) -> Outcome {
+fn run(call: &mut Call, actions: &[(IntegerField, Action)]) -> Outcome {
     let key = call.key();
     Ok(bitfield::run(call.cx, &key, actions, |result| match result {
         Some(number) => call.out.int(number),

@@ -163,7 +163,7 @@ pub fn list(call: &mut Call, args: Args) -> Outcome {
 
 /// What `CLIENT KILL` asks of a connection. Of an option that is given twice, the last counts.
 #[derive(Default)]
-struct Filter<'a> {
+struct KillFilter<'a> {
     id: Option<u64>,
     peer: Option<&'a [u8]>,
     local: Option<&'a [u8]>,
@@ -173,7 +173,7 @@ struct Filter<'a> {
     takes_caller: bool,
 }
 
-impl<'a> Filter<'a> {
+impl<'a> KillFilter<'a> {
     fn parse(words: Args<'a>, instance: &Instance) -> Outcome<Self> {
         if let [peer] = *words {
             return Ok(Self { peer: Some(peer), takes_caller: true, ..Self::default() });
@@ -221,7 +221,7 @@ impl<'a> Filter<'a> {
 
 /// Outside a transaction it answers once the other connections are closed.
 pub fn kill(call: &mut Call, args: Args) -> Outcome {
-    let (filter, caller) = (Filter::parse(&args[2..], call.cx.instance)?, call.client);
+    let (filter, caller) = (KillFilter::parse(&args[2..], call.cx.instance)?, call.client);
     if let (Some(kind @ (ClientType::Primary | ClientType::Replica)), 4) = (filter.kind, args.len()) {
         return super::replication::kill_links(call, kind == ClientType::Primary);
     }
@@ -231,13 +231,13 @@ pub fn kill(call: &mut Call, args: Args) -> Outcome {
         clients
     };
     let count = if call.cx.is_in_scope() {
-        let mut doomed = chosen(call.cx);
-        doomed.retain(|(_, client)| call.cx.defer_kill(client));
-        let count = doomed.len();
+        let mut to_close = chosen(call.cx);
+        to_close.retain(|(_, client)| call.cx.defer_kill(client));
+        let count = to_close.len();
         // `EXEC` closes its own connection, once it has answered.
-        doomed.retain(|(_, client)| client.id != caller.id);
-        doomed.shrink_to_fit();
-        call.cx.on_commit(caller, move |instance, _| close(instance, &doomed));
+        to_close.retain(|(_, client)| client.id != caller.id);
+        to_close.shrink_to_fit();
+        call.cx.on_commit(caller, move |instance, _| close(instance, &to_close));
         count
     } else if !call.cx.is_resuming() && chosen(call.cx).is_empty() {
         0

@@ -135,7 +135,7 @@ pub fn links(call: &mut Call, _: Args) -> Outcome {
 }
 
 #[derive(Default)]
-struct Walk {
+struct SlotWalk {
     cursor: u64,
     count: usize,
     keys: Vec<Vec<u8>>,
@@ -169,8 +169,8 @@ fn slot_number(word: &[u8]) -> Outcome<Option<u16>> {
 
 /// Counts a slot's keys, or gathers the first that are `wanted`. Keys are not indexed by slot, so this walks them all,
 /// in steps. It gives `None` while the request is to be run again.
-fn walk_slot(call: &mut Call, slot: u16, wanted: Option<usize>) -> Outcome<Option<Walk>> {
-    let (mut walk, mut passed): (Walk, _) = (call.cx.resume().unwrap_or_default(), 0);
+fn walk_slot(call: &mut Call, slot: u16, wanted: Option<usize>) -> Outcome<Option<SlotWalk>> {
+    let (mut walk, mut passed): (SlotWalk, _) = (call.cx.resume().unwrap_or_default(), 0);
     if cluster(call)?.other_owner(slot).is_some() {
         return Ok(Some(walk));
     }

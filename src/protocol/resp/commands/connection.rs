@@ -138,12 +138,12 @@ pub fn hello(call: &mut Call, args: Args) -> Outcome {
     Ok(())
 }
 
-type Place = fn(&mut Labels) -> &mut Box<[u8]>;
+type LabelField = fn(&mut Labels) -> &mut Box<[u8]>;
 
 /// A transaction keeps only the label that is replaced, so it holds no more than its commands did.
-fn set_label(call: &mut Call, place: Place, new: Box<[u8]>) {
-    let old = std::mem::replace(place(call.client.labels().get_or_insert_default()), new);
-    call.cx.on_rollback(move |_, client| *place(client.labels().get_or_insert_default()) = old);
+fn set_label(call: &mut Call, field: LabelField, new: Box<[u8]>) {
+    let old = std::mem::replace(field(call.client.labels().get_or_insert_default()), new);
+    call.cx.on_rollback(move |_, client| *field(client.labels().get_or_insert_default()) = old);
 }
 
 /// Labels appear in `CLIENT LIST`, so they are single printable words.
@@ -178,12 +178,12 @@ pub fn getname(call: &mut Call, _: Args) -> Outcome {
 
 pub fn setinfo(call: &mut Call, args: Args) -> Outcome {
     let attribute = quoted(args[2]);
-    let place: Place = match args[2] {
+    let field: LabelField = match args[2] {
         word if is(word, "lib-name") => |labels| &mut labels.library,
         word if is(word, "lib-ver") => |labels| &mut labels.library_version,
         _ => return Err(format!("ERR Unrecognized option '{attribute}'").into()),
     };
-    set_label(call, place, label(&attribute, args[3])?);
+    set_label(call, field, label(&attribute, args[3])?);
     call.out.ok();
     Ok(())
 }

@@ -8,14 +8,14 @@ use crate::protocol::resp::error::{Error, Outcome, quoted};
 
 /// How a client states a time.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Unit {
+pub enum TimeUnit {
     Secs,
     Ms,
     UnixSecs,
     UnixMs,
 }
 
-impl Unit {
+impl TimeUnit {
     pub fn is_unix(self) -> bool {
         matches!(self, Self::UnixSecs | Self::UnixMs)
     }
@@ -53,22 +53,22 @@ fn invalid_time(call: &Call) -> Error {
 }
 
 pub fn expire(call: &mut Call, args: Args) -> Outcome {
-    set_deadline(call, args, Unit::Secs)
+    set_deadline(call, args, TimeUnit::Secs)
 }
 
 pub fn pexpire(call: &mut Call, args: Args) -> Outcome {
-    set_deadline(call, args, Unit::Ms)
+    set_deadline(call, args, TimeUnit::Ms)
 }
 
 pub fn expireat(call: &mut Call, args: Args) -> Outcome {
-    set_deadline(call, args, Unit::UnixSecs)
+    set_deadline(call, args, TimeUnit::UnixSecs)
 }
 
 pub fn pexpireat(call: &mut Call, args: Args) -> Outcome {
-    set_deadline(call, args, Unit::UnixMs)
+    set_deadline(call, args, TimeUnit::UnixMs)
 }
 
-fn set_deadline(call: &mut Call, args: Args, unit: Unit) -> Outcome {
+fn set_deadline(call: &mut Call, args: Args, unit: TimeUnit) -> Outcome {
     let mut given = [false; 4];
     for option in &args[3..] {
         let place = keyword(option, &[("nx", 0), ("xx", 1), ("gt", 2), ("lt", 3)]);
@@ -96,22 +96,22 @@ fn replace_deadline(call: &mut Call, new: Deadline, when: DeadlineCondition) -> 
 }
 
 pub fn ttl(call: &mut Call, _: Args) -> Outcome {
-    report(call, Unit::Secs)
+    report(call, TimeUnit::Secs)
 }
 
 pub fn pttl(call: &mut Call, _: Args) -> Outcome {
-    report(call, Unit::Ms)
+    report(call, TimeUnit::Ms)
 }
 
 pub fn expiretime(call: &mut Call, _: Args) -> Outcome {
-    report(call, Unit::UnixSecs)
+    report(call, TimeUnit::UnixSecs)
 }
 
 pub fn pexpiretime(call: &mut Call, _: Args) -> Outcome {
-    report(call, Unit::UnixMs)
+    report(call, TimeUnit::UnixMs)
 }
 
-fn report(call: &mut Call, unit: Unit) -> Outcome {
+fn report(call: &mut Call, unit: TimeUnit) -> Outcome {
     let (key, now) = (call.key(), call.cx.now());
     let time = call.cx.peek(&key, |item| item.map(|item| item.deadline())).map_or(-2, |deadline| {
         let ms = if unit.is_unix() { now.unix_ms_of(deadline) } else { now.ms_until(deadline).map(|ms| ms as i64) };

@@ -26,7 +26,7 @@ static RUN_ID: LazyLock<String> =
 const USUAL_BYTES: usize = 4096;
 
 /// The figures, and the text made of them so far.
-struct Report<'a> {
+struct InfoWriter<'a> {
     instance: &'a Instance,
     /// These take microseconds to add up, so that waits for a section which shows them.
     totals: &'a LazyCell<Totals, &'a dyn Fn() -> Totals>,
@@ -34,7 +34,7 @@ struct Report<'a> {
     text: String,
 }
 
-type Section = (&'static str, fn(&mut Report));
+type Section = (&'static str, fn(&mut InfoWriter));
 
 const SECTIONS: [Section; 13] = [
     ("Server", server),
@@ -52,7 +52,7 @@ const SECTIONS: [Section; 13] = [
     ("Keyspace", keyspace),
 ];
 
-impl Report<'_> {
+impl InfoWriter<'_> {
     fn field(&mut self, name: impl Display, value: impl Display) {
         let _ = write!(self.text, "{name}:{value}\r\n");
     }
@@ -74,7 +74,7 @@ pub fn info(call: &mut Call, args: Args) -> Outcome {
     let (instance, now) = (call.cx.instance, call.cx.now());
     let (totals, usage) = (|| instance.totals(), || instance.store.usage(now));
     let (totals, usage) = (&LazyCell::new(&totals as _), &LazyCell::new(&usage as _));
-    let mut report = Report { instance, totals, usage, text: String::with_capacity(USUAL_BYTES) };
+    let mut report = InfoWriter { instance, totals, usage, text: String::with_capacity(USUAL_BYTES) };
     let asked = |name| args[1..].iter().any(|arg| is(arg, name));
     for (name, write) in SECTIONS {
         let by_default = !matches!(name, "Commandstats" | "Prefixes") && (args.len() == 1 || asked("default"));
@@ -100,7 +100,7 @@ pub fn tcp_port(instance: &Instance) -> u16 {
     tcp_addresses(instance).next().map_or(0, |address| address.port())
 }
 
-fn server(report: &mut Report) {
+fn server(report: &mut InfoWriter) {
     let uptime_secs = report.instance.clock.uptime_secs();
     report.field("redis_version", REDIS_VERSION);
     report.field("ostia_version", env!("CARGO_PKG_VERSION"));
@@ -121,7 +121,7 @@ fn server(report: &mut Report) {
     report.field("threads", report.instance.loops.len());
 }
 
-fn clients(report: &mut Report) {
+fn clients(report: &mut InfoWriter) {
     report.field("connected_clients", report.instance.connections());
     report.field("maxclients", report.instance.max_connections());
     let blocked: usize = report.instance.loops.iter().map(|state| state.clients.count_blocked()).sum();
@@ -139,7 +139,7 @@ fn clients(report: &mut Report) {
     report.field("paused_timeout_milliseconds", until_ms - now_ms);
 }
 
-fn memory(report: &mut Report) {
+fn memory(report: &mut InfoWriter) {
     let used = report.usage.used_bytes;
     report.size("used_memory", used);
     report.size("used_memory_peak", report.usage.peak_bytes);
@@ -159,7 +159,7 @@ fn memory(report: &mut Report) {
     }
 }
 
-fn persistence(report: &mut Report) {
+fn persistence(report: &mut InfoWriter) {
     // No connection is served while a file is being loaded.
     report.field("loading", u8::from(report.instance.replication.access() == Access::Loading));
     report.field("aof_enabled", 0);
@@ -170,7 +170,7 @@ fn persistence(report: &mut Report) {
     report.field("rdb_saves", saves.finished);
 }
 
-fn stats(report: &mut Report) {
+fn stats(report: &mut InfoWriter) {
     const COUNTS: [(&str, Counter); 10] = [
         ("total_connections_received", Counter::ConnectionsAccepted),
         ("rejected_connections", Counter::ConnectionsRejected),
@@ -204,17 +204,17 @@ fn stats(report: &mut Report) {
     }
 }
 
-fn replication(report: &mut Report) {
+fn replication(report: &mut InfoWriter) {
     super::replication::show_fields(report.instance, |name, value| report.field(name, value));
 }
 
-fn cpu(report: &mut Report) {
+fn cpu(report: &mut InfoWriter) {
     let Resources { user_time, system_time } = Resources::read();
     report.field("used_cpu_sys", format_args!("{}.{:06}", system_time.as_secs(), system_time.subsec_micros()));
     report.field("used_cpu_user", format_args!("{}.{:06}", user_time.as_secs(), user_time.subsec_micros()));
 }
 
-fn commandstats(report: &mut Report) {
+fn commandstats(report: &mut InfoWriter) {
     use CommandCounter::*;
     for command in COMMANDS {
         let [calls, rejected, failed, timed, timed_ns] =
@@ -234,28 +234,28 @@ fn commandstats(report: &mut Report) {
     }
 }
 
-fn errorstats(report: &mut Report) {
+fn errorstats(report: &mut InfoWriter) {
     resp_counts(report, "errorstat", report.instance.insight.errors());
 }
 
-fn unsupported(report: &mut Report) {
+fn unsupported(report: &mut InfoWriter) {
     resp_counts(report, "unsupported", report.instance.insight.unsupported());
 }
 
-fn prefixes(report: &mut Report) {
+fn prefixes(report: &mut InfoWriter) {
     for (rank, prefix) in (1..).zip(report.instance.insight.prefixes(report.instance.clock.now().ms)) {
         let figures: Vec<_> = prefix.named().map(|(name, value)| format!("{name}={value}")).collect();
         report.field(format_args!("prefix_{rank}"), figures.join(","));
     }
 }
 
-fn resp_counts(report: &mut Report, prefix: &str, counts: Vec<NamedCount>) {
+fn resp_counts(report: &mut InfoWriter, prefix: &str, counts: Vec<NamedCount>) {
     for NamedCount { name, count, .. } in counts.into_iter().filter(|count| count.protocol == ProtocolName::Resp) {
         report.field(format_args!("{prefix}_{name}"), format_args!("count={count}"));
     }
 }
 
-fn keyspace(report: &mut Report) {
+fn keyspace(report: &mut InfoWriter) {
     for (db, usage) in report.usage.databases.into_iter().enumerate().filter(|(_, usage)| usage.keys > 0) {
         let figures = format!("keys={},expires={},avg_ttl={}", usage.keys, usage.expiring, usage.average_ttl_ms);
         report.field(format_args!("db{db}"), figures);

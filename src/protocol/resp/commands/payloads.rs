@@ -1,6 +1,6 @@
 //! `DUMP` and `RESTORE`, whose payloads are those of Redis and Valkey.
 
-use super::expiry::Unit;
+use super::expiry::TimeUnit;
 use crate::clock::Deadline;
 use crate::command::Refusal;
 use crate::command::restore::{self, Details};
@@ -20,13 +20,13 @@ pub fn dump(call: &mut Call, _: Args) -> Outcome {
 }
 
 pub fn restore(call: &mut Call, args: Args) -> Outcome {
-    let (mut replaces, mut unit, mut idle_secs, mut has_frequency) = (false, Unit::Ms, None, false);
+    let (mut replaces, mut unit, mut idle_secs, mut has_frequency) = (false, TimeUnit::Ms, None, false);
     let mut options = args[4..].iter();
     while let Some(option) = options.next() {
         if is(option, "replace") {
             replaces = true;
         } else if is(option, "absttl") {
-            unit = Unit::UnixMs;
+            unit = TimeUnit::UnixMs;
         } else if is(option, "idletime") && !has_frequency {
             let secs = u64::try_from(integer(options.next().ok_or(SYNTAX)?)?);
             idle_secs = Some(secs.map_err(|_| "ERR Invalid IDLETIME value, must be >= 0")?);

@@ -19,13 +19,13 @@ pub fn pattern(word: &[u8]) -> Outcome<Glob> {
 }
 
 /// A pattern that is run over stored names, which happens under a lock and so must not take long.
-struct Filter {
+struct NameFilter {
     pattern: Glob,
     /// What is left of the pattern's allowance in this step, or `None` if it was not enough.
     allowance: Option<usize>,
 }
 
-impl Filter {
+impl NameFilter {
     fn new(word: &[u8]) -> Outcome<Self> {
         pattern(word).map(|pattern| Self { allowance: Some(pattern.allowance()), pattern })
     }
@@ -51,7 +51,7 @@ impl Filter {
 pub struct ScanOptions {
     pub cursor: u64,
     pub count: usize,
-    filter: Option<Filter>,
+    filter: Option<NameFilter>,
 }
 
 impl ScanOptions {
@@ -63,7 +63,7 @@ impl ScanOptions {
     /// Takes `MATCH` or `COUNT`, and refuses anything else.
     pub fn take(&mut self, option: &[u8], value: Option<&[u8]>) -> Outcome {
         match value {
-            Some(value) if is(option, "match") => self.filter = Some(Filter::new(value)?),
+            Some(value) if is(option, "match") => self.filter = Some(NameFilter::new(value)?),
             Some(value) if is(option, "count") && integer(value)? > 0 => self.count = integer(value)? as usize,
             _ => return Err(SYNTAX),
         }
@@ -137,7 +137,7 @@ pub fn scan(call: &mut Call, args: Args) -> Outcome {
 
 /// A `KEYS` between its turns.
 struct Listing {
-    filter: Filter,
+    filter: NameFilter,
     cursor: u64,
     found: Found,
 }
@@ -147,7 +147,7 @@ pub fn keys(call: &mut Call, args: Args) -> Outcome {
     permit_listing(call)?;
     let mut listing = match call.cx.resume() {
         Some(listing) => listing,
-        None => Listing { filter: Filter::new(args[1])?, cursor: 0, found: Found::default() },
+        None => Listing { filter: NameFilter::new(args[1])?, cursor: 0, found: Found::default() },
     };
     let mut seen = 0;
     while seen < KEYS_PER_TURN || call.cx.is_in_scope() {

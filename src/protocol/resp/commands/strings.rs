@@ -2,10 +2,10 @@
 
 use std::mem::discriminant;
 
-use super::expiry::Unit;
+use super::expiry::TimeUnit;
 use crate::clock::Deadline;
 use crate::command::float::Float;
-use crate::command::string::{self, Condition, Delta, End, Expiry, Extend, OnMissing, Then, Write};
+use crate::command::string::{self, AfterRead, Condition, Delta, End, Expiry, Extend, OnMissing, Write};
 use crate::command::{Refusal, digest, number, read};
 use crate::instance::Counter;
 use crate::protocol::resp::call::{Args, Call, integer, is, keyword, optional};
@@ -77,20 +77,20 @@ fn swap(call: &mut Call, key: Key, write: Write) -> Outcome {
 
 /// The options of `SET` and `GETEX` that concern expiry.
 #[derive(Default)]
-struct Lifetime<'a> {
-    time: Option<(Unit, &'a [u8])>,
+struct ExpiryOptions<'a> {
+    time: Option<(TimeUnit, &'a [u8])>,
     /// `KEEPTTL` or `PERSIST` was given.
     untimed: bool,
     /// Whether `EX` and `PX` may both be given, the last one counting. Redis never allows that; our `SET` does.
     mixes_units: bool,
 }
 
-impl<'a> Lifetime<'a> {
+impl<'a> ExpiryOptions<'a> {
     fn take(&mut self, option: &[u8], untimed: &str, rest: &mut impl Iterator<Item = &'a [u8]>) -> Outcome {
-        const UNITS: [(&str, Unit); 4] =
-            [("ex", Unit::Secs), ("px", Unit::Ms), ("exat", Unit::UnixSecs), ("pxat", Unit::UnixMs)];
-        let may_mix = |old: Unit, new: Unit| self.mixes_units && !old.is_unix() && !new.is_unix();
-        let may_follow = |unit: Unit| self.time.is_none_or(|(old, _)| old == unit || may_mix(old, unit));
+        const UNITS: [(&str, TimeUnit); 4] =
+            [("ex", TimeUnit::Secs), ("px", TimeUnit::Ms), ("exat", TimeUnit::UnixSecs), ("pxat", TimeUnit::UnixMs)];
+        let may_mix = |old: TimeUnit, new: TimeUnit| self.mixes_units && !old.is_unix() && !new.is_unix();
+        let may_follow = |unit: TimeUnit| self.time.is_none_or(|(old, _)| old == unit || may_mix(old, unit));
         match keyword(option, &UNITS) {
             Some(unit) if !self.untimed && may_follow(unit) => self.time = Some((unit, rest.next().ok_or(SYNTAX)?)),
             None if is(option, untimed) && self.time.is_none() => self.untimed = true,
@@ -110,20 +110,20 @@ impl<'a> Lifetime<'a> {
 
 /// A condition as a client states it.
 #[derive(Clone, Copy)]
-enum When<'a> {
+enum StatedCondition<'a> {
     Value(Condition<'a>),
-    Digest(digest::Test<'a>),
+    Digest(digest::DigestCondition<'a>),
 }
 
-impl<'a> When<'a> {
+impl<'a> StatedCondition<'a> {
     /// Reads the option, if it is one that compares, with the word that it takes.
     fn comparing(option: &[u8], word: impl FnOnce() -> Option<&'a [u8]>) -> Outcome<Option<Self>> {
-        type Make<'a> = fn(&'a [u8]) -> When<'a>;
+        type Make<'a> = fn(&'a [u8]) -> StatedCondition<'a>;
         let kinds: [(&str, Make<'a>); 4] = [
             ("ifeq", |value| Self::Value(Condition::Equal(value))),
             ("ifne", |value| Self::Value(Condition::Unequal(value))),
-            ("ifdeq", |digest| Self::Digest(digest::Test { digest, wants_equal: true })),
-            ("ifdne", |digest| Self::Digest(digest::Test { digest, wants_equal: false })),
+            ("ifdeq", |digest| Self::Digest(digest::DigestCondition { digest, wants_equal: true })),
+            ("ifdne", |digest| Self::Digest(digest::DigestCondition { digest, wants_equal: false })),
         ];
         keyword(option, &kinds).map(|make| word().map(make).ok_or(SYNTAX)).transpose()
     }
@@ -144,7 +144,7 @@ impl<'a> When<'a> {
         match self {
             Self::Value(condition) => Ok(condition),
             Self::Digest(test) => {
-                Ok(test.settle(call.cx, &call.key())?.ok_or("ERR must be exactly 16 hexadecimal characters")?)
+                Ok(test.to_condition(call.cx, &call.key())?.ok_or("ERR must be exactly 16 hexadecimal characters")?)
             }
         }
     }
@@ -153,21 +153,24 @@ impl<'a> When<'a> {
 const EXISTENCE: [(&str, Condition); 2] = [("nx", Condition::Absent), ("xx", Condition::Present)];
 
 pub fn set(call: &mut Call, args: Args) -> Outcome {
-    let (mut when, mut get, mut lifetime) =
-        (When::Value(Condition::Always), false, Lifetime { mixes_units: true, ..Lifetime::default() });
+    let (mut when, mut get, mut expiry_options) = (
+        StatedCondition::Value(Condition::Always),
+        false,
+        ExpiryOptions { mixes_units: true, ..ExpiryOptions::default() },
+    );
     let mut options = args[3..].iter().copied();
     while let Some(option) = options.next() {
         if let Some(condition) = keyword(option, &EXISTENCE) {
-            when = when.followed_by(When::Value(condition))?;
-        } else if let Some(comparison) = When::comparing(option, || options.next())? {
+            when = when.followed_by(StatedCondition::Value(condition))?;
+        } else if let Some(comparison) = StatedCondition::comparing(option, || options.next())? {
             when = when.followed_by(comparison)?;
         } else if is(option, "get") {
             get = true;
         } else {
-            lifetime.take(option, "keepttl", &mut options)?;
+            expiry_options.take(option, "keepttl", &mut options)?;
         }
     }
-    let (expiry, when) = (lifetime.expiry(call)?, when.condition(call)?);
+    let (expiry, when) = (expiry_options.expiry(call)?, when.condition(call)?);
     let (key, write) = (call.key(), Write { expiry, when, ..Write::plain(args[2]) });
     if get {
         return swap(call, key, write);
@@ -187,14 +190,14 @@ pub fn setnx(call: &mut Call, args: Args) -> Outcome {
 }
 
 pub fn setex(call: &mut Call, args: Args) -> Outcome {
-    set_for(call, args, Unit::Secs)
+    set_for(call, args, TimeUnit::Secs)
 }
 
 pub fn psetex(call: &mut Call, args: Args) -> Outcome {
-    set_for(call, args, Unit::Ms)
+    set_for(call, args, TimeUnit::Ms)
 }
 
-fn set_for(call: &mut Call, args: Args, unit: Unit) -> Outcome {
+fn set_for(call: &mut Call, args: Args, unit: TimeUnit) -> Outcome {
     let expiry = Expiry::At(unit.positive_deadline(call, args[2])?);
     store(call, &call.key(), Write { expiry, ..Write::plain(args[3]) })?;
     call.out.ok();
@@ -206,7 +209,7 @@ pub fn getset(call: &mut Call, args: Args) -> Outcome {
 }
 
 /// Replies with a string or null, and then does to the string what `then` says.
-fn get_and(call: &mut Call, then: Outcome<Then>) -> Outcome {
+fn get_and(call: &mut Call, then: Outcome<AfterRead>) -> Outcome {
     let key = call.key();
     if !string::get_and(call.cx, &key, |value| call.out.value(value).and(then))? {
         call.out.null();
@@ -215,18 +218,18 @@ fn get_and(call: &mut Call, then: Outcome<Then>) -> Outcome {
 }
 
 pub fn getdel(call: &mut Call, _: Args) -> Outcome {
-    get_and(call, Ok(Then::Delete))
+    get_and(call, Ok(AfterRead::Delete))
 }
 
 pub fn getex(call: &mut Call, args: Args) -> Outcome {
-    let (mut lifetime, mut options) = (Lifetime::default(), args[2..].iter().copied());
+    let (mut expiry_options, mut options) = (ExpiryOptions::default(), args[2..].iter().copied());
     while let Some(option) = options.next() {
-        lifetime.take(option, "persist", &mut options)?;
+        expiry_options.take(option, "persist", &mut options)?;
     }
     // A bad time is an error only if the key holds a string.
-    let then = match lifetime.time {
-        Some(_) => lifetime.deadline(call).map(Then::Expire),
-        None => Ok(if lifetime.untimed { Then::Persist } else { Then::Keep }),
+    let then = match expiry_options.time {
+        Some(_) => expiry_options.deadline(call).map(AfterRead::Expire),
+        None => Ok(if expiry_options.untimed { AfterRead::Persist } else { AfterRead::Keep }),
     };
     get_and(call, then)
 }
@@ -237,7 +240,7 @@ pub fn delex(call: &mut Call, args: Args) -> Outcome {
         [] => Condition::Always,
         // Redis looks at the key before the condition.
         [test, word] => match call.cx.peek(&call.key(), |item| item.map(|item| item.kind() == Kind::String)) {
-            Some(true) => When::comparing(test, || Some(word))?.ok_or(NO_SUCH_TEST)?.condition(call)?,
+            Some(true) => StatedCondition::comparing(test, || Some(word))?.ok_or(NO_SUCH_TEST)?.condition(call)?,
             Some(false) => return Err("ERR Key should be of string type if conditions are specified".into()),
             None => Condition::Present,
         },
@@ -281,15 +284,15 @@ pub fn msetex(call: &mut Call, args: Args) -> Outcome {
     let count = number::canonical(args[1]).filter(|count| (1..=i32::MAX.into()).contains(count));
     let count = count.ok_or("ERR invalid numkeys value")? as usize;
     let (pairs, options) = args[2..].split_at_checked(2 * count).ok_or("ERR wrong number of key-value pairs")?;
-    let (mut when, mut lifetime) = (When::Value(Condition::Always), Lifetime::default());
+    let (mut when, mut expiry_options) = (StatedCondition::Value(Condition::Always), ExpiryOptions::default());
     let mut options = options.iter().copied();
     while let Some(option) = options.next() {
         match keyword(option, &EXISTENCE) {
-            Some(condition) => when = when.followed_by(When::Value(condition))?,
-            None => lifetime.take(option, "keepttl", &mut options)?,
+            Some(condition) => when = when.followed_by(StatedCondition::Value(condition))?,
+            None => expiry_options.take(option, "keepttl", &mut options)?,
         }
     }
-    let (expiry, when) = (lifetime.expiry(call)?, when.condition(call)?);
+    let (expiry, when) = (expiry_options.expiry(call)?, when.condition(call)?);
     let stored = store_all(call, pairs, expiry, when)?;
     call.out.int(stored);
     Ok(())
@@ -318,8 +321,7 @@ pub fn strlen(call: &mut Call, _: Args) -> Outcome {
 pub fn getrange(call: &mut Call, args: Args) -> Outcome {
     let (start, end) = (integer(args[2])?, integer(args[3])?);
     let value = string::value_or_empty(call.cx, &call.key())?;
-    let backwards = start < 0 && start > end;
-    call.out.value_range(value, if backwards { 0..0 } else { string::clamp(start, end, value.len()) })
+    call.out.value_range(value, string::clamp_unless_reversed(start, end, value.len()))
 }
 
 pub fn setrange(call: &mut Call, args: Args) -> Outcome {

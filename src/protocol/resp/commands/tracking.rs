@@ -12,15 +12,15 @@ use crate::protocol::resp::error::{KEY_TOO_LONG, Outcome, SYNTAX, quoted};
 use crate::store::MAX_KEY_BYTES;
 
 #[derive(std::default::Default)]
-struct Asked<'a> {
+struct TrackingArguments<'a> {
     redirect: Option<Recipient>,
     prefixes: Vec<&'a [u8]>,
     /// `BCAST`, `OPTIN`, `OPTOUT` and `NOLOOP`.
     flags: [bool; 4],
 }
 
-fn parse<'a>(call: &Call, mut words: Args<'a>) -> Outcome<Asked<'a>> {
-    let mut asked = Asked::default();
+fn parse<'a>(call: &Call, mut words: Args<'a>) -> Outcome<TrackingArguments<'a>> {
+    let mut asked = TrackingArguments::default();
     loop {
         words = match *words {
             [] => return Ok(asked),
@@ -65,8 +65,8 @@ fn merge_prefixes(old: &[Arc<[u8]>], new: &[&[u8]]) -> Outcome<Vec<Arc<[u8]>>> {
     .into())
 }
 
-fn options(call: &Call, asked: Asked) -> Outcome<TrackingOptions> {
-    let Asked { redirect, prefixes, flags: [is_broadcast, opts_in, opts_out, no_loop] } = asked;
+fn options(call: &Call, asked: TrackingArguments) -> Outcome<TrackingOptions> {
+    let TrackingArguments { redirect, prefixes, flags: [is_broadcast, opts_in, opts_out, no_loop] } = asked;
     let old = tracking::options(call.cx, call.client);
     let old_mode = old.as_ref().map(|old| old.mode);
     if !is_broadcast && !prefixes.is_empty() {
