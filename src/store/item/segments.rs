@@ -71,6 +71,9 @@ impl Segments {
     /// Any new ones hold rubbish.
     pub fn resize(&mut self, count: usize, mut undo: Option<&mut SegmentsUndo>, allocator: &mut Allocator) {
         self.edit_list(allocator, |list, allocator| {
+            if undo.is_none() && count < list.len() {
+                allocator.free_segments(list.drain(count..));
+            }
             for (at, segment) in (count..).zip(list.drain(count.min(list.len())..)) {
                 retire(segment, at, undo.as_deref_mut(), allocator);
             }

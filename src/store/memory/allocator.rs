@@ -396,9 +396,16 @@ impl Allocator {
     }
 
     pub fn free_segment(&mut self, segment: Segment) {
-        self.counts.segments.add(-1);
-        segment.free();
-        self.reservation.take_back(1, self.heap.pool());
+        self.free_segments([segment].into_iter());
+    }
+
+    /// Takes the pool's lock once for all of them.
+    pub fn free_segments(&mut self, segments: impl ExactSizeIterator<Item = Segment>) {
+        let count = segments.len();
+        let pages: smallvec::SmallVec<[_; 64]> = segments.filter_map(Segment::into_page).collect();
+        self.counts.segments.add(-(count as i64));
+        self.heap.pool().give_all(pages.into_iter());
+        self.reservation.take_back(count, self.heap.pool());
     }
 
     #[inline(always)]

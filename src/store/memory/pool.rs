@@ -212,10 +212,14 @@ impl Pool {
     }
 
     pub fn give(&self, page: Page) {
-        let mut state = self.state();
-        state.add_used(-1);
-        state.free.push(page);
-        self.unclaim(1);
+        self.give_all([page].into_iter());
+    }
+
+    pub fn give_all(&self, pages: impl ExactSizeIterator<Item = Page>) {
+        let (mut state, count) = (self.state(), pages.len());
+        state.add_used(-(count as isize));
+        state.free.extend(pages);
+        self.unclaim(count);
     }
 
     /// Stops counting a page that is taken, until it comes back through [`Self::give_orphan`]. Returns false, and

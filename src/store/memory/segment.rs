@@ -14,7 +14,7 @@ use crate::sys::arena::{PAGE_BYTES, Page};
 pub const SEGMENT_BYTES: usize = PAGE_BYTES;
 
 struct SegmentPage {
-    /// Taken only as this is dropped.
+    /// Taken only as this is freed.
     page: Option<Page>,
     heap: Arc<Heap>,
     excerpts: AtomicU32,
@@ -30,9 +30,10 @@ impl SegmentPage {
 
 impl Drop for SegmentPage {
     fn drop(&mut self) {
-        match self.page.take().expect("a segment has its page") {
-            page if *self.is_orphan.get_mut() => self.heap.pool().give_orphan(page),
-            page => self.heap.pool().give(page),
+        match self.page.take() {
+            Some(page) if *self.is_orphan.get_mut() => self.heap.pool().give_orphan(page),
+            Some(page) => self.heap.pool().give(page),
+            None => {}
         }
     }
 }
@@ -51,6 +52,17 @@ impl Segment {
     pub(super) fn free(self) {
         if self.is_pinned() && self.0.heap.pool().disown() {
             self.0.is_orphan.store(true, Relaxed);
+        }
+    }
+
+    /// As [`Self::free`], but leaves it to the caller to give the page back if no reply shares it.
+    pub(super) fn into_page(self) -> Option<Page> {
+        match Arc::try_unwrap(self.0) {
+            Ok(mut unshared) => unshared.page.take(),
+            Err(shared) => {
+                Self(shared).free();
+                None
+            }
         }
     }
 
