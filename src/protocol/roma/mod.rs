@@ -120,6 +120,20 @@ impl<'a> Request<'a> {
         }
     }
 
+    /// Whether its time is bounded by its own size and its reply's.
+    #[inline]
+    pub fn is_quick(&self) -> bool {
+        use {list::Command as L, map::Command as M};
+        match self.command {
+            Command::List(list) => {
+                matches!(list, L::At | L::Peek(_) | L::Pop(_) | L::Length | L::IsEmpty | L::UpdateAt | L::Insert)
+            }
+            Command::Map(map) => matches!(map, M::Set | M::Get | M::Delete | M::Size | M::IsEmpty | M::HasField),
+            Command::Key(_) => true,
+            Command::Counters(_) | Command::Routing(_) => false,
+        }
+    }
+
     /// The key in the store.
     #[inline]
     pub fn key(&self) -> Option<&'a [u8]> {

@@ -134,7 +134,7 @@ impl Protocol for Text {
                 | Request::Touch { .. }
                 | Request::Delete { .. }
                 | Request::MetaNoop
-        )
+        ) || matches!(request, Request::Roma(roma) if roma.is_quick())
     }
 
     #[inline(always)]
