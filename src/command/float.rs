@@ -25,6 +25,9 @@ impl Float {
 
     /// Takes what C's `strtold` takes whole, but not NaN, nor a number too large or too small to hold.
     pub fn parse(text: &[u8]) -> Option<Self> {
+        if text.len() > MAX_TEXT_BYTES {
+            return None;
+        }
         Self::parse_short(text).or_else(|| Self::parse_any(text))
     }
 
@@ -51,7 +54,7 @@ impl Float {
     }
 
     fn parse_any(text: &[u8]) -> Option<Self> {
-        let mut text = str::from_utf8(text).ok().filter(|text| text.len() <= MAX_TEXT_BYTES)?.to_ascii_lowercase();
+        let mut text = str::from_utf8(text).ok()?.to_ascii_lowercase();
         let unsigned = text.strip_prefix(['+', '-']).unwrap_or(&text);
         if matches!(unsigned, "inf" | "infinity") {
             return Some(Self(if text.starts_with('-') {
@@ -177,6 +180,13 @@ mod tests {
             }
         }
         assert!(taken > 18_000, "the shortcut took {taken}");
+    }
+
+    #[test]
+    fn leading_zeros_count_toward_the_longest_text() {
+        for (length, is_read) in [(5119, true), (5120, false)] {
+            assert_eq!(Float::parse(format!("{:01$}", 1, length).as_bytes()).is_some(), is_read, "{length} digits");
+        }
     }
 
     #[test]
