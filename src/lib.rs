@@ -22,6 +22,7 @@ pub mod instance;
 pub mod mailbox;
 mod marshal;
 pub mod metrics;
+mod plural;
 pub mod primary;
 mod process;
 pub mod protocol;

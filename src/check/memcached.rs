@@ -3,6 +3,7 @@
 use std::io::{self, ErrorKind};
 
 use super::{Findings, word};
+use crate::plural::quantity;
 use crate::remote::{Stats, Target, binary, text};
 
 /// The counters that show a command in use. memcached does not count commands by name.
@@ -36,8 +37,8 @@ fn findings(label: &str, stats: &Stats, settings: &Stats) -> Findings {
     let is_used = |(_, counters): &&(&str, &[&str])| counters.iter().any(|name| stats.count(name) > 0.0);
     let used: Vec<_> = COUNTED.iter().filter(is_used).map(|(name, _)| *name).collect();
     let used = if used.is_empty() { "no commands yet".into() } else { used.join(", ") };
-    let (version, items) = (stats.text("version").unwrap_or("?"), stats.count("curr_items"));
-    let summary = format!("memcached {version} at {label} holds {items} items, and has counted {used}.");
+    let (version, items) = (stats.text("version").unwrap_or("?"), quantity(stats.count("curr_items"), "item"));
+    let summary = format!("memcached {version} at {label} holds {items}, and has counted {used}.");
     let mut findings = Findings { summary, ..Findings::default() };
     features(&mut findings, stats, settings);
     network_flags(&mut findings, settings);

@@ -7,6 +7,7 @@ mod redis;
 
 use std::fmt::{self, Display};
 
+use crate::plural::quantity;
 use crate::remote::Target;
 
 const MIB: f64 = (1 << 20) as f64;
@@ -88,9 +89,7 @@ impl Display for Findings {
         if !self.lacks_anything() {
             writeln!(f, "\nostia has everything that this server is seen to use.")?;
         }
-        let calls = |(name, calls): &(String, u64)| {
-            format!("{name:<28} {calls:>12} call{}", if *calls == 1 { "" } else { "s" })
-        };
+        let calls = |(name, calls): &(String, u64)| format!("{name:<28} {}", quantity(format!("{calls:>12}"), "call"));
         let sections = [
             ("Commands in use that ostia lacks", self.lacking_commands.iter().map(calls).collect()),
             ("Features in use that ostia lacks", self.lacking_features.clone()),

@@ -6,6 +6,7 @@ use std::io;
 use super::{Findings, LEAST_MEBIBYTES, MIB, word};
 use crate::instance::broker::EventClasses;
 use crate::instance::settings::Setting;
+use crate::plural::quantity;
 use crate::protocol::resp::COMMANDS;
 use crate::remote::resp::Client;
 use crate::remote::{Stats, Target};
@@ -94,8 +95,9 @@ fn commands(findings: &mut Findings, label: &str, info: &Stats) {
         names.iter().find_map(|(name, field)| Some((*name, info.text(field)?))).unwrap_or(("Redis", "?"));
     let calls = used.iter().fold(0_u64, |sum, &(_, calls)| sum.saturating_add(calls));
     findings.summary = format!(
-        "{name} {version} at {label} has counted {calls} calls of {} commands since it started or was reset.",
-        used.len()
+        "{name} {version} at {label} has counted {} of {} since it started or was reset.",
+        quantity(calls, "call"),
+        quantity(used.len(), "command")
     );
     if used.is_empty() {
         findings.note("No command has been counted. Check again once the application has run for a while.");

@@ -7,6 +7,7 @@ use super::{KeyLoss, Losses};
 use crate::clock::Deadline;
 use crate::command::restore::{self, Details};
 use crate::instance::Instance;
+use crate::plural::quantity;
 use crate::rdb::{FileReader, ReadError, Saved};
 use crate::store::{DATABASES, MAX_KEY_BYTES, Worker};
 
@@ -29,7 +30,7 @@ pub struct ImportTotals {
 
 impl fmt::Display for ImportTotals {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{} {}", self.keys, if self.keys == 1 { "key" } else { "keys" })?;
+        f.write_str(&quantity(self.keys, "key"))?;
         let others = [(self.expired, "that had expired"), (self.foreign, "of other nodes")];
         others.iter().filter(|(count, _)| *count > 0).try_for_each(|(count, which)| write!(f, ", not {count} {which},"))
     }

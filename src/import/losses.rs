@@ -3,6 +3,7 @@
 use std::fmt;
 
 use crate::config::Skip;
+use crate::plural::quantity;
 use crate::rdb::{Unfit, shown};
 
 /// The most keys that one report names, for each kind of loss. The debug log names them all.
@@ -102,7 +103,7 @@ impl Losses {
     pub fn report(&mut self) -> Result<(), String> {
         let mut failures = Vec::new();
         for LossGroup { skip, count, names } in std::mem::take(&mut self.groups) {
-            let keys = format!("{count} {}", if count == 1 { "key" } else { "keys" });
+            let keys = quantity(count, "key");
             let keys = match skip {
                 Some(Skip::Types) => format!("{keys} with a type or command that ostia lacks"),
                 Some(Skip::Limits) => format!("{keys} past ostia's limits"),

@@ -10,6 +10,7 @@ use std::path::Path;
 
 use crate::cluster::Cluster;
 use crate::instance::Instance;
+use crate::plural::quantity;
 use crate::store::{DATABASES, Upkeep, Worker};
 
 /// Call it once the saved file is loaded, before any client is served.
@@ -33,7 +34,7 @@ pub fn drop_moved_keys(instance: &Instance) -> Result<(), String> {
     }
     let dropped = drop_keys(instance, |key| was_away || !cluster.owns(key));
     if dropped > 0 && !was_away {
-        log::info!("dropped {dropped} keys that are not this node's");
+        log::info!("dropped {} that this node does not own", quantity(dropped, "key"));
     }
     if dropped == 0 && last_run == Some(this_run) {
         return Ok(());

@@ -21,6 +21,7 @@ use rustix::process::Signal;
 use crate::config::{Config, DEFAULT_MAX_CONNECTIONS, Endpoint, Listen, Speaks};
 use crate::instance::{Instance, available_memory, open_files};
 use crate::metrics::{Health, Metrics};
+use crate::plural::quantity;
 use crate::server::{Running, Server};
 use crate::text_file;
 use pid_file::PidFile;
@@ -208,20 +209,23 @@ fn serve_metrics(
 
 fn announce(instance: &Instance, listens_by_default: bool) {
     let (config, budget) = (&instance.config, instance.connection_budget());
-    let (budget_mib, most_mib) = (budget >> 20, instance.most_memory().div_ceil(1 << 20));
-    if config.memory_limit.saturating_add(budget) > available_memory() {
+    let most_mib_with = |extra: usize| instance.most_memory().saturating_add(extra).div_ceil(1 << 20);
+    let replication_bytes = instance.store.replication_bytes();
+    let role_bytes = if config.replica_of.is_some() { replication_bytes } else { 0 };
+    if config.memory_limit.saturating_add(role_bytes).saturating_add(budget) > available_memory() {
         log::warn!(
-            "the cache and its connections may need {most_mib} MiB, but the machine or its limits allow {}; lower -m",
+            "the cache and its connections may need {} MiB, but the machine or its limits allow {}; lower -m",
+            most_mib_with(role_bytes),
             available_memory() >> 20
         );
     }
     let places: Vec<String> = config.listen.iter().map(describe).collect();
     let advice = if listens_by_default { "; only this machine can connect, -l 0.0.0.0 opens it to others" } else { "" };
-    let (memory_mib, loops) = (config.memory_limit >> 20, config.loops);
-    let plural = if loops == 1 { "" } else { "s" };
+    let (memory_mib, loops) = (config.memory_limit >> 20, quantity(config.loops, "loop"));
+    let (budget_mib, most_mib, replicating_mib) = (budget >> 20, most_mib_with(0), most_mib_with(replication_bytes));
     log::info!(
-        "version {} listening on {} with {memory_mib} MiB and {loops} loop{plural} \
-         (up to {budget_mib} MiB for connections, {most_mib} MiB in all){advice}",
+        "version {} listening on {} with {memory_mib} MiB and {loops} \
+         (up to {budget_mib} MiB for connections, {most_mib} MiB in all, or {replicating_mib} MiB with replication){advice}",
         crate::VERSION,
         places.join(", ")
     );

@@ -27,6 +27,7 @@ use save::Save;
 
 use crate::clock::{Clock, Deadline, Now};
 use crate::mailbox::WakeHandle;
+use crate::plural::quantity;
 use crate::store::{Store, Upkeep, Worker};
 use crate::sys::sync;
 
@@ -218,8 +219,8 @@ impl Snapshots {
         if let Some(journal) = self.journal.get() {
             journal.remove();
         }
-        let items = store.usage(clock.now()).items();
-        log::info!("saved {items} items to {:?} in {:.2?}", self.config.path, began.elapsed());
+        let items = quantity(store.usage(clock.now()).items(), "item");
+        log::info!("saved {items} to {:?} in {:.2?}", self.config.path, began.elapsed());
         Ok(())
     }
 }

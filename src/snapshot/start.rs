@@ -13,6 +13,7 @@ use super::journal::Journal;
 use super::load::{self, LoadError};
 use super::write::PendingFile;
 use crate::clock::Clock;
+use crate::plural::quantity;
 use crate::store::{DATABASES, Store};
 
 /// A file that was copied comes without its journal, while clients may hold CAS values issued after it was saved. So
@@ -39,10 +40,10 @@ impl Snapshots {
             ),
             Ok(LoadOutcome::Items { left_out, saved_unix_ms }) => {
                 saved_at = Some(saved_unix_ms);
-                let items = store.usage(clock.now()).items();
-                log::info!("loaded {items} items from {path:?} in {:.2?}", began.elapsed());
+                let items = quantity(store.usage(clock.now()).items(), "item");
+                log::info!("loaded {items} from {path:?} in {:.2?}", began.elapsed());
                 if left_out > 0 {
-                    log::warn!("{left_out} of the least used or largest items did not fit in -m and were left out");
+                    log::warn!("left out {left_out} of the least used or largest items, which did not fit in -m");
                 }
             }
             Err(LoadError::Unreadable(Unreadable::Newer(version))) => {

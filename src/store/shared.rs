@@ -35,6 +35,11 @@ const SPARE_WORKERS: usize = 4;
 /// Unless the feed is given a limit, it has a sixteenth of the store's, within these bounds.
 const FEED_BYTES: RangeInclusive<usize> = 16 << 20..=256 << 20;
 
+/// The most that [`Store::allowance_bytes`] can be.
+fn replica_allowance(memory_limit: usize) -> usize {
+    memory_limit / 8 + (2 << 20)
+}
+
 #[derive(Clone, Debug)]
 pub struct Options {
     pub memory_limit: usize,
@@ -225,6 +230,11 @@ impl Store {
         self.pool().limit_bytes().saturating_sub(self.memory_limit())
     }
 
+    /// What replication adds to the store's limit in either role: the feed, and a replica's allowance.
+    pub fn replication_bytes(&self) -> usize {
+        self.feed_limit().saturating_add(replica_allowance(self.memory_limit()))
+    }
+
     pub fn feed(&self) -> &Feed {
         &self.shared.feed
     }
@@ -283,7 +293,7 @@ impl Store {
 
     fn limit_pool(&self, role: Role) {
         let limit = self.memory_limit();
-        let allowed = || self.pool().attainable(limit + limit / 8 + (2 << 20), self.headroom_bytes).max(limit);
+        let allowed = || self.pool().attainable(limit + replica_allowance(limit), self.headroom_bytes).max(limit);
         self.pool().set_limit(if role == Role::Primary { limit } else { allowed() });
     }
 

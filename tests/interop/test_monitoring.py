@@ -140,7 +140,7 @@ def test_top_shows_keys_escaped_and_outlives_the_server(ostia, tmp_path):
 def test_top_shows_prefixes_errors_and_slow_requests_and_explains_them(ostia, tmp_path):
     cause_trouble(redis.Redis(ostia.host, ostia.port))
     with terminal(tmp_path, os.environ["OSTIA_BIN"], "top", ostia.address) as tmux:
-        wait_for_screen(tmux, "1 items")
+        wait_for_screen(tmux, "1 item ")
         tmux("send-keys", "2")
         wait_for_screen(tmux, "user:*:name", "100.0%")
         tmux("send-keys", "3")
@@ -162,7 +162,7 @@ def test_top_gets_through_tls_and_a_login(secure_ostia, secrets, tmp_path):
     tls = ["--tls-ca", certificate, "--tls-cert", certificate, "--tls-key", key]
     top = [os.environ["OSTIA_BIN"], "top", secure_ostia.address]
     with terminal(tmp_path, "env", "OSTIA_PASSWORD=sésame", *top, "-u", "app", *tls) as tmux:
-        wait_for_screen(tmux, "0 items", "1 connections")
+        wait_for_screen(tmux, "0 items", "1 connection ")
     failures = {
         "give --tls-ca": top,
         "wants a login": [*top, *tls],

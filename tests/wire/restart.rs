@@ -118,7 +118,7 @@ fn a_start_that_fails_after_loading_loses_nothing() {
     let mut limited = Command::new("sh");
     limited.args(["-c", "ulimit -n 40; exec \"$0\" -p 0 -t 16 -e \"$1\"", env!("CARGO_BIN_EXE_ostia")]);
     let log = Program::try_start(limited.arg(&file)).err().expect("it cannot start");
-    assert!(log.contains("loaded 1 items") && log.contains("cannot start the loops"), "{log}");
+    assert!(log.contains("loaded 1 item from") && log.contains("cannot start the loops"), "{log}");
     start(&file, &[]).connect().send("get k\r\n").expect("VALUE k 0 1\r\nv\r\nEND\r\n");
 }
 

@@ -438,9 +438,24 @@ fn a_pipeline_beyond_the_budget_gets_its_first_replies_and_then_an_error() {
 }
 
 #[test]
+fn a_replica_warns_if_only_replication_takes_it_past_the_memory_allowed() {
+    // Of 1,024 MiB, -m and the budget take 960. Replication takes 122 more.
+    let limited = "ulimit -d 1048576 && exec \"$0\" -p 0 -t 1 -m 640 --connection-memory 320 \"$@\"";
+    let primary = Program::start(&mut ostia(&[]));
+    let address = primary.addresses()[0].to_string();
+    for (flags, warns) in [(&[][..], false), (&["--replica-of", &address][..], true)] {
+        let mut command = std::process::Command::new("sh");
+        let server = Program::start(command.args(["-c", limited, env!("CARGO_BIN_EXE_ostia")]).args(flags));
+        assert_eq!(server.start_up.contains("lower -m"), warns, "{flags:?}: {}", server.start_up);
+    }
+}
+
+#[test]
 fn the_log_gives_the_most_memory_and_names_a_refused_peer_and_the_cure_but_not_each_time() {
     let server = Program::start(&mut ostia(&["--connection-memory", "2"]));
-    assert!(server.start_up.contains("2 MiB for connections, 91 MiB in all"), "{}", server.start_up);
+    // Replication adds a buffer of 16 MiB, and a replica's 10 MiB above -m.
+    let sums = "2 MiB for connections, 91 MiB in all, or 117 MiB with replication";
+    assert!(server.start_up.contains(sums), "{}", server.start_up);
     let mut client = server.connect();
     (0..50).for_each(|_| _ = client.send(set_request(3 * MB)).expect(NO_MEMORY));
     assert_eq!(server.connect().stat("conn_budget_refusals"), 50);

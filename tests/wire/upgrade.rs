@@ -456,7 +456,7 @@ fn a_server_that_is_stopped_during_an_upgrade_ends_the_new_process_and_saves() {
     service.signal(Signal::USR2);
     service.program.await_log("already under way");
     let log = service.end(Signal::TERM);
-    assert!(log.contains("the server is stopping") && log.contains("saved 1 items"), "{log}");
+    assert!(log.contains("the server is stopping") && log.contains("saved 1 item to"), "{log}");
 }
 
 #[test]

@@ -19,6 +19,7 @@ use crate::clock::Deadline;
 use crate::handover::{self, Channel, Record};
 use crate::instance::replication::{self as roles, Access, Replica};
 use crate::instance::{self, Instance, spare_memory};
+use crate::plural::quantity;
 use crate::process::notify;
 use crate::server::{ConnectionCounts, HeldLoops};
 use crate::store::Role;
@@ -77,14 +78,14 @@ pub fn run(upgrader: &Upgrader, inheritance: &Inheritance) -> Result<(), String>
     let ConnectionCounts { plain, unsettled, encrypted, .. } = quiesced.survey;
     let pause = attempt.hand_over(quiesced, &state)?;
     if unsettled > 0 {
-        log::warn!("closed {unsettled} connections that were still partway through a long reply");
+        log::warn!("closed {} partway through a long reply", quantity(unsettled, "connection"));
     }
     log::info!(
-        "process {} has taken over after {:.2?}, with {} connections; they waited {pause:.2?}, and {encrypted} with TLS \
-         were closed",
+        "process {} has taken over after {:.2?}, with {}; clients waited {pause:.2?}, and the upgrade closed {}",
         attempt.child.id(),
         began.elapsed(),
-        plain - unsettled
+        quantity(plain - unsettled, "connection"),
+        quantity(encrypted, "TLS connection")
     );
     Ok(())
 }

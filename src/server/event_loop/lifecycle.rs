@@ -60,7 +60,10 @@ impl EventLoop<'_> {
         };
         self.opened += 1;
         self.cx.counters.count(Counter::ConnectionsAccepted);
-        log::trace!("connection {} opened from {:?}", client.id, client.peer);
+        match client.peer {
+            Some(peer) => log::trace!("connection {} opened from {peer}", client.id),
+            None => log::trace!("connection {} opened", client.id),
+        }
         let listen = &instance.config.listen[listener];
         let certificates = listen.tls.then(|| instance.config.certificates.as_ref().expect("TLS has certificates"));
         let tls = certificates.map(|certificates| Box::new(TlsFilter::new(certificates.accept())));

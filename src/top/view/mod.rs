@@ -15,6 +15,7 @@ use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, Paragraph, Wrap};
 
 use super::reading::{History, Reading};
+use crate::plural::quantity;
 use units::{count, duration};
 
 /// Each figure of a page, by the words that the screen has for it, and what it means.
@@ -65,7 +66,7 @@ fn draw_header(frame: &mut Frame, area: Rect, label: &str, history: &History, re
     } else {
         let (stats, now) = (&reading.general, history.points.back().copied().unwrap_or_default());
         let (uptime, connections) = (duration(stats.count("uptime") as u64), count(stats.count("curr_connections")));
-        spans.push(format!("up {uptime}  {connections} connections").into());
+        spans.push(format!("up {uptime}  {}", quantity(connections, "connection")).into());
         for (rate, name) in [(now.errors, "errors"), (now.slow_requests, "slow")] {
             let span = Span::from(format!("  {} {name}/s", count(rate)));
             spans.push(if rate > 0.0 { span.red() } else { span });

@@ -9,6 +9,7 @@ use ratatui::widgets::{Paragraph, RenderDirection, Row, Sparkline, Table};
 
 use super::units::{bytes, count, fitted, percent};
 use super::{Legend, filling_width, panel, right};
+use crate::plural::quantity;
 use crate::remote::Stats;
 use crate::top::reading::{History, Rates, Reading};
 
@@ -104,7 +105,7 @@ fn draw_memory(frame: &mut Frame, area: Rect, stats: &Stats, now: Rates) {
     let lines = vec![
         gauge(area, String::new(), used / limit.max(1.0), Color::Magenta),
         format!("{} of {}", bytes(used), bytes(limit)).into(),
-        format!("{} items", count(stats.count("curr_items"))).into(),
+        quantity(count(stats.count("curr_items")), "item").into(),
         format!("in {} out {}", bytes(now.bytes_in), bytes(now.bytes_out)).into(),
     ];
     let mut block = panel("Memory");
