@@ -145,6 +145,13 @@ pub fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::aws_lc_rs::default_provider())
 }
 
+/// The provider seeds its random number generator at first use, which takes about 20 ms. Call this after any fork
+/// and before the loops start, so that the first handshake does not hold up a loop's other clients.
+pub fn seed_random_numbers() {
+    // A failure would show again in each handshake.
+    let _ = provider().secure_random.fill(&mut [0]);
+}
+
 pub fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
     read(path)
         .and_then(|text| CertificateDer::pem_slice_iter(&text).collect::<Result<Vec<_>, _>>())

@@ -76,6 +76,9 @@ fn start_and_serve(mut launch: Launch, mut predecessor: Option<&mut Predecessor>
     if launch.core_dumps {
         limits::allow_core_dumps();
     }
+    if config.certificates.is_some() {
+        crate::certificates::seed_random_numbers();
+    }
 
     let server = match &mut predecessor {
         None => Server::bind(launch.config).map_err(|error| error.to_string())?,

@@ -263,14 +263,9 @@ fn out_of_file_descriptors_it_refuses_rests_and_recovers() {
     eventually(|| bystander.stat("curr_connections") + bystander.stat("rejected_connections") == 101);
     assert!(server.connect().line().contains("ERROR"));
 
-    let mut busy_us = || {
-        let lines = bystander.send("stats\r\n").lines_until("END");
-        let times = lines.iter().filter(|line| line.starts_with("STAT rusage_"));
-        times.map(|line| line.replace(|c: char| !c.is_ascii_digit(), "").parse::<u64>().unwrap()).sum::<u64>()
-    };
-    let before = busy_us();
+    let before = bystander.busy_us();
     thread::sleep(Duration::from_millis(500));
-    assert!(busy_us() - before < 100_000, "the server spins");
+    assert!(bystander.busy_us() - before < 100_000, "the server spins");
 
     drop(crowd);
     eventually(|| bystander.stat("curr_connections") == 1);

@@ -122,6 +122,20 @@ fn records_may_arrive_a_byte_at_a_time_and_end_with_a_goodbye() {
 }
 
 #[test]
+fn the_first_handshake_holds_up_a_loop_no_longer_than_the_others() {
+    let authority = Authority::new();
+    let program = authority.serve(&["-l", "127.0.0.1,notls:127.0.0.1:0"]);
+    let mut monitor = Client::connect(program.addresses()[1]);
+    let [first, second] = [(); 2].map(|()| {
+        let before = monitor.busy_us();
+        assert!(is_served(&mut authority.connect(&program)));
+        monitor.busy_us() - before
+    });
+    // Seeding the random number generator takes about 20 ms.
+    assert!(first < 2 * second + 10_000, "{first} µs, then {second} µs");
+}
+
+#[test]
 fn client_certificates_follow_the_verify_mode() {
     let (authority, stranger) = (Authority::new(), Authority::new());
     // Whether a client is served with no certificate, with a stranger's, and with ours.

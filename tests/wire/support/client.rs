@@ -113,6 +113,13 @@ impl Client {
         value.and_then(|value| value.parse().ok()).unwrap_or_else(|| panic!("no number for {name} in {lines:?}"))
     }
 
+    /// The processor time that the server has used.
+    pub fn busy_us(&mut self) -> u64 {
+        let lines = self.send("stats\r\n").lines_until("END");
+        let times = lines.iter().filter(|line| line.starts_with("STAT rusage_"));
+        times.map(|line| line.replace(|c: char| !c.is_ascii_digit(), "").parse::<u64>().unwrap()).sum()
+    }
+
     /// Reads exactly `want`. It fails at the first wrong byte, so a short reply causes no wait.
     #[track_caller]
     pub fn expect(&mut self, want: impl AsRef<[u8]>) -> &mut Client {
