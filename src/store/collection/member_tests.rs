@@ -164,6 +164,11 @@ fn a_sorted_set_matches_a_model_as_it_grows_and_drains() {
                     );
                 }
 
+                let top = model.0.get(rank + rng.usize(..6)).map_or(bound, |it| it.0);
+                let [low, high] = [bound, top].map(|score| Boundary { score: Some(score), member: None, is_after });
+                let end = model.0.partition_point(|it| it.0 < top || is_after && it.0 == top);
+                assert_eq!(set.ranks_between(low, high), before..end.max(before), "seed {seed}");
+
                 let is_whole = rng.usize(..peak / 4) == 0;
                 let ranks = if is_whole { 0..len } else { rank.min(len)..len.min(rank + rng.usize(..4)) };
                 let (plain, expected) =

@@ -207,8 +207,8 @@ impl ExactSizeIterator for Run<'_> {
     }
 }
 
-/// Records on the stack. They travel this way because only one block can be borrowed for writing. Many are also
-/// gathered here and then written at once, which spares their container a move through every size on the way.
+/// A copy of some records on the stack. Records move between blocks by way of one, because only one block at a time can
+/// be borrowed for writing. Many new records are also gathered in one, so that their container is resized only once.
 pub struct StackRecords(ArrayVec<u8, BLOCK_BYTES>);
 
 impl StackRecords {

@@ -128,17 +128,23 @@ impl Tree {
         (node, rank)
     }
 
-    /// How many members come before each of two boundaries. The second figure is no less than the first.
+    /// The ranks of the members between two boundaries.
     #[inline]
     pub fn ranks_between(self, blocks: Blocks, low: Boundary, high: Boundary) -> Range<usize> {
+        const WALKED_MAX: usize = 3;
         let ranked_leaf = |boundary| {
             let mut rank = 0;
             let id = self.leaf_for(blocks, boundary, |inner, place| rank += inner.count_before(place));
             (leaf(blocks, id), rank)
         };
         let (mut records, mut before) = ranked_leaf(low);
-        let start = before + record::count_before(blocks, records, low);
-        // A short range mostly ends in the leaf where it starts.
+        let index = record::count_before(blocks, records, low);
+        let start = before + index;
+        // A short range mostly ends in the leaf where it starts, and a very short one is quicker to walk than to search.
+        let mut nearest = records.run(index..records.len().min(index + WALKED_MAX));
+        if let Some(count) = nearest.position(|record| !high.follows(record::scored(blocks, record))) {
+            return start..start + count;
+        }
         if records.iter().next_back().is_some_and(|last| high.follows(record::scored(blocks, last))) {
             (records, before) = ranked_leaf(high);
         }
