@@ -178,8 +178,8 @@ fn what_was_flushed_after_the_last_save_stays_gone_after_a_crash() {
         (&["MULTI", "FLUSHDB", "EXEC"], [1, 0]),
         (&["EVAL return(redis.call('flushall')) 0"], [0, 0]),
         (&["FLUSHALL", "SET new v", "SAVE"], [0, 1]),
-        // The script is undone, as its reply is too large.
-        (&["EVAL redis.call('flushall');return(string.rep('x',50000000)) 0"], [1, 1]),
+        // The script is undone, as it passes Lua's memory limit.
+        (&["EVAL redis.call('flushall');return(string.rep('x',100000000)) 0"], [1, 1]),
     ];
     for flags in [&[][..], &["--save-every", "1000"]] {
         for (commands, expected) in cases {
