@@ -149,6 +149,7 @@ fn library_functions_answer_as_in_redis() {
         ("return (('ab'):gsub('', '-'))", "-a-b-"),
         ("return (('abc'):gsub('.', {b = 7}))", "a7c"),
         ("return (('a'):gsub('(a', '<%0>'))", "<a>"),
+        (r"return (('>?@\127\128\255'):gsub('[?-\254z-a]', '.'):gsub('[\255-\255]', '!'))", ">....!"),
         ("return select(2, pcall(string.match, 'a)', ')'))", "invalid pattern capture"),
         ("local t = {1, 2, 3} table.insert(t, ARGV[1], 9) return table.remove(t, 1) .. table.concat(t)", "1923"),
         ("local t = setmetatable({1}, {__newindex = error}) table.insert(t, 1, 0) return table.concat(t)", "01"),

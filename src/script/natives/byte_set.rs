@@ -22,10 +22,10 @@ impl ByteSet {
     pub const fn of_ranges(mut ends: &[u8]) -> Self {
         let mut set = Self::NONE;
         while let [first, last, rest @ ..] = ends {
-            let mut byte = *first as usize;
-            while byte <= *last as usize {
-                set.0[byte / 64] |= 1 << (byte % 64);
-                byte += 1;
+            let mut word = 0;
+            while word < set.0.len() {
+                set.0[word] |= bits_below(*last as usize + 1, word) & !bits_below(*first as usize, word);
+                word += 1;
             }
             ends = rest;
         }
@@ -80,6 +80,14 @@ impl ByteSet {
             None => text.iter().position(|&byte| self.contains(byte)),
         }
         .unwrap_or(text.len())
+    }
+}
+
+/// One word of the set of all bytes that are less than `end`.
+const fn bits_below(end: usize, word: usize) -> u64 {
+    match end.saturating_sub(word * 64) {
+        count @ ..64 => (1 << count) - 1,
+        _ => !0,
     }
 }
 
