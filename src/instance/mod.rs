@@ -34,7 +34,7 @@ use crate::clock::Clock;
 use crate::config::Config;
 use crate::insight::Insight;
 use crate::mailbox::Mailbox;
-use crate::script::Library;
+use crate::script::ScriptCache;
 use crate::snapshot::Snapshots;
 use crate::store::{self, Store};
 
@@ -81,7 +81,7 @@ pub struct Instance {
     pub clock: Arc<Clock>,
     pub insight: Insight,
     pub snapshots: Option<Arc<Snapshots>>,
-    pub scripts: Library,
+    pub scripts: ScriptCache,
     has_roma_clients: AtomicBool,
     pub loops: Box<[LoopState]>,
     /// The memory that connections hold between turns. Loops add to it in coarse steps.
@@ -127,7 +127,7 @@ impl Instance {
             snapshots: config.snapshot.clone().map(|settings| Snapshots::new(settings, clock.now())),
             clock: clock.into(),
             loops,
-            scripts: Library::default(),
+            scripts: ScriptCache::default(),
             has_roma_clients: config.nodes.is_some().into(),
             connection_bytes: AtomicUsize::new(0),
             has_waiting: AtomicBool::new(false),

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use hashbrown::HashMap;
 
-use super::library::{Handle, Library, Sha};
+use super::cache::{Handle, ScriptCache, Sha};
 use super::sandbox::Sandbox;
 use super::{Failure, Host, Invocation, Sink};
 
@@ -89,15 +89,15 @@ impl Interpreter {
         compiled.handle.touch().then(|| compiled.script.clone())
     }
 
-    fn compile(&mut self, sha: Sha, source: &[u8], library: &Library) -> Result<Script, String> {
+    fn compile(&mut self, sha: Sha, source: &[u8], cache: &ScriptCache) -> Result<Script, String> {
         if let Some(compiled) = self.compiled.get_mut(&sha) {
-            compiled.handle = library.add(sha, source);
+            compiled.handle = cache.add(sha, source);
             return Ok(compiled.script.clone());
         }
         let number = self.compiled.len() as u32 + 1;
         self.sandbox.compile(source, number)?;
         let script = Script { sha, source: source.into() };
-        self.compiled.insert(sha, Compiled { script: script.clone(), number, handle: library.add(sha, source) });
+        self.compiled.insert(sha, Compiled { script: script.clone(), number, handle: cache.add(sha, source) });
         self.by_source.insert(Rc::clone(&script.source), sha);
         self.source_bytes += source.len();
         Ok(script)
@@ -105,23 +105,23 @@ impl Interpreter {
 }
 
 impl Script {
-    /// Compiles a script and adds it to the library. The error is a line for the client.
-    pub fn load(source: &[u8], library: &Library) -> Result<Self, String> {
+    /// Compiles a script and adds it to the cache. The error is a line for the client.
+    pub fn load(source: &[u8], cache: &ScriptCache) -> Result<Self, String> {
         if source.len() > MAX_SOURCE_BYTES {
             return Err(format!("ERR script is longer than {MAX_SOURCE_BYTES} bytes"));
         }
         with_interpreter(|interpreter| {
             let sha = interpreter.by_source.get(source).copied().unwrap_or_else(|| Sha::of(source));
-            interpreter.find(sha).map_or_else(|| interpreter.compile(sha, source, library), Ok)
+            interpreter.find(sha).map_or_else(|| interpreter.compile(sha, source, cache), Ok)
         })
     }
 
-    /// The library's script with this SHA-1.
-    pub fn find(name: &[u8], library: &Library) -> Result<Self, String> {
+    /// The cache's script with this SHA-1.
+    pub fn find(name: &[u8], cache: &ScriptCache) -> Result<Self, String> {
         let sha = Sha::parse(name).ok_or(NO_SCRIPT)?;
         with_interpreter(|interpreter| match interpreter.find(sha) {
             Some(script) => Ok(script),
-            None => interpreter.compile(sha, &library.source(sha).ok_or(NO_SCRIPT)?, library),
+            None => interpreter.compile(sha, &cache.source(sha).ok_or(NO_SCRIPT)?, cache),
         })
     }
 

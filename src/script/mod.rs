@@ -1,10 +1,10 @@
 //! Lua 5.1 scripts, as Redis runs them.
 //!
-//! Each loop makes its own interpreter on first use, and the [`Library`] tells them all of the loaded scripts.
+//! Each loop makes its own interpreter on first use, and the [`ScriptCache`] tells them all of the loaded scripts.
 //! The runtime knows nothing of the server: a [`Host`] runs a script's commands, and a [`Sink`] takes its result.
 
+mod cache;
 mod interpreter;
-mod library;
 mod limits;
 mod natives;
 mod registry;
@@ -17,8 +17,8 @@ mod tests;
 use std::ops::ControlFlow;
 use std::time::Duration;
 
+pub use cache::{ScriptCache, Sha};
 pub use interpreter::{MAX_SOURCE_BYTES, Script, release_if_idle};
-pub use library::{Library, Sha};
 
 /// What one run of a script is given.
 #[derive(Clone, Copy)]

@@ -47,7 +47,7 @@ impl Sink for Vec<String> {
 }
 
 fn load(source: &str) -> Script {
-    Script::load(source.as_bytes(), &Library::default()).unwrap()
+    Script::load(source.as_bytes(), &ScriptCache::default()).unwrap()
 }
 
 fn run(script: &Script, time_limit: Duration, host: &mut TestHost) -> Result<String, Failure> {

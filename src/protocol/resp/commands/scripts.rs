@@ -18,13 +18,13 @@ use crate::protocol::resp::slots;
 use crate::protocol::resp::slots::Reach;
 use crate::protocol::resp::{Resp, out_of_scope};
 use crate::replies::Replies;
-use crate::script::{Failure, Host, Invocation, Library, Script, Sha};
+use crate::script::{Failure, Host, Invocation, Script, ScriptCache, Sha};
 use crate::store::{ClassUsage, Key, Scope};
 
 /// Added to the time limit for each stored key, so that a script which scans them can visit them all.
 const TIME_PER_KEY: Duration = Duration::from_micros(5);
 
-fn library<'s>(cx: &Context<'s>) -> Outcome<&'s Library> {
+fn cache<'s>(cx: &Context<'s>) -> Outcome<&'s ScriptCache> {
     if cx.instance.config.allow_scripts {
         Ok(&cx.instance.scripts)
     } else {
@@ -48,16 +48,16 @@ pub fn evalsha_ro(call: &mut Call, args: Args) -> Outcome {
     run(call, args, recall, true)
 }
 
-type Fetch = fn(&[u8], &Library) -> Outcome<(Script, Option<Flags>)>;
+type Fetch = fn(&[u8], &ScriptCache) -> Outcome<(Script, Option<Flags>)>;
 
-fn compile(source: &[u8], library: &Library) -> Outcome<(Script, Option<Flags>)> {
-    // A script with a bad shebang must not reach the library.
+fn compile(source: &[u8], cache: &ScriptCache) -> Outcome<(Script, Option<Flags>)> {
+    // A script with a bad shebang must not reach the cache.
     let flags = shebang::flags(source)?;
-    Ok((Script::load(source, library)?, flags))
+    Ok((Script::load(source, cache)?, flags))
 }
 
-fn recall(name: &[u8], library: &Library) -> Outcome<(Script, Option<Flags>)> {
-    let script = Script::find(name, library)?;
+fn recall(name: &[u8], cache: &ScriptCache) -> Outcome<(Script, Option<Flags>)> {
+    let script = Script::find(name, cache)?;
     let flags = shebang::flags(script.source())?;
     Ok((script, flags))
 }
@@ -93,11 +93,11 @@ fn admit(flags: Flags, read_only: bool, cx: &mut Context) -> Outcome {
 }
 
 fn run(call: &mut Call, args: Args, fetch: Fetch, read_only: bool) -> Outcome {
-    let library = library(call.cx)?;
+    let cache = cache(call.cx)?;
     let count = usize::try_from(integer(args[2])?).map_err(|_| "ERR Number of keys can't be negative")?;
     let (declared, values) =
         args[3..].split_at_checked(count).ok_or("ERR Number of keys can't be greater than number of args")?;
-    let (keys, (script, flags)) = (call.keys_among(args), fetch(args[1], library)?);
+    let (keys, (script, flags)) = (call.keys_among(args), fetch(args[1], cache)?);
     let invocation = Invocation { keys: declared, args: values, time_limit: call.cx.instance.script_time_limit() };
     call.transaction(Scope::keys(&keys), |call| {
         flags.map_or(Ok(()), |flags| admit(flags, read_only, call.cx))?;
@@ -206,15 +206,15 @@ fn permit(cx: &Context, words: Args, read_only: bool, reach: &mut Reach) -> Resu
 }
 
 pub fn load(call: &mut Call, args: Args) -> Outcome {
-    call.out.bulk(compile(args[2], library(call.cx)?)?.0.sha.as_bytes());
+    call.out.bulk(compile(args[2], cache(call.cx)?)?.0.sha.as_bytes());
     tell_replicas(call, SCRIPT_LOADED, args[2]);
     Ok(())
 }
 
 pub fn exists(call: &mut Call, args: Args) -> Outcome {
-    let library = library(call.cx)?;
+    let cache = cache(call.cx)?;
     call.out.array(args.len() - 2);
-    args[2..].iter().for_each(|name| call.out.int(Sha::parse(name).and_then(|sha| library.source(sha)).is_some()));
+    args[2..].iter().for_each(|name| call.out.int(Sha::parse(name).and_then(|sha| cache.source(sha)).is_some()));
     Ok(())
 }
 
@@ -222,7 +222,7 @@ pub fn flush(call: &mut Call, args: Args) -> Outcome {
     if !is_flush_mode(&args[2..]) {
         return Err("ERR SCRIPT FLUSH only support SYNC|ASYNC option".into());
     }
-    let scripts = library(call.cx)?.clear();
+    let scripts = cache(call.cx)?.clear();
     call.cx.on_rollback(move |instance, _| {
         scripts.iter().for_each(|(sha, source)| _ = instance.scripts.add(*sha, source))
     });
