@@ -183,7 +183,9 @@ def test_numbers_are_read_and_written_the_same(pair, seed):
         return shown"""
     for _ in range(ROUNDS // 5):
         numbers = [real_number(rng) for _ in range(50)]
-        pair.agree("EVAL", script, 0, rng.randint(1, 14), *numbers, whole_number(rng), "-0", "0.125")
+        pair.agree(
+            "EVAL", script, 0, rng.randint(1, 14), *numbers, whole_number(rng), "-0", "0.125"
+        )
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -195,7 +197,9 @@ def test_string_format_gives_the_same(pair, seed):
         formats = ["%" + "".join(map(rng.choice, parts)) for _ in range(rng.randrange(3))]
         choices = [whole_number(rng), real_number(rng), lua_string(rng), "'12'", "1/0", "nil"]
         values = ", ".join(["ARGV[1]", *rng.choices(choices, [5, 5, 2, 1, 1, 1], k=2)])
-        pair.agree("EVAL", f"{OUTCOME} return outcome(string.format, {values})", 0, "|".join(formats))
+        pair.agree(
+            "EVAL", f"{OUTCOME} return outcome(string.format, {values})", 0, "|".join(formats)
+        )
 
 
 CALLS = """
@@ -212,7 +216,19 @@ CALLS = """
     redis.sha1hex(S) redis.sha1hex() redis.setresp(I) redis.set_repl(I) redis.log(I,S)
 """
 ARGUMENTS = {
-    "S": ["''", "'a'", "'aBc'", "'bab aab'", "'12'", "' 1.5 '", "'0x1f'", "'1.'", "'1e'", "7.5", "nil"],
+    "S": [
+        "''",
+        "'a'",
+        "'aBc'",
+        "'bab aab'",
+        "'12'",
+        "' 1.5 '",
+        "'0x1f'",
+        "'1.'",
+        "'1e'",
+        "7.5",
+        "nil",
+    ],
     "I": [*map(str, range(-5, 9)), "65", "256", "2.5", "-1.5", "'2'", "'x'", "nil"],
     "T": ["{}", "{3,1,2}", "{'b','','ab','a'}", "{1,2,3,4,5,[6]=6,[9.5]=1}", "{2,1.5,-1,2}", "nil"],
 }
@@ -224,8 +240,9 @@ def test_library_functions_give_the_same_for_any_arguments(pair, seed):
     for _ in range(ROUNDS * 3):
         name, kinds = rng.choice(CALLS.split()).removesuffix(")").split("(")
         values = [rng.choice(ARGUMENTS.get(kind, [kind])) for kind in kinds.split(",") if kind]
+        words = [name, "first", *values[1:]] if values else [name]
         script = f"""{OUTCOME} local first = {(values or ["nil"])[0]}
-            return {{outcome({", ".join([name, "first", *values[1:]][: len(values) + 1])}), show(first)}}"""
+            return {{outcome({", ".join(words)}), show(first)}}"""
         pair.agree("EVAL", script, 0)
 
 
@@ -234,16 +251,21 @@ def test_patterns_match_the_same_in_long_texts(pair, seed):
     rng = random.Random(seed)
     items = [*"ab .", "%a", "%S", "%d", "%.", "[^ ]", "[a]", "[%w.]", "[^a-b%s]", "ab", "aab"]
     script = f"""{OUTCOME} local text, pattern, found = ARGV[1], ARGV[2], {{}}
+        local function nested(capture) return (tostring(capture):gsub('a', {{a = 1}})) end
         for first, second in text:gmatch(pattern) do found[#found + 1] = {{first, second}} end
         return {{
             found, outcome(string.find, text, pattern), outcome(string.gsub, text, pattern, '<%1>'),
-            outcome(string.gsub, text, pattern, function(x) return (tostring(x):gsub('a', {{a = 1}})) end),
+            outcome(string.gsub, text, pattern, nested),
             outcome(string.gsub, text, pattern, setmetatable({{}}, {{__index = {{a = 'A'}}}})),
         }}"""
     for _ in range(ROUNDS):
         text = "".join(rng.choice("aab 1.") * rng.choice([1, 1, 1, 2, 20]) for _ in range(12))
-        pieces = [rng.choice(items) + rng.choice(["", "", *"*+-?"]) for _ in range(rng.randint(1, 3))]
-        pattern = "".join(rng.choice(["{}", "{}", "({})", "(){}"]).format(piece) for piece in pieces)
+        pieces = [
+            rng.choice(items) + rng.choice(["", "", *"*+-?"]) for _ in range(rng.randint(1, 3))
+        ]
+        pattern = "".join(
+            rng.choice(["{}", "{}", "({})", "(){}"]).format(piece) for piece in pieces
+        )
         pair.agree("EVAL", script, 0, text, rng.choice(["{}", "{}", "^{}", "{}$"]).format(pattern))
 
 
@@ -254,7 +276,9 @@ def json_value(rng, depth=0):
         case 1:
             return rng.choice([True, False, None, 0, -7, 10**13])
         case 2 | 3:
-            return "".join(rng.choices("a" * 30 + ' "\\/\n\1\x7f\xe9\U0001f600', k=rng.randrange(50)))
+            return "".join(
+                rng.choices("a" * 30 + ' "\\/\n\1\x7f\xe9\U0001f600', k=rng.randrange(50))
+            )
         case 4:
             return [json_value(rng, depth + 1) for _ in range(rng.randrange(6))]
     keys = ["".join(rng.choices("abcxyz_", k=rng.randint(1, 9))) for _ in range(rng.randrange(20))]
