@@ -1,6 +1,7 @@
 //! What the fuzz targets share: a small server with no sockets, and the properties that every protocol has.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use ostia::clock::{Clock, Now};
 use ostia::command::Context;
@@ -15,6 +16,7 @@ use ostia::store::{Compress, Options, Upkeep, WhenFull};
 pub fn instance(when_full: WhenFull) -> Instance {
     let config = Config { loops: 1, memory_limit: 1 << 20, item_limit: 64 << 10, when_full, ..Config::default() };
     let config = Config { connection_memory: Some(8 << 20), compress: Compress::Eagerly, ..config };
+    let config = Config { script_time_limit: Duration::from_millis(20), ..config };
     let options = Options { seed: 1, ..config.store_options() };
     Instance::with(config, &options, Clock::manual(Now::at(1_800_000_000_000)))
 }

@@ -9,7 +9,8 @@ use std::ptr::null_mut;
 
 /// Blocks of up to 520 bytes are kept.
 const SIZE_CLASSES: usize = 33;
-const MAX_SPARE_BYTES: usize = 4 << 20;
+/// A fuzzer's sanitizer sees a use after free only if the block was really freed.
+const MAX_SPARE_BYTES: usize = if cfg!(fuzzing) { 0 } else { 4 << 20 };
 
 /// The sizes are those to which glibc would round in any case.
 #[inline]
