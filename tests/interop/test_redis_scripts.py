@@ -290,7 +290,8 @@ def test_a_document_comes_back_the_same_with_its_keys_in_the_same_order(pair, se
     rng = random.Random(seed)
     script = f"""{OUTCOME} local value = cjson.decode(ARGV[1])
         local packed = cmsgpack.pack(value)
-        return {{show(value), cjson.encode(value), packed, cmsgpack.pack(cmsgpack.unpack(packed))}}"""
+        local repacked = cmsgpack.pack(cmsgpack.unpack(packed))
+        return {{show(value), cjson.encode(value), packed, repacked}}"""
     for _ in range(ROUNDS):
         pair.agree("EVAL", script, 0, json.dumps(json_value(rng), indent=rng.choice([None, 1])))
 
