@@ -266,6 +266,28 @@ fn a_scripts_name_outlasts_collections_during_compiling() {
     }
 }
 
+/// Lua reports a second overflow of its calls with a message of its own, for which there is no memory here.
+#[test]
+fn a_nested_overflow_with_all_memory_in_use_is_an_error() {
+    let server = TestServer::start();
+    let mut client = server.connect();
+    let script = "local function bytes_left() return 2^26 - collectgarbage('count') * 1024 end
+        local function overflow() return 1 + overflow() end
+        local function descend(depth)
+            if depth > 0 then return (descend(depth - 1)) end
+            pcall(overflow) pcall(overflow)
+            local half = ('x'):rep(2^25)
+            collectgarbage()
+            local most = ('y'):rep(bytes_left() - 2000)
+            local rest = ('z'):rep(bytes_left() - 30)
+            overflow()
+        end
+        pcall(overflow)
+        descend(19996)";
+    assert_refused(client.eval(script, &[]), "ERR error in error handling");
+    assert_eq!(client.eval("return 1", &[]), Resp::Int(1));
+}
+
 #[test]
 fn oversized_things_are_errors() {
     let server = TestServer::with(|config| config.connection_memory = Some(40 << 20));

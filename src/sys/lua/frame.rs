@@ -302,8 +302,9 @@ impl Frame {
             unsafe { layout::luaD_call(state, function.cast(), ffi::LUA_MULTRET) };
         }
         let function = self.slot(position).expect("the function is in the frame");
-        // SAFETY: any error ends in `luaD_pcall`, and no value is borrowed while the collector may run. The results may
-        // go beyond the call's slots, though not beyond the stack, and Lua's own API then extends the call over them.
+        // SAFETY: any error ends in `luaD_pcall`, which raises none itself, since the messages that it gives already exist.
+        // No value is borrowed while the collector may run. The results may go beyond the call's slots, though not beyond
+        // the stack, and Lua's own API then extends the call over them.
         let status = unsafe {
             let offset = function.byte_offset_from((*self.state).stack);
             let status = layout::luaD_pcall(self.state, call, function.cast(), offset, handler);

@@ -35,6 +35,10 @@ pub use value::{Str, Table, Value};
 const BALLAST_BYTES: usize = 256 << 10;
 /// For a state without a [`Ticker`]. One instruction can copy tens of megabytes, so the number is small.
 const INSTRUCTIONS_PER_TICK: c_int = 200;
+/// Lua makes this string after it has caught an error, where a lack of memory would end the process. So we make it first.
+const NESTED_ERROR: &[u8] = b"error in error handling";
+/// In an object's colour, it keeps the collector from freeing the object.
+const FIXED_BIT: u8 = 1 << 5;
 
 thread_local! {
     static HAS_STATE: Cell<bool> = const { Cell::new(false) };
@@ -96,6 +100,7 @@ impl Lua {
             }
             ffi::lua_sethook(lua, Some(hook), ffi::LUA_MASKCOUNT, instructions_per_tick);
             let state = lua.cast::<State>();
+            (*interning::intern(state, NESTED_ERROR.as_ptr(), NESTED_ERROR.len())).colour |= FIXED_BIT;
             (*(*state).global).total_bytes += BALLAST_BYTES;
             Self { state, runtime }
         }
