@@ -153,6 +153,10 @@ fn library_functions_answer_as_in_redis() {
         ("return select(2, pcall(string.match, 'a)', ')'))", "invalid pattern capture"),
         ("local t = {1, 2, 3} table.insert(t, ARGV[1], 9) return table.remove(t, 1) .. table.concat(t)", "1923"),
         ("local t = setmetatable({1}, {__newindex = error}) table.insert(t, 1, 0) return table.concat(t)", "01"),
+        ("return select(2, pcall(rawset, {}, nil, 1))", "table index is nil"),
+        ("return select(2, pcall(function() rawset({}, 0/0, 1) end))", "table index is NaN"),
+        (r"return cjson.encode(cjson.decode(' \t\r\n[ -.5 ]\n'))", "[-0.5]"),
+        (r"return tostring(pcall(cjson.decode, '.5') or pcall(cjson.decode, '\f1'))", "false"),
         ("return redis.call('echo', -(ARGV[1] - 2))", "0"),
         ("return select(2, xpcall(function() redis.call('select', 99) end, type))", "table"),
     ];

@@ -201,7 +201,8 @@ impl<'a> Decoder<'a> {
     #[inline]
     fn peek(&mut self) -> Option<u8> {
         if self.rest.first().is_some_and(|&byte| byte <= b' ') {
-            self.rest = self.rest.trim_ascii_start();
+            let len = self.rest.iter().take_while(|byte| matches!(byte, b' ' | b'\t' | b'\n' | b'\r')).count();
+            self.rest = &self.rest[len..];
         }
         self.rest.first().copied()
     }
@@ -243,6 +244,7 @@ impl<'a> Decoder<'a> {
         }
         let (number, len) = match numeral::leading_decimal(self.rest) {
             Some((number, len)) if !self.rest.get(len).is_some_and(is_in_number) => (number, len),
+            _ if self.rest.starts_with(b".") => return None,
             _ => {
                 let len = self.rest.iter().take_while(|byte| is_in_number(byte)).count();
                 (parse_number(str::from_utf8(&self.rest[..len]).ok()?)?, len)

@@ -181,8 +181,8 @@ impl Frame {
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn set(&self, table: Table, key: Value, value: Value) -> Result<()> {
         match key {
-            Value::Nil => return Err(self.error("table index is nil")),
-            Value::Number(number) if number.is_nan() => return Err(self.error("table index is NaN")),
+            Value::Nil => return Err(self.bare_error(b"table index is nil")),
+            Value::Number(number) if number.is_nan() => return Err(self.bare_error(b"table index is NaN")),
             _ => {}
         }
         let (heap, key) = (&self.runtime().heap, key.to_slot());
@@ -366,7 +366,13 @@ impl Frame {
     #[cold]
     pub fn error(&self, message: impl AsRef<[u8]>) -> Exit {
         let place = self.caller(1).and_then(|caller| Some(format!("{}:{}: ", caller.source, caller.line?)));
-        match self.string(&[place.unwrap_or_default().as_bytes(), message.as_ref()].concat()) {
+        self.bare_error(&[place.unwrap_or_default().as_bytes(), message.as_ref()].concat())
+    }
+
+    /// An error with no place, as Lua's core gives while a C function is running.
+    #[cold]
+    fn bare_error(&self, message: &[u8]) -> Exit {
+        match self.string(message) {
             Ok(message) => self.throw(Value::String(message)),
             Err(exit) => exit,
         }
