@@ -200,9 +200,9 @@ impl Context<'_> {
         }
     }
 
-    /// Whether upkeep has requests waiting on it.
+    /// Whether upkeep should not wait for the next tick: requests are waiting on it, or there is memory to free.
     #[inline]
     pub fn has_urgent_upkeep(&self) -> bool {
-        !self.parking.awaiting_room.is_empty()
+        !self.parking.awaiting_room.is_empty() || self.worker.has_garbage()
     }
 }

@@ -5,9 +5,9 @@ use std::sync::Barrier;
 use std::thread;
 use std::time::Duration;
 
-use crate::support::Client;
 use crate::support::client::{Resp, resp_command};
 use crate::support::program::{Program, eventually, ostia};
+use crate::support::{Client, TestServer};
 
 const MIB: usize = 1 << 20;
 /// What the process may keep beyond its data: so much in all, and so much for each loop.
@@ -309,4 +309,23 @@ fn unused_databases_cost_little_and_do_not_hold_up_a_refusal() {
     }
     let stored = (0..).take_while(|n| client.run(&format!("SETRANGE k{n} 1000000 x")) == Resp::Int(1_000_001)).count();
     assert!(stored > 255, "{stored} values were stored");
+}
+
+#[test]
+fn freeing_a_large_collection_goes_on_without_waiting_for_a_tick() {
+    let server = TestServer::with(|config| config.loops = 1);
+    let mut client = server.connect();
+    // Each field has a block. The command frees 512 blocks, and one step of upkeep the rest.
+    let pairs = (0..900).flat_map(|field| [field.to_string(), "v".repeat(100)]);
+    let write: Vec<_> = ["HSET", "large"].map(String::from).into_iter().chain(pairs).collect();
+    let empty = client.info("used_memory_dataset");
+    // One round could meet a tick by chance.
+    for round in 0..10 {
+        client.call(&write);
+        assert!(client.info("used_memory_dataset") > empty + 90_000);
+        client.run("DEL large");
+        // The turn of the deletion is over once another request has been answered.
+        client.run("PING");
+        assert_eq!(client.info("used_memory_dataset"), empty, "round {round}");
+    }
 }

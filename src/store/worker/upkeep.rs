@@ -97,6 +97,12 @@ impl<'s> Worker<'s> {
         exclusive
     }
 
+    /// Whether flushed shards or large items wait for [`Self::upkeep_step`] to free them.
+    #[inline]
+    pub fn has_garbage(&self) -> bool {
+        !self.local.shared.lazy_free.is_empty()
+    }
+
     /// One bounded step of each kind of upkeep, for worker `owner` of `owners`, which share out the partitions.
     pub fn upkeep_step(&mut self, owner: usize, owners: usize) -> Upkeep {
         let left = self.if_gate_is_open(|worker| worker.upkeep_inside_gate(owner, owners));
