@@ -157,8 +157,13 @@ fn takes_part(program: Program, case: &Case, job: &Job) -> bool {
 fn start(installed: &Installed, is_cluster: bool, cpu: usize, scratch: &Path) -> Result<Server> {
     let mut installed = installed.clone();
     let is_ostia = installed.program.is_ostia();
-    // Polling for the next request takes processor time, but is no part of a command's cost.
-    let mut flags = String::from(if is_ostia { "--spin 0" } else { "" });
+    let mut flags = String::from(match installed.program {
+        // Polling for the next request takes processor time, but is no part of a command's cost.
+        Program::Ostia | Program::Baseline => "--spin 0",
+        // ostia's DUMP does not compress, so theirs would otherwise do more work.
+        Program::Valkey | Program::Redis => "--rdbcompression no",
+        _ => "",
+    });
     if is_cluster && is_ostia {
         // A node never connects to the addresses in its map.
         flags += " --cluster-nodes 127.0.0.1:1 --cluster-self 127.0.0.1:1";
