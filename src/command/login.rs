@@ -12,7 +12,7 @@ pub fn log_in(cx: &Context, client: &Client, user: &[u8], password: &[u8]) -> bo
         client.set_must_log_in(false);
     } else {
         // The user is not logged either: people type passwords there.
-        log::debug!("connection {} from {:?} failed to log in", client.id, client.peer);
+        log::debug!("connection {} from {:?} failed to log in", client.id, client.peer_address());
         cx.counters.count(Counter::LoginsFailed);
     }
     accepted

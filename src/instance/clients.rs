@@ -71,8 +71,8 @@ pub struct Client {
     /// Its place among its loop's connections.
     pub slot: u32,
     pub fd: i32,
-    /// `None` on a Unix socket.
-    pub peer: Option<SocketAddr>,
+    /// `None` on a Unix socket. A pair is 12 bytes smaller than a `SocketAddr`.
+    pub peer: Option<(IpAddr, u16)>,
     /// The address on which the client reached us; `None` on a Unix socket.
     pub local: Option<(IpAddr, u16)>,
     pub connected_ms: u64,
@@ -100,7 +100,14 @@ pub struct Client {
     pub is_closed: AtomicBool,
 }
 
+// In its `Arc` it then fits a block of 160 bytes from the allocator.
+const _: () = assert!(size_of::<Client>() <= 136);
+
 impl Client {
+    pub fn peer_address(&self) -> Option<SocketAddr> {
+        self.peer.map(SocketAddr::from)
+    }
+
     pub fn local_address(&self) -> Option<SocketAddr> {
         self.local.map(SocketAddr::from)
     }

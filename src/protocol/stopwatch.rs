@@ -142,7 +142,7 @@ fn report(us: u64, lock_wait_us: u64, (cx, client): Parties, first: impl FnOnce(
         requests,
         db: cx.db,
         client_id: client.id,
-        peer: client.peer,
+        peer: client.peer_address(),
         client_name,
     });
 }

@@ -222,7 +222,7 @@ fn shown_address(address: Option<SocketAddr>) -> String {
 fn connections(cx: &Context, report: &mut StatWriter) {
     for client in cx.instance.loops.iter().flat_map(|state| state.clients.list()) {
         let idle_ms = cx.now().ms.saturating_sub(client.last_active_ms.load(Relaxed));
-        report.add(format_args!("{}:addr", client.fd), shown_address(client.peer));
+        report.add(format_args!("{}:addr", client.fd), shown_address(client.peer_address()));
         report.add(format_args!("{}:listen_addr", client.fd), shown_address(client.local_address()));
         report.add(format_args!("{}:secs_since_last_cmd", client.fd), idle_ms / 1000);
     }

@@ -352,7 +352,7 @@ impl<'s> Budget<'s> {
         let passed =
             self.shared.warnings.lock().expect("a throttle does not panic")[usize::from(is_close)].pass(now_ms);
         let Some(left_out) = passed else { return };
-        let peer = client.peer.map_or("a Unix socket".into(), |peer| peer.to_string());
+        let peer = client.peer_address().map_or("a Unix socket".into(), |peer| peer.to_string());
         let (event, cure) = match penalty {
             Penalty::Refused => {
                 (format!("refused a request from {peer} that found no room"), "send or ask for less at once")

@@ -261,7 +261,7 @@ impl EventLoop<'_> {
                 let client = &connection.session.client;
                 record
                     .put_number("id", client.id)
-                    .put("peer", client.peer.map(|peer| peer.to_string()).unwrap_or_default());
+                    .put("peer", client.peer_address().map(|peer| peer.to_string()).unwrap_or_default());
                 record.put_time("connected", Deadline(client.connected_ms), now);
                 record.put_time("active", Deadline(client.last_active_ms.load(Relaxed)), now);
                 connection.describe(&self.cx, record);

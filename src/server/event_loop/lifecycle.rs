@@ -35,7 +35,7 @@ impl EventLoop<'_> {
             id,
             slot: number as u32,
             fd: socket.as_raw_fd(),
-            peer,
+            peer: peer.map(|at| (at.ip(), at.port())),
             local: socket.local_addr().ok().and_then(|address| address.as_socket()).map(|at| (at.ip(), at.port())),
             connected_ms,
             last_active_ms: connected_ms.into(),
@@ -60,7 +60,7 @@ impl EventLoop<'_> {
         };
         self.opened += 1;
         self.cx.counters.count(Counter::ConnectionsAccepted);
-        match client.peer {
+        match client.peer_address() {
             Some(peer) => log::trace!("connection {} opened from {peer}", client.id),
             None => log::trace!("connection {} opened", client.id),
         }

@@ -53,7 +53,7 @@ fn describe(client: &Client, instance: &Instance, now_ms: u64, text: &mut String
         (listening.is_tracking, 't'),
         (listening.has_broken_redirect, 'R'),
         (listening.is_broadcast, 'B'),
-        (client.peer.is_none(), 'U'),
+        (client.peer_address().is_none(), 'U'),
         (client.is_spared.load(Relaxed), 'e'),
     ];
     let flags: String = states.into_iter().filter_map(|(is_so, letter)| is_so.then_some(letter)).collect();
@@ -63,7 +63,7 @@ fn describe(client: &Client, instance: &Instance, now_ms: u64, text: &mut String
          ssub={shard_channels} multi={} watch={watched} qbuf={input} qbuf-free={input_room} argv-mem=0 obl=0 \
          oll=0 omem={output} tot-mem={} cmd={} user={} redir={} resp={} lib-name={library} lib-ver={version}",
         client.id,
-        address(client.peer),
+        address(client.peer_address()),
         address(client.local_address()),
         client.fd,
         secs_since(client.connected_ms, now_ms),
@@ -210,7 +210,7 @@ impl<'a> KillFilter<'a> {
 
     fn takes(&self, client: &Client, caller: &Client, cx: &Context) -> bool {
         self.id.is_none_or(|id| id == client.id)
-            && self.peer.is_none_or(|peer| peer == address(client.peer).as_bytes())
+            && self.peer.is_none_or(|peer| peer == address(client.peer_address()).as_bytes())
             && self.local.is_none_or(|local| local == address(client.local_address()).as_bytes())
             && self.user.is_none_or(|name| *name == *user(client, cx.instance))
             && secs_since(client.connected_ms, cx.now().ms) >= self.least_age_secs

@@ -85,7 +85,7 @@ pub fn sync(call: &mut Call, args: Args) -> Outcome {
     let Some(&[VERSION, history, offset, port]) = numbers.as_deref() else {
         return Err(format!("ERR this server sends version {VERSION} of the stream").into());
     };
-    let peer = call.client.peer.map_or("localhost".into(), |peer| peer.ip().to_canonical().to_string());
+    let peer = call.client.peer_address().map_or("localhost".into(), |peer| peer.ip().to_canonical().to_string());
     let host = args.get(5).copied().unwrap_or(peer.as_bytes());
     let address =
         u16::try_from(port).ok().and_then(|port| Address::new(host, port)).filter(|_| args.len() <= 6).ok_or(SYNTAX)?;
