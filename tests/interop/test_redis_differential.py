@@ -285,6 +285,7 @@ SCRIPTS = r"""
     return {pcall(redis.call, 'incrby', 'a', 'x')}
     return {select(2, pcall(error, {err = 'MY fault'})), select(2, pcall(error, 'plain'))}
     return {xpcall(function() error('x', 0) end, function(e) return e .. '!' end)}
+    return {xpcall(function() error('x', 0) end, function(e) error('y', 0) end)}
     return {redis.pcall('nothing'), redis.pcall('get'), redis.pcall('multi'), redis.pcall()}
     return redis.call('get', {})
     error('boo')

@@ -64,7 +64,7 @@ fn xpcall(frame: &mut Frame) -> Result<usize> {
         return Ok(frame.count());
     }
     if !frame.try_call(1)? {
-        unwrap_error(frame);
+        frame.replace(1, Value::String(frame.string(b"error in error handling")?));
     }
     frame.truncate(1);
     prepend(frame, Value::Boolean(false))
