@@ -59,7 +59,9 @@ impl Snapshots {
                 );
             }
             Err(LoadError::DoesNotFit) => {
-                return Err(format!("{path:?} does not fit in -m, and -M forbids dropping items"));
+                return Err(format!(
+                    "{path:?} does not fit in -m, and -M or the eviction policy forbids dropping items"
+                ));
             }
             Err(LoadError::Io(error)) => return Err(format!("cannot load {path:?}: {error}")),
         }
