@@ -91,6 +91,9 @@ impl Drop for Ticket {
     }
 }
 
+/// The continuation of a pop that waits for memory, and is in no line meanwhile.
+struct Retry(Deadline);
+
 /// What a blocked request finds when it is run again.
 pub enum Resumed {
     /// It is to park again.
@@ -174,6 +177,11 @@ impl Context<'_> {
         self.suspend(ticket, heap_bytes);
     }
 
+    /// For a pop that has to wait for memory. Its next run is told to [`Answer::Retry`], with this deadline.
+    pub fn keep_deadline(&mut self, deadline: Deadline) {
+        self.suspend_repeatable(Retry(deadline), 0);
+    }
+
     /// `None` on a request's first run. Call it outside any scope.
     #[inline]
     pub fn resume_wait(&mut self, client: &Client) -> Option<Resumed> {
@@ -181,6 +189,9 @@ impl Context<'_> {
         self.serving.inherited_place = inherited.as_ref().map(|wait| wait.place);
         if let Some(wait) = inherited {
             return Some(Resumed::Answered(wait.answer.unwrap_or(Answer::Retry), wait.deadline));
+        }
+        if let Some(Retry(deadline)) = self.resume_if_kept() {
+            return Some(Resumed::Answered(Answer::Retry, deadline));
         }
         let mut ticket: Ticket = self.resume()?;
         let is_waiting = matches!(*ticket.waiter.stage.lock(), WaitState::Waiting);
@@ -265,6 +276,7 @@ impl Context<'_> {
             waiters.answer(waiter, &mut stage, Answer::Reply(std::mem::take(&mut **out)));
             Ok(Turn::Over)
         });
+        self.state.waiter_reply.finish();
         // A refusal stands only once the scope has given up making room.
         match outcome.unwrap_or(Err(Answer::Retry)) {
             Ok(Turn::Over) => {}

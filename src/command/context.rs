@@ -314,6 +314,11 @@ impl<'s> Context<'s> {
         ReplyBudget { instance: self.instance, state: &self.state.reply, terms: self.reply_terms }
     }
 
+    /// For a reply to a blocked client, to which the terms of the connection being served do not apply.
+    pub fn waiter_reply_budget(&self) -> ReplyBudget<'s> {
+        ReplyBudget { instance: self.instance, state: &self.state.waiter_reply, terms: ReplyTerms::default() }
+    }
+
     /// Brings this loop's counters up to date, for statistics. What a running scope has counted is not yet certain.
     pub fn publish_counts(&mut self) {
         if !self.worker.is_in_scope() {

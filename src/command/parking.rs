@@ -113,7 +113,13 @@ impl Context<'_> {
     /// A request that can wait asks this before it calls [`Self::resume`].
     #[inline]
     pub fn resume_inherited(&mut self) -> Option<InheritedWait> {
-        self.parking.continuation.as_ref().filter(|continuation| continuation.state.is::<InheritedWait>())?;
+        self.resume_if_kept()
+    }
+
+    /// As [`Self::resume`], for a request that may have kept something of another type.
+    #[inline]
+    pub(super) fn resume_if_kept<T: Any>(&mut self) -> Option<T> {
+        self.parking.continuation.as_ref().filter(|continuation| continuation.state.is::<T>())?;
         self.resume()
     }
 
@@ -122,6 +128,11 @@ impl Context<'_> {
     pub fn resume<T: Any>(&mut self) -> Option<T> {
         let state = self.parking.continuation.take()?.state;
         Some(*state.downcast().expect("a continuation is resumed by the request that left it"))
+    }
+
+    #[inline]
+    pub fn has_continuation(&self) -> bool {
+        self.parking.continuation.is_some()
     }
 
     /// For a request that is refused after it has begun.

@@ -64,7 +64,8 @@ impl Instance {
 
     /// It visits every loop, so it is for large requests only.
     pub fn budget_level(&self) -> BudgetLevel {
-        let building: usize = self.loops.iter().map(|state| state.reply.building()).sum();
+        let building: usize =
+            self.loops.iter().map(|state| state.reply.building() + state.waiter_reply.building()).sum();
         BudgetLevel { used: self.connection_memory() + building, limit: self.connection_budget() }
     }
 

@@ -145,10 +145,15 @@ impl Client {
     }
 
     pub fn is_blocked(&self) -> bool {
-        self.is_paused.load(Relaxed) || self.block.load(Relaxed) != NOT_BLOCKED
+        self.is_paused.load(Relaxed) || self.is_waiting()
     }
 
-    /// Asks the kernel, for a loop other than the client's own.
+    /// Whether it is blocked by a request of its own, and not by a pause.
+    pub fn is_waiting(&self) -> bool {
+        self.block.load(Relaxed) != NOT_BLOCKED
+    }
+
+    /// Asks the kernel, since the client's own loop may not have heard yet.
     pub fn has_hung_up(&self) -> bool {
         crate::sys::socket::has_hung_up(self.fd)
     }

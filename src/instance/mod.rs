@@ -49,6 +49,8 @@ pub struct LoopState {
     /// Includes connections that another loop accepted for this one and it has yet to pick up.
     pub connections: AtomicUsize,
     pub reply: ReplyState,
+    /// For the reply that it builds for a blocked client, in the middle of its own connection's request.
+    pub waiter_reply: ReplyState,
 }
 
 /// One loop's share of the work, since the last reset.

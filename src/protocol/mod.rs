@@ -119,12 +119,12 @@ impl Session {
         self.client.is_paused.store(false, Relaxed);
         let pause = cx.instance.pause.at(cx.now().ms).filter(|_| !input.is_empty() && !self.client.must_log_in());
         let Some((held, until_ms)) = pause else { return Some(input.len()) };
-        let admitted = match &self.dialect {
+        let admitted = cx.serving(self.client.connection(), &mut self.continuation, |cx| match &self.dialect {
             Dialect::Text(text) => pause::admitted_bytes(text, &self.driver, input, held, cx),
             Dialect::Resp(resp) => pause::admitted_bytes(resp, &self.driver, input, held, cx),
             Dialect::Binary => pause::admitted_bytes(&binary::Binary, &self.driver, input, held, cx),
             Dialect::Undecided(_) => unreachable!("the caller has decided it"),
-        };
+        });
         if admitted == 0 {
             self.client.is_paused.store(true, Relaxed);
             cx.wake_at(self.client.connection(), Deadline(until_ms));

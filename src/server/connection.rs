@@ -144,6 +144,28 @@ impl Connection {
         self.blocked && self.readable && !self.hung_up && matches!(self.status, Status::NeedsInput | Status::Busy)
     }
 
+    /// Whether the client is sending behind a request that is blocked. Its close would come behind those bytes, and
+    /// has to be seen, or an element could be popped for nobody.
+    #[inline]
+    pub fn wants_read_behind_wait(&self, budget: &Budget) -> bool {
+        self.status == Status::Parked
+            && self.readable
+            && !self.hung_up
+            && self.session.client.is_waiting()
+            && self.input.len() < budget.most_behind_wait()
+    }
+
+    /// Makes room for such a read, and returns whether there is to be one. It never waits for memory.
+    #[inline]
+    pub fn prepare_read_behind_wait(&mut self, buffers: &mut Buffers, budget: &Budget) -> bool {
+        let is_wanted = self.wants_read_behind_wait(budget);
+        if is_wanted && self.input.capacity() - self.input.len() < RECORD_BYTES {
+            let capacity = grown_capacity(self.input.len(), 0) + BUFFER_BYTES;
+            buffers.reserve_input(&mut self.input, capacity, false);
+        }
+        is_wanted
+    }
+
     /// Makes room for the next read, and returns whether there is to be one. If the budget has no room, the
     /// connection is denied.
     #[inline]
@@ -207,6 +229,7 @@ impl Connection {
                     (self.readable, self.ended) = (false, true);
                 }
                 match self.linger {
+                    None if self.status == Status::Parked => {}
                     None => self.status = Status::Busy,
                     Some(_) => self.input.clear(),
                 }
@@ -391,7 +414,7 @@ impl Connection {
             _ if !self.output.is_empty() => Next::Turn,
             Status::Close | Status::Shutdown => Next::Close,
             Status::NeedsInput if self.ended => Next::Close,
-            Status::Parked if self.hung_up && self.session.ends_with_its_client() => Next::Close,
+            Status::Parked if (self.hung_up || self.ended) && self.session.ends_with_its_client() => Next::Close,
             Status::NeedsInput | Status::Parked if self.has_pushes() => Next::Turn,
             Status::NeedsInput if !self.readable => Next::Event,
             Status::Parked | Status::NeedsMemory => Next::Event,

@@ -1,5 +1,6 @@
 //! Pops and moves that wait for an element.
 
+use std::net::TcpListener;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
@@ -135,6 +136,71 @@ fn is_known_to_be_closed(client: &Client) -> bool {
 }
 
 #[test]
+fn a_close_is_seen_behind_a_long_pipeline_and_a_live_client_loses_none_of_it() {
+    const PINGS: usize = 400_000;
+    let server = TestServer::start();
+    let [mut gone, mut live] = block(&server, &["BLPOP k 0"; 2]).try_into().ok().unwrap();
+    [&mut gone, &mut live].into_iter().for_each(|waiter| _ = waiter.send("PING\r\n".repeat(PINGS)));
+    drop(gone);
+    await_blocked(&server, 1);
+    let mut writer = server.connect();
+    assert_eq!([writer.run("RPUSH k first second"), writer.run("LLEN k")], [2, 1].map(Resp::Int));
+    assert_eq!(live.resp(), Resp::bulks(&["k", "first"]));
+    live.expect("+PONG\r\n".repeat(PINGS));
+}
+
+/// A server with 40 MiB for connections, and a client that holds 24 MB of them by waiting for `hog` and long keys.
+fn with_a_large_waiter() -> (TestServer, Client) {
+    let server =
+        TestServer::with(|config| (config.memory_limit, config.connection_memory) = (128 << 20, Some(40 << 20)));
+    let keys: Vec<_> = (0..200).map(|number| format!("{number:060000}")).collect();
+    let hog = block(&server, &[&format!("BLPOP hog {} 0", keys.join(" "))]).remove(0);
+    (server, hog)
+}
+
+#[test]
+fn a_waiting_request_outlives_a_lower_limit_on_its_size() {
+    let (server, mut waiter) = with_a_large_waiter();
+    let mut writer = server.connect();
+    assert_eq!([writer.run("CONFIG SET maxmemory 8mb"), writer.run("RPUSH hog v")], [Resp::ok(), Resp::Int(1)]);
+    assert_eq!(waiter.resp(), Resp::bulks(&["hog", "v"]));
+    waiter.send(command("BLPOP k 0.01")).expect("*-1\r\n");
+}
+
+#[test]
+fn a_pop_that_waits_for_memory_happens_only_if_its_client_and_its_primary_are_still_there() {
+    const ELEMENTS: usize = 200;
+    let silent_primary = TcpListener::bind("127.0.0.1:0").unwrap();
+    for event in ["nothing", "close", "demotion"] {
+        let (server, hog) = with_a_large_waiter();
+        let (mut waiter, mut writer) = (server.connect(), server.connect());
+        waiter.send(command("BLMPOP 0 1 k LEFT COUNT 1000"));
+        await_blocked(&server, 2);
+        (0..ELEMENTS).for_each(|_| _ = writer.call(&["RPUSH", "from", &"v".repeat(100_000)]));
+        let pauses = writer.info("conn_budget_pauses");
+        writer.run("RENAME from k");
+        eventually(|| writer.info("conn_budget_pauses") > pauses);
+        match event {
+            "close" => {
+                waiter.half_close();
+                eventually(|| is_known_to_be_closed(&waiter));
+            }
+            "demotion" => {
+                _ = writer.run(&format!("REPLICAOF 127.0.0.1 {}", silent_primary.local_addr().unwrap().port()))
+            }
+            _ => assert_eq!(writer.run("LLEN k"), Resp::Int(ELEMENTS as i64)),
+        }
+        drop(hog);
+        match event {
+            "close" => waiter.expect_closed(),
+            "demotion" => assert_refused(waiter.resp(), "UNBLOCKED"),
+            _ => assert_eq!(waiter.resp().into_array().remove(1).into_array().len(), ELEMENTS),
+        }
+        assert_eq!(writer.run("EXISTS k"), Resp::Int((event != "nothing").into()), "{event}");
+    }
+}
+
+#[test]
 fn nothing_is_popped_for_a_client_that_a_transaction_has_killed() {
     let server = TestServer::start();
     let (mut waiter, mut writer) = (server.connect(), server.connect());
@@ -168,6 +234,20 @@ fn a_wait_ends_by_its_timeout_or_by_an_operator_and_never_by_idleness() {
     operator.run("ZADD k 1 m");
     assert_refused(waiter.resp(), "UNBLOCKED");
     assert_eq!([operator.run("ZCARD k"), operator.run(&format!("CLIENT UNBLOCK {number}"))], [1, 0].map(Resp::Int));
+}
+
+/// The loop is held so that it wakes the waiter and looks for idle connections in the same turn.
+#[test]
+fn a_client_whose_long_wait_has_just_ended_is_not_idle() {
+    let mut program = Program::start(&mut ostia(&["-v", "-t", "1"]));
+    let (mut waiter, mut writer) = (program.connect(), program.connect());
+    waiter.send(command("BLPOP k 0"));
+    eventually(|| writer.info("blocked_clients") == 1);
+    let (before, pipelined) = ("redis.call('RPUSH', KEYS[1], 'job')", "CONFIG SET timeout 1\r\n");
+    program.hold(&mut writer, HeldScript { keys: &["k"], before, pipelined, ..HeldScript::default() });
+    std::thread::sleep(Duration::from_millis(1100));
+    program.release();
+    assert_eq!(waiter.resp(), Resp::bulks(&["k", "job"]));
 }
 
 #[test]

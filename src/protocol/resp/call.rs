@@ -138,6 +138,7 @@ impl<'c, 's> Call<'c, 's> {
                 self.flow = Flow::WaitForMemory;
             }
             _ => {
+                self.cx.forget_continuation();
                 self.count_call();
                 self.cx.counters.add_to_command(self.command.id, CommandCounter::Failed, 1);
                 self.fail(error);

@@ -21,6 +21,12 @@ pub(super) fn request_limit(cx: &Context) -> usize {
     transaction_limit(cx).max(cx.instance.connection_budget() / 4)
 }
 
+/// The limit for the first request of `input`. One that has begun must finish, even if the limit has since been lowered.
+#[inline]
+pub(super) fn first_request_limit(input: &[u8], cx: &Context) -> usize {
+    request_limit(cx).max(if cx.has_continuation() { input.len() } else { 0 })
+}
+
 impl Resp {
     /// Drops the queued transaction, and refuses the incomplete request in `input`, whose rest will be skipped.
     /// Returns how much of `input` is consumed, or `None` if there was nothing that could be given up.

@@ -33,7 +33,7 @@ pub use table::COMMANDS;
 use std::sync::atomic::Ordering::Relaxed;
 
 use call::Call;
-use limits::request_limit;
+use limits::first_request_limit;
 use listening::PushState;
 use transaction::Transaction;
 
@@ -215,7 +215,7 @@ impl Protocol for Resp {
 
     #[inline(always)]
     fn parse<'a>(&self, input: &'a [u8], resume: &mut Resume, cx: &Context) -> Parsed<Request<'a>> {
-        if self.to_skip > 0 { parse::skip(input) } else { parse(input, resume, || request_limit(cx)) }
+        if self.to_skip > 0 { parse::skip(input) } else { parse(input, resume, || first_request_limit(input, cx)) }
     }
 
     #[inline(always)]

@@ -135,6 +135,11 @@ impl<'s> Budget<'s> {
         if self.is_short() { 0 } else { self.limit / 4 / self.instance.loops.len() }
     }
 
+    /// How much input a blocked connection may have read. It may keep that for hours and cannot be asked to give it back.
+    pub fn most_behind_wait(&self) -> usize {
+        if self.is_short() { 0 } else { self.limit / 8 }
+    }
+
     /// Whether the loop should call [`Self::decisions`] before it sleeps.
     pub fn has_work(&self) -> bool {
         self.has_news && self.has_waiting

@@ -107,6 +107,8 @@ impl EventLoop<'_> {
                 connection.session.client.last_active_ms.load(Relaxed).max(connection.account.progress_ms());
             u128::from(self.now_ms.saturating_sub(active_ms)) > timeout.as_millis()
                 && connection.status != Status::Parked
+                // One that has just been woken may have a popped element to collect.
+                && !connection.queued
                 && connection.account.waits_for().is_none()
                 && !connection.session.client.listening().is_subscriber()
         };

@@ -43,6 +43,7 @@ impl EventLoop<'_> {
             let connection = &mut self.connections[number];
             if (connection.wants_read() || connection.wants_read_ahead())
                 && connection.prepare_read(&mut self.buffers, &mut self.budget)
+                || connection.prepare_read_behind_wait(&mut self.buffers, &self.budget)
             {
                 self.taking_part.push(number);
             }
@@ -130,7 +131,7 @@ impl EventLoop<'_> {
         let held = connection.heap_bytes();
         self.budget.update(number, &mut connection.account, held);
         match next {
-            Next::Event if !connection.wants_read_ahead() => {}
+            Next::Event if !connection.wants_read_ahead() && !connection.wants_read_behind_wait(&self.budget) => {}
             Next::Event | Next::Turn => self.make_ready(number),
             Next::Memory => {
                 if let Some(decision) = self.budget.wait(number, &mut connection.account, self.now_ms) {

@@ -9,7 +9,8 @@ use crate::command::blocking::{Pop, Resumed, Ticket, Wanted};
 use crate::command::float::Float;
 use crate::command::list::End;
 use crate::command::number;
-use crate::instance::{Answer, Interruption, ReplyBudget, ReplyState, ReplyTerms};
+use crate::instance::replication::{Access, DEMOTED};
+use crate::instance::{Answer, Interruption};
 use crate::protocol::driver::Flow;
 use crate::protocol::resp::call::{Args, Call};
 use crate::protocol::resp::error::{Error, ErrorKind, Outcome};
@@ -48,11 +49,10 @@ impl Take {
         }
     }
 
-    /// On the loop that has written the source, whose own connection's terms do not apply.
+    /// On the loop that has written the source.
     fn run_for_waiter(self, resp3: bool) -> Pop {
         Box::new(move |cx, source, target, bytes| {
-            let budget =
-                ReplyBudget { instance: cx.instance, state: &ReplyState::default(), terms: ReplyTerms::default() };
+            let budget = cx.waiter_reply_budget();
             let run = |source| self.run(cx, source, target, &mut Reply { bytes, resp3, budget });
             source.map_err(Error::from).and_then(run).map_err(|error| match error.kind {
                 ErrorKind::Command | ErrorKind::Limit => Answer::Error(error.line),
@@ -122,6 +122,12 @@ fn block(call: &mut Call, args: Args, timeout_at: usize, take: Take) -> Outcome 
     let (may_wait, client) = (!call.cx.is_in_scope(), call.client);
     let deadline = match may_wait.then(|| call.cx.resume_wait(client)).flatten() {
         None => deadline(args[timeout_at], call.cx.now())?,
+        // It has been in no line since its last run, so nobody has told it of these.
+        Some(Resumed::Answered(Answer::Retry, _)) if call.cx.access != Access::Open => return Err(DEMOTED.into()),
+        Some(Resumed::Answered(Answer::Retry, _)) if client.has_hung_up() => {
+            call.flow = Flow::Close;
+            return Ok(());
+        }
         Some(Resumed::Answered(Answer::Retry, deadline)) => deadline,
         Some(Resumed::Answered(Answer::Error(line), _)) => return Err(line.into_owned().into()),
         Some(Resumed::Unanswered(Interruption::Error)) => return Err(UNBLOCKED),
@@ -160,7 +166,11 @@ fn block(call: &mut Call, args: Args, timeout_at: usize, take: Take) -> Outcome 
             [key] => call.cx.with_key(key, call.out.bytes, attempt),
             keys => call.cx.atomically(Scope::keys(keys), call.out.bytes, attempt),
         };
-        match step?? {
+        let step = step.map_err(Error::from).flatten();
+        if may_wait && step.is_err() {
+            call.cx.keep_deadline(deadline);
+        }
+        match step? {
             Step::Answered => return Ok(()),
             Step::Behind(key) => call.cx.serve_line(key),
             Step::Blocked(ticket) => {
