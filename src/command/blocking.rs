@@ -92,7 +92,7 @@ impl Drop for Ticket {
 }
 
 /// The continuation of a pop that waits for memory, and is in no line meanwhile.
-struct Retry(Deadline);
+pub(super) struct Retry(pub Deadline);
 
 /// What a blocked request finds when it is run again.
 pub enum Resumed {

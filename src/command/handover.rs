@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::blocking::Ticket;
+use super::blocking::{Retry, Ticket};
 use super::parking::{Carry, InheritedWait};
 use super::{Context, Continuation, pubsub, tracking};
 use crate::handover::{Fields, Record, name_of};
@@ -38,6 +38,8 @@ impl Continuation {
             ticket.show(put_wait);
         } else if let Some(wait) = self.state.downcast_ref::<InheritedWait>() {
             put_wait(wait.deadline, wait.place, wait.answer.as_ref());
+        } else if let Some(&Retry(deadline)) = self.state.downcast_ref() {
+            put_wait(deadline, cx.instance.waiters.next_number(), None);
         } else if let Carry::Until(deadline) = self.carry {
             put_wait(deadline, 0, None);
         } else if let Carry::From(offset) = self.carry {

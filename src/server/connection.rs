@@ -147,23 +147,19 @@ impl Connection {
     /// Whether the client is sending behind a request that is blocked. Its close would come behind those bytes, and
     /// has to be seen, or an element could be popped for nobody.
     #[inline]
-    pub fn wants_read_behind_wait(&self, budget: &Budget) -> bool {
-        self.status == Status::Parked
-            && self.readable
-            && !self.hung_up
-            && self.session.client.is_waiting()
-            && self.input.len() < budget.most_behind_wait()
+    pub fn wants_read_behind_wait(&self) -> bool {
+        self.status == Status::Parked && self.readable && !self.hung_up && self.session.client.is_waiting()
     }
 
     /// Makes room for such a read, and returns whether there is to be one. It never waits for memory.
     #[inline]
     pub fn prepare_read_behind_wait(&mut self, buffers: &mut Buffers, budget: &Budget) -> bool {
-        let is_wanted = self.wants_read_behind_wait(budget);
-        if is_wanted && self.input.capacity() - self.input.len() < RECORD_BYTES {
-            let capacity = grown_capacity(self.input.len(), 0) + BUFFER_BYTES;
-            buffers.reserve_input(&mut self.input, capacity, false);
+        let len = self.input.len();
+        let is_to_read = self.wants_read_behind_wait() && budget.may_read_behind_wait(len);
+        if is_to_read && self.input.capacity() - len < RECORD_BYTES {
+            buffers.reserve_input(&mut self.input, grown_capacity(len, 0) + RECORD_BYTES, true);
         }
-        is_wanted
+        is_to_read
     }
 
     /// Makes room for the next read, and returns whether there is to be one. If the budget has no room, the

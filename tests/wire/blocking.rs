@@ -1,5 +1,6 @@
 //! Pops and moves that wait for an element.
 
+use std::io::{ErrorKind, Write};
 use std::net::TcpListener;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -165,6 +166,49 @@ fn a_waiting_request_outlives_a_lower_limit_on_its_size() {
     assert_eq!([writer.run("CONFIG SET maxmemory 8mb"), writer.run("RPUSH hog v")], [Resp::ok(), Resp::Int(1)]);
     assert_eq!(waiter.resp(), Resp::bulks(&["hog", "v"]));
     waiter.send(command("BLPOP k 0.01")).expect("*-1\r\n");
+}
+
+#[test]
+fn a_pop_that_waits_for_memory_outlives_a_lower_limit_on_its_arguments() {
+    const KEYS: usize = 400_000;
+    let (server, hog) = with_a_large_waiter();
+    let (mut waiter, mut writer) = (server.connect(), server.connect());
+    (0..200).for_each(|_| _ = writer.call(&["RPUSH", "k", &"v".repeat(100_000)]));
+    let pauses = writer.info("conn_budget_pauses");
+    waiter.send(command(&format!("BLMPOP 0 {KEYS} {}LEFT COUNT 1000", "k ".repeat(KEYS))));
+    eventually(|| writer.info("conn_budget_pauses") > pauses);
+    ["LTRIM k 0 0", "CONFIG SET maxmemory 16mb"].into_iter().for_each(|line| assert_eq!(writer.run(line), Resp::ok()));
+    drop(hog);
+    assert_eq!(waiter.resp().into_array()[0], Resp::bulk("k"));
+    waiter.send(command("BLPOP k 0.01")).expect("*-1\r\n");
+}
+
+/// Stops once the server has stopped reading and the sockets are full.
+fn send_what_fits(client: &Client, requests: &str) {
+    client.stream().set_write_timeout(Some(Duration::from_millis(100))).unwrap();
+    if let Err(error) = client.stream().write_all(requests.as_bytes()) {
+        assert_eq!(error.kind(), ErrorKind::WouldBlock);
+    }
+}
+
+#[test]
+fn pipelines_behind_waits_leave_memory_for_others_and_are_read_once_there_is_room() {
+    let (server, hog) = with_a_large_waiter();
+    let (mut waiters, mut client) = ([(); 8].map(|()| server.connect()), server.connect());
+    waiters.iter_mut().for_each(|waiter| _ = waiter.send(command("BLPOP k 0")));
+    await_blocked(&server, 1 + waiters.len());
+    let pipeline = "PING\r\n".repeat(2 << 20);
+    let mut gone = server.connect();
+    gone.send(command("BLPOP other 0"));
+    await_blocked(&server, 2 + waiters.len());
+    send_what_fits(&gone, &pipeline[..500_000]);
+    drop([gone, hog]);
+    await_blocked(&server, waiters.len());
+
+    waiters.iter().for_each(|waiter| send_what_fits(waiter, &pipeline));
+    let value = "v".repeat(22 << 20);
+    assert_eq!(client.call(&["SET", "large", &value]), Resp::ok());
+    assert!(client.run("GET large") == Resp::bulk(&value));
 }
 
 #[test]

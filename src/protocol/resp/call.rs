@@ -246,6 +246,7 @@ impl<'c, 's> Call<'c, 's> {
                 error = format!("EXECABORT Transaction discarded because of: {}", &error.line["ERR ".len()..]).into();
             }
         }
+        self.cx.forget_continuation();
         self.state.doom_transaction();
         self.fail(error);
     }

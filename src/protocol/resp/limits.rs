@@ -24,7 +24,8 @@ pub(super) fn request_limit(cx: &Context) -> usize {
 /// The limit for the first request of `input`. One that has begun must finish, even if the limit has since been lowered.
 #[inline]
 pub(super) fn first_request_limit(input: &[u8], cx: &Context) -> usize {
-    request_limit(cx).max(if cx.has_continuation() { input.len() } else { 0 })
+    // The limit also bounds the number of arguments.
+    request_limit(cx).max(if cx.has_continuation() { input.len() * parse::ARGUMENT_BYTES } else { 0 })
 }
 
 impl Resp {

@@ -135,9 +135,10 @@ impl<'s> Budget<'s> {
         if self.is_short() { 0 } else { self.limit / 4 / self.instance.loops.len() }
     }
 
-    /// How much input a blocked connection may have read. It may keep that for hours and cannot be asked to give it back.
-    pub fn most_behind_wait(&self) -> usize {
-        if self.is_short() { 0 } else { self.limit / 8 }
+    /// Whether a blocked connection that has `len` bytes of input may read more. It may keep them for hours, so all such
+    /// connections together must stop well before memory is short.
+    pub fn may_read_behind_wait(&self, len: usize) -> bool {
+        !self.is_short() && len < self.limit / 8 && self.instance.connection_memory() < self.limit / 4
     }
 
     /// Whether the loop should call [`Self::decisions`] before it sleeps.

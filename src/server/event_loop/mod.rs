@@ -59,6 +59,8 @@ pub struct EventLoop<'s> {
     budget: Budget<'s>,
     /// Whether connections' memory was short at the last read.
     was_short: bool,
+    /// Some blocked connection has input that there was no memory to read. No event will remind us of it.
+    has_put_off_reads: bool,
     opened: u64,
     next_tick_ms: u64,
     /// The time, for connections' sake. Commands read the clock for themselves.
@@ -100,6 +102,7 @@ impl<'s> EventLoop<'s> {
             buffers: Buffers::default(),
             budget: Budget::new(instance, &control.budget, number),
             was_short: false,
+            has_put_off_reads: false,
             opened: 0,
             next_tick_ms: 0,
             now_ms: instance.clock.now().ms,
@@ -244,6 +247,9 @@ impl<'s> EventLoop<'s> {
         self.budget.tick();
         if self.budget.wants_review() {
             self.review();
+        }
+        if std::mem::take(&mut self.has_put_off_reads) {
+            self.numbers_of(Connection::wants_read_behind_wait).into_iter().for_each(|number| self.make_ready(number));
         }
         self.acceptor.answer_turned_away(self.poller.registry(), now_ms);
         self.buffers.keep_huge(self.budget.spare_bytes());

@@ -131,7 +131,14 @@ impl EventLoop<'_> {
         let held = connection.heap_bytes();
         self.budget.update(number, &mut connection.account, held);
         match next {
-            Next::Event if !connection.wants_read_ahead() && !connection.wants_read_behind_wait(&self.budget) => {}
+            Next::Event if connection.wants_read_behind_wait() => {
+                if self.budget.may_read_behind_wait(connection.input.len()) {
+                    self.make_ready(number);
+                } else {
+                    self.has_put_off_reads = true;
+                }
+            }
+            Next::Event if !connection.wants_read_ahead() => {}
             Next::Event | Next::Turn => self.make_ready(number),
             Next::Memory => {
                 if let Some(decision) = self.budget.wait(number, &mut connection.account, self.now_ms) {

@@ -40,7 +40,6 @@ pub fn refuse(call: &mut Call, command: &'static Command) -> bool {
     if call.cx.awaits_promotion() {
         call.flow = Flow::Park;
     } else {
-        call.cx.forget_continuation();
         call.reject(Some(command), error);
     }
     true
