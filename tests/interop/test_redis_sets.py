@@ -185,9 +185,12 @@ def test_collections_are_sorted_the_same(pair, seed):  # noqa: F811
     rng = random.Random(seed)
     for _ in range(4000):
         words = expand(rng.choice(templates(SORTS)), rng, SORTING)
-        # A pattern with no star, which a stray BY can make of any word, turns sorting off unless the result is stored.
+        # A pattern with no star, which a stray BY can make of any word, turns sorting off
+        # unless the result is stored.
         patterns = [words[at + 1] for at in range(2, len(words) - 1) if words[at] == "BY"]
-        is_unsorted = any("*" not in pattern for pattern in patterns) and words[-2].upper() != "STORE"
+        is_unsorted = (
+            any("*" not in pattern for pattern in patterns) and words[-2].upper() != "STORE"
+        )
         if not is_unsorted or pair.ours.ask("TYPE", words[1])[1] != b"set":
             pair.agree(*words)
 
