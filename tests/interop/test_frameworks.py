@@ -112,7 +112,7 @@ def test_socket_io(like_valkey, part):
     assert finishes("node", CLIENTS / "node_frameworks.js", part, like_valkey.address)
 
 
-@framework("redis-benchmark 8, valkey-benchmark 9", "the default tests, up to that of streams")
+@framework("redis-benchmark 8, valkey-benchmark 9", "the default tests that come before `XADD`")
 @pytest.mark.parametrize("program", ["redis-benchmark", "valkey-benchmark"])
 def test_benchmarks(ostia, valkey, program):
     def default_run(server):
