@@ -67,6 +67,10 @@ impl Connection {
             self.unread.drain(..progress.consumed);
             match progress.status {
                 Status::Busy => {}
+                // No thread is here to carry out a change of role, so the client gives up on it.
+                Status::Parked if !cx.instance.replication.is_settled_or_wake(|| cx.wake_handle()) => {
+                    return self.reopen(cx);
+                }
                 // Nobody else is here to end a pause or a wait, or to read the loop's mail.
                 Status::Parked => {
                     cx.instance.pause.end();
@@ -77,9 +81,13 @@ impl Connection {
                 }
                 Status::NeedsInput => return,
                 Status::NeedsMemory => cx.reply_budget().state.refuse_next(),
-                Status::Close | Status::Shutdown => return std::mem::replace(self, Self::new(self.speaks)).close(cx),
+                Status::Close | Status::Shutdown => return self.reopen(cx),
             }
         }
+    }
+
+    fn reopen(&mut self, cx: &mut Context) {
+        std::mem::replace(self, Self::new(self.speaks)).close(cx);
     }
 
     pub fn close(self, cx: &mut Context) {
